@@ -1,0 +1,52 @@
+# Shared by the scripts beside it.
+# shellcheck shell=bash
+
+cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit 1
+
+# What building the crate needs. Without clang the shipped XDP program is used.
+# shellcheck disable=SC2034
+BUILD_PACKAGES=(gcc make libc6-dev pkg-config libelf-dev zlib1g-dev clang)
+
+die() {
+    echo "$(basename "$0"): $*" >&2
+    exit 1
+}
+
+as_root() {
+    if [[ $EUID -eq 0 ]]; then
+        "$@"
+    elif command -v sudo > /dev/null; then
+        sudo -- "$@"
+    else
+        die "this step needs root, and there is no sudo: $*"
+    fi
+}
+
+# Installs those of the named Debian packages that are missing. Other systems get a list.
+need_packages() {
+    if ! command -v apt-get > /dev/null || ! command -v dpkg-query > /dev/null; then
+        echo "This needs your system's equivalents of these Debian packages: $*" >&2
+        return
+    fi
+    local package missing=()
+    for package in "$@"; do
+        dpkg-query -W -f '${Status}' "$package" 2> /dev/null | grep -q 'ok installed' ||
+            missing+=("$package")
+    done
+    ((${#missing[@]})) || return 0
+    echo "Installing with apt-get: ${missing[*]}" >&2
+    as_root apt-get update -qq >&2
+    as_root env DEBIAN_FRONTEND=noninteractive \
+        apt-get install -y -qq --no-install-recommends "${missing[@]}" >&2
+}
+
+need_cargo() {
+    command -v cargo > /dev/null || die "cargo is not on the PATH; install Rust with rustup"
+}
+
+# Has cargo run what it builds through scripts/run-as-root, while it builds as the caller.
+run_binaries_as_root() {
+    local host
+    host=$(rustc -vV | sed -n 's/^host: //p' | tr 'a-z-' 'A-Z_')
+    export "CARGO_TARGET_${host}_RUNNER=./scripts/run-as-root"
+}

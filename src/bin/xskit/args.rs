@@ -1,0 +1,120 @@
+//! The command line.
+
+use std::time::Duration;
+
+use clap::{Args, Parser, Subcommand, ValueEnum, value_parser};
+use xskit::{Filter, Port, PortBuilder, SocketOptions, Want};
+
+/// Moves packets through AF_XDP sockets, and says how fast.
+#[derive(Debug, Parser)]
+#[command(version)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Debug, Subcommand)]
+pub enum Command {
+    /// Receive packets and discard them unread
+    Rxdrop(ReceiveArgs),
+    /// Send prebuilt UDP packets
+    Txpush(RunArgs),
+    /// Swap each packet's MAC addresses and send it back
+    L2fwd(ReceiveArgs),
+    /// Run all three on a private veth pair
+    Demo {
+        /// Print one JSON object a line instead of text
+        #[arg(long)]
+        json: bool,
+    },
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+pub enum ProgramMode {
+    /// Native if the driver has it, else generic
+    Auto,
+    /// In the driver
+    Native,
+    /// In the network stack; works anywhere
+    Generic,
+}
+
+#[derive(Clone, Debug, Args)]
+pub struct RunArgs {
+    /// The network interface
+    #[arg(short, long, value_name = "IFACE")]
+    pub interface: String,
+    /// Use this queue alone [default: all to receive, 0 to send]
+    #[arg(long, value_name = "N")]
+    pub queue: Option<u32>,
+    /// Stop after this many seconds, which may be fractional
+    #[arg(long, value_name = "SECONDS", value_parser = parse_seconds)]
+    pub duration: Option<Duration>,
+    /// Stop after exactly this many packets
+    #[arg(long, value_name = "N")]
+    pub count: Option<u64>,
+    /// Packets in each batch
+    #[arg(long, value_name = "N", default_value_t = 256, value_parser = value_parser!(u16).range(1..=4096))]
+    pub batch: u16,
+    /// Bytes on the wire of each packet that txpush builds, with the 4 of the FCS
+    #[arg(long, value_name = "BYTES", default_value_t = 64, value_parser = value_parser!(u16).range(64..))]
+    pub size: u16,
+    /// Where the XDP program runs
+    #[arg(long, value_enum, default_value_t = ProgramMode::Auto)]
+    pub mode: ProgramMode,
+    /// Fail unless zero-copy mode works
+    #[arg(long, conflicts_with = "copy")]
+    pub zero_copy: bool,
+    /// Do not try zero-copy mode
+    #[arg(long)]
+    pub copy: bool,
+    /// Print the summary as one JSON object
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Clone, Debug, Args)]
+pub struct ReceiveArgs {
+    #[command(flatten)]
+    pub run: RunArgs,
+    /// What to take from the kernel: `all` or `udp dst port N` [default: all, but only on an
+    /// interface without an IP address]
+    #[arg(long, value_parser = parse_filter)]
+    pub filter: Option<Filter>,
+}
+
+impl RunArgs {
+    pub fn port(&self, filter: Filter) -> PortBuilder {
+        let native = match self.mode {
+            ProgramMode::Auto => Want::Preferred,
+            ProgramMode::Native => Want::Required,
+            ProgramMode::Generic => Want::Never,
+        };
+        let zero_copy = match (self.zero_copy, self.copy) {
+            (true, _) => Want::Required,
+            (_, true) => Want::Never,
+            _ => Want::Preferred,
+        };
+        let options = SocketOptions::new().zero_copy(zero_copy);
+        let builder = Port::builder(&self.interface, filter).native(native).options(options);
+        match self.queue {
+            Some(queue) => builder.queues([queue]),
+            None => builder,
+        }
+    }
+}
+
+fn parse_seconds(text: &str) -> Result<Duration, &'static str> {
+    let duration = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    duration.filter(|duration| !duration.is_zero()).ok_or("give a number above 0, such as 0.5")
+}
+
+fn parse_filter(text: &str) -> Result<Filter, &'static str> {
+    match text.to_lowercase().split_whitespace().collect::<Vec<_>>()[..] {
+        ["all"] => Ok(Filter::all()),
+        ["udp", "dst", "port", port] => {
+            port.parse().map(Filter::udp_port).map_err(|_| "a port is a number up to 65535")
+        }
+        _ => Err("give `all` or `udp dst port N`"),
+    }
+}

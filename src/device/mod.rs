@@ -1,0 +1,188 @@
+//! Facts about a network interface.
+
+use std::net::IpAddr;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use netlink_packet_route::RouteNetlinkMessage;
+use netlink_packet_route::link::{LinkAttribute, LinkMessage};
+
+use crate::error::{Error, ErrorKind, Result};
+use crate::sys::ethtool::Ethtool;
+use crate::sys::netlink::{self, attribute, attribute_u32};
+
+const OPERATION: &str = "look up the interface";
+/// The length of `struct ifinfomsg`, which comes before a link's attributes.
+const LINK_HEADER: usize = 16;
+const IFLA_XDP_PROG_ID: u16 = 4;
+
+/// What an interface looked like when it was queried.
+///
+/// The facts come from netlink and ethtool in the calling thread's network namespace, and need no
+/// privileges.
+#[derive(Clone, Debug)]
+pub struct Device {
+    name: String,
+    index: u32,
+    flags: u32,
+    mtu: u32,
+    mac: Option<[u8; 6]>,
+    driver: Option<String>,
+    rx_queues: u32,
+    tx_queues: u32,
+    max_queues: u32,
+    rx_ring_size: Option<u32>,
+    program_id: Option<u32>,
+}
+
+impl Device {
+    /// Reads the facts of the interface called `name`.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::NoSuchDevice`] if this network namespace has none by that name.
+    pub fn query(name: &str) -> Result<Self> {
+        let missing = || {
+            let reason = "there is no such interface in this network namespace";
+            Error::new(ErrorKind::NoSuchDevice, OPERATION, reason, "`ip link` lists them").on(name)
+        };
+        if name.is_empty() || name.len() >= libc::IFNAMSIZ || name.contains('\0') {
+            return Err(missing());
+        }
+        let mut request = LinkMessage::default();
+        request.attributes.push(LinkAttribute::IfName(name.to_owned()));
+        let answer =
+            netlink::route(RouteNetlinkMessage::GetLink(request), 0).map_err(
+                |error| match error.raw_os_error() {
+                    Some(libc::ENODEV) => missing(),
+                    _ => Error::io(OPERATION, &error).on(name),
+                },
+            )?;
+        let (header, list) = answer.split_first_chunk::<LINK_HEADER>().ok_or_else(missing)?;
+        let (words, _) = header.as_chunks::<4>();
+
+        let ethtool = Ethtool::open(name).map_err(|errno| Error::os(OPERATION, errno).on(name))?;
+        // Netlink counts the queues allocated, ethtool those in use.
+        let channels = ethtool.channels().ok().filter(|channels| channels.rx > 0);
+        let allocated = |kind| attribute_u32(list, kind).unwrap_or(1);
+        let rx_queues = channels.as_ref().map_or(allocated(libc::IFLA_NUM_RX_QUEUES), |c| c.rx);
+        let tx_queues = channels.as_ref().map_or(allocated(libc::IFLA_NUM_TX_QUEUES), |c| c.tx);
+        Ok(Self {
+            name: name.to_owned(),
+            index: u32::from_ne_bytes(words[1]),
+            flags: u32::from_ne_bytes(words[2]),
+            mtu: attribute_u32(list, libc::IFLA_MTU).unwrap_or(0),
+            mac: attribute(list, libc::IFLA_ADDRESS).and_then(|mac| mac.try_into().ok()),
+            driver: ethtool.driver().ok(),
+            rx_queues,
+            tx_queues,
+            max_queues: channels.map_or(rx_queues, |channels| channels.max),
+            rx_ring_size: ethtool.rx_ring_size().ok().filter(|&size| size > 0),
+            program_id: attribute(list, libc::IFLA_XDP)
+                .and_then(|xdp| attribute_u32(xdp, IFLA_XDP_PROG_ID)),
+        })
+    }
+
+    /// The interface's name.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The interface's index.
+    pub fn index(&self) -> u32 {
+        self.index
+    }
+
+    /// The largest payload of an Ethernet frame.
+    pub fn mtu(&self) -> u32 {
+        self.mtu
+    }
+
+    /// The Ethernet address, if the interface has one.
+    pub fn mac(&self) -> Option<[u8; 6]> {
+        self.mac
+    }
+
+    /// The driver's name, if it tells.
+    pub fn driver(&self) -> Option<&str> {
+        self.driver.as_deref()
+    }
+
+    /// The number of receive queues in use.
+    pub fn rx_queues(&self) -> u32 {
+        self.rx_queues
+    }
+
+    /// The number of transmit queues in use.
+    pub fn tx_queues(&self) -> u32 {
+        self.tx_queues
+    }
+
+    /// Whether the interface is switched on.
+    pub fn is_up(&self) -> bool {
+        self.flags & libc::IFF_UP as u32 != 0
+    }
+
+    /// Whether it is on and has a link.
+    pub fn has_carrier(&self) -> bool {
+        self.is_up() && self.flags & libc::IFF_LOWER_UP as u32 != 0
+    }
+
+    /// The kernel's id of the attached XDP program, if there is one.
+    pub fn program_id(&self) -> Option<u32> {
+        self.program_id
+    }
+
+    /// The interface's IP addresses now.
+    ///
+    /// # Errors
+    ///
+    /// If netlink fails, for example for lack of descriptors.
+    pub fn addresses(&self) -> Result<Vec<IpAddr>> {
+        let all = nix::ifaddrs::getifaddrs().map_err(|e| Error::os(OPERATION, e).on(&self.name))?;
+        // An IPv4 address may carry a label such as `eth0:1`.
+        let ours = all.filter(|entry| entry.interface_name.split(':').next() == Some(&self.name));
+        let addresses = ours.filter_map(|entry| {
+            let address = entry.address?;
+            let v4 = address.as_sockaddr_in().map(|v4| IpAddr::from(v4.ip()));
+            v4.or_else(|| address.as_sockaddr_in6().map(|v6| v6.ip().into()))
+        });
+        Ok(addresses.collect())
+    }
+
+    /// Waits until the interface has a link. Many drivers drop it for a few seconds when a program
+    /// is attached or a zero-copy socket binds.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::TimedOut`], or any error of [`query`](Self::query).
+    pub fn wait_for_carrier(&self, timeout: Duration) -> Result<()> {
+        let start = Instant::now();
+        while !Self::query(&self.name)?.has_carrier() {
+            if start.elapsed() >= timeout {
+                let reason = format!("there is still no carrier after {timeout:?}");
+                let remedy = format!("run `ip link set {} up`, and check the other end", self.name);
+                let error = Error::new(ErrorKind::TimedOut, "wait for a link", reason, remedy);
+                return Err(error.on(&self.name));
+            }
+            thread::sleep(Duration::from_millis(10));
+        }
+        Ok(())
+    }
+
+    /// Whether the kernel has noticed the link, and sends its own traffic over it.
+    #[cfg(feature = "testing")]
+    pub(crate) fn is_running(&self) -> bool {
+        self.flags & libc::IFF_RUNNING as u32 != 0
+    }
+
+    /// The most queues that the driver offers.
+    pub(crate) fn max_queues(&self) -> u32 {
+        self.max_queues
+    }
+
+    /// How many frames the driver keeps for itself on each queue in zero-copy mode.
+    pub(crate) fn rx_ring_size(&self) -> Option<u32> {
+        self.rx_ring_size
+    }
+}

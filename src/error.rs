@@ -1,0 +1,313 @@
+//! The crate's one error type.
+
+use std::{fmt, io};
+
+use nix::errno::Errno;
+
+/// The result of an xskit call.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// The class of an [`Error`], for programs that react to it.
+#[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// A setting or argument is out of range, or contradicts another.
+    InvalidInput,
+    /// No interface has that name in this thread's network namespace.
+    NoSuchDevice,
+    /// The interface has no queue with that id.
+    NoSuchQueue,
+    /// A capability is missing, or the kernel is locked down.
+    PermissionDenied,
+    /// A limit on memory, locked memory or descriptors was reached.
+    ResourceLimit,
+    /// Another socket has the queue, or another program has the interface.
+    Busy,
+    /// The kernel or the driver lacks something that was required.
+    Unsupported,
+    /// The interface's MTU is too large for the frames or for the driver's XDP support.
+    MtuTooLarge,
+    /// A batch, frame or queue belongs to a different [`Umem`](crate::Umem).
+    ForeignUmem,
+    /// A receive was given a batch that still holds packets.
+    BatchNotEmpty,
+    /// The batch has no free slot.
+    BatchFull,
+    /// The packet would be empty, or would not fit its frame.
+    InvalidLength,
+    /// The pool has no free frame.
+    OutOfFrames,
+    /// The interface was deleted or moved to another namespace. The socket stays dead.
+    DeviceGone,
+    /// The value was made before a `fork`, and this is the child.
+    Forked,
+    /// The call did not finish in time.
+    TimedOut,
+    /// The system reported something else; see [`Error::raw_os_error`].
+    Other,
+}
+
+/// What failed, where, why, and what to do about it.
+///
+/// The `Display` form has all of these on one line. Errors that a running data path can meet,
+/// such as an empty pool or a full batch, are made without allocating.
+pub struct Error(Repr);
+
+enum Repr {
+    Fixed(&'static Fixed),
+    Detailed(Box<Detail>),
+}
+
+/// An error whose words are known at compile time.
+pub(crate) struct Fixed {
+    pub(crate) kind: ErrorKind,
+    pub(crate) operation: &'static str,
+    pub(crate) reason: &'static str,
+    pub(crate) remedy: &'static str,
+}
+
+struct Detail {
+    kind: ErrorKind,
+    operation: &'static str,
+    interface: Option<String>,
+    queue: Option<u32>,
+    reason: String,
+    remedy: String,
+    errno: Option<Errno>,
+}
+
+impl Fixed {
+    #[cold]
+    pub(crate) fn error(&'static self) -> Error {
+        Error(Repr::Fixed(self))
+    }
+}
+
+impl Error {
+    #[cold]
+    pub(crate) fn new(
+        kind: ErrorKind,
+        operation: &'static str,
+        reason: impl Into<String>,
+        remedy: impl Into<String>,
+    ) -> Self {
+        Self(Repr::Detailed(Box::new(Detail {
+            kind,
+            operation,
+            interface: None,
+            queue: None,
+            reason: reason.into(),
+            remedy: remedy.into(),
+            errno: None,
+        })))
+    }
+
+    pub(crate) fn invalid(
+        operation: &'static str,
+        reason: impl Into<String>,
+        remedy: impl Into<String>,
+    ) -> Self {
+        Self::new(ErrorKind::InvalidInput, operation, reason, remedy)
+    }
+
+    /// Explains an errno that means the same whichever call gave it.
+    #[cold]
+    pub(crate) fn os(operation: &'static str, errno: Errno) -> Self {
+        let (kind, reason, remedy) = match errno {
+            Errno::EMFILE | Errno::ENFILE => (
+                ErrorKind::ResourceLimit,
+                "there are no file descriptors left",
+                "close some, or raise `ulimit -n`",
+            ),
+            Errno::ENOMEM => (
+                ErrorKind::ResourceLimit,
+                "the kernel is out of memory or address space for this process",
+                "use fewer frames or smaller rings, or raise the memory limit",
+            ),
+            Errno::EPERM | Errno::EACCES => (
+                ErrorKind::PermissionDenied,
+                "the kernel denied permission",
+                "run as root, and check for a seccomp filter or security module",
+            ),
+            _ => (
+                ErrorKind::Other,
+                errno.desc(),
+                "look in the kernel log (`dmesg`) for the driver's reason",
+            ),
+        };
+        Self::new(kind, operation, reason, remedy).errno(errno)
+    }
+
+    pub(crate) fn io(operation: &'static str, error: &io::Error) -> Self {
+        Self::os(operation, error.raw_os_error().map_or(Errno::EIO, Errno::from_raw))
+    }
+
+    pub(crate) fn errno(self, errno: Errno) -> Self {
+        self.edit(|detail| detail.errno = Some(errno))
+    }
+
+    pub(crate) fn on(self, interface: &str) -> Self {
+        self.edit(|detail| detail.interface = Some(interface.to_owned()))
+    }
+
+    pub(crate) fn on_queue(self, interface: &str, queue: u32) -> Self {
+        self.on(interface).edit(|detail| detail.queue = Some(queue))
+    }
+
+    fn edit(self, change: impl FnOnce(&mut Detail)) -> Self {
+        match self.0 {
+            Repr::Fixed(fixed) => {
+                Self::new(fixed.kind, fixed.operation, fixed.reason, fixed.remedy).edit(change)
+            }
+            Repr::Detailed(mut detail) => {
+                change(&mut detail);
+                Self(Repr::Detailed(detail))
+            }
+        }
+    }
+
+    fn detail(&self) -> Option<&Detail> {
+        match &self.0 {
+            Repr::Fixed(_) => None,
+            Repr::Detailed(detail) => Some(detail),
+        }
+    }
+
+    /// The class of this error.
+    pub fn kind(&self) -> ErrorKind {
+        match &self.0 {
+            Repr::Fixed(fixed) => fixed.kind,
+            Repr::Detailed(detail) => detail.kind,
+        }
+    }
+
+    /// What was being done, such as "bind a socket".
+    pub fn operation(&self) -> &str {
+        match &self.0 {
+            Repr::Fixed(fixed) => fixed.operation,
+            Repr::Detailed(detail) => detail.operation,
+        }
+    }
+
+    /// The cause, in words.
+    pub fn reason(&self) -> &str {
+        match &self.0 {
+            Repr::Fixed(fixed) => fixed.reason,
+            Repr::Detailed(detail) => &detail.reason,
+        }
+    }
+
+    /// What to do about it, in words.
+    pub fn remedy(&self) -> &str {
+        match &self.0 {
+            Repr::Fixed(fixed) => fixed.remedy,
+            Repr::Detailed(detail) => &detail.remedy,
+        }
+    }
+
+    /// The interface concerned, if one was.
+    pub fn interface(&self) -> Option<&str> {
+        self.detail()?.interface.as_deref()
+    }
+
+    /// The queue concerned, if one was.
+    pub fn queue(&self) -> Option<u32> {
+        self.detail()?.queue
+    }
+
+    /// The kernel's errno, if the error came from a system call.
+    pub fn raw_os_error(&self) -> Option<i32> {
+        self.detail()?.errno.map(|errno| errno as i32)
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "cannot {}", self.operation())?;
+        if let Some(interface) = self.interface() {
+            write!(f, " on {interface}")?;
+        }
+        if let Some(queue) = self.queue() {
+            write!(f, " queue {queue}")?;
+        }
+        write!(f, ": {}", self.reason())?;
+        if let Some(errno) = self.detail().and_then(|detail| detail.errno) {
+            write!(f, " ({errno:?})")?;
+        }
+        write!(f, "; {}", self.remedy())
+    }
+}
+
+// `main` and `unwrap` print the Debug form, so it carries the whole sentence too.
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}: {self}", self.kind())
+    }
+}
+
+impl std::error::Error for Error {}
+
+impl From<Error> for io::Error {
+    fn from(error: Error) -> Self {
+        use io::ErrorKind as Io;
+        let kind = match error.kind() {
+            ErrorKind::InvalidInput
+            | ErrorKind::MtuTooLarge
+            | ErrorKind::ForeignUmem
+            | ErrorKind::BatchNotEmpty
+            | ErrorKind::BatchFull
+            | ErrorKind::InvalidLength => Io::InvalidInput,
+            ErrorKind::NoSuchDevice | ErrorKind::NoSuchQueue => Io::NotFound,
+            ErrorKind::PermissionDenied => Io::PermissionDenied,
+            ErrorKind::ResourceLimit | ErrorKind::OutOfFrames => Io::OutOfMemory,
+            ErrorKind::Busy => Io::ResourceBusy,
+            ErrorKind::Unsupported => Io::Unsupported,
+            ErrorKind::DeviceGone | ErrorKind::Forked => Io::NotConnected,
+            ErrorKind::TimedOut => Io::TimedOut,
+            ErrorKind::Other => Io::Other,
+        };
+        Self::new(kind, error)
+    }
+}
+
+/// An [`Error`] together with the value that the call would have consumed.
+pub struct Refused<T> {
+    value: T,
+    error: Error,
+}
+
+impl<T> Refused<T> {
+    pub(crate) fn new(value: T, error: Error) -> Self {
+        Self { value, error }
+    }
+
+    /// Why the value was refused.
+    pub fn error(&self) -> &Error {
+        &self.error
+    }
+
+    /// Takes the value back.
+    pub fn into_inner(self) -> T {
+        self.value
+    }
+}
+
+impl<T> fmt::Display for Refused<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(&self.error, f)
+    }
+}
+
+impl<T> fmt::Debug for Refused<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Debug::fmt(&self.error, f)
+    }
+}
+
+impl<T> std::error::Error for Refused<T> {}
+
+impl<T> From<Refused<T>> for Error {
+    fn from(refused: Refused<T>) -> Self {
+        refused.error
+    }
+}

@@ -1,0 +1,72 @@
+//! Linux AF_XDP sockets in safe Rust.
+//!
+//! AF_XDP lets a program take packets from a NIC's queues, and give it packets, without the
+//! kernel's network stack in between. xskit wraps it so that the compiler checks who owns each
+//! packet, at no cost for each packet.
+//!
+//! ```no_run
+//! use xskit::{Filter, Port};
+//!
+//! let mut port = Port::builder("eth0", Filter::udp_port(7777)).open()?;
+//! let socket = &mut port.sockets_mut()[0];
+//! let mut batch = socket.batch(64);
+//! loop {
+//!     socket.recv(&mut batch)?;
+//!     for packet in &batch {
+//!         println!("{} bytes", packet.len());
+//!     }
+//!     socket.recycle(&mut batch)?;
+//! }
+//! # Ok::<(), xskit::Error>(())
+//! ```
+//!
+//! # Layers
+//!
+//! Each can be used without those above it.
+//!
+//! | Layer | Types |
+//! |---|---|
+//! | A whole interface | [`Port`] |
+//! | One queue of it, self-maintaining | [`Socket`] |
+//! | Steering | [`Program`], [`Filter`] |
+//! | The four rings | [`Binding`], [`FillQueue`], [`RxQueue`], [`TxQueue`], [`CompQueue`] |
+//! | Memory | [`Umem`], [`Batch`], [`Packet`], [`Frame`] |
+//!
+//! # Ownership
+//!
+//! Every frame of a [`Umem`] is in exactly one place: its pool, a [`Batch`] or [`Frame`] of yours,
+//! or the kernel. Queues move frames in and out of batches, and dropping returns them to the pool.
+//!
+//! After a `fork`, all of this stays with the parent. In the child, calls fail with
+//! [`ErrorKind::Forked`], dropping is harmless, and reading an inherited packet faults.
+
+#[cfg(not(target_os = "linux"))]
+compile_error!("xskit is built on AF_XDP, which only Linux has.");
+
+mod device;
+mod error;
+pub mod packet;
+mod port;
+mod program;
+mod queue;
+mod ring;
+mod socket;
+mod sys;
+#[cfg(feature = "testing")]
+pub mod testing;
+mod umem;
+mod want;
+
+pub use device::Device;
+pub use error::{Error, ErrorKind, Refused, Result};
+pub use port::{Mode, Port, PortBuilder};
+pub use program::{Filter, Program, ProgramBuilder};
+pub use queue::{
+    Binding, CompQueue, FillQueue, Kick, Occupancy, Queues, RxQueue, SocketInfo, SocketOptions,
+    Statistics, TxQueue,
+};
+pub use socket::{Direction, Duplex, Receives, RecvOnly, SendOnly, Sends, Socket};
+pub use umem::{
+    Batch, Census, Drain, Frame, Framing, Iter, IterMut, Packet, SingleBuffer, Umem, UmemBuilder,
+};
+pub use want::{Fallback, Want};

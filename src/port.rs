@@ -1,0 +1,296 @@
+//! A whole interface: the program, and a socket on each queue.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::device::Device;
+use crate::error::{Error, ErrorKind, Result};
+use crate::program::{Filter, Program};
+use crate::queue::{Binding, SocketOptions};
+use crate::socket::{Direction, Duplex, RecvOnly, SendOnly, Socket};
+use crate::umem::{Framing, SingleBuffer, Umem, UmemBuilder};
+use crate::want::{Fallback, Want};
+
+const OPERATION: &str = "open a port";
+/// Attaching resets many NICs, and a copper link takes seconds to negotiate.
+const CARRIER_WAIT: Duration = Duration::from_secs(10);
+
+/// How packets get from the driver to a socket, from slowest to fastest.
+#[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
+#[non_exhaustive]
+pub enum Mode {
+    /// The program runs in the network stack, and packets are copied. Works on any interface.
+    Generic,
+    /// The program runs in the driver, and packets are copied.
+    Native,
+    /// The program runs in the driver, and the NIC reads and writes the UMEM itself.
+    ZeroCopy,
+}
+
+impl fmt::Display for Mode {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Generic => "generic",
+            Self::Native => "native",
+            Self::ZeroCopy => "zero-copy",
+        })
+    }
+}
+
+/// An interface opened for AF_XDP: the XDP program, and a [`Socket`] with its own [`Umem`] on
+/// every queue. A NIC spreads flows over its queues, so each socket must be read.
+///
+/// Iterating over the port yields the sockets. The program stays attached while any of them lives.
+///
+/// ```no_run
+/// use xskit::{Filter, Port};
+///
+/// let port = Port::builder("eth0", Filter::udp_port(7777)).open()?;
+/// println!("{} mode", port.mode());
+/// for fallback in port.fallbacks() {
+///     println!("{fallback}");
+/// }
+/// # Ok::<(), xskit::Error>(())
+/// ```
+#[derive(Debug)]
+pub struct Port<D: Direction = Duplex, F: Framing = SingleBuffer> {
+    sockets: Vec<Socket<D, F>>,
+    program: Option<Arc<Program>>,
+    fallbacks: Vec<Fallback>,
+}
+
+/// Settings for a [`Port`].
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct PortBuilder {
+    interface: String,
+    filter: Filter,
+    native: Want,
+    queues: Option<Vec<u32>>,
+    umem: UmemBuilder,
+    options: SocketOptions,
+}
+
+impl Port {
+    /// Starts from the default settings. The sockets get the packets that match `filter`.
+    pub fn builder(interface: &str, filter: Filter) -> PortBuilder {
+        PortBuilder {
+            interface: interface.to_owned(),
+            filter,
+            native: Want::Preferred,
+            queues: None,
+            umem: UmemBuilder::default(),
+            options: SocketOptions::default(),
+        }
+    }
+}
+
+impl<D: Direction, F: Framing> Port<D, F> {
+    /// The sockets, in the order of their queues.
+    pub fn sockets(&self) -> &[Socket<D, F>] {
+        &self.sockets
+    }
+
+    /// The sockets, in the order of their queues.
+    pub fn sockets_mut(&mut self) -> &mut [Socket<D, F>] {
+        &mut self.sockets
+    }
+
+    /// The slowest mode that any of the sockets got. Copy-mode sending involves no program, and
+    /// without one counts as generic.
+    pub fn mode(&self) -> Mode {
+        if self.sockets.iter().all(|socket| socket.info().is_zero_copy()) {
+            Mode::ZeroCopy
+        } else if self.program.as_ref().is_some_and(|program| program.is_native()) {
+            Mode::Native
+        } else {
+            Mode::Generic
+        }
+    }
+
+    /// The preferred features that the port does without, and why.
+    pub fn fallbacks(&self) -> &[Fallback] {
+        &self.fallbacks
+    }
+
+    /// The attached program. Only a port that [just sends](PortBuilder::open_senders) may have none.
+    pub fn program(&self) -> Option<&Arc<Program>> {
+        self.program.as_ref()
+    }
+}
+
+impl<D: Direction, F: Framing> IntoIterator for Port<D, F> {
+    type Item = Socket<D, F>;
+    type IntoIter = std::vec::IntoIter<Socket<D, F>>;
+
+    fn into_iter(self) -> Self::IntoIter {
+        self.sockets.into_iter()
+    }
+}
+
+impl PortBuilder {
+    /// Whether the program runs in the driver; see
+    /// [`ProgramBuilder::native`](crate::ProgramBuilder::native). Preferred by default.
+    pub fn native(mut self, want: Want) -> Self {
+        self.native = want;
+        self
+    }
+
+    /// Opens only these queues. Matching packets on the others go to the kernel, and
+    /// [`Program::unclaimed_packets`] counts them.
+    pub fn queues(mut self, queues: impl IntoIterator<Item = u32>) -> Self {
+        let mut queues: Vec<u32> = queues.into_iter().collect();
+        queues.sort_unstable();
+        queues.dedup();
+        self.queues = Some(queues);
+        self
+    }
+
+    /// The settings of each socket's UMEM.
+    pub fn umem(mut self, umem: UmemBuilder) -> Self {
+        self.umem = umem;
+        self
+    }
+
+    /// The settings of each socket, among them [zero-copy](SocketOptions::zero_copy).
+    pub fn options(mut self, options: SocketOptions) -> Self {
+        self.options = options;
+        self
+    }
+
+    /// Attaches the program and binds sockets that receive and send. If that resets the link, it
+    /// waits up to ten seconds for it to return.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`UmemBuilder::build`], [`ProgramBuilder::attach`](crate::ProgramBuilder::attach)
+    /// and [`Binding::rx_tx`]. Nothing stays attached or bound.
+    pub fn open(&self) -> Result<Port> {
+        self.open_receiving(|binding, umem| Socket::new(binding.rx_tx(umem)?))
+    }
+
+    /// Like [`open`](Self::open), with sockets that only receive.
+    ///
+    /// # Errors
+    ///
+    /// As for [`open`](Self::open).
+    pub fn open_receivers(&self) -> Result<Port<RecvOnly>> {
+        self.open_receiving(|binding, umem| Socket::receiver(binding.rx(umem)?))
+    }
+
+    /// Binds sockets that only send, on the transmit queues. The filter is not used.
+    ///
+    /// Many drivers send in zero-copy mode only under a native program, so in that mode one that
+    /// passes everything is attached, unless the interface already has one. So it is if native mode
+    /// is required.
+    ///
+    /// # Errors
+    ///
+    /// As for [`open`](Self::open).
+    pub fn open_senders(&self) -> Result<Port<SendOnly>> {
+        let device = self.check()?;
+        let (options, mut fallbacks) = self.options_under(self.native != Want::Never);
+        let sockets = self.bind(device.tx_queues(), &options, |binding, umem| {
+            Socket::sender(binding.tx(umem)?)
+        })?;
+        let zero_copy = sockets.iter().any(|socket| socket.info().is_zero_copy());
+        let mut program = None;
+        if (zero_copy || self.native == Want::Required) && device.program_id().is_none() {
+            match Program::builder(Filter::none()).native(Want::Required).attach(&self.interface) {
+                Ok(attached) => program = Some(attached),
+                Err(error) if self.native == Want::Required => return Err(error),
+                Err(error) => fallbacks.push(Fallback::new("native XDP", error.reason())),
+            }
+        }
+        finish(&device, sockets, program, fallbacks)
+    }
+
+    fn open_receiving<D: Direction>(
+        &self,
+        bind: impl Fn(&Binding, &Umem) -> Result<Socket<D>>,
+    ) -> Result<Port<D>> {
+        let device = self.check()?;
+        let native =
+            if self.options.zero_copy == Want::Required { Want::Required } else { self.native };
+        let program =
+            Program::builder(self.filter.clone()).native(native).attach(&self.interface)?;
+        let (options, fallbacks) = self.options_under(program.is_native());
+        let sockets = self.bind(device.rx_queues(), &options, bind)?;
+        sockets.iter().try_for_each(|socket| program.register(socket))?;
+        finish(&device, sockets, Some(program), fallbacks)
+    }
+
+    fn check(&self) -> Result<Device> {
+        let invalid =
+            |reason, remedy| Err(Error::invalid(OPERATION, reason, remedy).on(&self.interface));
+        self.umem.validate().map_err(|error| error.on(&self.interface))?;
+        self.options.validate().map_err(|error| error.on(&self.interface))?;
+        if self.native == Want::Never && self.options.zero_copy == Want::Required {
+            return invalid(
+                "zero-copy is required, but generic mode has none",
+                "drop one of the two",
+            );
+        }
+        if self.queues.as_ref().is_some_and(Vec::is_empty) {
+            return invalid("the list of queues is empty", "name at least one, or leave it unset");
+        }
+        Device::query(&self.interface)
+    }
+
+    /// The socket options that go with a native or a generic program.
+    fn options_under(&self, native: bool) -> (SocketOptions, Vec<Fallback>) {
+        if native || self.options.zero_copy == Want::Never {
+            return (self.options.clone(), Vec::new());
+        }
+        let fallback = Fallback::new("zero-copy", "it needs native XDP");
+        (self.options.clone().zero_copy(Want::Never), vec![fallback])
+    }
+
+    fn bind<D: Direction>(
+        &self,
+        device_queues: u32,
+        options: &SocketOptions,
+        bind: impl Fn(&Binding, &Umem) -> Result<Socket<D>>,
+    ) -> Result<Vec<Socket<D>>> {
+        let queues = self.queues.clone().unwrap_or_else(|| (0..device_queues).collect());
+        let bind_one = |&queue: &u32| {
+            let umem = self
+                .umem
+                .build_one_of(queues.len())
+                .map_err(|e| e.on_queue(&self.interface, queue))?;
+            bind(&Binding::new(&self.interface, queue).options(options.clone()), &umem)
+        };
+        queues.iter().map(bind_one).collect()
+    }
+}
+
+/// `device` is the interface as it was before anything was attached or bound.
+fn finish<D: Direction>(
+    device: &Device,
+    mut sockets: Vec<Socket<D>>,
+    program: Option<Program>,
+    own_fallbacks: Vec<Fallback>,
+) -> Result<Port<D>> {
+    let mut fallbacks =
+        program.as_ref().map_or_else(Vec::new, |program| program.fallbacks().to_vec());
+    let of_sockets = sockets.iter().flat_map(|socket| socket.info().fallbacks());
+    for fallback in own_fallbacks.iter().chain(of_sockets) {
+        if !fallbacks.contains(fallback) {
+            fallbacks.push(fallback.clone());
+        }
+    }
+    if device.has_carrier() {
+        match device.wait_for_carrier(CARRIER_WAIT) {
+            Err(error) if error.kind() == ErrorKind::TimedOut => {
+                fallbacks.push(Fallback::new("link", error.reason()));
+            }
+            result => result?,
+        }
+    }
+    let program = program.map(Arc::new);
+    if let Some(program) = &program {
+        sockets.iter_mut().for_each(|socket| socket.keep(Arc::clone(program)));
+    }
+    Ok(Port { sockets, program, fallbacks })
+}

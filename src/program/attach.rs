@@ -1,0 +1,126 @@
+//! Attaching a loaded program in the best mode, and explaining a refusal.
+
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use nix::errno::Errno;
+
+use crate::device::Device;
+use crate::error::{Error, ErrorKind, Result};
+use crate::sys::bpf;
+use crate::want::{Fallback, Want};
+
+const OPERATION: &str = "attach the XDP program";
+/// The link of a process that has just died can outlast it for a moment.
+const RELEASE_WAIT: Duration = Duration::from_millis(200);
+/// No driver refuses XDP at or below this MTU.
+const STANDARD_MTU: u32 = 1500;
+
+#[derive(Debug)]
+pub(super) struct Link {
+    _fd: OwnedFd,
+    pub(super) native: bool,
+    pub(super) fallback: Option<Fallback>,
+}
+
+pub(super) fn attach(program: BorrowedFd<'_>, device: &Device, native: Want) -> Result<Link> {
+    match native {
+        Want::Never => link(program, device, false),
+        Want::Required => link(program, device, true),
+        Want::Preferred => link(program, device, true).or_else(|error| {
+            if matches!(error.kind(), ErrorKind::Busy | ErrorKind::PermissionDenied) {
+                return Err(error);
+            }
+            let why = format!("{}; {}", error.reason(), error.remedy());
+            Ok(Link {
+                fallback: Some(Fallback::new("native XDP", why)),
+                ..link(program, device, false)?
+            })
+        }),
+    }
+}
+
+fn link(program: BorrowedFd<'_>, device: &Device, native: bool) -> Result<Link> {
+    let flags = if native { bpf::XDP_FLAGS_DRV_MODE } else { bpf::XDP_FLAGS_SKB_MODE };
+    let start = Instant::now();
+    loop {
+        match bpf::link_xdp(program, device.index(), flags) {
+            Ok(fd) => return Ok(Link { _fd: fd, native, fallback: None }),
+            Err(Errno::EBUSY | Errno::EEXIST) if start.elapsed() < RELEASE_WAIT => {
+                thread::sleep(Duration::from_millis(10));
+            }
+            Err(errno) => return Err(explain(errno, device, native).errno(errno)),
+        }
+    }
+}
+
+fn explain(errno: Errno, device: &Device, native: bool) -> Error {
+    let (name, mtu) = (device.name(), device.mtu());
+    let driver = device.driver().unwrap_or("this device's");
+    let error = |kind, reason: String, remedy: String| Error::new(kind, OPERATION, reason, remedy);
+    // Drivers disagree on the errno for an MTU that is too large.
+    let mtu_suspect = mtu > native_mtu_limit(driver).unwrap_or(u32::MAX)
+        || (errno == Errno::EINVAL && mtu > STANDARD_MTU && native_mtu_limit(driver).is_none());
+    match errno {
+        Errno::EBUSY | Errno::EEXIST => {
+            let id = Device::query(name).ok().and_then(|device| device.program_id());
+            let which = id.map_or_else(String::new, |id| format!(" (id {id})"));
+            error(
+                ErrorKind::Busy,
+                format!("another XDP program{which} is attached, and xskit never replaces one"),
+                format!("stop the process that owns it, or run `ip link set {name} xdp off`"),
+            )
+        }
+        Errno::ERANGE | Errno::EINVAL | Errno::EOPNOTSUPP
+            if native && (errno == Errno::ERANGE || mtu_suspect) =>
+        {
+            error(
+                ErrorKind::MtuTooLarge,
+                format!(
+                    "the MTU of {mtu}, or a veth peer's, is too large for XDP in the {driver} driver"
+                ),
+                format!(
+                    "run `ip link set {name} mtu {}`",
+                    native_mtu_limit(driver).unwrap_or(STANDARD_MTU)
+                ),
+            )
+        }
+        Errno::EOPNOTSUPP | Errno::EINVAL | Errno::ENOSPC | Errno::ENOMEM if native => error(
+            ErrorKind::Unsupported,
+            format!("the {driver} driver refused native XDP"),
+            native_remedy(device, driver),
+        ),
+        _ => Error::os(OPERATION, errno),
+    }
+}
+
+/// The largest MTU at which a driver runs a single-buffer program, with 4096-byte pages.
+fn native_mtu_limit(driver: &str) -> Option<u32> {
+    match driver {
+        "gve" => Some(2032),
+        "i40e" | "ice" => Some(3046),
+        "ixgbe" => Some(3050),
+        "ena" | "mlx5_core" => Some(3498),
+        "virtio_net" => Some(3506),
+        "veth" => Some(3520),
+        _ => None,
+    }
+}
+
+fn native_remedy(device: &Device, driver: &str) -> String {
+    let name = device.name();
+    match driver {
+        "ena" | "gve" => format!(
+            "it needs half of its queues for XDP: run `ethtool -L {name}` to use at most {}",
+            (device.max_queues() / 2).max(1)
+        ),
+        "virtio_net" => {
+            "switch off the host's GRO and checksum offloads for this NIC, and give it \
+                         more queues"
+                .to_owned()
+        }
+        "veth" => "give it at least as many RX queues as its peer has TX queues".to_owned(),
+        _ => "use generic mode, or a NIC whose driver has XDP".to_owned(),
+    }
+}

@@ -1,0 +1,124 @@
+//! The bundled XDP program, which steers packets to sockets.
+
+mod attach;
+mod filter;
+mod load;
+
+use std::os::fd::{AsFd, AsRawFd};
+
+use libbpf_rs::{MapCore, MapFlags};
+
+pub use filter::Filter;
+
+use crate::device::Device;
+use crate::error::{Error, Result};
+use crate::queue::SocketInfo;
+use crate::want::{Fallback, Want};
+
+/// The bundled XDP program, attached to one interface.
+///
+/// It is detached when this value is dropped or the process ends, however it ends. A matching
+/// packet goes to the socket [registered](Self::register) for its queue, and to the kernel if
+/// there is none.
+#[derive(Debug)]
+pub struct Program {
+    link: attach::Link,
+    loaded: load::Loaded,
+    device: Device,
+}
+
+/// Settings for a [`Program`].
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct ProgramBuilder {
+    filter: Filter,
+    native: Want,
+}
+
+impl ProgramBuilder {
+    /// Whether the program runs in the driver. Otherwise it runs in generic mode, later in the
+    /// stack, which works on any interface but is slower and has no zero-copy. Preferred by default.
+    pub fn native(mut self, want: Want) -> Self {
+        self.native = want;
+        self
+    }
+
+    /// Loads the program and attaches it. This needs `CAP_BPF` and `CAP_NET_ADMIN`.
+    ///
+    /// # Errors
+    ///
+    /// [`NoSuchDevice`](crate::ErrorKind::NoSuchDevice),
+    /// [`PermissionDenied`](crate::ErrorKind::PermissionDenied), or [`Busy`](crate::ErrorKind::Busy)
+    /// if another program is attached. Where native mode is required, also
+    /// [`MtuTooLarge`](crate::ErrorKind::MtuTooLarge) and
+    /// [`Unsupported`](crate::ErrorKind::Unsupported).
+    pub fn attach(&self, interface: &str) -> Result<Program> {
+        let device = Device::query(interface)?;
+        let queues = device.rx_queues().max(device.max_queues());
+        let loaded = load::load(&self.filter, queues).map_err(|error| error.on(interface))?;
+        let link = attach::attach(loaded.program.as_fd(), &device, self.native)
+            .map_err(|error| error.on(interface))?;
+        Ok(Program { link, loaded, device })
+    }
+}
+
+impl Program {
+    /// Starts from the default settings.
+    pub fn builder(filter: Filter) -> ProgramBuilder {
+        ProgramBuilder { filter, native: Want::Preferred }
+    }
+
+    /// Sends the matching packets of a socket's queue to that socket, until it closes. `socket` is
+    /// an [`RxQueue`](crate::RxQueue) or a [`Socket`](crate::Socket).
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::InvalidInput`](crate::ErrorKind::InvalidInput) if the socket only sends, is
+    /// bound to another interface, or is in zero-copy mode while the program is generic.
+    pub fn register(&self, socket: &impl AsRef<SocketInfo>) -> Result<()> {
+        const OPERATION: &str = "register a socket";
+        let socket = socket.as_ref();
+        let invalid =
+            |reason: &str, remedy| Err(socket.locate(Error::invalid(OPERATION, reason, remedy)));
+        if !socket.receives() {
+            return invalid("it only sends", "bind it with `Binding::rx` or `Binding::rx_tx`");
+        }
+        if socket.ifindex != self.device.index() {
+            let reason = format!("the program is attached to {}", self.device.name());
+            return invalid(&reason, "attach a program to the socket's own interface");
+        }
+        if socket.is_zero_copy() && !self.is_native() {
+            return invalid(
+                "it is in zero-copy mode, and the program in generic mode",
+                "bind with `SocketOptions::zero_copy(Want::Never)`, or attach in native mode",
+            );
+        }
+        let (key, fd) = (socket.queue().to_ne_bytes(), socket.as_fd().as_raw_fd().to_ne_bytes());
+        let updated = self.loaded.sockets.update(&key, &fd, MapFlags::ANY);
+        updated.map_err(|error| socket.locate(load::explain(OPERATION, &error)))
+    }
+
+    /// Whether the program runs in the driver.
+    pub fn is_native(&self) -> bool {
+        self.link.native
+    }
+
+    /// The preferred features that the program does without.
+    pub fn fallbacks(&self) -> &[Fallback] {
+        self.link.fallback.as_slice()
+    }
+
+    /// How many packets matched the filter but went to the kernel, because their queue had no
+    /// socket. If this rises, bind the other queues too.
+    ///
+    /// # Errors
+    ///
+    /// If the kernel refuses the lookup.
+    pub fn unclaimed_packets(&self) -> Result<u64> {
+        let per_cpu = self.loaded.unclaimed.lookup_percpu(&load::ONLY_KEY, MapFlags::ANY);
+        let per_cpu =
+            per_cpu.map_err(|e| load::explain("read a counter", &e).on(self.device.name()))?;
+        let counts = per_cpu.iter().flatten().filter_map(|bytes| bytes.first_chunk().copied());
+        Ok(counts.map(u64::from_ne_bytes).sum())
+    }
+}

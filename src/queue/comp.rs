@@ -1,0 +1,115 @@
+//! The queue of frames that the kernel has finished sending from.
+
+use std::marker::PhantomData;
+use std::sync::Arc;
+
+use super::{FillQueue, SocketInfo};
+use crate::error::Result;
+use crate::ring::Consumer;
+use crate::umem::{Batch, Contents, Framing, SingleBuffer};
+
+/// Returns the frames of sent packets. Sending stops when it is full.
+///
+/// Completions come in any order, and a packet that the device dropped completes too.
+#[derive(Debug)]
+pub struct CompQueue<F: Framing = SingleBuffer> {
+    ring: Consumer<u64>,
+    pub(crate) info: Arc<SocketInfo>,
+    framing: PhantomData<F>,
+}
+
+impl<F: Framing> CompQueue<F> {
+    pub(super) fn new(ring: Consumer<u64>, info: Arc<SocketInfo>) -> Self {
+        Self { ring, info, framing: PhantomData }
+    }
+
+    /// Returns every completed frame to the pool, and says how many.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::Forked`](crate::ErrorKind::Forked) in a child process.
+    #[inline]
+    pub fn reap(&mut self) -> Result<usize> {
+        let region = &*self.info.region;
+        region.check_process()?;
+        // SAFETY: what is taken from the completion ring is ours.
+        Ok(self
+            .ring
+            .consume(usize::MAX, |_, addrs| unsafe { region.release(addrs.iter().copied()) }))
+    }
+
+    /// Passes every completed frame straight to `fill`, and says how many there were. Those that
+    /// do not fit go to the pool.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::ForeignUmem`](crate::ErrorKind::ForeignUmem). Nothing is reaped.
+    #[inline]
+    pub fn reap_into(&mut self, fill: &mut FillQueue<F>) -> Result<usize> {
+        let ready = self.pass_to(fill, usize::MAX)?;
+        // Only a full fill ring may divert frames: late completions wait for the next call.
+        Ok(if fill.ring.free(1) == 0 { ready + self.reap()? } else { ready })
+    }
+
+    /// Passes up to `max` completed frames to `fill`, and says how many.
+    #[inline]
+    pub(crate) fn pass_to(&mut self, fill: &mut FillQueue<F>, max: usize) -> Result<usize> {
+        let region = &*self.info.region;
+        region.check_same(&fill.info.region)?;
+        let count = fill.ring.free(self.ring.ready(max));
+        Ok(self.ring.consume(count, |_, addrs| {
+            fill.ring.produce(addrs.len(), |done, slots| {
+                region.layout.write_bases(slots, &addrs[done..], |&addr| addr);
+            });
+        }))
+    }
+
+    /// Facts and counters of the socket.
+    pub fn info(&self) -> &SocketInfo {
+        &self.info
+    }
+}
+
+impl CompQueue {
+    /// Like [`Batch::alloc`], but takes completed frames, which are likely still in the CPU's
+    /// cache, before those of the pool.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::ForeignUmem`](crate::ErrorKind::ForeignUmem), or as for [`Batch::alloc`].
+    #[inline]
+    pub fn alloc(&mut self, batch: &mut Batch, count: usize, len: usize) -> Result<usize> {
+        self.alloc_with(batch, count, len, Contents::Zeroed)
+    }
+
+    /// Like [`alloc`](Self::alloc), but the packets keep **whatever their frames held before**.
+    ///
+    /// # Errors
+    ///
+    /// As for [`alloc`](Self::alloc).
+    #[inline]
+    pub fn alloc_unzeroed(&mut self, batch: &mut Batch, count: usize, len: usize) -> Result<usize> {
+        self.alloc_with(batch, count, len, Contents::Unzeroed)
+    }
+
+    #[inline]
+    pub(crate) fn alloc_with(
+        &mut self,
+        batch: &mut Batch,
+        count: usize,
+        len: usize,
+        contents: Contents,
+    ) -> Result<usize> {
+        self.info.region.check_same(batch.region())?;
+        let checked_len = batch.check_new_len(len)?;
+        let wanted = count.min(batch.room());
+        let reused = self.ring.consume(wanted, |_, addrs| {
+            // SAFETY: what is taken from the completion ring is ours, and of the UMEM just compared.
+            unsafe { batch.adopt_frames(addrs, checked_len, contents) }
+        });
+        if reused == wanted {
+            return Ok(reused);
+        }
+        Ok(reused + batch.alloc_with(wanted - reused, len, contents)?)
+    }
+}

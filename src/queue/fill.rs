@@ -1,0 +1,75 @@
+//! The queue of free frames that the kernel receives into.
+
+use std::marker::PhantomData;
+use std::sync::Arc;
+
+use super::SocketInfo;
+use crate::error::Result;
+use crate::ring::Producer;
+use crate::umem::{Batch, Framing, Region, SingleBuffer};
+
+/// Gives the kernel free frames to receive into.
+///
+/// It is filled before the bind. Every received packet uses up one frame, and when none is left
+/// the kernel drops packets.
+#[derive(Debug)]
+pub struct FillQueue<F: Framing = SingleBuffer> {
+    pub(super) ring: Producer<u64>,
+    pub(crate) info: Arc<SocketInfo>,
+    framing: PhantomData<F>,
+}
+
+/// Moves up to `max` frames from the pool to `ring`, and says how many.
+#[inline]
+pub(super) fn fill_from_pool(ring: &mut Producer<u64>, region: &Region, max: usize) -> usize {
+    region.acquire(ring.free(max), |count, bases| {
+        ring.produce(count, |_, slots| {
+            slots.iter_mut().zip(&mut *bases).for_each(|(slot, base)| *slot = base);
+        });
+    })
+}
+
+impl<F: Framing> FillQueue<F> {
+    pub(super) fn new(ring: Producer<u64>, info: Arc<SocketInfo>) -> Self {
+        Self { ring, info, framing: PhantomData }
+    }
+
+    /// Discards the packets of `batch`, gives their frames to the kernel, and says how many. If
+    /// the ring fills up, the rest stay in the batch.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::ForeignUmem`](crate::ErrorKind::ForeignUmem). The batch is unchanged.
+    #[inline]
+    pub fn recycle(&mut self, batch: &mut Batch<F>) -> Result<usize> {
+        self.recycle_up_to(batch, usize::MAX)
+    }
+
+    #[inline]
+    pub(crate) fn recycle_up_to(&mut self, batch: &mut Batch<F>, max: usize) -> Result<usize> {
+        let region = &*self.info.region;
+        region.check_same(batch.region())?;
+        let descs = batch.descs();
+        let count = self.ring.produce(descs.len().min(max), |done, slots| {
+            region.layout.write_bases(slots, &descs[done..], |desc| desc.addr);
+        });
+        batch.disown_front(count);
+        Ok(count)
+    }
+
+    /// Gives the kernel up to `max` frames from the pool, and says how many.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::Forked`](crate::ErrorKind::Forked) in a child process.
+    #[inline]
+    pub fn refill(&mut self, max: usize) -> Result<usize> {
+        self.info.region.check_process()?;
+        Ok(fill_from_pool(&mut self.ring, &self.info.region, max))
+    }
+
+    /// Facts and counters of the socket.
+    pub fn info(&self) -> &SocketInfo {
+        &self.info
+    }
+}

@@ -1,0 +1,212 @@
+//! The kernel's side of the four rings, played in memory.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::{ptr, slice};
+
+use nix::sys::eventfd::{EfdFlags, EventFd};
+
+use super::binding::{Ends, prefill};
+use super::info::{Backend, Rings};
+use super::options::{Directions, Sizes};
+use super::{Queues, SocketInfo, SocketOptions};
+use crate::error::{Error, Result};
+use crate::ring::{Consumer, Producer, RingMemory};
+use crate::sys::abi::{Desc, UNALIGNED_OFFSET_SHIFT};
+use crate::umem::{Region, Umem};
+
+/// Stands in for the kernel behind the real queue types. It needs no privileges and makes no system
+/// call for a packet, which suits unit tests and benchmarks of a packet handler.
+///
+/// Nothing happens by itself: the test delivers, transmits and completes. Like the kernel, it takes
+/// fill addresses as they are, clears bit 0 of a completion, and can complete out of order.
+///
+/// ```
+/// use xskit::{SocketOptions, Umem, testing::MemoryKernel};
+///
+/// let umem = Umem::builder().frames(64).build()?;
+/// let (mut kernel, (_fill, _comp, mut rx, mut tx)) = MemoryKernel::new(&umem, &SocketOptions::new())?;
+/// let mut batch = umem.batch(8);
+/// assert!(kernel.deliver(b"ping"));
+/// rx.recv(&mut batch)?;
+/// tx.send(&mut batch)?;
+/// assert_eq!(kernel.transmit(8, |packet| assert_eq!(packet, b"ping")), 1);
+/// # Ok::<(), xskit::Error>(())
+/// ```
+#[derive(Debug)]
+pub struct MemoryKernel {
+    region: Arc<Region>,
+    fill: Consumer<u64>,
+    rx: Producer<Desc>,
+    tx: Consumer<Desc>,
+    comp: Producer<u64>,
+    /// Transmitted and not yet completed, oldest first.
+    in_flight: VecDeque<u64>,
+}
+
+impl MemoryKernel {
+    /// Makes rings of the sizes in `options`, with the fill ring filled as a bind would.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::InvalidInput`](crate::ErrorKind::InvalidInput) for a bad option, or
+    /// [`ErrorKind::OutOfFrames`](crate::ErrorKind::OutOfFrames).
+    pub fn new(umem: &Umem, options: &SocketOptions) -> Result<(Self, Queues)> {
+        Self::starting_at(0, umem, options)
+    }
+
+    /// Like [`new`](Self::new), with ring indices that start at `first_index`, for testing their
+    /// wrap at 2^32.
+    ///
+    /// # Errors
+    ///
+    /// As for [`new`](Self::new).
+    pub fn starting_at(
+        first_index: u32,
+        umem: &Umem,
+        options: &SocketOptions,
+    ) -> Result<(Self, Queues)> {
+        let failed = |errno| Error::os("make in-memory rings", errno);
+        let region = Arc::clone(&umem.region);
+        options.validate()?;
+        region.check_process()?;
+        let Sizes { rx, tx, fill, comp, fill_frames } =
+            options.sizes(Directions::Both, region.census(), 0)?;
+        let fd = EventFd::from_flags(EfdFlags::EFD_CLOEXEC).map_err(failed)?.into();
+        let fill = RingMemory::anonymous(fill, first_index).map_err(failed)?;
+        let comp = RingMemory::anonymous(comp, first_index).map_err(failed)?;
+        let rx = RingMemory::anonymous(rx.unwrap_or(1), first_index).map_err(failed)?;
+        let tx = RingMemory::anonymous(tx.unwrap_or(1), first_index).map_err(failed)?;
+        // SAFETY: the rings are new, and the queues get the opposite end of each.
+        let kernel = unsafe {
+            Self {
+                region: Arc::clone(&region),
+                fill: Consumer::new(fill.clone()),
+                rx: Producer::new(rx.clone()),
+                tx: Consumer::new(tx.clone()),
+                comp: Producer::new(comp.clone()),
+                in_flight: VecDeque::with_capacity(umem.frames()),
+            }
+        };
+        let rings = Rings { fill, comp, rx: Some(rx), tx: Some(tx) };
+        prefill(&rings, &region, fill_frames)?;
+        let info = SocketInfo {
+            rings,
+            fd,
+            region,
+            backend: Backend::Memory,
+            interface: "memory".to_owned(),
+            ifindex: 0,
+            queue: 0,
+            fill_frames: fill_frames as usize,
+            fallbacks: Vec::new(),
+            tx_dropped: 0.into(),
+        };
+        Ok((kernel, Ends::new(info).into_all()))
+    }
+
+    /// Receives `packet`. False means that it was dropped: it is empty or does not fit a frame, the
+    /// fill ring is empty, or the RX ring is full.
+    pub fn deliver(&mut self, packet: &[u8]) -> bool {
+        let base = self.region.base();
+        let delivered = self.deliver_with(1, packet.len(), |addr| {
+            // SAFETY: the frame came from the fill ring, so it is ours, and the packet fits it.
+            unsafe {
+                ptr::copy_nonoverlapping(
+                    packet.as_ptr(),
+                    base.add(addr as usize).as_ptr(),
+                    packet.len(),
+                );
+            }
+        });
+        delivered == 1
+    }
+
+    /// Receives up to `count` packets of `len` bytes without touching their frames, as a NIC does
+    /// without the CPU, and says how many. They hold the UMEM's
+    /// [template](crate::UmemBuilder::template) or an earlier packet.
+    pub fn deliver_unwritten(&mut self, count: usize, len: usize) -> usize {
+        self.deliver_with(count, len, |_| {})
+    }
+
+    fn deliver_with(&mut self, count: usize, len: usize, mut write: impl FnMut(u64)) -> usize {
+        let layout = self.region.layout;
+        if self.region.is_inherited() || len == 0 || len > layout.max_packet_len() {
+            return 0;
+        }
+        let offset = u64::from(layout.packet_offset());
+        let encoded = if layout.is_aligned() { offset } else { offset << UNALIGNED_OFFSET_SHIFT };
+        let count = self.rx.free(self.fill.ready(count));
+        self.fill.consume(count, |_, bases| {
+            self.rx.produce(bases.len(), |done, descs| {
+                for (desc, &base) in descs.iter_mut().zip(&bases[done..]) {
+                    write(base + offset);
+                    *desc = Desc { addr: base + encoded, len: len as u32, options: 0 };
+                }
+            });
+        })
+    }
+
+    /// Takes up to `max` packets from the TX ring, shows each to `inspect`, and says how many.
+    /// They are then [in flight](Self::in_flight).
+    pub fn transmit(&mut self, max: usize, mut inspect: impl FnMut(&[u8])) -> usize {
+        if self.region.is_inherited() {
+            return 0;
+        }
+        let mut count = 0;
+        while count < max {
+            // The user's code runs only once the ring has moved on, in case it panics.
+            let mut desc = Desc::default();
+            if self.tx.consume(1, |_, descs| desc = descs[0]) == 0 {
+                break;
+            }
+            self.in_flight.push_back(desc.addr);
+            count += 1;
+            // SAFETY: the descriptor came from the TX ring, so it is valid and ours until completed.
+            inspect(unsafe {
+                slice::from_raw_parts(
+                    self.region.base().add(desc.addr as usize).as_ptr(),
+                    desc.len as usize,
+                )
+            });
+        }
+        count
+    }
+
+    /// How many packets were transmitted and not yet completed.
+    pub fn in_flight(&self) -> usize {
+        self.in_flight.len()
+    }
+
+    /// Completes the packet at position `index` among those in flight, where 0 is the oldest. False
+    /// means that there is none, or that the completion ring is full.
+    pub fn complete(&mut self, index: usize) -> bool {
+        if self.region.is_inherited() || self.comp.free(1) == 0 {
+            return false;
+        }
+        let Some(addr) = self.in_flight.remove(index) else { return false };
+        self.comp.produce(1, |_, slots| slots[0] = addr & !1) == 1
+    }
+
+    /// Completes what is in flight and then what is in the TX ring, unseen and in order, as far as
+    /// the completion ring has room. It says how many.
+    pub fn complete_all(&mut self) -> usize {
+        if self.region.is_inherited() {
+            return 0;
+        }
+        let mut count = 0;
+        while self.complete(0) {
+            count += 1;
+        }
+        let passing = self.comp.free(self.tx.ready(usize::MAX));
+        count
+            + self.tx.consume(passing, |_, descs| {
+                self.comp.produce(descs.len(), |done, slots| {
+                    slots
+                        .iter_mut()
+                        .zip(&descs[done..])
+                        .for_each(|(slot, desc)| *slot = desc.addr & !1);
+                });
+            })
+    }
+}

@@ -1,0 +1,34 @@
+//! The four queues of an AF_XDP socket, and binding them.
+//!
+//! Frames change owner here: what is published in the fill or TX ring is the kernel's, and what is
+//! taken from the RX or completion ring is ours again.
+
+#![allow(unsafe_code)]
+
+mod binding;
+mod comp;
+mod diagnose;
+mod fill;
+mod info;
+mod kick;
+#[cfg(feature = "testing")]
+mod memory_kernel;
+mod options;
+mod rx;
+mod tx;
+
+pub use binding::Binding;
+pub use comp::CompQueue;
+pub use fill::FillQueue;
+pub use info::{Occupancy, SocketInfo, Statistics};
+pub use kick::Kick;
+#[cfg(feature = "testing")]
+pub use memory_kernel::MemoryKernel;
+pub use options::SocketOptions;
+pub use rx::RxQueue;
+pub use tx::TxQueue;
+
+use crate::umem::SingleBuffer;
+
+/// The queues of a socket that receives and sends, in the order that [`Binding::rx_tx`] gives them.
+pub type Queues<F = SingleBuffer> = (FillQueue<F>, CompQueue<F>, RxQueue<F>, TxQueue<F>);

@@ -1,0 +1,73 @@
+//! The queue of received packets.
+
+use std::marker::PhantomData;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+
+use super::SocketInfo;
+use crate::error::{ErrorKind, Fixed, Result};
+use crate::ring::Consumer;
+use crate::sys::abi::Desc;
+use crate::umem::{Batch, Framing, SingleBuffer};
+
+const NOT_EMPTY: Fixed = Fixed {
+    kind: ErrorKind::BatchNotEmpty,
+    operation: "receive",
+    reason: "the batch still holds packets, which would be handled twice",
+    remedy: "send, recycle or clear them first",
+};
+
+/// Yields the packets that an XDP program redirected to this socket.
+///
+/// Its descriptor is readable while packets wait.
+#[derive(Debug)]
+pub struct RxQueue<F: Framing = SingleBuffer> {
+    ring: Consumer<Desc>,
+    pub(crate) info: Arc<SocketInfo>,
+    framing: PhantomData<F>,
+}
+
+impl<F: Framing> RxQueue<F> {
+    pub(super) fn new(ring: Consumer<Desc>, info: Arc<SocketInfo>) -> Self {
+        Self { ring, info, framing: PhantomData }
+    }
+
+    /// Moves waiting packets into the empty `batch`, and says how many. It never blocks.
+    ///
+    /// If there are none and a zero-copy driver has asked to be woken, this wakes it.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::BatchNotEmpty`] or [`ErrorKind::ForeignUmem`]. No packet is lost.
+    #[inline]
+    pub fn recv(&mut self, batch: &mut Batch<F>) -> Result<usize> {
+        self.info.region.check_same(batch.region())?;
+        if !batch.is_empty() {
+            return Err(NOT_EMPTY.error());
+        }
+        // SAFETY: what is taken from the RX ring is ours, and of the UMEM just compared.
+        let count =
+            self.ring.consume(batch.room(), |_, descs| unsafe { batch.adopt_received(descs) });
+        if count == 0 {
+            self.info.kick_fill()?;
+        }
+        Ok(count)
+    }
+
+    /// Facts and counters of the socket.
+    pub fn info(&self) -> &SocketInfo {
+        &self.info
+    }
+}
+
+impl<F: Framing> AsRef<SocketInfo> for RxQueue<F> {
+    fn as_ref(&self) -> &SocketInfo {
+        &self.info
+    }
+}
+
+impl<F: Framing> AsFd for RxQueue<F> {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.info.as_fd()
+    }
+}

@@ -1,0 +1,137 @@
+//! Where a ring's indices, flags and slots live.
+
+use std::os::fd::BorrowedFd;
+use std::ptr::NonNull;
+use std::slice;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use nix::errno::Errno;
+
+use crate::sys::abi::{self, Plain, RingKind, RingOffsets};
+use crate::sys::mapping::Mapping;
+use crate::sys::xsk;
+
+/// A mapped ring. Clones share it.
+#[derive(Clone, Debug)]
+pub(crate) struct RingMemory<T> {
+    producer: NonNull<AtomicU32>,
+    consumer: NonNull<AtomicU32>,
+    flags: NonNull<AtomicU32>,
+    slots: NonNull<T>,
+    size: u32,
+    _mapping: Arc<Mapping>,
+}
+
+// SAFETY: the safe methods touch atomics alone, and the slot methods demand exclusive turns.
+unsafe impl<T: Plain> Send for RingMemory<T> {}
+// SAFETY: as above.
+unsafe impl<T: Plain> Sync for RingMemory<T> {}
+
+impl<T: Plain> RingMemory<T> {
+    /// Has the kernel make a ring for `socket`, and maps it.
+    pub(crate) fn create(socket: BorrowedFd<'_>, kind: RingKind, size: u32) -> nix::Result<Self> {
+        xsk::set_u32(socket, libc::SOL_XDP, kind.size_option(), size)?;
+        let offsets = xsk::ring_offsets(socket, kind)?;
+        let mapping = Mapping::shared(socket, kind.file_offset(), Self::bytes(offsets, size))?;
+        Self::within(mapping, offsets, size)
+    }
+
+    /// A ring with no kernel behind it, whose indices both start at `first_index`.
+    #[cfg(feature = "testing")]
+    pub(crate) fn anonymous(size: u32, first_index: u32) -> nix::Result<Self> {
+        let offsets = RingOffsets { producer: 0, consumer: 128, flags: 256, slots: 320 };
+        let ring = Self::within(Mapping::anonymous(Self::bytes(offsets, size))?, offsets, size)?;
+        ring.producer().store(first_index, Ordering::Relaxed);
+        ring.consumer().store(first_index, Ordering::Relaxed);
+        Ok(ring)
+    }
+
+    fn bytes(offsets: RingOffsets, size: u32) -> usize {
+        offsets.slots as usize + size as usize * size_of::<T>()
+    }
+
+    fn within(mapping: Mapping, offsets: RingOffsets, size: u32) -> nix::Result<Self> {
+        let words = [offsets.producer, offsets.consumer, offsets.flags];
+        let well_formed = size.is_power_of_two()
+            && words.iter().all(|&word| word % 4 == 0 && word + 4 <= offsets.slots)
+            && offsets.slots.is_multiple_of(align_of::<T>() as u64)
+            && Self::bytes(offsets, size) <= mapping.len();
+        if !well_formed {
+            return Err(Errno::EINVAL);
+        }
+        // SAFETY: every offset was just found to lie inside the mapping.
+        let at = |offset: u64| unsafe { mapping.base().add(offset as usize) };
+        Ok(Self {
+            producer: at(offsets.producer).cast(),
+            consumer: at(offsets.consumer).cast(),
+            flags: at(offsets.flags).cast(),
+            slots: at(offsets.slots).cast(),
+            size,
+            _mapping: Arc::new(mapping),
+        })
+    }
+
+    /// The number of slots, a power of two.
+    #[inline]
+    pub(crate) fn size(&self) -> u32 {
+        self.size
+    }
+
+    #[inline]
+    pub(super) fn producer(&self) -> &AtomicU32 {
+        // SAFETY: aligned, inside the mapping that `self` keeps, and only accessed atomically.
+        unsafe { self.producer.as_ref() }
+    }
+
+    #[inline]
+    pub(super) fn consumer(&self) -> &AtomicU32 {
+        // SAFETY: as for the producer index.
+        unsafe { self.consumer.as_ref() }
+    }
+
+    /// How many slots were ever produced, modulo 2^32.
+    #[inline]
+    pub(crate) fn produced(&self) -> u32 {
+        self.producer().load(Ordering::Acquire)
+    }
+
+    /// How many slots were ever consumed, modulo 2^32.
+    #[inline]
+    pub(crate) fn consumed(&self) -> u32 {
+        self.consumer().load(Ordering::Acquire)
+    }
+
+    /// Slots that wait for the consumer.
+    #[inline]
+    pub(crate) fn occupied(&self) -> u32 {
+        // The consumer index first, so that the difference cannot be negative.
+        let consumed = self.consumed();
+        self.produced().wrapping_sub(consumed).min(self.size)
+    }
+
+    #[inline]
+    pub(crate) fn needs_wakeup(&self) -> bool {
+        // SAFETY: as for the producer index.
+        let flags = unsafe { self.flags.as_ref() };
+        flags.load(Ordering::Relaxed) & abi::XDP_RING_NEED_WAKEUP != 0
+    }
+
+    /// # Safety
+    ///
+    /// `start + len` is at most the size, and nobody writes those slots during the borrow.
+    #[inline]
+    pub(super) unsafe fn slots(&self, start: u32, len: u32) -> &[T] {
+        // SAFETY: in bounds and unchanging by the contract; any bytes make a valid `T`.
+        unsafe { slice::from_raw_parts(self.slots.add(start as usize).as_ptr(), len as usize) }
+    }
+
+    /// # Safety
+    ///
+    /// `start + len` is at most the size, and nobody else uses those slots during the borrow.
+    #[inline]
+    pub(super) unsafe fn slots_mut(&mut self, start: u32, len: u32) -> &mut [T] {
+        // SAFETY: in bounds and exclusive by the contract; any bytes make a valid `T`.
+        unsafe { slice::from_raw_parts_mut(self.slots.add(start as usize).as_ptr(), len as usize) }
+    }
+}

@@ -1,0 +1,130 @@
+//! The two ends of a ring.
+//!
+//! Indices run freely and wrap at 2^32. Each end keeps its own index and the last value it saw of
+//! the other's, so it touches shared memory once to publish, and once more only when the cached
+//! value cannot satisfy the request.
+
+use std::sync::atomic::Ordering;
+
+use super::{Plain, RingMemory};
+
+/// The writing end.
+#[derive(Debug)]
+pub(crate) struct Producer<T> {
+    ring: RingMemory<T>,
+    next: u32,
+    seen_consumed: u32,
+}
+
+/// The reading end.
+#[derive(Debug)]
+pub(crate) struct Consumer<T> {
+    ring: RingMemory<T>,
+    next: u32,
+    seen_produced: u32,
+}
+
+/// Splits `count` slots from `index` on into the start and length of the run before the ring's
+/// end. What is left over lies at its beginning.
+#[inline]
+fn first_run(index: u32, count: u32, size: u32) -> (u32, u32) {
+    let start = index & (size - 1);
+    (start, count.min(size - start))
+}
+
+impl<T: Plain> Producer<T> {
+    /// # Safety
+    ///
+    /// Nothing else produces into `ring` while this value is in use.
+    pub(crate) unsafe fn new(ring: RingMemory<T>) -> Self {
+        let next = ring.producer().load(Ordering::Acquire);
+        let seen_consumed = ring.consumer().load(Ordering::Acquire);
+        Self { ring, next, seen_consumed }
+    }
+
+    #[inline]
+    fn seen_free(&self) -> usize {
+        self.ring.size().saturating_sub(self.next.wrapping_sub(self.seen_consumed)) as usize
+    }
+
+    /// How many of `wanted` slots are free.
+    #[inline]
+    pub(crate) fn free(&mut self, wanted: usize) -> usize {
+        if self.seen_free() < wanted {
+            // Acquire: the consumer has finished reading the slots that it gave up.
+            self.seen_consumed = self.ring.consumer().load(Ordering::Acquire);
+        }
+        self.seen_free().min(wanted)
+    }
+
+    /// Publishes up to `wanted` slots and says how many. `write` fills one or two runs of them,
+    /// and is told how many slots came before each.
+    #[inline]
+    pub(crate) fn produce(
+        &mut self,
+        wanted: usize,
+        mut write: impl FnMut(usize, &mut [T]),
+    ) -> usize {
+        let count = self.free(wanted) as u32;
+        if count == 0 {
+            return 0;
+        }
+        let (start, len) = first_run(self.next, count, self.ring.size());
+        // SAFETY: the run ends within the ring, and free slots belong to the one producer.
+        write(0, unsafe { self.ring.slots_mut(start, len) });
+        if len < count {
+            // SAFETY: as above; `count` is at most the size.
+            write(len as usize, unsafe { self.ring.slots_mut(0, count - len) });
+        }
+        self.next = self.next.wrapping_add(count);
+        // Release: the slots, and the frames that they name, are written before they are seen.
+        self.ring.producer().store(self.next, Ordering::Release);
+        count as usize
+    }
+}
+
+impl<T: Plain> Consumer<T> {
+    /// # Safety
+    ///
+    /// Nothing else consumes from `ring` while this value is in use.
+    pub(crate) unsafe fn new(ring: RingMemory<T>) -> Self {
+        let next = ring.consumer().load(Ordering::Acquire);
+        Self { ring, next, seen_produced: next }
+    }
+
+    #[inline]
+    fn seen_ready(&self) -> usize {
+        self.seen_produced.wrapping_sub(self.next).min(self.ring.size()) as usize
+    }
+
+    /// How many of `wanted` slots are ready.
+    #[inline]
+    pub(crate) fn ready(&mut self, wanted: usize) -> usize {
+        if self.seen_ready() < wanted {
+            // Acquire: pairs with the producer's release.
+            self.seen_produced = self.ring.producer().load(Ordering::Acquire);
+        }
+        self.seen_ready().min(wanted)
+    }
+
+    /// Takes up to `wanted` slots and says how many. `read` sees one or two runs of them, and is
+    /// told how many slots came before each.
+    #[inline]
+    pub(crate) fn consume(&mut self, wanted: usize, mut read: impl FnMut(usize, &[T])) -> usize {
+        let count = self.ready(wanted) as u32;
+        if count == 0 {
+            return 0;
+        }
+        let (start, len) = first_run(self.next, count, self.ring.size());
+        // SAFETY: the run ends within the ring, and the producer leaves ready slots alone.
+        read(0, unsafe { self.ring.slots(start, len) });
+        if len < count {
+            // SAFETY: as above; `count` is at most the size.
+            read(len as usize, unsafe { self.ring.slots(0, count - len) });
+        }
+        self.next = self.next.wrapping_add(count);
+        // Release: the slots are read before the producer can reuse them.
+        self.ring.consumer().store(self.next, Ordering::Release);
+        count as usize
+    }
+}

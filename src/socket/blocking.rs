@@ -1,0 +1,233 @@
+//! The calls that put the thread to sleep.
+
+use std::os::fd::AsFd;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use nix::poll::PollFlags;
+
+use super::retry::{HEALTH_INTERVAL, Retry};
+use super::{Direction, Receives, Sends, Socket};
+use crate::error::{Error, Result};
+use crate::sys::xsk;
+use crate::umem::{Batch, Contents, Frame, Framing};
+
+const FOREVER: Duration = Duration::MAX;
+
+/// The state of one blocking call. It reads the clock only once the call has to wait.
+struct Waiter {
+    timeout: Duration,
+    start: Option<Instant>,
+    retry: Retry,
+}
+
+impl Waiter {
+    #[inline]
+    fn new(timeout: Duration) -> Self {
+        Self { timeout, start: None, retry: Retry::default() }
+    }
+
+    fn time_left(&mut self) -> Duration {
+        self.timeout.saturating_sub(self.start.get_or_insert_with(Instant::now).elapsed())
+    }
+}
+
+impl<D: Direction, F: Framing> Socket<D, F> {
+    /// Sleeps until packets may have come. False means that the time is up.
+    fn await_packets(&self, waiter: &mut Waiter) -> Result<bool> {
+        let left = waiter.time_left();
+        let pause = if self.has_chores() { waiter.retry.next_pause() } else { HEALTH_INTERVAL };
+        let readable = xsk::poll(self.as_fd(), PollFlags::POLLIN, pause.min(left))
+            .map_err(|errno| self.info.locate(Error::os("wait for packets", errno)))?;
+        if !readable {
+            self.info.is_up()?;
+        }
+        Ok(!left.is_zero())
+    }
+
+    /// Sleeps a little, for sending to move on. False means that the time is up.
+    ///
+    /// The descriptor is of no use here: it is writable whenever the ring is half empty.
+    fn await_progress(&self, waiter: &mut Waiter) -> Result<bool> {
+        let left = waiter.time_left();
+        match waiter.retry.next_pause().min(left) {
+            Duration::ZERO => thread::yield_now(),
+            pause => {
+                thread::sleep(pause);
+                self.info.is_up()?;
+            }
+        }
+        Ok(!left.is_zero())
+    }
+
+    /// Lends out the one-packet batch, and empties it afterwards.
+    fn with_single<T>(&mut self, call: impl FnOnce(&mut Self, &mut Batch<F>) -> T) -> T {
+        let mut single = self.single.take().unwrap_or_else(|| self.batch(1));
+        let result = call(self, &mut single);
+        single.clear();
+        self.single = Some(single);
+        result
+    }
+}
+
+impl<D: Receives, F: Framing> Socket<D, F> {
+    /// Waits for at least one packet, moves what waits into the empty `batch`, and says how many.
+    ///
+    /// # Errors
+    ///
+    /// As for [`try_recv`](Self::try_recv). A deleted device is reported within a second; one that
+    /// is only down is waited for.
+    #[inline]
+    pub fn recv(&mut self, batch: &mut Batch<F>) -> Result<usize> {
+        self.recv_timeout(batch, FOREVER)
+    }
+
+    /// Like [`recv`](Self::recv), but gives 0 if no packet comes in time.
+    ///
+    /// # Errors
+    ///
+    /// As for [`recv`](Self::recv).
+    #[inline]
+    pub fn recv_timeout(&mut self, batch: &mut Batch<F>, timeout: Duration) -> Result<usize> {
+        let mut waiter = Waiter::new(timeout);
+        loop {
+            let count = self.try_recv(batch)?;
+            if count > 0 || !self.await_packets(&mut waiter)? {
+                return Ok(count);
+            }
+        }
+    }
+}
+
+impl<D: Receives> Socket<D> {
+    /// Waits for one packet. Simple, and much slower than a batch.
+    ///
+    /// # Errors
+    ///
+    /// As for [`recv`](Self::recv).
+    pub fn recv_one(&mut self) -> Result<Frame> {
+        loop {
+            if let Some(frame) = self.recv_one_timeout(FOREVER)? {
+                return Ok(frame);
+            }
+        }
+    }
+
+    /// Like [`recv_one`](Self::recv_one), but gives `None` if no packet comes in time.
+    ///
+    /// # Errors
+    ///
+    /// As for [`recv`](Self::recv).
+    pub fn recv_one_timeout(&mut self, timeout: Duration) -> Result<Option<Frame>> {
+        self.with_single(|socket, single| {
+            socket.recv_timeout(single, timeout).map(|_| single.pop())
+        })
+    }
+}
+
+impl<D: Sends, F: Framing> Socket<D, F> {
+    /// Sends every packet of `batch`. When it returns they leave with no further call.
+    ///
+    /// It waits for as long as the interface is down. With no carrier, a copy-mode device drops
+    /// the packets, and [`Statistics::tx_dropped`](crate::Statistics::tx_dropped) counts them.
+    ///
+    /// # Errors
+    ///
+    /// As for [`try_send`](Self::try_send). Unsent packets stay in the batch.
+    #[inline]
+    pub fn send_all(&mut self, batch: &mut Batch<F>) -> Result<()> {
+        self.send_all_timeout(batch, FOREVER).map(drop)
+    }
+
+    /// Like [`send_all`](Self::send_all), and says whether it finished in time. If not, packets
+    /// are left in the batch, or in the ring as after [`try_send`](Self::try_send).
+    ///
+    /// # Errors
+    ///
+    /// As for [`send_all`](Self::send_all).
+    #[inline]
+    pub fn send_all_timeout(&mut self, batch: &mut Batch<F>, timeout: Duration) -> Result<bool> {
+        let mut waiter = Waiter::new(timeout);
+        loop {
+            let (count, under_way) = self.send_some(batch)?;
+            if under_way && batch.is_empty() {
+                return Ok(true);
+            }
+            if count > 0 {
+                waiter.retry = Retry::default();
+            }
+            if !self.await_progress(&mut waiter)? {
+                return Ok(false);
+            }
+        }
+    }
+
+    /// Keeps kicking and reaping until every packet sent so far has completed. Closing a socket
+    /// discards what is still in its TX ring, so flush first.
+    ///
+    /// # Errors
+    ///
+    /// As for [`try_flush`](Self::try_flush).
+    pub fn flush(&mut self) -> Result<()> {
+        self.flush_timeout(FOREVER).map(drop)
+    }
+
+    /// Like [`flush`](Self::flush), and says whether it finished in time.
+    ///
+    /// # Errors
+    ///
+    /// As for [`try_flush`](Self::try_flush).
+    pub fn flush_timeout(&mut self, timeout: Duration) -> Result<bool> {
+        let mut waiter = Waiter::new(timeout);
+        while !self.try_flush()? {
+            if !self.await_progress(&mut waiter)? {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+}
+
+impl<D: Sends> Socket<D> {
+    /// Like [`try_alloc`](Self::try_alloc), but waits until it can add at least one packet. It
+    /// gives 0 only if `count` is 0 or the batch is full.
+    ///
+    /// # Errors
+    ///
+    /// As for [`try_alloc`](Self::try_alloc) and [`try_flush`](Self::try_flush).
+    pub fn alloc(&mut self, batch: &mut Batch, count: usize, len: usize) -> Result<usize> {
+        self.alloc_waiting(batch, count, len, Contents::Zeroed)
+    }
+
+    #[inline]
+    fn alloc_waiting(
+        &mut self,
+        batch: &mut Batch,
+        count: usize,
+        len: usize,
+        contents: Contents,
+    ) -> Result<usize> {
+        let mut waiter = Waiter::new(FOREVER);
+        loop {
+            let added = self.alloc_some(batch, count, len, contents)?;
+            if added > 0 || count == 0 || batch.is_full() {
+                return Ok(added);
+            }
+            self.await_progress(&mut waiter)?;
+        }
+    }
+
+    /// Copies `packet`, from its Ethernet header on, into a frame and sends it. It waits for a free
+    /// frame and for room. Simple, and much slower than a batch.
+    ///
+    /// # Errors
+    ///
+    /// As for [`alloc`](Self::alloc) and [`send_all`](Self::send_all).
+    pub fn send_one(&mut self, packet: &[u8]) -> Result<()> {
+        self.with_single(|socket, single| {
+            socket.alloc_waiting(single, 1, packet.len(), Contents::Unzeroed)?;
+            single.iter_mut().for_each(|mut frame| frame.copy_from_slice(packet));
+            socket.send_all(single)
+        })
+    }
+}

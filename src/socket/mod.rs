@@ -1,0 +1,177 @@
+//! A socket whose queues look after each other.
+
+mod blocking;
+mod completions;
+mod direction;
+mod nonblocking;
+mod retry;
+
+use std::marker::PhantomData;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+
+use completions::Completions;
+pub use direction::{Direction, Duplex, Receives, RecvOnly, SendOnly, Sends};
+
+use crate::error::{Error, Result};
+use crate::program::Program;
+use crate::queue::{CompQueue, FillQueue, Queues, RxQueue, SocketInfo, TxQueue};
+use crate::umem::{Batch, Framing, SingleBuffer, Umem};
+
+/// An AF_XDP socket that refills, reaps and kicks by itself.
+///
+/// Most programs get theirs from a [`Port`](crate::Port). Methods that start with `try_` never
+/// block; the others wait, for ever or for the given time. `D` says whether the socket receives,
+/// sends or does both.
+///
+/// ```no_run
+/// use xskit::{Filter, Port};
+///
+/// let mut port = Port::builder("eth0", Filter::udp_port(7777)).open()?;
+/// let socket = &mut port.sockets_mut()[0];
+/// let mut batch = socket.batch(64);
+/// loop {
+///     socket.recv(&mut batch)?;
+///     for mut packet in &mut batch {
+///         xskit::packet::swap_macs(&mut packet);
+///     }
+///     socket.send_all(&mut batch)?;
+/// }
+/// # Ok::<(), xskit::Error>(())
+/// ```
+#[derive(Debug)]
+pub struct Socket<D: Direction = Duplex, F: Framing = SingleBuffer> {
+    /// Present if `D` receives.
+    inbound: Option<Inbound<F>>,
+    /// Present if `D` sends.
+    tx: Option<TxQueue<F>>,
+    completions: Completions<F>,
+    info: Arc<SocketInfo>,
+    /// Carries the packet of a one-packet call, and is empty between calls.
+    single: Option<Batch<F>>,
+    program: Option<Arc<Program>>,
+    direction: PhantomData<D>,
+}
+
+#[derive(Debug)]
+struct Inbound<F: Framing> {
+    fill: FillQueue<F>,
+    rx: RxQueue<F>,
+    /// Frames that the fill ring is short of. Paying only this back leaves the rest for sending.
+    owed: usize,
+    /// Wraps around now and then, so that even a program that only spins learns of a deleted device.
+    empty_polls: u16,
+}
+
+impl<F: Framing> Inbound<F> {
+    fn new(fill: FillQueue<F>, rx: RxQueue<F>) -> Result<Self> {
+        check_same_socket(&fill.info, &rx.info)?;
+        let owed = rx.info.fill_frames.saturating_sub(rx.info.rx_in_flight());
+        Ok(Self { fill, rx, owed, empty_polls: 0 })
+    }
+}
+
+fn check_same_socket(one: &SocketInfo, other: &SocketInfo) -> Result<()> {
+    one.region.check_process()?;
+    if std::ptr::eq(one, other) {
+        return Ok(());
+    }
+    let (reason, remedy) = ("the queues come from different binds", "pass the queues of one bind");
+    Err(one.locate(Error::invalid("make a Socket", reason, remedy)))
+}
+
+impl<F: Framing> Socket<Duplex, F> {
+    /// Takes charge of the queues from [`Binding::rx_tx`](crate::Binding::rx_tx).
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::InvalidInput`](crate::ErrorKind::InvalidInput) if they are not of one socket.
+    pub fn new((fill, comp, rx, tx): Queues<F>) -> Result<Self> {
+        check_same_socket(&rx.info, &tx.info)?;
+        check_same_socket(&rx.info, &comp.info)?;
+        let info = Arc::clone(&rx.info);
+        Ok(Self::assemble(Some(Inbound::new(fill, rx)?), Some(tx), Completions::Own(comp), info))
+    }
+
+    /// Splits the socket, so that one thread can receive while another sends.
+    ///
+    /// The halves share the completion queue through a lock that each tries once for a batch, and
+    /// that neither ever waits for.
+    pub fn split(self) -> (Socket<RecvOnly, F>, Socket<SendOnly, F>) {
+        let (for_recv, for_send) = self.completions.share();
+        let mut recv = Socket::assemble(self.inbound, None, for_recv, Arc::clone(&self.info));
+        let mut send = Socket::assemble(None, self.tx, for_send, self.info);
+        recv.program.clone_from(&self.program);
+        send.program = self.program;
+        (recv, send)
+    }
+}
+
+impl<F: Framing> Socket<RecvOnly, F> {
+    /// Takes charge of the queues from [`Binding::rx`](crate::Binding::rx).
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::InvalidInput`](crate::ErrorKind::InvalidInput) if they are not of one socket.
+    pub fn receiver((fill, rx): (FillQueue<F>, RxQueue<F>)) -> Result<Self> {
+        let info = Arc::clone(&rx.info);
+        Ok(Self::assemble(Some(Inbound::new(fill, rx)?), None, Completions::None, info))
+    }
+}
+
+impl<F: Framing> Socket<SendOnly, F> {
+    /// Takes charge of the queues from [`Binding::tx`](crate::Binding::tx).
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::InvalidInput`](crate::ErrorKind::InvalidInput) if they are not of one socket.
+    pub fn sender((comp, tx): (CompQueue<F>, TxQueue<F>)) -> Result<Self> {
+        check_same_socket(&comp.info, &tx.info)?;
+        let info = Arc::clone(&tx.info);
+        Ok(Self::assemble(None, Some(tx), Completions::Own(comp), info))
+    }
+}
+
+impl<D: Direction, F: Framing> Socket<D, F> {
+    fn assemble(
+        inbound: Option<Inbound<F>>,
+        tx: Option<TxQueue<F>>,
+        completions: Completions<F>,
+        info: Arc<SocketInfo>,
+    ) -> Self {
+        let single = Some(Umem::from_region(Arc::clone(&info.region)).batch(1));
+        Self { inbound, tx, completions, info, single, program: None, direction: PhantomData }
+    }
+
+    /// Keeps `program` attached for as long as the socket lives.
+    pub(crate) fn keep(&mut self, program: Arc<Program>) {
+        self.program = Some(program);
+    }
+
+    /// The socket's packet memory.
+    pub fn umem(&self) -> Umem<F> {
+        Umem::from_region(Arc::clone(&self.info.region))
+    }
+
+    /// An empty batch for this socket; see [`Umem::batch`].
+    pub fn batch(&self, capacity: usize) -> Batch<F> {
+        self.umem().batch(capacity)
+    }
+
+    /// Facts and counters of the socket.
+    pub fn info(&self) -> &SocketInfo {
+        &self.info
+    }
+}
+
+impl<D: Direction, F: Framing> AsRef<SocketInfo> for Socket<D, F> {
+    fn as_ref(&self) -> &SocketInfo {
+        &self.info
+    }
+}
+
+impl<D: Direction, F: Framing> AsFd for Socket<D, F> {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.info.as_fd()
+    }
+}

@@ -1,0 +1,169 @@
+//! The calls that never wait. Every other way to drive a socket is a loop around these.
+
+use super::{Direction, Receives, Sends, Socket};
+use crate::error::Result;
+use crate::queue::{CompQueue, Kick};
+use crate::umem::{Batch, Contents, Framing};
+
+impl<D: Direction, F: Framing> Socket<D, F> {
+    /// Pays the fill ring what it is owed: from completions, which skip the pool, then from the pool.
+    #[inline]
+    fn refill(&mut self) -> Result<()> {
+        let Some(inbound) = self.inbound.as_mut().filter(|inbound| inbound.owed > 0) else {
+            return Ok(());
+        };
+        inbound.owed -=
+            self.completions.try_with(|comp| comp.pass_to(&mut inbound.fill, inbound.owed))?;
+        if inbound.owed > 0 {
+            inbound.owed -= inbound.fill.refill(inbound.owed)?;
+        }
+        Ok(())
+    }
+
+    /// Pushes out what is left in the TX ring, and reaps what has completed.
+    fn settle(&mut self) -> Result<()> {
+        self.info.region.check_process()?;
+        if self.info.tx_in_flight() > 0 {
+            self.info.kick_tx()?;
+            self.refill()?;
+            self.completions.try_with(CompQueue::reap)?;
+        }
+        Ok(())
+    }
+
+    /// Whether there is work that no event will announce, so that a waiter must set a timer.
+    pub(crate) fn has_chores(&self) -> bool {
+        let starved = self.inbound.as_ref().is_some_and(|inbound| inbound.owed > 0);
+        starved || self.info.tx_in_flight() > 0 || self.info.is_in_memory()
+    }
+}
+
+impl<D: Receives, F: Framing> Socket<D, F> {
+    /// Moves waiting packets into the empty `batch`, and says how many.
+    ///
+    /// It first gives the kernel new frames for those received earlier. If no packet waits, it
+    /// also kicks and reaps what earlier sends left behind.
+    ///
+    /// # Errors
+    ///
+    /// [`BatchNotEmpty`](crate::ErrorKind::BatchNotEmpty) or
+    /// [`ForeignUmem`](crate::ErrorKind::ForeignUmem), which lose no packet.
+    /// [`DeviceGone`](crate::ErrorKind::DeviceGone) comes within 65,536 calls of a deletion.
+    #[inline]
+    pub fn try_recv(&mut self, batch: &mut Batch<F>) -> Result<usize> {
+        self.refill()?;
+        let Some(inbound) = &mut self.inbound else { return Ok(0) };
+        let count = inbound.rx.recv(batch)?;
+        inbound.owed += count;
+        if count == 0 {
+            inbound.empty_polls = inbound.empty_polls.wrapping_add(1);
+            if inbound.empty_polls == 0 {
+                self.info.is_up()?;
+            }
+            self.settle()?;
+        }
+        Ok(count)
+    }
+
+    /// Discards the packets of `batch`. This is [`Batch::clear`] made cheaper: the frames go
+    /// straight back to the kernel for receiving, as far as it is short of them.
+    ///
+    /// # Errors
+    ///
+    /// [`ForeignUmem`](crate::ErrorKind::ForeignUmem). The batch is unchanged.
+    #[inline]
+    pub fn recycle(&mut self, batch: &mut Batch<F>) -> Result<()> {
+        if let Some(inbound) = &mut self.inbound {
+            inbound.owed -= inbound.fill.recycle_up_to(batch, inbound.owed)?;
+        }
+        batch.clear();
+        Ok(())
+    }
+}
+
+impl<D: Sends, F: Framing> Socket<D, F> {
+    /// Sends packets from the front of `batch`, and says how many. Those that find no room in the
+    /// ring stay in the batch.
+    ///
+    /// If the device is busy or down, packets counted as sent wait in the ring for the next call
+    /// on this socket. [`flush`](Self::flush) waits for them.
+    ///
+    /// # Errors
+    ///
+    /// [`ForeignUmem`](crate::ErrorKind::ForeignUmem), which leaves the batch unchanged, or as for
+    /// [`TxQueue::kick`](crate::TxQueue::kick).
+    #[inline]
+    pub fn try_send(&mut self, batch: &mut Batch<F>) -> Result<usize> {
+        self.send_some(batch).map(|(count, _)| count)
+    }
+
+    /// Also says whether the kernel will get the ring's packets out with no further call.
+    #[inline]
+    pub(crate) fn send_some(&mut self, batch: &mut Batch<F>) -> Result<(usize, bool)> {
+        // Reaping before the send leaves its own completions, still in cache, to `alloc` and `recv`.
+        self.completions.try_with(CompQueue::reap)?;
+        self.info.region.check_process()?;
+        let Some(tx) = &mut self.tx else { return Ok((0, true)) };
+        // With room for every completion, the kernel never has to wait for us to reap.
+        let count = tx.send_up_to(batch, self.info.completion_room())?;
+        Ok((count, tx.kick()? == Kick::Done))
+    }
+
+    /// Kicks and reaps, and says whether every packet sent so far has completed.
+    ///
+    /// # Errors
+    ///
+    /// As for [`TxQueue::kick`](crate::TxQueue::kick).
+    pub fn try_flush(&mut self) -> Result<bool> {
+        self.settle()?;
+        Ok(self.info.tx_in_flight() == 0)
+    }
+}
+
+impl<D: Sends> Socket<D> {
+    /// Adds up to `count` packets of `len` zero bytes to `batch`, and says how many. Frames that
+    /// were sent a moment ago, and are likely still in the CPU's cache, come first.
+    ///
+    /// # Errors
+    ///
+    /// [`ForeignUmem`](crate::ErrorKind::ForeignUmem), or as for [`Batch::alloc`].
+    #[inline]
+    pub fn try_alloc(&mut self, batch: &mut Batch, count: usize, len: usize) -> Result<usize> {
+        self.alloc_some(batch, count, len, Contents::Zeroed)
+    }
+
+    /// Like [`try_alloc`](Self::try_alloc), but the packets keep **whatever their frames held
+    /// before**: the [template](crate::UmemBuilder::template), or an earlier packet.
+    ///
+    /// # Errors
+    ///
+    /// As for [`try_alloc`](Self::try_alloc).
+    #[inline]
+    pub fn try_alloc_unzeroed(
+        &mut self,
+        batch: &mut Batch,
+        count: usize,
+        len: usize,
+    ) -> Result<usize> {
+        self.alloc_some(batch, count, len, Contents::Unzeroed)
+    }
+
+    #[inline]
+    pub(crate) fn alloc_some(
+        &mut self,
+        batch: &mut Batch,
+        count: usize,
+        len: usize,
+        contents: Contents,
+    ) -> Result<usize> {
+        let added =
+            self.completions.try_with(|comp| comp.alloc_with(batch, count, len, contents))?;
+        if added > 0 {
+            return Ok(added);
+        }
+        // The other half has the completion queue, or every frame is still on its way out.
+        self.info.region.check_same(batch.region())?;
+        self.settle()?;
+        batch.alloc_with(count, len, contents)
+    }
+}

@@ -1,0 +1,32 @@
+//! The one BPF call that libbpf-rs does not wrap.
+
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+
+use libbpf_rs::libbpf_sys;
+use nix::errno::Errno;
+
+pub(crate) const XDP_FLAGS_SKB_MODE: u32 = 1 << 1;
+pub(crate) const XDP_FLAGS_DRV_MODE: u32 = 1 << 2;
+
+/// Attaches an XDP program in the mode that `flags` names, until the returned link is closed.
+pub(crate) fn link_xdp(program: BorrowedFd<'_>, ifindex: u32, flags: u32) -> nix::Result<OwnedFd> {
+    // libbpf refuses options with any stray byte, so the padding must be zero too.
+    let mut options = std::mem::MaybeUninit::<libbpf_sys::bpf_link_create_opts>::zeroed();
+    let options = options.as_mut_ptr();
+    // SAFETY: `options` points to a zeroed struct, which is valid, and outlives the call.
+    let link = unsafe {
+        (*options).sz = size_of::<libbpf_sys::bpf_link_create_opts>() as _;
+        (*options).flags = flags;
+        libbpf_sys::bpf_link_create(
+            program.as_raw_fd(),
+            ifindex as i32,
+            libbpf_sys::BPF_XDP,
+            options,
+        )
+    };
+    if link < 0 {
+        return Err(Errno::from_raw(-link));
+    }
+    // SAFETY: the descriptor is new, so nothing else owns it.
+    Ok(unsafe { OwnedFd::from_raw_fd(link) })
+}

@@ -1,0 +1,147 @@
+//! Memory mappings that a forked child can neither share nor mistake for other memory.
+//!
+//! `MADV_DONTFORK` keeps a mapping out of the child, but leaves a hole that the child's next
+//! allocation could fill, under pointers that it inherited. A fork handler plugs each hole.
+
+use std::cell::Cell;
+use std::collections::BTreeMap;
+use std::ffi::c_void;
+use std::num::NonZeroUsize;
+use std::os::fd::BorrowedFd;
+use std::ptr::{self, NonNull};
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+
+use nix::errno::Errno;
+use nix::sys::mman::{self, MapFlags, MmapAdvise, ProtFlags};
+
+/// The length of every live mapping, by address. Locked across a fork.
+type Ranges = BTreeMap<usize, usize>;
+static RANGES: Mutex<Ranges> = Mutex::new(BTreeMap::new());
+
+/// How many forks lie between the first process and this one.
+static FORK_DEPTH: AtomicU32 = AtomicU32::new(0);
+
+thread_local! {
+    // `ManuallyDrop` spares the key a destructor, so it stays usable while its thread exits.
+    static HELD_FOR_FORK: Cell<Option<std::mem::ManuallyDrop<MutexGuard<'static, Ranges>>>> =
+        const { Cell::new(None) };
+}
+
+const READ_WRITE: ProtFlags = ProtFlags::PROT_READ.union(ProtFlags::PROT_WRITE);
+
+/// A readable and writable range of address space, unmapped on drop.
+#[derive(Debug)]
+pub(crate) struct Mapping {
+    base: NonNull<u8>,
+    len: usize,
+    fork_depth: u32,
+}
+
+// SAFETY: the type only hands out its address; those who use that answer for their accesses.
+unsafe impl Send for Mapping {}
+// SAFETY: as above.
+unsafe impl Sync for Mapping {}
+
+impl Mapping {
+    /// Zeroed private memory.
+    pub(crate) fn anonymous(len: usize) -> nix::Result<Self> {
+        Self::guarded(len, |len| {
+            // SAFETY: the kernel picks the address, so nothing is replaced.
+            unsafe { mman::mmap_anonymous(None, len, READ_WRITE, MapFlags::MAP_PRIVATE) }
+        })
+    }
+
+    /// Memory shared with the kernel through `fd`.
+    pub(crate) fn shared(fd: BorrowedFd<'_>, offset: i64, len: usize) -> nix::Result<Self> {
+        let flags = MapFlags::MAP_SHARED | MapFlags::MAP_POPULATE;
+        // SAFETY: the kernel picks the address, so nothing is replaced.
+        Self::guarded(len, |len| unsafe { mman::mmap(None, len, READ_WRITE, flags, fd, offset) })
+    }
+
+    fn guarded(
+        len: usize,
+        map: impl FnOnce(NonZeroUsize) -> nix::Result<NonNull<c_void>>,
+    ) -> nix::Result<Self> {
+        install_fork_handlers()?;
+        let mut ranges = lock_ranges();
+        let base = map(NonZeroUsize::new(len).ok_or(Errno::EINVAL)?)?;
+        ranges.insert(base.addr().get(), len);
+        // SAFETY: the range was just mapped, and this advice leaves its contents alone.
+        let advised = unsafe { mman::madvise(base, len, MmapAdvise::MADV_DONTFORK) };
+        drop(ranges);
+        let mapping =
+            Self { base: base.cast(), len, fork_depth: FORK_DEPTH.load(Ordering::Relaxed) };
+        advised.map(|()| mapping)
+    }
+
+    #[inline]
+    pub(crate) fn base(&self) -> NonNull<u8> {
+        self.base
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether an ancestor process made the mapping. Touching it then faults.
+    #[inline]
+    pub(crate) fn is_inherited(&self) -> bool {
+        self.fork_depth != FORK_DEPTH.load(Ordering::Relaxed)
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        let mut ranges = lock_ranges();
+        ranges.remove(&self.base.addr().get());
+        // SAFETY: the range is ours, and whatever points into it keeps `self` alive.
+        // A failure could only leak it.
+        let _ = unsafe { mman::munmap(self.base.cast(), self.len) };
+    }
+}
+
+fn lock_ranges() -> MutexGuard<'static, Ranges> {
+    RANGES.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn install_fork_handlers() -> nix::Result<()> {
+    static STATUS: OnceLock<i32> = OnceLock::new();
+    // SAFETY: the handlers neither unwind nor allocate.
+    let install = || unsafe {
+        libc::pthread_atfork(
+            Some(before_fork),
+            Some(after_fork_in_parent),
+            Some(after_fork_in_child),
+        )
+    };
+    match *STATUS.get_or_init(install) {
+        0 => Ok(()),
+        errno => Err(Errno::from_raw(errno)),
+    }
+}
+
+extern "C" fn before_fork() {
+    HELD_FOR_FORK.set(Some(std::mem::ManuallyDrop::new(lock_ranges())));
+}
+
+fn take_held_ranges() -> Option<MutexGuard<'static, Ranges>> {
+    HELD_FOR_FORK.take().map(std::mem::ManuallyDrop::into_inner)
+}
+
+extern "C" fn after_fork_in_parent() {
+    drop(take_held_ranges());
+}
+
+extern "C" fn after_fork_in_child() {
+    FORK_DEPTH.fetch_add(1, Ordering::Relaxed);
+    let Some(ranges) = take_held_ranges() else { return };
+    let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE | libc::MAP_FIXED;
+    for (&base, &len) in ranges.iter() {
+        let base = ptr::without_provenance_mut(base);
+        // SAFETY: in the child the range is a hole, or the plug of an earlier fork.
+        if unsafe { libc::mmap(base, len, libc::PROT_NONE, flags, -1, 0) } == libc::MAP_FAILED {
+            std::process::abort();
+        }
+    }
+}

@@ -1,0 +1,11 @@
+//! Kernel structs, and one small function for each system call.
+
+#![allow(unsafe_code)]
+
+pub(crate) mod abi;
+pub(crate) mod bpf;
+pub(crate) mod ethtool;
+pub(crate) mod mapping;
+pub(crate) mod netlink;
+pub(crate) mod process;
+pub(crate) mod xsk;

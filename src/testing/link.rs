@@ -1,0 +1,151 @@
+//! One interface in a private namespace.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+
+use netlink_packet_core::{NLM_F_CREATE, NLM_F_REPLACE};
+use netlink_packet_route::address::{AddressAttribute, AddressHeaderFlags, AddressMessage};
+use netlink_packet_route::link::{LinkAttribute, LinkFlags, LinkMessage};
+use netlink_packet_route::neighbour::{
+    NeighbourAddress, NeighbourAttribute, NeighbourMessage, NeighbourState,
+};
+use netlink_packet_route::{AddressFamily, RouteNetlinkMessage};
+
+use super::Namespace;
+use crate::device::Device;
+use crate::error::{Error, Result};
+use crate::packet::udp::Endpoint;
+use crate::sys::netlink;
+
+const OPERATION: &str = "configure a test interface";
+
+/// One end of a [`VethPair`](super::VethPair). Its methods work from any namespace.
+#[derive(Clone, Debug)]
+pub struct Link {
+    pub(super) namespace: Namespace,
+    pub(super) name: &'static str,
+    /// The last byte of each of its addresses.
+    pub(super) host: u8,
+}
+
+impl Link {
+    /// The namespace that the interface is in.
+    pub fn namespace(&self) -> &Namespace {
+        &self.namespace
+    }
+
+    /// The interface's name.
+    pub fn name(&self) -> &str {
+        self.name
+    }
+
+    /// Its Ethernet address.
+    pub fn mac(&self) -> [u8; 6] {
+        [0x02, 0, 0, 0, 0, self.host]
+    }
+
+    /// Its IPv4 address, from the range reserved for benchmarks.
+    pub fn ipv4(&self) -> Ipv4Addr {
+        Ipv4Addr::new(198, 18, 0, self.host)
+    }
+
+    /// Its IPv6 address, which is assigned only if the pair was built
+    /// [with IPv6](super::VethBuilder::ipv6).
+    pub fn ipv6(&self) -> Ipv6Addr {
+        Ipv6Addr::new(0x2001, 2, 0, 0, 0, 0, 0, self.host.into())
+    }
+
+    /// This end of an IPv4 flow on `port`, for [`udp::build`](crate::packet::udp::build).
+    pub fn endpoint(&self, port: u16) -> Endpoint {
+        Endpoint { mac: self.mac(), address: SocketAddr::new(self.ipv4().into(), port) }
+    }
+
+    /// Switches the interface on or off. Off takes the carrier from the other end, and makes the
+    /// kernel forget this end's neighbour, which it then learns by ARP.
+    ///
+    /// # Errors
+    ///
+    /// If the kernel refuses, for example because the interface was deleted.
+    pub fn set_up(&self, up: bool) -> Result<()> {
+        let mut message = self.message();
+        message.header.change_mask = LinkFlags::Up;
+        message.header.flags.set(LinkFlags::Up, up);
+        self.request(RouteNetlinkMessage::SetLink(message), 0)
+    }
+
+    /// Changes the MTU.
+    ///
+    /// # Errors
+    ///
+    /// As for [`set_up`](Self::set_up).
+    pub fn set_mtu(&self, mtu: u32) -> Result<()> {
+        let mut message = self.message();
+        message.attributes.push(LinkAttribute::Mtu(mtu));
+        self.request(RouteNetlinkMessage::SetLink(message), 0)
+    }
+
+    /// Deletes the interface, and with it the other end.
+    ///
+    /// # Errors
+    ///
+    /// As for [`set_up`](Self::set_up).
+    pub fn delete(&self) -> Result<()> {
+        self.request(RouteNetlinkMessage::DelLink(self.message()), 0)
+    }
+
+    /// The interface's facts now.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Device::query`].
+    pub fn device(&self) -> Result<Device> {
+        self.namespace.run(|| Device::query(self.name))?
+    }
+
+    pub(super) fn message(&self) -> LinkMessage {
+        let mut message = LinkMessage::default();
+        message.attributes.push(LinkAttribute::IfName(self.name.to_owned()));
+        message
+    }
+
+    pub(super) fn request(&self, message: RouteNetlinkMessage, flags: u16) -> Result<()> {
+        let answer = self.namespace.run(|| netlink::route(message, flags))?;
+        answer.map(drop).map_err(|error| Error::io(OPERATION, &error).on(self.name))
+    }
+
+    /// Keeps the kernel's own IPv6 chatter out of packet counts.
+    pub(super) fn disable_ipv6(&self) -> Result<()> {
+        let setting = format!("/proc/sys/net/ipv6/conf/{}/disable_ipv6", self.name);
+        match self.namespace.run(|| std::fs::write(setting, "1"))? {
+            Err(error) if error.kind() != std::io::ErrorKind::NotFound => {
+                Err(Error::io(OPERATION, &error).on(self.name))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Assigns `own`, and records that `peer` is at `peer_mac`, so that no first packet waits for ARP.
+    pub(super) fn connect(&self, own: IpAddr, peer: IpAddr, peer_mac: [u8; 6]) -> Result<()> {
+        let index = self.device()?.index();
+        let (family, prefix_len, peer) = match peer {
+            IpAddr::V4(peer) => (AddressFamily::Inet, 24, NeighbourAddress::Inet(peer)),
+            IpAddr::V6(peer) => (AddressFamily::Inet6, 64, NeighbourAddress::Inet6(peer)),
+        };
+        let mut address = AddressMessage::default();
+        address.header.family = family;
+        address.header.prefix_len = prefix_len;
+        address.header.flags = AddressHeaderFlags::Nodad;
+        address.header.index = index;
+        address.attributes = vec![AddressAttribute::Local(own), AddressAttribute::Address(own)];
+        self.request(RouteNetlinkMessage::NewAddress(address), NLM_F_CREATE)?;
+
+        let mut neighbour = NeighbourMessage::default();
+        neighbour.header.family = family;
+        neighbour.header.ifindex = index;
+        neighbour.header.state = NeighbourState::Permanent;
+        neighbour.attributes = vec![
+            NeighbourAttribute::Destination(peer),
+            NeighbourAttribute::LinkLayerAddress(peer_mac.to_vec()),
+        ];
+        self.request(RouteNetlinkMessage::NewNeighbour(neighbour), NLM_F_CREATE | NLM_F_REPLACE)
+    }
+}

@@ -1,0 +1,168 @@
+//! Choosing and checking the shape of a UMEM.
+
+use std::ptr;
+use std::sync::Arc;
+
+use super::layout::{Layout, STRIDE_UNIT};
+use super::{Region, Umem};
+use crate::error::{Error, ErrorKind, Result};
+use crate::sys::process;
+
+const OPERATION: &str = "build a Umem";
+pub(super) const MAX_FRAMES: u32 = 1 << 24;
+const DEFAULT_FRAMES: u32 = 8192;
+/// A default that would have to shrink below this fails instead.
+const FEWEST_DEFAULT_FRAMES: u32 = 64;
+const MIN_FRAME_SIZE: u32 = 2048;
+/// The kernel wants this much of a frame beyond the headroom.
+const MIN_ROOM_AFTER_HEADROOM: u32 = 704;
+const MAX_STRIDE: u32 = 1 << 17;
+
+/// Settings for a [`Umem`].
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct UmemBuilder {
+    frames: Option<u32>,
+    frame_size: u32,
+    stride: Option<u32>,
+    headroom: u32,
+    template: Vec<u8>,
+}
+
+impl Default for UmemBuilder {
+    fn default() -> Self {
+        Self { frames: None, frame_size: 4096, stride: None, headroom: 0, template: Vec::new() }
+    }
+}
+
+impl UmemBuilder {
+    /// The number of frames, from 1 to 2^24.
+    ///
+    /// The default is 8192. Without `CAP_IPC_LOCK` it shrinks to fit the memlock limit.
+    pub fn frames(mut self, frames: u32) -> Self {
+        self.frames = Some(frames);
+        self
+    }
+
+    /// The size of a frame: a power of two from 2048 to the page size. The default is 4096.
+    pub fn frame_size(mut self, bytes: u32) -> Self {
+        self.frame_size = bytes;
+        self
+    }
+
+    /// The distance from one frame to the next: a multiple of 64, no less than the frame size,
+    /// which is the default.
+    ///
+    /// A stride such as 4160 spreads packet headers over more cache sets. It makes frames cross
+    /// pages, which rules out zero-copy mode.
+    pub fn stride(mut self, bytes: u32) -> Self {
+        self.stride = Some(bytes);
+        self
+    }
+
+    /// Room in front of each packet, on top of the 256 bytes that XDP reserves and that
+    /// [`Packet::grow_front`](super::Packet::grow_front) can also use. The default is 0.
+    pub fn headroom(mut self, bytes: u32) -> Self {
+        self.headroom = bytes;
+        self
+    }
+
+    /// Writes `packet` into every frame once, so that
+    /// [`Batch::alloc_unzeroed`](super::Batch::alloc_unzeroed) yields it ready to send.
+    pub fn template(mut self, packet: &[u8]) -> Self {
+        self.template = packet.to_vec();
+        self
+    }
+
+    /// Maps the memory. It is pinned, and counts against the memlock limit, once a socket binds.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::InvalidInput`] for a setting out of range, and [`ErrorKind::ResourceLimit`]
+    /// if the memory cannot be had or the default size cannot fit the memlock limit.
+    pub fn build(&self) -> Result<Umem> {
+        self.build_one_of(1)
+    }
+
+    /// Builds one of `count` UMEMs that must fit the memlock limit together.
+    pub(crate) fn build_one_of(&self, count: usize) -> Result<Umem> {
+        self.validate()?;
+        let frames = self.frames.map_or_else(|| self.default_frames(count), Ok)?;
+        let layout = self.layout(frames);
+        let region = Region::new(layout).map_err(|errno| Error::os(OPERATION, errno))?;
+        if !self.template.is_empty() {
+            for index in 0..frames {
+                let start = layout.base_of_index(index) + u64::from(layout.packet_offset());
+                // SAFETY: the template fits a frame, and no frame has left the pool yet.
+                unsafe {
+                    let packet = region.base().add(start as usize).as_ptr();
+                    ptr::copy_nonoverlapping(self.template.as_ptr(), packet, self.template.len());
+                }
+            }
+        }
+        Ok(Umem::from_region(Arc::new(region)))
+    }
+
+    fn layout(&self, frames: u32) -> Layout {
+        Layout::new(frames, self.frame_size, self.stride.unwrap_or(self.frame_size), self.headroom)
+    }
+
+    pub(crate) fn validate(&self) -> Result<()> {
+        let invalid =
+            |reason: String, remedy: String| Err(Error::invalid(OPERATION, reason, remedy));
+        let Self { frame_size, headroom, .. } = *self;
+        if let Some(frames) = self.frames.filter(|frames| !(1..=MAX_FRAMES).contains(frames)) {
+            return invalid(format!("frames is {frames}"), format!("choose 1 to {MAX_FRAMES}"));
+        }
+        let page = process::page_size();
+        if !frame_size.is_power_of_two() || !(MIN_FRAME_SIZE..=page).contains(&frame_size) {
+            return invalid(
+                format!("frame_size is {frame_size}"),
+                format!("choose a power of two from {MIN_FRAME_SIZE} to the page size, {page}"),
+            );
+        }
+        let stride = self.stride.unwrap_or(frame_size);
+        if !stride.is_multiple_of(STRIDE_UNIT) || !(frame_size..=MAX_STRIDE).contains(&stride) {
+            return invalid(
+                format!("stride is {stride}"),
+                format!("choose a multiple of {STRIDE_UNIT} from {frame_size} to {MAX_STRIDE}"),
+            );
+        }
+        let most_headroom = frame_size - MIN_ROOM_AFTER_HEADROOM;
+        if headroom > most_headroom {
+            return invalid(
+                format!("headroom is {headroom}"),
+                format!("choose at most {most_headroom} for {frame_size}-byte frames"),
+            );
+        }
+        let room = self.layout(1).max_packet_len();
+        if self.template.len() > room {
+            return invalid(
+                format!("the template has {} bytes", self.template.len()),
+                format!("use at most {room}, or larger frames"),
+            );
+        }
+        Ok(())
+    }
+
+    fn default_frames(&self, umems: usize) -> Result<u32> {
+        let Some(limit) = process::memlock_limit() else { return Ok(DEFAULT_FRAMES) };
+        // The limit is summed over all of a user's processes, so leave them a quarter.
+        let bytes_per_frame = self.layout(1).bytes() * umems as u64;
+        let fitting = limit / 4 * 3 / bytes_per_frame;
+        if fitting >= FEWEST_DEFAULT_FRAMES.into() {
+            return Ok(fitting.min(DEFAULT_FRAMES.into()) as u32);
+        }
+        let needed = (bytes_per_frame * u64::from(FEWEST_DEFAULT_FRAMES)).div_ceil(3) * 4;
+        Err(Error::new(
+            ErrorKind::ResourceLimit,
+            OPERATION,
+            format!(
+                "the memlock limit is {} KiB, and the smallest useful size needs {} KiB",
+                limit / 1024,
+                needed.div_ceil(1024)
+            ),
+            "raise `ulimit -l` (LimitMEMLOCK= in systemd), or grant CAP_IPC_LOCK",
+        ))
+    }
+}

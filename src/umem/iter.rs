@@ -1,0 +1,94 @@
+//! Iterators over a batch.
+
+use std::iter::FusedIterator;
+use std::slice;
+use std::sync::Arc;
+
+use super::packet::Base;
+use super::{Frame, Layout, Packet, Region};
+use crate::sys::abi::Desc;
+
+/// The bytes of each packet in a [`Batch`](super::Batch).
+#[derive(Clone, Debug)]
+pub struct Iter<'a> {
+    pub(super) descs: slice::Iter<'a, Desc>,
+    pub(super) base: Base,
+}
+
+/// A [`Packet`] for each packet in a [`Batch`](super::Batch).
+#[derive(Debug)]
+pub struct IterMut<'a> {
+    pub(super) descs: slice::IterMut<'a, Desc>,
+    pub(super) base: Base,
+    pub(super) layout: &'a Layout,
+}
+
+/// The packets taken out of a [`Batch`](super::Batch), as [`Frame`]s. Those left when it is dropped
+/// return to the pool.
+#[derive(Debug)]
+pub struct Drain<'a> {
+    /// Owned by this iterator: the batch no longer counts them.
+    pub(super) descs: slice::Iter<'a, Desc>,
+    pub(super) region: &'a Arc<Region>,
+}
+
+impl<'a> Iterator for Iter<'a> {
+    type Item = &'a [u8];
+
+    #[inline]
+    fn next(&mut self) -> Option<&'a [u8]> {
+        // SAFETY: the descriptors are borrowed from the batch that owns them.
+        self.descs.next().map(|desc| unsafe { self.base.bytes(desc) })
+    }
+
+    fn size_hint(&self) -> (usize, Option<usize>) {
+        self.descs.size_hint()
+    }
+}
+
+impl<'a> Iterator for IterMut<'a> {
+    type Item = Packet<'a>;
+
+    #[inline]
+    fn next(&mut self) -> Option<Packet<'a>> {
+        // SAFETY: the descriptors are borrowed from the batch that owns them.
+        self.descs.next().map(|desc| unsafe { Packet::new(desc, self.base, self.layout) })
+    }
+
+    fn size_hint(&self) -> (usize, Option<usize>) {
+        self.descs.size_hint()
+    }
+
+    #[inline]
+    fn nth(&mut self, skipped: usize) -> Option<Packet<'a>> {
+        // SAFETY: as in `next`.
+        self.descs.nth(skipped).map(|desc| unsafe { Packet::new(desc, self.base, self.layout) })
+    }
+}
+
+impl Iterator for Drain<'_> {
+    type Item = Frame;
+
+    fn next(&mut self) -> Option<Frame> {
+        // SAFETY: the iterator owns each descriptor, and has now moved past this one.
+        self.descs.next().map(|&desc| unsafe { Frame::new(Arc::clone(self.region), desc) })
+    }
+
+    fn size_hint(&self) -> (usize, Option<usize>) {
+        self.descs.size_hint()
+    }
+}
+
+impl Drop for Drain<'_> {
+    fn drop(&mut self) {
+        // SAFETY: the iterator owns what it has not yielded.
+        unsafe { self.region.release(self.descs.by_ref().map(|desc| desc.addr)) }
+    }
+}
+
+impl ExactSizeIterator for Iter<'_> {}
+impl ExactSizeIterator for IterMut<'_> {}
+impl ExactSizeIterator for Drain<'_> {}
+impl FusedIterator for Iter<'_> {}
+impl FusedIterator for IterMut<'_> {}
+impl FusedIterator for Drain<'_> {}

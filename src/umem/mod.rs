@@ -1,0 +1,134 @@
+//! Packet memory, and the values that own parts of it.
+//!
+//! The rule that every `unsafe` block here leans on: a frame has one owner, which is the pool, one
+//! [`Batch`] or [`Frame`], or the kernel; and an owned descriptor is not empty and lies within its
+//! frame.
+
+#![allow(unsafe_code)]
+
+mod batch;
+mod builder;
+mod frame;
+mod iter;
+mod layout;
+mod packet;
+mod pool;
+mod region;
+
+/// The primitives under the pool, in one place so that the loom tests can swap them.
+mod sync {
+    pub(super) use std::sync::atomic::{AtomicU32, AtomicUsize};
+
+    pub(super) use crossbeam_queue::ArrayQueue;
+}
+
+use std::fmt::Debug;
+use std::marker::PhantomData;
+use std::sync::Arc;
+
+pub use batch::Batch;
+pub(crate) use batch::Contents;
+pub use builder::UmemBuilder;
+pub use frame::Frame;
+pub use iter::{Drain, Iter, IterMut};
+pub(crate) use layout::Layout;
+pub use packet::Packet;
+pub(crate) use region::{Borrower, Region};
+
+/// How many frames a packet may span. Every socket of a [`Umem`] shares the answer, so it is part
+/// of their types.
+pub trait Framing: sealed::Sealed + Debug + Send + Sync + Unpin + 'static {}
+
+/// Each packet lies in one frame. This is the default [`Framing`].
+#[derive(Debug)]
+pub enum SingleBuffer {}
+
+impl Framing for SingleBuffer {}
+
+mod sealed {
+    pub trait Sealed {}
+    impl Sealed for super::SingleBuffer {}
+}
+
+/// Packet memory shared with the kernel, cut into frames of equal size.
+///
+/// Clones refer to the same memory. It lives until the last clone, queue, [`Batch`] and [`Frame`]
+/// is gone, in any order.
+///
+/// ```
+/// let umem = xskit::Umem::builder().frames(64).build()?;
+/// let mut batch = umem.batch(8);
+/// batch.push(b"any bytes")?;
+/// assert_eq!(umem.census().user, 1);
+/// drop(batch);
+/// assert_eq!(umem.census().pool, 64);
+/// # Ok::<(), xskit::Error>(())
+/// ```
+#[derive(Debug)]
+pub struct Umem<F: Framing = SingleBuffer> {
+    pub(crate) region: Arc<Region>,
+    framing: PhantomData<F>,
+}
+
+/// Where the frames of a [`Umem`] are.
+///
+/// The four add up to [`Umem::frames`] when nothing is moving. Under traffic they are read one
+/// after another, and may be off by the frames that moved meanwhile.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+#[non_exhaustive]
+pub struct Census {
+    /// Free.
+    pub pool: usize,
+    /// In a [`Batch`] or [`Frame`], including those passed to `mem::forget`.
+    pub user: usize,
+    /// In a ring of an open socket, or with its driver.
+    pub kernel: usize,
+    /// With the kernel when their socket closed. It may still write to them, so they never return.
+    pub lost: usize,
+}
+
+impl Umem {
+    /// Starts from the default settings.
+    pub fn builder() -> UmemBuilder {
+        UmemBuilder::default()
+    }
+}
+
+impl<F: Framing> Umem<F> {
+    pub(crate) fn from_region(region: Arc<Region>) -> Self {
+        Self { region, framing: PhantomData }
+    }
+
+    /// An empty batch with room for `capacity` packets: at least one, and no more than there are
+    /// frames. This allocates, so make batches once and reuse them.
+    pub fn batch(&self, capacity: usize) -> Batch<F> {
+        Batch::new(Arc::clone(&self.region), capacity.clamp(1, self.frames()))
+    }
+
+    /// The number of frames.
+    pub fn frames(&self) -> usize {
+        self.region.layout.frames as usize
+    }
+
+    /// The size of each frame in bytes.
+    pub fn frame_size(&self) -> usize {
+        self.region.layout.frame_size as usize
+    }
+
+    /// The longest packet that a frame receives or starts out with: its size, less the headroom
+    /// and the 256 bytes that XDP reserves.
+    pub fn max_packet_len(&self) -> usize {
+        self.region.layout.max_packet_len()
+    }
+
+    /// Counts the frames in each place. This takes a lock; the data path pays nothing for it.
+    pub fn census(&self) -> Census {
+        self.region.census()
+    }
+}
+
+impl<F: Framing> Clone for Umem<F> {
+    fn clone(&self) -> Self {
+        Self::from_region(Arc::clone(&self.region))
+    }
+}

@@ -1,0 +1,206 @@
+//! A borrowed, resizable view of one packet.
+
+use std::ops::{Deref, DerefMut};
+use std::ptr::NonNull;
+use std::{fmt, slice};
+
+use super::Layout;
+use crate::error::{ErrorKind, Fixed, Result};
+use crate::sys::abi::Desc;
+
+const EMPTY: Fixed = Fixed {
+    kind: ErrorKind::InvalidLength,
+    operation: "shrink a packet",
+    reason: "no byte would be left, and the kernel takes no empty packet",
+    remedy: "keep at least one byte, or drop the packet with `Batch::retain_mut`",
+};
+
+const NO_TAILROOM: Fixed = Fixed {
+    kind: ErrorKind::InvalidLength,
+    operation: "grow a packet",
+    reason: "it would run past the end of its frame",
+    remedy: "stay within `Packet::tailroom`, or use larger frames",
+};
+
+const NO_HEADROOM: Fixed = Fixed {
+    kind: ErrorKind::InvalidLength,
+    operation: "grow a packet",
+    reason: "it would start before its frame",
+    remedy: "stay within `Packet::headroom`, or raise `UmemBuilder::headroom`",
+};
+
+/// The start of a UMEM, as carried by borrowed views.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Base(pub(super) NonNull<u8>);
+
+// SAFETY: an address alone gives no access; the borrowed descriptor beside it does.
+unsafe impl Send for Base {}
+// SAFETY: as above.
+unsafe impl Sync for Base {}
+
+impl Base {
+    /// # Safety
+    ///
+    /// `desc` is owned, in this UMEM, and borrowed from an owner that keeps the UMEM mapped.
+    #[inline]
+    pub(super) unsafe fn bytes(self, desc: &Desc) -> &[u8] {
+        // SAFETY: an owned descriptor lies within its frame, which only its owner can write.
+        unsafe { slice::from_raw_parts(self.0.add(desc.addr as usize).as_ptr(), desc.len as usize) }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Self::bytes`].
+    #[inline]
+    pub(super) unsafe fn bytes_mut(self, desc: &mut Desc) -> &mut [u8] {
+        // SAFETY: as in `bytes`; the frame has no other descriptor, and this one is borrowed uniquely.
+        unsafe {
+            slice::from_raw_parts_mut(self.0.add(desc.addr as usize).as_ptr(), desc.len as usize)
+        }
+    }
+}
+
+/// One packet of a [`Batch`](super::Batch) or [`Frame`](super::Frame), from its Ethernet header on.
+///
+/// It derefs to its bytes, and grows and shrinks at both ends within its frame. It is never empty.
+pub struct Packet<'a> {
+    desc: &'a mut Desc,
+    base: Base,
+    layout: &'a Layout,
+}
+
+impl<'a> Packet<'a> {
+    /// # Safety
+    ///
+    /// `desc` is borrowed from its owner, which keeps the UMEM of `base` and `layout` mapped.
+    #[inline]
+    pub(super) unsafe fn new(desc: &'a mut Desc, base: Base, layout: &'a Layout) -> Self {
+        Self { desc, base, layout }
+    }
+
+    /// How many bytes the packet can grow by at the front.
+    #[inline]
+    pub fn headroom(&self) -> usize {
+        (self.desc.addr - self.layout.base_of(self.desc.addr)) as usize
+    }
+
+    /// How many bytes the packet can grow by at the end.
+    #[inline]
+    pub fn tailroom(&self) -> usize {
+        (self.layout.frame_size as usize).saturating_sub(self.headroom() + self.len())
+    }
+
+    /// Sets the length. New bytes at the end are zero.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::InvalidLength`] if `len` is zero or does not fit. The packet is unchanged.
+    #[inline]
+    pub fn resize(&mut self, len: usize) -> Result<()> {
+        let old_len = self.len();
+        self.resize_unzeroed(len)?;
+        if let Some(added) = self.get_mut(old_len..) {
+            added.fill(0);
+        }
+        Ok(())
+    }
+
+    /// Sets the length. New bytes keep **whatever the frame held before**, which may be part of an
+    /// earlier packet: overwrite them before sending.
+    ///
+    /// # Errors
+    ///
+    /// As for [`resize`](Self::resize).
+    #[inline]
+    pub fn resize_unzeroed(&mut self, len: usize) -> Result<()> {
+        if len == 0 {
+            return Err(EMPTY.error());
+        }
+        if len > self.len() + self.tailroom() {
+            return Err(NO_TAILROOM.error());
+        }
+        self.desc.len = len as u32;
+        Ok(())
+    }
+
+    /// Appends `bytes`.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::InvalidLength`] if they do not fit. The packet is unchanged.
+    #[inline]
+    pub fn extend_from_slice(&mut self, bytes: &[u8]) -> Result<()> {
+        let old_len = self.len();
+        self.resize_unzeroed(old_len + bytes.len())?;
+        self[old_len..].copy_from_slice(bytes);
+        Ok(())
+    }
+
+    /// Adds `count` zero bytes at the front, and returns them.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::InvalidLength`] if `count` exceeds the headroom. The packet is unchanged.
+    #[inline]
+    pub fn grow_front(&mut self, count: usize) -> Result<&mut [u8]> {
+        if count > self.headroom() {
+            return Err(NO_HEADROOM.error());
+        }
+        self.desc.addr -= count as u64;
+        self.desc.len += count as u32;
+        let added = &mut self[..count];
+        added.fill(0);
+        Ok(added)
+    }
+
+    /// Removes `count` bytes from the front.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::InvalidLength`] if no byte would be left. The packet is unchanged.
+    #[inline]
+    pub fn shrink_front(&mut self, count: usize) -> Result<()> {
+        if count >= self.len() {
+            return Err(EMPTY.error());
+        }
+        self.desc.addr += count as u64;
+        self.desc.len -= count as u32;
+        Ok(())
+    }
+}
+
+impl Deref for Packet<'_> {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        // SAFETY: the contract of `new`; every resize stays within the frame.
+        unsafe { self.base.bytes(self.desc) }
+    }
+}
+
+impl DerefMut for Packet<'_> {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut [u8] {
+        // SAFETY: as in `deref`.
+        unsafe { self.base.bytes_mut(self.desc) }
+    }
+}
+
+impl AsRef<[u8]> for Packet<'_> {
+    fn as_ref(&self) -> &[u8] {
+        self
+    }
+}
+
+impl AsMut<[u8]> for Packet<'_> {
+    fn as_mut(&mut self) -> &mut [u8] {
+        self
+    }
+}
+
+impl fmt::Debug for Packet<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Packet").field("len", &self.desc.len).finish_non_exhaustive()
+    }
+}

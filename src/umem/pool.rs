@@ -1,0 +1,98 @@
+//! The free frames of a UMEM.
+//!
+//! Frames travel in chains, linked through a table beside the UMEM. Giving or taking a chain is
+//! one queue operation whatever its length, so nothing is atomic per frame and nothing allocates.
+
+use std::sync::atomic::Ordering;
+
+use super::sync::{ArrayQueue, AtomicU32, AtomicUsize};
+
+/// Some free frames, owned by whoever holds this.
+#[derive(Debug, Default)]
+pub(crate) struct Chain {
+    head: u32,
+    len: u32,
+}
+
+impl Chain {
+    #[inline]
+    pub(crate) fn len(&self) -> usize {
+        self.len as usize
+    }
+}
+
+pub(crate) struct Pool {
+    /// For each chained frame, the one after it. The queue orders access to these.
+    links: Box<[AtomicU32]>,
+    chains: ArrayQueue<Chain>,
+    longest_chain: u32,
+    /// Never less than the frames in `chains`, and equal to it at rest.
+    free: AtomicUsize,
+}
+
+impl Pool {
+    /// A pool of the frames `0..frames`.
+    pub(crate) fn new(frames: u32, longest_chain: u32) -> Self {
+        let pool = Self {
+            links: (0..frames).map(|_| AtomicU32::new(0)).collect(),
+            chains: ArrayQueue::new(frames as usize),
+            longest_chain,
+            free: AtomicUsize::new(0),
+        };
+        pool.put((0..frames).rev());
+        pool
+    }
+
+    pub(crate) fn free(&self) -> usize {
+        self.free.load(Ordering::Relaxed)
+    }
+
+    /// Adds frames that the caller owns.
+    #[inline]
+    pub(crate) fn put(&self, frames: impl Iterator<Item = u32>) {
+        let mut chain = Chain::default();
+        for frame in frames {
+            self.links[frame as usize].store(chain.head, Ordering::Relaxed);
+            chain = Chain { head: frame, len: chain.len + 1 };
+            if chain.len == self.longest_chain {
+                self.put_chain(&mut chain);
+            }
+        }
+        self.put_chain(&mut chain);
+    }
+
+    /// Adds what is left of `chain`, and leaves it empty.
+    #[inline]
+    pub(crate) fn put_chain(&self, chain: &mut Chain) {
+        if chain.len > 0 {
+            self.push(std::mem::take(chain));
+        }
+    }
+
+    fn push(&self, chain: Chain) {
+        self.free.fetch_add(chain.len(), Ordering::Relaxed);
+        // Cannot fail: no chain is empty, and the queue has a slot for every frame.
+        let _ = self.chains.push(chain);
+    }
+
+    /// Gives an empty `chain` more frames if there are any, and says how many it has.
+    #[inline]
+    pub(crate) fn replenish(&self, chain: &mut Chain) -> usize {
+        if chain.len == 0
+            && let Some(next) = self.chains.pop()
+        {
+            self.free.fetch_sub(next.len(), Ordering::Relaxed);
+            *chain = next;
+        }
+        chain.len()
+    }
+
+    /// Takes the first frame of `chain`.
+    #[inline]
+    pub(crate) fn unlink(&self, chain: &mut Chain) -> Option<u32> {
+        let frame = chain.head;
+        chain.len = chain.len.checked_sub(1)?;
+        chain.head = self.links[frame as usize].load(Ordering::Relaxed);
+        Some(frame)
+    }
+}

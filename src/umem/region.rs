@@ -1,0 +1,185 @@
+//! What every handle on one UMEM shares: the memory, the pool and the ledger.
+
+use std::os::fd::BorrowedFd;
+use std::ptr::NonNull;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, PoisonError, Weak};
+
+use super::Census;
+use super::layout::Layout;
+use super::pool::Pool;
+use crate::error::{ErrorKind, Fixed, Result};
+use crate::sys::abi::{self, Desc, UmemReg};
+use crate::sys::mapping::Mapping;
+use crate::sys::{process, xsk};
+
+const FOREIGN: Fixed = Fixed {
+    kind: ErrorKind::ForeignUmem,
+    operation: "hand over frames",
+    reason: "they belong to a different Umem",
+    remedy: "take the batch from the receiving side's own Umem, or copy the bytes with `Batch::push`",
+};
+
+const FORKED: Fixed = Fixed {
+    kind: ErrorKind::Forked,
+    operation: "use a Umem",
+    reason: "it was made before this process forked, and stays with the parent",
+    remedy: "drop what was inherited and open it again, or fork first",
+};
+
+/// A socket that the kernel holds frames for.
+pub(crate) trait Borrower: Send + Sync {
+    fn frames_with_kernel(&self) -> usize;
+}
+
+pub(crate) struct Region {
+    pub(crate) layout: Layout,
+    pub(super) pool: Pool,
+    memory: Mapping,
+    borrowers: Mutex<Vec<Weak<dyn Borrower>>>,
+    lost: AtomicUsize,
+}
+
+impl Region {
+    pub(super) fn new(layout: Layout) -> nix::Result<Self> {
+        // The kernel registers whole pages only.
+        let bytes = layout.bytes().next_multiple_of(process::page_size().into());
+        let memory = Mapping::anonymous(bytes.try_into().map_err(|_| nix::Error::ENOMEM)?)?;
+        // A batch keeps back at most one chain, so small pools get short chains.
+        let longest_chain = (layout.frames / 64).clamp(1, 64);
+        Ok(Self {
+            layout,
+            pool: Pool::new(layout.frames, longest_chain),
+            memory,
+            borrowers: Mutex::default(),
+            lost: AtomicUsize::new(0),
+        })
+    }
+
+    #[inline]
+    pub(crate) fn base(&self) -> NonNull<u8> {
+        self.memory.base()
+    }
+
+    /// Pins the memory and makes it the UMEM of `socket`.
+    pub(crate) fn register(&self, socket: BorrowedFd<'_>) -> nix::Result<()> {
+        let umem = UmemReg {
+            addr: self.base().as_ptr().expose_provenance() as u64,
+            len: self.memory.len() as u64,
+            chunk_size: self.layout.frame_size,
+            headroom: self.layout.headroom,
+            flags: if self.layout.is_aligned() { 0 } else { abi::XDP_UMEM_UNALIGNED_CHUNK_FLAG },
+            tx_metadata_len: 0,
+        };
+        // SAFETY: the range is a `Mapping`, which is unmapped when its last user is gone.
+        unsafe { xsk::register_umem(socket, &umem) }
+    }
+
+    #[inline]
+    pub(crate) fn is_inherited(&self) -> bool {
+        self.memory.is_inherited()
+    }
+
+    /// Refuses use in a forked child, where the memory and the rings are out of reach.
+    #[inline]
+    pub(crate) fn check_process(&self) -> Result<()> {
+        if self.is_inherited() { Err(FORKED.error()) } else { Ok(()) }
+    }
+
+    /// The check that comes before frames of `other` may pass to an owner on `self`.
+    #[inline]
+    pub(crate) fn check_same(&self, other: &Self) -> Result<()> {
+        if !std::ptr::eq(self, other) {
+            return Err(FOREIGN.error());
+        }
+        self.check_process()
+    }
+
+    /// The packet of `len` bytes that starts at the usual place in the frame at `base`.
+    #[inline]
+    pub(super) fn packet_at(&self, base: u64, len: u32) -> Desc {
+        Desc { addr: base + u64::from(self.layout.packet_offset()), len, options: 0 }
+    }
+
+    /// Puts the frames that hold `addrs` in the pool.
+    ///
+    /// # Safety
+    ///
+    /// The caller owns these frames, each once, and gives them up.
+    #[inline]
+    pub(crate) unsafe fn release(&self, addrs: impl Iterator<Item = u64>) {
+        // In a child the frames are of no use, and a vanished thread may have left the pool mid-step.
+        if !self.is_inherited() {
+            self.pool.put(addrs.map(|addr| self.layout.index_of(addr)));
+        }
+    }
+
+    /// Takes up to `wanted` frames from the pool and says how many. `lend` is told how many come
+    /// next, and owns the bases that it draws from the iterator.
+    #[inline]
+    pub(crate) fn acquire(
+        &self,
+        wanted: usize,
+        mut lend: impl FnMut(usize, &mut Bases<'_>),
+    ) -> usize {
+        let mut bases = Bases { region: self, chain: Default::default() };
+        let mut taken = 0;
+        while taken < wanted {
+            let count = self.pool.replenish(&mut bases.chain).min(wanted - taken);
+            if count == 0 {
+                break;
+            }
+            lend(count, &mut bases);
+            taken += count;
+        }
+        self.pool.put_chain(&mut bases.chain);
+        taken
+    }
+
+    pub(crate) fn add_borrower(&self, borrower: Weak<dyn Borrower>) {
+        let mut borrowers = self.borrowers.lock().unwrap_or_else(PoisonError::into_inner);
+        borrowers.retain(|known| known.strong_count() > 0);
+        borrowers.push(borrower);
+    }
+
+    /// Writes off frames that a closed socket left with the kernel.
+    pub(crate) fn write_off(&self, frames: usize) {
+        self.lost.fetch_add(frames, Ordering::Relaxed);
+    }
+
+    pub(crate) fn census(&self) -> Census {
+        let total = self.layout.frames as usize;
+        if self.is_inherited() {
+            return Census { pool: 0, user: 0, kernel: 0, lost: total };
+        }
+        let borrowers: Vec<Arc<dyn Borrower>> = {
+            let borrowers = self.borrowers.lock().unwrap_or_else(PoisonError::into_inner);
+            borrowers.iter().filter_map(Weak::upgrade).collect()
+        };
+        let kernel: usize = borrowers.iter().map(|socket| socket.frames_with_kernel()).sum();
+        let (pool, lost) = (self.pool.free(), self.lost.load(Ordering::Relaxed));
+        Census { pool, user: total.saturating_sub(pool + kernel + lost), kernel, lost }
+    }
+}
+
+/// The base addresses of frames just taken from the pool.
+pub(crate) struct Bases<'a> {
+    region: &'a Region,
+    chain: super::pool::Chain,
+}
+
+impl Iterator for Bases<'_> {
+    type Item = u64;
+
+    #[inline]
+    fn next(&mut self) -> Option<u64> {
+        let index = self.region.pool.unlink(&mut self.chain)?;
+        Some(self.region.layout.base_of_index(index))
+    }
+}
+
+impl std::fmt::Debug for Region {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.layout.fmt(f)
+    }
+}
