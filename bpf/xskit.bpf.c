@@ -30,7 +30,8 @@ struct xdp_md {
 enum { ETHERNET_LEN = 14, IPV4_LEN = 20, IPV6_LEN = 40, UDP_LEN = 8 };
 enum { ETHERTYPE_IPV4 = 0x0800, ETHERTYPE_IPV6 = 0x86dd };
 enum { PROTO_HOP_BY_HOP = 0, PROTO_UDP = 17, PROTO_ROUTING = 43, PROTO_DESTINATION = 60 };
-enum { IPV4_FRAGMENT_BITS = 0x3fff, MAX_IPV6_EXTENSIONS = 4 };
+enum { IPV4_FRAGMENT_BITS = 0x3fff, IPV4_MAX_LEN = 60, IPV6_MAX_EXTENSION_BYTES = 64 };
+enum { NO_PORT = -1 };
 
 // One socket for each receive queue. The loader sets the size.
 struct {
@@ -78,33 +79,55 @@ static __always_inline int to_socket(const struct xdp_md *ctx)
 	return action;
 }
 
-// Every fragment stays with the kernel, which can put the datagram together.
-static __always_inline const __u8 *udp_in_ipv4(const __u8 *ip, const __u8 *end)
+static __always_inline int destination_port(const __u8 *udp, const __u8 *end)
 {
-	if (ip + IPV4_LEN > end || ip[9] != PROTO_UDP || read_be16(ip + 6) & IPV4_FRAGMENT_BITS)
-		return 0;
-	__u32 header_len = (ip[0] & 0x0f) * 4;
-
-	return header_len < IPV4_LEN ? 0 : ip + header_len;
+	return udp + UDP_LEN > end ? NO_PORT : read_be16(udp + 2);
 }
 
-static __always_inline const __u8 *udp_in_ipv6(const __u8 *ip, const __u8 *end)
+// Without CAP_PERFMON the verifier refuses a packet pointer with a variable offset. So headers are
+// skipped in constant steps, and a barrier keeps the compiler from adding the steps up.
+
+static __always_inline int udp_port_in_ipv4(const __u8 *ip, const __u8 *end)
 {
-	if (ip + IPV6_LEN > end)
-		return 0;
-	__u8 next = ip[6];
-	const __u8 *header = ip + IPV6_LEN;
+	// Every fragment stays with the kernel, which can put the datagram together.
+	if (ip + IPV4_LEN > end || ip[9] != PROTO_UDP || read_be16(ip + 6) & IPV4_FRAGMENT_BITS)
+		return NO_PORT;
+	int header_len = (ip[0] & 0x0f) * 4;
+	const __u8 *udp = ip + IPV4_LEN;
 
 #pragma unroll
-	for (int i = 0; i < MAX_IPV6_EXTENSIONS; i++) {
-		if (next != PROTO_HOP_BY_HOP && next != PROTO_ROUTING && next != PROTO_DESTINATION)
-			break;
-		if (header + 2 > end)
-			return 0;
-		next = header[0];
-		header += (header[1] + 1) * 8;
+	for (int len = IPV4_LEN; len <= IPV4_MAX_LEN; len += 4, udp += 4) {
+		barrier_var(udp);
+		if (len == header_len)
+			return destination_port(udp, end);
 	}
-	return next == PROTO_UDP ? header : 0;
+	return NO_PORT;
+}
+
+static __always_inline int udp_port_in_ipv6(const __u8 *ip, const __u8 *end)
+{
+	if (ip + IPV6_LEN > end)
+		return NO_PORT;
+	__u32 next = ip[6], steps_to_next = 0;
+	const __u8 *at = ip + IPV6_LEN;
+
+#pragma unroll
+	for (int skipped = 0; skipped <= IPV6_MAX_EXTENSION_BYTES; skipped += 8, at += 8) {
+		barrier_var(at);
+		if (steps_to_next) {
+			steps_to_next--;
+			continue;
+		}
+		if (next == PROTO_UDP)
+			return destination_port(at, end);
+		if (next != PROTO_HOP_BY_HOP && next != PROTO_ROUTING && next != PROTO_DESTINATION)
+			return NO_PORT;
+		if (at + 2 > end)
+			return NO_PORT;
+		next = at[0];
+		steps_to_next = at[1];
+	}
+	return NO_PORT;
 }
 
 SEC("xdp")
@@ -118,24 +141,23 @@ int xskit_udp(struct xdp_md *ctx)
 {
 	const __u8 *packet = (const __u8 *)(long)ctx->data;
 	const __u8 *end = (const __u8 *)(long)ctx->data_end;
-	const __u8 *udp = 0;
+	int port = NO_PORT;
 
 	if (packet + ETHERNET_LEN > end)
 		return XDP_PASS;
 	__u16 ethertype = read_be16(packet + 12);
 
 	if (ethertype == ETHERTYPE_IPV4)
-		udp = udp_in_ipv4(packet + ETHERNET_LEN, end);
+		port = udp_port_in_ipv4(packet + ETHERNET_LEN, end);
 	else if (ethertype == ETHERTYPE_IPV6)
-		udp = udp_in_ipv6(packet + ETHERNET_LEN, end);
-	if (!udp || udp + UDP_LEN > end)
+		port = udp_port_in_ipv6(packet + ETHERNET_LEN, end);
+	if (port == NO_PORT)
 		return XDP_PASS;
 
 	__u32 zero = 0;
-	__u16 port = read_be16(udp + 2);
 	const struct port_set *ports = bpf_map_lookup_elem(&udp_ports, &zero);
 
-	if (!ports || !(ports->bits[port / 8] >> port % 8 & 1))
+	if (!ports || !(ports->bits[(__u16)port / 8] >> (port & 7) & 1))
 		return XDP_PASS;
 	return to_socket(ctx);
 }

@@ -70,3 +70,8 @@ pub use umem::{
     Batch, Census, Drain, Frame, Framing, Iter, IterMut, Packet, SingleBuffer, Umem, UmemBuilder,
 };
 pub use want::{Fallback, Want};
+
+/// Compiles the README's example.
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+struct Readme;

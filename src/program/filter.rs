@@ -31,7 +31,7 @@ impl Filter {
 
     /// UDP to any of these ports, at any address, over IPv4 and IPv6.
     ///
-    /// IPv4 options and up to four IPv6 extension headers are skipped. Packets with a VLAN tag
+    /// IPv4 options and up to 64 bytes of IPv6 extension headers are skipped. Packets with a VLAN tag
     /// in them, and all fragments of a datagram, stay with the kernel.
     pub fn udp_ports(ports: impl IntoIterator<Item = u16>) -> Self {
         Self(Selection::UdpPorts(ports.into_iter().collect()))

@@ -1,0 +1,110 @@
+//! Closing, in any order, and opening again.
+
+use std::any::Any;
+
+use xskit::{ErrorKind, Filter, Mode, Umem};
+
+use crate::rig::{HEADERS, PATIENCE, PORT, Rig, datagram, numbered, payload, wait_until};
+
+in_every_mode!(
+    the_program_stays_while_any_socket_half_lives,
+    closing_returns_unread_packets_and_writes_off_the_rest,
+    a_frame_outlives_everything,
+);
+
+fn permutations(items: &[usize]) -> Vec<Vec<usize>> {
+    if items.is_empty() {
+        return vec![Vec::new()];
+    }
+    let starting_with = |&first: &usize| {
+        let rest: Vec<_> = items.iter().copied().filter(|&item| item != first).collect();
+        permutations(&rest).into_iter().map(move |tail| [vec![first], tail].concat())
+    };
+    items.iter().flat_map(starting_with).collect()
+}
+
+/// Drops the UMEM and the four queues in each of their 120 orders, and a batch in each position.
+fn every_drop_order_frees_the_queue(rig: &Rig) {
+    let (program, client) = (rig.program(Filter::udp_port(PORT)), rig.client());
+    for (round, order) in permutations(&[0, 1, 2, 3, 4]).into_iter().enumerate() {
+        let umem = Umem::builder().frames(16).build().unwrap();
+        let (fill, comp, mut rx, tx) = rig.binding().rx_tx(&umem).unwrap();
+        program.register(&rx).unwrap();
+        let (mut batch, expected) = (umem.batch(4), numbered(round as u32));
+        client.send(&expected).unwrap();
+        wait_until("the new socket receives", || rx.recv(&mut batch).unwrap() == 1);
+
+        let mut batch = Some(batch);
+        let mut parts: [Option<Box<dyn Any>>; 5] = [
+            Some(Box::new(umem)),
+            Some(Box::new(fill)),
+            Some(Box::new(comp)),
+            Some(Box::new(rx)),
+            Some(Box::new(tx)),
+        ];
+        for (step, index) in order.into_iter().enumerate() {
+            batch.take_if(|_| step == round % 6);
+            parts[index] = None;
+            assert!(batch.iter().all(|batch| batch.get(0).unwrap()[HEADERS..] == expected));
+        }
+    }
+}
+
+#[test]
+fn every_drop_order_frees_the_queue_in_generic_mode() {
+    Rig::with(Mode::Generic, every_drop_order_frees_the_queue);
+}
+
+#[test]
+fn every_drop_order_frees_the_queue_in_native_mode() {
+    Rig::with(Mode::Native, every_drop_order_frees_the_queue);
+}
+
+fn the_program_stays_while_any_socket_half_lives(rig: &Rig) {
+    let attached = || rig.near.device().unwrap().program_id().is_some();
+    let (mut receiver, sender) = rig.socket().split();
+    drop(sender);
+    rig.client().send(&numbered(5)).unwrap();
+    assert_eq!(payload(&mut receiver), numbered(5));
+    assert!(attached());
+    drop(receiver);
+    wait_until("the program is gone", || !attached());
+}
+
+fn closing_returns_unread_packets_and_writes_off_the_rest(rig: &Rig) {
+    let (mut socket, client) = (rig.socket(), rig.client());
+    let umem = socket.umem();
+    let lent = umem.census().kernel;
+    (0..10).for_each(|number| assert!(client.send(&numbered(number)).is_ok()));
+    socket.send_one(&rig.outbound(b"unreaped")).unwrap();
+    assert_eq!(datagram(&client), b"unreaped");
+    wait_until("both rings have entries", || {
+        let rings = socket.info().occupancy();
+        (rings.rx, rings.comp) == (10, 1)
+    });
+    drop(socket);
+    let census = umem.census();
+    assert_eq!((census.lost, census.kernel, census.user), (lent - 10, 0, 0));
+}
+
+fn a_frame_outlives_everything(rig: &Rig) {
+    let mut socket = rig.socket();
+    rig.client().send(&numbered(9)).unwrap();
+    let bytes = bytes::Bytes::from(socket.recv_one_timeout(PATIENCE).unwrap().unwrap());
+    drop(socket);
+    let mut next = rig.socket();
+    rig.client().send(&numbered(10)).unwrap();
+    assert_eq!(payload(&mut next), numbered(10));
+    assert_eq!(bytes[HEADERS..], numbered(9));
+}
+
+#[test]
+fn a_umem_used_up_by_closed_sockets_says_to_make_a_new_one() {
+    Rig::with(Mode::Native, |rig| {
+        let umem = Umem::builder().frames(64).build().unwrap();
+        drop(rig.binding().rx(&umem).unwrap());
+        for error in [rig.binding().rx(&umem).unwrap_err(), rig.binding().tx(&umem).unwrap_err()] {
+            assert_eq!((error.kind(), error.remedy()), (ErrorKind::OutOfFrames, "make a new Umem"));
+        }
+    });
+}

@@ -1,0 +1,13 @@
+//! Tests against the real kernel. They need root, and each makes its own network namespaces.
+//!
+//! They are one program, so that a guest needs one file to run them all.
+
+#[macro_use]
+mod rig;
+
+mod allocation;
+mod lifecycle;
+mod startup;
+mod steering;
+mod tool;
+mod traffic;

@@ -1,0 +1,203 @@
+//! A link with xskit at its near end and the kernel's own stack at the far one.
+
+use std::io::Write;
+use std::net::{SocketAddr, UdpSocket};
+use std::process::Command;
+use std::time::{Duration, Instant};
+use std::{env, fmt, thread};
+
+use nix::sys::socket::{setsockopt, sockopt};
+use xskit::packet::udp;
+use xskit::testing::{Entered, Link, VethBuilder, VethPair};
+use xskit::{
+    Binding, ErrorKind, Filter, Mode, Port, PortBuilder, Program, Socket, SocketOptions, Umem,
+    UmemBuilder, Want,
+};
+
+pub const PORT: u16 = 7777;
+/// Only a failing test ever waits this long.
+pub const PATIENCE: Duration = Duration::from_secs(20);
+/// Ethernet, IPv4 and UDP.
+pub const HEADERS: usize = 42;
+
+/// Makes a test for each mode out of functions that take a `&Rig`.
+macro_rules! in_every_mode {
+    ($($test:ident),+ $(,)?) => {$(
+        mod $test {
+            use xskit::Mode;
+
+            #[test]
+            fn generic() {
+                crate::rig::Rig::with(Mode::Generic, super::$test);
+            }
+
+            #[test]
+            fn native() {
+                crate::rig::Rig::with(Mode::Native, super::$test);
+            }
+        }
+    )+};
+}
+
+fn test_name() -> String {
+    thread::current().name().unwrap_or("a test").to_owned()
+}
+
+/// Says that the current test did not run. Writing to the stream itself gets past the capture.
+pub fn skip(why: impl fmt::Display) {
+    let line = format!("\nSKIPPED {}: {why}\n", test_name());
+    std::io::stderr().write_all(line.as_bytes()).unwrap();
+}
+
+/// Runs `test` in a process of its own, for one that changes or measures the whole process.
+pub fn in_own_process(test: impl FnOnce()) {
+    const MARKER: &str = "XSKIT_OWN_PROCESS";
+    if env::var_os(MARKER).is_some() {
+        return test();
+    }
+    let mut child = Command::new(env::current_exe().unwrap());
+    let output = child.args(["--exact", &test_name()]).env(MARKER, "1").output().unwrap();
+    std::io::stderr().write_all(&output.stderr).unwrap();
+    let report = String::from_utf8_lossy(&output.stdout);
+    assert!(output.status.success() && report.contains(" 1 passed"), "{}\n{report}", output.status);
+}
+
+#[track_caller]
+pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
+    let start = Instant::now();
+    while !condition() {
+        assert!(start.elapsed() < PATIENCE, "gave up waiting until {what}");
+        thread::sleep(Duration::from_millis(1));
+    }
+}
+
+/// A payload whose length and every byte depend on `number`.
+pub fn numbered(number: u32) -> Vec<u8> {
+    let filler = (0..14 + number % 900).map(|index| (index.wrapping_mul(31) ^ number) as u8);
+    number.to_be_bytes().into_iter().chain(filler).collect()
+}
+
+/// The test's thread stays in the near namespace while this lives.
+pub struct Rig {
+    pub near: Link,
+    pub far: Link,
+    pub mode: Mode,
+    _inside: Entered,
+}
+
+impl Rig {
+    pub fn with(mode: Mode, test: impl FnOnce(&Self)) {
+        Self::with_veth(VethPair::builder(), mode, test);
+    }
+
+    pub fn with_veth(builder: VethBuilder, mode: Mode, test: impl FnOnce(&Self)) {
+        match builder.build() {
+            Ok(veth) => {
+                let (near, far) = (veth.near().clone(), veth.far().clone());
+                let _inside = near.namespace().enter().unwrap();
+                test(&Self { near, far, mode, _inside });
+            }
+            Err(error) => {
+                let may_skip = env::var_os("XSKIT_REQUIRE_KERNEL").is_none();
+                assert!(may_skip && error.kind() == ErrorKind::PermissionDenied, "{error}");
+                skip("it needs root; scripts/test runs it");
+            }
+        }
+    }
+
+    fn native(&self) -> Want {
+        if self.mode == Mode::Generic { Want::Never } else { Want::Required }
+    }
+
+    pub fn options(&self) -> SocketOptions {
+        let want = if self.mode == Mode::ZeroCopy { Want::Required } else { Want::Never };
+        SocketOptions::new().zero_copy(want)
+    }
+
+    /// Smaller than the default, so that frames come round again soon.
+    pub fn umem(&self) -> UmemBuilder {
+        Umem::builder().frames(2048)
+    }
+
+    pub fn binding(&self) -> Binding {
+        Binding::new(self.near.name(), 0).options(self.options())
+    }
+
+    pub fn program(&self, filter: Filter) -> Program {
+        Program::builder(filter).native(self.native()).attach(self.near.name()).unwrap()
+    }
+
+    pub fn port(&self, filter: Filter) -> PortBuilder {
+        Port::builder(self.near.name(), filter)
+            .native(self.native())
+            .options(self.options())
+            .umem(self.umem())
+    }
+
+    /// The socket on queue 0, which gets UDP to [`PORT`].
+    pub fn socket(&self) -> Socket {
+        self.socket_with(self.umem(), self.options())
+    }
+
+    pub fn socket_with(&self, umem: UmemBuilder, options: SocketOptions) -> Socket {
+        let port = self
+            .port(Filter::udp_port(PORT))
+            .queues([0])
+            .umem(umem)
+            .options(options)
+            .open()
+            .unwrap();
+        assert_eq!(port.mode(), self.mode);
+        port.into_iter().next().unwrap()
+    }
+
+    /// An ordinary kernel socket on [`PORT`] at the far end, connected to the same port here.
+    pub fn client(&self) -> UdpSocket {
+        let client = kernel_socket(&self.far, (self.far.ipv4(), PORT).into());
+        client.connect((self.near.ipv4(), PORT)).unwrap();
+        client
+    }
+
+    /// A packet from here to the [`client`](Self::client).
+    pub fn outbound(&self, payload: &[u8]) -> Vec<u8> {
+        udp::build(self.near.endpoint(PORT), self.far.endpoint(PORT), payload).unwrap()
+    }
+
+    /// A packet from the [`client`](Self::client) to here.
+    pub fn inbound(&self, payload: &[u8]) -> Vec<u8> {
+        udp::build(self.far.endpoint(PORT), self.near.endpoint(PORT), payload).unwrap()
+    }
+
+    /// Puts hand-made packets on the wire from the far end.
+    pub fn inject(&self, packets: &[Vec<u8>]) {
+        let umem = Umem::builder().frames(64).build().unwrap();
+        let binding =
+            Binding::new(self.far.name(), 0).options(SocketOptions::new().zero_copy(Want::Never));
+        let mut socket =
+            Socket::sender(self.far.namespace().run(|| binding.tx(&umem)).unwrap().unwrap())
+                .unwrap();
+        packets.iter().for_each(|packet| socket.send_one(packet).unwrap());
+        assert!(socket.flush_timeout(PATIENCE).unwrap());
+    }
+}
+
+pub fn kernel_socket(link: &Link, address: SocketAddr) -> UdpSocket {
+    let socket = link.namespace().run(|| UdpSocket::bind(address)).unwrap().unwrap();
+    socket.set_read_timeout(Some(PATIENCE)).unwrap();
+    setsockopt(&socket, sockopt::RcvBufForce, &(16 << 20)).unwrap();
+    socket
+}
+
+#[track_caller]
+pub fn datagram(socket: &UdpSocket) -> Vec<u8> {
+    let mut buffer = [0; 2048];
+    let len = socket.recv(&mut buffer).expect("a datagram for the kernel socket");
+    buffer[..len].to_vec()
+}
+
+/// The payload of the next IPv4 packet.
+#[track_caller]
+pub fn payload<D: xskit::Receives>(socket: &mut Socket<D>) -> Vec<u8> {
+    socket.recv_one_timeout(PATIENCE).unwrap().expect("a packet for the AF_XDP socket")[HEADERS..]
+        .to_vec()
+}

@@ -1,0 +1,166 @@
+//! The `xskit` tool, run as a user would.
+
+use std::io::{BufRead, BufReader};
+use std::process::{Child, ChildStderr, Command, Stdio};
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use serde_json::Value;
+use xskit::testing::VethPair;
+use xskit::{Filter, Mode};
+
+use crate::rig::{PATIENCE, Rig, wait_until};
+
+in_every_mode!(
+    txpush_sends_exactly_its_count,
+    rxdrop_stops_at_its_count,
+    l2fwd_sends_back_with_swapped_addresses
+);
+
+fn xskit(arguments: &str) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_xskit"));
+    command.args(arguments.split_whitespace()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    command
+}
+
+/// The tool with its sockets ready. It is killed if a test fails first.
+struct Running {
+    child: Option<Child>,
+    _messages: BufReader<ChildStderr>,
+}
+
+impl Running {
+    fn start(rig: &Rig, workload: &str, more: &str) -> Self {
+        let mode = match rig.mode {
+            Mode::Generic => "--mode generic",
+            Mode::Native => "--mode native --copy",
+            _ => "--zero-copy",
+        };
+        let limit = PATIENCE.as_secs();
+        let line =
+            format!("{workload} -i {} {mode} --json --duration {limit} {more}", rig.near.name());
+        let mut child = xskit(&line).spawn().unwrap();
+        let (mut messages, mut first) =
+            (BufReader::new(child.stderr.take().unwrap()), String::new());
+        messages.read_line(&mut first).unwrap();
+        assert!(first.contains(&format!("{} mode", rig.mode)), "{first}");
+        Self { child: Some(child), _messages: messages }
+    }
+
+    fn interrupt(&self) {
+        kill(Pid::from_raw(self.child.as_ref().unwrap().id() as i32), Signal::SIGINT).unwrap();
+    }
+
+    fn summary(mut self) -> Value {
+        let output = self.child.take().unwrap().wait_with_output().unwrap();
+        assert!(output.status.success());
+        serde_json::from_slice(&output.stdout).unwrap()
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        if let Some(child) = &mut self.child {
+            let _ = child.kill();
+            let _ = child.wait();
+        }
+    }
+}
+
+/// Takes everything that reaches the far end.
+fn far_port(rig: &Rig) -> xskit::Port {
+    let options = xskit::SocketOptions::new().zero_copy(xskit::Want::Never);
+    let builder =
+        xskit::Port::builder(rig.far.name(), Filter::all()).umem(rig.umem()).options(options);
+    rig.far
+        .namespace()
+        .run(|| builder.native(xskit::Want::Never).queues([0]).open())
+        .unwrap()
+        .unwrap()
+}
+
+fn txpush_sends_exactly_its_count(rig: &Rig) {
+    let mut far = far_port(rig);
+    let summary = Running::start(rig, "txpush", "--count 501 --batch 100 --size 100").summary();
+    assert_eq!((&summary["workload"], &summary["packets"]), (&"txpush".into(), &501.into()));
+    let socket = &mut far.sockets_mut()[0];
+    wait_until("all have come", || socket.info().occupancy().rx >= 501);
+    let mut batch = socket.batch(1024);
+    assert_eq!(socket.recv(&mut batch).unwrap(), 501);
+    assert!(batch.iter().all(|packet| packet.len() == 96 && packet[6..12] == rig.near.mac()));
+}
+
+fn rxdrop_stops_at_its_count(rig: &Rig) {
+    let tool = Running::start(rig, "rxdrop", "--filter all --count 70");
+    rig.inject(&vec![rig.inbound(&[0; 18]); 100]);
+    let summary = tool.summary();
+    assert_eq!((&summary["packets"], &summary["rx_dropped"]), (&70.into(), &0.into()));
+}
+
+fn l2fwd_sends_back_with_swapped_addresses(rig: &Rig) {
+    let mut far = far_port(rig);
+    let socket = &mut far.sockets_mut()[0];
+    let tool = Running::start(rig, "l2fwd", "--filter all");
+    for number in 0..50 {
+        let mut packet = rig.inbound(&crate::rig::numbered(number));
+        socket.send_one(&packet).unwrap();
+        packet[..12].rotate_left(6);
+        assert_eq!(socket.recv_one_timeout(PATIENCE).unwrap().unwrap()[..], packet);
+    }
+    tool.interrupt();
+    assert_eq!(tool.summary()["packets"], 50);
+}
+
+#[test]
+fn a_receiver_spares_an_interface_with_an_address() {
+    Rig::with(Mode::Native, |_| {
+        let refused = xskit("rxdrop -i near0 --duration 0.1").output().unwrap();
+        let message = String::from_utf8_lossy(&refused.stderr);
+        assert!(refused.status.code() == Some(1) && message.contains("--filter all"), "{message}");
+        let mut narrow = xskit("l2fwd -i near0 --duration 0.1 --filter");
+        assert!(narrow.arg("UDP dst port 53").output().unwrap().status.success());
+    });
+    Rig::with_veth(VethPair::builder().ipv4(false), Mode::Native, |_| {
+        assert!(xskit("rxdrop -i near0 --duration 0.1").output().unwrap().status.success());
+    });
+}
+
+#[test]
+fn bad_arguments_are_explained() {
+    Rig::with(Mode::Native, |_| {
+        for (arguments, code, words) in [
+            ("txpush -i near0 --size 1519", 1, "at most 1518"),
+            ("txpush -i near0 --size 10", 2, "64"),
+            ("txpush -i near0 --duration nan", 2, "above 0"),
+            ("txpush -i near0 --batch 0", 2, "1..=4096"),
+            ("txpush -i near0 --copy --zero-copy", 2, "cannot be used"),
+            ("txpush -i near0 --queue 3", 1, "1 transmit"),
+            ("rxdrop -i absent0", 1, "no such interface"),
+        ] {
+            let output = xskit(arguments).output().unwrap();
+            let message = String::from_utf8_lossy(&output.stderr);
+            assert!(
+                output.status.code() == Some(code) && message.contains(words),
+                "{arguments}: {message}"
+            );
+        }
+    });
+}
+
+#[test]
+fn the_demo_reports_three_workloads() {
+    Rig::with(Mode::Native, |_| {
+        let output = xskit("demo --json").output().unwrap();
+        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+        let lines: Vec<Value> =
+            output.stdout.lines().map(|line| line.unwrap().parse().unwrap()).collect();
+        let workloads: Vec<_> =
+            lines.iter().map(|line| line["workload"].as_str().unwrap()).collect();
+        assert_eq!(workloads, ["rxdrop", "txpush", "l2fwd"]);
+        for line in lines {
+            let [packets, seconds, mpps] =
+                ["packets", "seconds", "mpps"].map(|key| line[key].as_f64().unwrap());
+            assert!(packets > 0.0 && (packets / seconds / 1e6 - mpps).abs() < 1e-9, "{line}");
+        }
+    });
+}
