@@ -35,6 +35,8 @@ pub enum ErrorKind {
     BatchFull,
     /// The packet would be empty, or would not fit its frame.
     InvalidLength,
+    /// The packet is not what a header helper expected.
+    Malformed,
     /// The pool has no free frame.
     OutOfFrames,
     /// The interface was deleted or moved to another namespace. The socket stays dead.
@@ -43,7 +45,9 @@ pub enum ErrorKind {
     Forked,
     /// The call did not finish in time.
     TimedOut,
-    /// The system reported something else; see [`Error::raw_os_error`].
+    /// The [executor](crate::executor) was told to stop.
+    Stopped,
+    /// Anything else; see [`Error::raw_os_error`] and [`Error::other`].
     Other,
 }
 
@@ -74,6 +78,7 @@ struct Detail {
     reason: String,
     remedy: String,
     errno: Option<Errno>,
+    source: Option<Box<dyn std::error::Error + Send + Sync>>,
 }
 
 impl Fixed {
@@ -99,7 +104,16 @@ impl Error {
             reason: reason.into(),
             remedy: remedy.into(),
             errno: None,
+            source: None,
         })))
+    }
+
+    /// Wraps an error of your own, so that a packet handler can return it. It comes back out
+    /// through [`source`](std::error::Error::source).
+    pub fn other(source: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> Self {
+        let source = source.into();
+        Self::new(ErrorKind::Other, "handle packets", source.to_string(), "")
+            .edit(|detail| detail.source = Some(source))
     }
 
     pub(crate) fn invalid(
@@ -197,7 +211,7 @@ impl Error {
         }
     }
 
-    /// What to do about it, in words.
+    /// What to do about it, in words. Empty for an error made by [`other`](Self::other).
     pub fn remedy(&self) -> &str {
         match &self.0 {
             Repr::Fixed(fixed) => fixed.remedy,
@@ -234,7 +248,10 @@ impl fmt::Display for Error {
         if let Some(errno) = self.detail().and_then(|detail| detail.errno) {
             write!(f, " ({errno:?})")?;
         }
-        write!(f, "; {}", self.remedy())
+        match self.remedy() {
+            "" => Ok(()),
+            remedy => write!(f, "; {remedy}"),
+        }
     }
 }
 
@@ -245,7 +262,11 @@ impl fmt::Debug for Error {
     }
 }
 
-impl std::error::Error for Error {}
+impl std::error::Error for Error {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        Some(self.detail()?.source.as_deref()?)
+    }
+}
 
 impl From<Error> for io::Error {
     fn from(error: Error) -> Self {
@@ -264,6 +285,8 @@ impl From<Error> for io::Error {
             ErrorKind::Unsupported => Io::Unsupported,
             ErrorKind::DeviceGone | ErrorKind::Forked => Io::NotConnected,
             ErrorKind::TimedOut => Io::TimedOut,
+            ErrorKind::Malformed => Io::InvalidData,
+            ErrorKind::Stopped => Io::ConnectionAborted,
             ErrorKind::Other => Io::Other,
         };
         Self::new(kind, error)

@@ -26,6 +26,7 @@
 //!
 //! | Layer | Types |
 //! |---|---|
+//! | Driving sockets | [`executor`], [`AsyncSocket`], and `tokio` with the feature of that name |
 //! | A whole interface | [`Port`] |
 //! | One queue of it, self-maintaining | [`Socket`] |
 //! | Steering | [`Program`], [`Filter`] |
@@ -43,8 +44,10 @@
 #[cfg(not(target_os = "linux"))]
 compile_error!("xskit is built on AF_XDP, which only Linux has.");
 
+mod async_socket;
 mod device;
 mod error;
+pub mod executor;
 pub mod packet;
 mod port;
 mod program;
@@ -54,9 +57,12 @@ mod socket;
 mod sys;
 #[cfg(feature = "testing")]
 pub mod testing;
+#[cfg(feature = "tokio")]
+pub mod tokio;
 mod umem;
 mod want;
 
+pub use async_socket::{AsyncSocket, Runtime};
 pub use device::Device;
 pub use error::{Error, ErrorKind, Refused, Result};
 pub use port::{Mode, Port, PortBuilder};

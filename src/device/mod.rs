@@ -1,5 +1,7 @@
 //! Facts about a network interface.
 
+mod sysfs;
+
 use std::net::IpAddr;
 use std::thread;
 use std::time::{Duration, Instant};
@@ -7,9 +9,12 @@ use std::time::{Duration, Instant};
 use netlink_packet_route::RouteNetlinkMessage;
 use netlink_packet_route::link::{LinkAttribute, LinkMessage};
 
+pub(crate) use sysfs::DeviceFiles;
+
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys::ethtool::Ethtool;
 use crate::sys::netlink::{self, attribute, attribute_u32};
+use crate::sys::process;
 
 const OPERATION: &str = "look up the interface";
 /// The length of `struct ifinfomsg`, which comes before a link's attributes.
@@ -24,6 +29,7 @@ const IFLA_XDP_PROG_ID: u16 = 4;
 pub struct Device {
     name: String,
     index: u32,
+    namespace: Option<u64>,
     flags: u32,
     mtu: u32,
     mac: Option<[u8; 6]>,
@@ -70,6 +76,7 @@ impl Device {
         Ok(Self {
             name: name.to_owned(),
             index: u32::from_ne_bytes(words[1]),
+            namespace: process::network_namespace(),
             flags: u32::from_ne_bytes(words[2]),
             mtu: attribute_u32(list, libc::IFLA_MTU).unwrap_or(0),
             mac: attribute(list, libc::IFLA_ADDRESS).and_then(|mac| mac.try_into().ok()),
@@ -174,6 +181,11 @@ impl Device {
     #[cfg(feature = "testing")]
     pub(crate) fn is_running(&self) -> bool {
         self.flags & libc::IFF_RUNNING as u32 != 0
+    }
+
+    /// Tells apart interfaces of the same index in different network namespaces.
+    pub(crate) fn namespace(&self) -> Option<u64> {
+        self.namespace
     }
 
     /// The most queues that the driver offers.

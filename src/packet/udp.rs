@@ -1,10 +1,38 @@
 //! UDP datagrams in Ethernet frames.
 
 use std::net::SocketAddr;
+use std::ops::Range;
 
-use etherparse::PacketBuilder;
+use etherparse::checksum::Sum16BitWords;
+use etherparse::{EtherType, IpNumber, IpSlice, PacketBuilder, UdpSlice};
 
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Fixed, Result};
+use crate::umem::Packet;
+
+const ETHERNET_LEN: usize = 14;
+const IPV6_LEN: usize = 40;
+const UDP_LEN: usize = 8;
+
+const NOT_UDP: Fixed = Fixed {
+    kind: ErrorKind::Malformed,
+    operation: "parse a UDP packet",
+    reason: "it is not one whole UDP datagram in untagged Ethernet and IPv4 or IPv6",
+    remedy: "drop it",
+};
+
+const UNANSWERABLE: Fixed = Fixed {
+    kind: ErrorKind::Malformed,
+    operation: "reflect a UDP packet",
+    reason: "it has a group address, IPv4 options or IPv6 extension headers, which do not reverse",
+    remedy: "drop it, or build the answer anew",
+};
+
+const TOO_LONG: Fixed = Fixed {
+    kind: ErrorKind::InvalidLength,
+    operation: "resize a UDP payload",
+    reason: "the packet would pass 65,535 bytes",
+    remedy: "use a shorter payload",
+};
 
 /// One end of a UDP flow.
 #[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
@@ -44,4 +72,165 @@ pub fn build(from: Endpoint, to: Endpoint, payload: &[u8]) -> Result<Vec<u8>> {
         .write(&mut packet, payload)
         .map_err(|error| Error::invalid(OPERATION, error.to_string(), "use a shorter payload"))?;
     Ok(packet)
+}
+
+/// The addresses and payload of a UDP packet.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+#[non_exhaustive]
+pub struct Datagram<'a> {
+    /// Who sent it.
+    pub source: Endpoint,
+    /// Whom it is for.
+    pub destination: Endpoint,
+    /// What it carries, without any Ethernet padding.
+    pub payload: &'a [u8],
+}
+
+/// Where the parts of a UDP packet lie.
+struct Parts {
+    /// The source address, then the destination address.
+    addresses: Range<usize>,
+    /// The UDP header and payload.
+    udp: Range<usize>,
+    source: SocketAddr,
+    destination: SocketAddr,
+}
+
+impl Parts {
+    #[inline]
+    fn of(packet: &[u8]) -> Result<Self> {
+        Self::find(packet).ok_or_else(|| NOT_UDP.error())
+    }
+
+    #[inline]
+    fn find(packet: &[u8]) -> Option<Self> {
+        let (ethernet, rest) = packet.split_first_chunk::<ETHERNET_LEN>()?;
+        let ip = IpSlice::from_slice(rest).ok()?;
+        let addresses = match (EtherType(u16::from_be_bytes([ethernet[12], ethernet[13]])), &ip) {
+            (EtherType::IPV4, IpSlice::Ipv4(_)) => ETHERNET_LEN + 12..ETHERNET_LEN + 20,
+            (EtherType::IPV6, IpSlice::Ipv6(_)) => ETHERNET_LEN + 8..ETHERNET_LEN + IPV6_LEN,
+            _ => return None,
+        };
+        let carried = ip.payload();
+        if carried.ip_number != IpNumber::UDP || carried.fragmented {
+            return None;
+        }
+        let udp = UdpSlice::from_slice(carried.payload).ok()?;
+        let start = carried.payload.as_ptr().addr() - packet.as_ptr().addr();
+        (usize::from(udp.length()) >= UDP_LEN).then(|| Self {
+            addresses,
+            udp: start..start + udp.slice().len(),
+            source: (ip.source_addr(), udp.source_port()).into(),
+            destination: (ip.destination_addr(), udp.destination_port()).into(),
+        })
+    }
+
+    fn payload(&self) -> Range<usize> {
+        self.udp.start + UDP_LEN..self.udp.end
+    }
+
+    /// Computes the checksums whole. A sender on veth or virtio leaves its own unfinished, so they
+    /// cannot be adjusted.
+    #[inline]
+    fn write_checksums(&self, packet: &mut [u8]) {
+        if self.source.is_ipv4() {
+            let header_len = usize::from(packet[ETHERNET_LEN] & 0x0f) * 4;
+            let header = &mut packet[ETHERNET_LEN..][..header_len];
+            header[10..12].fill(0);
+            let sum = Sum16BitWords::new().add_slice(header).ones_complement();
+            header[10..12].copy_from_slice(&sum.to_ne_bytes());
+        }
+        packet[self.udp.start + 6..][..2].fill(0);
+        let sum = Sum16BitWords::new()
+            .add_slice(&packet[self.addresses.clone()])
+            .add_2bytes([0, IpNumber::UDP.0])
+            .add_2bytes((self.udp.len() as u16).to_be_bytes())
+            .add_slice(&packet[self.udp.clone()])
+            .to_ones_complement_with_no_zero();
+        packet[self.udp.start + 6..][..2].copy_from_slice(&sum.to_ne_bytes());
+    }
+}
+
+/// Reads the headers of a UDP packet. It does not verify checksums.
+///
+/// # Errors
+///
+/// [`ErrorKind::Malformed`] for anything else, and for a fragment or a packet cut short.
+#[inline]
+pub fn parse(packet: &[u8]) -> Result<Datagram<'_>> {
+    let parts = Parts::of(packet)?;
+    let mac = |at: usize| std::array::from_fn(|index| packet[at + index]);
+    Ok(Datagram {
+        source: Endpoint { mac: mac(6), address: parts.source },
+        destination: Endpoint { mac: mac(0), address: parts.destination },
+        payload: &packet[parts.payload()],
+    })
+}
+
+/// Turns a UDP packet into its own answer: swaps the addresses and ports, resets the hop limit, and
+/// computes the checksums anew. It does not verify the old ones.
+///
+/// # Errors
+///
+/// [`ErrorKind::Malformed`] as for [`parse`], and for a packet to or from a multicast or broadcast
+/// address, or with IPv4 options or IPv6 extension headers. The packet is unchanged.
+#[inline]
+pub fn reflect(packet: &mut [u8]) -> Result<()> {
+    let parts = Parts::of(packet)?;
+    reverse(&parts, packet)?;
+    parts.write_checksums(packet);
+    Ok(())
+}
+
+/// Like [`reflect`], with another payload: `write` gets `payload_len` bytes, which start with the
+/// old payload as far as it fits and are zero after it.
+///
+/// # Errors
+///
+/// As for [`reflect`], or [`ErrorKind::InvalidLength`] if the answer does not fit the frame. The
+/// packet is unchanged.
+#[inline]
+pub fn reply(
+    packet: &mut Packet<'_>,
+    payload_len: usize,
+    write: impl FnOnce(&mut [u8]),
+) -> Result<()> {
+    let mut parts = Parts::of(packet)?;
+    let (old_len, old_end) = (packet.len(), parts.udp.end);
+    let end = parts.payload().start.saturating_add(payload_len);
+    let ip_len = u16::try_from(end - ETHERNET_LEN).map_err(|_| TOO_LONG.error())?;
+    packet.resize(end.max(old_len))?;
+    if let Err(error) = reverse(&parts, packet) {
+        packet.resize(old_len)?;
+        return Err(error);
+    }
+    packet[old_end..old_len].fill(0);
+    packet.resize(end)?;
+
+    parts.udp.end = end;
+    let udp_len = parts.udp.len() as u16;
+    let (at, len) = if parts.source.is_ipv4() { (2, ip_len) } else { (4, udp_len) };
+    packet[ETHERNET_LEN + at..][..2].copy_from_slice(&len.to_be_bytes());
+    packet[parts.udp.start + 4..][..2].copy_from_slice(&udp_len.to_be_bytes());
+    write(&mut packet[parts.payload()]);
+    parts.write_checksums(packet);
+    Ok(())
+}
+
+#[inline]
+fn reverse(parts: &Parts, packet: &mut [u8]) -> Result<()> {
+    let group_mac = (packet[0] | packet[6]) & 1 == 1;
+    let group_ip = parts.source.ip().is_multicast() || parts.destination.ip().is_multicast();
+    if group_mac || group_ip || parts.addresses.end != parts.udp.start {
+        return Err(UNANSWERABLE.error());
+    }
+    let swap_halves = |pair: &mut [u8]| {
+        let (first, second) = pair.split_at_mut(pair.len() / 2);
+        first.swap_with_slice(second);
+    };
+    super::swap_macs(packet);
+    swap_halves(&mut packet[parts.addresses.clone()]);
+    swap_halves(&mut packet[parts.udp.start..][..4]);
+    packet[ETHERNET_LEN + if parts.source.is_ipv4() { 8 } else { 7 }] = HOP_LIMIT;
+    Ok(())
 }

@@ -83,7 +83,7 @@ impl Program {
         if !socket.receives() {
             return invalid("it only sends", "bind it with `Binding::rx` or `Binding::rx_tx`");
         }
-        if socket.ifindex != self.device.index() {
+        if !socket.is_bound_to(&self.device) {
             let reason = format!("the program is attached to {}", self.device.name());
             return invalid(&reason, "attach a program to the socket's own interface");
         }

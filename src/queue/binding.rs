@@ -196,10 +196,12 @@ impl Attempt<'_> {
             backend,
             interface: self.device.name().to_owned(),
             ifindex: self.device.index(),
+            namespace: self.device.namespace(),
             queue: self.binding.queue,
             fill_frames: sizes.fill_frames as usize,
             fallbacks,
             tx_dropped: 0.into(),
+            prefers_busy_poll: false.into(),
         };
         self.confirm_mode(&info)?;
         Ok(info)

@@ -2,8 +2,9 @@
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
+use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::ring::{Consumer, RingMemory};
 use crate::sys::abi::{self, Desc};
@@ -41,10 +42,13 @@ pub struct SocketInfo {
     pub(super) backend: Backend,
     pub(super) interface: String,
     pub(crate) ifindex: u32,
+    pub(super) namespace: Option<u64>,
     pub(super) queue: u32,
     pub(crate) fill_frames: usize,
     pub(super) fallbacks: Vec<Fallback>,
     pub(super) tx_dropped: AtomicU64,
+    /// Whether system calls on the socket run the driver's NAPI loop instead of waking it.
+    pub(super) prefers_busy_poll: AtomicBool,
 }
 
 /// A socket's counters since it was bound.
@@ -154,6 +158,28 @@ impl SocketInfo {
 
     pub(crate) fn receives(&self) -> bool {
         self.rings.rx.is_some()
+    }
+
+    /// Whether `device` is this socket's, and not one with the same index in another namespace.
+    pub(crate) fn is_bound_to(&self, device: &Device) -> bool {
+        self.ifindex == device.index() && self.namespace == device.namespace()
+    }
+
+    /// Whether closing the socket now could lose packets that were sent.
+    pub(crate) fn is_sending(&self) -> bool {
+        match self.backend {
+            _ if self.region.is_inherited() => false,
+            Backend::Copy { .. } => self.occupancy().tx > 0,
+            Backend::ZeroCopy { .. } => self.tx_in_flight() > self.occupancy().comp,
+            #[cfg(feature = "testing")]
+            Backend::Memory => false,
+        }
+    }
+
+    /// Whether a received packet waits.
+    #[inline]
+    pub(crate) fn is_readable(&self) -> bool {
+        !self.region.is_inherited() && self.rings.rx.as_ref().is_some_and(|rx| rx.occupied() > 0)
     }
 
     /// Whether the rings have no kernel behind them, so that the descriptor never becomes ready.

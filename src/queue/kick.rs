@@ -2,8 +2,10 @@
 
 use std::os::fd::AsFd;
 use std::sync::atomic::{Ordering, fence};
+use std::time::Duration;
 
 use nix::errno::Errno;
+use nix::poll::PollFlags;
 
 use super::info::{Backend, SocketInfo};
 use crate::error::{Error, ErrorKind, Result};
@@ -47,7 +49,7 @@ impl SocketInfo {
 
     /// Wakes a zero-copy driver that went to sleep for lack of frames, if there are some now.
     #[inline]
-    pub(super) fn kick_fill(&self) -> Result<()> {
+    pub(crate) fn kick_fill(&self) -> Result<()> {
         if self.backend == (Backend::ZeroCopy { need_wakeup: true }) {
             // The new frames must be visible before the flag is read, or both sides could sleep.
             fence(Ordering::SeqCst);
@@ -97,10 +99,19 @@ impl SocketInfo {
     fn kick_driver(&self, tx: &RingMemory<Desc>, need_wakeup: bool) -> Result<Kick> {
         // The new packets must be visible before the flag is read, or both sides could sleep.
         fence(Ordering::SeqCst);
-        if need_wakeup && !tx.needs_wakeup() {
+        let busy_polling = self.prefers_busy_poll.load(Ordering::Relaxed);
+        if need_wakeup && !busy_polling && !tx.needs_wakeup() {
             return Ok(Kick::Done);
         }
+        let before = tx.consumed();
         match xsk::kick_tx(self.as_fd()) {
+            // That ran the RX side's NAPI loop and woke nothing. Where the driver sends from
+            // another loop, only `poll` reaches it.
+            Ok(()) if busy_polling && tx.consumed() == before && tx.occupied() > 0 => {
+                xsk::poll(self.as_fd(), PollFlags::POLLOUT, Duration::ZERO)
+                    .map_err(|errno| self.failure("send", errno))?;
+                Ok(Kick::Done)
+            }
             Ok(()) => Ok(Kick::Done),
             Err(Errno::EAGAIN | Errno::EBUSY | Errno::ENOBUFS | Errno::EINTR) => Ok(Kick::Again),
             Err(Errno::ENETDOWN) => Ok(Kick::LinkDown),

@@ -97,10 +97,12 @@ impl MemoryKernel {
             backend: Backend::Memory,
             interface: "memory".to_owned(),
             ifindex: 0,
+            namespace: None,
             queue: 0,
             fill_frames: fill_frames as usize,
             fallbacks: Vec::new(),
             tx_dropped: 0.into(),
+            prefers_busy_poll: false.into(),
         };
         Ok((kernel, Ends::new(info).into_all()))
     }

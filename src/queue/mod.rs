@@ -6,6 +6,7 @@
 #![allow(unsafe_code)]
 
 mod binding;
+mod busy_poll;
 mod comp;
 mod diagnose;
 mod fill;

@@ -1,18 +1,26 @@
 //! The calls that put the thread to sleep.
 
 use std::os::fd::AsFd;
+use std::sync::atomic::Ordering;
 use std::thread;
 use std::time::{Duration, Instant};
 
 use nix::poll::PollFlags;
 
-use super::retry::{HEALTH_INTERVAL, Retry};
+use super::retry::Retry;
 use super::{Direction, Receives, Sends, Socket};
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Fixed, Result};
 use crate::sys::xsk;
 use crate::umem::{Batch, Contents, Frame, Framing};
 
 const FOREVER: Duration = Duration::MAX;
+
+pub(crate) const STOPPED: Fixed = Fixed {
+    kind: ErrorKind::Stopped,
+    operation: "go on waiting",
+    reason: "the executor is stopping",
+    remedy: "pass this error up, and the worker ends normally",
+};
 
 /// The state of one blocking call. It reads the clock only once the call has to wait.
 struct Waiter {
@@ -35,8 +43,9 @@ impl Waiter {
 impl<D: Direction, F: Framing> Socket<D, F> {
     /// Sleeps until packets may have come. False means that the time is up.
     fn await_packets(&self, waiter: &mut Waiter) -> Result<bool> {
+        self.check_abort()?;
         let left = waiter.time_left();
-        let pause = if self.has_chores() { waiter.retry.next_pause() } else { HEALTH_INTERVAL };
+        let pause = self.idle_pause(&mut waiter.retry);
         let readable = xsk::poll(self.as_fd(), PollFlags::POLLIN, pause.min(left))
             .map_err(|errno| self.info.locate(Error::os("wait for packets", errno)))?;
         if !readable {
@@ -49,6 +58,7 @@ impl<D: Direction, F: Framing> Socket<D, F> {
     ///
     /// The descriptor is of no use here: it is writable whenever the ring is half empty.
     fn await_progress(&self, waiter: &mut Waiter) -> Result<bool> {
+        self.check_abort()?;
         let left = waiter.time_left();
         match waiter.retry.next_pause().min(left) {
             Duration::ZERO => thread::yield_now(),
@@ -60,8 +70,13 @@ impl<D: Direction, F: Framing> Socket<D, F> {
         Ok(!left.is_zero())
     }
 
+    fn check_abort(&self) -> Result<()> {
+        let aborted = self.abort.as_ref().is_some_and(|flag| flag.load(Ordering::Relaxed));
+        if aborted { Err(STOPPED.error()) } else { Ok(()) }
+    }
+
     /// Lends out the one-packet batch, and empties it afterwards.
-    fn with_single<T>(&mut self, call: impl FnOnce(&mut Self, &mut Batch<F>) -> T) -> T {
+    pub(crate) fn with_single<T>(&mut self, call: impl FnOnce(&mut Self, &mut Batch<F>) -> T) -> T {
         let mut single = self.single.take().unwrap_or_else(|| self.batch(1));
         let result = call(self, &mut single);
         single.clear();
@@ -197,6 +212,15 @@ impl<D: Sends> Socket<D> {
     /// As for [`try_alloc`](Self::try_alloc) and [`try_flush`](Self::try_flush).
     pub fn alloc(&mut self, batch: &mut Batch, count: usize, len: usize) -> Result<usize> {
         self.alloc_waiting(batch, count, len, Contents::Zeroed)
+    }
+
+    /// Like [`alloc`](Self::alloc), but the packets keep **whatever their frames held before**.
+    ///
+    /// # Errors
+    ///
+    /// As for [`alloc`](Self::alloc).
+    pub fn alloc_unzeroed(&mut self, batch: &mut Batch, count: usize, len: usize) -> Result<usize> {
+        self.alloc_waiting(batch, count, len, Contents::Unzeroed)
     }
 
     #[inline]

@@ -9,9 +9,12 @@ mod retry;
 use std::marker::PhantomData;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
+pub(crate) use blocking::STOPPED;
 use completions::Completions;
 pub use direction::{Direction, Duplex, Receives, RecvOnly, SendOnly, Sends};
+pub(crate) use retry::{HEALTH_INTERVAL, Retry};
 
 use crate::error::{Error, Result};
 use crate::program::Program;
@@ -46,7 +49,11 @@ pub struct Socket<D: Direction = Duplex, F: Framing = SingleBuffer> {
     /// Present if `D` sends.
     tx: Option<TxQueue<F>>,
     completions: Completions<F>,
-    info: Arc<SocketInfo>,
+    pub(crate) info: Arc<SocketInfo>,
+    /// Whether the last batch came from `alloc`, so that the next will want its completions.
+    allocates: bool,
+    /// Once this is set, blocking calls give up.
+    abort: Option<Arc<AtomicBool>>,
     /// Carries the packet of a one-packet call, and is empty between calls.
     single: Option<Batch<F>>,
     program: Option<Arc<Program>>,
@@ -140,12 +147,36 @@ impl<D: Direction, F: Framing> Socket<D, F> {
         info: Arc<SocketInfo>,
     ) -> Self {
         let single = Some(Umem::from_region(Arc::clone(&info.region)).batch(1));
-        Self { inbound, tx, completions, info, single, program: None, direction: PhantomData }
+        Self {
+            inbound,
+            tx,
+            completions,
+            info,
+            allocates: false,
+            abort: None,
+            single,
+            program: None,
+            direction: PhantomData,
+        }
     }
 
     /// Keeps `program` attached for as long as the socket lives.
     pub(crate) fn keep(&mut self, program: Arc<Program>) {
         self.program = Some(program);
+    }
+
+    /// Has blocking calls fail with [`ErrorKind::Stopped`](crate::ErrorKind::Stopped) once `flag`
+    /// is set.
+    pub(crate) fn abort_on(&mut self, flag: Arc<AtomicBool>) {
+        self.abort = Some(flag);
+    }
+
+    pub(crate) fn program(&self) -> Option<Arc<Program>> {
+        self.program.clone()
+    }
+
+    pub(crate) fn receives(&self) -> bool {
+        self.inbound.is_some()
     }
 
     /// The socket's packet memory.

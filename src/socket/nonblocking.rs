@@ -1,6 +1,8 @@
 //! The calls that never wait. Every other way to drive a socket is a loop around these.
 
-use super::{Direction, Receives, Sends, Socket};
+use std::time::Duration;
+
+use super::{Direction, HEALTH_INTERVAL, Receives, Retry, Sends, Socket};
 use crate::error::Result;
 use crate::queue::{CompQueue, Kick};
 use crate::umem::{Batch, Contents, Framing};
@@ -21,7 +23,7 @@ impl<D: Direction, F: Framing> Socket<D, F> {
     }
 
     /// Pushes out what is left in the TX ring, and reaps what has completed.
-    fn settle(&mut self) -> Result<()> {
+    pub(crate) fn settle(&mut self) -> Result<()> {
         self.info.region.check_process()?;
         if self.info.tx_in_flight() > 0 {
             self.info.kick_tx()?;
@@ -32,9 +34,18 @@ impl<D: Direction, F: Framing> Socket<D, F> {
     }
 
     /// Whether there is work that no event will announce, so that a waiter must set a timer.
-    pub(crate) fn has_chores(&self) -> bool {
-        let starved = self.inbound.as_ref().is_some_and(|inbound| inbound.owed > 0);
-        starved || self.info.tx_in_flight() > 0 || self.info.is_in_memory()
+    fn has_chores(&self) -> bool {
+        self.is_owed_frames() || self.info.tx_in_flight() > 0 || self.info.is_in_memory()
+    }
+
+    #[inline]
+    fn is_owed_frames(&self) -> bool {
+        self.inbound.as_ref().is_some_and(|inbound| inbound.owed > 0)
+    }
+
+    /// How long a receiver may sleep without an event.
+    pub(crate) fn idle_pause(&self, retry: &mut Retry) -> Duration {
+        if self.has_chores() { retry.next_pause() } else { HEALTH_INTERVAL }
     }
 }
 
@@ -100,13 +111,17 @@ impl<D: Sends, F: Framing> Socket<D, F> {
     /// Also says whether the kernel will get the ring's packets out with no further call.
     #[inline]
     pub(crate) fn send_some(&mut self, batch: &mut Batch<F>) -> Result<(usize, bool)> {
-        // Reaping before the send leaves its own completions, still in cache, to `alloc` and `recv`.
         self.completions.try_with(CompQueue::reap)?;
         self.info.region.check_process()?;
         let Some(tx) = &mut self.tx else { return Ok((0, true)) };
         // With room for every completion, the kernel never has to wait for us to reap.
         let count = tx.send_up_to(batch, self.info.completion_room())?;
-        Ok((count, tx.kick()? == Kick::Done))
+        let under_way = tx.kick()? == Kick::Done;
+        // Fresh completions are still in cache, so they are left to the `alloc` or `recv` that is due.
+        if !(std::mem::take(&mut self.allocates) || self.is_owed_frames()) {
+            self.completions.try_with(CompQueue::reap)?;
+        }
+        Ok((count, under_way))
     }
 
     /// Kicks and reaps, and says whether every packet sent so far has completed.
@@ -156,6 +171,7 @@ impl<D: Sends> Socket<D> {
         len: usize,
         contents: Contents,
     ) -> Result<usize> {
+        self.allocates = true;
         let added =
             self.completions.try_with(|comp| comp.alloc_with(batch, count, len, contents))?;
         if added > 0 {

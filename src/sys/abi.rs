@@ -18,6 +18,11 @@ pub(crate) const XDP_STATISTICS: c_int = 7;
 pub(crate) const XDP_OPTIONS: c_int = 8;
 pub(crate) const XDP_MAX_TX_SKB_BUDGET: c_int = 9;
 
+pub(crate) const SO_BUSY_POLL: c_int = 46;
+pub(crate) const SO_INCOMING_NAPI_ID: c_int = 56;
+pub(crate) const SO_PREFER_BUSY_POLL: c_int = 69;
+pub(crate) const SO_BUSY_POLL_BUDGET: c_int = 70;
+
 /// Room that the kernel leaves in front of each received packet.
 pub(crate) const XDP_PACKET_HEADROOM: u32 = 256;
 /// With unaligned chunks, an RX address keeps its offset above this many bits.

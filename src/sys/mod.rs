@@ -8,4 +8,5 @@ pub(crate) mod ethtool;
 pub(crate) mod mapping;
 pub(crate) mod netlink;
 pub(crate) mod process;
+pub(crate) mod sysfs;
 pub(crate) mod xsk;

@@ -1,6 +1,7 @@
 //! What this process is allowed to do.
 
 use std::fs;
+use std::os::unix::fs::MetadataExt;
 
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
 use nix::unistd::{SysconfVar, sysconf};
@@ -29,6 +30,11 @@ pub(crate) fn has(capability: Capability) -> bool {
 pub(crate) fn in_user_namespace() -> bool {
     fs::read_to_string("/proc/self/uid_map")
         .is_ok_and(|map| !map.split_whitespace().eq(["0", "0", "4294967295"]))
+}
+
+/// A number that identifies this thread's network namespace, if `/proc` is there to tell.
+pub(crate) fn network_namespace() -> Option<u64> {
+    fs::metadata("/proc/thread-self/ns/net").ok().map(|namespace| namespace.ino())
 }
 
 /// The bytes that this user may lock, or `None` if no limit applies.

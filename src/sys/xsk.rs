@@ -109,3 +109,15 @@ pub(crate) fn poll(fd: BorrowedFd<'_>, events: PollFlags, timeout: Duration) -> 
         result => result.map(|ready| ready > 0),
     }
 }
+
+/// Sleeps until one of `fds` is ready, a signal comes, or the time is up.
+pub(crate) fn poll_many(fds: &mut [libc::pollfd], timeout: Duration) -> nix::Result<()> {
+    let timeout = nix::sys::time::TimeSpec::from(timeout);
+    // SAFETY: both pointers are good for their lengths; a stale descriptor is only reported.
+    let ready =
+        unsafe { libc::ppoll(fds.as_mut_ptr(), fds.len() as _, timeout.as_ref(), ptr::null()) };
+    match Errno::result(ready) {
+        Err(errno) if errno != Errno::EINTR => Err(errno),
+        _ => Ok(()),
+    }
+}

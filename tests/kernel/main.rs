@@ -6,8 +6,12 @@
 mod rig;
 
 mod allocation;
+mod asynchronous;
+mod examples;
+mod executor;
 mod lifecycle;
 mod startup;
 mod steering;
 mod tool;
 mod traffic;
+mod wakeups;

@@ -6,9 +6,11 @@ use std::process::Command;
 use std::time::{Duration, Instant};
 use std::{env, fmt, thread};
 
-use nix::sys::socket::{setsockopt, sockopt};
+use nix::sys::socket::{
+    AddressFamily, SockFlag, SockProtocol, SockType, setsockopt, socket, sockopt,
+};
 use xskit::packet::udp;
-use xskit::testing::{Entered, Link, VethBuilder, VethPair};
+use xskit::testing::{Entered, Generator, Link, VethBuilder, VethPair};
 use xskit::{
     Binding, ErrorKind, Filter, Mode, Port, PortBuilder, Program, Socket, SocketOptions, Umem,
     UmemBuilder, Want,
@@ -30,6 +32,20 @@ macro_rules! in_every_mode {
             fn generic() {
                 crate::rig::Rig::with(Mode::Generic, super::$test);
             }
+
+            #[test]
+            fn native() {
+                crate::rig::Rig::with(Mode::Native, super::$test);
+            }
+        }
+    )+};
+}
+
+/// Like `in_every_mode`, for what only a driver can do.
+macro_rules! in_driver_modes {
+    ($($test:ident),+ $(,)?) => {$(
+        mod $test {
+            use xskit::Mode;
 
             #[test]
             fn native() {
@@ -105,6 +121,11 @@ impl Rig {
         }
     }
 
+    /// A count for a long loop. `XSKIT_SLOWDOWN` divides it, for an emulator or a sanitizer.
+    pub fn scaled(&self, count: u32) -> u32 {
+        count / env::var("XSKIT_SLOWDOWN").map_or(1, |factor| factor.parse().unwrap())
+    }
+
     fn native(&self) -> Want {
         if self.mode == Mode::Generic { Want::Never } else { Want::Required }
     }
@@ -166,6 +187,38 @@ impl Rig {
     /// A packet from the [`client`](Self::client) to here.
     pub fn inbound(&self, payload: &[u8]) -> Vec<u8> {
         udp::build(self.far.endpoint(PORT), self.near.endpoint(PORT), payload).unwrap()
+    }
+
+    /// Floods [`PORT`] from the far end until it is dropped.
+    pub fn flood(&self) -> Generator {
+        Generator::start(&self.far, &self.inbound(&[0; 18]), u64::MAX, PATIENCE).unwrap()
+    }
+
+    /// Switches the near end on again, and waits until the kernel's own packets pass.
+    pub fn restore_link(&self) {
+        self.near.set_up(true).unwrap();
+        let local = kernel_socket(&self.near, (self.near.ipv4(), 0).into());
+        local.set_read_timeout(Some(Duration::from_millis(20))).unwrap();
+        let probe = kernel_socket(&self.far, (self.far.ipv4(), 0).into());
+        wait_until("the link is back", || {
+            probe.send_to(b"probe", local.local_addr().unwrap()).is_ok()
+                && local.recv(&mut [0; 8]).is_ok()
+        });
+    }
+
+    /// Pings the near end's kernel from the far end.
+    pub fn assert_ping_works(&self) {
+        const ECHO_REQUEST: [u8; 8] = [8, 0, 0xf7, 0xff, 0, 0, 0, 0];
+        let open = || {
+            socket(AddressFamily::Inet, SockType::Raw, SockFlag::SOCK_CLOEXEC, SockProtocol::Icmp)
+        };
+        let ping = UdpSocket::from(self.far.namespace().run(open).unwrap().unwrap());
+        ping.set_read_timeout(Some(Duration::from_millis(200))).unwrap();
+        let mut reply = [0xff; 64];
+        wait_until("a ping is answered", || {
+            ping.send_to(&ECHO_REQUEST, (self.near.ipv4(), 0)).unwrap();
+            ping.recv(&mut reply).is_ok() && reply[20] == 0
+        });
     }
 
     /// Puts hand-made packets on the wire from the far end.

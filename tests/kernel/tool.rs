@@ -91,10 +91,16 @@ fn txpush_sends_exactly_its_count(rig: &Rig) {
 }
 
 fn rxdrop_stops_at_its_count(rig: &Rig) {
-    let tool = Running::start(rig, "rxdrop", "--filter all --count 70");
-    rig.inject(&vec![rig.inbound(&[0; 18]); 100]);
-    let summary = tool.summary();
-    assert_eq!((&summary["packets"], &summary["rx_dropped"]), (&70.into(), &0.into()));
+    for wait in ["spin", "busy-poll", "sleep", "adaptive"] {
+        let tool = Running::start(rig, "rxdrop", &format!("--filter all --count 70 --wait {wait}"));
+        rig.inject(&vec![rig.inbound(&[0; 18]); 100]);
+        let summary = tool.summary();
+        assert_eq!(
+            (&summary["packets"], &summary["rx_dropped"]),
+            (&70.into(), &0.into()),
+            "{wait}"
+        );
+    }
 }
 
 fn l2fwd_sends_back_with_swapped_addresses(rig: &Rig) {
@@ -135,6 +141,8 @@ fn bad_arguments_are_explained() {
             ("txpush -i near0 --batch 0", 2, "1..=4096"),
             ("txpush -i near0 --copy --zero-copy", 2, "cannot be used"),
             ("txpush -i near0 --queue 3", 1, "1 transmit"),
+            ("txpush -i near0 --cores 3-1", 2, "such as 2,4-7"),
+            ("txpush -i near0 --cores 1000", 1, "core 1000 does not exist"),
             ("rxdrop -i absent0", 1, "no such interface"),
         ] {
             let output = xskit(arguments).output().unwrap();

@@ -1,8 +1,10 @@
 //! The command line.
 
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand, ValueEnum, value_parser};
+use xskit::executor::{Executor, Wait};
 use xskit::{Filter, Port, PortBuilder, SocketOptions, Want};
 
 /// Moves packets through AF_XDP sockets, and says how fast.
@@ -39,6 +41,18 @@ pub enum ProgramMode {
     Generic,
 }
 
+#[derive(Clone, Copy, Debug, ValueEnum)]
+pub enum WaitMode {
+    /// Read the rings in a loop, while the kernel works on another core
+    Spin,
+    /// Run the driver on the worker's own core
+    BusyPoll,
+    /// Block in the kernel
+    Sleep,
+    /// Spin briefly, then sleep
+    Adaptive,
+}
+
 #[derive(Clone, Debug, Args)]
 pub struct RunArgs {
     /// The network interface
@@ -68,6 +82,15 @@ pub struct RunArgs {
     /// Do not try zero-copy mode
     #[arg(long)]
     pub copy: bool,
+    /// How a worker waits
+    #[arg(long, value_enum, default_value_t = WaitMode::Adaptive)]
+    pub wait: WaitMode,
+    /// With busy-poll, mask the NIC's interrupts while polling; restored at exit
+    #[arg(long)]
+    pub defer_interrupts: bool,
+    /// The cores for the workers, such as 2,4-7 [default: the allowed ones, nearest the NIC first]
+    #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = parse_cores)]
+    pub cores: Vec<RangeInclusive<u16>>,
     /// Print the summary as one JSON object
     #[arg(long)]
     pub json: bool,
@@ -84,6 +107,21 @@ pub struct ReceiveArgs {
 }
 
 impl RunArgs {
+    pub fn executor(&self) -> Executor {
+        let wait = match self.wait {
+            WaitMode::Spin => Wait::Spin,
+            WaitMode::BusyPoll => Wait::BusyPoll,
+            WaitMode::Sleep => Wait::Sleep,
+            WaitMode::Adaptive => Wait::Adaptive,
+        };
+        let executor = Executor::new().wait(wait).batch_size(self.batch.into());
+        let executor = executor.defer_interrupts(self.defer_interrupts);
+        if self.cores.is_empty() {
+            return executor;
+        }
+        executor.cores(self.cores.iter().cloned().flatten().map(usize::from))
+    }
+
     pub fn port(&self, filter: Filter) -> PortBuilder {
         let native = match self.mode {
             ProgramMode::Auto => Want::Preferred,
@@ -107,6 +145,14 @@ impl RunArgs {
 fn parse_seconds(text: &str) -> Result<Duration, &'static str> {
     let duration = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
     duration.filter(|duration| !duration.is_zero()).ok_or("give a number above 0, such as 0.5")
+}
+
+fn parse_cores(text: &str) -> Result<RangeInclusive<u16>, &'static str> {
+    let (first, last) = text.split_once('-').unwrap_or((text, text));
+    match (first.trim().parse(), last.trim().parse()) {
+        (Ok(first), Ok(last)) if first <= last => Ok(first..=last),
+        _ => Err("give core numbers and ranges, such as 2,4-7"),
+    }
 }
 
 fn parse_filter(text: &str) -> Result<Filter, &'static str> {

@@ -58,10 +58,10 @@ impl Tally {
 }
 
 /// What a watched run needs to know.
-#[derive(Debug)]
 pub struct Watch<'a> {
     pub workload: &'static str,
-    pub tally: &'a Tally,
+    /// Reads how many packets have been handled.
+    pub packets: &'a (dyn Fn() -> u64 + Sync),
     pub duration: Option<Duration>,
     pub interrupt: &'a Interrupt,
 }
@@ -100,7 +100,7 @@ impl Watch<'_> {
                 return;
             }
             if last_time.elapsed() >= LIVE_INTERVAL {
-                let packets = self.tally.packets();
+                let packets = (self.packets)();
                 let mpps = report::mpps(packets - last_packets, last_time.elapsed());
                 let (workload, seconds) = (self.workload, start.elapsed().as_secs());
                 report::note(format_args!(

@@ -1,9 +1,6 @@
 //! The workloads that receive: rxdrop and l2fwd.
 
 use std::net::IpAddr;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::thread;
-use std::time::Duration;
 
 use xskit::testing::Generator;
 use xskit::{Batch, Device, Filter, Port, Receives, Socket};
@@ -12,8 +9,6 @@ use crate::Result;
 use crate::args::ReceiveArgs;
 use crate::progress::{Interrupt, Tally, Watch};
 use crate::report::{self, Report};
-
-const SLICE: Duration = Duration::from_millis(20);
 
 #[derive(Clone, Copy, Debug)]
 pub enum Receiver {
@@ -36,7 +31,7 @@ pub fn run(
         Receiver::L2fwd => {
             serve("l2fwd", builder.open()?, args, interrupt, start_load, |batch, socket| {
                 batch.iter_mut().for_each(|mut packet| xskit::packet::swap_macs(&mut packet));
-                socket.send_all_timeout(batch, Duration::from_secs(1)).map(drop)
+                socket.send_all(batch)
             })
         }
     }
@@ -64,7 +59,7 @@ fn filter(args: &ReceiveArgs) -> Result<Filter> {
 
 fn serve<D: Receives>(
     workload: &'static str,
-    mut port: Port<D>,
+    port: Port<D>,
     args: &ReceiveArgs,
     interrupt: &Interrupt,
     start_load: impl FnOnce() -> xskit::Result<Option<Generator>>,
@@ -72,44 +67,42 @@ fn serve<D: Receives>(
 ) -> Result<Report> {
     let run = &args.run;
     report::announce(workload, &run.interface, &port);
-    let (tally, stop) = (Tally::new(run.count), AtomicBool::new(false));
-    let work = |socket: &mut Socket<D>| -> xskit::Result<()> {
-        let mut batch = socket.batch(run.batch.into());
-        while tally.remaining() > 0 && !stop.load(Ordering::Relaxed) {
-            let received = socket.recv_timeout(&mut batch, SLICE)?;
-            batch.truncate(tally.admit(received));
-            handle(&mut batch, socket)?;
-            socket.recycle(&mut batch)?;
+    let (mode, program) = (port.mode(), port.program().cloned());
+    let (executor, tally) = (run.executor(), Tally::new(run.count));
+    let control = executor.handle();
+    if tally.remaining() == 0 {
+        control.stop();
+    }
+    let handler = |batch: &mut Batch, socket: &mut Socket<D>| {
+        // Workers share a counter only when there is a limit to keep to.
+        if run.count.is_some() {
+            batch.truncate(tally.admit(batch.len()));
+            if tally.remaining() == 0 {
+                control.stop();
+            }
         }
-        Ok(())
+        handle(batch, socket)
     };
+    let packets = || {
+        let received: u64 = control.counters().iter().map(|worker| worker.packets).sum();
+        received.min(run.count.unwrap_or(u64::MAX))
+    };
+
     let load = start_load()?;
-    let watch = Watch { workload, tally: &tally, duration: run.duration, interrupt };
-    let (served, time) = watch.run(
-        || stop.store(true, Ordering::Relaxed),
-        || {
-            thread::scope(|scope| {
-                let workers: Vec<_> =
-                    port.sockets_mut().iter_mut().map(|s| scope.spawn(|| work(s))).collect();
-                workers.into_iter().try_for_each(|worker| {
-                    worker.join().unwrap_or_else(|p| std::panic::resume_unwind(p))
-                })
-            })
-        },
-    );
+    let watch = Watch { workload, packets: &packets, duration: run.duration, interrupt };
+    let (served, time) = watch.run(|| control.stop(), || executor.run(port, |_| &handler));
+    let unclaimed = program.map_or(Ok(0), |program| program.unclaimed_packets())?;
     load.map(Generator::stop).transpose()?;
-    served?;
+    let served = served?;
+    report::explain(&served.fallbacks);
+    let interface = run.interface.clone();
     Ok(Report {
         workload,
-        interface: run.interface.clone(),
-        mode: port.mode(),
-        packets: tally.packets(),
+        interface,
+        mode,
+        packets: packets(),
         time,
-        statistics: port
-            .sockets()
-            .iter()
-            .map(|s| s.info().statistics())
-            .collect::<xskit::Result<_>>()?,
-        unclaimed: port.program().map_or(Ok(0), |program| program.unclaimed_packets())?,
+        statistics: served.sockets,
+        unclaimed,
     })
 }

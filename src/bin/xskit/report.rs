@@ -4,7 +4,7 @@ use std::fmt;
 use std::io::{self, Write};
 use std::time::Duration;
 
-use xskit::{Direction, Mode, Port, Statistics};
+use xskit::{Direction, Fallback, Mode, Port, Statistics};
 
 use crate::Result;
 
@@ -22,7 +22,11 @@ pub fn announce<D: Direction>(workload: &str, interface: &str, port: &Port<D>) {
     let queues = port.sockets().len();
     let plural = if queues == 1 { "" } else { "s" };
     note(format_args!("{workload} on {interface}: {} mode, {queues} queue{plural}", port.mode()));
-    for fallback in port.fallbacks() {
+    explain(port.fallbacks());
+}
+
+pub fn explain(fallbacks: &[Fallback]) {
+    for fallback in fallbacks {
         note(format_args!("  {fallback}"));
     }
 }

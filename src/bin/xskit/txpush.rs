@@ -1,10 +1,12 @@
 //! Sending prebuilt packets.
 
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::future::poll_fn;
+use std::mem;
 use std::time::Duration;
 
+use xskit::executor::AsyncSocket;
 use xskit::packet::udp::{self, Endpoint};
-use xskit::{Device, Filter, SendOnly, Socket, Umem};
+use xskit::{Device, Filter, SendOnly, Umem};
 
 use crate::Result;
 use crate::args::RunArgs;
@@ -14,9 +16,6 @@ use crate::report::{self, Report};
 const FCS: usize = 4;
 const ETHERNET_HEADER: usize = 14;
 const HEADERS: usize = ETHERNET_HEADER + 20 + 8;
-/// How long one call may block before the stop flag is looked at again.
-const SLICE: Duration = Duration::from_millis(50);
-const DRAIN: Duration = Duration::from_secs(1);
 const CARRIER_WAIT: Duration = Duration::from_secs(3);
 
 /// A packet of `size` bytes on the wire that no host will take for its own: from and to addresses
@@ -39,47 +38,44 @@ pub fn run(args: &RunArgs, interrupt: &Interrupt) -> Result<Report> {
     }
     let packet = packet(device.mac().unwrap_or_default(), size)?;
     let builder = args.port(Filter::none()).queues([args.queue.unwrap_or(0)]);
-    let mut port = builder.umem(Umem::builder().template(&packet)).open_senders()?;
+    let port = builder.umem(Umem::builder().template(&packet)).open_senders()?;
     device.wait_for_carrier(CARRIER_WAIT)?;
     report::announce("txpush", &args.interface, &port);
 
-    let mode = port.mode();
-    let socket = &mut port.sockets_mut()[0];
-    let (tally, stop) = (Tally::new(args.count), AtomicBool::new(false));
-    let watch = Watch { workload: "txpush", tally: &tally, duration: args.duration, interrupt };
-    let (pushed, time) = watch.run(
-        || stop.store(true, Ordering::Relaxed),
-        || push(socket, args.batch.into(), packet.len(), &tally, &stop),
-    );
-    pushed?;
+    let (mode, executor, tally) = (port.mode(), args.executor(), Tally::new(args.count));
+    let control = executor.handle();
+    let push = async |mut socket: AsyncSocket<SendOnly>| {
+        let mut batch = socket.batch(args.batch.into());
+        while tally.remaining() > 0 && !control.is_stopping() {
+            let wanted = usize::try_from(tally.remaining()).unwrap_or(usize::MAX);
+            let added = socket.alloc_unzeroed(&mut batch, wanted, packet.len()).await?;
+            // Counted as they enter the ring, since a stop can cut this wait short.
+            let mut left = added;
+            poll_fn(|cx| {
+                let sent = socket.poll_send_all(cx, &mut batch);
+                tally.admit(mem::replace(&mut left, batch.len()) - batch.len());
+                sent
+            })
+            .await?;
+        }
+        socket.flush().await
+    };
+    let watch = Watch {
+        workload: "txpush",
+        packets: &|| tally.packets(),
+        duration: args.duration,
+        interrupt,
+    };
+    let (pushed, time) = watch.run(|| control.stop(), || executor.run_async(port, push));
+    let pushed = pushed?;
+    report::explain(&pushed.fallbacks);
     Ok(Report {
         workload: "txpush",
         interface: args.interface.clone(),
         mode,
-        packets: tally.packets() - socket.info().occupancy().tx as u64,
+        packets: tally.packets() - pushed.unsent as u64,
         time,
-        statistics: vec![socket.info().statistics()?],
+        statistics: pushed.sockets,
         unclaimed: 0,
     })
-}
-
-fn push(
-    socket: &mut Socket<SendOnly>,
-    batch_size: usize,
-    len: usize,
-    tally: &Tally,
-    stop: &AtomicBool,
-) -> xskit::Result<()> {
-    let running = || !stop.load(Ordering::Relaxed);
-    let mut batch = socket.batch(batch_size);
-    while tally.remaining() > 0 && running() {
-        let wanted = usize::try_from(tally.remaining()).unwrap_or(usize::MAX) - batch.len();
-        socket.try_alloc_unzeroed(&mut batch, wanted, len)?;
-        let offered = batch.len();
-        socket.send_all_timeout(&mut batch, SLICE)?;
-        tally.admit(offered - batch.len());
-    }
-    // With `--count`, a link that is down is waited for until the user gives up.
-    while !socket.flush_timeout(DRAIN)? && running() {}
-    Ok(())
 }

@@ -1,0 +1,49 @@
+//! The socket as a `Stream` and a `Sink` of frames.
+
+use std::pin::Pin;
+use std::task::{Context, Poll};
+
+use futures_core::Stream;
+use futures_sink::Sink;
+
+use super::{AsyncSocket, Runtime};
+use crate::error::{Error, Result};
+use crate::socket::{Receives, Sends};
+use crate::umem::Frame;
+
+/// Yields what [`recv_one`](AsyncSocket::recv_one) would, and never ends. It buffers nothing, so it
+/// is cancel-safe and mixes freely with the batch calls.
+impl<R: Runtime, D: Receives> Stream for AsyncSocket<R, D> {
+    type Item = Result<Frame>;
+
+    fn poll_next(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<Frame>>> {
+        self.get_mut().poll_recv_one(cx).map(Some)
+    }
+}
+
+/// Gathers up to 64 frames, and sends them when it is full or flushed, or before a later send.
+/// Closing also waits for their completions. A frame of another UMEM is an error, and returns to its
+/// own pool.
+///
+/// A frame that the sink has accepted is sent exactly once, whichever future is dropped. One that
+/// `SinkExt::send` has yet to hand over is dropped with that future.
+impl<R: Runtime, D: Sends> Sink<Frame> for AsyncSocket<R, D> {
+    type Error = Error;
+
+    fn poll_ready(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<()>> {
+        let this = self.get_mut();
+        if this.outbox.is_full() { this.poll_send_outbox(cx) } else { Poll::Ready(Ok(())) }
+    }
+
+    fn start_send(self: Pin<&mut Self>, frame: Frame) -> Result<()> {
+        Ok(self.get_mut().outbox.push_frame(frame)?)
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<()>> {
+        self.get_mut().poll_send_outbox(cx)
+    }
+
+    fn poll_close(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<()>> {
+        AsyncSocket::poll_flush(self.get_mut(), cx)
+    }
+}

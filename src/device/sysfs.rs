@@ -1,0 +1,75 @@
+//! The few settings of an interface that only sysfs has.
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::fd::OwnedFd;
+
+use nix::fcntl::{OFlag, openat};
+use nix::sys::stat::Mode;
+
+use super::Device;
+use crate::sys::sysfs;
+
+/// An interface's sysfs directory, known to be that interface's.
+#[derive(Debug)]
+pub(crate) struct DeviceFiles(OwnedFd);
+
+impl DeviceFiles {
+    pub(crate) fn open(device: &Device) -> io::Result<Self> {
+        let in_root = |root: OwnedFd| {
+            let path = format!("class/net/{}", device.name());
+            openat(root, path.as_str(), OFlag::O_DIRECTORY | OFlag::O_CLOEXEC, Mode::empty())
+                .map(Self)
+        };
+        if let Ok(root) = sysfs::mount_detached() {
+            return Ok(in_root(root)?);
+        }
+        let files = in_root(File::open("/sys")?.into())?;
+        // Every namespace has a loopback with index 1 and an address of zeros.
+        let mac = device.mac().filter(|mac| *mac != [0; 6]);
+        let mac = mac.map(|mac| mac.map(|byte| format!("{byte:02x}")).join(":"));
+        if files.read("ifindex")? == device.index().to_string()
+            && Some(files.read("address")?) == mac
+        {
+            return Ok(files);
+        }
+        Err(io::Error::other("/sys shows another network namespace"))
+    }
+
+    fn file(&self, name: &str, access: OFlag) -> io::Result<File> {
+        Ok(openat(&self.0, name, access | OFlag::O_CLOEXEC, Mode::empty())?.into())
+    }
+
+    pub(crate) fn read(&self, name: &str) -> io::Result<String> {
+        Ok(io::read_to_string(self.file(name, OFlag::O_RDONLY)?)?.trim().to_owned())
+    }
+
+    pub(crate) fn write(&self, name: &str, value: &str) -> io::Result<()> {
+        self.file(name, OFlag::O_WRONLY)?.write_all(value.as_bytes())
+    }
+
+    /// The cores on the NIC's NUMA node. A virtual interface has none.
+    pub(crate) fn local_cores(&self) -> Vec<usize> {
+        // A virtio device hangs one level below its PCI function.
+        let list =
+            self.read("device/local_cpulist").or_else(|_| self.read("device/../local_cpulist"));
+        parse_core_list(&list.unwrap_or_default())
+    }
+}
+
+fn parse_core_list(list: &str) -> Vec<usize> {
+    let range = |part: &str| {
+        let (first, last) = part.split_once('-').unwrap_or((part, part));
+        Some(first.parse::<usize>().ok()?..=last.parse().ok()?)
+    };
+    list.split(',').filter_map(range).flatten().collect()
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn core_lists_have_ranges_and_single_cores() {
+        assert_eq!(super::parse_core_list("0-2,8,10-11"), [0, 1, 2, 8, 10, 11]);
+        assert_eq!(super::parse_core_list(""), []);
+    }
+}

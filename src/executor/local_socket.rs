@@ -1,0 +1,120 @@
+//! The async socket under the executor.
+
+use std::fmt;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use super::reactor::{Reactor, Reader};
+use super::timer::Timer;
+use crate::async_socket::{Driver, Runtime, Side};
+use crate::error::{Error, Result};
+use crate::queue::SocketInfo;
+use crate::socket::{Direction, Duplex, STOPPED, Socket};
+use crate::umem::{Framing, SingleBuffer};
+
+/// Calls on one socket that may complete in a row before the worker's other tasks get a turn.
+const CALLS_PER_TURN: u8 = 8;
+
+/// An [`AsyncSocket`](crate::AsyncSocket) that the executor wakes. It stays on its worker.
+pub type AsyncSocket<D = Duplex, F = SingleBuffer> = crate::AsyncSocket<Local, D, F>;
+
+/// The [`Runtime`] of a socket under the executor.
+pub struct Local {
+    reactor: Rc<Reactor>,
+    socket: Arc<SocketInfo>,
+    reader: usize,
+    timers: [Timer; 2],
+    calls: u8,
+    /// After a stop, how many packets may still be received.
+    left_to_drain: Option<usize>,
+}
+
+impl<D: Direction, F: Framing> AsyncSocket<D, F> {
+    /// Hands `socket` to the worker that is running the current future.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::InvalidInput`](crate::ErrorKind::InvalidInput) outside the executor.
+    pub fn new(socket: Socket<D, F>) -> Result<Self> {
+        let reactor = Reactor::current().ok_or_else(|| {
+            let remedy = "call this inside `Executor::block_on` or `Executor::run_async`";
+            socket.info.locate(Error::invalid(
+                "make an async socket",
+                "no executor runs here",
+                remedy,
+            ))
+        })?;
+        reactor.seat.adopt(&socket.info);
+        let driver = Local::new(reactor, Arc::clone(&socket.info));
+        Ok(Self::with_driver(socket, driver))
+    }
+}
+
+impl Local {
+    fn new(reactor: Rc<Reactor>, socket: Arc<SocketInfo>) -> Self {
+        let reader = reactor
+            .readers
+            .borrow_mut()
+            .insert(Reader { socket: Arc::clone(&socket), waker: None });
+        let timers = [(); 2].map(|()| Timer::new(Rc::clone(&reactor)));
+        Self { reactor, socket, reader, timers, calls: 0, left_to_drain: None }
+    }
+}
+
+impl Runtime for Local {}
+
+impl Driver for Local {
+    #[inline]
+    fn poll_turn(&mut self, cx: &mut Context<'_>, side: Side) -> Poll<Result<()>> {
+        if side == Side::Recv
+            && self.reactor.seat.handle.is_stopping()
+            && *self.left_to_drain.get_or_insert_with(|| self.socket.occupancy().rx) == 0
+        {
+            return Poll::Ready(Err(STOPPED.error()));
+        }
+        if self.calls < CALLS_PER_TURN {
+            self.calls += 1;
+            return Poll::Ready(Ok(()));
+        }
+        self.calls = 0;
+        cx.waker().wake_by_ref();
+        Poll::Pending
+    }
+
+    fn poll_readable(&mut self, cx: &mut Context<'_>) -> Poll<Result<()>> {
+        if self.left_to_drain.is_some() {
+            return Poll::Ready(Err(STOPPED.error()));
+        }
+        self.calls = 0;
+        self.reactor.readers.borrow_mut()[self.reader].waker = Some(cx.waker().clone());
+        Poll::Pending
+    }
+
+    fn poll_timer(&mut self, cx: &mut Context<'_>, side: Side, pause: Duration) -> Poll<()> {
+        self.timers[side as usize].poll(cx, pause)
+    }
+
+    #[inline]
+    fn note_received(&mut self, packets: usize) {
+        self.reactor.seat.meter.add_batch(packets);
+        self.left_to_drain = self.left_to_drain.map(|left| left.saturating_sub(packets));
+    }
+
+    fn for_sending_half(&self) -> Self {
+        Self::new(Rc::clone(&self.reactor), Arc::clone(&self.socket))
+    }
+}
+
+impl Drop for Local {
+    fn drop(&mut self) {
+        self.reactor.readers.borrow_mut().remove(self.reader);
+    }
+}
+
+impl fmt::Debug for Local {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Local").field("worker", &self.reactor.seat.worker).finish_non_exhaustive()
+    }
+}

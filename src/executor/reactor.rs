@@ -1,0 +1,112 @@
+//! The worker loop for futures.
+
+use std::cell::RefCell;
+use std::pin::pin;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::task::{Context, Poll, Waker};
+
+use futures_util::future::LocalBoxFuture;
+use futures_util::stream::{FuturesUnordered, StreamExt};
+use slab::Slab;
+
+use super::idle::Idler;
+use super::launch::Seat;
+use super::timer::Timers;
+use crate::error::Result;
+use crate::queue::SocketInfo;
+use crate::socket::{HEALTH_INTERVAL, STOPPED};
+
+thread_local! {
+    static CURRENT: RefCell<Option<Rc<Reactor>>> = const { RefCell::new(None) };
+}
+
+/// What the futures of one worker wait for.
+pub(super) struct Reactor {
+    pub(super) seat: Seat,
+    pub(super) readers: RefCell<Slab<Reader>>,
+    pub(super) timers: Timers,
+    pub(super) spawned: RefCell<Vec<LocalBoxFuture<'static, ()>>>,
+}
+
+/// A socket, and the task that waits for its packets, if one does.
+pub(super) struct Reader {
+    pub(super) socket: Arc<SocketInfo>,
+    pub(super) waker: Option<Waker>,
+}
+
+impl Reactor {
+    pub(super) fn current() -> Option<Rc<Self>> {
+        CURRENT.with_borrow(Clone::clone)
+    }
+
+    /// Reads the rings themselves, so that a busy worker makes no system call to find packets.
+    fn wake_readers(&self) {
+        let stopping = self.seat.handle.is_stopping();
+        for (_, Reader { socket, waker }) in self.readers.borrow_mut().iter_mut() {
+            // An error is the task's to report.
+            let due =
+                |_: &mut Waker| stopping || socket.is_readable() || socket.kick_fill().is_err();
+            if let Some(waker) = waker.take_if(due) {
+                waker.wake();
+            }
+        }
+    }
+}
+
+/// Makes a reactor this thread's until it is dropped.
+struct Installed {
+    reactor: Rc<Reactor>,
+    previous: Option<Rc<Reactor>>,
+}
+
+impl Drop for Installed {
+    fn drop(&mut self) {
+        // Tasks that never started hold the reactor, which holds them.
+        while let Some(task) = { self.reactor.spawned.borrow_mut().pop() } {
+            drop(task);
+        }
+        CURRENT.set(self.previous.take());
+    }
+}
+
+pub(super) fn block_on<T>(seat: Seat, future: impl Future<Output = T>) -> Result<T> {
+    let reactor = Rc::new(Reactor {
+        seat,
+        readers: RefCell::default(),
+        timers: Timers::default(),
+        spawned: RefCell::default(),
+    });
+    let _installed = Installed {
+        previous: CURRENT.replace(Some(Rc::clone(&reactor))),
+        reactor: Rc::clone(&reactor),
+    };
+    let seat = &reactor.seat;
+    let waker = Waker::from(Arc::clone(&seat.bell));
+    let mut cx = Context::from_waker(&waker);
+    let (mut future, mut tasks) = (pin!(future), FuturesUnordered::new());
+    let mut idler = Idler::new(seat, 1);
+
+    seat.bell.ring();
+    loop {
+        if seat.bell.answer() {
+            if let Poll::Ready(output) = future.as_mut().poll(&mut cx) {
+                return Ok(output);
+            }
+            if seat.is_aborting() {
+                return Err(STOPPED.error());
+            }
+            tasks.extend(reactor.spawned.borrow_mut().drain(..));
+            while let Poll::Ready(Some(())) = tasks.poll_next_unpin(&mut cx) {}
+            idler.note_work();
+        } else {
+            let readers = reactor.readers.borrow();
+            let waiting = readers.iter().filter(|(_, reader)| reader.waker.is_some());
+            let limit =
+                || reactor.timers.time_to_next().unwrap_or(HEALTH_INTERVAL).min(HEALTH_INTERVAL);
+            idler.wait(waiting.map(|(_, reader)| &*reader.socket), limit)?;
+        }
+        reactor.timers.wake_due();
+        reactor.wake_readers();
+    }
+}

@@ -1,0 +1,68 @@
+//! A mostly sleeping thread that does the workers' slow chores, so that their loops need no clock.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::thread;
+use std::time::Instant;
+
+use super::busy_poll::Deferrals;
+use super::launch::{OPERATION, Outcome, Seat};
+use super::{Executor, Handle};
+use crate::error::{Error, Result};
+use crate::queue::SocketInfo;
+use crate::socket::HEALTH_INTERVAL;
+
+pub(super) struct Supervisor<'a> {
+    pub(super) executor: &'a Executor,
+    pub(super) seats: &'a [Seat],
+    /// Sockets whose deleted device ends the run.
+    pub(super) probed: &'a [Arc<SocketInfo>],
+    pub(super) outcome: &'a Outcome<'a>,
+}
+
+/// Ends the supervisor, also when the work panics.
+struct Finish<'a>(&'a Handle);
+
+impl Drop for Finish<'_> {
+    fn drop(&mut self) {
+        self.0.0.announce(|state| state.finished = true);
+    }
+}
+
+impl Supervisor<'_> {
+    /// Supervises for as long as `work` runs on the calling thread.
+    pub(super) fn over<T>(&self, work: impl FnOnce() -> T) -> Result<T> {
+        thread::scope(|scope| {
+            let _finish = Finish(&self.executor.handle);
+            let builder = thread::Builder::new().name("xskit-supervisor".to_owned());
+            builder
+                .spawn_scoped(scope, || self.run())
+                .map_err(|error| Error::io(OPERATION, &error))?;
+            Ok(work())
+        })
+    }
+
+    fn run(&self) {
+        let Executor { handle, drain, defer_interrupts, .. } = self.executor;
+        let mut deferrals = defer_interrupts.then(Deferrals::default);
+        let mut stopped_at = None;
+        let mut pause = HEALTH_INTERVAL;
+        loop {
+            let mut state = handle.0.wait_for_news(pause);
+            state.busy_polled.iter_mut().for_each(|socket| socket.update(deferrals.as_mut()));
+            if state.finished {
+                return;
+            }
+            drop(state);
+            if handle.is_stopping() {
+                let left =
+                    drain.saturating_sub(stopped_at.get_or_insert_with(Instant::now).elapsed());
+                handle.0.aborting.store(left.is_zero(), Ordering::Relaxed);
+                pause = if left.is_zero() { HEALTH_INTERVAL } else { left.min(HEALTH_INTERVAL) };
+                self.seats.iter().for_each(|seat| seat.bell.ring());
+            } else {
+                self.probed.iter().for_each(|socket| self.outcome.record(socket.is_up().map(drop)));
+            }
+        }
+    }
+}

@@ -1,0 +1,146 @@
+//! Sockets for tokio. Needs the `tokio` feature.
+//!
+//! ```no_run
+//! use xskit::{Filter, Port, packet::udp, tokio::AsyncSocket};
+//!
+//! # async fn serve() -> xskit::Result<()> {
+//! let mut tasks = tokio::task::JoinSet::<xskit::Result<()>>::new();
+//! for socket in Port::builder("eth0", Filter::udp_port(7777)).open()? {
+//!     let mut socket = AsyncSocket::new(socket)?;
+//!     tasks.spawn(async move {
+//!         let mut batch = socket.batch(64);
+//!         loop {
+//!             socket.recv(&mut batch).await?;
+//!             batch.retain_mut(|packet| udp::reflect(packet).is_ok());
+//!             socket.send_all(&mut batch).await?;
+//!         }
+//!     });
+//! }
+//! # Ok(()) }
+//! ```
+
+use std::os::fd::{AsFd, AsRawFd, RawFd};
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use ::tokio::io::Interest;
+use ::tokio::io::unix::AsyncFd;
+use ::tokio::runtime::Handle;
+use ::tokio::task::coop;
+use ::tokio::time::{Instant, Sleep, sleep};
+
+use crate::async_socket::{Driver, Runtime, Side};
+use crate::error::{Error, Result};
+use crate::queue::SocketInfo;
+use crate::socket::{Direction, Duplex, Socket};
+use crate::umem::{Framing, SingleBuffer};
+
+const OPERATION: &str = "use a socket with tokio";
+
+/// An [`AsyncSocket`](crate::AsyncSocket) that tokio wakes. It is `Send + 'static`, works on both
+/// runtime flavours, and keeps to tokio's cooperative budget.
+pub type AsyncSocket<D = Duplex, F = SingleBuffer> = crate::AsyncSocket<Tokio, D, F>;
+
+/// The [`Runtime`] of a tokio socket.
+#[derive(Debug)]
+pub struct Tokio {
+    /// Only for reading: a socket is writable nearly always, whether sending moves or not.
+    registration: Option<AsyncFd<Descriptor>>,
+    timers: [Timer; 2],
+    runtime: Handle,
+}
+
+#[derive(Debug)]
+struct Descriptor(Arc<SocketInfo>);
+
+impl AsRawFd for Descriptor {
+    fn as_raw_fd(&self) -> RawFd {
+        self.0.as_fd().as_raw_fd()
+    }
+}
+
+#[derive(Debug)]
+struct Timer {
+    sleep: Pin<Box<Sleep>>,
+    is_set: bool,
+}
+
+impl Tokio {
+    fn new(runtime: Handle, registration: Option<AsyncFd<Descriptor>>) -> Self {
+        let timers = {
+            let _inside = runtime.enter();
+            [(); 2].map(|()| Timer { sleep: Box::pin(sleep(Duration::ZERO)), is_set: false })
+        };
+        Self { registration, timers, runtime }
+    }
+}
+
+impl<D: Direction, F: Framing> AsyncSocket<D, F> {
+    /// Hands `socket` to the current tokio runtime.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::InvalidInput`](crate::ErrorKind::InvalidInput) outside a runtime, or what the
+    /// kernel says to registering the descriptor.
+    ///
+    /// # Panics
+    ///
+    /// tokio panics if the runtime was built without I/O or timers; `enable_all` gives both.
+    pub fn new(socket: Socket<D, F>) -> Result<Self> {
+        let info = &socket.info;
+        info.region.check_process()?;
+        let runtime = Handle::try_current().map_err(|_| {
+            let remedy = "call this from a task, or after `Runtime::enter`";
+            info.locate(Error::invalid(OPERATION, "this thread is in no tokio runtime", remedy))
+        })?;
+        let registration = socket.receives().then(|| register(info)).transpose()?;
+        Ok(Self::with_driver(socket, Tokio::new(runtime, registration)))
+    }
+}
+
+#[expect(unsafe_code, reason = "tokio has no safe way to register a descriptor")]
+fn register(info: &Arc<SocketInfo>) -> Result<AsyncFd<Descriptor>> {
+    // SAFETY: the value keeps its descriptor open and unchanged for as long as it lives.
+    unsafe { AsyncFd::register_with_interest(Descriptor(Arc::clone(info)), Interest::READABLE) }
+        .map_err(|error| info.locate(Error::io(OPERATION, &error.into())))
+}
+
+impl Runtime for Tokio {}
+
+impl Driver for Tokio {
+    #[inline]
+    fn poll_turn(&mut self, cx: &mut Context<'_>, _: Side) -> Poll<Result<()>> {
+        coop::poll_proceed(cx).map(|turn| {
+            turn.made_progress();
+            Ok(())
+        })
+    }
+
+    fn poll_readable(&mut self, cx: &mut Context<'_>) -> Poll<Result<()>> {
+        let Some(registration) = &self.registration else { return Poll::Pending };
+        let mut readiness = ready!(registration.poll_read_ready(cx)).map_err(|error| {
+            let remedy = "take the socket to a running one with `into_inner`";
+            registration.get_ref().0.locate(Error::invalid(OPERATION, error.to_string(), remedy))
+        })?;
+        // Cleared before the caller looks at the ring again, so a later packet makes a new edge.
+        readiness.clear_ready();
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_timer(&mut self, cx: &mut Context<'_>, side: Side, pause: Duration) -> Poll<()> {
+        let timer = &mut self.timers[side as usize];
+        let deadline = Instant::now() + pause;
+        if !timer.is_set || deadline < timer.sleep.deadline() {
+            timer.sleep.as_mut().reset(deadline);
+        }
+        let poll = timer.sleep.as_mut().poll(cx);
+        timer.is_set = poll.is_pending();
+        poll
+    }
+
+    fn for_sending_half(&self) -> Self {
+        Self::new(self.runtime.clone(), None)
+    }
+}

@@ -1,0 +1,112 @@
+//! The examples, run as a user would.
+
+use std::io::{BufRead, BufReader};
+use std::path::PathBuf;
+use std::process::{Child, Command, Stdio};
+use std::time::Duration;
+
+use xskit::Mode;
+use xskit::testing::VethPair;
+
+use crate::rig::{PORT, Rig, datagram, kernel_socket, numbered, skip, wait_until};
+
+/// A running example, killed when this is dropped.
+struct Example(Child);
+
+impl Example {
+    /// Returns once the example takes packets.
+    fn start(name: &str, rig: &Rig) -> Option<Self> {
+        // Cargo has no variable for an example's path, and builds examples only for a whole run.
+        let path = PathBuf::from(env!("CARGO_BIN_EXE_xskit")).with_file_name("examples").join(name);
+        if !path.exists() {
+            skip("the examples are not built; run all tests, or `cargo build --examples`");
+            return None;
+        }
+        let local = kernel_socket(&rig.near, (rig.near.ipv4(), PORT).into());
+        local.set_read_timeout(Some(Duration::from_millis(200))).unwrap();
+        let mut command = Command::new(path);
+        command
+            .args([rig.near.name(), &PORT.to_string()])
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped());
+        let example = Self(command.spawn().unwrap());
+        let probe = kernel_socket(&rig.far, (rig.far.ipv4(), 0).into());
+        wait_until("the example has taken the port from the kernel", || {
+            probe.send_to(&[0; 18], (rig.near.ipv4(), PORT)).unwrap();
+            local.recv(&mut [0; 32]).is_err()
+        });
+        Some(example)
+    }
+
+    fn first_message(&mut self) -> String {
+        let mut line = String::new();
+        BufReader::new(self.0.stderr.as_mut().unwrap()).read_line(&mut line).unwrap();
+        line
+    }
+}
+
+impl Drop for Example {
+    fn drop(&mut self) {
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
+}
+
+fn assert_echoes(rig: &Rig, flows: u32) {
+    for number in 0..flows {
+        let client = kernel_socket(&rig.far, (rig.far.ipv4(), 0).into());
+        client.connect((rig.near.ipv4(), PORT)).unwrap();
+        client.send(&numbered(number)).unwrap();
+        assert_eq!(datagram(&client), numbered(number));
+    }
+}
+
+#[test]
+fn tokio_echo_serves_every_queue_spares_arp_and_fails_with_its_device() {
+    Rig::with_veth(VethPair::builder().queues(3), Mode::Native, |rig| {
+        let Some(mut example) = Example::start("tokio_echo", rig) else { return };
+        assert!(example.first_message().starts_with("echoing"));
+        assert_echoes(rig, 100);
+
+        // This makes the far end forget its neighbour, so the next packet needs ARP.
+        rig.far.set_up(false).unwrap();
+        rig.far.set_up(true).unwrap();
+        rig.restore_link();
+        assert_echoes(rig, 10);
+        rig.assert_ping_works();
+
+        rig.near.delete().unwrap();
+        wait_until("the example exits", || example.0.try_wait().unwrap().is_some());
+        assert!(!example.0.wait().unwrap().success());
+        assert!(example.first_message().contains("was deleted"));
+    });
+}
+
+#[test]
+fn pipeline_echoes() {
+    Rig::with(Mode::Native, |rig| {
+        let Some(_example) = Example::start("pipeline", rig) else { return };
+        assert_echoes(rig, 100);
+    });
+}
+
+#[test]
+fn receive_prints_lengths() {
+    Rig::with(Mode::Native, |rig| {
+        let Some(mut example) = Example::start("receive", rig) else { return };
+        let mut lines = BufReader::new(example.0.stdout.take().unwrap()).lines();
+        assert_eq!(lines.next().unwrap().unwrap(), "60 bytes");
+    });
+}
+
+#[test]
+fn four_queues_sends_back() {
+    Rig::with(Mode::Native, |rig| {
+        let Some(_example) = Example::start("four_queues", rig) else { return };
+        // Only the MAC addresses are swapped, so this is addressed to come back to the client.
+        let (client, mut packet) = (rig.client(), rig.outbound(b"round trip"));
+        xskit::packet::swap_macs(&mut packet);
+        rig.inject(&[packet]);
+        assert_eq!(datagram(&client), b"round trip");
+    });
+}

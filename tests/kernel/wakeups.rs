@@ -1,0 +1,217 @@
+//! No wake-up is lost, whichever way a socket is driven.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use xskit::executor::{Executor, Wait};
+use xskit::packet::udp;
+use xskit::{AsyncSocket, Batch, ErrorKind, Runtime, Socket};
+
+use crate::rig::{PATIENCE, Rig, datagram, numbered, wait_until};
+
+in_every_mode!(
+    lock_step_ping_pong,
+    the_end_of_a_burst_leaves_and_is_reaped,
+    traffic_resumes_after_the_link_flaps,
+    a_starved_fill_ring_recovers,
+);
+
+const LAST: &[u8] = b"this is the last one";
+
+#[derive(Clone, Copy, Debug)]
+pub enum Way {
+    Blocking,
+    Closure(Wait),
+    Futures(Wait),
+    TokioCurrentThread,
+    TokioMultiThread,
+}
+
+pub fn every_way() -> impl Iterator<Item = Way> {
+    let waits = [Wait::Spin, Wait::BusyPoll, Wait::Sleep, Wait::Adaptive];
+    let executor = waits.into_iter().flat_map(|wait| [Way::Closure(wait), Way::Futures(wait)]);
+    executor.chain([Way::Blocking, Way::TokioCurrentThread, Way::TokioMultiThread])
+}
+
+/// Reflects the batch, and says whether the client wants more.
+fn reflect(batch: &mut Batch) -> bool {
+    batch.retain_mut(|packet| udp::reflect(packet).is_ok());
+    !batch.iter().any(|packet| packet.ends_with(LAST))
+}
+
+/// The same code under both runtimes.
+async fn echo<R: Runtime>(mut socket: AsyncSocket<R>) -> xskit::Result<()> {
+    let (mut batch, mut more) = (socket.batch(64), true);
+    while more {
+        socket.recv(&mut batch).await?;
+        more = reflect(&mut batch);
+        socket.send_all(&mut batch).await?;
+    }
+    socket.flush().await
+}
+
+impl Way {
+    /// Echoes until [`LAST`] comes.
+    fn echo(self, mut socket: Socket) -> xskit::Result<()> {
+        let on_tokio = |mut builder: tokio::runtime::Builder, socket| {
+            let task = async {
+                tokio::spawn(echo(xskit::tokio::AsyncSocket::new(socket)?)).await.unwrap()
+            };
+            builder.enable_all().build().unwrap().block_on(task)
+        };
+        match self {
+            Self::Blocking => {
+                let (mut batch, mut more) = (socket.batch(64), true);
+                while more {
+                    socket.recv(&mut batch)?;
+                    more = reflect(&mut batch);
+                    socket.send_all(&mut batch)?;
+                }
+                socket.flush()
+            }
+            Self::Closure(wait) => {
+                let executor = Executor::new().wait(wait);
+                let handle = executor.handle();
+                let handler = |batch: &mut Batch, socket: &mut Socket| {
+                    if !reflect(batch) {
+                        handle.stop();
+                    }
+                    socket.send_all(batch)
+                };
+                executor.run([socket], |_| &handler).map(drop)
+            }
+            Self::Futures(wait) => Executor::new().wait(wait).run_async([socket], echo).map(drop),
+            Self::TokioCurrentThread => {
+                on_tokio(tokio::runtime::Builder::new_current_thread(), socket)
+            }
+            Self::TokioMultiThread => on_tokio(tokio::runtime::Builder::new_multi_thread(), socket),
+        }
+    }
+
+    pub fn start(self, socket: Socket) -> thread::JoinHandle<xskit::Result<()>> {
+        println!("{self:?}");
+        thread::spawn(move || self.echo(socket))
+    }
+
+    fn sleeps(self) -> bool {
+        !matches!(
+            self,
+            Self::Closure(Wait::Spin | Wait::BusyPoll) | Self::Futures(Wait::Spin | Wait::BusyPoll)
+        )
+    }
+}
+
+pub fn round_trip(client: &std::net::UdpSocket, payload: &[u8]) {
+    client.send(payload).unwrap();
+    assert_eq!(datagram(client), payload);
+}
+
+pub fn finish(client: &std::net::UdpSocket, server: thread::JoinHandle<xskit::Result<()>>) {
+    round_trip(client, LAST);
+    server.join().unwrap().unwrap();
+}
+
+/// A lost wake-up is rescued by the slow health timer, so it shows as a long round trip. A busy
+/// machine causes a few of those too; a race that the test can hit at all causes many.
+fn lock_step_ping_pong(rig: &Rig) {
+    const HEALTH_TIMER: Duration = Duration::from_millis(200);
+    let client = rig.client();
+    for way in every_way() {
+        let server = way.start(rig.socket());
+        let mut random = fastrand::Rng::with_seed(1);
+        let mut rescued = 0;
+        for number in 0..if way.sleeps() { rig.scaled(5000) } else { 100 } {
+            // Pauses around the adaptive spin aim each packet at the moment of falling asleep.
+            let (start, pause) = (Instant::now(), Duration::from_micros(random.u64(0..70)));
+            while start.elapsed() < pause {}
+            round_trip(&client, &numbered(number));
+            rescued += u32::from(start.elapsed() > HEALTH_TIMER);
+            assert!(rescued < 5, "{way:?} waited for its timer");
+        }
+        finish(&client, server);
+    }
+}
+
+fn the_end_of_a_burst_leaves_and_is_reaped(rig: &Rig) {
+    let client = rig.client();
+    for way in every_way() {
+        // A burst is many times the TX ring.
+        let socket = rig.socket_with(rig.umem(), rig.options().tx_ring(16));
+        let umem = socket.umem();
+        let at_rest = umem.census();
+        let server = way.start(socket);
+        (0..150).for_each(|number| assert!(client.send(&numbered(number)).is_ok()));
+        (0..150).for_each(|number| assert_eq!(datagram(&client), numbered(number)));
+        wait_until("every frame is back", || umem.census() == at_rest);
+        finish(&client, server);
+    }
+}
+
+fn traffic_resumes_after_the_link_flaps(rig: &Rig) {
+    let client = rig.client();
+    for way in every_way() {
+        let server = way.start(rig.socket());
+        round_trip(&client, &numbered(1));
+        rig.near.set_up(false).unwrap();
+        thread::sleep(Duration::from_millis(20));
+        rig.restore_link();
+        round_trip(&client, &numbered(2));
+        finish(&client, server);
+    }
+}
+
+/// Nothing tells a sleeping receiver that frames were freed elsewhere.
+fn a_starved_fill_ring_recovers(rig: &Rig) {
+    let client = rig.client();
+    for way in every_way() {
+        let mut socket = rig.socket();
+        let umem = socket.umem();
+        let mut hoard = umem.batch(umem.frames());
+        hoard.alloc_unzeroed(umem.frames(), 60).unwrap();
+        let flooding = AtomicBool::new(true);
+        thread::scope(|scope| {
+            scope.spawn(|| {
+                let start = Instant::now();
+                while flooding.load(Ordering::Relaxed) && start.elapsed() < PATIENCE {
+                    (0..64).for_each(|_| assert!(client.send(&[0; 18]).is_ok()));
+                    thread::sleep(Duration::from_micros(200));
+                }
+            });
+            // A driver may keep a few frames that it has no full burst for.
+            while let Some(frame) = socket.recv_one_timeout(Duration::from_millis(150)).unwrap() {
+                hoard.push_frame(frame).unwrap();
+            }
+            flooding.store(false, Ordering::Relaxed);
+        });
+        assert_eq!((socket.info().occupancy().fill, umem.census().pool), (0, 0));
+        let server = way.start(socket);
+        thread::sleep(Duration::from_millis(30));
+        drop(hoard);
+
+        // What the NIC queued meanwhile may come first, and some probes may be dropped.
+        client.set_read_timeout(Some(Duration::from_millis(100))).unwrap();
+        let mut buffer = [0; 64];
+        wait_until("an echo comes", || {
+            client.send(&[1; 20]).unwrap();
+            std::iter::from_fn(|| client.recv(&mut buffer).ok()).filter(|&len| len == 20).count()
+                > 0
+        });
+        client.set_read_timeout(Some(PATIENCE)).unwrap();
+        finish(&client, server);
+    }
+}
+
+#[test]
+fn a_deleted_device_is_an_error() {
+    for way in every_way() {
+        Rig::with(xskit::Mode::Native, |rig| {
+            let server = way.start(rig.socket());
+            round_trip(&rig.client(), &numbered(1));
+            rig.near.delete().unwrap();
+            wait_until("the server ends", || server.is_finished());
+            let error = server.join().unwrap().unwrap_err();
+            assert_eq!((error.kind(), error.interface()), (ErrorKind::DeviceGone, Some("near0")));
+        });
+    }
+}
