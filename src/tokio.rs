@@ -39,6 +39,12 @@ use crate::umem::{Framing, SingleBuffer};
 
 const OPERATION: &str = "use a socket with tokio";
 
+/// A batch this large means that packets come faster than the task wakes.
+const BUSY_BATCH: usize = 4;
+/// How long a busy socket keeps yielding before it sleeps. Under load a wake-up costs the kernel
+/// more than that.
+const LINGER: Duration = Duration::from_micros(20);
+
 /// An [`AsyncSocket`](crate::AsyncSocket) that tokio wakes. It is `Send + 'static`, works on both
 /// runtime flavours, and keeps to tokio's cooperative budget.
 pub type AsyncSocket<D = Duplex, F = SingleBuffer> = crate::AsyncSocket<Tokio, D, F>;
@@ -50,6 +56,9 @@ pub struct Tokio {
     registration: Option<AsyncFd<Descriptor>>,
     timers: [Timer; 2],
     runtime: Handle,
+    is_busy: bool,
+    /// By the real clock: tokio's can be paused.
+    empty_since: Option<std::time::Instant>,
 }
 
 #[derive(Debug)]
@@ -73,7 +82,7 @@ impl Tokio {
             let _inside = runtime.enter();
             [(); 2].map(|()| Timer { sleep: Box::pin(sleep(Duration::ZERO)), is_set: false })
         };
-        Self { registration, timers, runtime }
+        Self { registration, timers, runtime, is_busy: false, empty_since: None }
     }
 }
 
@@ -120,6 +129,12 @@ impl Driver for Tokio {
 
     fn poll_readable(&mut self, cx: &mut Context<'_>) -> Poll<Result<()>> {
         let Some(registration) = &self.registration else { return Poll::Pending };
+        self.is_busy = self.is_busy
+            && self.empty_since.get_or_insert_with(std::time::Instant::now).elapsed() < LINGER;
+        if self.is_busy {
+            cx.waker().wake_by_ref();
+            return Poll::Pending;
+        }
         let mut readiness = ready!(registration.poll_read_ready(cx)).map_err(|error| {
             let remedy = "take the socket to a running one with `into_inner`";
             registration.get_ref().0.locate(Error::invalid(OPERATION, error.to_string(), remedy))
@@ -138,6 +153,12 @@ impl Driver for Tokio {
         let poll = timer.sleep.as_mut().poll(cx);
         timer.is_set = poll.is_pending();
         poll
+    }
+
+    #[inline]
+    fn note_received(&mut self, packets: usize) {
+        self.is_busy |= packets >= BUSY_BATCH;
+        self.empty_since = None;
     }
 
     fn for_sending_half(&self) -> Self {

@@ -28,7 +28,7 @@ pub trait Driver: Debug + Sized + Unpin {
     /// Ready at the latest `pause` from now. A timer that is already set for sooner stays as it is.
     fn poll_timer(&mut self, cx: &mut Context<'_>, side: Side, pause: Duration) -> Poll<()>;
 
-    fn note_received(&mut self, _packets: usize) {}
+    fn note_received(&mut self, packets: usize);
 
     /// The driver for the sending half of a socket that is being split.
     fn for_sending_half(&self) -> Self;

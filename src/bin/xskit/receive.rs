@@ -1,6 +1,7 @@
 //! The workloads that receive: rxdrop and l2fwd.
 
 use std::net::IpAddr;
+use std::sync::OnceLock;
 
 use xskit::testing::Generator;
 use xskit::{Batch, Device, Filter, Port, Receives, Socket};
@@ -70,15 +71,22 @@ fn serve<D: Receives>(
     let (mode, program) = (port.mode(), port.program().cloned());
     let (executor, tally) = (run.executor(), Tally::new(run.count));
     let control = executor.handle();
-    if tally.remaining() == 0 {
+    // Read before the sockets close, since every later packet is unclaimed too.
+    let unclaimed = OnceLock::new();
+    let stop = || {
+        unclaimed
+            .get_or_init(|| program.as_ref().and_then(|program| program.unclaimed_packets().ok()));
         control.stop();
+    };
+    if tally.remaining() == 0 {
+        stop();
     }
     let handler = |batch: &mut Batch, socket: &mut Socket<D>| {
         // Workers share a counter only when there is a limit to keep to.
         if run.count.is_some() {
             batch.truncate(tally.admit(batch.len()));
             if tally.remaining() == 0 {
-                control.stop();
+                stop();
             }
         }
         handle(batch, socket)
@@ -90,8 +98,8 @@ fn serve<D: Receives>(
 
     let load = start_load()?;
     let watch = Watch { workload, packets: &packets, duration: run.duration, interrupt };
-    let (served, time) = watch.run(|| control.stop(), || executor.run(port, |_| &handler));
-    let unclaimed = program.map_or(Ok(0), |program| program.unclaimed_packets())?;
+    let (served, time) = watch.run(stop, || executor.run(port, |_| &handler));
+    let unclaimed = unclaimed.into_inner().flatten().ok_or("cannot read the program's counter")?;
     load.map(Generator::stop).transpose()?;
     let served = served?;
     report::explain(&served.fallbacks);
