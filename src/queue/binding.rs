@@ -10,7 +10,7 @@ use nix::errno::Errno;
 use super::diagnose::{self, Step};
 use super::fill::fill_from_pool;
 use super::info::{Backend, Rings};
-use super::options::{self, Directions, OPERATION, Sizes};
+use super::options::{self, Directions, Sizes};
 use super::{CompQueue, FillQueue, Queues, RxQueue, SocketInfo, SocketOptions, TxQueue};
 use crate::device::Device;
 use crate::error::{Error, ErrorKind, Result};
@@ -135,10 +135,8 @@ struct Attempt<'a> {
 
 impl Attempt<'_> {
     fn retry(&self) -> Result<SocketInfo> {
-        if self.zero_copy && !self.region.layout.is_aligned() {
-            let reason = "with this stride, frames cross pages, which a NIC cannot follow";
-            let remedy = "leave `UmemBuilder::stride` unset, or use copy mode";
-            return Err(Error::new(ErrorKind::Unsupported, OPERATION, reason, remedy));
+        if self.zero_copy {
+            diagnose::check_zero_copy(self.device, &self.region.layout)?;
         }
         let start = Instant::now();
         loop {

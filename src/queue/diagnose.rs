@@ -50,6 +50,27 @@ pub(super) fn check_mtu(device: &Device, layout: &Layout) -> Result<()> {
     ))
 }
 
+/// Refuses zero-copy mode where it would damage packets.
+pub(super) fn check_zero_copy(device: &Device, layout: &Layout) -> Result<()> {
+    let unsupported =
+        |reason: &str, remedy| Err(Error::new(ErrorKind::Unsupported, OPERATION, reason, remedy));
+    if !layout.is_aligned() {
+        return unsupported(
+            "with this stride, frames cross pages, which a NIC cannot follow",
+            "leave `UmemBuilder::stride` unset, or use copy mode",
+        );
+    }
+    // The kernel's own packets use these frames too, so this holds even for a socket that only sends.
+    let igb_room = layout.max_packet_len() / 1024 * 1024;
+    if device.driver() == Some("igb") && device.mtu() as usize + LINK_OVERHEAD > igb_room {
+        return unsupported(
+            &format!("igb would cut packets over {igb_room} bytes in two, without marking them"),
+            "use 4096-byte frames, a lower MTU, or copy mode",
+        );
+    }
+    Ok(())
+}
+
 /// The system call that failed.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Step {

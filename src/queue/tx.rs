@@ -12,6 +12,9 @@ use crate::umem::{Batch, Framing, SingleBuffer};
 
 /// Hands packets to the kernel for sending. Their frames come back through the
 /// [`CompQueue`](super::CompQueue).
+///
+/// Packets are not padded. Most NICs pad to Ethernet's minimum of 60 bytes, but in zero-copy mode
+/// some complete a very short one without sending it, so pad yours.
 #[derive(Debug)]
 pub struct TxQueue<F: Framing = SingleBuffer> {
     ring: Producer<Desc>,

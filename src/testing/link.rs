@@ -18,16 +18,54 @@ use crate::sys::netlink;
 
 const OPERATION: &str = "configure a test interface";
 
-/// One end of a [`VethPair`](super::VethPair). Its methods work from any namespace.
+/// One end of a test link: of a [`VethPair`](super::VethPair), or a NIC set aside for tests. Its
+/// methods work from any namespace.
 #[derive(Clone, Debug)]
 pub struct Link {
     pub(super) namespace: Namespace,
-    pub(super) name: &'static str,
-    /// The last byte of each of its addresses.
-    pub(super) host: u8,
+    name: String,
+    mac: [u8; 6],
+    ipv4: Ipv4Addr,
+    ipv6: Ipv6Addr,
 }
 
 impl Link {
+    /// An interface yet to be made, with addresses that end in `host` and come from the ranges
+    /// reserved for benchmarks.
+    pub(super) fn planned(name: &str, host: u8) -> Result<Self> {
+        Ok(Self {
+            namespace: Namespace::new()?,
+            name: name.to_owned(),
+            mac: [0x02, 0, 0, 0, 0, host],
+            ipv4: Ipv4Addr::new(198, 18, 0, host),
+            ipv6: Ipv6Addr::new(0x2001, 2, 0, 0, 0, 0, 0, host.into()),
+        })
+    }
+
+    /// An interface that is already in `namespace`, with the first addresses that it has. One that
+    /// it lacks reads as all zeros.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Device::query`].
+    pub fn existing(namespace: Namespace, name: &str) -> Result<Self> {
+        let device = namespace.run(|| Device::query(name))??;
+        let (mut ipv4, mut ipv6) = (Ipv4Addr::UNSPECIFIED, Ipv6Addr::UNSPECIFIED);
+        for address in namespace.run(|| device.addresses())??.into_iter().rev() {
+            match address {
+                IpAddr::V4(address) => ipv4 = address,
+                IpAddr::V6(address) => ipv6 = address,
+            }
+        }
+        Ok(Self {
+            namespace,
+            name: name.to_owned(),
+            mac: device.mac().unwrap_or_default(),
+            ipv4,
+            ipv6,
+        })
+    }
+
     /// The namespace that the interface is in.
     pub fn namespace(&self) -> &Namespace {
         &self.namespace
@@ -35,23 +73,23 @@ impl Link {
 
     /// The interface's name.
     pub fn name(&self) -> &str {
-        self.name
+        &self.name
     }
 
     /// Its Ethernet address.
     pub fn mac(&self) -> [u8; 6] {
-        [0x02, 0, 0, 0, 0, self.host]
+        self.mac
     }
 
-    /// Its IPv4 address, from the range reserved for benchmarks.
+    /// Its IPv4 address.
     pub fn ipv4(&self) -> Ipv4Addr {
-        Ipv4Addr::new(198, 18, 0, self.host)
+        self.ipv4
     }
 
-    /// Its IPv6 address, which is assigned only if the pair was built
+    /// Its IPv6 address. On a veth pair it is assigned only if that was built
     /// [with IPv6](super::VethBuilder::ipv6).
     pub fn ipv6(&self) -> Ipv6Addr {
-        Ipv6Addr::new(0x2001, 2, 0, 0, 0, 0, 0, self.host.into())
+        self.ipv6
     }
 
     /// This end of an IPv4 flow on `port`, for [`udp::build`](crate::packet::udp::build).
@@ -98,18 +136,18 @@ impl Link {
     ///
     /// As for [`Device::query`].
     pub fn device(&self) -> Result<Device> {
-        self.namespace.run(|| Device::query(self.name))?
+        self.namespace.run(|| Device::query(&self.name))?
     }
 
     pub(super) fn message(&self) -> LinkMessage {
         let mut message = LinkMessage::default();
-        message.attributes.push(LinkAttribute::IfName(self.name.to_owned()));
+        message.attributes.push(LinkAttribute::IfName(self.name.clone()));
         message
     }
 
     pub(super) fn request(&self, message: RouteNetlinkMessage, flags: u16) -> Result<()> {
         let answer = self.namespace.run(|| netlink::route(message, flags))?;
-        answer.map(drop).map_err(|error| Error::io(OPERATION, &error).on(self.name))
+        answer.map(drop).map_err(|error| Error::io(OPERATION, &error).on(&self.name))
     }
 
     /// Keeps the kernel's own IPv6 chatter out of packet counts.
@@ -117,34 +155,40 @@ impl Link {
         let setting = format!("/proc/sys/net/ipv6/conf/{}/disable_ipv6", self.name);
         match self.namespace.run(|| std::fs::write(setting, "1"))? {
             Err(error) if error.kind() != std::io::ErrorKind::NotFound => {
-                Err(Error::io(OPERATION, &error).on(self.name))
+                Err(Error::io(OPERATION, &error).on(&self.name))
             }
             _ => Ok(()),
         }
     }
 
-    /// Assigns `own`, and records that `peer` is at `peer_mac`, so that no first packet waits for ARP.
-    pub(super) fn connect(&self, own: IpAddr, peer: IpAddr, peer_mac: [u8; 6]) -> Result<()> {
-        let index = self.device()?.index();
-        let (family, prefix_len, peer) = match peer {
-            IpAddr::V4(peer) => (AddressFamily::Inet, 24, NeighbourAddress::Inet(peer)),
-            IpAddr::V6(peer) => (AddressFamily::Inet6, 64, NeighbourAddress::Inet6(peer)),
-        };
+    pub(super) fn add_address(&self, own: IpAddr) -> Result<()> {
         let mut address = AddressMessage::default();
-        address.header.family = family;
-        address.header.prefix_len = prefix_len;
+        (address.header.family, address.header.prefix_len) =
+            if own.is_ipv4() { (AddressFamily::Inet, 24) } else { (AddressFamily::Inet6, 64) };
         address.header.flags = AddressHeaderFlags::Nodad;
-        address.header.index = index;
+        address.header.index = self.device()?.index();
         address.attributes = vec![AddressAttribute::Local(own), AddressAttribute::Address(own)];
-        self.request(RouteNetlinkMessage::NewAddress(address), NLM_F_CREATE)?;
+        self.request(RouteNetlinkMessage::NewAddress(address), NLM_F_CREATE)
+    }
 
+    /// Tells the kernel that `peer` is at `mac`, so that it sends no ARP or neighbour solicitation
+    /// for it.
+    ///
+    /// # Errors
+    ///
+    /// As for [`set_up`](Self::set_up).
+    pub fn set_neighbour(&self, peer: IpAddr, mac: [u8; 6]) -> Result<()> {
+        let (family, peer) = match peer {
+            IpAddr::V4(peer) => (AddressFamily::Inet, NeighbourAddress::Inet(peer)),
+            IpAddr::V6(peer) => (AddressFamily::Inet6, NeighbourAddress::Inet6(peer)),
+        };
         let mut neighbour = NeighbourMessage::default();
         neighbour.header.family = family;
-        neighbour.header.ifindex = index;
+        neighbour.header.ifindex = self.device()?.index();
         neighbour.header.state = NeighbourState::Permanent;
         neighbour.attributes = vec![
             NeighbourAttribute::Destination(peer),
-            NeighbourAttribute::LinkLayerAddress(peer_mac.to_vec()),
+            NeighbourAttribute::LinkLayerAddress(mac.to_vec()),
         ];
         self.request(RouteNetlinkMessage::NewNeighbour(neighbour), NLM_F_CREATE | NLM_F_REPLACE)
     }

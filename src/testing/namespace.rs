@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::marker::PhantomData;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::path::Path;
 use std::sync::Arc;
 use std::thread;
 
@@ -11,8 +12,8 @@ use nix::sched::{CloneFlags, setns, unshare};
 
 use crate::error::{Error, ErrorKind, Result};
 
-/// A network namespace with no name. The kernel removes it, and its virtual interfaces, when the
-/// last clone of this value and the last socket in it are gone.
+/// A network namespace. The kernel removes a [new](Self::new) one, and its virtual interfaces, when
+/// the last clone of this value and the last socket in it are gone.
 #[derive(Clone, Debug)]
 pub struct Namespace(Arc<File>);
 
@@ -50,6 +51,17 @@ impl Namespace {
         };
         let creator = thread::Builder::new().spawn(create).map_err(|e| Error::io(OPERATION, &e))?;
         let file = creator.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
+        Ok(Self(Arc::new(file)))
+    }
+
+    /// Opens an existing namespace by its file, such as `/run/netns/NAME`.
+    ///
+    /// # Errors
+    ///
+    /// If the file cannot be opened.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
+        let file =
+            File::open(path).map_err(|error| Error::io("open a network namespace", &error))?;
         Ok(Self(Arc::new(file)))
     }
 

@@ -10,7 +10,7 @@ use netlink_packet_route::link::{
     InfoData, InfoKind, InfoVeth, LinkAttribute, LinkInfo, LinkMessage,
 };
 
-use super::{Link, Namespace};
+use super::Link;
 use crate::error::Result;
 
 const LINK_WAIT: Duration = Duration::from_secs(5);
@@ -96,8 +96,7 @@ impl VethBuilder {
     /// [`ErrorKind::PermissionDenied`](crate::ErrorKind::PermissionDenied) without root, or what
     /// the kernel says to a bad setting or a missing veth module.
     pub fn build(&self) -> Result<VethPair> {
-        let near = Link { namespace: Namespace::new()?, name: "near0", host: 1 };
-        let far = Link { namespace: Namespace::new()?, name: "far0", host: 2 };
+        let (near, far) = (Link::planned("near0", 1)?, Link::planned("far0", 2)?);
         let mut peer = self.describe(&far);
         peer.attributes.push(LinkAttribute::NetNsFd(far.namespace.as_fd().as_raw_fd()));
         let mut pair = self.describe(&near);
@@ -116,10 +115,12 @@ impl VethBuilder {
         for (end, other) in [(&near, &far), (&far, &near)] {
             wait_until_running(end)?;
             if self.ipv4 {
-                end.connect(end.ipv4().into(), other.ipv4().into(), other.mac())?;
+                end.add_address(end.ipv4().into())?;
+                end.set_neighbour(other.ipv4().into(), other.mac())?;
             }
             if self.ipv6 {
-                end.connect(end.ipv6().into(), other.ipv6().into(), other.mac())?;
+                end.add_address(end.ipv6().into())?;
+                end.set_neighbour(other.ipv6().into(), other.mac())?;
             }
         }
         Ok(VethPair { near, far })

@@ -7,6 +7,7 @@ use xskit::{ErrorKind, Filter, Mode, Umem};
 use crate::rig::{HEADERS, PATIENCE, PORT, Rig, datagram, numbered, payload, wait_until};
 
 in_every_mode!(
+    every_drop_order_frees_the_queue,
     the_program_stays_while_any_socket_half_lives,
     closing_returns_unread_packets_and_writes_off_the_rest,
     a_frame_outlives_everything,
@@ -26,10 +27,12 @@ fn permutations(items: &[usize]) -> Vec<Vec<usize>> {
 /// Drops the UMEM and the four queues in each of their 120 orders, and a batch in each position.
 fn every_drop_order_frees_the_queue(rig: &Rig) {
     let (program, client) = (rig.program(Filter::udp_port(PORT)), rig.client());
-    for (round, order) in permutations(&[0, 1, 2, 3, 4]).into_iter().enumerate() {
-        let umem = Umem::builder().frames(16).build().unwrap();
+    let orders = permutations(&[0, 1, 2, 3, 4]).into_iter().enumerate();
+    for (round, order) in orders.step_by(120 / rig.scaled(120) as usize) {
+        let umem = Umem::builder().frames(512).build().unwrap();
         let (fill, comp, mut rx, tx) = rig.binding().rx_tx(&umem).unwrap();
         program.register(&rx).unwrap();
+        rig.await_carrier();
         let (mut batch, expected) = (umem.batch(4), numbered(round as u32));
         client.send(&expected).unwrap();
         wait_until("the new socket receives", || rx.recv(&mut batch).unwrap() == 1);
@@ -48,16 +51,6 @@ fn every_drop_order_frees_the_queue(rig: &Rig) {
             assert!(batch.iter().all(|batch| batch.get(0).unwrap()[HEADERS..] == expected));
         }
     }
-}
-
-#[test]
-fn every_drop_order_frees_the_queue_in_generic_mode() {
-    Rig::with(Mode::Generic, every_drop_order_frees_the_queue);
-}
-
-#[test]
-fn every_drop_order_frees_the_queue_in_native_mode() {
-    Rig::with(Mode::Native, every_drop_order_frees_the_queue);
 }
 
 fn the_program_stays_while_any_socket_half_lives(rig: &Rig) {

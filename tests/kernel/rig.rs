@@ -2,7 +2,9 @@
 
 use std::io::Write;
 use std::net::{SocketAddr, UdpSocket};
+use std::path::PathBuf;
 use std::process::Command;
+use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 use std::{env, fmt, thread};
 
@@ -10,7 +12,7 @@ use nix::sys::socket::{
     AddressFamily, SockFlag, SockProtocol, SockType, setsockopt, socket, sockopt,
 };
 use xskit::packet::udp;
-use xskit::testing::{Entered, Generator, Link, VethBuilder, VethPair};
+use xskit::testing::{Entered, Generator, Link, Namespace, VethBuilder, VethPair};
 use xskit::{
     Binding, ErrorKind, Filter, Mode, Port, PortBuilder, Program, Socket, SocketOptions, Umem,
     UmemBuilder, Want,
@@ -37,6 +39,11 @@ macro_rules! in_every_mode {
             fn native() {
                 crate::rig::Rig::with(Mode::Native, super::$test);
             }
+
+            #[test]
+            fn zero_copy() {
+                crate::rig::Rig::with(Mode::ZeroCopy, super::$test);
+            }
         }
     )+};
 }
@@ -50,6 +57,11 @@ macro_rules! in_driver_modes {
             #[test]
             fn native() {
                 crate::rig::Rig::with(Mode::Native, super::$test);
+            }
+
+            #[test]
+            fn zero_copy() {
+                crate::rig::Rig::with(Mode::ZeroCopy, super::$test);
             }
         }
     )+};
@@ -103,7 +115,35 @@ pub struct Rig {
 
 impl Rig {
     pub fn with(mode: Mode, test: impl FnOnce(&Self)) {
-        Self::with_veth(VethPair::builder(), mode, test);
+        if mode == Mode::ZeroCopy {
+            Self::with_nics(test);
+        } else {
+            Self::with_veth(VethPair::builder(), mode, test);
+        }
+    }
+
+    /// Uses the two NICs that a guest has wired together, each in a namespace of its own.
+    fn with_nics(test: impl FnOnce(&Self)) {
+        static IN_USE: Mutex<()> = Mutex::new(());
+        let Some(directory) = env::var_os("XSKIT_NIC_NAMESPACES").map(PathBuf::from) else {
+            return skip("it needs zero-copy NICs; scripts/test-kernels runs it");
+        };
+        let _only_user = IN_USE.lock().unwrap_or_else(PoisonError::into_inner);
+        let [near, far] = ["near", "far"].map(|name| {
+            let link =
+                Link::existing(Namespace::open(directory.join(name)).unwrap(), &format!("{name}0"))
+                    .unwrap();
+            link.set_up(true).unwrap();
+            link
+        });
+        let _inside = near.namespace().enter().unwrap();
+        let rig = Self { near, far, mode: Mode::ZeroCopy, _inside };
+        // Undoes whatever the last test left.
+        rig.restore_link();
+        for (end, other) in [(&rig.near, &rig.far), (&rig.far, &rig.near)] {
+            end.set_neighbour(other.ipv4().into(), other.mac()).unwrap();
+        }
+        test(&rig);
     }
 
     pub fn with_veth(builder: VethBuilder, mode: Mode, test: impl FnOnce(&Self)) {
@@ -187,6 +227,11 @@ impl Rig {
     /// A packet from the [`client`](Self::client) to here.
     pub fn inbound(&self, payload: &[u8]) -> Vec<u8> {
         udp::build(self.far.endpoint(PORT), self.near.endpoint(PORT), payload).unwrap()
+    }
+
+    /// A bind or an attach by hand may reset a NIC.
+    pub fn await_carrier(&self) {
+        self.near.device().unwrap().wait_for_carrier(PATIENCE).unwrap();
     }
 
     /// Floods [`PORT`] from the far end until it is dropped.

@@ -74,7 +74,7 @@ fn another_program_is_never_replaced() {
 }
 
 #[test]
-fn zero_copy_falls_back_with_a_reason_or_fails_if_required() {
+fn a_missing_zero_copy_mode_gives_a_reason_or_fails_if_required() {
     Rig::with(Mode::Native, |rig| {
         let builder = Port::builder("near0", Filter::udp_port(PORT)).umem(rig.umem());
         let required = builder.clone().options(SocketOptions::new().zero_copy(Want::Required));

@@ -49,7 +49,7 @@ fn four_queues_echo_more_packets_than_there_are_frames(rig: &Rig) {
     let program = rig.program(Filter::udp_port(PORT));
     let (mut fill, mut comp, mut rx, mut tx) = rig.binding().rx_tx(&umem).unwrap();
     program.register(&rx).unwrap();
-    rig.near.device().unwrap().wait_for_carrier(PATIENCE).unwrap();
+    rig.await_carrier();
     assert_eq!(rx.info().is_zero_copy(), rig.mode == Mode::ZeroCopy);
     let lent = umem.census().kernel;
 
