@@ -154,6 +154,8 @@ int xskit_udp(struct xdp_md *ctx)
 	if (port == NO_PORT)
 		return XDP_PASS;
 
+	// Linux 6.1 loses the port's range on the way here, and must see it masked again.
+	barrier_var(port);
 	__u32 zero = 0;
 	const struct port_set *ports = bpf_map_lookup_elem(&udp_ports, &zero);
 

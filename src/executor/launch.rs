@@ -2,6 +2,7 @@
 
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex, PoisonError};
+use std::time::{Duration, Instant};
 use std::{panic, thread};
 
 use super::busy_poll::Polled;
@@ -44,9 +45,10 @@ impl Seat {
     }
 
     /// Kicks until the TX ring is empty and, for a driver, until it has finished with the packets.
-    fn finish_sending(&self, socket: &SocketInfo) {
-        let mut retry = Retry::default();
-        while socket.is_sending() && !self.is_aborting() && socket.kick_tx().is_ok() {
+    fn finish_sending(&self, socket: &SocketInfo, limit: Duration) {
+        let (start, mut retry) = (Instant::now(), Retry::default());
+        let in_time = || !self.is_aborting() && start.elapsed() < limit;
+        while socket.is_sending() && in_time() && socket.kick_tx().is_ok() {
             thread::sleep(retry.next_pause());
         }
     }
@@ -152,7 +154,7 @@ pub(super) fn workers<D: Direction, F: Framing>(
         let own: Vec<_> = share.iter().map(|socket| Arc::clone(&socket.info)).collect();
         let pinned = seat.worker.core.map_or(Ok(()), cores::pin_this_thread);
         outcome.record(pinned.and_then(|()| work(seat.clone(), share)));
-        own.iter().for_each(|socket| seat.finish_sending(socket));
+        own.iter().for_each(|socket| seat.finish_sending(socket, executor.drain));
     };
     let probed = if probe == Probe::Devices { &infos[..] } else { &[] };
     Supervisor { executor, seats: &seats, probed, outcome: &outcome }.over(|| {

@@ -9,13 +9,20 @@ use std::time::Duration;
 use super::reactor::{Reactor, Reader};
 use super::timer::Timer;
 use crate::async_socket::{Driver, Runtime, Side};
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Fixed, Result};
 use crate::queue::SocketInfo;
 use crate::socket::{Direction, Duplex, STOPPED, Socket};
 use crate::umem::{Framing, SingleBuffer};
 
 /// Calls on one socket that may complete in a row before the worker's other tasks get a turn.
 const CALLS_PER_TURN: u8 = 8;
+
+const ELSEWHERE: Fixed = Fixed {
+    kind: ErrorKind::InvalidInput,
+    operation: "wait on an async socket",
+    reason: "it was made in another run of the executor, which cannot wake it here",
+    remedy: "take the socket out with `into_inner`, and make a new async socket of it",
+};
 
 /// An [`AsyncSocket`](crate::AsyncSocket) that the executor wakes. It stays on its worker.
 pub type AsyncSocket<D = Duplex, F = SingleBuffer> = crate::AsyncSocket<Local, D, F>;
@@ -36,7 +43,7 @@ impl<D: Direction, F: Framing> AsyncSocket<D, F> {
     ///
     /// # Errors
     ///
-    /// [`ErrorKind::InvalidInput`](crate::ErrorKind::InvalidInput) outside the executor.
+    /// [`ErrorKind::InvalidInput`] outside the executor.
     pub fn new(socket: Socket<D, F>) -> Result<Self> {
         let reactor = Reactor::current().ok_or_else(|| {
             let remedy = "call this inside `Executor::block_on` or `Executor::run_async`";
@@ -68,19 +75,20 @@ impl Runtime for Local {}
 impl Driver for Local {
     #[inline]
     fn poll_turn(&mut self, cx: &mut Context<'_>, side: Side) -> Poll<Result<()>> {
-        if side == Side::Recv
+        // The turn comes first, so that a task that ignores errors still lets the worker stop.
+        if self.calls == CALLS_PER_TURN {
+            self.calls = 0;
+            cx.waker().wake_by_ref();
+            return Poll::Pending;
+        }
+        self.calls += 1;
+        if !self.reactor.is_current() {
+            return Poll::Ready(Err(ELSEWHERE.error()));
+        }
+        let drained = side == Side::Recv
             && self.reactor.seat.handle.is_stopping()
-            && *self.left_to_drain.get_or_insert_with(|| self.socket.occupancy().rx) == 0
-        {
-            return Poll::Ready(Err(STOPPED.error()));
-        }
-        if self.calls < CALLS_PER_TURN {
-            self.calls += 1;
-            return Poll::Ready(Ok(()));
-        }
-        self.calls = 0;
-        cx.waker().wake_by_ref();
-        Poll::Pending
+            && *self.left_to_drain.get_or_insert_with(|| self.socket.occupancy().rx) == 0;
+        Poll::Ready(if drained { Err(STOPPED.error()) } else { Ok(()) })
     }
 
     fn poll_readable(&mut self, cx: &mut Context<'_>) -> Poll<Result<()>> {

@@ -40,6 +40,13 @@ impl Reactor {
         CURRENT.with_borrow(Clone::clone)
     }
 
+    #[inline]
+    pub(super) fn is_current(&self) -> bool {
+        CURRENT.with_borrow(|current| {
+            current.as_deref().is_some_and(|current| std::ptr::eq(current, self))
+        })
+    }
+
     /// Reads the rings themselves, so that a busy worker makes no system call to find packets.
     fn wake_readers(&self) {
         let stopping = self.seat.handle.is_stopping();

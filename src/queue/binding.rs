@@ -183,7 +183,7 @@ impl Attempt<'_> {
         let mode = if self.zero_copy { abi::XDP_ZEROCOPY } else { abi::XDP_COPY };
         let flags = mode | if options.need_wakeup { abi::XDP_USE_NEED_WAKEUP } else { 0 };
         if let Err(errno) = xsk::bind(fd.as_fd(), self.device.index(), self.binding.queue, flags) {
-            // SAFETY: a socket that failed to bind has no driver to use its frames.
+            // SAFETY: after a failed bind, the kernel is taken to have stopped the driver's use of it.
             unsafe { take_back_fill(&rings, self.region) };
             return Err(self.failed(Step::Bind { zero_copy: self.zero_copy })(errno));
         }
@@ -268,6 +268,7 @@ pub(super) fn prefill(rings: &Rings, region: &Region, frames: u32) -> Result<()>
 ///
 /// The kernel is not using the fill ring or its frames, and never will.
 unsafe fn take_back_fill(rings: &Rings, region: &Region) {
+    region.write_off(rings.fill.consumed() as usize);
     // SAFETY: with the kernel out of the way we are the only consumer, and own what we take.
     unsafe {
         Consumer::new(rings.fill.clone())

@@ -51,6 +51,7 @@ impl SocketInfo {
     #[inline]
     pub(crate) fn kick_fill(&self) -> Result<()> {
         if self.backend == (Backend::ZeroCopy { need_wakeup: true }) {
+            self.region.check_process()?;
             // The new frames must be visible before the flag is read, or both sides could sleep.
             fence(Ordering::SeqCst);
             if self.rings.fill.needs_wakeup() && self.rings.fill.occupied() > 0 {

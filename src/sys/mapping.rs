@@ -1,7 +1,7 @@
 //! Memory mappings that a forked child can neither share nor mistake for other memory.
 //!
-//! `MADV_DONTFORK` keeps a mapping out of the child, but leaves a hole that the child's next
-//! allocation could fill, under pointers that it inherited. A fork handler plugs each hole.
+//! A fork handler replaces each of them with inaccessible memory in the child. `MADV_DONTFORK`
+//! would not do: it leaves a hole, which another library's handler could fill before ours runs.
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
@@ -46,10 +46,14 @@ unsafe impl Sync for Mapping {}
 impl Mapping {
     /// Zeroed private memory.
     pub(crate) fn anonymous(len: usize) -> nix::Result<Self> {
-        Self::guarded(len, |len| {
+        let mapping = Self::guarded(len, |len| {
             // SAFETY: the kernel picks the address, so nothing is replaced.
             unsafe { mman::mmap_anonymous(None, len, READ_WRITE, MapFlags::MAP_PRIVATE) }
-        })
+        })?;
+        // Otherwise a fork would copy the pinned pages, or share the others until they are written.
+        // SAFETY: the advice changes only what a child sees, and that cannot reach the range.
+        unsafe { mman::madvise(mapping.base.cast(), len, MmapAdvise::MADV_WIPEONFORK) }?;
+        Ok(mapping)
     }
 
     /// Memory shared with the kernel through `fd`.
@@ -65,14 +69,10 @@ impl Mapping {
     ) -> nix::Result<Self> {
         install_fork_handlers()?;
         let mut ranges = lock_ranges();
-        let base = map(NonZeroUsize::new(len).ok_or(Errno::EINVAL)?)?;
+        let usable = NonZeroUsize::new(len).filter(|_| isize::try_from(len).is_ok());
+        let base = map(usable.ok_or(Errno::ENOMEM)?)?;
         ranges.insert(base.addr().get(), len);
-        // SAFETY: the range was just mapped, and this advice leaves its contents alone.
-        let advised = unsafe { mman::madvise(base, len, MmapAdvise::MADV_DONTFORK) };
-        drop(ranges);
-        let mapping =
-            Self { base: base.cast(), len, fork_depth: FORK_DEPTH.load(Ordering::Relaxed) };
-        advised.map(|()| mapping)
+        Ok(Self { base: base.cast(), len, fork_depth: FORK_DEPTH.load(Ordering::Relaxed) })
     }
 
     #[inline]
@@ -139,7 +139,7 @@ extern "C" fn after_fork_in_child() {
     let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE | libc::MAP_FIXED;
     for (&base, &len) in ranges.iter() {
         let base = ptr::without_provenance_mut(base);
-        // SAFETY: in the child the range is a hole, or the plug of an earlier fork.
+        // SAFETY: the range is one of ours, and a later touch faults instead of reading stale data.
         if unsafe { libc::mmap(base, len, libc::PROT_NONE, flags, -1, 0) } == libc::MAP_FAILED {
             std::process::abort();
         }

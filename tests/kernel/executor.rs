@@ -299,3 +299,44 @@ fn busy_polling_runs_the_driver_and_restores_the_settings(rig: &Rig) {
     });
     assert_eq!(deferral_settings(rig), before);
 }
+
+#[test]
+fn a_future_that_ignores_the_stop_is_dropped() {
+    Rig::with(Mode::Native, |rig| {
+        let executor = Executor::new().drain(Duration::from_millis(10));
+        executor.handle().stop();
+        let report = executor.run_async([rig.socket()], async |mut socket| {
+            loop {
+                assert_eq!(socket.recv_one().await.unwrap_err().kind(), ErrorKind::Stopped);
+            }
+        });
+        assert_eq!(report.unwrap().workers[0].packets, 0);
+    });
+}
+
+#[test]
+fn futures_that_finish_with_the_link_down_end_the_run() {
+    Rig::with(Mode::Native, |rig| {
+        let (socket, packet) = (rig.socket(), rig.outbound(b"stuck"));
+        rig.near.set_up(false).unwrap();
+        let report = Executor::new().drain(Duration::from_millis(10)).run_async(
+            [socket],
+            async |mut socket| {
+                let mut batch = socket.batch(1);
+                batch.push(&packet)?;
+                socket.try_send(&mut batch).map(drop)
+            },
+        );
+        assert_eq!(report.unwrap().unsent, 1);
+    });
+}
+
+#[test]
+fn an_async_socket_belongs_to_its_run() {
+    Rig::with(Mode::Native, |rig| {
+        let make = async { xskit::executor::AsyncSocket::new(rig.socket()).unwrap() };
+        let mut socket = Executor::new().block_on(make).unwrap();
+        let error = Executor::new().block_on(socket.recv_one()).unwrap().unwrap_err();
+        assert!(error.remedy().contains("into_inner"), "{error}");
+    });
+}

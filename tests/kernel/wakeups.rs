@@ -1,9 +1,11 @@
 //! No wake-up is lost, whichever way a socket is driven.
 
+use std::os::fd::AsRawFd;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use nix::sys::socket::{MsgFlags, send};
 use xskit::executor::{Executor, Wait};
 use xskit::packet::udp;
 use xskit::{AsyncSocket, Batch, ErrorKind, Runtime, Socket};
@@ -174,7 +176,10 @@ fn a_starved_fill_ring_recovers(rig: &Rig) {
             scope.spawn(|| {
                 let start = Instant::now();
                 while flooding.load(Ordering::Relaxed) && start.elapsed() < PATIENCE {
-                    (0..64).for_each(|_| assert!(client.send(&[0; 18]).is_ok()));
+                    // An emulated cable pushes back once the NIC has no frames.
+                    (0..64).for_each(|_| {
+                        _ = send(client.as_raw_fd(), &[0; 18], MsgFlags::MSG_DONTWAIT)
+                    });
                     thread::sleep(Duration::from_micros(200));
                 }
             });
