@@ -16,3 +16,8 @@ mod steering;
 mod tool;
 mod traffic;
 mod wakeups;
+
+mod faults;
+mod leaks;
+mod process;
+mod soak;

@@ -1,0 +1,198 @@
+//! A long run of numbered packets, in which every one is accounted for. `scripts/soak` makes it
+//! longer.
+
+use std::io::Write;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, Instant};
+use std::{env, fs, thread};
+
+use xskit::{Binding, Mode, SendOnly, Socket};
+
+use crate::rig::{HEADERS, PATIENCE, Rig, in_own_process, wait_until};
+
+const BATCH: usize = 64;
+/// How far the sender may run ahead. The fill ring covers it, so most packets get checked.
+const WINDOW: u64 = 768;
+/// How far it runs ahead in a stall, which is more than the receiver has frames for.
+const OVERRUN: u64 = 3000;
+const STALLS: u64 = 20;
+const FEWEST_PACKETS: u64 = 10 * OVERRUN;
+/// Allows for the allocator's own bookkeeping. One byte for each packet would be far more.
+const MEMORY_SLACK_KIB: u64 = 256;
+
+/// Packets of many lengths and contents, each of which starts and ends its payload with a number.
+/// Copying and comparing these is fast even in a debug build.
+struct Patterns(Vec<Vec<u8>>);
+
+impl Patterns {
+    fn new(rig: &Rig) -> Self {
+        let mut random = fastrand::Rng::with_seed(1);
+        let pattern = |_| {
+            let mut payload = vec![0; random.usize(18..=1472)];
+            random.fill(&mut payload);
+            rig.inbound(&payload)
+        };
+        // A prime, so that no frame keeps getting the same pattern.
+        Self((0..1021).map(pattern).collect())
+    }
+
+    fn packet(&mut self, number: u64) -> &[u8] {
+        let index = number % self.0.len() as u64;
+        let packet = &mut self.0[index as usize];
+        for start in [HEADERS, packet.len() - 8] {
+            packet[start..start + 8].copy_from_slice(&number.to_be_bytes());
+        }
+        packet
+    }
+}
+
+/// What the two ends tell each other, as counts of packets.
+#[derive(Default)]
+struct Pace {
+    sent: AtomicU64,
+    allowed: AtomicU64,
+}
+
+impl Pace {
+    fn sent(&self) -> u64 {
+        self.sent.load(Ordering::Relaxed)
+    }
+
+    fn allow(&self, count: u64) {
+        self.allowed.fetch_max(count, Ordering::Relaxed);
+    }
+}
+
+fn send(socket: &mut Socket<SendOnly>, mut patterns: Patterns, total: u64, pace: &Pace) {
+    let mut batch = socket.batch(BATCH);
+    for first in (0..total).step_by(BATCH) {
+        wait_until("the receiver catches up", || first < pace.allowed.load(Ordering::Relaxed));
+        let end = total.min(first + BATCH as u64);
+        (first..end).for_each(|number| batch.push(patterns.packet(number)).unwrap());
+        assert!(socket.send_all_timeout(&mut batch, PATIENCE).unwrap());
+        pace.sent.store(end, Ordering::Relaxed);
+    }
+    assert!(socket.flush_timeout(PATIENCE).unwrap());
+}
+
+struct Receiver {
+    socket: Socket,
+    batch: xskit::Batch,
+    patterns: Patterns,
+    total: u64,
+    /// A bit for each packet yet to come. Starting from ones makes all of it resident at once.
+    awaited: Vec<u64>,
+    received: u64,
+    latest: u64,
+}
+
+impl Receiver {
+    fn new(rig: &Rig, total: u64) -> Self {
+        let (socket, patterns) = (rig.socket(), Patterns::new(rig));
+        let (batch, awaited) = (socket.batch(BATCH), vec![u64::MAX; total.div_ceil(64) as usize]);
+        Self { socket, batch, patterns, total, awaited, received: 0, latest: 0 }
+    }
+
+    /// Checks one batch, and says whether there was one.
+    fn check_batch(&mut self) -> bool {
+        let count = self.socket.recv_timeout(&mut self.batch, Duration::from_millis(1)).unwrap();
+        for packet in &self.batch {
+            let number = u64::from_be_bytes(*packet[HEADERS..].first_chunk().unwrap());
+            let intact = number < self.total && packet == self.patterns.packet(number);
+            assert!(intact, "packet {number} is corrupt: {packet:02x?}");
+            let (word, bit) = (&mut self.awaited[(number / 64) as usize], 1 << (number % 64));
+            assert!(*word & bit != 0, "packet {number} came twice");
+            *word &= !bit;
+            self.latest = number;
+        }
+        self.received += count as u64;
+        // Both ways back to the fill ring get their share: direct, and through the pool.
+        if self.latest.is_multiple_of(3) {
+            self.batch.clear();
+        }
+        self.socket.recycle(&mut self.batch).unwrap();
+        count > 0
+    }
+
+    /// Receives while the sender runs, with stalls, and gives the resident memory at each of them.
+    fn run(&mut self, pace: &Pace, sender_is_done: impl Fn() -> bool) -> Vec<u64> {
+        let between_stalls = (self.total / STALLS).max(FEWEST_PACKETS / 2);
+        let (mut next_stall, mut memory) = (between_stalls / 2, Vec::new());
+        while !sender_is_done() {
+            // An empty ring means that whatever else was sent has been dropped.
+            pace.allow(if self.check_batch() { self.latest } else { pace.sent() } + WINDOW);
+            if self.latest >= next_stall {
+                next_stall += between_stalls;
+                let end = self.total.min(pace.sent() + OVERRUN);
+                pace.allow(end);
+                wait_until("the sender overruns the receiver", || pace.sent() >= end);
+                memory.push(resident_kib());
+            }
+        }
+        memory
+    }
+
+    fn dropped(&self) -> u64 {
+        let statistics = self.socket.info().statistics().unwrap();
+        statistics.rx_dropped + statistics.rx_ring_full
+    }
+}
+
+/// Without the program's own code, which the kernel pages in and out as it likes.
+fn resident_kib() -> u64 {
+    let rollup = fs::read_to_string("/proc/self/smaps_rollup").unwrap();
+    let line = rollup.lines().find_map(|line| line.strip_prefix("Anonymous:")).unwrap();
+    line.trim_end_matches("kB").trim().parse().unwrap()
+}
+
+fn soak(rig: &Rig, total: u64) -> String {
+    let mut receiver = Receiver::new(rig, total);
+    let at_rest = receiver.socket.umem().census();
+    let (umem, binding) = (rig.umem().build().unwrap(), Binding::new(rig.far.name(), 0));
+    let queues = rig.far.namespace().run(|| binding.options(rig.options()).tx(&umem)).unwrap();
+    let mut sender = Socket::sender(queues.unwrap()).unwrap();
+
+    let (patterns, pace, start) = (Patterns::new(rig), Pace::default(), Instant::now());
+    let mut memory = thread::scope(|scope| {
+        let sending = scope.spawn(|| send(&mut sender, patterns, total, &pace));
+        receiver.run(&pace, || sending.is_finished())
+    });
+    let refused = sender.info().statistics().unwrap().tx_dropped;
+    let deadline = Instant::now() + PATIENCE;
+    while receiver.check_batch()
+        || (receiver.received + receiver.dropped() + refused < total && Instant::now() < deadline)
+    {
+    }
+    memory.push(resident_kib());
+
+    let (received, dropped) = (receiver.received, receiver.dropped());
+    let growth = memory.iter().max().unwrap() - memory[0];
+    let summary = format!(
+        "{total} packets in {:.1?}: {received} intact, {dropped} dropped by the receiver, \
+         {refused} refused by the link; memory grew by {growth} KiB",
+        start.elapsed()
+    );
+    assert_eq!(received + dropped + refused, total, "{summary}");
+    assert!(dropped > 0 && received > total / 2, "{summary}");
+    assert!(growth <= MEMORY_SLACK_KIB, "{summary}: {memory:?}");
+    assert_eq!((receiver.socket.umem().census(), umem.census().pool), (at_rest, umem.frames()));
+    summary
+}
+
+#[test]
+fn every_packet_arrives_intact_or_is_counted() {
+    in_own_process(|| {
+        // A huge page that the kernel assembles midway would look like growth.
+        nix::sys::prctl::set_thp_disable(true).unwrap();
+        Rig::with(Mode::Native, |rig| {
+            let Ok(asked) = env::var("XSKIT_SOAK_PACKETS") else {
+                soak(rig, FEWEST_PACKETS.max(rig.scaled(1_000_000).into()));
+                return;
+            };
+            let total = asked.parse().ok().filter(|&total| total >= FEWEST_PACKETS);
+            let total = total.unwrap_or_else(|| panic!("ask for {FEWEST_PACKETS} packets or more"));
+            // Writing to the stream itself gets past the capture.
+            writeln!(std::io::stderr(), "\n{}", soak(rig, total)).unwrap();
+        });
+    });
+}
