@@ -13,8 +13,9 @@ use crate::rig::{Rig, datagram, in_own_process, numbered, payload, wait_until};
 use crate::startup::assert_fails;
 
 const CYCLES: u32 = 1000;
-/// A cycle mostly waits for the kernel, so several links take turns.
-const LINKS: u32 = 8;
+/// A link for each, side by side. More would be no faster and would hold up other tests: attaching
+/// and detaching each wait for RCU under a lock that all namespaces share.
+const MODES: [Mode; 2] = [Mode::Native, Mode::Generic];
 const FRAME_SIZE: u32 = 4096;
 const FRAMES: u32 = 16;
 /// The memlock limit: enough for the sockets that are still closing, and far short of all.
@@ -120,15 +121,15 @@ fn a_thousand_opens_and_closes_leak_nothing() {
         Rig::with(Mode::Native, |rig| {
             limit_locked_memory((LOCKABLE_FRAMES * FRAME_SIZE).into());
             let (descriptors, (all_mappings, own_mappings)) = (open_descriptors(), mappings());
-            let count = rig.scaled(CYCLES).div_ceil(LINKS);
+            let count = rig.scaled(CYCLES).div_ceil(MODES.len() as u32);
             thread::scope(|scope| {
-                for mode in [Mode::Native, Mode::Generic].into_iter().cycle().take(LINKS as usize) {
+                for mode in MODES {
                     scope.spawn(move || cycle_and_check(mode, count));
                 }
             });
             assert_eq!((open_descriptors(), mappings().1), (descriptors, own_mappings));
             // The C library keeps a stack and an arena for each thread that there was.
-            assert!(mappings().0 < all_mappings + 16 * LINKS as usize, "{:?}", mappings());
+            assert!(mappings().0 < all_mappings + 32, "{:?}", mappings());
 
             // The whole limit fits only if not one page is still counted.
             let bind = |frames| {

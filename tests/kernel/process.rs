@@ -18,8 +18,8 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::wait::{WaitStatus, waitpid};
 use nix::unistd::{self, ForkResult, Pid, Uid};
 use xskit::executor::Executor;
-use xskit::testing::VethPair;
-use xskit::{Batch, ErrorKind, Filter, Frame, Mode, Port, Socket};
+use xskit::testing::{Generator, VethPair};
+use xskit::{Batch, Binding, ErrorKind, Filter, Frame, Mode, Port, Socket};
 
 use crate::faults::assert_flood_arrives;
 use crate::rig::{PATIENCE, PORT, Rig, in_own_process, wait_until};
@@ -61,6 +61,12 @@ impl Drop for Tool {
     }
 }
 
+/// A flood stops by itself, and a slow machine may have used up most of its time.
+fn renew(rig: &Rig, flood: Generator) -> Generator {
+    flood.stop().unwrap();
+    rig.flood()
+}
+
 fn a_killed_tool_restarts_at_once(rig: &Rig) {
     let flood = rig.flood();
     for lifetime in [0, 10, 50] {
@@ -68,9 +74,7 @@ fn a_killed_tool_restarts_at_once(rig: &Rig) {
         thread::sleep(Duration::from_millis(lifetime));
         tool.kill();
     }
-    drop(flood);
-    // A slow machine may have used up most of the first flood's time.
-    let flood = rig.flood();
+    let flood = renew(rig, flood);
     Tool::forward(rig, &[]).kill();
     let mut last = Tool::forward(rig, &["--count", "5000"]);
     let summary: serde_json::Value =
@@ -200,8 +204,7 @@ fn a_forked_child_is_refused_and_the_parent_carries_on() {
             assert_flood_arrives(rig, &mut own.socket);
             child.assert_passes();
 
-            drop(flood);
-            let _flood = rig.flood();
+            let _flood = renew(rig, flood);
             assert_flood_arrives(rig, &mut own.socket);
             assert!(own.frame.iter().all(|&byte| byte == 0xa5));
             assert!(own.batch.iter().all(|packet| packet == rig.inbound(&[0; 18])));
@@ -271,12 +274,13 @@ fn starve_of_descriptors<P, T>(
 fn opening_names_the_descriptor_limit_wherever_it_strikes() {
     in_own_process(|| {
         Rig::with_veth(VethPair::builder().queues(2), Mode::Native, |rig| {
-            let _flood = rig.flood();
+            let flood = rig.flood();
             // With the defaults, a shortage could also be mistaken for a reason to fall back.
             let builder = Port::builder("near0", Filter::udp_port(PORT)).umem(rig.umem());
             let nothing_attached = || assert_eq!(rig.near.device().unwrap().program_id(), None);
             let mut port = starve_of_descriptors(nothing_attached, |()| builder.open());
             assert_eq!((port.mode(), port.sockets().len()), (Mode::Native, 2));
+            let _flood = renew(rig, flood);
             assert_flood_arrives(rig, &mut port.sockets_mut()[0]);
         });
     });
@@ -287,10 +291,9 @@ fn the_executor_names_the_descriptor_limit_wherever_it_strikes() {
     in_own_process(|| {
         limit_lifetime();
         Rig::with_veth(VethPair::builder().queues(2), Mode::Native, |rig| {
-            let open = || rig.port(Filter::udp_port(PORT)).open().unwrap();
+            let open = || (rig.port(Filter::udp_port(PORT)).open().unwrap(), rig.flood());
             for futures in [false, true] {
-                let _flood = rig.flood();
-                let report = starve_of_descriptors(open, |port| {
+                let report = starve_of_descriptors(open, |(port, _flood)| {
                     let executor = Executor::new();
                     let handle = executor.handle();
                     if futures {
@@ -329,7 +332,7 @@ fn exhausted_locked_memory_is_named_and_returns_when_a_socket_closes() {
             let umem = rig.umem().frames(512).frame_size(4096);
             let mut first = rig.socket_with(umem.clone(), rig.options());
             let second = umem.build().unwrap();
-            let binding = xskit::Binding::new("near0", 1).options(rig.options());
+            let binding = Binding::new("near0", 1).options(rig.options());
             let words = ["near0 queue 1", "2048 KiB", "3072 KiB", "ulimit -l"];
             assert_fails(binding.rx_tx(&second), ErrorKind::ResourceLimit, &words);
             assert_eq!(second.census().pool, second.frames());

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
-use xskit::{Binding, Mode, SendOnly, Socket};
+use xskit::{Batch, Binding, Mode, SendOnly, Socket};
 
 use crate::rig::{HEADERS, PATIENCE, Rig, in_own_process, wait_until};
 
@@ -77,7 +77,7 @@ fn send(socket: &mut Socket<SendOnly>, mut patterns: Patterns, total: u64, pace:
 
 struct Receiver {
     socket: Socket,
-    batch: xskit::Batch,
+    batch: Batch,
     patterns: Patterns,
     total: u64,
     /// A bit for each packet yet to come. Starting from ones makes all of it resident at once.
