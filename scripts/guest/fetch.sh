@@ -4,12 +4,14 @@
 CACHE=$(realpath -m "${XSKIT_GUEST_CACHE:-target/guests}")
 KEYRING=/usr/share/keyrings/debian-archive-keyring.gpg
 
-# The machine's own Debian mirror, unless XSKIT_DEBIAN_MIRROR names one.
+# The mirror for a suite: the machine's own, unless the environment names one.
 mirror() {
-    local found=${XSKIT_DEBIAN_MIRROR:-}
+    local label=Debian variable=XSKIT_DEBIAN_MIRROR
+    [[ $1 != *-security ]] || label=Debian-Security variable=XSKIT_DEBIAN_SECURITY_MIRROR
+    local found=${!variable:-}
     # shellcheck disable=SC2016
-    [[ -n $found ]] || found=$(apt-get indextargets --format '$(REPO_URI)' 'Label: Debian' | sed -n 1p)
-    [[ -n $found ]] || die "this machine has no Debian mirror; set XSKIT_DEBIAN_MIRROR to one"
+    [[ -n $found ]] || found=$(apt-get indextargets --format '$(REPO_URI)' "Label: $label" | sed -n 1p)
+    [[ -n $found ]] || die "this machine has no $label mirror; set $variable to one"
     echo "$found"
 }
 
@@ -27,7 +29,9 @@ apt_in() {
     # Backports roll, so an older list names files that are gone.
     if [[ -z $(find "$dir/updated" -mmin -60 2> /dev/null) ]]; then
         mkdir -p "$dir/lists/partial"
-        echo "deb [signed-by=$KEYRING] $(mirror) $suite main" > "$dir/sources.list"
+        local uri
+        uri=$(mirror "$suite")
+        echo "deb [signed-by=$KEYRING] $uri $suite main" > "$dir/sources.list"
         apt-get "${options[@]}" -qq --error-on=any update >&2
         touch "$dir/updated"
     fi

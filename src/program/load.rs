@@ -30,6 +30,7 @@ pub(super) struct Loaded {
 
 pub(super) fn load(filter: &Filter, queues: u32) -> Result<Loaded> {
     check_capabilities()?;
+    crate::sys::bpf::keep_memlock_limit();
     load_object(filter, queues).map_err(|error| explain(OPERATION, &error))
 }
 

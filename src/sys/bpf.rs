@@ -8,6 +8,14 @@ use nix::errno::Errno;
 pub(crate) const XDP_FLAGS_SKB_MODE: u32 = 1 << 1;
 pub(crate) const XDP_FLAGS_DRV_MODE: u32 = 1 << 2;
 
+/// Stops libbpf from lifting `RLIMIT_MEMLOCK` for the whole process. It tries that whenever its
+/// probe for Linux 5.11 fails, which a shortage of descriptors is enough for.
+pub(crate) fn keep_memlock_limit() {
+    static ONCE: std::sync::Once = std::sync::Once::new();
+    // SAFETY: the call takes no pointer, and only stores its argument.
+    ONCE.call_once(|| _ = unsafe { libbpf_sys::libbpf_set_memlock_rlim(0) });
+}
+
 /// Attaches an XDP program in the mode that `flags` names, until the returned link is closed.
 pub(crate) fn link_xdp(program: BorrowedFd<'_>, ifindex: u32, flags: u32) -> nix::Result<OwnedFd> {
     // libbpf refuses options with any stray byte, so the padding must be zero too.

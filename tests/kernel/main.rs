@@ -10,14 +10,13 @@ mod asynchronous;
 mod drivers;
 mod examples;
 mod executor;
+mod faults;
+mod leaks;
 mod lifecycle;
+mod process;
+mod soak;
 mod startup;
 mod steering;
 mod tool;
 mod traffic;
 mod wakeups;
-
-mod faults;
-mod leaks;
-mod process;
-mod soak;
