@@ -192,6 +192,7 @@ impl Attempt<'_> {
             fd,
             region: Arc::clone(self.region),
             backend,
+            needs_padding: self.zero_copy && self.device.driver() == Some("igb"),
             interface: self.device.name().to_owned(),
             ifindex: self.device.index(),
             namespace: self.device.namespace(),

@@ -40,6 +40,8 @@ pub struct SocketInfo {
     pub(super) fd: OwnedFd,
     pub(crate) region: Arc<Region>,
     pub(super) backend: Backend,
+    /// Whether the driver would lose a packet below Ethernet's minimum length.
+    pub(super) needs_padding: bool,
     pub(super) interface: String,
     pub(crate) ifindex: u32,
     pub(super) namespace: Option<u64>,

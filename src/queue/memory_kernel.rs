@@ -95,6 +95,7 @@ impl MemoryKernel {
             fd,
             region,
             backend: Backend::Memory,
+            needs_padding: false,
             interface: "memory".to_owned(),
             ifindex: 0,
             namespace: None,

@@ -10,11 +10,14 @@ use crate::ring::Producer;
 use crate::sys::abi::Desc;
 use crate::umem::{Batch, Framing, SingleBuffer};
 
+/// Without the FCS.
+const MIN_ETHERNET_LEN: usize = 60;
+
 /// Hands packets to the kernel for sending. Their frames come back through the
 /// [`CompQueue`](super::CompQueue).
 ///
-/// Packets are not padded. Most NICs pad to Ethernet's minimum of 60 bytes, but in zero-copy mode
-/// some complete a very short one without sending it, so pad yours.
+/// NICs pad a short packet to Ethernet's minimum. igb in zero-copy mode does not, and completes it
+/// unsent, so there this queue adds the zeros.
 #[derive(Debug)]
 pub struct TxQueue<F: Framing = SingleBuffer> {
     ring: Producer<Desc>,
@@ -41,6 +44,9 @@ impl<F: Framing> TxQueue<F> {
     #[inline]
     pub(crate) fn send_up_to(&mut self, batch: &mut Batch<F>, max: usize) -> Result<usize> {
         self.info.region.check_same(batch.region())?;
+        if self.info.needs_padding {
+            batch.pad_to(MIN_ETHERNET_LEN);
+        }
         // A batch holds valid descriptors only, so there is nothing to check for each packet.
         let descs = batch.descs();
         let count = self.ring.produce(descs.len().min(max), |done, slots| {

@@ -170,6 +170,18 @@ impl<F: Framing> Batch<F> {
         }
     }
 
+    /// Zero-fills each shorter packet up to `len`, or as far as its frame allows.
+    pub(crate) fn pad_to(&mut self, len: usize) {
+        let base = self.base();
+        let layout = &self.region.layout;
+        for mut packet in (IterMut { descs: self.descs[..self.len].iter_mut(), base, layout }) {
+            if packet.len() < len {
+                // Cannot fail: the length is neither zero nor beyond the frame.
+                let _ = packet.resize(len.min(packet.len() + packet.tailroom()));
+            }
+        }
+    }
+
     /// Stops owning the first `count` packets, which have passed to another owner.
     #[inline]
     pub(crate) fn disown_front(&mut self, count: usize) {

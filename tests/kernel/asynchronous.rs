@@ -45,19 +45,20 @@ async fn cancel_after<T>(mut polls: u8, future: impl Future<Output = T>) -> Opti
     .await
 }
 
-/// Echoes `total` packets while every future is cancelled at random, and counts the cancellations
-/// of futures that had started: of receives, and of sends that had packets left.
+/// Echoes `total` packets while every future is cancelled at random, and counts the receives and
+/// sends that were cancelled after they had started.
 async fn echo_with_cancellations<R: Runtime>(
     mut socket: AsyncSocket<R>,
     total: usize,
-) -> (usize, usize) {
+    cancelled: &AtomicUsize,
+) {
     let mut random = fastrand::Rng::with_seed(7);
     let (mut batch, mut spare) = (socket.batch(37), socket.batch(4));
-    let (mut echoed, mut cut_receives, mut cut_sends) = (0, 0, 0);
+    let mut echoed = 0;
     while echoed < total {
         let Some(count) = cancel_after(random.u8(1..3), socket.recv(&mut batch)).await else {
             assert!(batch.is_empty());
-            cut_receives += 1;
+            cancelled.fetch_add(1, Ordering::Relaxed);
             continue;
         };
         echoed += count.unwrap();
@@ -68,7 +69,7 @@ async fn echo_with_cancellations<R: Runtime>(
             .unwrap()
             .is_none()
         {
-            cut_sends += usize::from(!batch.is_empty());
+            cancelled.fetch_add(1, Ordering::Relaxed);
         }
         cancel_after(random.u8(0..2), socket.flush()).await.transpose().unwrap();
         let added = cancel_after(random.u8(0..2), socket.alloc(&mut spare, 4, 60)).await;
@@ -77,7 +78,6 @@ async fn echo_with_cancellations<R: Runtime>(
     }
     socket.flush().await.unwrap();
     assert_eq!(socket.umem().census().user, 0);
-    (cut_receives, cut_sends)
 }
 
 fn cancellations_lose_and_repeat_nothing(rig: &Rig) {
@@ -85,12 +85,15 @@ fn cancellations_lose_and_repeat_nothing(rig: &Rig) {
     let (client, total) = (rig.client(), rig.scaled(400) * BURST);
     for on_tokio in [true, false] {
         let socket = rig.socket_with(rig.umem(), rig.options().tx_ring(4));
+        let cancelled = Arc::new(AtomicUsize::new(0));
+        let count = Arc::clone(&cancelled);
         let server = thread::spawn(move || {
             if on_tokio {
                 tokio_block_on(async {
                     echo_with_cancellations(
                         xskit::tokio::AsyncSocket::new(socket).unwrap(),
                         total as usize,
+                        &count,
                     )
                     .await
                 })
@@ -99,6 +102,7 @@ fn cancellations_lose_and_repeat_nothing(rig: &Rig) {
                     echo_with_cancellations(
                         executor::AsyncSocket::new(socket).unwrap(),
                         total as usize,
+                        &count,
                     )
                     .await
                 };
@@ -106,15 +110,14 @@ fn cancellations_lose_and_repeat_nothing(rig: &Rig) {
             }
         });
         for first in (0..total).step_by(BURST as usize) {
-            thread::sleep(Duration::from_micros(300));
+            wait_until("more futures are cancelled", || cancelled.load(Ordering::Relaxed) >= 10);
+            cancelled.store(0, Ordering::Relaxed);
             (first..first + BURST)
                 .for_each(|number| assert!(client.send(&numbered(number)).is_ok()));
             (first..first + BURST)
                 .for_each(|number| assert_eq!(datagram(&client), numbered(number)));
         }
-        let (cut_receives, cut_sends) = server.join().unwrap();
-        println!("cancelled {cut_receives} receives and {cut_sends} sends");
-        assert!(cut_receives > rig.scaled(2000) as usize);
+        server.join().unwrap();
     }
 }
 

@@ -78,11 +78,12 @@ fn link_of(program: u32) -> u32 {
     fs::read_dir("/proc/self/fdinfo").unwrap().flatten().find_map(link_in).expect("a BPF link")
 }
 
-/// How many mappings there are, and how many of them are xskit's, which no child inherits.
+/// How many mappings there are, and how many of them are rings, or UMEMs, which are wiped on fork.
 fn mappings() -> (usize, usize) {
     let smaps = fs::read_to_string("/proc/self/smaps").unwrap();
     let flags: Vec<_> = smaps.lines().filter_map(|line| line.strip_prefix("VmFlags:")).collect();
-    (flags.len(), flags.iter().filter(|flags| flags.contains(" dc")).count())
+    let umems = flags.iter().filter(|flags| flags.contains(" wf")).count();
+    (flags.len(), umems + smaps.matches("socket:[").count())
 }
 
 /// Opens a port, passes a packet each way and closes it, `count` times.
