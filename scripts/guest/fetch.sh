@@ -79,8 +79,8 @@ fetch_kernel() {
     rm -rf "$dir/unpacked"
 }
 
-# Prints the path of a QEMU that has the igb model, which came with version 8.
-qemu_with_igb() {
+# Prints the path of QEMU 8 or later, which has the igb model.
+recent_qemu() {
     if qemu-system-x86_64 -device help | grep '"igb"' > /dev/null; then
         echo qemu-system-x86_64
         return
