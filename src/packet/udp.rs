@@ -50,7 +50,7 @@ const HOP_LIMIT: u8 = 64;
 ///
 /// # Errors
 ///
-/// [`ErrorKind::InvalidInput`](crate::ErrorKind::InvalidInput) if the two addresses are of
+/// [`ErrorKind::InvalidInput`] if the two addresses are of
 /// different families, or the payload does not fit a datagram.
 pub fn build(from: Endpoint, to: Endpoint, payload: &[u8]) -> Result<Vec<u8>> {
     const OPERATION: &str = "build a UDP packet";
