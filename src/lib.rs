@@ -63,7 +63,7 @@ mod umem;
 mod want;
 
 pub use async_socket::{AsyncSocket, Runtime};
-pub use device::Device;
+pub use device::{Device, Features, Membership, Offload, ProgramMode};
 pub use error::{Error, ErrorKind, Refused, Result};
 pub use port::{Mode, Port, PortBuilder};
 pub use program::{Filter, Program, ProgramBuilder};

@@ -1,5 +1,8 @@
 //! Facts about a network interface.
 
+mod features;
+mod membership;
+mod offloads;
 mod sysfs;
 
 use std::net::IpAddr;
@@ -8,7 +11,11 @@ use std::time::{Duration, Instant};
 
 use netlink_packet_route::RouteNetlinkMessage;
 use netlink_packet_route::link::{LinkAttribute, LinkMessage};
+use nix::errno::Errno;
 
+pub use features::Features;
+pub use membership::Membership;
+pub use offloads::Offload;
 pub(crate) use sysfs::DeviceFiles;
 
 use crate::error::{Error, ErrorKind, Result};
@@ -19,12 +26,27 @@ use crate::sys::process;
 const OPERATION: &str = "look up the interface";
 /// The length of `struct ifinfomsg`, which comes before a link's attributes.
 const LINK_HEADER: usize = 16;
-const IFLA_XDP_PROG_ID: u16 = 4;
+/// The attribute of `IFLA_XDP` that has the program's id in each mode. An offloaded program can be
+/// attached beside another, and comes last because it is not the one that feeds sockets.
+const PROGRAM_IDS: [(u16, ProgramMode); 3] =
+    [(5, ProgramMode::Native), (6, ProgramMode::Generic), (7, ProgramMode::Offloaded)];
+
+/// Where an attached XDP program runs.
+#[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
+#[non_exhaustive]
+pub enum ProgramMode {
+    /// In the network stack.
+    Generic,
+    /// In the driver, whether its sockets copy or not.
+    Native,
+    /// On the NIC itself.
+    Offloaded,
+}
 
 /// What an interface looked like when it was queried.
 ///
 /// The facts come from netlink and ethtool in the calling thread's network namespace, and need no
-/// privileges.
+/// privileges. Methods that ask the kernel again must be called in that same namespace.
 #[derive(Clone, Debug)]
 pub struct Device {
     name: String,
@@ -38,7 +60,8 @@ pub struct Device {
     tx_queues: u32,
     max_queues: u32,
     rx_ring_size: Option<u32>,
-    program_id: Option<u32>,
+    promiscuity: u32,
+    program: Option<(u32, ProgramMode)>,
 }
 
 impl Device {
@@ -85,8 +108,10 @@ impl Device {
             tx_queues,
             max_queues: channels.map_or(rx_queues, |channels| channels.max),
             rx_ring_size: ethtool.rx_ring_size().ok().filter(|&size| size > 0),
-            program_id: attribute(list, libc::IFLA_XDP)
-                .and_then(|xdp| attribute_u32(xdp, IFLA_XDP_PROG_ID)),
+            promiscuity: attribute_u32(list, libc::IFLA_PROMISCUITY).unwrap_or(0),
+            program: attribute(list, libc::IFLA_XDP).and_then(|xdp| {
+                PROGRAM_IDS.iter().find_map(|&(kind, mode)| Some((attribute_u32(xdp, kind)?, mode)))
+            }),
         })
     }
 
@@ -137,7 +162,24 @@ impl Device {
 
     /// The kernel's id of the attached XDP program, if there is one.
     pub fn program_id(&self) -> Option<u32> {
-        self.program_id
+        self.program.map(|(id, _)| id)
+    }
+
+    /// Where the program of [`program_id`](Self::program_id) runs.
+    pub fn program_mode(&self) -> Option<ProgramMode> {
+        self.program.map(|(_, mode)| mode)
+    }
+
+    /// How many users keep the interface in [promiscuous mode](Self::promiscuous).
+    pub fn promiscuity(&self) -> u32 {
+        self.promiscuity
+    }
+
+    /// The NUMA node that the NIC is attached to. It is `None` for a virtual interface, on a
+    /// machine that names no node, and if sysfs cannot be read for this interface.
+    pub fn numa_node(&self) -> Option<u32> {
+        self.check_in_reach(OPERATION).ok()?;
+        DeviceFiles::open(self).ok()?.numa_node()
     }
 
     /// The interface's IP addresses now.
@@ -175,6 +217,30 @@ impl Device {
             thread::sleep(Duration::from_millis(10));
         }
         Ok(())
+    }
+
+    /// Fails unless the name and the index still mean this interface to the calling thread. In
+    /// another namespace they may well mean a different one.
+    fn check_in_reach(&self, operation: &'static str) -> Result<()> {
+        if self.namespace.zip(process::network_namespace()).is_some_and(|(then, now)| then != now) {
+            let reason = "it was queried in another network namespace than this thread's";
+            let remedy = "make the call in the interface's namespace";
+            let error = Error::new(ErrorKind::NoSuchDevice, operation, reason, remedy);
+            return Err(error.on(&self.name));
+        }
+        match Self::query(&self.name) {
+            Ok(now) if now.index == self.index => Ok(()),
+            Err(error) if error.kind() != ErrorKind::NoSuchDevice => Err(error),
+            _ => Err(self.explain(operation, Errno::ENODEV)),
+        }
+    }
+
+    fn explain(&self, operation: &'static str, errno: Errno) -> Error {
+        if errno != Errno::ENODEV {
+            return Error::os(operation, errno).on(&self.name);
+        }
+        let reason = "it was deleted, renamed or moved since it was queried";
+        Error::new(ErrorKind::DeviceGone, operation, reason, "query it again").on(&self.name)
     }
 
     /// Whether the kernel has noticed the link, and sends its own traffic over it.

@@ -50,10 +50,17 @@ impl DeviceFiles {
 
     /// The cores on the NIC's NUMA node. A virtual interface has none.
     pub(crate) fn local_cores(&self) -> Vec<usize> {
+        parse_core_list(&self.read_from_bus("local_cpulist").unwrap_or_default())
+    }
+
+    pub(super) fn numa_node(&self) -> Option<u32> {
+        // The kernel writes -1 for no node, which does not parse.
+        self.read_from_bus("numa_node").ok()?.parse().ok()
+    }
+
+    fn read_from_bus(&self, name: &str) -> io::Result<String> {
         // A virtio device hangs one level below its PCI function.
-        let list =
-            self.read("device/local_cpulist").or_else(|_| self.read("device/../local_cpulist"));
-        parse_core_list(&list.unwrap_or_default())
+        self.read(&format!("device/{name}")).or_else(|_| self.read(&format!("device/../{name}")))
     }
 }
 

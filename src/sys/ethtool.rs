@@ -1,6 +1,5 @@
 //! Reading a driver's settings through the ethtool ioctl.
 
-use std::ffi::CStr;
 use std::os::fd::{AsRawFd, OwnedFd};
 
 use nix::errno::Errno;
@@ -11,6 +10,13 @@ pub(crate) struct Channels {
     pub(crate) rx: u32,
     pub(crate) tx: u32,
     pub(crate) max: u32,
+}
+
+/// An offload that is switched on.
+pub(crate) struct ActiveFeature {
+    /// The kernel's name for it.
+    pub(crate) name: String,
+    pub(crate) changeable: bool,
 }
 
 /// A handle on one interface of the current network namespace.
@@ -35,6 +41,16 @@ impl Ethtool {
     unsafe fn read<const WORDS: usize>(&self, command: u32) -> nix::Result<[u32; WORDS]> {
         let mut words = [0; WORDS];
         words[0] = command;
+        // SAFETY: the caller says that the reply fits.
+        unsafe { self.exchange(&mut words) }.map(|()| words)
+    }
+
+    /// Overwrites the request in `words` with its reply.
+    ///
+    /// # Safety
+    ///
+    /// The command's request and reply must both fit in `words`.
+    unsafe fn exchange(&self, words: &mut [u32]) -> nix::Result<()> {
         // SAFETY: `ifreq` is integers and raw pointers, for which zero is valid.
         let mut request: libc::ifreq = unsafe { std::mem::zeroed() };
         request.ifr_name = self.name;
@@ -43,16 +59,14 @@ impl Ethtool {
         let status = unsafe {
             libc::ioctl(self.socket.as_raw_fd(), libc::SIOCETHTOOL as _, &raw mut request)
         };
-        Errno::result(status).map(|_| words)
+        Errno::result(status).map(drop)
     }
 
     pub(crate) fn driver(&self) -> nix::Result<String> {
         const ETHTOOL_GDRVINFO: u32 = 0x03;
         // SAFETY: `struct ethtool_drvinfo` has 196 bytes.
         let words = unsafe { self.read::<49>(ETHTOOL_GDRVINFO) }?;
-        let name: Vec<u8> = words[1..9].iter().flat_map(|word| word.to_ne_bytes()).collect();
-        let name = CStr::from_bytes_until_nul(&name).map_err(|_| Errno::EINVAL)?;
-        Ok(name.to_string_lossy().into_owned())
+        Ok(text(&words[1..9]))
     }
 
     pub(crate) fn rx_ring_size(&self) -> nix::Result<u32> {
@@ -68,4 +82,46 @@ impl Ethtool {
         let [_, max_rx, _, _, max_combined, rx, tx, _, combined] = words;
         Ok(Channels { rx: rx + combined, tx: tx + combined, max: max_rx.max(max_combined) })
     }
+
+    pub(crate) fn active_features(&self) -> nix::Result<Vec<ActiveFeature>> {
+        const ETHTOOL_GFEATURES: u32 = 0x3a;
+        let names = self.feature_names()?;
+        let blocks = names.len().div_ceil(32);
+        let mut words = vec![0; 2 + 4 * blocks];
+        words[..2].copy_from_slice(&[ETHTOOL_GFEATURES, blocks as u32]);
+        // SAFETY: the kernel writes two words, and at most as many blocks of four as were asked for.
+        unsafe { self.exchange(&mut words) }?;
+        let (blocks, _) = words[2..].as_chunks::<4>();
+        let active = names.into_iter().enumerate().filter_map(|(bit, name)| {
+            let [changeable, _, active, _] = blocks[bit / 32].map(|set| set >> (bit % 32) & 1 == 1);
+            active.then_some(ActiveFeature { name, changeable })
+        });
+        Ok(active.collect())
+    }
+
+    /// The name of each feature bit. Their order differs between kernels.
+    fn feature_names(&self) -> nix::Result<Vec<String>> {
+        const ETHTOOL_GSTRINGS: u32 = 0x1b;
+        const ETHTOOL_GSSET_INFO: u32 = 0x37;
+        const ETH_SS_FEATURES: u32 = 4;
+        const NAME_WORDS: usize = 8;
+        let mask = (1_u64 << ETH_SS_FEATURES).to_ne_bytes();
+        let mask = |half: usize| u32::from_ne_bytes(mask.as_chunks().0[half]);
+        let mut info = [ETHTOOL_GSSET_INFO, 0, mask(0), mask(1), 0];
+        // SAFETY: `struct ethtool_sset_info` has four words, and one more for each bit of the mask.
+        unsafe { self.exchange(&mut info) }?;
+        let count = info[4];
+        let mut words = vec![0; 3 + NAME_WORDS * count as usize];
+        words[..3].copy_from_slice(&[ETHTOOL_GSTRINGS, ETH_SS_FEATURES, count]);
+        // SAFETY: the kernel writes three words and `count` names. For this set, that count is
+        // fixed when the kernel is built.
+        unsafe { self.exchange(&mut words) }?;
+        Ok(words[3..].chunks(NAME_WORDS).map(text).collect())
+    }
+}
+
+/// A string padded with zeros.
+fn text(words: &[u32]) -> String {
+    let bytes = words.iter().flat_map(|word| word.to_ne_bytes()).take_while(|&byte| byte != 0);
+    String::from_utf8_lossy(&bytes.collect::<Vec<_>>()).into_owned()
 }

@@ -6,6 +6,7 @@ pub(crate) mod abi;
 pub(crate) mod bpf;
 pub(crate) mod ethtool;
 pub(crate) mod mapping;
+pub(crate) mod membership;
 pub(crate) mod netlink;
 pub(crate) mod process;
 pub(crate) mod sysfs;

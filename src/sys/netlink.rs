@@ -1,14 +1,15 @@
-//! One request to the kernel's routing netlink, and its answer.
+//! One request to the kernel's routing or generic netlink, and its answer.
 
 use std::convert::Infallible;
+use std::ffi::CStr;
 use std::io;
 
 use netlink_packet_core::{
-    NLM_F_ACK, NLM_F_REQUEST, NetlinkDeserializable, NetlinkHeader, NetlinkMessage, NetlinkPayload,
-    NetlinkSerializable, NlasIterator,
+    DefaultNla, Emitable, NLM_F_ACK, NLM_F_REQUEST, NetlinkDeserializable, NetlinkHeader,
+    NetlinkMessage, NetlinkPayload, NetlinkSerializable, NlasIterator,
 };
 use netlink_packet_route::RouteNetlinkMessage;
-use netlink_sys::protocols::NETLINK_ROUTE;
+use netlink_sys::protocols::{NETLINK_GENERIC, NETLINK_ROUTE};
 use netlink_sys::{Socket, SocketAddr};
 
 /// An answer left unparsed, so that attributes from a newer kernel cannot fail the whole of it.
@@ -20,6 +21,61 @@ impl NetlinkDeserializable for Unparsed {
     fn deserialize(_: &NetlinkHeader, payload: &[u8]) -> Result<Self, Infallible> {
         Ok(Self(payload.to_vec()))
     }
+}
+
+/// The length of `struct genlmsghdr`: a command, a version and padding.
+const GENERIC_HEADER: usize = 4;
+
+/// A generic netlink request with one attribute.
+struct Generic {
+    family: u16,
+    command: u8,
+    argument: DefaultNla,
+}
+
+impl Generic {
+    /// The attributes of the answer.
+    fn ask(self) -> io::Result<Vec<u8>> {
+        let answer = exchange(NETLINK_GENERIC, self, 0)?;
+        Ok(answer.get(GENERIC_HEADER..).unwrap_or_default().to_vec())
+    }
+}
+
+impl NetlinkSerializable for Generic {
+    fn message_type(&self) -> u16 {
+        self.family
+    }
+
+    fn buffer_len(&self) -> usize {
+        GENERIC_HEADER + self.argument.buffer_len()
+    }
+
+    fn serialize(&self, buffer: &mut [u8]) {
+        let (header, list) = buffer.split_at_mut(GENERIC_HEADER);
+        header.copy_from_slice(&[self.command, 1, 0, 0]);
+        self.argument.emit(list);
+    }
+}
+
+/// The id of the generic netlink family `name`, or `None` if this kernel lacks it.
+fn family(name: &CStr) -> io::Result<Option<u16>> {
+    let argument =
+        DefaultNla::new(libc::CTRL_ATTR_FAMILY_NAME as u16, name.to_bytes_with_nul().to_vec());
+    let (family, command) = (libc::GENL_ID_CTRL as u16, libc::CTRL_CMD_GETFAMILY as u8);
+    match (Generic { family, command, argument }).ask() {
+        Ok(list) => Ok(fixed(&list, libc::CTRL_ATTR_FAMILY_ID as u16).map(u16::from_ne_bytes)),
+        Err(error) if error.raw_os_error() == Some(libc::ENOENT) => Ok(None),
+        Err(error) => Err(error),
+    }
+}
+
+/// The netdev family's attributes of an interface, or `None` on a kernel without that family.
+pub(crate) fn netdev(index: u32) -> io::Result<Option<Vec<u8>>> {
+    const NETDEV_CMD_DEV_GET: u8 = 1;
+    const NETDEV_A_DEV_IFINDEX: u16 = 1;
+    let Some(family) = family(c"netdev")? else { return Ok(None) };
+    let argument = DefaultNla::new(NETDEV_A_DEV_IFINDEX, index.to_ne_bytes().to_vec());
+    Generic { family, command: NETDEV_CMD_DEV_GET, argument }.ask().map(Some)
 }
 
 /// Sends `message` in this thread's network namespace. The answer is empty for an acknowledgement.
@@ -54,5 +110,13 @@ pub(crate) fn attribute(list: &[u8], kind: u16) -> Option<&[u8]> {
 }
 
 pub(crate) fn attribute_u32(list: &[u8], kind: u16) -> Option<u32> {
-    attribute(list, kind)?.try_into().ok().map(u32::from_ne_bytes)
+    fixed(list, kind).map(u32::from_ne_bytes)
+}
+
+pub(crate) fn attribute_u64(list: &[u8], kind: u16) -> Option<u64> {
+    fixed(list, kind).map(u64::from_ne_bytes)
+}
+
+fn fixed<const LEN: usize>(list: &[u8], kind: u16) -> Option<[u8; LEN]> {
+    attribute(list, kind)?.try_into().ok()
 }

@@ -1,0 +1,90 @@
+//! Promiscuous mode and multicast groups that undo themselves.
+
+use std::process;
+
+use nix::errno::Errno;
+
+use super::Device;
+use crate::error::{Error, ErrorKind, Result};
+use crate::sys::membership::{Addresses, Member};
+
+/// Keeps an interface [promiscuous](Device::promiscuous) or in a
+/// [multicast group](Device::join_multicast).
+///
+/// The effect ends when this is dropped, or when the process ends in any way. The kernel counts
+/// users, so other guards and other programs keep theirs.
+///
+/// After a `fork`, dropping the child's copy changes nothing. If the parent ends without dropping
+/// its own, the effect lasts until the child drops its copy, ends or calls `exec`.
+#[derive(Debug)]
+#[must_use = "the membership ends when this is dropped"]
+pub struct Membership {
+    member: Member,
+    owner: u32,
+}
+
+impl Device {
+    /// Makes the NIC accept packets for any Ethernet address, while the guard lives.
+    ///
+    /// # Errors
+    ///
+    /// - [`ErrorKind::PermissionDenied`] without `CAP_NET_RAW`.
+    /// - [`ErrorKind::Unsupported`] if the kernel has no packet sockets.
+    /// - As for [`features`](Self::features), if the interface is out of reach.
+    pub fn promiscuous(&self) -> Result<Membership> {
+        self.join("switch on promiscuous mode", Addresses::All)
+    }
+
+    /// Makes the NIC accept packets for the Ethernet multicast address `group`, while the guard
+    /// lives. It sends no IGMP or MLD report, so a snooping switch learns nothing from it.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::InvalidInput`] if `group` is a unicast address or the interface has no Ethernet
+    /// address, or as for [`promiscuous`](Self::promiscuous).
+    pub fn join_multicast(&self, group: [u8; 6]) -> Result<Membership> {
+        const OPERATION: &str = "join a multicast group";
+        let invalid =
+            |reason, remedy| Err(Error::invalid(OPERATION, reason, remedy).on(&self.name));
+        if group[0] & 1 == 0 {
+            return invalid(
+                "the address is unicast, as its first byte is even",
+                "give a multicast address, or use promiscuous mode",
+            );
+        }
+        if self.mac.is_none() {
+            return invalid("the interface has no Ethernet address", "use an Ethernet interface");
+        }
+        self.join(OPERATION, Addresses::Multicast(group))
+    }
+
+    fn join(&self, operation: &'static str, addresses: Addresses) -> Result<Membership> {
+        self.check_in_reach(operation)?;
+        let member = Member::join(self.index, addresses).map_err(|errno| {
+            let (kind, reason, remedy) = match errno {
+                Errno::EPERM => (
+                    ErrorKind::PermissionDenied,
+                    "it needs CAP_NET_RAW",
+                    "grant it, or run as root",
+                ),
+                Errno::EAFNOSUPPORT => (
+                    ErrorKind::Unsupported,
+                    "packet sockets are not available",
+                    "use a kernel with CONFIG_PACKET, and allow AF_PACKET in any sandbox",
+                ),
+                _ => return self.explain(operation, errno),
+            };
+            Error::new(kind, operation, reason, remedy).errno(errno).on(&self.name)
+        })?;
+        Ok(Membership { member, owner: process::id() })
+    }
+}
+
+impl Drop for Membership {
+    fn drop(&mut self) {
+        // Closing alone would leave the membership to any forked child that still has the socket.
+        if process::id() == self.owner {
+            let _ = self.member.leave();
+        }
+    }
+}

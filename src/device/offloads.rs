@@ -1,0 +1,91 @@
+//! Offloads that change or hide packets before a socket sees them.
+
+use std::fmt;
+
+use super::Device;
+use crate::error::Result;
+use crate::sys::ethtool::Ethtool;
+
+/// The kernel's name for an offload, the name that `ethtool -K` takes, and what it does.
+type Known = (&'static str, &'static str, &'static str);
+
+const RECEIVING: &[Known] = &[
+    ("rx-vlan-hw-parse", "rxvlan", "VLAN tags are stripped before XDP sees them"),
+    (
+        "rx-vlan-stag-hw-parse",
+        "rx-vlan-stag-hw-parse",
+        "802.1ad tags are stripped before XDP sees them",
+    ),
+    ("rx-vlan-filter", "rx-vlan-filter", "the NIC drops VLANs that the kernel has not joined"),
+    ("rx-gro", "gro", "packets can be merged before a program in generic mode sees them"),
+    ("rx-lro", "lro", "the NIC merges packets, and the driver may refuse a native program"),
+    (
+        "rx-gro-hw",
+        "rx-gro-hw",
+        "the NIC merges packets, and the driver may refuse a native program",
+    ),
+];
+
+/// A NIC does this work on the way out. On veth nothing does, so the other end sees it undone.
+const SENDING_ON_VETH: &[Known] = &[
+    (
+        "tx-checksum-ip-generic",
+        "tx",
+        "the kernel's packets reach the other end with unfinished checksums",
+    ),
+    ("tx-tcp-segmentation", "tso", "the kernel's TCP segments can reach the other end merged"),
+    (
+        "tx-udp-segmentation",
+        "tx-udp-segmentation",
+        "the kernel's UDP datagrams can reach the other end merged",
+    ),
+];
+
+/// An offload that is on and can get in the way, from [`Device::interfering_offloads`].
+///
+/// The `Display` form has its name, effect and remedy on one line.
+#[derive(Clone, Debug, Eq, PartialEq)]
+#[non_exhaustive]
+pub struct Offload {
+    /// Its name for `ethtool -K`, such as `rxvlan`.
+    pub name: &'static str,
+    /// What it does to packets, in words.
+    pub effect: &'static str,
+    /// The command that switches it off, or `None` if the driver keeps it on.
+    pub remedy: Option<String>,
+}
+
+impl fmt::Display for Offload {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} is on: {}; ", self.name, self.effect)?;
+        match &self.remedy {
+            Some(command) => write!(f, "run `{command}`"),
+            None => f.write_str("the driver cannot switch it off"),
+        }
+    }
+}
+
+impl Device {
+    /// The offloads that are on now and can change or hide packets. Whether one matters depends on
+    /// the traffic, so xskit leaves them as they are.
+    ///
+    /// On veth, unfinished checksums and merged packets come from the sender: ask the other end too.
+    ///
+    /// # Errors
+    ///
+    /// As for [`features`](Self::features).
+    pub fn interfering_offloads(&self) -> Result<Vec<Offload>> {
+        const OPERATION: &str = "read the offloads";
+        self.check_in_reach(OPERATION)?;
+        let active = Ethtool::open(&self.name)
+            .and_then(|ethtool| ethtool.active_features())
+            .map_err(|errno| self.explain(OPERATION, errno))?;
+        let sending = if self.driver() == Some("veth") { SENDING_ON_VETH } else { &[] };
+        let found = RECEIVING.iter().chain(sending).filter_map(|&(kernel_name, name, effect)| {
+            let feature = active.iter().find(|feature| feature.name == kernel_name)?;
+            let remedy = feature.changeable.then(|| format!("ethtool -K {} {name} off", self.name));
+            Some(Offload { name, effect, remedy })
+        });
+        Ok(found.collect())
+    }
+}
