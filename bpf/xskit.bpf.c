@@ -29,11 +29,15 @@ struct xdp_md {
 
 enum { ETHERNET_LEN = 14, IPV4_LEN = 20, IPV6_LEN = 40, UDP_LEN = 8 };
 enum { ETHERTYPE_IPV4 = 0x0800, ETHERTYPE_IPV6 = 0x86dd };
-enum { PROTO_HOP_BY_HOP = 0, PROTO_UDP = 17, PROTO_ROUTING = 43, PROTO_DESTINATION = 60 };
+enum { PROTO_TCP = 6, PROTO_UDP = 17 };
+enum { PROTO_HOP_BY_HOP = 0, PROTO_ROUTING = 43, PROTO_DESTINATION = 60 };
 enum { IPV4_FRAGMENT_BITS = 0x3fff, IPV4_MAX_LEN = 60, IPV6_MAX_EXTENSION_BYTES = 64 };
 enum { NO_PORT = -1 };
 
-// One socket for each receive queue. The loader sets the size.
+// Set by the loader. At 1 the verifier removes the code that spreads flows.
+volatile const __u32 sockets_per_queue = 1;
+
+// That many sockets for each receive queue. The loader sets the size.
 struct {
 	__uint(type, BPF_MAP_TYPE_XSKMAP);
 	__uint(max_entries, 1);
@@ -65,9 +69,48 @@ static __always_inline __u16 read_be16(const __u8 *bytes)
 	return bytes[0] << 8 | bytes[1];
 }
 
+static __always_inline __u32 sum_words(const __u8 *bytes, int len)
+{
+	__u32 sum = 0;
+
+#pragma unroll
+	for (int at = 0; at < len; at += 2)
+		sum += read_be16(bytes + at);
+	return sum;
+}
+
+// The same for both directions of a flow. Ports count only right after a plain IP header, and never
+// in fragments, so the fragments of a datagram stay together.
+static __always_inline __u32 flow_hash(const struct xdp_md *ctx)
+{
+	const __u8 *packet = (const __u8 *)(long)ctx->data;
+	const __u8 *end = (const __u8 *)(long)ctx->data_end;
+	const __u8 *ip = packet + ETHERNET_LEN;
+	__u32 sum = 0;
+
+	if (ip + IPV4_LEN + 4 > end)
+		return 0;
+	if (read_be16(packet + 12) == ETHERTYPE_IPV4) {
+		sum = sum_words(ip + 12, 8);
+		if (ip[0] == 0x45 && (ip[9] == PROTO_UDP || ip[9] == PROTO_TCP) &&
+		    !(read_be16(ip + 6) & IPV4_FRAGMENT_BITS))
+			sum += sum_words(ip + IPV4_LEN, 4);
+	} else if (read_be16(packet + 12) == ETHERTYPE_IPV6 && ip + IPV6_LEN + 4 <= end) {
+		sum = sum_words(ip + 8, 32);
+		if (ip[6] == PROTO_UDP || ip[6] == PROTO_TCP)
+			sum += sum_words(ip + IPV6_LEN, 4);
+	}
+	// Multiplying by the golden ratio spreads neighbouring sums over the high bits.
+	return sum * 0x9e3779b1;
+}
+
 static __always_inline int to_socket(const struct xdp_md *ctx)
 {
-	int action = bpf_redirect_map(&sockets, ctx->rx_queue_index, XDP_PASS);
+	__u32 slot = ctx->rx_queue_index, spread = sockets_per_queue;
+
+	if (spread > 1)
+		slot = slot * spread + ((__u64)flow_hash(ctx) * spread >> 32);
+	int action = bpf_redirect_map(&sockets, slot, XDP_PASS);
 
 	if (action != XDP_REDIRECT) {
 		__u32 zero = 0;

@@ -73,7 +73,8 @@ pub use queue::{
 };
 pub use socket::{Direction, Duplex, Receives, RecvOnly, SendOnly, Sends, Socket};
 pub use umem::{
-    Batch, Census, Drain, Frame, Framing, Iter, IterMut, Packet, SingleBuffer, Umem, UmemBuilder,
+    Batch, Census, Drain, Frame, Framing, Iter, IterMut, MultiBuffer, Packet, Pages, SingleBuffer,
+    TxOffloads, TxTimestamp, Umem, UmemBuilder,
 };
 pub use want::{Fallback, Want};
 

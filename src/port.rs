@@ -9,7 +9,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::program::{Filter, Program};
 use crate::queue::{Binding, SocketOptions};
 use crate::socket::{Direction, Duplex, RecvOnly, SendOnly, Socket};
-use crate::umem::{Framing, SingleBuffer, Umem, UmemBuilder};
+use crate::umem::{Framing, MultiBuffer, SingleBuffer, Umem, UmemBuilder};
 use crate::want::{Fallback, Want};
 
 const OPERATION: &str = "open a port";
@@ -61,15 +61,17 @@ pub struct Port<D: Direction = Duplex, F: Framing = SingleBuffer> {
 }
 
 /// Settings for a [`Port`].
-#[derive(Clone, Debug)]
+#[derive(Debug)]
 #[must_use]
-pub struct PortBuilder {
+pub struct PortBuilder<F: Framing = SingleBuffer> {
     interface: String,
     filter: Filter,
     native: Want,
     queues: Option<Vec<u32>>,
     umem: UmemBuilder,
     options: SocketOptions,
+    sockets_per_queue: u32,
+    shared_umem: Option<Umem<F>>,
 }
 
 impl Port {
@@ -82,6 +84,8 @@ impl Port {
             queues: None,
             umem: UmemBuilder::default(),
             options: SocketOptions::default(),
+            sockets_per_queue: 1,
+            shared_umem: None,
         }
     }
 }
@@ -129,7 +133,48 @@ impl<D: Direction, F: Framing> IntoIterator for Port<D, F> {
     }
 }
 
+impl<F: Framing> Clone for PortBuilder<F> {
+    fn clone(&self) -> Self {
+        self.with_shared_umem(self.shared_umem.clone())
+    }
+}
+
 impl PortBuilder {
+    /// Lets packets span several frames, as jumbo frames must. This one switch sets both the
+    /// sockets' flag and the program's. It undoes an earlier [`shared_umem`](Self::shared_umem).
+    pub fn multi_buffer(self) -> PortBuilder<MultiBuffer> {
+        self.with_shared_umem(None)
+    }
+}
+
+impl<F: Framing> PortBuilder<F> {
+    fn with_shared_umem<G: Framing>(&self, shared_umem: Option<Umem<G>>) -> PortBuilder<G> {
+        PortBuilder {
+            interface: self.interface.clone(),
+            filter: self.filter.clone(),
+            native: self.native,
+            queues: self.queues.clone(),
+            umem: self.umem.clone(),
+            options: self.options.clone(),
+            sockets_per_queue: self.sockets_per_queue,
+            shared_umem,
+        }
+    }
+
+    /// Puts every socket on `umem` instead of giving each queue its own, so that packets pass
+    /// between queues, and between ports on the same UMEM, without copying. Allow about 4096 frames
+    /// for each queue. A multi-buffer UMEM makes the port multi-buffer.
+    pub fn shared_umem<G: Framing>(self, umem: &Umem<G>) -> PortBuilder<G> {
+        self.with_shared_umem(Some(umem.clone()))
+    }
+
+    /// Binds this many sockets to each queue, and
+    /// [spreads its flows](crate::ProgramBuilder::sockets_per_queue) over them. The default is 1.
+    pub fn sockets_per_queue(mut self, count: u32) -> Self {
+        self.sockets_per_queue = count;
+        self
+    }
+
     /// Whether the program runs in the driver; see
     /// [`ProgramBuilder::native`](crate::ProgramBuilder::native). Preferred by default.
     pub fn native(mut self, want: Want) -> Self {
@@ -166,7 +211,7 @@ impl PortBuilder {
     ///
     /// Those of [`UmemBuilder::build`], [`ProgramBuilder::attach`](crate::ProgramBuilder::attach)
     /// and [`Binding::rx_tx`]. Nothing stays attached or bound.
-    pub fn open(&self) -> Result<Port> {
+    pub fn open(&self) -> Result<Port<Duplex, F>> {
         self.open_receiving(|binding, umem| Socket::new(binding.rx_tx(umem)?))
     }
 
@@ -175,7 +220,7 @@ impl PortBuilder {
     /// # Errors
     ///
     /// As for [`open`](Self::open).
-    pub fn open_receivers(&self) -> Result<Port<RecvOnly>> {
+    pub fn open_receivers(&self) -> Result<Port<RecvOnly, F>> {
         self.open_receiving(|binding, umem| Socket::receiver(binding.rx(umem)?))
     }
 
@@ -188,16 +233,20 @@ impl PortBuilder {
     /// # Errors
     ///
     /// As for [`open`](Self::open).
-    pub fn open_senders(&self) -> Result<Port<SendOnly>> {
+    pub fn open_senders(&self) -> Result<Port<SendOnly, F>> {
         let device = self.check()?;
         let (options, mut fallbacks) = self.options_under(self.native != Want::Never);
-        let sockets = self.bind(device.tx_queues(), &options, |binding, umem| {
+        let sockets = self.bind(&device, device.tx_queues(), &options, |binding, umem| {
             Socket::sender(binding.tx(umem)?)
         })?;
         let zero_copy = sockets.iter().any(|socket| socket.info().is_zero_copy());
         let mut program = None;
         if (zero_copy || self.native == Want::Required) && device.program_id().is_none() {
-            match Program::builder(Filter::none()).native(Want::Required).attach(&self.interface) {
+            match Program::builder(Filter::none())
+                .multi_buffer(F::MULTI)
+                .native(Want::Required)
+                .attach(&self.interface)
+            {
                 Ok(attached) => program = Some(attached),
                 Err(error) if self.native == Want::Required => return Err(error),
                 Err(error) => fallbacks.push(Fallback::new("native XDP", error.reason())),
@@ -208,16 +257,23 @@ impl PortBuilder {
 
     fn open_receiving<D: Direction>(
         &self,
-        bind: impl Fn(&Binding, &Umem) -> Result<Socket<D>>,
-    ) -> Result<Port<D>> {
+        bind: impl Fn(&Binding, &Umem<F>) -> Result<Socket<D, F>>,
+    ) -> Result<Port<D, F>> {
         let device = self.check()?;
         let native =
             if self.options.zero_copy == Want::Required { Want::Required } else { self.native };
-        let program =
-            Program::builder(self.filter.clone()).native(native).attach(&self.interface)?;
+        let program = Program::builder(self.filter.clone())
+            .native(native)
+            .multi_buffer(F::MULTI)
+            .sockets_per_queue(self.sockets_per_queue)
+            .attach(&self.interface)?;
         let (options, fallbacks) = self.options_under(program.is_native());
-        let sockets = self.bind(device.rx_queues(), &options, bind)?;
-        sockets.iter().try_for_each(|socket| program.register(socket))?;
+        let sockets = self.bind(&device, device.rx_queues(), &options, bind)?;
+        let slots = (0..self.sockets_per_queue).cycle();
+        sockets
+            .iter()
+            .zip(slots)
+            .try_for_each(|(socket, slot)| program.register_slot(socket, slot))?;
         finish(&device, sockets, Some(program), fallbacks)
     }
 
@@ -235,6 +291,9 @@ impl PortBuilder {
         if self.queues.as_ref().is_some_and(Vec::is_empty) {
             return invalid("the list of queues is empty", "name at least one, or leave it unset");
         }
+        if !(1..=256).contains(&self.sockets_per_queue) {
+            return invalid("sockets_per_queue is out of range", "choose 1 to 256");
+        }
         Device::query(&self.interface)
     }
 
@@ -249,35 +308,47 @@ impl PortBuilder {
 
     fn bind<D: Direction>(
         &self,
+        device: &Device,
         device_queues: u32,
         options: &SocketOptions,
-        bind: impl Fn(&Binding, &Umem) -> Result<Socket<D>>,
-    ) -> Result<Vec<Socket<D>>> {
+        bind: impl Fn(&Binding, &Umem<F>) -> Result<Socket<D, F>>,
+    ) -> Result<Vec<Socket<D, F>>> {
         let queues = self.queues.clone().unwrap_or_else(|| (0..device_queues).collect());
-        let bind_one = |&queue: &u32| {
-            let umem = self
-                .umem
-                .build_one_of(queues.len())
-                .map_err(|e| e.on_queue(&self.interface, queue))?;
-            bind(&Binding::new(&self.interface, queue).options(options.clone()), &umem)
-        };
-        queues.iter().map(bind_one).collect()
+        let own_umem = self.umem.clone().near(device.numa_node());
+        let mut options = options.clone();
+        options.sharers = self.sockets_per_queue;
+        let mut sockets = Vec::new();
+        for &queue in &queues {
+            let umem =
+                self.shared_umem.clone().map_or_else(|| own_umem.build_one_of(queues.len()), Ok);
+            let umem = umem.map_err(|error| error.on_queue(&self.interface, queue))?;
+            let first = sockets.len();
+            sockets
+                .push(bind(&Binding::new(&self.interface, queue).options(options.clone()), &umem)?);
+            for _ in 1..self.sockets_per_queue {
+                let joined = sockets[first].join(&options)?;
+                sockets.push(joined);
+            }
+        }
+        Ok(sockets)
     }
 }
 
 /// `device` is the interface as it was before anything was attached or bound.
-fn finish<D: Direction>(
+fn finish<D: Direction, F: Framing>(
     device: &Device,
-    mut sockets: Vec<Socket<D>>,
+    mut sockets: Vec<Socket<D, F>>,
     program: Option<Program>,
     own_fallbacks: Vec<Fallback>,
-) -> Result<Port<D>> {
+) -> Result<Port<D, F>> {
     let mut fallbacks =
         program.as_ref().map_or_else(Vec::new, |program| program.fallbacks().to_vec());
-    let of_sockets = sockets.iter().flat_map(|socket| socket.info().fallbacks());
-    for fallback in own_fallbacks.iter().chain(of_sockets) {
-        if !fallbacks.contains(fallback) {
-            fallbacks.push(fallback.clone());
+    let of_sockets = sockets
+        .iter()
+        .flat_map(|socket| [socket.info().fallbacks(), socket.umem().fallbacks()].concat());
+    for fallback in own_fallbacks.into_iter().chain(of_sockets) {
+        if !fallbacks.contains(&fallback) {
+            fallbacks.push(fallback);
         }
     }
     if device.has_carrier() {

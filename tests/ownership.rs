@@ -202,3 +202,29 @@ fn a_frame_is_dropped_on_another_thread() {
     assert_eq!(std::thread::spawn(move || frame[0]).join().unwrap(), 1);
     assert_eq!(umem.census().pool, 64);
 }
+
+#[test]
+fn packets_of_several_pieces_move_whole() {
+    let umem = Umem::builder().frames(12).frame_size(2048).build_multi_buffer().unwrap();
+    let (mut batch, mut small) = (umem.batch(12), umem.batch(4));
+    let shape = |batch: &Batch<xskit::MultiBuffer>| -> Vec<Vec<u8>> {
+        batch.iter().map(|pieces| pieces.map(|piece| piece[0]).collect()).collect()
+    };
+    for (byte, pieces) in [(1, 3), (2, 2), (3, 1), (4, 3)] {
+        batch.push(&vec![byte; pieces * 1792]).unwrap();
+    }
+    assert_eq!(small.push(&[5; 4 * 1792]).unwrap_err().kind(), ErrorKind::OutOfFrames);
+    assert_eq!((small.len(), umem.census().pool), (0, 3));
+
+    assert_eq!(small.append(&mut batch).unwrap(), 1);
+    assert_eq!(batch.append(&mut small).unwrap(), 1);
+    assert_eq!(batch.move_if(&mut small, |pieces| pieces.len() == 3).unwrap(), 1);
+    assert_eq!(
+        (shape(&batch), shape(&small)),
+        (vec![vec![2, 2], vec![3], vec![1, 1, 1]], vec![vec![4, 4, 4]])
+    );
+    batch.retain_mut(|pieces| pieces.len() != 2);
+    assert_eq!(shape(&batch), [vec![3], vec![1, 1, 1]]);
+    batch.truncate(1);
+    assert_eq!((shape(&batch), umem.census().user), (vec![vec![3]], 4));
+}

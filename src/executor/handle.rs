@@ -66,7 +66,7 @@ pub struct Report {
     pub workers: Vec<Counters>,
     /// The kernel's counters for each socket, in the order that they were given.
     pub sockets: Vec<Statistics>,
-    /// Packets still in a TX ring when the drain time ran out.
+    /// Packets, or with multi-buffer pieces, still in a TX ring when the drain time ran out.
     pub unsent: usize,
     /// See [`Handle::fallbacks`].
     pub fallbacks: Vec<Fallback>,

@@ -129,6 +129,14 @@ impl Parts {
         self.udp.start + UDP_LEN..self.udp.end
     }
 
+    #[inline]
+    fn pseudo_header(&self, packet: &[u8]) -> Sum16BitWords {
+        Sum16BitWords::new()
+            .add_slice(&packet[self.addresses.clone()])
+            .add_2bytes([0, IpNumber::UDP.0])
+            .add_2bytes((self.udp.len() as u16).to_be_bytes())
+    }
+
     /// Computes the checksums whole. A sender on veth or virtio leaves its own unfinished, so they
     /// cannot be adjusted.
     #[inline]
@@ -141,10 +149,8 @@ impl Parts {
             header[10..12].copy_from_slice(&sum.to_ne_bytes());
         }
         packet[self.udp.start + 6..][..2].fill(0);
-        let sum = Sum16BitWords::new()
-            .add_slice(&packet[self.addresses.clone()])
-            .add_2bytes([0, IpNumber::UDP.0])
-            .add_2bytes((self.udp.len() as u16).to_be_bytes())
+        let sum = self
+            .pseudo_header(packet)
             .add_slice(&packet[self.udp.clone()])
             .to_ones_complement_with_no_zero();
         packet[self.udp.start + 6..][..2].copy_from_slice(&sum.to_ne_bytes());
@@ -165,6 +171,20 @@ pub fn parse(packet: &[u8]) -> Result<Datagram<'_>> {
         destination: Endpoint { mac: mac(0), address: parts.destination },
         payload: &packet[parts.payload()],
     })
+}
+
+/// Has the UDP checksum of `packet` filled in when it is sent; see [`Packet::request_checksum`]. The
+/// addresses and the length must be final, and the payload may still change.
+///
+/// # Errors
+///
+/// As for [`parse`] and [`Packet::request_checksum`]. The packet is unchanged.
+pub fn request_checksum(packet: &mut Packet<'_>) -> Result<()> {
+    let parts = Parts::of(packet)?;
+    packet.request_checksum(parts.udp.start, 6)?;
+    let seed = !parts.pseudo_header(packet).ones_complement();
+    packet[parts.udp.start + 6..][..2].copy_from_slice(&seed.to_ne_bytes());
+    Ok(())
 }
 
 /// Turns a UDP packet into its own answer: swaps the addresses and ports, resets the hop limit, and

@@ -5,7 +5,8 @@ use std::os::fd::{AsFd, OwnedFd};
 use libbpf_rs::{MapCore, MapFlags, MapHandle, Object, ObjectBuilder};
 use nix::errno::Errno;
 
-use super::filter::{Filter, Selection};
+use super::ProgramBuilder;
+use super::filter::Selection;
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys::process::{self, Capability};
 
@@ -28,10 +29,10 @@ pub(super) struct Loaded {
     pub(super) unclaimed: MapHandle,
 }
 
-pub(super) fn load(filter: &Filter, queues: u32) -> Result<Loaded> {
+pub(super) fn load(settings: &ProgramBuilder, queues: u32) -> Result<Loaded> {
     check_capabilities()?;
     crate::sys::bpf::keep_memlock_limit();
-    load_object(filter, queues).map_err(|error| explain(OPERATION, &error))
+    load_object(settings, queues).map_err(|error| explain(OPERATION, &error))
 }
 
 /// Asked first, because libbpf prints its own guesses before it fails.
@@ -51,7 +52,8 @@ fn check_capabilities() -> Result<()> {
     Err(Error::new(ErrorKind::PermissionDenied, OPERATION, reason, remedy).errno(Errno::EPERM))
 }
 
-fn load_object(filter: &Filter, queues: u32) -> libbpf_rs::Result<Loaded> {
+fn load_object(settings: &ProgramBuilder, queues: u32) -> libbpf_rs::Result<Loaded> {
+    let ProgramBuilder { filter, multi_buffer, sockets_per_queue, .. } = settings;
     let entry = match filter.0 {
         Selection::All => "xskit_all",
         Selection::UdpPorts(_) => "xskit_udp",
@@ -59,9 +61,16 @@ fn load_object(filter: &Filter, queues: u32) -> libbpf_rs::Result<Loaded> {
     let mut object = ObjectBuilder::default().open_memory(&OBJECT.0)?;
     for mut program in object.progs_mut() {
         program.set_autoload(program.name() == entry);
+        if *multi_buffer {
+            program.set_flags(libbpf_rs::libbpf_sys::BPF_F_XDP_HAS_FRAGS);
+        }
     }
-    for mut map in object.maps_mut().filter(|map| map.name() == "sockets") {
-        map.set_max_entries(queues)?;
+    for mut map in object.maps_mut() {
+        if map.name() == "sockets" {
+            map.set_max_entries(queues * sockets_per_queue)?;
+        } else if map.name().as_encoded_bytes().ends_with(b".rodata") {
+            map.set_initial_value(&sockets_per_queue.to_ne_bytes())?;
+        }
     }
     let object = object.load()?;
 

@@ -25,6 +25,7 @@ pub struct Program {
     link: attach::Link,
     loaded: load::Loaded,
     device: Device,
+    settings: ProgramBuilder,
 }
 
 /// Settings for a [`Program`].
@@ -33,6 +34,8 @@ pub struct Program {
 pub struct ProgramBuilder {
     filter: Filter,
     native: Want,
+    multi_buffer: bool,
+    sockets_per_queue: u32,
 }
 
 impl ProgramBuilder {
@@ -40,6 +43,22 @@ impl ProgramBuilder {
     /// stack, which works on any interface but is slower and has no zero-copy. Preferred by default.
     pub fn native(mut self, want: Want) -> Self {
         self.native = want;
+        self
+    }
+
+    /// Loads the program as `xdp.frags`, for sockets of a [`MultiBuffer`](crate::MultiBuffer) UMEM.
+    pub fn multi_buffer(mut self, on: bool) -> Self {
+        self.multi_buffer = on;
+        self
+    }
+
+    /// Spreads each queue's flows over this many sockets, from 1, the default, to 256. Each needs
+    /// [a slot](Program::register_slot).
+    ///
+    /// The choice is by a hash of the IP addresses and the TCP or UDP ports, the same in both
+    /// directions. Other packets go to slot 0.
+    pub fn sockets_per_queue(mut self, count: u32) -> Self {
+        self.sockets_per_queue = count;
         self
     }
 
@@ -53,19 +72,30 @@ impl ProgramBuilder {
     /// [`MtuTooLarge`](crate::ErrorKind::MtuTooLarge) and
     /// [`Unsupported`](crate::ErrorKind::Unsupported).
     pub fn attach(&self, interface: &str) -> Result<Program> {
+        if !(1..=256).contains(&self.sockets_per_queue) {
+            let reason = format!("sockets_per_queue is {}", self.sockets_per_queue);
+            return Err(
+                Error::invalid("load the XDP program", reason, "choose 1 to 256").on(interface)
+            );
+        }
         let device = Device::query(interface)?;
         let queues = device.rx_queues().max(device.max_queues());
-        let loaded = load::load(&self.filter, queues).map_err(|error| error.on(interface))?;
+        let loaded = load::load(self, queues).map_err(|error| error.on(interface))?;
         let link = attach::attach(loaded.program.as_fd(), &device, self.native)
             .map_err(|error| error.on(interface))?;
-        Ok(Program { link, loaded, device })
+        Ok(Program { link, loaded, device, settings: self.clone() })
     }
 }
 
 impl Program {
     /// Starts from the default settings.
     pub fn builder(filter: Filter) -> ProgramBuilder {
-        ProgramBuilder { filter, native: Want::Preferred }
+        ProgramBuilder {
+            filter,
+            native: Want::Preferred,
+            multi_buffer: false,
+            sockets_per_queue: 1,
+        }
     }
 
     /// Sends the matching packets of a socket's queue to that socket, until it closes. `socket` is
@@ -74,8 +104,19 @@ impl Program {
     /// # Errors
     ///
     /// [`ErrorKind::InvalidInput`](crate::ErrorKind::InvalidInput) if the socket only sends, is
-    /// bound to another interface, or is in zero-copy mode while the program is generic.
+    /// bound to another interface, is in zero-copy mode while the program is generic, or differs
+    /// from it about multi-buffer.
     pub fn register(&self, socket: &impl AsRef<SocketInfo>) -> Result<()> {
+        self.register_slot(socket, 0)
+    }
+
+    /// Like [`register`](Self::register), for one of several
+    /// [sockets on a queue](ProgramBuilder::sockets_per_queue). Slots count from 0.
+    ///
+    /// # Errors
+    ///
+    /// As for [`register`](Self::register), and for a slot that the program does not have.
+    pub fn register_slot(&self, socket: &impl AsRef<SocketInfo>, slot: u32) -> Result<()> {
         const OPERATION: &str = "register a socket";
         let socket = socket.as_ref();
         let invalid =
@@ -93,7 +134,21 @@ impl Program {
                 "bind with `SocketOptions::zero_copy(Want::Never)`, or attach in native mode",
             );
         }
-        let (key, fd) = (socket.queue().to_ne_bytes(), socket.as_fd().as_raw_fd().to_ne_bytes());
+        let ProgramBuilder { multi_buffer, sockets_per_queue, .. } = self.settings;
+        if socket.region.layout.multi_buffer != multi_buffer {
+            return invalid(
+                "only one of it and the program is multi-buffer",
+                "set `ProgramBuilder::multi_buffer` to match the Umem",
+            );
+        }
+        if slot >= sockets_per_queue {
+            let reason = format!("the slot is {slot}, and each queue has {sockets_per_queue}");
+            return invalid(&reason, "raise `ProgramBuilder::sockets_per_queue`");
+        }
+        let (key, fd) = (
+            (socket.queue() * sockets_per_queue + slot).to_ne_bytes(),
+            socket.as_fd().as_raw_fd().to_ne_bytes(),
+        );
         let updated = self.loaded.sockets.update(&key, &fd, MapFlags::ANY);
         updated.map_err(|error| socket.locate(load::explain(OPERATION, &error)))
     }

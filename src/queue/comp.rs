@@ -18,6 +18,27 @@ pub struct CompQueue<F: Framing = SingleBuffer> {
     framing: PhantomData<F>,
 }
 
+/// Consumes up to `max` completions, reading their timestamps before `own` can reuse the frames.
+#[inline]
+fn take(
+    ring: &mut Consumer<u64>,
+    info: &SocketInfo,
+    max: usize,
+    mut own: impl FnMut(&[u64]),
+) -> usize {
+    ring.consume(max, |_, addrs| {
+        if let Some(timestamps) = &info.timestamps {
+            for &addr in addrs {
+                // SAFETY: the address has just come from the completion ring.
+                if let Some(timestamp) = unsafe { info.region.timestamp_of(addr) } {
+                    timestamps.force_push(timestamp);
+                }
+            }
+        }
+        own(addrs);
+    })
+}
+
 impl<F: Framing> CompQueue<F> {
     pub(super) fn new(ring: Consumer<u64>, info: Arc<SocketInfo>) -> Self {
         Self { ring, info, framing: PhantomData }
@@ -33,9 +54,9 @@ impl<F: Framing> CompQueue<F> {
         let region = &*self.info.region;
         region.check_process()?;
         // SAFETY: what is taken from the completion ring is ours.
-        Ok(self
-            .ring
-            .consume(usize::MAX, |_, addrs| unsafe { region.release(addrs.iter().copied()) }))
+        Ok(take(&mut self.ring, &self.info, usize::MAX, |addrs| unsafe {
+            region.release(addrs.iter().copied())
+        }))
     }
 
     /// Passes every completed frame straight to `fill`, and says how many there were. Those that
@@ -57,7 +78,7 @@ impl<F: Framing> CompQueue<F> {
         let region = &*self.info.region;
         region.check_same(&fill.info.region)?;
         let count = fill.ring.free(self.ring.ready(max));
-        Ok(self.ring.consume(count, |_, addrs| {
+        Ok(take(&mut self.ring, &self.info, count, |addrs| {
             fill.ring.produce(addrs.len(), |done, slots| {
                 region.layout.write_bases(slots, &addrs[done..], |&addr| addr);
             });
@@ -103,7 +124,7 @@ impl CompQueue {
         self.info.region.check_same(batch.region())?;
         let checked_len = batch.check_new_len(len)?;
         let wanted = count.min(batch.room());
-        let reused = self.ring.consume(wanted, |_, addrs| {
+        let reused = take(&mut self.ring, &self.info, wanted, |addrs| {
             // SAFETY: what is taken from the completion ring is ours, and of the UMEM just compared.
             unsafe { batch.adopt_frames(addrs, checked_len, contents) }
         });

@@ -6,7 +6,7 @@ use super::options::{Directions, OPERATION};
 use crate::device::Device;
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys::process;
-use crate::umem::Layout;
+use crate::umem::{Layout, Region};
 
 /// An Ethernet header and one VLAN tag.
 const LINK_OVERHEAD: usize = 18;
@@ -34,7 +34,7 @@ pub(super) fn check_queue(device: &Device, queue: u32, to: Directions) -> Result
 
 pub(super) fn check_mtu(device: &Device, layout: &Layout) -> Result<()> {
     let (mtu, room) = (device.mtu() as usize, layout.max_packet_len());
-    if mtu + LINK_OVERHEAD <= room {
+    if mtu + LINK_OVERHEAD <= room || layout.multi_buffer {
         return Ok(());
     }
     Err(Error::new(
@@ -42,8 +42,8 @@ pub(super) fn check_mtu(device: &Device, layout: &Layout) -> Result<()> {
         OPERATION,
         format!("the MTU is {mtu}, but a frame has room for packets of {room} bytes"),
         format!(
-            "run `ip link set {} mtu {}`, use larger frames or less headroom, or accept the \
-             losses with `SocketOptions::drop_oversize`",
+            "run `ip link set {} mtu {}`, use multi-buffer, larger frames or less headroom, or \
+             accept the losses with `SocketOptions::drop_oversize`",
             device.name(),
             room - LINK_OVERHEAD
         ),
@@ -51,13 +51,14 @@ pub(super) fn check_mtu(device: &Device, layout: &Layout) -> Result<()> {
 }
 
 /// Refuses zero-copy mode where it would damage packets.
-pub(super) fn check_zero_copy(device: &Device, layout: &Layout) -> Result<()> {
+pub(super) fn check_zero_copy(device: &Device, region: &Region) -> Result<()> {
+    let layout = &region.layout;
     let unsupported =
         |reason: &str, remedy| Err(Error::new(ErrorKind::Unsupported, OPERATION, reason, remedy));
-    if !layout.is_aligned() {
+    if !region.has_contiguous_frames() {
         return unsupported(
             "with this stride, frames cross pages, which a NIC cannot follow",
-            "leave `UmemBuilder::stride` unset, or use copy mode",
+            "leave `UmemBuilder::stride` unset, or use explicit huge pages or copy mode",
         );
     }
     // The kernel's own packets use these frames too, so this holds even for a socket that only sends.
@@ -113,6 +114,15 @@ pub(super) fn explain(step: Step, errno: Errno, device: &Device, layout: &Layout
         (Step::Bind { .. }, Errno::ENODEV) => {
             error(ErrorKind::NoSuchDevice, "the interface has just vanished", "`ip link` lists them")
         }
+        (Step::Bind { zero_copy }, Errno::EOPNOTSUPP | Errno::EINVAL) if layout.multi_buffer => error(
+            ErrorKind::Unsupported,
+            &if zero_copy {
+                format!("the {driver} driver has no multi-buffer in zero-copy mode")
+            } else {
+                "this kernel has no multi-buffer sockets".to_owned()
+            },
+            "use copy mode on Linux 6.6 or later, or a single buffer",
+        ),
         (Step::Bind { zero_copy: true }, Errno::EOPNOTSUPP) => error(
             ErrorKind::Unsupported,
             &format!("the {driver} driver has no zero-copy mode in this kernel"),

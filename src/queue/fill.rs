@@ -34,7 +34,7 @@ impl<F: Framing> FillQueue<F> {
         Self { ring, info, framing: PhantomData }
     }
 
-    /// Discards the packets of `batch`, gives their frames to the kernel, and says how many. If
+    /// Discards the packets of `batch`, gives their frames to the kernel, and counts those. If
     /// the ring fills up, the rest stay in the batch.
     ///
     /// # Errors
@@ -50,7 +50,8 @@ impl<F: Framing> FillQueue<F> {
         let region = &*self.info.region;
         region.check_same(batch.region())?;
         let descs = batch.descs();
-        let count = self.ring.produce(descs.len().min(max), |done, slots| {
+        let fitting = batch.whole_packets_within(self.ring.free(descs.len().min(max)));
+        let count = self.ring.produce(fitting, |done, slots| {
             region.layout.write_bases(slots, &descs[done..], |desc| desc.addr);
         });
         batch.disown_front(count);

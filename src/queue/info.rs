@@ -2,23 +2,25 @@
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize, Ordering};
+
+use crossbeam_queue::ArrayQueue;
+
+use super::offloads::Sending;
 
 use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::ring::{Consumer, RingMemory};
 use crate::sys::abi::{self, Desc};
 use crate::sys::xsk;
-use crate::umem::{Borrower, Layout, Region};
+use crate::umem::{Borrower, Layout, Region, TxOffloads, TxTimestamp};
 use crate::want::Fallback;
 
 /// Who is at the other end of the rings.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Backend {
-    /// The kernel, which sends at most `tx_budget` packets in each kick.
-    Copy { tx_budget: u32 },
-    /// The driver.
-    ZeroCopy { need_wakeup: bool },
+    Copy,
+    ZeroCopy,
     #[cfg(feature = "testing")]
     Memory,
 }
@@ -33,15 +35,30 @@ pub(super) struct Rings {
 
 /// Facts and counters of one bound socket, reached through the `info` method of any of its queues.
 ///
-/// The socket closes when the last of its queues is dropped.
+/// The socket closes when the last of its queues is dropped, and any sockets that joined it are gone.
 #[derive(Debug)]
 pub struct SocketInfo {
     pub(super) rings: Rings,
     pub(super) fd: OwnedFd,
     pub(crate) region: Arc<Region>,
     pub(super) backend: Backend,
-    /// Whether the driver would lose a packet below Ethernet's minimum length.
-    pub(super) needs_padding: bool,
+    pub(super) need_wakeup: bool,
+    pub(super) sending: Sending,
+    /// Whether the kernel took the UMEM with room for TX requests.
+    pub(super) has_metadata: bool,
+    pub(super) shares_registration: bool,
+    /// The first socket on the device queue, if this one joined it. That one has the fill and
+    /// completion rings, and keeps the books for all.
+    pub(super) owner: Option<Arc<SocketInfo>>,
+    /// How many sockets have ever joined this one.
+    pub(super) joiners: AtomicU32,
+    /// Frames that closed sockets left the fill ring short of.
+    fill_debt: AtomicUsize,
+    /// Frames that were sent through another TX ring than this socket's, modulo 2^32.
+    pub(super) sent_elsewhere: AtomicU32,
+    /// Fill frames that came back another way than through this socket's RX ring, modulo 2^32.
+    pub(super) returned_elsewhere: AtomicU32,
+    pub(super) timestamps: Option<ArrayQueue<TxTimestamp>>,
     pub(super) interface: String,
     pub(crate) ifindex: u32,
     pub(super) namespace: Option<u64>,
@@ -91,6 +108,62 @@ pub struct Occupancy {
 }
 
 impl SocketInfo {
+    /// A socket with no name and no abilities yet.
+    pub(super) fn new(
+        fd: OwnedFd,
+        rings: Rings,
+        region: Arc<Region>,
+        backend: Backend,
+        owner: Option<Arc<Self>>,
+    ) -> Self {
+        Self {
+            rings,
+            fd,
+            region,
+            backend,
+            owner,
+            need_wakeup: false,
+            sending: Sending::default(),
+            has_metadata: false,
+            shares_registration: false,
+            joiners: 0.into(),
+            fill_debt: 0.into(),
+            sent_elsewhere: 0.into(),
+            returned_elsewhere: 0.into(),
+            timestamps: None,
+            interface: String::new(),
+            ifindex: 0,
+            namespace: None,
+            queue: 0,
+            fill_frames: 0,
+            fallbacks: Vec::new(),
+            tx_dropped: 0.into(),
+            prefers_busy_poll: false.into(),
+        }
+    }
+
+    /// The socket that has the device queue's fill and completion rings.
+    #[inline]
+    fn first(&self) -> &Self {
+        self.owner.as_deref().unwrap_or(self)
+    }
+
+    #[inline]
+    fn has_siblings(&self) -> bool {
+        self.first().joiners.load(Ordering::Relaxed) > 0
+    }
+
+    /// Leaves it to the device queue's other sockets to give the fill ring `frames` more.
+    pub(crate) fn leave_fill_debt(&self, frames: usize) {
+        self.first().fill_debt.fetch_add(frames, Ordering::Relaxed);
+    }
+
+    #[inline]
+    pub(crate) fn take_fill_debt(&self) -> usize {
+        let debt = &self.first().fill_debt;
+        if debt.load(Ordering::Relaxed) == 0 { 0 } else { debt.swap(0, Ordering::Relaxed) }
+    }
+
     /// Enters the socket in its UMEM's ledger.
     pub(super) fn share(self) -> Arc<Self> {
         let this = Arc::new(self);
@@ -110,7 +183,29 @@ impl SocketInfo {
 
     /// Whether the kernel confirmed zero-copy mode.
     pub fn is_zero_copy(&self) -> bool {
-        matches!(self.backend, Backend::ZeroCopy { .. })
+        matches!(self.backend, Backend::ZeroCopy)
+    }
+
+    /// Whether it was bound with `XDP_SHARED_UMEM`, so that its memory is pinned and counted once.
+    /// Sockets of different modes register the same memory again instead.
+    pub fn shares_registration(&self) -> bool {
+        self.shares_registration
+    }
+
+    /// The requests that this socket passes to the kernel.
+    pub fn tx_offloads(&self) -> TxOffloads {
+        self.sending.offloads
+    }
+
+    /// The most pieces that a packet sent on this socket may have.
+    pub fn max_tx_pieces(&self) -> usize {
+        if self.region.layout.multi_buffer { self.sending.max_pieces } else { 1 }
+    }
+
+    /// Takes the oldest timestamp whose packet has been reaped, on any socket of this device queue.
+    /// As many are kept as the completion ring has slots; after that the oldest are lost.
+    pub fn next_timestamp(&self) -> Option<TxTimestamp> {
+        self.first().timestamps.as_ref().filter(|_| !self.region.is_inherited())?.pop()
     }
 
     /// The preferred features that this socket does without.
@@ -171,8 +266,8 @@ impl SocketInfo {
     pub(crate) fn is_sending(&self) -> bool {
         match self.backend {
             _ if self.region.is_inherited() => false,
-            Backend::Copy { .. } => self.occupancy().tx > 0,
-            Backend::ZeroCopy { .. } => self.tx_in_flight() > self.occupancy().comp,
+            Backend::Copy => self.occupancy().tx > 0,
+            Backend::ZeroCopy => self.tx_in_flight() > self.occupancy().comp,
             #[cfg(feature = "testing")]
             Backend::Memory => false,
         }
@@ -186,26 +281,41 @@ impl SocketInfo {
 
     /// Whether the rings have no kernel behind them, so that the descriptor never becomes ready.
     pub(crate) fn is_in_memory(&self) -> bool {
-        !matches!(self.backend, Backend::Copy { .. } | Backend::ZeroCopy { .. })
+        !matches!(self.backend, Backend::Copy | Backend::ZeroCopy)
     }
 
-    /// Frames given for receiving, and not yet read back.
+    /// Frames given to the device queue for receiving, and not yet read back.
     pub(crate) fn rx_in_flight(&self) -> usize {
-        let returned = self.rings.rx.as_ref().map_or(0, RingMemory::consumed);
-        self.rings.fill.produced().wrapping_sub(returned) as usize
+        let first = self.first();
+        let returned = first.rings.rx.as_ref().map_or(0, RingMemory::consumed);
+        let returned = returned.wrapping_add(first.returned_elsewhere.load(Ordering::Relaxed));
+        first.rings.fill.produced().wrapping_sub(returned).cast_signed().max(0) as usize
     }
 
-    /// Packets given for sending, and not yet reaped.
+    /// Frames given to the device queue for sending, and not yet reaped.
     #[inline]
     pub(crate) fn tx_in_flight(&self) -> usize {
-        let Some(tx) = &self.rings.tx else { return 0 };
-        let returned = self.rings.comp.consumed();
-        tx.produced().wrapping_sub(returned) as usize
+        let first = self.first();
+        let Some(tx) = &first.rings.tx else { return 0 };
+        let returned = first.rings.comp.consumed();
+        let sent = tx.produced().wrapping_add(first.sent_elsewhere.load(Ordering::Relaxed));
+        // A joined socket's packets can complete before it has counted them.
+        sent.wrapping_sub(returned).cast_signed().max(0) as usize
+    }
+
+    /// Whether nothing that this socket sent is waiting. Where a device queue has several, their
+    /// completions cannot be told apart, and it is enough that the kernel has taken the packets.
+    pub(crate) fn is_flushed(&self) -> bool {
+        if self.has_siblings() { self.occupancy().tx == 0 } else { self.tx_in_flight() == 0 }
     }
 
     /// How many more packets can be sent before their completions could overflow their ring.
     #[inline]
     pub(crate) fn completion_room(&self) -> usize {
+        // Packets that wait in a sibling's ring must not hold this socket up.
+        if self.has_siblings() {
+            return usize::MAX;
+        }
         (self.rings.comp.size() as usize).saturating_sub(self.tx_in_flight())
     }
 }
@@ -221,16 +331,23 @@ impl Drop for SocketInfo {
         if self.region.is_inherited() {
             return;
         }
-        // SAFETY: each queue keeps `self` alive, so none is left to consume from these rings; and
-        // what is taken from them is ours.
+        let unread = self.rings.rx.clone().map_or(0, |rx| {
+            // SAFETY: the `RxQueue` kept `self` alive, so it is gone; and what is taken is ours.
+            unsafe {
+                Consumer::new(rx).consume(usize::MAX, |_, descs| {
+                    self.region.release(descs.iter().map(|desc| Layout::flatten(desc.addr)));
+                })
+            }
+        });
+        if let Some(owner) = &self.owner {
+            // Its unsent packets stay on the owner's books, since a driver may still take them.
+            owner.returned_elsewhere.fetch_add(unread as u32, Ordering::Relaxed);
+            return self.leave_fill_debt(unread);
+        }
+        // SAFETY: as above, for the `CompQueue`; a socket that joined keeps `self` alive too.
         unsafe {
             Consumer::new(self.rings.comp.clone())
                 .consume(usize::MAX, |_, addrs| self.region.release(addrs.iter().copied()));
-            if let Some(rx) = self.rings.rx.clone() {
-                Consumer::new(rx).consume(usize::MAX, |_, descs| {
-                    self.region.release(descs.iter().map(|desc| Layout::flatten(desc.addr)));
-                });
-            }
         }
         self.region.write_off(self.frames_with_kernel());
     }

@@ -50,7 +50,7 @@ impl SocketInfo {
     /// Wakes a zero-copy driver that went to sleep for lack of frames, if there are some now.
     #[inline]
     pub(crate) fn kick_fill(&self) -> Result<()> {
-        if self.backend == (Backend::ZeroCopy { need_wakeup: true }) {
+        if self.backend == Backend::ZeroCopy && self.need_wakeup {
             self.region.check_process()?;
             // The new frames must be visible before the flag is read, or both sides could sleep.
             fence(Ordering::SeqCst);
@@ -66,8 +66,8 @@ impl SocketInfo {
     pub(crate) fn kick_tx(&self) -> Result<Kick> {
         self.region.check_process()?;
         match (&self.rings.tx, self.backend) {
-            (Some(tx), Backend::Copy { tx_budget }) => self.kick_copy(tx, tx_budget),
-            (Some(tx), Backend::ZeroCopy { need_wakeup }) => self.kick_driver(tx, need_wakeup),
+            (Some(tx), Backend::Copy) => self.kick_copy(tx, self.sending.budget),
+            (Some(tx), Backend::ZeroCopy) => self.kick_driver(tx, self.need_wakeup),
             _ => Ok(Kick::Done),
         }
     }

@@ -6,7 +6,8 @@ use std::{ptr, slice};
 
 use nix::sys::eventfd::{EfdFlags, EventFd};
 
-use super::binding::{Ends, prefill};
+use super::attempt::prefill;
+use super::binding::Ends;
 use super::info::{Backend, Rings};
 use super::options::{Directions, Sizes};
 use super::{Queues, SocketInfo, SocketOptions};
@@ -90,21 +91,9 @@ impl MemoryKernel {
         };
         let rings = Rings { fill, comp, rx: Some(rx), tx: Some(tx) };
         prefill(&rings, &region, fill_frames)?;
-        let info = SocketInfo {
-            rings,
-            fd,
-            region,
-            backend: Backend::Memory,
-            needs_padding: false,
-            interface: "memory".to_owned(),
-            ifindex: 0,
-            namespace: None,
-            queue: 0,
-            fill_frames: fill_frames as usize,
-            fallbacks: Vec::new(),
-            tx_dropped: 0.into(),
-            prefers_busy_poll: false.into(),
-        };
+        let mut info = SocketInfo::new(fd, rings, region, Backend::Memory, None);
+        (info.interface, info.fill_frames) = ("memory".to_owned(), fill_frames as usize);
+        info.sending.max_pieces = 1;
         Ok((kernel, Ends::new(info).into_all()))
     }
 

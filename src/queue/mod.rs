@@ -5,6 +5,7 @@
 
 #![allow(unsafe_code)]
 
+mod attempt;
 mod binding;
 mod busy_poll;
 mod comp;
@@ -14,17 +15,20 @@ mod info;
 mod kick;
 #[cfg(feature = "testing")]
 mod memory_kernel;
+mod offloads;
 mod options;
 mod rx;
 mod tx;
 
 pub use binding::Binding;
+pub(crate) use binding::join;
 pub use comp::CompQueue;
 pub use fill::FillQueue;
 pub use info::{Occupancy, SocketInfo, Statistics};
 pub use kick::Kick;
 #[cfg(feature = "testing")]
 pub use memory_kernel::MemoryKernel;
+pub(crate) use options::Directions;
 pub use options::SocketOptions;
 pub use rx::RxQueue;
 pub use tx::TxQueue;

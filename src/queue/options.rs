@@ -26,6 +26,10 @@ pub struct SocketOptions {
     pub(crate) zero_copy: Want,
     pub(super) need_wakeup: bool,
     pub(super) drop_oversize: bool,
+    pub(super) checksum_offload: Want,
+    pub(super) xmit_batch: Option<u32>,
+    /// How many sockets will share the fill and completion rings.
+    pub(crate) sharers: u32,
 }
 
 impl Default for SocketOptions {
@@ -40,13 +44,16 @@ impl Default for SocketOptions {
             zero_copy: Want::Preferred,
             need_wakeup: true,
             drop_oversize: false,
+            checksum_offload: Want::Preferred,
+            xmit_batch: None,
+            sharers: 1,
         }
     }
 }
 
 /// Which rings a socket has, besides the fill and completion rings that the kernel always wants.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Directions {
+pub(crate) enum Directions {
     Rx,
     Tx,
     Both,
@@ -142,6 +149,23 @@ impl SocketOptions {
         self
     }
 
+    /// Whether [requested checksums](crate::Packet::request_checksum) are left to the kernel and the
+    /// NIC. Otherwise xskit computes them. Preferred by default.
+    pub fn checksum_offload(mut self, want: Want) -> Self {
+        self.checksum_offload = want;
+        self
+    }
+
+    /// Requires `XDP_GENERIC_XMIT_BATCH`, which has copy mode hand the driver this many packets at
+    /// once: from 1 to the [TX budget](Self::tx_budget).
+    ///
+    /// This is a proposed patch that no released kernel has, and xskit has never been run on a
+    /// patched one. It is asked for only where the kernel's BTF shows the patch.
+    pub fn xmit_batch(mut self, packets: u32) -> Self {
+        self.xmit_batch = Some(packets);
+        self
+    }
+
     pub(crate) fn validate(&self) -> Result<()> {
         let rings = [
             ("rx_ring", self.rx_ring),
@@ -165,13 +189,25 @@ impl SocketOptions {
             let remedy = format!("choose from 32 to the size of the TX ring, {}", self.tx_ring);
             return Err(Error::invalid(OPERATION, format!("tx_budget is {budget}"), remedy));
         }
+        let budget = self.tx_budget.unwrap_or(self.tx_ring);
+        if let Some(packets) = self.xmit_batch.filter(|packets| !(1..=budget).contains(packets)) {
+            let remedy = format!("choose from 1 to the TX budget, {budget}");
+            return Err(Error::invalid(OPERATION, format!("xmit_batch is {packets}"), remedy));
+        }
         Ok(())
+    }
+
+    /// A socket that joins a queue has no fill or completion ring of its own.
+    pub(super) fn sizes_to_join(&self, to: Directions, owner_rx: Option<u32>) -> Sizes {
+        let rx = to.receives().then(|| self.rx_ring.or(owner_rx).unwrap_or(DEFAULT_RING));
+        Sizes { rx, tx: to.sends().then_some(self.tx_ring), fill: 0, comp: 0, fill_frames: 0 }
     }
 
     /// `driver_ring` is how many frames the driver will keep, which is none in copy mode.
     pub(super) fn sizes(&self, to: Directions, frames: Census, driver_ring: u32) -> Result<Sizes> {
         let free = frames.pool as u32;
-        let rx_wanted = if to.receives() { self.rx_ring.unwrap_or(DEFAULT_RING) } else { 0 };
+        let rx_rings = self.rx_ring.map(|slots| slots.saturating_mul(self.sharers).min(MAX_RING));
+        let rx_wanted = if to.receives() { rx_rings.unwrap_or(DEFAULT_RING) } else { 0 };
         // A zero-copy socket takes over the queue's buffers even if it only sends.
         let fill_frames = if rx_wanted + driver_ring == 0 {
             0
@@ -184,7 +220,8 @@ impl SocketOptions {
             return Err(too_few_frames(frames, fill_frames.max(1)));
         }
         let beyond_driver = fill_frames.saturating_sub(driver_ring).max(fill_frames / 8);
-        let rx_default = DEFAULT_RING.min(1 << beyond_driver.saturating_sub(1).max(1).ilog2());
+        let rx_default =
+            DEFAULT_RING.min(1 << (beyond_driver.saturating_sub(1) / self.sharers).max(1).ilog2());
         Ok(Sizes {
             rx: to.receives().then(|| self.rx_ring.unwrap_or(rx_default)),
             tx: to.sends().then_some(self.tx_ring),
@@ -192,7 +229,11 @@ impl SocketOptions {
             fill: self
                 .fill_ring
                 .unwrap_or((fill_frames + FILL_MARGIN).next_power_of_two().min(MAX_RING)),
-            comp: self.comp_ring.unwrap_or(if to.sends() { self.tx_ring } else { 1 }),
+            comp: self.comp_ring.unwrap_or(if to.sends() {
+                self.tx_ring.saturating_mul(self.sharers.next_power_of_two()).min(MAX_RING)
+            } else {
+                1
+            }),
             fill_frames,
         })
     }

@@ -3,11 +3,12 @@
 use std::marker::PhantomData;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use super::SocketInfo;
 use crate::error::{ErrorKind, Fixed, Result};
 use crate::ring::Consumer;
-use crate::sys::abi::Desc;
+use crate::sys::abi::{Desc, XDP_PKT_CONTD};
 use crate::umem::{Batch, Framing, SingleBuffer};
 
 const NOT_EMPTY: Fixed = Fixed {
@@ -15,6 +16,13 @@ const NOT_EMPTY: Fixed = Fixed {
     operation: "receive",
     reason: "the batch still holds packets, which would be handled twice",
     remedy: "send, recycle or clear them first",
+};
+
+const TOO_SMALL: Fixed = Fixed {
+    kind: ErrorKind::BatchFull,
+    operation: "receive",
+    reason: "the next packet has more pieces than the batch has slots",
+    remedy: "receive into a batch with a larger capacity",
 };
 
 /// Yields the packets that an XDP program redirected to this socket.
@@ -38,20 +46,35 @@ impl<F: Framing> RxQueue<F> {
     ///
     /// # Errors
     ///
-    /// [`ErrorKind::BatchNotEmpty`] or [`ErrorKind::ForeignUmem`]. No packet is lost.
+    /// [`ErrorKind::BatchNotEmpty`], [`ErrorKind::ForeignUmem`], or [`ErrorKind::BatchFull`] for a
+    /// packet with more pieces than the batch has slots. No packet is lost.
     #[inline]
     pub fn recv(&mut self, batch: &mut Batch<F>) -> Result<usize> {
         self.info.region.check_same(batch.region())?;
         if !batch.is_empty() {
             return Err(NOT_EMPTY.error());
         }
+        let wanted = if F::MULTI { self.whole_packets_within(batch.room())? } else { batch.room() };
         // SAFETY: what is taken from the RX ring is ours, and of the UMEM just compared.
-        let count =
-            self.ring.consume(batch.room(), |_, descs| unsafe { batch.adopt_received(descs) });
+        let count = self.ring.consume(wanted, |_, descs| unsafe { batch.adopt_received(descs) });
         if count == 0 {
             self.info.kick_fill()?;
+        } else if let Some(owner) = &self.info.owner {
+            owner.returned_elsewhere.fetch_add(count as u32, Ordering::Relaxed);
         }
-        Ok(count)
+        Ok(batch.len())
+    }
+
+    /// The most waiting descriptors, up to `room`, that make whole packets.
+    fn whole_packets_within(&mut self, room: usize) -> Result<usize> {
+        let ready = self.ring.ready(room);
+        let ends_packet = |&index: &usize| {
+            self.ring.ready_slot_is(index, |desc| desc.options & XDP_PKT_CONTD == 0)
+        };
+        match (0..ready).rfind(ends_packet) {
+            None if ready == room => Err(TOO_SMALL.error()),
+            last => Ok(last.map_or(0, |last| last + 1)),
+        }
     }
 
     /// Facts and counters of the socket.

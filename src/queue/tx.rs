@@ -3,12 +3,21 @@
 use std::marker::PhantomData;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
+use super::offloads::Sending;
 use super::{Kick, SocketInfo};
-use crate::error::Result;
+use crate::error::{ErrorKind, Fixed, Result};
 use crate::ring::Producer;
 use crate::sys::abi::Desc;
 use crate::umem::{Batch, Framing, SingleBuffer};
+
+const TOO_MANY_PIECES: Fixed = Fixed {
+    kind: ErrorKind::InvalidLength,
+    operation: "send a packet",
+    reason: "it has more pieces than the device or the rings take",
+    remedy: "stay within `SocketInfo::max_tx_pieces` by using larger frames, or drop the packet",
+};
 
 /// Without the FCS.
 const MIN_ETHERNET_LEN: usize = 60;
@@ -22,12 +31,16 @@ const MIN_ETHERNET_LEN: usize = 60;
 pub struct TxQueue<F: Framing = SingleBuffer> {
     ring: Producer<Desc>,
     pub(crate) info: Arc<SocketInfo>,
+    /// Whether packets go into the ring as they are, with no bookkeeping.
+    is_plain: bool,
     framing: PhantomData<F>,
 }
 
 impl<F: Framing> TxQueue<F> {
     pub(super) fn new(ring: Producer<Desc>, info: Arc<SocketInfo>) -> Self {
-        Self { ring, info, framing: PhantomData }
+        let is_plain =
+            !info.sending.needs_padding && info.region.layout.reserved == 0 && info.owner.is_none();
+        Self { ring, info, is_plain, framing: PhantomData }
     }
 
     /// Moves packets from the front of `batch` into the ring, and says how many. If the ring fills
@@ -35,7 +48,9 @@ impl<F: Framing> TxQueue<F> {
     ///
     /// # Errors
     ///
-    /// [`ErrorKind::ForeignUmem`](crate::ErrorKind::ForeignUmem). The batch is unchanged.
+    /// [`ErrorKind::ForeignUmem`]; or, for the first packet in the batch, [`ErrorKind::InvalidLength`]
+    /// if it has too many pieces, and [`ErrorKind::InvalidInput`] or [`ErrorKind::Unsupported`] if it
+    /// has a request that cannot be met. The batch is unchanged.
     #[inline]
     pub fn send(&mut self, batch: &mut Batch<F>) -> Result<usize> {
         self.send_up_to(batch, usize::MAX)
@@ -44,16 +59,48 @@ impl<F: Framing> TxQueue<F> {
     #[inline]
     pub(crate) fn send_up_to(&mut self, batch: &mut Batch<F>, max: usize) -> Result<usize> {
         self.info.region.check_same(batch.region())?;
-        if self.info.needs_padding {
-            batch.pad_to(MIN_ETHERNET_LEN);
+        let mut fitting = batch.whole_packets_within(self.ring.free(batch.descs().len().min(max)));
+        if F::MULTI || !self.is_plain {
+            fitting = self.prepare(batch, fitting)?;
         }
         // A batch holds valid descriptors only, so there is nothing to check for each packet.
         let descs = batch.descs();
-        let count = self.ring.produce(descs.len().min(max), |done, slots| {
-            slots.copy_from_slice(&descs[done..][..slots.len()]);
-        });
-        batch.disown_front(count);
-        Ok(count)
+        self.ring
+            .produce(fitting, |done, slots| slots.copy_from_slice(&descs[done..][..slots.len()]));
+        let packets = batch.packets_in(fitting);
+        batch.disown_front(fitting);
+        Ok(packets)
+    }
+
+    /// Makes the first `pieces` descriptors ready for the ring, and says how many may enter it. A
+    /// packet that the kernel would reject ends the run, and is an error once it comes first.
+    #[inline(never)]
+    fn prepare(&self, batch: &mut Batch<F>, pieces: usize) -> Result<usize> {
+        let Sending { offloads, max_pieces, needs_padding, .. } = self.info.sending;
+        if needs_padding {
+            batch.pad_to(MIN_ETHERNET_LEN);
+        }
+        let has_requests = self.info.region.layout.reserved > 0;
+        // Even with no room, or a packet too large for the ring would wait for ever.
+        if !batch.is_empty() && batch.packet_at(0).len() > max_pieces {
+            return Err(TOO_MANY_PIECES.error());
+        }
+        let mut ready = if F::MULTI || has_requests { 0 } else { pieces };
+        while ready < pieces {
+            let packet = batch.packet_at(ready);
+            if packet.len() > max_pieces {
+                break;
+            }
+            match has_requests.then(|| batch.write_request(packet.clone(), offloads)) {
+                Some(Err(error)) if ready == 0 => return Err(error),
+                Some(Err(_)) => break,
+                _ => ready = packet.end,
+            }
+        }
+        if let Some(owner) = &self.info.owner {
+            owner.sent_elsewhere.fetch_add(ready as u32, Ordering::Relaxed);
+        }
+        Ok(ready)
     }
 
     /// Has the kernel send what is in the ring. It never blocks.
@@ -63,8 +110,8 @@ impl<F: Framing> TxQueue<F> {
     ///
     /// # Errors
     ///
-    /// [`ErrorKind::DeviceGone`](crate::ErrorKind::DeviceGone), or
-    /// [`ErrorKind::Unsupported`](crate::ErrorKind::Unsupported) from a zero-copy driver that
+    /// [`ErrorKind::DeviceGone`], or
+    /// [`ErrorKind::Unsupported`] from a zero-copy driver that
     /// needs a program attached.
     #[inline]
     pub fn kick(&mut self) -> Result<Kick> {

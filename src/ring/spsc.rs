@@ -107,6 +107,14 @@ impl<T: Plain> Consumer<T> {
         self.seen_ready().min(wanted)
     }
 
+    /// Whether there is a ready slot `index` places ahead, and it passes `test`. It stays in the ring.
+    #[inline]
+    pub(crate) fn ready_slot_is(&self, index: usize, test: impl FnOnce(&T) -> bool) -> bool {
+        let (start, _) = first_run(self.next.wrapping_add(index as u32), 1, self.ring.size());
+        // SAFETY: the slot is within the ring, and the producer leaves ready slots alone.
+        index < self.seen_ready() && test(&unsafe { self.ring.slots(start, 1) }[0])
+    }
+
     /// Takes up to `wanted` slots and says how many. `read` sees one or two runs of them, and is
     /// told how many slots came before each.
     #[inline]

@@ -1,10 +1,11 @@
 //! A socket whose queues look after each other.
 
 mod blocking;
-mod completions;
+
 mod direction;
 mod nonblocking;
 mod retry;
+mod shareable;
 
 use std::marker::PhantomData;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -12,13 +13,15 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 pub(crate) use blocking::STOPPED;
-use completions::Completions;
 pub use direction::{Direction, Duplex, Receives, RecvOnly, SendOnly, Sends};
 pub(crate) use retry::{HEALTH_INTERVAL, Retry};
+use shareable::Shareable;
 
 use crate::error::{Error, Result};
 use crate::program::Program;
-use crate::queue::{CompQueue, FillQueue, Queues, RxQueue, SocketInfo, TxQueue};
+use crate::queue::{
+    self, CompQueue, Directions, FillQueue, Queues, RxQueue, SocketInfo, SocketOptions, TxQueue,
+};
 use crate::umem::{Batch, Framing, SingleBuffer, Umem};
 
 /// An AF_XDP socket that refills, reaps and kicks by itself.
@@ -48,7 +51,7 @@ pub struct Socket<D: Direction = Duplex, F: Framing = SingleBuffer> {
     inbound: Option<Inbound<F>>,
     /// Present if `D` sends.
     tx: Option<TxQueue<F>>,
-    completions: Completions<F>,
+    completions: Shareable<CompQueue<F>>,
     pub(crate) info: Arc<SocketInfo>,
     /// Whether the last batch came from `alloc`, so that the next will want its completions.
     allocates: bool,
@@ -62,7 +65,7 @@ pub struct Socket<D: Direction = Duplex, F: Framing = SingleBuffer> {
 
 #[derive(Debug)]
 struct Inbound<F: Framing> {
-    fill: FillQueue<F>,
+    fill: Shareable<FillQueue<F>>,
     rx: RxQueue<F>,
     /// Frames that the fill ring is short of. Paying only this back leaves the rest for sending.
     owed: usize,
@@ -74,7 +77,13 @@ impl<F: Framing> Inbound<F> {
     fn new(fill: FillQueue<F>, rx: RxQueue<F>) -> Result<Self> {
         check_same_socket(&fill.info, &rx.info)?;
         let owed = rx.info.fill_frames.saturating_sub(rx.info.rx_in_flight());
-        Ok(Self { fill, rx, owed, empty_polls: 0 })
+        Ok(Self { fill: Shareable::Own(fill), rx, owed, empty_polls: 0 })
+    }
+}
+
+impl<F: Framing> Drop for Inbound<F> {
+    fn drop(&mut self) {
+        self.rx.info.leave_fill_debt(self.owed);
     }
 }
 
@@ -97,15 +106,16 @@ impl<F: Framing> Socket<Duplex, F> {
         check_same_socket(&rx.info, &tx.info)?;
         check_same_socket(&rx.info, &comp.info)?;
         let info = Arc::clone(&rx.info);
-        Ok(Self::assemble(Some(Inbound::new(fill, rx)?), Some(tx), Completions::Own(comp), info))
+        Ok(Self::assemble(Some(Inbound::new(fill, rx)?), Some(tx), Shareable::Own(comp), info))
     }
 
     /// Splits the socket, so that one thread can receive while another sends.
     ///
     /// The halves share the completion queue through a lock that each tries once for a batch, and
     /// that neither ever waits for.
-    pub fn split(self) -> (Socket<RecvOnly, F>, Socket<SendOnly, F>) {
-        let (for_recv, for_send) = self.completions.share();
+    pub fn split(mut self) -> (Socket<RecvOnly, F>, Socket<SendOnly, F>) {
+        // An idle sending half must not sit on frames that the receiving half is starved of.
+        let (for_recv, for_send) = (self.completions.share(), self.completions);
         let mut recv = Socket::assemble(self.inbound, None, for_recv, Arc::clone(&self.info));
         let mut send = Socket::assemble(None, self.tx, for_send, self.info);
         recv.program.clone_from(&self.program);
@@ -122,7 +132,7 @@ impl<F: Framing> Socket<RecvOnly, F> {
     /// [`ErrorKind::InvalidInput`](crate::ErrorKind::InvalidInput) if they are not of one socket.
     pub fn receiver((fill, rx): (FillQueue<F>, RxQueue<F>)) -> Result<Self> {
         let info = Arc::clone(&rx.info);
-        Ok(Self::assemble(Some(Inbound::new(fill, rx)?), None, Completions::None, info))
+        Ok(Self::assemble(Some(Inbound::new(fill, rx)?), None, Shareable::None, info))
     }
 }
 
@@ -135,7 +145,7 @@ impl<F: Framing> Socket<SendOnly, F> {
     pub fn sender((comp, tx): (CompQueue<F>, TxQueue<F>)) -> Result<Self> {
         check_same_socket(&comp.info, &tx.info)?;
         let info = Arc::clone(&tx.info);
-        Ok(Self::assemble(None, Some(tx), Completions::Own(comp), info))
+        Ok(Self::assemble(None, Some(tx), Shareable::Own(comp), info))
     }
 }
 
@@ -143,7 +153,7 @@ impl<D: Direction, F: Framing> Socket<D, F> {
     fn assemble(
         inbound: Option<Inbound<F>>,
         tx: Option<TxQueue<F>>,
-        completions: Completions<F>,
+        completions: Shareable<CompQueue<F>>,
         info: Arc<SocketInfo>,
     ) -> Self {
         let single = Some(Umem::from_region(Arc::clone(&info.region)).batch(1));
@@ -158,6 +168,36 @@ impl<D: Direction, F: Framing> Socket<D, F> {
             program: None,
             direction: PhantomData,
         }
+    }
+
+    /// Binds another socket like this one to the same device queue. Both then share the fill and
+    /// completion queues through a lock that each tries once for a batch.
+    ///
+    /// A [`Port`](crate::PortBuilder::sockets_per_queue) does this for you, and spreads flows over
+    /// them. Of `options`, the sizes of the RX and TX rings and those for sending apply.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Binding::rx_tx`](crate::Binding::rx_tx).
+    pub fn join(&mut self, options: &SocketOptions) -> Result<Self> {
+        let to = match (&self.inbound, &self.tx) {
+            (Some(_), Some(_)) => Directions::Both,
+            (Some(_), None) => Directions::Rx,
+            (None, _) => Directions::Tx,
+        };
+        let (rx, tx) = queue::join(&self.info, options, to)?;
+        let info = rx.as_ref().map(|rx| &rx.info).or(tx.as_ref().map(|tx| &tx.info));
+        let info = Arc::clone(info.unwrap_or(&self.info));
+        let inbound = self.inbound.as_mut().zip(rx);
+        let inbound = inbound.map(|(own, rx)| Inbound {
+            fill: own.fill.share(),
+            rx,
+            owed: 0,
+            empty_polls: 0,
+        });
+        let mut joined = Self::assemble(inbound, tx, self.completions.share(), info);
+        joined.program.clone_from(&self.program);
+        Ok(joined)
     }
 
     /// Keeps `program` attached for as long as the socket lives.

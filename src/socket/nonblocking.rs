@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Direction, HEALTH_INTERVAL, Receives, Retry, Sends, Socket};
+use super::{Direction, HEALTH_INTERVAL, Inbound, Receives, Retry, Sends, Socket};
 use crate::error::Result;
 use crate::queue::{CompQueue, Kick};
 use crate::umem::{Batch, Contents, Framing};
@@ -14,11 +14,11 @@ impl<D: Direction, F: Framing> Socket<D, F> {
         let Some(inbound) = self.inbound.as_mut().filter(|inbound| inbound.owed > 0) else {
             return Ok(());
         };
-        inbound.owed -=
-            self.completions.try_with(|comp| comp.pass_to(&mut inbound.fill, inbound.owed))?;
-        if inbound.owed > 0 {
-            inbound.owed -= inbound.fill.refill(inbound.owed)?;
-        }
+        let (owed, completions) = (inbound.owed, &mut self.completions);
+        inbound.owed -= inbound.fill.try_with(|fill| {
+            let passed = completions.try_with(|comp| comp.pass_to(fill, owed))?;
+            Ok(if passed < owed { passed + fill.refill(owed - passed)? } else { passed })
+        })?;
         Ok(())
     }
 
@@ -65,8 +65,9 @@ impl<D: Receives, F: Framing> Socket<D, F> {
         self.refill()?;
         let Some(inbound) = &mut self.inbound else { return Ok(0) };
         let count = inbound.rx.recv(batch)?;
-        inbound.owed += count;
+        inbound.owed += batch.descs().len();
         if count == 0 {
+            inbound.owed += self.info.take_fill_debt();
             inbound.empty_polls = inbound.empty_polls.wrapping_add(1);
             if inbound.empty_polls == 0 {
                 self.info.is_up()?;
@@ -84,10 +85,13 @@ impl<D: Receives, F: Framing> Socket<D, F> {
     /// [`ForeignUmem`](crate::ErrorKind::ForeignUmem). The batch is unchanged.
     #[inline]
     pub fn recycle(&mut self, batch: &mut Batch<F>) -> Result<()> {
-        if let Some(inbound) = &mut self.inbound {
-            inbound.owed -= inbound.fill.recycle_up_to(batch, inbound.owed)?;
+        if let Some(Inbound { fill, owed, .. }) = &mut self.inbound {
+            *owed -= fill.try_with(|fill| fill.recycle_up_to(batch, *owed))?;
         }
-        batch.clear();
+        if !batch.is_empty() {
+            self.info.region.check_same(batch.region())?;
+            batch.clear();
+        }
         Ok(())
     }
 }
@@ -124,14 +128,15 @@ impl<D: Sends, F: Framing> Socket<D, F> {
         Ok((count, under_way))
     }
 
-    /// Kicks and reaps, and says whether every packet sent so far has completed.
+    /// Kicks and reaps, and says whether every packet sent so far has completed. Among
+    /// [joined](Self::join) sockets it is enough that the kernel has taken them.
     ///
     /// # Errors
     ///
     /// As for [`TxQueue::kick`](crate::TxQueue::kick).
     pub fn try_flush(&mut self) -> Result<bool> {
         self.settle()?;
-        Ok(self.info.tx_in_flight() == 0)
+        Ok(self.info.is_flushed())
     }
 }
 

@@ -4,11 +4,21 @@
 
 use std::ffi::c_int;
 
+pub(crate) const XDP_SHARED_UMEM: u16 = 1 << 0;
 pub(crate) const XDP_COPY: u16 = 1 << 1;
 pub(crate) const XDP_ZEROCOPY: u16 = 1 << 2;
 pub(crate) const XDP_USE_NEED_WAKEUP: u16 = 1 << 3;
+pub(crate) const XDP_USE_SG: u16 = 1 << 4;
+
+pub(crate) const XDP_PKT_CONTD: u32 = 1 << 0;
+pub(crate) const XDP_TX_METADATA: u32 = 1 << 1;
+
+pub(crate) const XDP_TXMD_TIMESTAMP: u16 = 1 << 0;
+pub(crate) const XDP_TXMD_CHECKSUM: u16 = 1 << 1;
+pub(crate) const XDP_TXMD_LAUNCH_TIME: u16 = 1 << 2;
 
 pub(crate) const XDP_UMEM_UNALIGNED_CHUNK_FLAG: u32 = 1 << 0;
+pub(crate) const XDP_UMEM_TX_METADATA_LEN: u32 = 1 << 2;
 pub(crate) const XDP_RING_NEED_WAKEUP: u32 = 1 << 0;
 pub(crate) const XDP_OPTIONS_ZEROCOPY: u32 = 1 << 0;
 
@@ -17,6 +27,8 @@ pub(crate) const XDP_UMEM_REG: c_int = 4;
 pub(crate) const XDP_STATISTICS: c_int = 7;
 pub(crate) const XDP_OPTIONS: c_int = 8;
 pub(crate) const XDP_MAX_TX_SKB_BUDGET: c_int = 9;
+/// Only proposed: no released kernel has it.
+pub(crate) const XDP_GENERIC_XMIT_BATCH: c_int = 10;
 
 pub(crate) const SO_BUSY_POLL: c_int = 46;
 pub(crate) const SO_INCOMING_NAPI_ID: c_int = 56;
@@ -77,6 +89,16 @@ pub(crate) struct UmemReg {
     pub(crate) headroom: u32,
     pub(crate) flags: u32,
     pub(crate) tx_metadata_len: u32,
+}
+
+/// What lies just before a packet that has [`XDP_TX_METADATA`].
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(crate) struct TxMetadata {
+    pub(crate) flags: u64,
+    /// The start, the offset and padding. The kernel writes a timestamp over all four.
+    pub(crate) checksum: [u16; 4],
+    pub(crate) launch_time: u64,
 }
 
 /// Where the parts of a ring lie in its mapping.

@@ -28,6 +28,7 @@ thread_local! {
         const { Cell::new(None) };
 }
 
+pub(crate) const HUGE_PAGE: usize = 2 << 20;
 const READ_WRITE: ProtFlags = ProtFlags::PROT_READ.union(ProtFlags::PROT_WRITE);
 
 /// A readable and writable range of address space, unmapped on drop.
@@ -46,14 +47,89 @@ unsafe impl Sync for Mapping {}
 impl Mapping {
     /// Zeroed private memory.
     pub(crate) fn anonymous(len: usize) -> nix::Result<Self> {
+        Self::guarded(len, |len| map_anonymous(len, MapFlags::MAP_PRIVATE))?.wiped_on_fork()
+    }
+
+    /// Zeroed private memory that the kernel is asked to back with huge pages. `len` is a multiple
+    /// of [`HUGE_PAGE`].
+    pub(crate) fn transparent_huge(len: usize) -> nix::Result<Self> {
         let mapping = Self::guarded(len, |len| {
-            // SAFETY: the kernel picks the address, so nothing is replaced.
-            unsafe { mman::mmap_anonymous(None, len, READ_WRITE, MapFlags::MAP_PRIVATE) }
+            // Only aligned ranges get huge pages, so take too much and trim it.
+            let start = map_anonymous(len.saturating_add(HUGE_PAGE), MapFlags::MAP_PRIVATE)?;
+            let before = start.addr().get().next_multiple_of(HUGE_PAGE) - start.addr().get();
+            // SAFETY: both ends lie in the new mapping, which nothing uses yet. An empty one fails.
+            unsafe {
+                let _ = mman::munmap(start, before);
+                let _ = mman::munmap(start.byte_add(before + len.get()), HUGE_PAGE - before);
+                Ok(start.byte_add(before))
+            }
         })?;
-        // Otherwise a fork would copy the pinned pages, or share the others until they are written.
+        // SAFETY: the advice leaves the contents alone.
+        unsafe { mman::madvise(mapping.base.cast(), len, MmapAdvise::MADV_HUGEPAGE) }?;
+        mapping.wiped_on_fork()
+    }
+
+    /// Zeroed memory from the reserved huge pages. `len` is a multiple of [`HUGE_PAGE`].
+    pub(crate) fn explicit_huge(len: usize) -> nix::Result<Self> {
+        // These cannot be wiped on fork. Shared, they are at least not copied by one.
+        let flags = MapFlags::MAP_SHARED | MapFlags::MAP_HUGETLB | MapFlags::MAP_HUGE_2MB;
+        Self::guarded(len, |len| map_anonymous(len, flags))
+    }
+
+    /// Otherwise a fork would copy the pinned pages, or share the others until they are written.
+    fn wiped_on_fork(self) -> nix::Result<Self> {
         // SAFETY: the advice changes only what a child sees, and that cannot reach the range.
-        unsafe { mman::madvise(mapping.base.cast(), len, MmapAdvise::MADV_WIPEONFORK) }?;
-        Ok(mapping)
+        unsafe { mman::madvise(self.base.cast(), self.len, MmapAdvise::MADV_WIPEONFORK) }?;
+        Ok(self)
+    }
+
+    /// Has pages that are touched from now on come from `node`: only from there, if `strictly`.
+    pub(crate) fn place_on(&self, node: u32, strictly: bool) -> nix::Result<()> {
+        const WORD: usize = libc::c_ulong::BITS as usize;
+        let mut mask = [0 as libc::c_ulong; 1024 / WORD];
+        *mask.get_mut(node as usize / WORD).ok_or(Errno::EINVAL)? = 1 << (node as usize % WORD);
+        let mode = if strictly { libc::MPOL_BIND } else { libc::MPOL_PREFERRED };
+        // SAFETY: the kernel reads one bit fewer than it is told, which is the whole mask.
+        let status = unsafe {
+            libc::syscall(
+                libc::SYS_mbind,
+                self.base.as_ptr(),
+                self.len,
+                mode,
+                mask.as_ptr(),
+                1025_usize,
+                0,
+            )
+        };
+        Errno::result(status).map(drop)
+    }
+
+    /// The NUMA node of the first page.
+    pub(crate) fn node(&self) -> nix::Result<u32> {
+        const NODE_OF_ADDRESS: usize = 3;
+        let (mut node, no_mask) = (0_u32, ptr::null_mut::<libc::c_ulong>());
+        // SAFETY: the call writes one `int`, to `node`.
+        let status = unsafe {
+            libc::syscall(
+                libc::SYS_get_mempolicy,
+                &raw mut node,
+                no_mask,
+                0_usize,
+                self.base.as_ptr(),
+                NODE_OF_ADDRESS,
+            )
+        };
+        Errno::result(status).map(|_| node)
+    }
+
+    /// Gives every page its memory now. Needs Linux 5.14.
+    pub(crate) fn prefault(&self) -> nix::Result<()> {
+        const MADV_POPULATE_WRITE: i32 = 23;
+        // SAFETY: the advice leaves the contents alone.
+        Errno::result(unsafe {
+            libc::madvise(self.base.as_ptr().cast(), self.len, MADV_POPULATE_WRITE)
+        })
+        .map(drop)
     }
 
     /// Memory shared with the kernel through `fd`.
@@ -99,6 +175,11 @@ impl Drop for Mapping {
         // A failure could only leak it.
         let _ = unsafe { mman::munmap(self.base.cast(), self.len) };
     }
+}
+
+fn map_anonymous(len: NonZeroUsize, flags: MapFlags) -> nix::Result<NonNull<c_void>> {
+    // SAFETY: the kernel picks the address, so nothing is replaced.
+    unsafe { mman::mmap_anonymous(None, len, READ_WRITE, flags) }
 }
 
 fn lock_ranges() -> MutexGuard<'static, Ranges> {

@@ -71,13 +71,20 @@ pub(crate) fn ring_offsets(fd: BorrowedFd<'_>, kind: RingKind) -> nix::Result<Ri
     })
 }
 
-pub(crate) fn bind(fd: BorrowedFd<'_>, ifindex: u32, queue: u32, flags: u16) -> nix::Result<()> {
+/// With a `lender`, the socket shares its UMEM and takes its flags instead of `flags`.
+pub(crate) fn bind(
+    fd: BorrowedFd<'_>,
+    ifindex: u32,
+    queue: u32,
+    flags: u16,
+    lender: Option<BorrowedFd<'_>>,
+) -> nix::Result<()> {
     let address = libc::sockaddr_xdp {
         sxdp_family: libc::AF_XDP as u16,
-        sxdp_flags: flags,
+        sxdp_flags: if lender.is_some() { abi::XDP_SHARED_UMEM } else { flags },
         sxdp_ifindex: ifindex,
         sxdp_queue_id: queue,
-        sxdp_shared_umem_fd: 0,
+        sxdp_shared_umem_fd: lender.map_or(0, |lender| lender.as_raw_fd() as u32),
     };
     let len = size_of_val(&address) as libc::socklen_t;
     // SAFETY: `address` is readable for `len` bytes.

@@ -32,14 +32,14 @@ pub struct Link {
 impl Link {
     /// An interface yet to be made, with addresses that end in `host` and come from the ranges
     /// reserved for benchmarks.
-    pub(super) fn planned(name: &str, host: u8) -> Result<Self> {
-        Ok(Self {
-            namespace: Namespace::new()?,
+    pub(super) fn planned(namespace: Namespace, name: &str, host: u8) -> Self {
+        Self {
+            namespace,
             name: name.to_owned(),
             mac: [0x02, 0, 0, 0, 0, host],
             ipv4: Ipv4Addr::new(198, 18, 0, host),
             ipv6: Ipv6Addr::new(0x2001, 2, 0, 0, 0, 0, 0, host.into()),
-        })
+        }
     }
 
     /// An interface that is already in `namespace`, with the first addresses that it has. One that
@@ -161,7 +161,12 @@ impl Link {
         }
     }
 
-    pub(super) fn add_address(&self, own: IpAddr) -> Result<()> {
+    /// Assigns an address, in a network of 24 or 64 bits.
+    ///
+    /// # Errors
+    ///
+    /// As for [`set_up`](Self::set_up).
+    pub fn add_address(&self, own: IpAddr) -> Result<()> {
         let mut address = AddressMessage::default();
         (address.header.family, address.header.prefix_len) =
             if own.is_ipv4() { (AddressFamily::Inet, 24) } else { (AddressFamily::Inet6, 64) };

@@ -10,7 +10,7 @@ use netlink_packet_route::link::{
     InfoData, InfoKind, InfoVeth, LinkAttribute, LinkInfo, LinkMessage,
 };
 
-use super::Link;
+use super::{Link, Namespace};
 use crate::error::Result;
 
 const LINK_WAIT: Duration = Duration::from_secs(5);
@@ -45,12 +45,14 @@ pub struct VethBuilder {
     mtu: u32,
     ipv4: bool,
     ipv6: bool,
+    near_end: Option<(Namespace, String)>,
+    far_host: u8,
 }
 
 impl VethPair {
     /// Starts from one queue, an MTU of 1500, and IPv4 alone.
     pub fn builder() -> VethBuilder {
-        VethBuilder { queues: 1, mtu: 1500, ipv4: true, ipv6: false }
+        VethBuilder { queues: 1, mtu: 1500, ipv4: true, ipv6: false, near_end: None, far_host: 2 }
     }
 
     /// The end for the code under test.
@@ -89,6 +91,18 @@ impl VethBuilder {
         self
     }
 
+    /// Puts the near end in `namespace` under `name`, so that code under test can have several links.
+    pub fn near_end(mut self, namespace: &Namespace, name: &str) -> Self {
+        self.near_end = Some((namespace.clone(), name.to_owned()));
+        self
+    }
+
+    /// The last byte of the far end's addresses. The default is 2, and the near end has 1.
+    pub fn far_host(mut self, host: u8) -> Self {
+        self.far_host = host;
+        self
+    }
+
     /// Makes the namespaces and the pair.
     ///
     /// # Errors
@@ -96,7 +110,11 @@ impl VethBuilder {
     /// [`ErrorKind::PermissionDenied`](crate::ErrorKind::PermissionDenied) without root, or what
     /// the kernel says to a bad setting or a missing veth module.
     pub fn build(&self) -> Result<VethPair> {
-        let (near, far) = (Link::planned("near0", 1)?, Link::planned("far0", 2)?);
+        let near = match &self.near_end {
+            Some((namespace, name)) => Link::planned(namespace.clone(), name, 1),
+            None => Link::planned(Namespace::new()?, "near0", 1),
+        };
+        let far = Link::planned(Namespace::new()?, "far0", self.far_host);
         let mut peer = self.describe(&far);
         peer.attributes.push(LinkAttribute::NetNsFd(far.namespace.as_fd().as_raw_fd()));
         let mut pair = self.describe(&near);

@@ -4,11 +4,14 @@ use std::ptr;
 use std::sync::Arc;
 
 use super::layout::{Layout, STRIDE_UNIT};
-use super::{Region, Umem};
+use super::memory::{Pages, Placement};
+use super::{Framing, MultiBuffer, Region, Umem};
 use crate::error::{Error, ErrorKind, Result};
-use crate::sys::process;
+use crate::sys::mapping::HUGE_PAGE;
+use crate::sys::{abi, process};
+use crate::want::Want;
 
-const OPERATION: &str = "build a Umem";
+pub(super) const OPERATION: &str = "build a Umem";
 pub(super) const MAX_FRAMES: u32 = 1 << 24;
 const DEFAULT_FRAMES: u32 = 8192;
 /// A default that would have to shrink below this fails instead.
@@ -27,11 +30,26 @@ pub struct UmemBuilder {
     stride: Option<u32>,
     headroom: u32,
     template: Vec<u8>,
+    tx_metadata: bool,
+    placement: Placement,
 }
 
 impl Default for UmemBuilder {
     fn default() -> Self {
-        Self { frames: None, frame_size: 4096, stride: None, headroom: 0, template: Vec::new() }
+        Self {
+            frames: None,
+            frame_size: 4096,
+            stride: None,
+            headroom: 0,
+            template: Vec::new(),
+            tx_metadata: false,
+            placement: Placement {
+                explicit: Want::Never,
+                transparent: Want::Never,
+                node: None,
+                prefault: false,
+            },
+        }
     }
 }
 
@@ -54,7 +72,8 @@ impl UmemBuilder {
     /// which is the default.
     ///
     /// A stride such as 4160 spreads packet headers over more cache sets. It makes frames cross
-    /// pages, which rules out zero-copy mode.
+    /// pages, which rules out zero-copy mode unless they are
+    /// [explicit huge pages](Self::explicit_huge_pages).
     pub fn stride(mut self, bytes: u32) -> Self {
         self.stride = Some(bytes);
         self
@@ -74,24 +93,88 @@ impl UmemBuilder {
         self
     }
 
+    /// Makes room for the requests of [`Packet::request_checksum`](super::Packet::request_checksum)
+    /// and its like, which takes 24 bytes from each packet's headroom. Off by default.
+    pub fn tx_metadata(mut self, on: bool) -> Self {
+        self.tx_metadata = on;
+        self
+    }
+
+    /// Whether to use 2 MiB pages from those that the administrator has reserved. They are tried
+    /// before transparent ones. By default, never.
+    pub fn explicit_huge_pages(mut self, want: Want) -> Self {
+        self.placement.explicit = want;
+        self
+    }
+
+    /// Whether to ask for transparent huge pages. By default, never.
+    pub fn transparent_huge_pages(mut self, want: Want) -> Self {
+        self.placement.transparent = want;
+        self
+    }
+
+    /// Takes the memory from this NUMA node alone. By default a [`Port`](crate::Port) prefers its
+    /// NIC's node, and otherwise the kernel chooses.
+    pub fn numa_node(mut self, node: u32) -> Self {
+        self.placement.node = Some((node, true));
+        self
+    }
+
+    /// Gives every page its memory while building. Otherwise that happens at the first bind or use.
+    pub fn prefault(mut self, on: bool) -> Self {
+        self.placement.prefault = on;
+        self
+    }
+
+    /// Prefers `node`, unless another was chosen.
+    pub(crate) fn near(mut self, node: Option<u32>) -> Self {
+        self.placement.node = self.placement.node.or(node.map(|node| (node, false)));
+        self
+    }
+
     /// Maps the memory. It is pinned, and counts against the memlock limit, once a socket binds.
     ///
     /// # Errors
     ///
     /// [`ErrorKind::InvalidInput`] for a setting out of range, and [`ErrorKind::ResourceLimit`]
     /// if the memory cannot be had or the default size cannot fit the memlock limit.
+    /// [`ErrorKind::Unsupported`] for huge pages that were required.
     pub fn build(&self) -> Result<Umem> {
         self.build_one_of(1)
     }
 
+    /// Like [`build`](Self::build), for packets that may span several frames. Every socket on the
+    /// UMEM is bound for that.
+    ///
+    /// # Errors
+    ///
+    /// As for [`build`](Self::build).
+    pub fn build_multi_buffer(&self) -> Result<Umem<MultiBuffer>> {
+        self.build_one_of(1)
+    }
+
     /// Builds one of `count` UMEMs that must fit the memlock limit together.
-    pub(crate) fn build_one_of(&self, count: usize) -> Result<Umem> {
+    pub(crate) fn build_one_of<F: Framing>(&self, count: usize) -> Result<Umem<F>> {
         self.validate()?;
         let frames = self.frames.map_or_else(|| self.default_frames(count), Ok)?;
-        let layout = self.layout(frames);
-        let region = Region::new(layout).map_err(|errno| Error::os(OPERATION, errno))?;
+        let layout_for = |pages| {
+            let mut layout = self.layout(frames);
+            layout.multi_buffer = F::MULTI;
+            layout.reserved =
+                if self.tx_metadata { size_of::<abi::TxMetadata>() as u32 } else { 0 };
+            // Frames that straddle two huge pages stay unused, so there must be that many more.
+            let mut index = 0;
+            while pages == Pages::ExplicitHuge && index < layout.frames {
+                layout.frames += u32::from(layout.straddles(index, HUGE_PAGE));
+                index += 1;
+            }
+            layout
+        };
+        let memory = self.placement.map(|pages| layout_for(pages).bytes())?;
+        let layout = layout_for(memory.pages);
+        let region = Region::new(layout, memory);
         if !self.template.is_empty() {
-            for index in 0..frames {
+            for index in 0..layout.frames {
                 let start = layout.base_of_index(index) + u64::from(layout.packet_offset());
                 // SAFETY: the template fits a frame, and no frame has left the pool yet.
                 unsafe {
@@ -133,6 +216,12 @@ impl UmemBuilder {
             return invalid(
                 format!("headroom is {headroom}"),
                 format!("choose at most {most_headroom} for {frame_size}-byte frames"),
+            );
+        }
+        if [self.placement.explicit, self.placement.transparent] == [Want::Required; 2] {
+            return invalid(
+                "both kinds of huge pages are required".into(),
+                "require one at most".into(),
             );
         }
         let room = self.layout(1).max_packet_len();

@@ -42,7 +42,7 @@ impl Frame {
     /// A view that can also resize the packet.
     pub fn packet_mut(&mut self) -> Packet<'_> {
         // SAFETY: `self` owns the descriptor and keeps its UMEM.
-        unsafe { Packet::new(&mut self.desc, Base(self.region.base()), &self.region.layout) }
+        unsafe { Packet::new(&mut self.desc, Base(self.region.base()), &self.region) }
     }
 }
 

@@ -5,22 +5,22 @@ use std::slice;
 use std::sync::Arc;
 
 use super::packet::Base;
-use super::{Frame, Layout, Packet, Region};
+use super::{Frame, Packet, Region};
 use crate::sys::abi::Desc;
 
-/// The bytes of each packet in a [`Batch`](super::Batch).
+/// The bytes of each packet in a [`Batch`](super::Batch), or of each piece of one packet.
 #[derive(Clone, Debug)]
 pub struct Iter<'a> {
     pub(super) descs: slice::Iter<'a, Desc>,
     pub(super) base: Base,
 }
 
-/// A [`Packet`] for each packet in a [`Batch`](super::Batch).
+/// A [`Packet`] for each packet in a [`Batch`](super::Batch), or for each piece of one packet.
 #[derive(Debug)]
 pub struct IterMut<'a> {
     pub(super) descs: slice::IterMut<'a, Desc>,
     pub(super) base: Base,
-    pub(super) layout: &'a Layout,
+    pub(super) region: &'a Region,
 }
 
 /// The packets taken out of a [`Batch`](super::Batch), as [`Frame`]s. Those left when it is dropped
@@ -52,7 +52,7 @@ impl<'a> Iterator for IterMut<'a> {
     #[inline]
     fn next(&mut self) -> Option<Packet<'a>> {
         // SAFETY: the descriptors are borrowed from the batch that owns them.
-        self.descs.next().map(|desc| unsafe { Packet::new(desc, self.base, self.layout) })
+        self.descs.next().map(|desc| unsafe { Packet::new(desc, self.base, self.region) })
     }
 
     fn size_hint(&self) -> (usize, Option<usize>) {
@@ -62,7 +62,7 @@ impl<'a> Iterator for IterMut<'a> {
     #[inline]
     fn nth(&mut self, skipped: usize) -> Option<Packet<'a>> {
         // SAFETY: as in `next`.
-        self.descs.nth(skipped).map(|desc| unsafe { Packet::new(desc, self.base, self.layout) })
+        self.descs.nth(skipped).map(|desc| unsafe { Packet::new(desc, self.base, self.region) })
     }
 }
 

@@ -11,6 +11,9 @@ pub(crate) struct Layout {
     pub(crate) frames: u32,
     pub(crate) frame_size: u32,
     pub(crate) headroom: u32,
+    /// Bytes at the start of each frame that no packet may grow into, kept for TX metadata.
+    pub(crate) reserved: u32,
+    pub(crate) multi_buffer: bool,
     stride: u32,
     /// Multiplying by this divides by the stride. Zero where a shift does.
     reciprocal: u64,
@@ -21,13 +24,19 @@ impl Layout {
     pub(super) fn new(frames: u32, frame_size: u32, stride: u32, headroom: u32) -> Self {
         let aligned = stride == frame_size && stride.is_power_of_two();
         let reciprocal = if aligned { 0 } else { u64::MAX / u64::from(stride) + 1 };
-        Self { frames, frame_size, headroom, stride, reciprocal }
+        Self { frames, frame_size, headroom, reserved: 0, multi_buffer: false, stride, reciprocal }
     }
 
     /// Whether the kernel's aligned mode describes this layout.
     #[inline]
     pub(crate) fn is_aligned(&self) -> bool {
         self.reciprocal == 0
+    }
+
+    /// Whether frame `index` lies on both sides of a boundary between pages of `page` bytes.
+    pub(super) fn straddles(&self, index: u32, page: usize) -> bool {
+        let base = self.base_of_index(index);
+        base / page as u64 != (base + u64::from(self.frame_size) - 1) / page as u64
     }
 
     pub(crate) fn bytes(&self) -> u64 {

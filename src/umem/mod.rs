@@ -11,9 +11,13 @@ mod builder;
 mod frame;
 mod iter;
 mod layout;
+mod memory;
 mod packet;
+mod pieces;
 mod pool;
 mod region;
+mod requests;
+mod single;
 
 /// The primitives under the pool, in one place so that the loom tests can swap them.
 mod sync {
@@ -32,7 +36,12 @@ pub use builder::UmemBuilder;
 pub use frame::Frame;
 pub use iter::{Drain, Iter, IterMut};
 pub(crate) use layout::Layout;
+pub use memory::Pages;
 pub use packet::Packet;
+pub use requests::{TxOffloads, TxTimestamp};
+
+use crate::want::Fallback;
+
 pub(crate) use region::{Borrower, Region};
 
 /// How many frames a packet may span. Every socket of a [`Umem`] shares the answer, so it is part
@@ -45,9 +54,22 @@ pub enum SingleBuffer {}
 
 impl Framing for SingleBuffer {}
 
+/// A packet may span several frames, as jumbo frames must. Needs Linux 6.6.
+#[derive(Debug)]
+pub enum MultiBuffer {}
+
+impl Framing for MultiBuffer {}
+
 mod sealed {
-    pub trait Sealed {}
-    impl Sealed for super::SingleBuffer {}
+    pub trait Sealed {
+        const MULTI: bool;
+    }
+    impl Sealed for super::SingleBuffer {
+        const MULTI: bool = false;
+    }
+    impl Sealed for super::MultiBuffer {
+        const MULTI: bool = true;
+    }
 }
 
 /// Packet memory shared with the kernel, cut into frames of equal size.
@@ -96,6 +118,7 @@ impl Umem {
 
 impl<F: Framing> Umem<F> {
     pub(crate) fn from_region(region: Arc<Region>) -> Self {
+        assert_eq!(region.layout.multi_buffer, F::MULTI);
         Self { region, framing: PhantomData }
     }
 
@@ -107,7 +130,7 @@ impl<F: Framing> Umem<F> {
 
     /// The number of frames.
     pub fn frames(&self) -> usize {
-        self.region.layout.frames as usize
+        self.region.frames
     }
 
     /// The size of each frame in bytes.
@@ -119,6 +142,21 @@ impl<F: Framing> Umem<F> {
     /// and the 256 bytes that XDP reserves.
     pub fn max_packet_len(&self) -> usize {
         self.region.layout.max_packet_len()
+    }
+
+    /// The kind of pages that it got.
+    pub fn pages(&self) -> Pages {
+        self.region.memory.pages
+    }
+
+    /// The NUMA node of its first page, if the kernel tells.
+    pub fn numa_node(&self) -> Option<u32> {
+        self.region.memory.mapping.node().ok()
+    }
+
+    /// The preferred kinds of pages that it does without, and why.
+    pub fn fallbacks(&self) -> &[Fallback] {
+        &self.region.memory.fallbacks
     }
 
     /// Counts the frames in each place. This takes a lock; the data path pays nothing for it.

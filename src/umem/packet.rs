@@ -4,7 +4,7 @@ use std::ops::{Deref, DerefMut};
 use std::ptr::NonNull;
 use std::{fmt, slice};
 
-use super::Layout;
+use super::Region;
 use crate::error::{ErrorKind, Fixed, Result};
 use crate::sys::abi::Desc;
 
@@ -64,30 +64,35 @@ impl Base {
 ///
 /// It derefs to its bytes, and grows and shrinks at both ends within its frame. It is never empty.
 pub struct Packet<'a> {
-    desc: &'a mut Desc,
+    pub(super) desc: &'a mut Desc,
     base: Base,
-    layout: &'a Layout,
+    pub(super) region: &'a Region,
 }
 
 impl<'a> Packet<'a> {
     /// # Safety
     ///
-    /// `desc` is borrowed from its owner, which keeps the UMEM of `base` and `layout` mapped.
+    /// `desc` is borrowed from its owner, which keeps the UMEM of `base` and `region` mapped.
     #[inline]
-    pub(super) unsafe fn new(desc: &'a mut Desc, base: Base, layout: &'a Layout) -> Self {
-        Self { desc, base, layout }
+    pub(super) unsafe fn new(desc: &'a mut Desc, base: Base, region: &'a Region) -> Self {
+        Self { desc, base, region }
     }
 
     /// How many bytes the packet can grow by at the front.
     #[inline]
     pub fn headroom(&self) -> usize {
-        (self.desc.addr - self.layout.base_of(self.desc.addr)) as usize
+        self.offset_in_frame().saturating_sub(self.region.layout.reserved as usize)
+    }
+
+    #[inline]
+    pub(super) fn offset_in_frame(&self) -> usize {
+        (self.desc.addr - self.region.layout.base_of(self.desc.addr)) as usize
     }
 
     /// How many bytes the packet can grow by at the end.
     #[inline]
     pub fn tailroom(&self) -> usize {
-        (self.layout.frame_size as usize).saturating_sub(self.headroom() + self.len())
+        (self.region.layout.frame_size as usize).saturating_sub(self.offset_in_frame() + self.len())
     }
 
     /// Sets the length. New bytes at the end are zero.

@@ -1,5 +1,6 @@
 //! What every handle on one UMEM shares: the memory, the pool and the ledger.
 
+use std::any::Any;
 use std::os::fd::BorrowedFd;
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -7,10 +8,12 @@ use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use super::Census;
 use super::layout::Layout;
+use super::memory::{Memory, Pages};
 use super::pool::Pool;
+use super::requests::Request;
 use crate::error::{ErrorKind, Fixed, Result};
 use crate::sys::abi::{self, Desc, UmemReg};
-use crate::sys::mapping::Mapping;
+use crate::sys::mapping::HUGE_PAGE;
 use crate::sys::{process, xsk};
 
 const FOREIGN: Fixed = Fixed {
@@ -28,56 +31,89 @@ const FORKED: Fixed = Fixed {
 };
 
 /// A socket that the kernel holds frames for.
-pub(crate) trait Borrower: Send + Sync {
+pub(crate) trait Borrower: Any + Send + Sync {
     fn frames_with_kernel(&self) -> usize;
 }
 
 pub(crate) struct Region {
     pub(crate) layout: Layout,
     pub(super) pool: Pool,
-    memory: Mapping,
+    /// The frames in use. The layout may have more, which straddle huge pages.
+    pub(super) frames: usize,
+    /// Empty without TX metadata.
+    pub(super) requests: Box<[Request]>,
+    pub(super) memory: Memory,
     borrowers: Mutex<Vec<Weak<dyn Borrower>>>,
     lost: AtomicUsize,
 }
 
 impl Region {
-    pub(super) fn new(layout: Layout) -> nix::Result<Self> {
-        // The kernel registers whole pages only.
-        let bytes = layout.bytes().next_multiple_of(process::page_size().into());
-        let memory = Mapping::anonymous(bytes.try_into().map_err(|_| nix::Error::ENOMEM)?)?;
+    pub(super) fn new(layout: Layout, memory: Memory) -> Self {
         // A batch keeps back at most one chain, so small pools get short chains.
-        let longest_chain = (layout.frames / 64).clamp(1, 64);
-        Ok(Self {
+        let pool = Pool::new(layout.frames, (layout.frames / 64).clamp(1, 64));
+        if memory.pages == Pages::ExplicitHuge {
+            let mut chain = Default::default();
+            let all: Vec<_> = std::iter::from_fn(|| {
+                pool.replenish(&mut chain);
+                pool.unlink(&mut chain)
+            })
+            .collect();
+            pool.put(all.into_iter().filter(|&index| !layout.straddles(index, HUGE_PAGE)));
+        }
+        let requests =
+            (0..if layout.reserved > 0 { layout.frames } else { 0 }).map(|_| Request::default());
+        Self {
             layout,
-            pool: Pool::new(layout.frames, longest_chain),
+            frames: pool.free(),
+            pool,
+            requests: requests.collect(),
             memory,
             borrowers: Mutex::default(),
             lost: AtomicUsize::new(0),
-        })
+        }
+    }
+
+    /// Whether each frame lies in one physical page, as a NIC needs. Transparent huge pages do not
+    /// count, since they can be split until they are pinned.
+    pub(crate) fn has_contiguous_frames(&self) -> bool {
+        let page = process::page_size() as usize;
+        self.memory.pages == Pages::ExplicitHuge
+            || !(0..self.layout.frames).any(|index| self.layout.straddles(index, page))
     }
 
     #[inline]
     pub(crate) fn base(&self) -> NonNull<u8> {
-        self.memory.base()
+        self.memory.mapping.base()
     }
 
-    /// Pins the memory and makes it the UMEM of `socket`.
-    pub(crate) fn register(&self, socket: BorrowedFd<'_>) -> nix::Result<()> {
-        let umem = UmemReg {
-            addr: self.base().as_ptr().expose_provenance() as u64,
-            len: self.memory.len() as u64,
-            chunk_size: self.layout.frame_size,
-            headroom: self.layout.headroom,
-            flags: if self.layout.is_aligned() { 0 } else { abi::XDP_UMEM_UNALIGNED_CHUNK_FLAG },
-            tx_metadata_len: 0,
+    /// Pins the memory and makes it the UMEM of `socket`. It says whether the kernel will read TX
+    /// metadata, which an older one refuses.
+    pub(crate) fn register(&self, socket: BorrowedFd<'_>) -> nix::Result<bool> {
+        let alignment =
+            if self.layout.is_aligned() { 0 } else { abi::XDP_UMEM_UNALIGNED_CHUNK_FLAG };
+        let register = |tx_metadata_len| {
+            let umem = UmemReg {
+                addr: self.base().as_ptr().expose_provenance() as u64,
+                // Not the rest of a last huge page, which would count against the memlock limit.
+                len: self.layout.bytes().next_multiple_of(process::page_size().into()),
+                chunk_size: self.layout.frame_size,
+                headroom: self.layout.headroom,
+                flags: alignment
+                    | if tx_metadata_len > 0 { abi::XDP_UMEM_TX_METADATA_LEN } else { 0 },
+                tx_metadata_len,
+            };
+            // SAFETY: the range is a `Mapping`, which is unmapped when its last user is gone.
+            unsafe { xsk::register_umem(socket, &umem) }.map(|()| tx_metadata_len > 0)
         };
-        // SAFETY: the range is a `Mapping`, which is unmapped when its last user is gone.
-        unsafe { xsk::register_umem(socket, &umem) }
+        match register(self.layout.reserved) {
+            Err(nix::Error::EINVAL) if self.layout.reserved > 0 => register(0),
+            result => result,
+        }
     }
 
     #[inline]
     pub(crate) fn is_inherited(&self) -> bool {
-        self.memory.is_inherited()
+        self.memory.mapping.is_inherited()
     }
 
     /// Refuses use in a forked child, where the memory and the rings are out of reach.
@@ -142,21 +178,29 @@ impl Region {
         borrowers.push(borrower);
     }
 
+    fn borrowers(&self) -> Vec<Arc<dyn Borrower>> {
+        let borrowers = self.borrowers.lock().unwrap_or_else(PoisonError::into_inner);
+        borrowers.iter().filter_map(Weak::upgrade).collect()
+    }
+
+    /// The open sockets, for the layer that knows their type.
+    pub(crate) fn borrowers_of_type<T: Borrower>(&self) -> impl Iterator<Item = Arc<T>> {
+        self.borrowers()
+            .into_iter()
+            .filter_map(|any| (any as Arc<dyn Any + Send + Sync>).downcast().ok())
+    }
+
     /// Writes off frames that a closed socket left with the kernel.
     pub(crate) fn write_off(&self, frames: usize) {
         self.lost.fetch_add(frames, Ordering::Relaxed);
     }
 
     pub(crate) fn census(&self) -> Census {
-        let total = self.layout.frames as usize;
+        let total = self.frames;
         if self.is_inherited() {
             return Census { pool: 0, user: 0, kernel: 0, lost: total };
         }
-        let borrowers: Vec<Arc<dyn Borrower>> = {
-            let borrowers = self.borrowers.lock().unwrap_or_else(PoisonError::into_inner);
-            borrowers.iter().filter_map(Weak::upgrade).collect()
-        };
-        let kernel: usize = borrowers.iter().map(|socket| socket.frames_with_kernel()).sum();
+        let kernel: usize = self.borrowers().iter().map(|socket| socket.frames_with_kernel()).sum();
         let (pool, lost) = (self.pool.free(), self.lost.load(Ordering::Relaxed));
         Census { pool, user: total.saturating_sub(pool + kernel + lost), kernel, lost }
     }

@@ -5,31 +5,36 @@ use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
+use nix::sys::signal::{Signal, kill};
+use nix::sys::wait::{WaitPidFlag, waitpid};
+use nix::unistd::Pid;
 use xskit::Mode;
 use xskit::testing::VethPair;
 
 use crate::rig::{PORT, Rig, datagram, kernel_socket, numbered, skip, wait_until};
 
 /// A running example, killed when this is dropped.
-struct Example(Child);
+pub struct Example(Child);
 
 impl Example {
-    /// Returns once the example takes packets.
-    fn start(name: &str, rig: &Rig) -> Option<Self> {
+    pub fn spawn(name: &str, arguments: [&str; 2]) -> Option<Self> {
         // Cargo has no variable for an example's path, and builds examples only for a whole run.
         let path = PathBuf::from(env!("CARGO_BIN_EXE_xskit")).with_file_name("examples").join(name);
         if !path.exists() {
             skip("the examples are not built; run all tests, or `cargo build --examples`");
             return None;
         }
+        let mut command = Command::new(path);
+        Some(Self(
+            command.args(arguments).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap(),
+        ))
+    }
+
+    /// Returns once the example takes packets.
+    pub fn start(name: &str, rig: &Rig) -> Option<Self> {
         let local = kernel_socket(&rig.near, (rig.near.ipv4(), PORT).into());
         local.set_read_timeout(Some(Duration::from_millis(200))).unwrap();
-        let mut command = Command::new(path);
-        command
-            .args([rig.near.name(), &PORT.to_string()])
-            .stdout(Stdio::piped())
-            .stderr(Stdio::piped());
-        let example = Self(command.spawn().unwrap());
+        let example = Self::spawn(name, [rig.near.name(), &PORT.to_string()])?;
         let probe = kernel_socket(&rig.far, (rig.far.ipv4(), 0).into());
         wait_until("the example has taken the port from the kernel", || {
             probe.send_to(&[0; 18], (rig.near.ipv4(), PORT)).unwrap();
@@ -38,7 +43,15 @@ impl Example {
         Some(example)
     }
 
-    fn first_message(&mut self) -> String {
+    pub fn signal(&self, signal: Signal) {
+        let pid = Pid::from_raw(self.0.id() as i32);
+        kill(pid, signal).unwrap();
+        if signal == Signal::SIGSTOP {
+            waitpid(pid, Some(WaitPidFlag::WUNTRACED)).unwrap();
+        }
+    }
+
+    pub fn first_message(&mut self) -> String {
         let mut line = String::new();
         BufReader::new(self.0.stderr.as_mut().unwrap()).read_line(&mut line).unwrap();
         line

@@ -21,8 +21,14 @@ pub enum Command {
     Rxdrop(ReceiveArgs),
     /// Send prebuilt UDP packets
     Txpush(RunArgs),
-    /// Swap each packet's MAC addresses and send it back
-    L2fwd(ReceiveArgs),
+    /// Swap each packet's MAC addresses and send it back, or bridge two interfaces
+    L2fwd {
+        #[command(flatten)]
+        args: ReceiveArgs,
+        /// Pass packets unchanged to this interface, and its packets to the first
+        #[arg(long, value_name = "IFACE")]
+        to: Option<String>,
+    },
     /// Run all three on a private veth pair
     Demo {
         /// Print one JSON object a line instead of text
@@ -82,6 +88,9 @@ pub struct RunArgs {
     /// Do not try zero-copy mode
     #[arg(long)]
     pub copy: bool,
+    /// Let a packet span several frames, as jumbo frames must
+    #[arg(long)]
+    pub multi_buffer: bool,
     /// How a worker waits
     #[arg(long, value_enum, default_value_t = WaitMode::Adaptive)]
     pub wait: WaitMode,
@@ -122,7 +131,7 @@ impl RunArgs {
         executor.cores(self.cores.iter().cloned().flatten().map(usize::from))
     }
 
-    pub fn port(&self, filter: Filter) -> PortBuilder {
+    pub fn port(&self, interface: &str, filter: Filter) -> PortBuilder {
         let native = match self.mode {
             ProgramMode::Auto => Want::Preferred,
             ProgramMode::Native => Want::Required,
@@ -134,7 +143,7 @@ impl RunArgs {
             _ => Want::Preferred,
         };
         let options = SocketOptions::new().zero_copy(zero_copy);
-        let builder = Port::builder(&self.interface, filter).native(native).options(options);
+        let builder = Port::builder(interface, filter).native(native).options(options);
         match self.queue {
             Some(queue) => builder.queues([queue]),
             None => builder,

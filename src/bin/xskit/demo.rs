@@ -41,7 +41,7 @@ pub fn run(json: bool, interrupt: &Interrupt) -> Result<()> {
             Some(receiver) => {
                 let start_load =
                     || Generator::start(veth.far(), &load, u64::MAX, LOAD_LIMIT).map(Some);
-                receive::run(receiver, &args, interrupt, start_load)?
+                receive::run(receiver, &args, interrupt, &start_load)?
             }
         };
         report.print(json)?;

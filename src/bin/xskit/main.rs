@@ -4,6 +4,7 @@
 
 mod args;
 mod demo;
+mod framing;
 mod progress;
 mod receive;
 mod report;
@@ -22,10 +23,11 @@ fn run(command: Command) -> Result<()> {
     let interrupt = Interrupt::install()?;
     match command {
         Command::Rxdrop(args) => {
-            receive::run(Receiver::Rxdrop, &args, &interrupt, || Ok(None))?.print(args.run.json)
+            receive::run(Receiver::Rxdrop, &args, &interrupt, &|| Ok(None))?.print(args.run.json)
         }
-        Command::L2fwd(args) => {
-            receive::run(Receiver::L2fwd, &args, &interrupt, || Ok(None))?.print(args.run.json)
+        Command::L2fwd { args, to } => {
+            let receiver = to.as_deref().map_or(Receiver::L2fwd, Receiver::Bridge);
+            receive::run(receiver, &args, &interrupt, &|| Ok(None))?.print(args.run.json)
         }
         Command::Txpush(args) => txpush::run(&args, &interrupt)?.print(args.json),
         Command::Demo { json } => demo::run(json, &interrupt),

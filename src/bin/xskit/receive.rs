@@ -1,49 +1,63 @@
 //! The workloads that receive: rxdrop and l2fwd.
 
 use std::net::IpAddr;
-use std::sync::OnceLock;
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
+use xskit::executor::{self, AsyncSocket, Executor, Handle};
 use xskit::testing::Generator;
-use xskit::{Batch, Device, Filter, Port, Receives, Socket};
+use xskit::{
+    Batch, Device, Direction, Filter, Framing, Mode, MultiBuffer, Port, Program, SingleBuffer, Umem,
+};
 
 use crate::Result;
 use crate::args::ReceiveArgs;
+use crate::framing::Framed;
 use crate::progress::{Interrupt, Tally, Watch};
 use crate::report::{self, Report};
 
+/// Enough for a queue's fill ring, and for what it has sent on the other port.
+const FRAMES_PER_QUEUE: u32 = 8192;
+
 #[derive(Clone, Copy, Debug)]
-pub enum Receiver {
+pub enum Receiver<'a> {
     Rxdrop,
     L2fwd,
+    /// l2fwd with this second interface.
+    Bridge(&'a str),
 }
 
 /// `start_load` is called once the sockets are ready, and its generator runs as long as they do.
 pub fn run(
-    receiver: Receiver,
+    receiver: Receiver<'_>,
     args: &ReceiveArgs,
     interrupt: &Interrupt,
-    start_load: impl FnOnce() -> xskit::Result<Option<Generator>>,
+    start_load: &(dyn Fn() -> xskit::Result<Option<Generator>> + Sync),
 ) -> Result<Report> {
-    let builder = args.run.port(filter(args)?);
-    match receiver {
-        Receiver::Rxdrop => {
-            serve("rxdrop", builder.open_receivers()?, args, interrupt, start_load, |_, _| Ok(()))
-        }
-        Receiver::L2fwd => {
-            serve("l2fwd", builder.open()?, args, interrupt, start_load, |batch, socket| {
-                batch.iter_mut().for_each(|mut packet| xskit::packet::swap_macs(&mut packet));
-                socket.send_all(batch)
-            })
-        }
+    let workload = if let Receiver::Rxdrop = receiver { "rxdrop" } else { "l2fwd" };
+    let executor = args.run.executor();
+    let mut run = Run {
+        workload,
+        args,
+        interrupt,
+        start_load,
+        control: executor.handle(),
+        tally: Tally::new(args.run.count),
+        mode: Mode::ZeroCopy,
+        programs: Vec::new(),
+        unclaimed: OnceLock::new(),
+    };
+    if args.run.multi_buffer {
+        run.start::<MultiBuffer>(receiver, executor)
+    } else {
+        run.start::<SingleBuffer>(receiver, executor)
     }
 }
 
 /// Taking everything from an interface that the host uses would cut off its SSH sessions.
-fn filter(args: &ReceiveArgs) -> Result<Filter> {
+fn filter(args: &ReceiveArgs, name: &str) -> Result<Filter> {
     if let Some(filter) = &args.filter {
         return Ok(filter.clone());
     }
-    let name = &args.run.interface;
     let link_local = |address: &IpAddr| match address {
         IpAddr::V4(address) => address.is_link_local(),
         IpAddr::V6(address) => address.is_unicast_link_local(),
@@ -58,59 +72,149 @@ fn filter(args: &ReceiveArgs) -> Result<Filter> {
     }
 }
 
-fn serve<D: Receives>(
+struct Run<'a> {
     workload: &'static str,
-    port: Port<D>,
-    args: &ReceiveArgs,
-    interrupt: &Interrupt,
-    start_load: impl FnOnce() -> xskit::Result<Option<Generator>>,
-    handle: impl Fn(&mut Batch, &mut Socket<D>) -> xskit::Result<()> + Sync,
-) -> Result<Report> {
-    let run = &args.run;
-    report::announce(workload, &run.interface, &port);
-    let (mode, program) = (port.mode(), port.program().cloned());
-    let (executor, tally) = (run.executor(), Tally::new(run.count));
-    let control = executor.handle();
-    // Read before the sockets close, since every later packet is unclaimed too.
-    let unclaimed = OnceLock::new();
-    let stop = || {
-        unclaimed
-            .get_or_init(|| program.as_ref().and_then(|program| program.unclaimed_packets().ok()));
-        control.stop();
-    };
-    if tally.remaining() == 0 {
-        stop();
+    args: &'a ReceiveArgs,
+    interrupt: &'a Interrupt,
+    start_load: &'a (dyn Fn() -> xskit::Result<Option<Generator>> + Sync),
+    control: Handle,
+    tally: Tally,
+    mode: Mode,
+    programs: Vec<Arc<Program>>,
+    /// Read at the stop, since every packet after the sockets close is unclaimed too.
+    unclaimed: OnceLock<Option<u64>>,
+}
+
+impl Run<'_> {
+    fn start<F: Framed>(&mut self, receiver: Receiver<'_>, executor: Executor) -> Result<Report> {
+        let name = &self.args.run.interface;
+        let builder = F::port(self.args.run.port(name, filter(self.args, name)?));
+        match receiver {
+            Receiver::Rxdrop => {
+                let port = self.note(name, builder.open_receivers()?);
+                let discard = |batch: &mut Batch<F>, _: &mut _| {
+                    self.admit(batch);
+                    Ok(())
+                };
+                self.watch(|| executor.run(port, |_| &discard))
+            }
+            Receiver::L2fwd => {
+                let port = self.note(name, builder.open()?);
+                let send_back = |batch: &mut Batch<F>, socket: &mut xskit::Socket<_, F>| {
+                    self.admit(batch);
+                    F::swap_macs(batch);
+                    socket.send_all(batch)
+                };
+                self.watch(|| executor.run(port, |_| &send_back))
+            }
+            Receiver::Bridge(other) => self.bridge::<F>([name, other], executor),
+        }
     }
-    let handler = |batch: &mut Batch, socket: &mut Socket<D>| {
-        // Workers share a counter only when there is a limit to keep to.
-        if run.count.is_some() {
-            batch.truncate(tally.admit(batch.len()));
-            if tally.remaining() == 0 {
-                stop();
+
+    /// Each queue of one interface feeds the same queue of the other, out of one UMEM.
+    fn bridge<F: Framed>(&mut self, names: [&str; 2], executor: Executor) -> Result<Report> {
+        let run = &self.args.run;
+        let devices = [Device::query(names[0])?, Device::query(names[1])?];
+        let queues = devices.each_ref().map(|device| run.queue.map_or(device.rx_queues(), |_| 1));
+        if names[0] == names[1] {
+            return Err("--to names the same interface; leave it out to send packets back".into());
+        }
+        if queues[0] != queues[1] {
+            let reason = format!("the interfaces have {} and {} queues", queues[0], queues[1]);
+            return Err(
+                format!("{reason}; even them out with `ethtool -L`, or give --queue").into()
+            );
+        }
+        let filters = [filter(self.args, names[0])?, filter(self.args, names[1])?];
+        let umem = F::umem(Umem::builder().frames(2 * queues[0] * FRAMES_PER_QUEUE))?;
+        let _promiscuous = [devices[0].promiscuous()?, devices[1].promiscuous()?];
+        let (mut receivers, mut senders) = (Vec::new(), Vec::new());
+        for (name, filter) in names.into_iter().zip(filters) {
+            for socket in self.note(name, run.port(name, filter).shared_umem(&umem).open()?) {
+                let (receiver, sender) = socket.split();
+                receivers.push(receiver);
+                senders.push(sender);
             }
         }
-        handle(batch, socket)
-    };
-    let packets = || {
-        let received: u64 = control.counters().iter().map(|worker| worker.packets).sum();
-        received.min(run.count.unwrap_or(u64::MAX))
-    };
 
-    let load = start_load()?;
-    let watch = Watch { workload, packets: &packets, duration: run.duration, interrupt };
-    let (served, time) = watch.run(stop, || executor.run(port, |_| &handler));
-    let unclaimed = unclaimed.into_inner().flatten().ok_or("cannot read the program's counter")?;
-    load.map(Generator::stop).transpose()?;
-    let served = served?;
-    report::explain(&served.fallbacks);
-    let interface = run.interface.clone();
-    Ok(Report {
-        workload,
-        interface,
-        mode,
-        packets: packets(),
-        time,
-        statistics: served.sockets,
-        unclaimed,
-    })
+        let senders = Mutex::new(senders);
+        let forward = async |mut receiver: AsyncSocket<_, F>| {
+            let from = receiver.info();
+            let opposite = |to: &xskit::SocketInfo| {
+                to.queue() == from.queue() && to.interface() != from.interface()
+            };
+            let sender = senders
+                .lock()
+                .unwrap_or_else(PoisonError::into_inner)
+                .extract_if(.., |sender| opposite(sender.info()))
+                .next();
+            let mut sender = AsyncSocket::new(
+                sender.ok_or_else(|| xskit::Error::other("a queue has no partner"))?,
+            )?;
+            let mut batch = receiver.batch(run.batch.into());
+            loop {
+                receiver.recv(&mut batch).await?;
+                self.admit(&mut batch);
+                sender.send_all(&mut batch).await?;
+            }
+        };
+        self.watch(|| executor.run_async(receivers, forward))
+    }
+
+    fn note<D: Direction, F: Framing>(&mut self, name: &str, port: Port<D, F>) -> Port<D, F> {
+        report::announce(self.workload, name, &port);
+        self.mode = self.mode.min(port.mode());
+        self.programs.extend(port.program().cloned());
+        port
+    }
+
+    /// Workers share a counter only when there is a limit to keep to.
+    fn admit<F: Framing>(&self, batch: &mut Batch<F>) {
+        if self.args.run.count.is_some() {
+            batch.truncate(self.tally.admit(batch.len()));
+            self.stop_at_limit();
+        }
+    }
+
+    fn stop_at_limit(&self) {
+        if self.tally.remaining() == 0 {
+            self.stop();
+        }
+    }
+
+    fn stop(&self) {
+        self.unclaimed.get_or_init(|| {
+            self.programs.iter().map(|program| program.unclaimed_packets().ok()).sum()
+        });
+        self.control.stop();
+    }
+
+    fn watch(&self, serve: impl FnOnce() -> xskit::Result<executor::Report>) -> Result<Report> {
+        let Self { workload, interrupt, mode, args: ReceiveArgs { run, .. }, .. } = *self;
+        let packets = || {
+            let received: u64 = self.control.counters().iter().map(|worker| worker.packets).sum();
+            received.min(run.count.unwrap_or(u64::MAX))
+        };
+        self.stop_at_limit();
+        let load = (self.start_load)()?;
+        let watch = Watch { workload, packets: &packets, duration: run.duration, interrupt };
+        let (served, time) = watch.run(|| self.stop(), serve);
+        load.map(Generator::stop).transpose()?;
+        let served = served?;
+        report::explain(&served.fallbacks);
+        Ok(Report {
+            workload,
+            interface: run.interface.clone(),
+            mode,
+            packets: packets(),
+            time,
+            statistics: served.sockets,
+            unclaimed: self
+                .unclaimed
+                .get()
+                .copied()
+                .flatten()
+                .ok_or("cannot read the program's counter")?,
+        })
+    }
 }

@@ -4,7 +4,7 @@ use std::fmt;
 use std::io::{self, Write};
 use std::time::Duration;
 
-use xskit::{Direction, Fallback, Mode, Port, Statistics};
+use xskit::{Direction, Fallback, Framing, Mode, Port, Statistics};
 
 use crate::Result;
 
@@ -18,7 +18,7 @@ pub fn mpps(packets: u64, time: Duration) -> f64 {
 }
 
 /// Says which mode `port` got, and why not a better one.
-pub fn announce<D: Direction>(workload: &str, interface: &str, port: &Port<D>) {
+pub fn announce<D: Direction, F: Framing>(workload: &str, interface: &str, port: &Port<D, F>) {
     let queues = port.sockets().len();
     let plural = if queues == 1 { "" } else { "s" };
     note(format_args!("{workload} on {interface}: {} mode, {queues} queue{plural}", port.mode()));

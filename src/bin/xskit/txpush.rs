@@ -6,16 +6,19 @@ use std::time::Duration;
 
 use xskit::executor::AsyncSocket;
 use xskit::packet::udp::{self, Endpoint};
-use xskit::{Device, Filter, SendOnly, Umem};
+use xskit::{Device, Filter, MultiBuffer, SendOnly, SingleBuffer};
 
 use crate::Result;
 use crate::args::RunArgs;
+use crate::framing::Framed;
 use crate::progress::{Interrupt, Tally, Watch};
 use crate::report::{self, Report};
 
 const FCS: usize = 4;
 const ETHERNET_HEADER: usize = 14;
 const HEADERS: usize = ETHERNET_HEADER + 20 + 8;
+/// The room in a frame of the default size.
+const ONE_FRAME: usize = 3840;
 const CARRIER_WAIT: Duration = Duration::from_secs(3);
 
 /// A packet of `size` bytes on the wire that no host will take for its own: from and to addresses
@@ -27,6 +30,14 @@ pub fn packet(source_mac: [u8; 6], size: usize) -> xskit::Result<Vec<u8>> {
 }
 
 pub fn run(args: &RunArgs, interrupt: &Interrupt) -> Result<Report> {
+    if args.multi_buffer {
+        push::<MultiBuffer>(args, interrupt)
+    } else {
+        push::<SingleBuffer>(args, interrupt)
+    }
+}
+
+fn push<F: Framed>(args: &RunArgs, interrupt: &Interrupt) -> Result<Report> {
     let device = Device::query(&args.interface)?;
     let (size, largest) = (usize::from(args.size), device.mtu() as usize + ETHERNET_HEADER + FCS);
     if size > largest {
@@ -36,21 +47,27 @@ pub fn run(args: &RunArgs, interrupt: &Interrupt) -> Result<Report> {
         )
         .into());
     }
+    if size - FCS > ONE_FRAME && !args.multi_buffer {
+        return Err(
+            format!("--size is {size}, which does not fit one frame; add --multi-buffer").into()
+        );
+    }
     let packet = packet(device.mac().unwrap_or_default(), size)?;
-    let builder = args.port(Filter::none()).queues([args.queue.unwrap_or(0)]);
-    let port = builder.umem(Umem::builder().template(&packet)).open_senders()?;
+    let builder =
+        F::port(args.port(&args.interface, Filter::none())).queues([args.queue.unwrap_or(0)]);
+    let port = builder.umem(F::umem_for(&packet)).open_senders()?;
     device.wait_for_carrier(CARRIER_WAIT)?;
     report::announce("txpush", &args.interface, &port);
 
     let (mode, executor, tally) = (port.mode(), args.executor(), Tally::new(args.count));
     let control = executor.handle();
-    let push = async |mut socket: AsyncSocket<SendOnly>| {
+    let push = async |mut socket: AsyncSocket<SendOnly, F>| {
         let mut batch = socket.batch(args.batch.into());
         while tally.remaining() > 0 && !control.is_stopping() {
             let wanted = usize::try_from(tally.remaining()).unwrap_or(usize::MAX);
-            let added = socket.alloc_unzeroed(&mut batch, wanted, packet.len()).await?;
+            F::load(&mut socket, &mut batch, wanted, &packet).await?;
             // Counted as they enter the ring, since a stop can cut this wait short.
-            let mut left = added;
+            let mut left = batch.len();
             poll_fn(|cx| {
                 let sent = socket.poll_send_all(cx, &mut batch);
                 tally.admit(mem::replace(&mut left, batch.len()) - batch.len());
@@ -73,7 +90,9 @@ pub fn run(args: &RunArgs, interrupt: &Interrupt) -> Result<Report> {
         workload: "txpush",
         interface: args.interface.clone(),
         mode,
-        packets: tally.packets() - pushed.unsent as u64,
+        packets: tally
+            .packets()
+            .saturating_sub(pushed.unsent.div_ceil(packet.len().div_ceil(ONE_FRAME)) as u64),
         time,
         statistics: pushed.sockets,
         unclaimed: 0,

@@ -1,0 +1,49 @@
+#![forbid(unsafe_code)]
+//! Two traffic classes with a TX queue each, on one UMEM and one device queue. A UDP echo on queue
+//! 0, in which the answers to packets marked Expedited Forwarding strictly overtake the others.
+//!
+//! Usage: `priority IFACE PORT`
+
+use xskit::packet::udp;
+use xskit::{Binding, Filter, Program, SocketOptions, Umem};
+
+const BACKLOG: usize = 1024;
+/// The most bulk packets that an urgent one can find ahead of it.
+const BULK_RING: u32 = 32;
+
+fn is_expedited(packet: &[u8]) -> bool {
+    const EXPEDITED_FORWARDING: u8 = 46;
+    packet
+        .get(12..16)
+        .is_some_and(|bytes| bytes[..2] == [8, 0] && bytes[3] >> 2 == EXPEDITED_FORWARDING)
+}
+
+fn main() -> Result<(), Box<dyn std::error::Error>> {
+    let [_, interface, udp_port] = &std::env::args().collect::<Vec<_>>()[..] else {
+        return Err("usage: priority IFACE PORT".into());
+    };
+    let umem = Umem::builder().build()?;
+    let (mut fill, mut comp, mut rx, mut urgent_tx) = Binding::new(interface, 0).rx_tx(&umem)?;
+    let mut bulk_tx = comp.join_tx(&SocketOptions::new().tx_ring(BULK_RING))?;
+    let program = Program::builder(Filter::udp_port(udp_port.parse()?)).attach(interface)?;
+    program.register(&rx)?;
+
+    let [mut received, mut urgent, mut bulk] = [(); 3].map(|()| umem.batch(BACKLOG));
+    loop {
+        let count = rx.recv(&mut received)?;
+        received.retain_mut(|packet| udp::reflect(packet).is_ok());
+        received.move_if(&mut urgent, |packet| is_expedited(packet))?;
+        bulk.append(&mut received)?;
+        // What finds its backlog full is dropped.
+        received.clear();
+
+        urgent_tx.send(&mut urgent)?;
+        urgent_tx.kick()?;
+        if urgent.is_empty() && urgent_tx.info().occupancy().tx == 0 {
+            bulk_tx.send(&mut bulk)?;
+            bulk_tx.kick()?;
+        }
+        comp.reap()?;
+        fill.refill(count)?;
+    }
+}

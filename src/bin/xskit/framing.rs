@@ -1,0 +1,96 @@
+//! What the workloads do differently under `--multi-buffer`.
+
+use xskit::executor::AsyncSocket;
+use xskit::packet::swap_macs;
+use xskit::{
+    Batch, ErrorKind, Framing, MultiBuffer, PortBuilder, Result, SendOnly, SingleBuffer, Umem,
+    UmemBuilder,
+};
+
+pub trait Framed: Framing + Sized {
+    fn port(builder: PortBuilder) -> PortBuilder<Self>;
+
+    fn umem(builder: UmemBuilder) -> Result<Umem<Self>>;
+
+    /// The settings of a UMEM that `packet` will be sent from.
+    fn umem_for(packet: &[u8]) -> UmemBuilder;
+
+    fn swap_macs(batch: &mut Batch<Self>);
+
+    /// Adds from 1 to `count` copies of `packet` to the empty `batch`.
+    async fn load(
+        socket: &mut AsyncSocket<SendOnly, Self>,
+        batch: &mut Batch<Self>,
+        count: usize,
+        packet: &[u8],
+    ) -> Result<()>;
+}
+
+impl Framed for SingleBuffer {
+    fn port(builder: PortBuilder) -> PortBuilder {
+        builder
+    }
+
+    fn umem(builder: UmemBuilder) -> Result<Umem> {
+        builder.build()
+    }
+
+    fn umem_for(packet: &[u8]) -> UmemBuilder {
+        Umem::builder().template(packet)
+    }
+
+    fn swap_macs(batch: &mut Batch) {
+        batch.iter_mut().for_each(|mut packet| swap_macs(&mut packet));
+    }
+
+    async fn load(
+        socket: &mut AsyncSocket<SendOnly>,
+        batch: &mut Batch,
+        count: usize,
+        packet: &[u8],
+    ) -> Result<()> {
+        socket.alloc_unzeroed(batch, count, packet.len()).await.map(drop)
+    }
+}
+
+impl Framed for MultiBuffer {
+    fn port(builder: PortBuilder) -> PortBuilder<Self> {
+        builder.multi_buffer()
+    }
+
+    fn umem(builder: UmemBuilder) -> Result<Umem<Self>> {
+        builder.build_multi_buffer()
+    }
+
+    fn umem_for(_: &[u8]) -> UmemBuilder {
+        Umem::builder()
+    }
+
+    fn swap_macs(batch: &mut Batch<Self>) {
+        batch
+            .iter_mut()
+            .filter_map(|mut pieces| pieces.next())
+            .for_each(|mut first| swap_macs(&mut first));
+    }
+
+    /// Any frame may serve as any piece, so these packets are copied each time.
+    async fn load(
+        socket: &mut AsyncSocket<SendOnly, Self>,
+        batch: &mut Batch<Self>,
+        count: usize,
+        packet: &[u8],
+    ) -> Result<()> {
+        if let Err(error) = batch.push(packet) {
+            if error.kind() != ErrorKind::OutOfFrames {
+                return Err(error);
+            }
+            socket.flush().await?;
+            batch.push(packet)?;
+        }
+        let mut added = 1;
+        while added < count && batch.push(packet).is_ok() {
+            added += 1;
+        }
+        Ok(())
+    }
+}

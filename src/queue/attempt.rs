@@ -1,0 +1,239 @@
+//! The system calls of one bind.
+
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use crossbeam_queue::ArrayQueue;
+use nix::errno::Errno;
+
+use super::diagnose::{self, Step};
+use super::fill::fill_from_pool;
+use super::info::{Backend, Rings};
+use super::offloads::{Sender, Sending};
+use super::options::{self, Directions, Sizes};
+use super::{SocketInfo, SocketOptions};
+use crate::device::Device;
+use crate::error::{Error, ErrorKind, Result};
+use crate::ring::{Consumer, Producer, RingMemory};
+use crate::sys::abi::{self, RingKind};
+use crate::sys::{process, xsk};
+use crate::umem::Region;
+
+/// A closed socket gives up its queue and its locked memory a little later, and until then looks
+/// just like a live one.
+const RELEASE_WAIT: Duration = Duration::from_millis(750);
+const RETRY_PAUSE: Duration = Duration::from_millis(4);
+/// Assumed where a driver does not tell the size of its ring.
+const TYPICAL_DRIVER_RING: u32 = 1024;
+
+/// Binding in one mode. Each try needs a new socket, because a failed bind spoils the old one.
+pub(super) struct Attempt<'a> {
+    pub(super) options: &'a SocketOptions,
+    pub(super) device: &'a Device,
+    pub(super) queue: u32,
+    pub(super) region: &'a Arc<Region>,
+    pub(super) to: Directions,
+    pub(super) zero_copy: bool,
+}
+
+impl Attempt<'_> {
+    /// Binds a socket that is the first on its device queue.
+    pub(super) fn retry(&self) -> Result<SocketInfo> {
+        if self.zero_copy {
+            diagnose::check_zero_copy(self.device, self.region)?;
+        }
+        let start = Instant::now();
+        loop {
+            match self.once() {
+                Err(error) if self.may_pass(&error) && start.elapsed() < RELEASE_WAIT => {
+                    thread::sleep(RETRY_PAUSE)
+                }
+                result => return result,
+            }
+        }
+    }
+
+    fn may_pass(&self, error: &Error) -> bool {
+        let fits_alone =
+            || process::memlock_limit().is_some_and(|limit| self.region.layout.bytes() <= limit);
+        error.kind() == ErrorKind::Busy
+            || (error.raw_os_error() == Some(libc::ENOBUFS) && fits_alone())
+    }
+
+    fn failed(&self, step: Step) -> impl Fn(Errno) -> Error {
+        move |errno| diagnose::explain(step, errno, self.device, &self.region.layout)
+    }
+
+    /// Sharing a registration pins and maps the memory once, but passes on the lender's mode. If no
+    /// socket has the right one, or the lender's device is gone, the memory is registered again.
+    fn once(&self) -> Result<SocketInfo> {
+        let suits = |other: &Arc<SocketInfo>| {
+            let same_queue = other.is_bound_to(self.device) && other.queue == self.queue;
+            !same_queue
+                && !other.is_in_memory()
+                && (other.is_zero_copy(), other.need_wakeup)
+                    == (self.zero_copy, self.options.need_wakeup)
+        };
+        match self
+            .region
+            .borrowers_of_type()
+            .find(suits)
+            .map(|lender| self.first_on_queue(Some(&lender)))
+        {
+            Some(Err(error)) if error.raw_os_error() != Some(libc::EBADF) => Err(error),
+            Some(Ok(info)) => Ok(info),
+            _ => self.first_on_queue(None),
+        }
+    }
+
+    fn first_on_queue(&self, lender: Option<&SocketInfo>) -> Result<SocketInfo> {
+        let driver_ring = self.device.rx_ring_size().unwrap_or(TYPICAL_DRIVER_RING);
+        let driver_ring = if self.zero_copy { driver_ring } else { 0 };
+        let sizes = self.options.sizes(self.to, self.region.census(), driver_ring)?;
+
+        let fd = xsk::socket().map_err(self.failed(Step::Socket))?;
+        let has_metadata = match lender {
+            Some(lender) => lender.has_metadata,
+            None => self.region.register(fd.as_fd()).map_err(self.failed(Step::Register))?,
+        };
+        let rings = create_rings(fd.as_fd(), sizes, None).map_err(self.failed(Step::Rings))?;
+        let mut info = self.describe(fd, rings, has_metadata)?;
+        info.fill_frames = sizes.fill_frames as usize;
+        info.shares_registration = lender.is_some();
+        if info.sending.offloads.timestamp {
+            info.timestamps = Some(ArrayQueue::new(sizes.comp as usize));
+        }
+
+        // Some drivers never start receiving if they find the fill ring empty.
+        prefill(&info.rings, self.region, sizes.fill_frames)?;
+        if let Err(error) = self.bind(&info, lender) {
+            // SAFETY: after a failed bind, the kernel is taken to have stopped the driver's use of it.
+            unsafe { take_back_fill(&mut info) };
+            return Err(error);
+        }
+        self.confirm_mode(&info)?;
+        Ok(info)
+    }
+
+    /// Binds another socket to the device queue of `owner`, whose fill and completion rings it uses.
+    pub(super) fn join(&self, owner: &Arc<SocketInfo>) -> Result<SocketInfo> {
+        let sizes =
+            self.options.sizes_to_join(self.to, owner.rings.rx.as_ref().map(RingMemory::size));
+        let fd = xsk::socket().map_err(self.failed(Step::Socket))?;
+        let rings = create_rings(fd.as_fd(), sizes, Some(&owner.rings))
+            .map_err(self.failed(Step::Rings))?;
+        let mut info = self.describe_with_owner(fd, rings, owner.has_metadata, Some(owner))?;
+        info.shares_registration = true;
+        info.sending.offloads.timestamp &= owner.timestamps.is_some();
+        // Each sender can hold completion slots for half a packet, and one must be able to finish.
+        let needed = (owner.joiners.load(Ordering::Relaxed) as usize + 2) * info.max_tx_pieces();
+        if self.region.layout.multi_buffer && needed > owner.rings.comp.size() as usize {
+            let reason = format!("its multi-buffer senders need {needed} completion slots");
+            return Err(Error::invalid(
+                options::OPERATION,
+                reason,
+                "raise the first socket's `comp_ring`",
+            ));
+        }
+        self.bind(&info, Some(owner))?;
+        owner.joiners.fetch_add(1, Ordering::Relaxed);
+        Ok(info)
+    }
+
+    fn describe(&self, fd: OwnedFd, rings: Rings, has_metadata: bool) -> Result<SocketInfo> {
+        self.describe_with_owner(fd, rings, has_metadata, None)
+    }
+
+    fn describe_with_owner(
+        &self,
+        fd: OwnedFd,
+        rings: Rings,
+        has_metadata: bool,
+        owner: Option<&Arc<SocketInfo>>,
+    ) -> Result<SocketInfo> {
+        let Self { options, device, zero_copy, .. } = *self;
+        let mut fallbacks = Vec::new();
+        let layout = &self.region.layout;
+        let sender = |slots| Sender {
+            fd: fd.as_fd(),
+            slots,
+            options,
+            device,
+            layout,
+            zero_copy,
+            has_metadata,
+        };
+        let mut sending = match &rings.tx {
+            Some(tx) => sender(tx.size()).set_up(&mut fallbacks)?,
+            None => Sending::default(),
+        };
+        sending.max_pieces = sending.max_pieces.min(rings.comp.size() as usize);
+        let backend = if zero_copy { Backend::ZeroCopy } else { Backend::Copy };
+        let mut info = SocketInfo::new(fd, rings, Arc::clone(self.region), backend, owner.cloned());
+        info.interface = device.name().to_owned();
+        (info.ifindex, info.namespace, info.queue) =
+            (device.index(), device.namespace(), self.queue);
+        info.need_wakeup = owner.map_or(options.need_wakeup, |owner| owner.need_wakeup);
+        (info.sending, info.has_metadata, info.fallbacks) = (sending, has_metadata, fallbacks);
+        Ok(info)
+    }
+
+    fn bind(&self, info: &SocketInfo, lender: Option<&SocketInfo>) -> Result<()> {
+        let flag = |on, flag| if on { flag } else { 0 };
+        let flags = (if self.zero_copy { abi::XDP_ZEROCOPY } else { abi::XDP_COPY })
+            | flag(info.need_wakeup, abi::XDP_USE_NEED_WAKEUP)
+            | flag(self.region.layout.multi_buffer, abi::XDP_USE_SG);
+        xsk::bind(info.as_fd(), self.device.index(), self.queue, flags, lender.map(AsFd::as_fd))
+            .map_err(self.failed(Step::Bind { zero_copy: self.zero_copy }))
+    }
+
+    fn confirm_mode(&self, info: &SocketInfo) -> Result<()> {
+        let granted: u32 = xsk::get(info.as_fd(), libc::SOL_XDP, abi::XDP_OPTIONS)
+            .map_err(self.failed(Step::Rings))?;
+        if self.zero_copy == (granted & abi::XDP_OPTIONS_ZEROCOPY != 0) {
+            return Ok(());
+        }
+        Err(self.failed(Step::Bind { zero_copy: self.zero_copy })(Errno::EOPNOTSUPP))
+    }
+}
+
+fn create_rings(fd: BorrowedFd<'_>, sizes: Sizes, owner: Option<&Rings>) -> nix::Result<Rings> {
+    let (fill, comp) = match owner {
+        Some(owner) => (owner.fill.clone(), owner.comp.clone()),
+        None => (
+            RingMemory::create(fd, RingKind::Fill, sizes.fill)?,
+            RingMemory::create(fd, RingKind::Comp, sizes.comp)?,
+        ),
+    };
+    let rx = sizes.rx.map(|size| RingMemory::create(fd, RingKind::Rx, size)).transpose()?;
+    let tx = sizes.tx.map(|size| RingMemory::create(fd, RingKind::Tx, size)).transpose()?;
+    Ok(Rings { fill, comp, rx, tx })
+}
+
+/// Puts `frames` in the fill ring of a socket that nobody else has seen yet.
+pub(super) fn prefill(rings: &Rings, region: &Region, frames: u32) -> Result<()> {
+    // SAFETY: the `FillQueue` is made only after this producer is gone.
+    let mut ring = unsafe { Producer::new(rings.fill.clone()) };
+    // Another thread may have taken some since they were counted; the socket makes that up later.
+    if frames > 0 && fill_from_pool(&mut ring, region, frames as usize) == 0 {
+        return Err(options::too_few_frames(region.census(), frames));
+    }
+    Ok(())
+}
+
+/// Any frames that a driver had already taken are written off when `info` is dropped.
+///
+/// # Safety
+///
+/// The kernel is not using the fill ring or the frames still in it, and never will.
+unsafe fn take_back_fill(info: &mut SocketInfo) {
+    // SAFETY: with the kernel out of the way we are the only consumer, and own what we take.
+    let count = unsafe {
+        Consumer::new(info.rings.fill.clone())
+            .consume(usize::MAX, |_, addrs| info.region.release(addrs.iter().copied()))
+    };
+    *info.returned_elsewhere.get_mut() = count as u32;
+}

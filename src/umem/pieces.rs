@@ -1,0 +1,158 @@
+//! Batches of packets that may span several frames.
+//!
+//! A batch holds whole packets only: its last descriptor never says that the packet continues.
+
+use std::ops::Range;
+
+use super::batch::{BAD_LENGTH, FULL, POOL_EMPTY};
+use super::{Batch, Framing, Iter, IterMut, MultiBuffer};
+use crate::error::Result;
+use crate::sys::abi::{Desc, XDP_PKT_CONTD};
+
+fn is_last(desc: &Desc) -> bool {
+    desc.options & XDP_PKT_CONTD == 0
+}
+
+/// For a single buffer, each of these compiles to nothing.
+impl<F: Framing> Batch<F> {
+    /// How many packets the first `pieces` descriptors make.
+    #[inline]
+    pub(crate) fn packets_in(&self, pieces: usize) -> usize {
+        if F::MULTI {
+            self.descs[..pieces].iter().filter(|desc| is_last(desc)).count()
+        } else {
+            pieces
+        }
+    }
+
+    /// The most descriptors, up to `pieces`, that make whole packets.
+    #[inline]
+    pub(crate) fn whole_packets_within(&self, pieces: usize) -> usize {
+        let pieces = pieces.min(self.len);
+        if F::MULTI {
+            self.descs[..pieces].iter().rposition(is_last).map_or(0, |last| last + 1)
+        } else {
+            pieces
+        }
+    }
+
+    /// How many descriptors the first `packets` packets have.
+    #[inline]
+    pub(super) fn pieces_of(&self, packets: usize) -> usize {
+        if F::MULTI {
+            self.descs().split_inclusive(is_last).take(packets).map(<[Desc]>::len).sum()
+        } else {
+            packets
+        }
+    }
+
+    /// The descriptors of the packet that starts at descriptor `start`.
+    #[inline]
+    pub(crate) fn packet_at(&self, start: usize) -> Range<usize> {
+        let more =
+            if F::MULTI { self.descs()[start..].iter().position(is_last).unwrap_or(0) } else { 0 };
+        start..start + more + 1
+    }
+}
+
+/// Here a packet is an iterator over its pieces, of which there is at least one. The capacity counts
+/// pieces, and the length counts packets.
+///
+/// ```
+/// let umem = xskit::Umem::builder().frames(64).build_multi_buffer()?;
+/// let mut batch = umem.batch(16);
+/// batch.push(&[7; 9000])?;
+/// let lengths: Vec<usize> = batch.iter().flatten().map(<[u8]>::len).collect();
+/// assert_eq!((batch.len(), lengths), (1, vec![3840, 3840, 1320]));
+/// # Ok::<(), xskit::Error>(())
+/// ```
+impl Batch<MultiBuffer> {
+    /// The bytes of each packet's pieces, in order.
+    pub fn iter(&self) -> impl Iterator<Item = Iter<'_>> {
+        let base = self.base();
+        self.descs().split_inclusive(is_last).map(move |descs| Iter { descs: descs.iter(), base })
+    }
+
+    /// Views of each packet's pieces, in order, that can change and resize them.
+    pub fn iter_mut(&mut self) -> impl Iterator<Item = IterMut<'_>> {
+        let (base, region) = (self.base(), &*self.region);
+        let packets = self.descs[..self.len].split_inclusive_mut(is_last);
+        packets.map(move |descs| IterMut { descs: descs.iter_mut(), base, region })
+    }
+
+    /// Copies `bytes` into as many free frames as they need, as the last packet.
+    ///
+    /// # Errors
+    ///
+    /// [`BatchFull`](crate::ErrorKind::BatchFull), [`OutOfFrames`](crate::ErrorKind::OutOfFrames),
+    /// or [`InvalidLength`](crate::ErrorKind::InvalidLength) if `bytes` is empty. The batch is
+    /// unchanged.
+    pub fn push(&mut self, bytes: &[u8]) -> Result<()> {
+        self.region.check_process()?;
+        let (first, chunks) = (self.len, bytes.chunks(self.region.layout.max_packet_len()));
+        match chunks.len() {
+            0 => return Err(BAD_LENGTH.error()),
+            pieces if pieces > self.room() => return Err(FULL.error()),
+            _ => {}
+        }
+        for chunk in chunks {
+            if !self.take_frame(chunk.len() as u32) {
+                self.truncate_pieces(first);
+                return Err(POOL_EMPTY.error());
+            }
+            // SAFETY: the batch has just come to own this descriptor.
+            unsafe { self.base().bytes_mut(&mut self.descs[self.len - 1]) }.copy_from_slice(chunk);
+        }
+        self.descs[first..self.len - 1].iter_mut().for_each(|desc| desc.options = XDP_PKT_CONTD);
+        Ok(())
+    }
+
+    /// Keeps the packets for which `keep` is true, in order, and drops the others.
+    ///
+    /// If `keep` panics, every packet is still in the batch, whole.
+    pub fn retain_mut(&mut self, mut keep: impl FnMut(IterMut<'_>) -> bool) {
+        let (mut kept, mut seen) = (0, 0);
+        while seen < self.len {
+            let packet = self.packet_at(seen);
+            seen = packet.end;
+            if keep(self.view(packet.clone())) {
+                self.descs[kept..seen].rotate_right(packet.len());
+                kept += packet.len();
+            }
+        }
+        self.truncate_pieces(kept);
+    }
+
+    /// Moves the packets for which `choose` is true to the end of `other`, without copying, and
+    /// says how many. It stops at the first packet that `other` has no room for.
+    ///
+    /// # Errors
+    ///
+    /// [`ForeignUmem`](crate::ErrorKind::ForeignUmem) if the batches are of different UMEMs.
+    pub fn move_if(
+        &mut self,
+        other: &mut Self,
+        mut choose: impl FnMut(IterMut<'_>) -> bool,
+    ) -> Result<usize> {
+        other.region.check_same(&self.region)?;
+        let (mut at, mut moved) = (0, 0);
+        while at < self.len && self.packet_at(at).len() <= other.room() {
+            let packet = self.packet_at(at);
+            if choose(self.view(packet.clone())) {
+                // SAFETY: the frames are of the same UMEM, and this batch gives them up at once.
+                unsafe { other.adopt(&self.descs[packet.clone()]) };
+                self.descs.copy_within(packet.end..self.len, at);
+                self.len -= packet.len();
+                moved += 1;
+            } else {
+                at = packet.end;
+            }
+        }
+        Ok(moved)
+    }
+
+    fn view(&mut self, pieces: Range<usize>) -> IterMut<'_> {
+        let base = self.base();
+        IterMut { descs: self.descs[..self.len][pieces].iter_mut(), base, region: &self.region }
+    }
+}

@@ -1,0 +1,257 @@
+//! What a packet asks of the device that sends it.
+//!
+//! The kernel reads a request from the bytes just before the packet. A packet's front can move, so
+//! requests wait in a table beside the UMEM, and are written there only when it is sent.
+
+use std::sync::atomic::{AtomicU16, AtomicU64, Ordering::Relaxed};
+
+use etherparse::checksum::Sum16BitWords;
+
+use super::packet::Base;
+use super::{Batch, Framing, Packet, Region};
+use crate::error::{ErrorKind, Fixed, Result};
+use crate::sys::abi::{self, Desc, XDP_TX_METADATA};
+
+const NOT_ENABLED: Fixed = Fixed {
+    kind: ErrorKind::InvalidInput,
+    operation: "request a TX offload",
+    reason: "the Umem has no room for requests",
+    remedy: "build it with `UmemBuilder::tx_metadata(true)`",
+};
+
+const BAD_CHECKSUM: Fixed = Fixed {
+    kind: ErrorKind::InvalidInput,
+    operation: "request a checksum",
+    reason: "its start or its field lies outside the packet's first piece, or at an odd distance",
+    remedy: "request it again after resizing, or call `Packet::clear_requests`",
+};
+
+const NOT_FIRST: Fixed = Fixed {
+    kind: ErrorKind::InvalidInput,
+    operation: "send a packet",
+    reason: "a piece other than the first has a request",
+    remedy: "call `Packet::clear_requests` on that piece",
+};
+
+const NO_TIMESTAMPS: Fixed = Fixed {
+    kind: ErrorKind::Unsupported,
+    operation: "send a packet",
+    reason: "it asks for a timestamp, which this driver lacks or which a kernel before Linux 6.17 \
+             could write into a frame that is in use again",
+    remedy: "check `SocketInfo::tx_offloads` first, or call `Packet::clear_requests`",
+};
+
+const NO_LAUNCH_TIME: Fixed = Fixed {
+    kind: ErrorKind::Unsupported,
+    operation: "send a packet",
+    reason: "it has a launch time, which this driver or kernel lacks",
+    remedy: "check `SocketInfo::tx_offloads` first, or call `Packet::clear_requests`",
+};
+
+/// The requests that a socket passes to the kernel.
+#[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
+#[non_exhaustive]
+pub struct TxOffloads {
+    /// Otherwise xskit computes requested checksums itself.
+    pub checksum: bool,
+    /// Otherwise a packet that asks for a timestamp is refused.
+    pub timestamp: bool,
+    /// Otherwise a packet with a launch time is refused.
+    pub launch_time: bool,
+}
+
+/// When a packet that [asked](Packet::request_timestamp) was sent.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+#[non_exhaustive]
+pub struct TxTimestamp {
+    /// The number that came with the request.
+    pub token: u64,
+    /// The NIC's clock in zero-copy mode, and `CLOCK_TAI` in copy mode. `None` if none was written.
+    pub nanoseconds: Option<u64>,
+}
+
+/// One frame's row of the table. Only the frame's owner uses it, and it counts only while the
+/// descriptor has [`XDP_TX_METADATA`], so a reused frame starts with no request.
+#[derive(Default)]
+pub(super) struct Request {
+    flags: AtomicU16,
+    /// From the frame's base.
+    checksum_start: AtomicU16,
+    checksum_offset: AtomicU16,
+    /// Where in the frame the kernel will write a timestamp, or 0. Set at each send.
+    timestamp_at: AtomicU16,
+    launch_time: AtomicU64,
+    /// What lay where the timestamp goes.
+    unstamped: AtomicU64,
+    token: AtomicU64,
+}
+
+impl Region {
+    fn request_of(&self, addr: u64) -> Option<&Request> {
+        self.requests.get(self.layout.index_of(addr) as usize)
+    }
+
+    /// # Safety
+    ///
+    /// `addr` has just come from a completion ring, so the caller owns its frame.
+    pub(crate) unsafe fn timestamp_of(&self, addr: u64) -> Option<TxTimestamp> {
+        let request = self.request_of(addr)?;
+        let at = Some(request.timestamp_at.load(Relaxed)).filter(|&at| at != 0)?;
+        let at = self.layout.base_of(addr) as usize + usize::from(at);
+        // SAFETY: the place lies in the metadata that was written for this frame.
+        let value = unsafe { self.base().add(at).cast::<u64>().read_unaligned() };
+        let nanoseconds = (value != request.unstamped.load(Relaxed) && value != 0).then_some(value);
+        Some(TxTimestamp { token: request.token.load(Relaxed), nanoseconds })
+    }
+}
+
+/// Requests need [`UmemBuilder::tx_metadata`](super::UmemBuilder::tx_metadata). They stay with the
+/// packet as it moves and resizes. With several pieces, they go on the first.
+impl<'a> Packet<'a> {
+    fn request(&mut self, flag: u16) -> Result<&'a Request> {
+        let request = self.region.request_of(self.desc.addr).ok_or_else(|| NOT_ENABLED.error())?;
+        let earlier =
+            if self.desc.options & XDP_TX_METADATA == 0 { 0 } else { request.flags.load(Relaxed) };
+        request.flags.store(earlier | flag, Relaxed);
+        self.desc.options |= XDP_TX_METADATA;
+        Ok(request)
+    }
+
+    /// Has the Internet checksum of the bytes from `start` to the end stored at `start + offset`
+    /// when the packet is sent: by the device if it can, and by xskit otherwise.
+    ///
+    /// The field must hold the folded sum of the pseudo-header.
+    /// [`udp::request_checksum`](crate::packet::udp::request_checksum) does both for UDP.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::InvalidInput`] if the field is outside the packet, or the UMEM has no metadata.
+    pub fn request_checksum(&mut self, start: usize, offset: usize) -> Result<()> {
+        if offset % 2 == 1 || start.saturating_add(offset).saturating_add(2) > self.len() {
+            return Err(BAD_CHECKSUM.error());
+        }
+        let in_frame = self.offset_in_frame() + start;
+        let request = self.request(abi::XDP_TXMD_CHECKSUM)?;
+        request.checksum_start.store(in_frame as u16, Relaxed);
+        request.checksum_offset.store(offset as u16, Relaxed);
+        Ok(())
+    }
+
+    /// Asks when the packet is sent. Once its completion is reaped,
+    /// [`SocketInfo::next_timestamp`](crate::SocketInfo::next_timestamp) gives the time with `token`.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::InvalidInput`] if the UMEM has no metadata.
+    pub fn request_timestamp(&mut self, token: u64) -> Result<()> {
+        self.request(abi::XDP_TXMD_TIMESTAMP).map(|request| request.token.store(token, Relaxed))
+    }
+
+    /// Asks the NIC to hold the packet until its own clock reads `nanoseconds`. In copy mode the
+    /// kernel passes this on to any device, and one without the feature, such as veth, ignores it.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::InvalidInput`] if the UMEM has no metadata.
+    pub fn request_launch_time(&mut self, nanoseconds: u64) -> Result<()> {
+        self.request(abi::XDP_TXMD_LAUNCH_TIME)
+            .map(|request| request.launch_time.store(nanoseconds, Relaxed))
+    }
+
+    /// Withdraws every request.
+    pub fn clear_requests(&mut self) {
+        self.desc.options &= !XDP_TX_METADATA;
+    }
+}
+
+impl<F: Framing> Batch<F> {
+    /// Makes the packet in the descriptors `range` ready for a TX ring: carries out or writes out
+    /// its request. An error leaves it as it was.
+    pub(crate) fn write_request(
+        &mut self,
+        range: std::ops::Range<usize>,
+        offloads: TxOffloads,
+    ) -> Result<()> {
+        let (region, pieces) = (&*self.region, &mut self.descs[..self.len][range]);
+        let base = Base(region.base());
+        for request in pieces.iter().filter_map(|desc| region.request_of(desc.addr)) {
+            request.timestamp_at.store(0, Relaxed);
+        }
+        if pieces.iter().skip(1).any(|desc| desc.options & XDP_TX_METADATA != 0) {
+            return Err(NOT_FIRST.error());
+        }
+        let first = pieces[0];
+        let Some(request) =
+            region.request_of(first.addr).filter(|_| first.options & XDP_TX_METADATA != 0)
+        else {
+            return Ok(());
+        };
+        let mut flags = request.flags.load(Relaxed);
+        if flags & abi::XDP_TXMD_TIMESTAMP != 0 && !offloads.timestamp {
+            return Err(NO_TIMESTAMPS.error());
+        }
+        if flags & abi::XDP_TXMD_LAUNCH_TIME != 0 && !offloads.launch_time {
+            return Err(NO_LAUNCH_TIME.error());
+        }
+        let front = (first.addr - region.layout.base_of(first.addr)) as usize;
+        let (mut start, mut offset) = (0, 0);
+        if flags & abi::XDP_TXMD_CHECKSUM != 0 {
+            offset = usize::from(request.checksum_offset.load(Relaxed));
+            let in_packet = usize::from(request.checksum_start.load(Relaxed)).checked_sub(front);
+            start = in_packet
+                .filter(|start| start + offset + 2 <= first.len as usize)
+                .ok_or_else(|| BAD_CHECKSUM.error())?;
+            if !offloads.checksum {
+                // SAFETY: the batch owns the descriptors and keeps their UMEM.
+                unsafe { finish_checksum(base, pieces, start, offset) };
+                flags &= !abi::XDP_TXMD_CHECKSUM;
+            }
+        }
+        // A packet with no room before it is one that another program's XDP code has stretched.
+        let Some(metadata_at) =
+            front.checked_sub(size_of::<abi::TxMetadata>()).filter(|_| flags != 0)
+        else {
+            pieces[0].options &= !XDP_TX_METADATA;
+            return Ok(());
+        };
+        let checksum = [start as u16, offset as u16, 0, 0];
+        let metadata = abi::TxMetadata {
+            flags: flags.into(),
+            checksum,
+            launch_time: request.launch_time.load(Relaxed),
+        };
+        if flags & abi::XDP_TXMD_TIMESTAMP != 0 {
+            let bytes = std::array::from_fn(|index| checksum[index / 2].to_ne_bytes()[index % 2]);
+            request.unstamped.store(u64::from_ne_bytes(bytes), Relaxed);
+            request.timestamp_at.store(
+                (metadata_at + std::mem::offset_of!(abi::TxMetadata, checksum)) as u16,
+                Relaxed,
+            );
+        }
+        let at = first.addr as usize - size_of::<abi::TxMetadata>();
+        // SAFETY: the place lies in the frame, which the batch owns.
+        unsafe { region.base().add(at).cast::<abi::TxMetadata>().write_unaligned(metadata) };
+        Ok(())
+    }
+}
+
+/// Does what a NIC would.
+///
+/// # Safety
+///
+/// As for [`Base::bytes`], for each of `pieces`.
+unsafe fn finish_checksum(base: Base, pieces: &mut [Desc], start: usize, offset: usize) {
+    let (mut sum, mut summed) = (Sum16BitWords::new(), 0);
+    for (index, desc) in pieces.iter().enumerate() {
+        // SAFETY: passed on to the caller.
+        let bytes = &unsafe { base.bytes(desc) }[if index == 0 { start } else { 0 }..];
+        let part = !Sum16BitWords::new().add_slice(bytes).ones_complement();
+        // After an odd number of bytes, each byte of this piece has the other's weight.
+        sum = sum.add_2bytes(if summed % 2 == 0 { part } else { part.swap_bytes() }.to_ne_bytes());
+        summed += bytes.len();
+    }
+    // SAFETY: passed on to the caller.
+    let first = unsafe { base.bytes_mut(&mut pieces[0]) };
+    first[start + offset..][..2]
+        .copy_from_slice(&sum.to_ones_complement_with_no_zero().to_ne_bytes());
+}

@@ -1,0 +1,198 @@
+//! Packets that span several frames.
+
+use std::process::Command;
+
+use xskit::executor::Executor;
+use xskit::testing::VethPair;
+use xskit::{Batch, ErrorKind, Filter, Mode, MultiBuffer, Port, PortBuilder, Umem};
+
+use crate::rig::{HEADERS, PATIENCE, PORT, Rig, skip, wait_until};
+use crate::startup::assert_fails;
+
+in_driver_modes!(the_mode_is_reported_and_small_packets_pass);
+
+const MTU: u32 = 9000;
+
+fn open(builder: PortBuilder) -> Option<Port<xskit::Duplex, MultiBuffer>> {
+    match builder.multi_buffer().open() {
+        Err(error) if error.reason() == "this kernel has no multi-buffer sockets" => {
+            skip(error.reason());
+            None
+        }
+        port => Some(port.unwrap()),
+    }
+}
+
+/// From one byte to the most that the MTU allows.
+fn payload(number: usize) -> Vec<u8> {
+    let len = [8972, 1, 5000, 1750, 1751, 3798, 3799, 8972][number % 8];
+    (0..len).map(|index| (index * 7 + index / 251 + number) as u8).collect()
+}
+
+fn whole<'a>(pieces: impl Iterator<Item = &'a [u8]>) -> Vec<u8> {
+    pieces.flatten().copied().collect()
+}
+
+/// Rewrites the headers in the first piece, and leaves the payload where it lies.
+fn answer(headers_for: impl Fn(&[u8]) -> Vec<u8>, batch: &mut Batch<MultiBuffer>) {
+    let replies: Vec<_> =
+        batch.iter().map(|pieces| headers_for(&whole(pieces)[HEADERS..])).collect();
+    for (mut pieces, reply) in batch.iter_mut().zip(replies) {
+        pieces.next().unwrap()[..HEADERS].copy_from_slice(&reply[..HEADERS]);
+    }
+}
+
+fn assert_echoed(client: &std::net::UdpSocket, number: usize) {
+    let mut buffer = [0; MTU as usize];
+    let len = client.recv(&mut buffer).unwrap();
+    assert!(buffer[..len] == payload(number), "packet {number}");
+}
+
+#[test]
+fn jumbo_packets_cross_batch_and_ring_boundaries_whole() {
+    for (mode, frame_size) in
+        [(Mode::Native, 2048), (Mode::Native, 4096), (Mode::Generic, 2048), (Mode::Generic, 4096)]
+    {
+        Rig::with_veth(VethPair::builder().mtu(MTU), mode, |rig| {
+            let builder =
+                rig.port(Filter::udp_port(PORT)).options(rig.options().rx_ring(64).tx_ring(8));
+            let Some(mut port) = open(builder.umem(rig.umem().frames(256).frame_size(frame_size)))
+            else {
+                return;
+            };
+            let (socket, client) = (&mut port.sockets_mut()[0], rig.client());
+            let (umem, mut batch, mut moved) = (socket.umem(), socket.batch(7), socket.batch(11));
+            let at_rest = umem.census();
+            for first in (0..350).step_by(7) {
+                (first..first + 7)
+                    .for_each(|number| assert!(client.send(&payload(number)).is_ok()));
+                let mut received = 0;
+                while received < 7 {
+                    let count = socket.recv_timeout(&mut batch, PATIENCE).unwrap();
+                    assert_eq!(moved.append(&mut batch).unwrap(), count.max(1));
+                    answer(|payload| rig.outbound(payload), &mut moved);
+                    socket.send_all(&mut moved).unwrap();
+                    received += count;
+                }
+                (first..first + 7).for_each(|number| assert_echoed(&client, number));
+            }
+            wait_until("every frame is back", || {
+                socket.try_recv(&mut batch).unwrap() == 0 && umem.census() == at_rest
+            });
+            assert_eq!(socket.info().statistics().unwrap().tx_invalid, 0);
+        });
+    }
+}
+
+#[test]
+fn too_many_pieces_are_refused_on_both_sides_and_nothing_is_lost() {
+    Rig::with_veth(VethPair::builder().mtu(MTU), Mode::Native, |rig| {
+        let Some(mut port) = open(rig.port(Filter::udp_port(PORT))) else { return };
+        let (socket, client) = (&mut port.sockets_mut()[0], rig.client());
+        let mut batch = socket.batch(64);
+        assert_eq!(socket.info().max_tx_pieces(), 18);
+        for packet in [rig.outbound(&payload(0)), vec![0; 18 * 3840 + 1], rig.outbound(&payload(2))]
+        {
+            batch.push(&packet).unwrap();
+        }
+        assert_fails(socket.send_all(&mut batch), ErrorKind::InvalidLength, &["max_tx_pieces"]);
+        batch.retain_mut(|pieces| pieces.len() <= 18);
+        socket.send_all(&mut batch).unwrap();
+        assert_echoed(&client, 0);
+        assert_echoed(&client, 2);
+
+        client.send(&payload(0)).unwrap();
+        assert_fails(
+            socket.recv_timeout(&mut socket.batch(2), PATIENCE),
+            ErrorKind::BatchFull,
+            &["pieces"],
+        );
+        assert_eq!(socket.recv(&mut batch).unwrap(), 1);
+        assert!(whole(batch.iter().flatten())[HEADERS..] == payload(0));
+    });
+}
+
+#[test]
+fn the_executor_and_tokio_carry_jumbo_packets() {
+    Rig::with_veth(VethPair::builder().mtu(MTU), Mode::Native, |rig| {
+        let client = rig.client();
+        let loaded = || {
+            let port = open(rig.port(Filter::udp_port(PORT)))?;
+            (0..8).for_each(|number| assert!(client.send(&payload(number)).is_ok()));
+            wait_until("all 14 pieces have come", || port.sockets()[0].info().occupancy().rx == 14);
+            Some(port)
+        };
+        let ends = (rig.near.endpoint(PORT), rig.far.endpoint(PORT));
+        let headers = |payload: &[u8]| xskit::packet::udp::build(ends.0, ends.1, payload).unwrap();
+        let Some(port) = loaded() else { return };
+        let executor = Executor::new().drain(PATIENCE);
+        executor.handle().stop();
+        let report = executor.run(port, |_| {
+            |batch, socket| {
+                answer(headers, batch);
+                socket.send_all(batch)
+            }
+        });
+        assert_eq!(report.unwrap().workers[0].packets, 8);
+        (0..8).for_each(|number| assert_echoed(&client, number));
+
+        tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(
+            async {
+                let mut socket =
+                    xskit::tokio::AsyncSocket::new(loaded().unwrap().into_iter().next().unwrap())
+                        .unwrap();
+                let mut batch = socket.batch(64);
+                assert_eq!(socket.recv(&mut batch).await.unwrap(), 8);
+                answer(headers, &mut batch);
+                socket.send_all(&mut batch).await.unwrap();
+            },
+        );
+        (0..8).for_each(|number| assert_echoed(&client, number));
+    });
+}
+
+#[test]
+fn the_tool_sends_jumbo_packets() {
+    Rig::with_veth(VethPair::builder().mtu(MTU), Mode::Native, |rig| {
+        let builder = Port::builder(rig.far.name(), Filter::all()).umem(rig.umem());
+        let Some(mut far) = rig.far.namespace().run(|| open(builder)).unwrap() else { return };
+        let mut tool = Command::new(env!("CARGO_BIN_EXE_xskit"));
+        tool.args("txpush -i near0 --size 9018 --count 100".split(' '));
+        assert!(String::from_utf8_lossy(&tool.output().unwrap().stderr).contains("--multi-buffer"));
+        assert!(tool.arg("--multi-buffer").output().unwrap().status.success());
+        let socket = &mut far.sockets_mut()[0];
+        wait_until("all have come", || socket.info().occupancy().rx == 300);
+        let mut batch = socket.batch(512);
+        assert_eq!(socket.recv(&mut batch).unwrap(), 100);
+        assert!(batch.iter().all(|pieces| whole(pieces).len() == 9014));
+    });
+}
+
+#[test]
+fn the_program_and_the_socket_must_agree() {
+    Rig::with(Mode::Native, |rig| {
+        let program =
+            xskit::Program::builder(Filter::none()).multi_buffer(true).attach("near0").unwrap();
+        let (_fill, rx) = rig.binding().rx(&rig.umem().build().unwrap()).unwrap();
+        assert_fails(program.register(&rx), ErrorKind::InvalidInput, &["multi_buffer"]);
+    });
+}
+
+/// No emulated NIC has multi-buffer in zero-copy mode, and the kernel would fall back silently.
+fn the_mode_is_reported_and_small_packets_pass(rig: &Rig) {
+    let builder = Port::builder(rig.near.name(), Filter::udp_port(PORT)).queues([0]);
+    let Some(mut port) = open(builder.umem(Umem::builder().frames(2048))) else { return };
+    assert_eq!(port.mode(), Mode::Native);
+    assert!(
+        port.fallbacks()[0].reason().contains("no multi-buffer in zero-copy"),
+        "{:?}",
+        port.fallbacks()
+    );
+    let (socket, client) = (&mut port.sockets_mut()[0], rig.client());
+    let mut batch = socket.batch(8);
+    client.send(&[5; 100]).unwrap();
+    assert_eq!(socket.recv_timeout(&mut batch, PATIENCE).unwrap(), 1);
+    answer(|payload| rig.outbound(payload), &mut batch);
+    socket.send_all(&mut batch).unwrap();
+    assert_eq!(crate::rig::datagram(&client), [5; 100]);
+}

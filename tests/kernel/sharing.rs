@@ -1,0 +1,286 @@
+//! One UMEM under several sockets: on one queue, across queues, and across devices.
+
+use std::collections::HashMap;
+use std::io::{BufRead, BufReader};
+use std::process::{Command, Stdio};
+
+use xskit::executor::Executor;
+use xskit::packet::udp;
+use xskit::testing::{Link, VethPair};
+use xskit::{Binding, ErrorKind, Filter, Mode, Port, Socket, Umem};
+
+use crate::examples::Example;
+use crate::rig::{
+    HEADERS, PATIENCE, PORT, Rig, datagram, kernel_socket, numbered, payload, wait_until,
+};
+use crate::startup::assert_fails;
+use crate::wakeups::round_trip;
+
+in_every_mode!(
+    flows_spread_over_the_sockets_of_one_queue,
+    joined_sockets_echo_under_the_executor,
+    tx_queues_share_one_completion_queue,
+    a_second_device_shares_or_registers_again,
+    a_closed_sibling_leaves_the_fill_ring_whole,
+);
+
+fn flow(rig: &Rig, port: u16) -> std::net::UdpSocket {
+    let client = kernel_socket(&rig.far, (rig.far.ipv4(), port).into());
+    client.connect((rig.near.ipv4(), PORT)).unwrap();
+    client
+}
+
+fn flows_spread_over_the_sockets_of_one_queue(rig: &Rig) {
+    let mut port =
+        rig.port(Filter::udp_port(PORT)).queues([0]).sockets_per_queue(3).open().unwrap();
+    let umem = port.sockets()[0].umem();
+    let at_rest = umem.census();
+    let (mut batch, mut homes) = (umem.batch(64), HashMap::new());
+    // Far more packets than there are frames.
+    for _ in 0..100 {
+        (2000..2030).for_each(|source| assert!(flow(rig, source).send(&[0; 18]).is_ok()));
+        let mut received = 0;
+        wait_until("all have come", || {
+            for (index, socket) in port.sockets_mut().iter_mut().enumerate() {
+                received += socket.try_recv(&mut batch).unwrap();
+                for packet in &batch {
+                    assert_eq!(
+                        *homes.entry(udp::parse(packet).unwrap().source).or_insert(index),
+                        index
+                    );
+                }
+                socket.recycle(&mut batch).unwrap();
+            }
+            received == 30
+        });
+    }
+    assert!((0..3).all(|index| homes.values().any(|&home| home == index)), "{homes:?}");
+    assert_eq!(umem.census(), at_rest);
+
+    // The first socket may go first, and unread packets of the others return to the pool.
+    (2000..2030).for_each(|source| assert!(flow(rig, source).send(&[0; 18]).is_ok()));
+    wait_until("all have come", || {
+        port.sockets().iter().map(|s| s.info().occupancy().rx).sum::<usize>() == 30
+    });
+    drop(port);
+    assert_eq!((umem.census().pool, umem.census().lost), (at_rest.pool + 30, at_rest.kernel - 30));
+}
+
+fn joined_sockets_echo_under_the_executor(rig: &Rig) {
+    let port = rig.port(Filter::udp_port(PORT)).queues([0]).sockets_per_queue(4).open().unwrap();
+    let executor = Executor::new();
+    let handle = executor.handle();
+    let server = std::thread::spawn(|| {
+        executor.run(port, |_| {
+            |batch, socket| {
+                batch.retain_mut(|packet| udp::reflect(packet).is_ok());
+                socket.send_all(batch)
+            }
+        })
+    });
+    let clients: Vec<_> = (3000..3040).map(|source| flow(rig, source)).collect();
+    for number in 0..rig.scaled(200) {
+        clients.iter().for_each(|client| assert!(client.send(&numbered(number)).is_ok()));
+        clients.iter().for_each(|client| assert_eq!(datagram(client), numbered(number)));
+    }
+    handle.stop();
+    assert_eq!(server.join().unwrap().unwrap().sockets.len(), 4);
+}
+
+fn tx_queues_share_one_completion_queue(rig: &Rig) {
+    let (umem, client) = (rig.umem().build().unwrap(), rig.client());
+    let _program = rig.program(Filter::none());
+    let (mut comp, first) = rig.binding().tx(&umem).unwrap();
+    rig.await_carrier();
+    let at_rest = umem.census();
+    let mut queues = vec![comp.join_tx(&rig.options().tx_ring(4)).unwrap(), first];
+    assert_eq!(queues[0].info().is_zero_copy(), rig.mode == Mode::ZeroCopy);
+    let mut batch = umem.batch(1);
+    for number in 0..200 {
+        // The socket that was bound first stays open for the one that joined it.
+        queues.truncate(if number < 100 { 2 } else { 1 });
+        let index = number as usize % queues.len();
+        batch.push(&rig.outbound(&numbered(number))).unwrap();
+        assert_eq!(queues[index].send(&mut batch).unwrap(), 1);
+        assert_eq!(umem.census().kernel, at_rest.kernel + 1);
+        queues[index].kick().unwrap();
+        assert_eq!(datagram(&client), numbered(number));
+        wait_until("it completes", || comp.reap().unwrap() == 1);
+        assert_eq!(umem.census(), at_rest);
+    }
+}
+
+/// The far end of the rig serves as the second device, first in the same mode and then in copy mode.
+fn a_second_device_shares_or_registers_again(rig: &Rig) {
+    let other_settings = rig.options().zero_copy(xskit::Want::Never).need_wakeup(false);
+    for (options, shares) in [(rig.options(), true), (other_settings, false)] {
+        let umem = rig.umem().frames(8192).build().unwrap();
+        let mut near =
+            rig.port(Filter::udp_port(PORT)).queues([0]).shared_umem(&umem).open().unwrap();
+        let far = Port::builder(rig.far.name(), Filter::udp_port(PORT))
+            .queues([0])
+            .options(options)
+            .shared_umem(&umem);
+        let mut far = rig.far.namespace().run(|| far.open()).unwrap().unwrap();
+        rig.await_carrier();
+        let (near, far) = (&mut near.sockets_mut()[0], &mut far.sockets_mut()[0]);
+        assert_eq!(
+            (near.info().shares_registration(), far.info().shares_registration()),
+            (false, shares)
+        );
+
+        let mut batch = umem.batch(1);
+        far.send_one(&rig.inbound(&numbered(3))).unwrap();
+        assert_eq!(near.recv_timeout(&mut batch, PATIENCE).unwrap(), 1);
+        // A frame that one device received goes out of the other, and so arrives again.
+        far.send_all(&mut batch).unwrap();
+        assert_eq!(payload(near), numbered(3));
+    }
+}
+
+#[test]
+fn queues_of_one_device_share_and_a_taken_one_is_still_busy() {
+    Rig::with_veth(VethPair::builder().queues(2), Mode::Native, |rig| {
+        let umem = rig.umem().frames(8192).build().unwrap();
+        let mut port = rig.port(Filter::udp_port(PORT)).shared_umem(&umem).open().unwrap();
+        assert!(port.sockets()[1].info().shares_registration());
+        assert_fails(rig.binding().tx(&umem), ErrorKind::Busy, &["queue 0"]);
+
+        let (mut batch, mut crossed) = (umem.batch(1), [0; 2]);
+        for source in 2000..2040 {
+            let (client, mut queue) = (flow(rig, source), 0);
+            client.send(b"across").unwrap();
+            wait_until("it comes", || {
+                queue ^= 1;
+                port.sockets_mut()[queue].try_recv(&mut batch).unwrap() == 1
+            });
+            batch.retain_mut(|packet| udp::reflect(packet).is_ok());
+            port.sockets_mut()[queue ^ 1].send_all(&mut batch).unwrap();
+            assert_eq!(datagram(&client), b"across");
+            crossed[queue] += 1;
+        }
+        assert!(!crossed.contains(&0));
+    });
+}
+
+/// Two hosts, with `left0` and `right0` between them in the current namespace.
+fn with_two_links(test: impl FnOnce(&Link, &Link)) {
+    Rig::with(Mode::Native, |rig| {
+        let pair = |name, far_host| {
+            let builder = VethPair::builder().near_end(rig.near.namespace(), name).ipv4(false);
+            let far = builder.far_host(far_host).build().unwrap().far().clone();
+            far.add_address(far.ipv4().into()).unwrap();
+            far
+        };
+        test(&pair("left0", 11), &pair("right0", 12));
+    });
+}
+
+/// More packets one way than the UMEM has frames, then the other way. The packets are
+/// built by hand, since veth leaves the kernel's checksums unfinished.
+fn assert_bridged(left: &Link, right: &Link, count: u32) {
+    for (from, to) in [(left, right), (right, left)] {
+        let server = kernel_socket(to, (to.ipv4(), PORT).into());
+        let umem = Umem::builder().frames(256).build().unwrap();
+        let bound =
+            from.namespace().run(|| Binding::new(from.name(), 0).tx(&umem)).unwrap().unwrap();
+        let mut sender = Socket::sender(bound).unwrap();
+        for first in (0..count).step_by(100) {
+            let packet = |number: u32| {
+                udp::build(from.endpoint(PORT), to.endpoint(PORT), &number.to_be_bytes()).unwrap()
+            };
+            (first..first + 100).for_each(|number| sender.send_one(&packet(number)).unwrap());
+            (first..first + 100)
+                .for_each(|number| assert_eq!(datagram(&server), number.to_be_bytes()));
+        }
+    }
+}
+
+#[test]
+fn the_bridge_example_survives_one_way_traffic() {
+    with_two_links(|left, right| {
+        let Some(mut bridge) = Example::spawn("bridge", ["left0", "right0"]) else { return };
+        assert!(bridge.first_message().starts_with("bridging"));
+        assert_bridged(left, right, 17_000);
+    });
+}
+
+#[test]
+fn the_tool_forwards_between_two_ports() {
+    with_two_links(|left, right| {
+        for more in ["--copy", "--multi-buffer"] {
+            let mut command = Command::new(env!("CARGO_BIN_EXE_xskit"));
+            command
+                .args("l2fwd -i left0 --to right0 --json --count 1000 --duration 60".split(' '))
+                .arg(more);
+            let mut tool = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+            let mut messages =
+                BufReader::new(tool.stderr.take().unwrap()).lines().map(Result::unwrap);
+            let ready =
+                |line: &String| line.starts_with("xskit:") || line.starts_with("l2fwd on right0");
+            let line = messages.find(ready).unwrap();
+            if line.contains("this kernel has no multi-buffer") {
+                assert!(!tool.wait().unwrap().success());
+                continue;
+            }
+            assert_bridged(left, right, 500);
+            let summary: serde_json::Value =
+                serde_json::from_slice(&tool.wait_with_output().unwrap().stdout).unwrap();
+            assert_eq!(summary["packets"], 1000);
+        }
+    });
+}
+
+#[test]
+fn the_priority_example_lets_urgent_answers_overtake() {
+    use nix::sys::signal::Signal;
+    Rig::with(Mode::Native, |rig| {
+        let Some(example) = Example::start("priority", rig) else { return };
+        let client = rig.client();
+        round_trip(&client, b"awake");
+        let mut urgent = rig.inbound(b"urgent");
+        urgent[15] = 46 << 2;
+        example.signal(Signal::SIGSTOP);
+        rig.inject(&[vec![rig.inbound(b"bulk.."); 200], vec![urgent]].concat());
+        example.signal(Signal::SIGCONT);
+        assert_eq!(datagram(&client), b"urgent");
+        (0..200).for_each(|_| assert_eq!(datagram(&client), rig.inbound(b"bulk..")[HEADERS..]));
+    });
+}
+
+fn a_closed_sibling_leaves_the_fill_ring_whole(rig: &Rig) {
+    let port = rig.port(Filter::udp_port(PORT)).queues([0]).sockets_per_queue(2).open().unwrap();
+    let mut sockets: Vec<_> = port.into_iter().collect();
+    let (umem, mut batch) = (sockets[0].umem(), sockets[0].batch(5));
+    let at_rest = umem.census();
+    (2000..2060).for_each(|source| assert!(flow(rig, source).send(&[0; 18]).is_ok()));
+    wait_until("all have come", || {
+        sockets.iter().map(|s| s.info().occupancy().rx).sum::<usize>() == 60
+    });
+    // It closes with packets both read and unread.
+    assert_eq!(sockets[1].try_recv(&mut batch).unwrap(), 5);
+    sockets.truncate(1);
+    wait_until("the survivor has made up for it", || {
+        batch.clear();
+        sockets[0].try_recv(&mut batch).unwrap() == 0 && umem.census() == at_rest
+    });
+}
+
+#[test]
+fn a_siblings_full_ring_does_not_block_sending() {
+    Rig::with(Mode::Native, |rig| {
+        let (options, client) = (rig.options().tx_ring(8), rig.client());
+        let mut idle = rig.socket_with(rig.umem(), options.clone());
+        let (mut active, mut batch) = (idle.join(&options).unwrap(), idle.batch(8));
+        rig.near.set_up(false).unwrap();
+        batch.alloc(8, 60).unwrap();
+        assert_eq!(idle.try_send(&mut batch).unwrap(), 8);
+        rig.near.set_up(true).unwrap();
+        batch.push(&rig.outbound(b"through")).unwrap();
+        assert!(
+            active.send_all_timeout(&mut batch, PATIENCE).unwrap()
+                && active.flush_timeout(PATIENCE).unwrap()
+        );
+        assert_eq!(datagram(&client), b"through");
+    });
+}
