@@ -204,8 +204,8 @@ impl<F: Framing> PortBuilder<F> {
         self
     }
 
-    /// Attaches the program and binds sockets that receive and send. If that resets the link, it
-    /// waits up to ten seconds for it to return.
+    /// Attaches the program and binds sockets that receive and send. That resets many NICs, so
+    /// on one that is switched on it waits up to ten seconds for the link.
     ///
     /// # Errors
     ///
@@ -351,7 +351,8 @@ fn finish<D: Direction, F: Framing>(
             fallbacks.push(fallback);
         }
     }
-    if device.has_carrier() {
+    // With no carrier before, the last owner's detach may have only just reset the NIC.
+    if device.has_carrier() || (device.is_up() && device.driver() != Some("veth")) {
         match device.wait_for_carrier(CARRIER_WAIT) {
             Err(error) if error.kind() == ErrorKind::TimedOut => {
                 fallbacks.push(Fallback::new("link", error.reason()));

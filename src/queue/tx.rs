@@ -77,9 +77,7 @@ impl<F: Framing> TxQueue<F> {
     #[inline(never)]
     fn prepare(&self, batch: &mut Batch<F>, pieces: usize) -> Result<usize> {
         let Sending { offloads, max_pieces, needs_padding, .. } = self.info.sending;
-        if needs_padding {
-            batch.pad_to(MIN_ETHERNET_LEN);
-        }
+
         let has_requests = self.info.region.layout.reserved > 0;
         // Even with no room, or a packet too large for the ring would wait for ever.
         if !batch.is_empty() && batch.packet_at(0).len() > max_pieces {
@@ -96,6 +94,9 @@ impl<F: Framing> TxQueue<F> {
                 Some(Err(_)) => break,
                 _ => ready = packet.end,
             }
+        }
+        if needs_padding {
+            batch.pad_front_to(ready, MIN_ETHERNET_LEN);
         }
         if let Some(owner) = &self.info.owner {
             owner.sent_elsewhere.fetch_add(ready as u32, Ordering::Relaxed);

@@ -144,7 +144,8 @@ impl<D: Sends, F: Framing> Socket<D, F> {
     /// Sends every packet of `batch`. When it returns they leave with no further call.
     ///
     /// It waits for as long as the interface is down. With no carrier, a copy-mode device drops
-    /// the packets, and [`Statistics::tx_dropped`](crate::Statistics::tx_dropped) counts them.
+    /// the packets, and [`Statistics::tx_dropped`](crate::Statistics::tx_dropped) counts them. A
+    /// zero-copy driver may then leave them in the ring, which [`flush`](Self::flush) waits out.
     ///
     /// # Errors
     ///

@@ -176,11 +176,13 @@ impl<F: Framing> Batch<F> {
         }
     }
 
-    /// Zero-fills each shorter packet up to `len`, or as far as its frame allows.
-    pub(crate) fn pad_to(&mut self, len: usize) {
+    /// Zero-fills each of the first `count` packets up to `len`, or as far as its frame allows.
+    pub(crate) fn pad_front_to(&mut self, count: usize, len: usize) {
         let base = self.base();
         let region = &*self.region;
-        for mut packet in (IterMut { descs: self.descs[..self.len].iter_mut(), base, region }) {
+        for mut packet in
+            (IterMut { descs: self.descs[..self.len][..count].iter_mut(), base, region })
+        {
             if packet.len() < len {
                 // Cannot fail: the length is neither zero nor beyond the frame.
                 let _ = packet.resize(len.min(packet.len() + packet.tailroom()));
