@@ -215,6 +215,7 @@ impl<D: Direction, F: Framing> Socket<D, F> {
         self.program.clone()
     }
 
+    #[cfg(feature = "tokio")]
     pub(crate) fn receives(&self) -> bool {
         self.inbound.is_some()
     }
