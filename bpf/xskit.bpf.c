@@ -34,8 +34,14 @@ enum { PROTO_HOP_BY_HOP = 0, PROTO_ROUTING = 43, PROTO_DESTINATION = 60 };
 enum { IPV4_FRAGMENT_BITS = 0x3fff, IPV4_MAX_LEN = 60, IPV6_MAX_EXTENSION_BYTES = 64 };
 enum { NO_PORT = -1 };
 
-// Set by the loader. At 1 the verifier removes the code that spreads flows.
-volatile const __u32 sockets_per_queue = 1;
+// A map and not a global: libbpf probes once for globals, and if descriptors are short just then, it
+// goes without them for the rest of the process.
+struct {
+	__uint(type, BPF_MAP_TYPE_ARRAY);
+	__uint(max_entries, 1);
+	__type(key, __u32);
+	__type(value, __u32);
+} sockets_per_queue SEC(".maps");
 
 // That many sockets for each receive queue. The loader sets the size.
 struct {
@@ -104,12 +110,13 @@ static __always_inline __u32 flow_hash(const struct xdp_md *ctx)
 	return sum * 0x9e3779b1;
 }
 
-static __always_inline int to_socket(const struct xdp_md *ctx)
+static __always_inline int to_socket(const struct xdp_md *ctx, int spread)
 {
-	__u32 slot = ctx->rx_queue_index, spread = sockets_per_queue;
+	__u32 slot = ctx->rx_queue_index, key = 0;
+	const __u32 *count = spread ? bpf_map_lookup_elem(&sockets_per_queue, &key) : 0;
 
-	if (spread > 1)
-		slot = slot * spread + ((__u64)flow_hash(ctx) * spread >> 32);
+	if (count)
+		slot = slot * *count + ((__u64)flow_hash(ctx) * *count >> 32);
 	int action = bpf_redirect_map(&sockets, slot, XDP_PASS);
 
 	if (action != XDP_REDIRECT) {
@@ -173,14 +180,7 @@ static __always_inline int udp_port_in_ipv6(const __u8 *ip, const __u8 *end)
 	return NO_PORT;
 }
 
-SEC("xdp")
-int xskit_all(struct xdp_md *ctx)
-{
-	return to_socket(ctx);
-}
-
-SEC("xdp")
-int xskit_udp(struct xdp_md *ctx)
+static __always_inline int steer_udp(const struct xdp_md *ctx, int spread)
 {
 	const __u8 *packet = (const __u8 *)(long)ctx->data;
 	const __u8 *end = (const __u8 *)(long)ctx->data_end;
@@ -204,7 +204,31 @@ int xskit_udp(struct xdp_md *ctx)
 
 	if (!ports || !(ports->bits[(__u16)port / 8] >> (port & 7) & 1))
 		return XDP_PASS;
-	return to_socket(ctx);
+	return to_socket(ctx, spread);
+}
+
+SEC("xdp")
+int xskit_all(struct xdp_md *ctx)
+{
+	return to_socket(ctx, 0);
+}
+
+SEC("xdp")
+int xskit_all_flows(struct xdp_md *ctx)
+{
+	return to_socket(ctx, 1);
+}
+
+SEC("xdp")
+int xskit_udp(struct xdp_md *ctx)
+{
+	return steer_udp(ctx, 0);
+}
+
+SEC("xdp")
+int xskit_udp_flows(struct xdp_md *ctx)
+{
+	return steer_udp(ctx, 1);
 }
 
 char LICENSE[] SEC("license") = "Dual MIT/GPL";

@@ -54,9 +54,11 @@ fn check_capabilities() -> Result<()> {
 
 fn load_object(settings: &ProgramBuilder, queues: u32) -> libbpf_rs::Result<Loaded> {
     let ProgramBuilder { filter, multi_buffer, sockets_per_queue, .. } = settings;
-    let entry = match filter.0 {
-        Selection::All => "xskit_all",
-        Selection::UdpPorts(_) => "xskit_udp",
+    let entry = match (&filter.0, sockets_per_queue) {
+        (Selection::All, 1) => "xskit_all",
+        (Selection::All, _) => "xskit_all_flows",
+        (Selection::UdpPorts(_), 1) => "xskit_udp",
+        (Selection::UdpPorts(_), _) => "xskit_udp_flows",
     };
     let mut object = ObjectBuilder::default().open_memory(&OBJECT.0)?;
     for mut program in object.progs_mut() {
@@ -65,15 +67,16 @@ fn load_object(settings: &ProgramBuilder, queues: u32) -> libbpf_rs::Result<Load
             program.set_flags(libbpf_rs::libbpf_sys::BPF_F_XDP_HAS_FRAGS);
         }
     }
-    for mut map in object.maps_mut() {
-        if map.name() == "sockets" {
-            map.set_max_entries(queues * sockets_per_queue)?;
-        } else if map.name().as_encoded_bytes().ends_with(b".rodata") {
-            map.set_initial_value(&sockets_per_queue.to_ne_bytes())?;
-        }
+    for mut map in object.maps_mut().filter(|map| map.name() == "sockets") {
+        map.set_max_entries(queues * sockets_per_queue)?;
     }
     let object = object.load()?;
 
+    map(&object, "sockets_per_queue")?.update(
+        &ONLY_KEY,
+        &sockets_per_queue.to_ne_bytes(),
+        MapFlags::ANY,
+    )?;
     if let Selection::UdpPorts(ports) = &filter.0 {
         let mut bits = vec![0_u8; 65536 / 8];
         for &port in ports {

@@ -249,7 +249,7 @@ fn the_priority_example_lets_urgent_answers_overtake() {
 }
 
 fn a_closed_sibling_leaves_the_fill_ring_whole(rig: &Rig) {
-    let port = rig.port(Filter::udp_port(PORT)).queues([0]).sockets_per_queue(2).open().unwrap();
+    let port = rig.port(Filter::all()).queues([0]).sockets_per_queue(2).open().unwrap();
     let mut sockets: Vec<_> = port.into_iter().collect();
     let (umem, mut batch) = (sockets[0].umem(), sockets[0].batch(5));
     let at_rest = umem.census();
