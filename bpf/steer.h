@@ -13,6 +13,8 @@ struct settings {
 	// Which of the two tables is in use.
 	__u32 generation;
 	__u32 sockets_per_queue;
+	// 0 and 1. A compiled program points its lookups here, and so needs no key on its stack.
+	__u32 keys[2];
 };
 
 // A map and not globals: libbpf probes once for globals, and if descriptors are short just then, it

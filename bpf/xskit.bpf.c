@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0 OR GPL-2.0-only
 //
-// Steers packets by a table of rules.
+// The general program, which steers packets by a table of rules. It serves a filter that cannot have
+// a program of its own from src/filter/compile, and the two must do the same.
 // After a change in this folder, run scripts/update-bpf to refresh the shipped objects.
 
 #include "steer.h"

@@ -66,6 +66,9 @@ pub enum FallbackKind {
     NapiId,
     /// Busy polling works, but the interface's interrupts could not be deferred.
     InterruptDeferral,
+    /// The general XDP program serves the filter, and not one compiled for it. This one comes and goes
+    /// with [`Program::set_filter`](crate::Program::set_filter).
+    CompiledFilter,
 }
 
 impl Fallback {
@@ -96,6 +99,7 @@ impl Fallback {
             OwnTxRing => "TX ring of its own",
             BusyPolling | BusyPollingPermission | NapiId => "busy polling",
             InterruptDeferral => "interrupt deferral",
+            CompiledFilter => "compiled filter",
         }
     }
 

@@ -7,6 +7,8 @@ pub(crate) struct Quirks {
     pub(crate) native_mtu_limit: Option<u32>,
     /// What to do when it refuses a native program.
     pub(crate) native_remedy: Option<&'static str>,
+    /// It stops and restarts its queues when one XDP program replaces another.
+    pub(crate) resets_on_swap: bool,
     /// It sets half of its queues aside for XDP.
     pub(crate) halves_queues: bool,
     /// In zero-copy mode it rounds a frame's room down to a multiple of this, and cuts longer
@@ -27,6 +29,7 @@ impl Quirks {
         let usual = Self::default();
         let mtu = |limit| Self { native_mtu_limit: Some(limit), ..usual };
         match driver {
+            "bnxt_en" | "fsl_enetc" | "nicvf" | "qede" => Self { resets_on_swap: true, ..usual },
             "ena" => Self { halves_queues: true, ..mtu(3498) },
             "gve" => Self { halves_queues: true, ..mtu(2032) },
             "i40e" | "ice" => mtu(3046),

@@ -1,10 +1,12 @@
 //! Rules that say where each packet goes.
 //!
 //! A [`Filter`] is a list of rules, each a [`Match`] and an [`Action`]. A `Match` is built by its
-//! methods or parsed by `syntax`, and is a flat list of the steps of `step`. `table` turns all of it
-//! into the bytes that the XDP program reads. Nothing here makes a system call.
+//! methods or parsed by `syntax`, and is a flat list of the steps of `step`. `compile` turns all of
+//! it into an XDP program, and `table` into the bytes that the general program reads. Nothing here
+//! makes a system call.
 
 mod action;
+mod compile;
 mod matching;
 mod prefix;
 mod rules;
@@ -14,8 +16,9 @@ mod syntax;
 mod table;
 
 pub use action::Action;
+pub(crate) use compile::{Hints, Target};
 pub use matching::Match;
 pub use prefix::Prefix;
 pub use rules::Filter;
 pub(crate) use set::Set;
-pub(crate) use table::MAX_VERDICTS;
+pub(crate) use table::{MAX_VERDICTS, Verdict};

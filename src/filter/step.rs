@@ -36,8 +36,20 @@ pub(super) mod found {
     pub const ICMP: u8 = 1 << 7;
 }
 
+/// The bit at which each part of a packet's summary starts, as bpf/parse.h packs that word.
+pub(super) mod summary {
+    pub const ETHER_TYPE: u32 = 0;
+    pub const PROTOCOL: u32 = 16;
+    /// The [`found`](super::found) flags.
+    pub const FLAGS: u32 = 24;
+    /// The ids of the outer tag and the inner.
+    pub const VLANS: [u32; 2] = [32, 48];
+    /// One bit: there are IP options.
+    pub const OPTIONS: u32 = 63;
+}
+
 /// Whose address or port is meant: the sender's or the receiver's.
-#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+#[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
 pub(super) enum End {
     Source,
     Destination,
@@ -62,9 +74,7 @@ pub(super) enum Comparison {
 /// Three checks, all of which a packet must pass: of the summary, the ports and the subject.
 #[derive(Clone, Debug, Eq, PartialEq)]
 pub(super) struct Test {
-    /// The bits of a packet's summary that must equal those of `summary`. bpf/parse.h packs that
-    /// word: the EtherType from bit 0, the IP protocol from 16, the [`found`] flags from 24, the two
-    /// VLAN ids from 32 and 48, and in bit 63 whether there are IP options.
+    /// The bits of a packet's [`summary`] that must equal those of the next field.
     pub(super) summary_mask: u64,
     pub(super) summary: u64,
     /// Indexed by [`End`]. Neither range is empty.
@@ -83,25 +93,25 @@ impl Test {
     }
 
     pub(super) fn ether_type(ether_type: u16) -> Self {
-        Self::bits(0, u16::MAX, ether_type)
+        Self::bits(summary::ETHER_TYPE, u16::MAX, ether_type)
     }
 
     pub(super) fn protocol(protocol: u8) -> Self {
-        Self::bits(16, 0xff, protocol.into()).requiring(found::IP)
+        Self::bits(summary::PROTOCOL, 0xff, protocol.into()).requiring(found::IP)
     }
 
     /// Of the flags in `mask`, exactly `flags` are set.
     pub(super) fn flags(mask: u8, flags: u8) -> Self {
-        Self::bits(24, mask.into(), flags.into())
+        Self::bits(summary::FLAGS, mask.into(), flags.into())
     }
 
     /// `depth` is 0 for the outer tag and 1 for the inner.
     pub(super) fn vlan(depth: u8, id: u16) -> Self {
-        Self::bits(32 + 16 * u32::from(depth), 0x0fff, id).requiring(found::TAG << depth)
+        Self::bits(summary::VLANS[usize::from(depth)], 0x0fff, id).requiring(found::TAG << depth)
     }
 
     pub(super) fn ip_options() -> Self {
-        Self::bits(63, 1, 1)
+        Self::bits(summary::OPTIONS, 1, 1)
     }
 
     /// The program keeps an ICMP type as the source port, so with [`found::ICMP`] this tests that.
@@ -117,8 +127,8 @@ impl Test {
 
     /// Also demands these [`found`] flags.
     pub(super) fn requiring(mut self, flags: u8) -> Self {
-        self.summary_mask |= u64::from(flags) << 24;
-        self.summary |= u64::from(flags) << 24;
+        self.summary_mask |= u64::from(flags) << summary::FLAGS;
+        self.summary |= u64::from(flags) << summary::FLAGS;
         self
     }
 

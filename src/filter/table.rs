@@ -16,6 +16,21 @@ const VERDICT_BYTES: usize = 8;
 const USE_LISTS: &str =
     "give many addresses to one `Match::source` or `destination`, and many ports to one `*_ports`";
 
+/// An [`Action`], with its interface found.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Verdict {
+    Pass,
+    /// With no slot, the flow's hash chooses.
+    Socket {
+        slot: Option<u32>,
+    },
+    Drop,
+    Reflect,
+    Redirect {
+        ifindex: u32,
+    },
+}
+
 impl Filter {
     /// Fails if the filter is invalid, or too large for the program's tables.
     pub(crate) fn check(&self) -> Result<()> {
@@ -64,12 +79,30 @@ impl Filter {
         sets
     }
 
-    /// The `struct table` of a filter that has passed its [`check`](Self::check).
-    pub(crate) fn table(
+    /// One for each rule, and a last one for packets that match none. Each queue has `slots`.
+    pub(crate) fn verdicts(
         &self,
-        set_id: impl Fn(&Arc<Set>) -> u32,
+        slots: u32,
         ifindex: impl Fn(&str) -> Result<u32>,
-    ) -> Result<Vec<u8>> {
+    ) -> Result<Vec<Verdict>> {
+        let verdict = |action: &Action| match *action {
+            Action::Pass => Ok(Verdict::Pass),
+            Action::Socket => Ok(Verdict::Socket { slot: None }),
+            Action::Slot(slot) if slot < slots => Ok(Verdict::Socket { slot: Some(slot) }),
+            Action::Slot(_) => {
+                let reason =
+                    format!("it has the action {action:?}, and each queue has {slots} slots");
+                Err(Error::invalid(OPERATION, reason, "raise `sockets_per_queue`"))
+            }
+            Action::Drop => Ok(Verdict::Drop),
+            Action::Reflect => Ok(Verdict::Reflect),
+            Action::Redirect(ref name) => Ok(Verdict::Redirect { ifindex: ifindex(name)? }),
+        };
+        self.actions().map(verdict).collect()
+    }
+
+    /// The `struct table` of a filter that has passed its [`check`](Self::check).
+    pub(crate) fn table(&self, verdicts: &[Verdict], set_id: impl Fn(&Arc<Set>) -> u32) -> Vec<u8> {
         // A jump to `MAX_STEPS` or beyond ends the walk, and names a verdict: one for each rule,
         // and a last one for packets that match none.
         let decided = |verdict| MAX_STEPS + verdict;
@@ -89,15 +122,14 @@ impl Filter {
             }
         }
         table.resize(MAX_STEPS * STEP_BYTES, 0);
-        for action in self.actions() {
+        for verdict in verdicts {
             // `struct verdict`: the action's number, and its argument.
-            let verdict: [u32; 2] = match action {
-                Action::Pass => [0, 0],
-                Action::Socket => [1, 0],
-                Action::Slot(slot) => [1, slot + 1],
-                Action::Drop => [2, 0],
-                Action::Reflect => [3, 0],
-                Action::Redirect(interface) => [4, ifindex(interface)?],
+            let verdict: [u32; 2] = match *verdict {
+                Verdict::Pass => [0, 0],
+                Verdict::Socket { slot } => [1, slot.map_or(0, |slot| slot + 1)],
+                Verdict::Drop => [2, 0],
+                Verdict::Reflect => [3, 0],
+                Verdict::Redirect { ifindex } => [4, ifindex],
             };
             table.extend(verdict.map(u32::to_ne_bytes).as_flattened());
         }
@@ -105,7 +137,7 @@ impl Filter {
         // Last comes `start`. If that is a verdict, the program does not parse packets at all.
         let takes_all = self.rules.first().is_some_and(|(first, _)| *first == Match::all());
         table.extend((if takes_all { decided(0) } else { step_at(0) } as u64).to_ne_bytes());
-        Ok(table)
+        table
     }
 }
 

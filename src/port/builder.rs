@@ -8,7 +8,9 @@ use crate::bind::{self, Binding, SocketOptions};
 use crate::device::{Device, ProgramMode};
 use crate::error::{Error, ErrorKind, Result};
 use crate::filter::Filter;
-use crate::program::{Attached, CustomProgramBuilder, Program, SocketMap, check_sockets_per_queue};
+use crate::program::{
+    Attached, CustomProgramBuilder, Fallbacks, Program, SocketMap, check_sockets_per_queue,
+};
 use crate::socket::{Direction, Duplex, RecvOnly, SendOnly, Socket};
 use crate::umem::{Framing, Hint, MultiBuffer, SingleBuffer, Umem, UmemBuilder};
 use crate::want::{Fallback, FallbackKind, Want};
@@ -253,7 +255,7 @@ impl<F: Framing> PortBuilder<F> {
             }
         }
         let is_native = program.is_some();
-        finish(&device, Port { sockets, program, is_native, fallbacks })
+        finish(&device, sockets, program, is_native, fallbacks)
     }
 
     fn open_receiving<D: Direction>(
@@ -276,7 +278,7 @@ impl<F: Framing> PortBuilder<F> {
         let found_native = device.program_mode() == Some(ProgramMode::Native);
         let is_native = program.as_ref().map_or(found_native, Attached::is_native);
         let fallbacks = program.iter().flat_map(Attached::fallbacks).cloned().collect();
-        finish(&device, Port { sockets, program, is_native, fallbacks })
+        finish(&device, sockets, program, is_native, fallbacks)
     }
 
     fn attach(&self, device: &Device, native: Want) -> Result<Option<Attached>> {
@@ -373,24 +375,30 @@ impl<F: Framing> PortBuilder<F> {
 
 /// Gathers the sockets' fallbacks, and waits for the link. `device` is the interface as it was before
 /// anything was attached or bound.
-fn finish<D: Direction, F: Framing>(device: &Device, mut port: Port<D, F>) -> Result<Port<D, F>> {
-    for socket in &mut port.sockets {
+fn finish<D: Direction, F: Framing>(
+    device: &Device,
+    mut sockets: Vec<Socket<D, F>>,
+    program: Option<Attached>,
+    is_native: bool,
+    mut fallbacks: Vec<Fallback>,
+) -> Result<Port<D, F>> {
+    for socket in &mut sockets {
         for fallback in [socket.info().fallbacks(), socket.umem().fallbacks()].concat() {
-            if !port.fallbacks.contains(&fallback) {
-                port.fallbacks.push(fallback);
+            if !fallbacks.contains(&fallback) {
+                fallbacks.push(fallback);
             }
         }
-        port.program.iter().for_each(|program| socket.keep(program.clone()));
+        program.iter().for_each(|program| socket.keep(program.clone()));
     }
     // A NIC that is up but had no carrier may be recovering from an earlier program's detach, so it is
     // waited for too. A veth without carrier just has its peer down.
     if device.has_carrier() || (device.is_up() && !device.quirks().is_pair) {
         match device.wait_for_carrier(CARRIER_WAIT) {
             Err(error) if error.kind() == ErrorKind::TimedOut => {
-                port.fallbacks.push(Fallback::new(FallbackKind::Link, error.reason()));
+                fallbacks.push(Fallback::new(FallbackKind::Link, error.reason()));
             }
             result => result?,
         }
     }
-    Ok(port)
+    Ok(Port { sockets, program, is_native, fallbacks: Fallbacks::new(&fallbacks) })
 }

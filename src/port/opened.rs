@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use crate::program::{Attached, CustomProgram, Program};
+use crate::program::{Attached, CustomProgram, Fallbacks, Program};
 use crate::socket::{Direction, Duplex, Socket};
 use crate::umem::{Framing, SingleBuffer};
 use crate::want::Fallback;
@@ -61,7 +61,7 @@ pub struct Port<D: Direction = Duplex, F: Framing = SingleBuffer> {
     pub(super) program: Option<Attached>,
     /// Whether the program that feeds the sockets runs in the driver, whoever attached it.
     pub(super) is_native: bool,
-    pub(super) fallbacks: Vec<Fallback>,
+    pub(super) fallbacks: Fallbacks,
 }
 
 impl<D: Direction, F: Framing> Port<D, F> {
@@ -89,7 +89,7 @@ impl<D: Direction, F: Framing> Port<D, F> {
 
     /// The preferred features that the port does without, and why.
     pub fn fallbacks(&self) -> &[Fallback] {
-        &self.fallbacks
+        self.fallbacks.of(self.program().map(|program| program.form()).unwrap_or_default())
     }
 
     /// The bundled program. A port from [`builder`](Port::builder) has it, unless it

@@ -19,7 +19,8 @@ const STANDARD_MTU: u32 = 1500;
 
 #[derive(Debug)]
 pub(super) struct Link {
-    _fd: OwnedFd,
+    /// Closing it detaches the program.
+    pub(super) fd: OwnedFd,
     pub(super) native: bool,
     pub(super) fallback: Option<Fallback>,
 }
@@ -49,7 +50,7 @@ fn link(program: BorrowedFd<'_>, device: &Device, native: bool) -> Result<Link> 
         |linked| !matches!(linked, Err(Errno::EBUSY | Errno::EEXIST)),
     );
     let fd = fd.map_err(|errno| explain(errno, device, native).errno(errno))?;
-    Ok(Link { _fd: fd, native, fallback: None })
+    Ok(Link { fd, native, fallback: None })
 }
 
 fn explain(errno: Errno, device: &Device, native: bool) -> Error {

@@ -1,8 +1,12 @@
 //! The bundled XDP program, which steers packets to sockets.
 
 use std::os::fd::AsFd;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use super::rules::FilterStatistics;
+use crossbeam_utils::atomic::AtomicCell;
+
+use super::form::{Fallbacks, Form};
+use super::rules::{FilterStatistics, Rules};
 use super::socket_map::SocketMap;
 use super::{attach, hints, load};
 use crate::device::Device;
@@ -31,12 +35,14 @@ use crate::want::{Fallback, Want};
 /// ```
 #[derive(Debug)]
 pub struct Program {
-    link: attach::Link,
-    loaded: load::Loaded,
+    rules: Mutex<Rules>,
+    /// A copy of the one in `rules`, which are locked for the whole of a change.
+    form: AtomicCell<Form>,
+    is_native: bool,
     socket_map: SocketMap,
     device: Device,
     settings: load::Settings,
-    fallbacks: Vec<Fallback>,
+    fallbacks: Fallbacks,
 }
 
 /// Settings for a [`Program`].
@@ -98,19 +104,25 @@ impl ProgramBuilder {
             .and_then(|()| self.filter.check());
         checked.map_err(|error| error.on(interface))?;
         let device = Device::query(interface)?;
-        let queues = device.rx_queues().max(device.max_queues());
-        let mut fallbacks =
-            self.settings.hints.check(&device, self.native).map_err(|error| error.on(interface))?;
-        let loaded = load::load(&self.settings, queues, device.index())
-            .map_err(|error| error.on(interface))?;
-        let socket_map =
-            SocketMap::duplicate(loaded.sockets.as_fd()).map_err(|error| error.on(interface))?;
-        set_filter(&loaded, &device, &self.filter)?;
-        let native = if self.settings.hints.needs_driver() { Want::Required } else { self.native };
-        let link = attach::attach(loaded.program.as_fd(), &device, native)
-            .map_err(|error| error.on(interface))?;
-        fallbacks.extend(link.fallback.clone());
-        Ok(Program { link, loaded, socket_map, device, settings: self.settings, fallbacks })
+        let (settings, located) = (self.settings, |error: Error| error.on(interface));
+        let (functions, mut fallbacks) =
+            settings.hints.check(&device, self.native).map_err(located)?;
+        let mut rules = load::load(&settings, functions, Some(&device)).map_err(located)?;
+        let socket_map = SocketMap::duplicate(rules.sockets.as_fd()).map_err(located)?;
+        set_filter(&mut rules, &device, &settings, &self.filter)?;
+        let native = if settings.hints.needs_driver() { Want::Required } else { self.native };
+        let link = attach::attach(rules.entry.program(), &device, native).map_err(located)?;
+        rules.entry.keep_link(link.fd);
+        fallbacks.extend(link.fallback);
+        Ok(Program {
+            form: rules.entry.form().into(),
+            rules: rules.into(),
+            is_native: link.native,
+            socket_map,
+            device,
+            settings,
+            fallbacks: Fallbacks::new(&fallbacks),
+        })
     }
 }
 
@@ -177,17 +189,29 @@ impl Program {
 
     /// Whether the program runs in the driver.
     pub fn is_native(&self) -> bool {
-        self.link.native
+        self.is_native
     }
 
-    /// The preferred features that the program does without.
+    /// The preferred features that the program does without now.
     pub fn fallbacks(&self) -> &[Fallback] {
-        &self.fallbacks
+        self.fallbacks.of(self.form())
+    }
+
+    pub(crate) fn form(&self) -> Form {
+        self.form.load()
+    }
+
+    fn rules(&self) -> MutexGuard<'_, Rules> {
+        self.rules.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Replaces the filter while traffic flows. Each packet meets either the old rules or the new
-    /// ones, and from the return on only the new. It needs no capability, and takes some
-    /// milliseconds, so keep it off the threads that move packets.
+    /// ones, and from the return on only the new. It takes some milliseconds, so keep it off the
+    /// threads that move packets.
+    ///
+    /// It needs no capability. But without those for [attaching](ProgramBuilder::attach) it cannot
+    /// load a program compiled for the filter, and the slower general one serves. That is among the
+    /// [fallbacks](Self::fallbacks).
     ///
     /// A list of prefixes that both filters have is not loaded again.
     ///
@@ -197,7 +221,10 @@ impl Program {
     /// [`NoSuchDevice`](crate::ErrorKind::NoSuchDevice) for a redirect to an unknown interface, or
     /// [`ResourceLimit`](crate::ErrorKind::ResourceLimit). The old filter then stays.
     pub fn set_filter(&self, filter: &Filter) -> Result<()> {
-        set_filter(&self.loaded, &self.device, filter)
+        let mut rules = self.rules();
+        set_filter(&mut rules, &self.device, &self.settings, filter)?;
+        self.form.store(rules.entry.form());
+        Ok(())
     }
 
     /// Counts the packets of each rule and each action.
@@ -206,18 +233,23 @@ impl Program {
     ///
     /// If the kernel refuses the lookup.
     pub fn statistics(&self) -> Result<FilterStatistics> {
-        self.loaded.rules().statistics().map_err(|error| error.on(self.device.name()))
+        self.rules().statistics().map_err(|error| error.on(self.device.name()))
     }
 }
 
 pub(crate) fn check_sockets_per_queue(count: u32) -> Result<()> {
-    if (1..=256).contains(&count) {
+    if (1..=load::MAX_SOCKETS_PER_QUEUE).contains(&count) {
         return Ok(());
     }
     Err(Error::invalid("spread flows", format!("sockets_per_queue is {count}"), "choose 1 to 256"))
 }
 
-fn set_filter(loaded: &load::Loaded, device: &Device, filter: &Filter) -> Result<()> {
+fn set_filter(
+    rules: &mut Rules,
+    device: &Device,
+    settings: &load::Settings,
+    filter: &Filter,
+) -> Result<()> {
     let ifindex = |name: &str| {
         let target = Device::query(name)?;
         if target.namespace() == device.namespace() {
@@ -230,5 +262,7 @@ fn set_filter(loaded: &load::Loaded, device: &Device, filter: &Filter) -> Result
         Some(_) => error,
         None => error.on(device.name()),
     };
-    loaded.rules().set(filter, ifindex).map_err(locate)
+    let verdicts =
+        filter.check().and_then(|()| filter.verdicts(settings.sockets_per_queue, ifindex));
+    verdicts.and_then(|verdicts| rules.set(filter, &verdicts)).map_err(locate)
 }

@@ -1,12 +1,12 @@
 //! Trying a filter on packets, with no interface.
 
-use std::os::fd::AsFd;
-
-use super::load::{self, Loaded, Settings};
-use super::rules::FilterStatistics;
+use super::form::Fallbacks;
+use super::load::{self, MAX_SOCKETS_PER_QUEUE, Settings};
+use super::rules::{FilterStatistics, Rules};
 use crate::error::{Error, ErrorKind, Result};
-use crate::filter::{Action, Filter};
+use crate::filter::{Action, Filter, Hints};
 use crate::sys::bpf;
+use crate::want::Fallback;
 
 const OPERATION: &str = "try a filter";
 const ETHERNET_LEN: usize = 14;
@@ -26,9 +26,10 @@ const LONGEST_TRIED: usize = 1024;
 /// ```
 #[derive(Debug)]
 pub struct DryRun {
-    loaded: Loaded,
+    rules: Rules,
     actions: Vec<Action>,
     counted: FilterStatistics,
+    fallbacks: Fallbacks,
 }
 
 /// What a filter does with one packet.
@@ -50,8 +51,13 @@ impl DryRun {
     /// [`ErrorKind::InvalidInput`] for a filter past its limits, or [`ErrorKind::PermissionDenied`].
     pub fn new(filter: &Filter) -> Result<Self> {
         filter.check()?;
-        let loaded = load::load(&Settings { sockets_per_queue: 256, ..Settings::default() }, 1, 0)?;
-        let mut this = Self { loaded, actions: Vec::new(), counted: FilterStatistics::default() };
+        let rules = load::load(&Settings::default(), Hints::default(), None)?;
+        let mut this = Self {
+            rules,
+            actions: Vec::new(),
+            counted: FilterStatistics::default(),
+            fallbacks: Fallbacks::new(&[]),
+        };
         this.set_filter(filter)?;
         Ok(this)
     }
@@ -62,10 +68,16 @@ impl DryRun {
     ///
     /// As for [`new`](Self::new). The old filter then stays.
     pub fn set_filter(&mut self, filter: &Filter) -> Result<()> {
-        self.loaded.rules().set(filter, |_| Ok(0))?;
+        filter.check()?;
+        self.rules.set(filter, &filter.verdicts(MAX_SOCKETS_PER_QUEUE, |_| Ok(0))?)?;
         self.actions = filter.actions().cloned().collect();
-        self.counted = self.loaded.rules().statistics()?;
+        self.counted = self.rules.statistics()?;
         Ok(())
+    }
+
+    /// Has one entry if the filter got no program of its own, and the general one runs in its place.
+    pub fn fallbacks(&self) -> &[Fallback] {
+        self.fallbacks.of(self.rules.entry.form())
     }
 
     /// Runs the program on `packet`, which starts with its Ethernet header.
@@ -79,9 +91,9 @@ impl DryRun {
             let remedy = "give at least the 14 of an Ethernet header";
             return Err(Error::new(ErrorKind::InvalidLength, OPERATION, reason, remedy));
         }
-        bpf::test_run(self.loaded.program.as_fd(), &packet[..packet.len().min(LONGEST_TRIED)])
+        bpf::test_run(self.rules.entry.program(), &packet[..packet.len().min(LONGEST_TRIED)])
             .map_err(|errno| Error::os(OPERATION, errno))?;
-        let before = std::mem::replace(&mut self.counted, self.loaded.rules().statistics()?);
+        let before = std::mem::replace(&mut self.counted, self.rules.statistics()?);
         let rule = self.counted.rules.iter().zip(&before.rules).position(|(now, then)| now != then);
         Ok(Verdict { rule, action: self.actions[rule.unwrap_or(before.rules.len())].clone() })
     }

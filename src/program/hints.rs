@@ -6,6 +6,7 @@ use libbpf_rs::{Btf, ProgramType};
 
 use crate::device::{Device, Features};
 use crate::error::{Error, ErrorKind, Result};
+use crate::filter::Hints;
 use crate::umem::Hint;
 use crate::want::{Fallback, FallbackKind, Want};
 
@@ -71,10 +72,11 @@ impl Wanted {
         format!("xskit_hints_{}", self.0)
     }
 
-    /// Refuses what could not be loaded, and lists the hints that will always be `None`.
-    pub(super) fn check(self, device: &Device, native: Want) -> Result<Vec<Fallback>> {
+    /// Refuses what could not be loaded. Otherwise it finds the kernel's functions, and lists the
+    /// hints that will always be `None`.
+    pub(super) fn check(self, device: &Device, native: Want) -> Result<(Hints, Vec<Fallback>)> {
         if self.is_empty() {
-            return Ok(Vec::new());
+            return Ok(Default::default());
         }
         if self.needs_driver() && native == Want::Never {
             let reason = "the hash, the timestamp and the VLAN tag need native mode";
@@ -87,33 +89,38 @@ impl Wanted {
         super::libbpf::check_capabilities()?;
         crate::sys::bpf::keep_memlock_limit();
         check_helper(OPERATION)?;
-        self.check_functions()?;
-        let Some(features) = device.features()? else { return Ok(Vec::new()) };
+        let found = self.find_functions()?;
+        let Some(features) = device.features()? else { return Ok((found, Vec::new())) };
         let driver = device.driver().unwrap_or("this device's");
         if self.needs_driver() && !features.native {
             let reason = format!("the {driver} driver has no native XDP, and so gives no hints");
             return Err(unsupported(reason, "ask only for `Hint::Headers`"));
         }
         let missing = self.of_driver().filter(|one| (one.offered)(&features) == Some(false));
-        Ok(missing
-            .map(|one| {
-                Fallback::new(one.missing, format!("the {driver} driver does not report it"))
-            })
-            .collect())
+        let fallback = |one: &FromDriver| {
+            Fallback::new(one.missing, format!("the {driver} driver does not report it"))
+        };
+        Ok((found, missing.map(fallback).collect()))
     }
 
-    fn check_functions(self) -> Result<()> {
+    fn find_functions(self) -> Result<Hints> {
         let kernel = Btf::from_vmlinux().map_err(|error| {
             let reason = format!("the kernel's BTF cannot be read: {error:#}");
             unsupported(reason, "use a kernel with CONFIG_DEBUG_INFO_BTF, and mount /sys")
         })?;
-        match self.of_driver().find(|one| kernel.type_by_name::<Func<'_>>(one.function).is_none()) {
-            None => Ok(()),
-            Some(FromDriver { hint, function, since, .. }) => Err(unsupported(
-                format!("this kernel has no `{function}`"),
-                format!("use Linux {since} or later, or do without `Hint::{hint:?}`"),
-            )),
-        }
+        let wants = |hint: Hint| self.0 & hint.bit() != 0;
+        let [hash, timestamp, vlan] = FROM_DRIVER.each_ref().map(|one| {
+            let FromDriver { hint, function, since, .. } = one;
+            let find = || match kernel.type_by_name::<Func<'_>>(function) {
+                Some(found) => Ok(found.type_id().into()),
+                None => Err(unsupported(
+                    format!("this kernel has no `{function}`"),
+                    format!("use Linux {since} or later, or do without `Hint::{hint:?}`"),
+                )),
+            };
+            wants(*hint).then(find).transpose()
+        });
+        Ok(Hints { hash: hash?, timestamp: timestamp?, vlan: vlan?, headers: wants(Hint::Headers) })
     }
 }
 

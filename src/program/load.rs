@@ -1,15 +1,17 @@
-//! Loading the bundled object into the kernel.
+//! Loading the general program and its maps into the kernel.
 
-use std::os::fd::{AsFd, OwnedFd};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::os::fd::AsFd;
 
-use libbpf_rs::libbpf_sys::{BPF_F_XDP_DEV_BOUND_ONLY, BPF_F_XDP_HAS_FRAGS};
-use libbpf_rs::{MapHandle, ObjectBuilder};
+use libbpf_rs::ObjectBuilder;
 
+use super::entry::Entry;
 use super::hints::Wanted;
-use super::libbpf::{LOAD, check_capabilities, explain, map, missing};
+use super::libbpf::{LOAD, check_capabilities, explain, missing};
 use super::rules::Rules;
+use crate::device::Device;
 use crate::error::Result;
+use crate::filter::Hints;
+use crate::sys::bpf::XdpOptions;
 
 /// libelf reads the object in place, and wants it aligned.
 #[repr(C, align(8))]
@@ -19,6 +21,8 @@ static OBJECT: &Aligned<[u8]> = &Aligned(*include_bytes!(concat!(env!("OUT_DIR")
 
 static HINTS_OBJECT: &Aligned<[u8]> =
     &Aligned(*include_bytes!(concat!(env!("OUT_DIR"), "/hints.bpf.o")));
+
+pub(super) const MAX_SOCKETS_PER_QUEUE: u32 = 256;
 
 /// What is fixed when the bundled program is loaded.
 #[derive(Clone, Copy, Debug)]
@@ -34,51 +38,42 @@ impl Default for Settings {
     }
 }
 
-/// A program in the kernel, not attached yet. It has no filter until one is set.
-#[derive(Debug)]
-pub(super) struct Loaded {
-    pub(super) program: OwnedFd,
-    pub(super) sockets: MapHandle,
-    rules: Mutex<Rules>,
-}
-
-impl Loaded {
-    pub(super) fn rules(&self) -> MutexGuard<'_, Rules> {
-        self.rules.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-}
-
-/// `ifindex` matters only for hints that come from the driver.
-pub(super) fn load(settings: &Settings, queues: u32, ifindex: u32) -> Result<Loaded> {
+/// The result is not attached, and has no filter until one is set. `functions` are those of the
+/// hints in `settings`. With no `device`, it has one queue.
+pub(super) fn load(
+    settings: &Settings,
+    functions: Hints,
+    device: Option<&Device>,
+) -> Result<Rules> {
     check_capabilities()?;
     crate::sys::bpf::keep_memlock_limit();
-    load_object(settings, queues, ifindex).map_err(|error| explain(LOAD, &error))
+    load_object(settings, functions, device).map_err(|error| explain(LOAD, &error))
 }
 
-fn load_object(settings: &Settings, queues: u32, ifindex: u32) -> libbpf_rs::Result<Loaded> {
-    let Settings { multi_buffer, sockets_per_queue, hints } = settings;
-    let (bytes, entry) =
+fn load_object(
+    settings: &Settings,
+    functions: Hints,
+    device: Option<&Device>,
+) -> libbpf_rs::Result<Rules> {
+    let Settings { multi_buffer, sockets_per_queue, hints } = *settings;
+    let (bytes, name) =
         if hints.is_empty() { (OBJECT, "xskit".to_owned()) } else { (HINTS_OBJECT, hints.entry()) };
-    let entry = entry.as_str();
+    let bound_to = device.map(Device::index).filter(|_| hints.needs_driver());
+    let (name, options) = (name.as_str(), XdpOptions { multi_buffer, bound_to });
     let mut object = ObjectBuilder::default().open_memory(&bytes.0)?;
     for mut program in object.progs_mut() {
-        program.set_autoload(program.name() == entry);
-        let mut flags = if *multi_buffer { BPF_F_XDP_HAS_FRAGS } else { 0 };
-        if hints.needs_driver() {
-            program.set_ifindex(ifindex);
-            flags |= BPF_F_XDP_DEV_BOUND_ONLY;
-        }
-        program.set_flags(flags);
+        program.set_autoload(program.name() == name);
+        program.set_ifindex(bound_to.unwrap_or(0));
+        program.set_flags(options.flags());
     }
+    let queues = device.map_or(1, |device| device.rx_queues().max(device.max_queues()));
     for mut map in object.maps_mut().filter(|map| map.name() == "sockets") {
         map.set_max_entries(queues * sockets_per_queue)?;
     }
     let object = object.load()?;
 
-    let program = object.progs().find(|program| program.name() == entry).ok_or_else(missing)?;
-    Ok(Loaded {
-        program: program.as_fd().try_clone_to_owned()?,
-        sockets: map(&object, "sockets")?,
-        rules: Mutex::new(Rules::new(&object, *sockets_per_queue)?),
-    })
+    let general = object.progs().find(|program| program.name() == name).ok_or_else(missing)?;
+    let may_swap = !device.is_some_and(|device| device.quirks().resets_on_swap);
+    let entry = Entry::new(general.as_fd().try_clone_to_owned()?, options, may_swap);
+    Rules::new(&object, entry, sockets_per_queue, functions)
 }

@@ -5,9 +5,10 @@ use std::sync::Arc;
 
 use libbpf_rs::{MapCore, MapFlags, MapHandle, Object};
 
+use super::entry::Entry;
 use super::libbpf::{ONLY_KEY, explain, map};
-use crate::error::{Error, Result};
-use crate::filter::{Action, Filter, MAX_VERDICTS, Set};
+use crate::error::Result;
+use crate::filter::{Action, Filter, Hints, MAX_VERDICTS, Set, Target, Verdict};
 
 const OPERATION: &str = "load a filter";
 
@@ -37,10 +38,13 @@ pub struct FilterStatistics {
     pub unclaimed: u64,
 }
 
-/// The maps have two tables. A new filter is written to the one not in use, and one word then
-/// switches over. Nothing is created for that, so it needs no capability.
+/// The maps have two tables, each with its counters. A new filter is written to the one not in use,
+/// and one word then switches the general program over. Nothing is created for that, so it needs no
+/// capability. A program compiled for the filter counts in the same place.
 #[derive(Debug)]
 pub(super) struct Rules {
+    pub(super) entry: Entry,
+    pub(super) sockets: MapHandle,
     settings: MapHandle,
     tables: MapHandle,
     sets: MapHandle,
@@ -50,6 +54,7 @@ pub(super) struct Rules {
     /// that was running has returned. After that, no packet uses the old table.
     barrier: MapHandle,
     sockets_per_queue: u32,
+    hints: Hints,
     /// Which of the two tables is in use: 0 or 1.
     generation: u32,
     /// The action of each rule in that table, and then the default one. Each has a counter in `hits`.
@@ -64,16 +69,24 @@ pub(super) struct Rules {
 }
 
 impl Rules {
-    pub(super) fn new(object: &Object, sockets_per_queue: u32) -> libbpf_rs::Result<Self> {
+    pub(super) fn new(
+        object: &Object,
+        entry: Entry,
+        sockets_per_queue: u32,
+        hints: Hints,
+    ) -> libbpf_rs::Result<Self> {
         let settings = map(object, "settings")?;
         Ok(Self {
             barrier: crate::sys::bpf::map_of_maps_like(settings.as_fd())?,
+            entry,
+            sockets: map(object, "sockets")?,
             settings,
             tables: map(object, "tables")?,
             sets: map(object, "sets")?,
             hits: map(object, "hits")?,
             unclaimed: map(object, "unclaimed")?,
             sockets_per_queue,
+            hints,
             generation: 0,
             actions: Vec::new(),
             retiring: Vec::new(),
@@ -83,34 +96,20 @@ impl Rules {
         })
     }
 
-    /// `ifindex` finds the interface of a redirect. If the filter is refused, the old one stays.
-    pub(super) fn set(
-        &mut self,
-        filter: &Filter,
-        ifindex: impl Fn(&str) -> Result<u32>,
-    ) -> Result<()> {
-        filter.check()?;
-        let slots = self.sockets_per_queue;
-        let is_beyond = |action: &&Action| matches!(action, Action::Slot(slot) if *slot >= slots);
-        if let Some(action) = filter.actions().find(is_beyond) {
-            let reason = format!("it has the action {action:?}, and each queue has {slots} slots");
-            return Err(Error::invalid(OPERATION, reason, "raise `sockets_per_queue`"));
-        }
+    /// `filter` has passed its check, and `verdicts` are its own. After an error the old one stays.
+    pub(super) fn set(&mut self, filter: &Filter, verdicts: &[Verdict]) -> Result<()> {
         self.retire().map_err(|error| explain(OPERATION, &error))?;
         let (wanted, known) = (filter.sets(), self.loaded_sets.len());
         for &set in &wanted {
-            if self.id_of(set).is_none() {
+            if id_of(&self.loaded_sets, set).is_none() {
                 self.loaded_sets.push((Arc::clone(set), self.next_set_id));
                 self.next_set_id = self.next_set_id.wrapping_add(2);
             }
         }
-        let switched = filter
-            .table(|set| self.id_of(set).unwrap_or_default(), ifindex)
-            .and_then(|table| self.switch_to(&table, known).map_err(|e| explain(OPERATION, &e)));
-        if let Err(error) = switched {
+        if let Err(error) = self.switch_to(filter, verdicts, known) {
             let added = self.loaded_sets.split_off(known);
             self.unload(added);
-            return Err(error);
+            return Err(explain(OPERATION, &error));
         }
         self.retiring = std::mem::replace(&mut self.actions, filter.actions().cloned().collect());
         self.generation ^= 1;
@@ -123,24 +122,55 @@ impl Rules {
         Ok(())
     }
 
-    fn id_of(&self, wanted: &Arc<Set>) -> Option<u32> {
-        self.loaded_sets.iter().find(|(set, _)| set == wanted).map(|&(_, id)| id)
-    }
-
-    /// Writes `table` to the spare slot and makes it the one in use. It first loads `loaded_sets` from
-    /// `first_new` on, which are not in the map yet.
-    fn switch_to(&self, table: &[u8], first_new: usize) -> libbpf_rs::Result<()> {
+    /// Writes `filter` to the spare table and makes that the one in use. It first loads `loaded_sets`
+    /// from `first_new` on, which are not in the map yet.
+    fn switch_to(
+        &mut self,
+        filter: &Filter,
+        verdicts: &[Verdict],
+        first_new: usize,
+    ) -> libbpf_rs::Result<()> {
         for (set, id) in &self.loaded_sets[first_new..] {
             set.keys(*id).try_for_each(|key| self.sets.update(&key, &[0], MapFlags::ANY))?;
         }
+        let set_id = |set: &Arc<Set>| id_of(&self.loaded_sets, set).unwrap_or_default();
         let spare = self.generation ^ 1;
-        self.tables.update(&spare.to_ne_bytes(), table, MapFlags::ANY)?;
+        self.tables.update(&spare.to_ne_bytes(), &filter.table(verdicts, set_id), MapFlags::ANY)?;
         let zeros = vec![vec![0; MAX_VERDICTS * size_of::<u64>()]; libbpf_rs::num_possible_cpus()?];
         self.hits.update_percpu(&spare.to_ne_bytes(), &zeros, MapFlags::ANY)?;
+        self.write_settings(spare)?;
+
+        let target = self.target(spare);
+        let Err(why) = self.entry.switch_to_compiled(|| filter.compile(verdicts, &set_id, &target))
+        else {
+            return Ok(());
+        };
+        // This can fail only while a compiled program serves, which has not seen the new settings.
+        self.entry.switch_to_general(why).or_else(|errno| {
+            self.write_settings(self.generation)?;
+            Err(libbpf_rs::Error::from_raw_os_error(errno as i32))
+        })
+    }
+
+    fn write_settings(&self, generation: u32) -> libbpf_rs::Result<()> {
         // The kernel does not update an array entry atomically. But only one byte differs from the
         // old value, so a packet sees either the old settings or the new.
-        let settings = [spare, self.sockets_per_queue].map(u32::to_ne_bytes);
+        let settings = [generation, self.sockets_per_queue, 0, 1].map(u32::to_ne_bytes);
         self.settings.update(&ONLY_KEY, settings.as_flattened(), MapFlags::ANY)
+    }
+
+    fn target(&self, generation: u32) -> Target {
+        let fd = |map: &MapHandle| map.as_fd().as_raw_fd();
+        Target {
+            settings: fd(&self.settings),
+            sockets: fd(&self.sockets),
+            sets: fd(&self.sets),
+            hits: fd(&self.hits),
+            unclaimed: fd(&self.unclaimed),
+            generation,
+            sockets_per_queue: self.sockets_per_queue,
+            hints: self.hints,
+        }
     }
 
     /// Waits until no packet uses the old table, and keeps its final counts.
@@ -185,6 +215,10 @@ impl FilterStatistics {
             } += hits;
         }
     }
+}
+
+fn id_of(loaded: &[(Arc<Set>, u32)], wanted: &Arc<Set>) -> Option<u32> {
+    loaded.iter().find(|(set, _)| set == wanted).map(|&(_, id)| id)
 }
 
 /// The first `count` counters of an entry.

@@ -19,6 +19,52 @@ pub(crate) fn keep_memlock_limit() {
     ONCE.call_once(|| _ = unsafe { libbpf_sys::libbpf_set_memlock_rlim(0) });
 }
 
+/// What two XDP programs must agree on for one to replace the other.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct XdpOptions {
+    pub(crate) multi_buffer: bool,
+    /// The interface whose driver the program asks for hints.
+    pub(crate) bound_to: Option<u32>,
+}
+
+impl XdpOptions {
+    pub(crate) fn flags(self) -> u32 {
+        let frags = if self.multi_buffer { libbpf_sys::BPF_F_XDP_HAS_FRAGS } else { 0 };
+        frags | self.bound_to.map_or(0, |_| libbpf_sys::BPF_F_XDP_DEV_BOUND_ONLY)
+    }
+}
+
+/// Loads an XDP program under the name and licence of the bundled one.
+pub(crate) fn load_xdp(code: &[libbpf_sys::bpf_insn], wanted: XdpOptions) -> nix::Result<OwnedFd> {
+    let mut options = std::mem::MaybeUninit::<libbpf_sys::bpf_prog_load_opts>::zeroed();
+    let options = options.as_mut_ptr();
+    // SAFETY: `options` points to a zeroed struct, which is valid. It, the two C strings and the
+    // instructions outlive the call, and the kernel verifies the instructions.
+    let program = check(unsafe {
+        (*options).sz = size_of::<libbpf_sys::bpf_prog_load_opts>() as _;
+        (*options).expected_attach_type = libbpf_sys::BPF_XDP;
+        (*options).prog_flags = wanted.flags();
+        (*options).prog_ifindex = wanted.bound_to.unwrap_or(0);
+        libbpf_sys::bpf_prog_load(
+            libbpf_sys::BPF_PROG_TYPE_XDP,
+            c"xskit".as_ptr(),
+            c"Dual MIT/GPL".as_ptr(),
+            code.as_ptr(),
+            code.len() as _,
+            options,
+        )
+    })?;
+    // SAFETY: the descriptor is new, so nothing else owns it.
+    Ok(unsafe { OwnedFd::from_raw_fd(program) })
+}
+
+/// Replaces the program of a link in one step: each packet meets one or the other.
+pub(crate) fn update_link(link: BorrowedFd<'_>, program: BorrowedFd<'_>) -> nix::Result<()> {
+    let (link, program) = (link.as_raw_fd(), program.as_raw_fd());
+    // SAFETY: the options may be null, and there is no other pointer.
+    check(unsafe { libbpf_sys::bpf_link_update(link, program, std::ptr::null()) }).map(drop)
+}
+
 /// Attaches an XDP program in the mode that `flags` names, until the returned link is closed.
 pub(crate) fn link_xdp(program: BorrowedFd<'_>, ifindex: u32, flags: u32) -> nix::Result<OwnedFd> {
     // libbpf refuses options with any stray byte, so the padding must be zero too.

@@ -30,6 +30,7 @@ pub use census::Census;
 pub use framing::{Framing, MultiBuffer, SingleBuffer};
 pub(crate) use layout::Layout;
 pub use memory::Pages;
+pub(crate) use metadata::hints::{HAS_PROTOCOL, HINTS_MARKER};
 pub use metadata::hints::{Hint, Hints, VlanTag};
 pub use metadata::requests::{TxOffloads, TxTimestamp};
 pub(crate) use region::Region;

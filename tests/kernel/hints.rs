@@ -16,12 +16,16 @@ use xskit::{
 };
 
 use crate::examples::Example;
+use crate::filters::{Sample, is_compiled, set_general};
 use crate::rig::{PATIENCE, PORT, Rig, datagram, kernel_socket, numbered, skip};
 use crate::startup::{assert_fails, without};
 
 const ALL: [Hint; 4] = [Hint::Hash, Hint::Timestamp, Hint::Vlan, Hint::Headers];
 
-in_every_mode!(headers_are_found_and_a_hinted_packet_can_be_sent);
+in_every_mode!(
+    headers_are_found_and_a_hinted_packet_can_be_sent,
+    the_general_program_finds_the_same_headers
+);
 in_driver_modes!(what_the_driver_lacks_is_none_and_needs_no_further_capability);
 
 fn allows_metadata() -> bool {
@@ -29,7 +33,7 @@ fn allows_metadata() -> bool {
 }
 
 /// `None` after a skip, for a kernel without the helper, the function or multi-buffer sockets.
-fn open<F: Framing>(port: PortBuilder<F>) -> Option<Socket<xskit::Duplex, F>> {
+fn open_port<F: Framing>(port: PortBuilder<F>) -> Option<Port<xskit::Duplex, F>> {
     match port.queues([0]).open() {
         Err(error)
             if error.kind() == ErrorKind::Unsupported
@@ -44,9 +48,23 @@ fn open<F: Framing>(port: PortBuilder<F>) -> Option<Socket<xskit::Duplex, F>> {
             // The kernel frees a program some time after its last use. Linux 6.18.15 has crashed
             // removing a device that such a program was still bound to, so the namespace stays.
             std::mem::forget(std::fs::File::open("/proc/thread-self/ns/net").unwrap());
-            port.unwrap().into_iter().next()
+            assert!(is_compiled(port.as_ref().unwrap().fallbacks()));
+            port.ok()
         }
     }
+}
+
+fn open<F: Framing>(port: PortBuilder<F>) -> Option<Socket<xskit::Duplex, F>> {
+    open_port(port)?.into_iter().next()
+}
+
+/// With the program compiled for `filter`, or else with the general one.
+fn open_in_form(port: PortBuilder, filter: &Filter, compiled: bool) -> Option<Socket> {
+    let port = open_port(port)?;
+    if !compiled {
+        set_general(port.program().unwrap(), filter);
+    }
+    port.into_iter().next()
 }
 
 fn next_hints(socket: &mut Socket) -> Hints {
@@ -58,9 +76,18 @@ fn headers(hints: Hints) -> (Option<u16>, Option<usize>, Option<u8>, Option<usiz
 }
 
 fn headers_are_found_and_a_hinted_packet_can_be_sent(rig: &Rig) {
+    assert_headers(rig, true);
+}
+
+fn the_general_program_finds_the_same_headers(rig: &Rig) {
+    assert_headers(rig, false);
+}
+
+fn assert_headers(rig: &Rig, compiled: bool) {
     const MAC: [u8; 6] = [2, 0, 0, 0, 7, 7];
     let filter = Filter::udp_port(PORT).rule(Match::source_mac(MAC), Action::Socket);
-    let Some(mut socket) = open(rig.port(filter).hints([Hint::Headers])) else { return };
+    let port = rig.port(filter.clone()).hints([Hint::Headers]);
+    let Some(mut socket) = open_in_form(port, &filter, compiled) else { return };
     let ethernet = || PacketBuilder::ethernet2(MAC, rig.near.mac());
     let [mut tagged, mut fragment] = [vec![], vec![]];
     let tcp =
@@ -75,11 +102,20 @@ fn headers_are_found_and_a_hinted_packet_can_be_sent(rig: &Rig) {
     let tag = if rig.near.device().unwrap().driver() == Some("igb") { 0 } else { 4 };
     // Or it may drop the packet, as one of a VLAN that the host is not in.
     let _every_vlan = rig.near.device().unwrap().promiscuous().unwrap();
-    rig.inject(&[tagged, fragment, not_ip]);
+    let with = |sample: Sample, change: fn(&mut Sample)| {
+        Sample { macs: [rig.near.mac(), MAC], ..sample }.but(change)
+    };
+    let options = with(Sample::v4(1), |it| (it.options, it.protocol) = (40, 47));
+    let extended = with(Sample::v6(1), |it| it.extensions = vec![(0, 8), (60, 248)]);
+    let too_far = with(Sample::v6(1), |it| it.extensions = vec![(0, 8), (60, 256)]);
+    rig.inject(&[tagged, fragment, not_ip, options, extended, too_far]);
     for expected in [
         (Some(0x86dd), Some(14 + tag), Some(6), Some(54 + tag)),
         (Some(0x0800), Some(14), Some(17), None),
         (Some(0x88b5), Some(14), None, None),
+        (Some(0x0800), Some(14), Some(47), Some(74)),
+        (Some(0x86dd), Some(14), Some(17), Some(310)),
+        (Some(0x86dd), Some(14), Some(60), None),
     ] {
         assert_eq!(headers(next_hints(&mut socket)), expected);
     }
@@ -132,10 +168,11 @@ fn each_set_of_hints_brings_the_drivers_values_and_no_others() {
             return;
         }
         let (client, _offload) = (rig.client(), offload(rig));
-        for set in 0..16 {
+        for set in 0..32 {
             let asked: Vec<Hint> =
                 (0..4).filter(|at| set >> at & 1 == 1).map(|at| ALL[at]).collect();
-            let mut socket = open(port().hints(asked.clone())).unwrap();
+            let (port, filter) = (port().hints(asked.clone()), Filter::udp_port(PORT));
+            let mut socket = open_in_form(port, &filter, set < 16).unwrap();
             // The frames come round with and without a tag.
             for len in (0..40).map(|number| 60 + number / 3) {
                 client.send(&vec![0; len - 42]).unwrap();

@@ -168,7 +168,7 @@ impl UdpSocket {
 
     /// The preferred features that the interface does without, and why.
     pub fn fallbacks(&self) -> &[Fallback] {
-        &self.endpoint.interface().fallbacks
+        self.endpoint.interface().fallbacks()
     }
 
     /// Reads the counters, with a system call for each queue.

@@ -32,7 +32,9 @@ impl Hint {
 }
 
 /// The bit in [`RawHints::present`] that says the packet is IP, so that `protocol` is valid.
-const HAS_PROTOCOL: u8 = 16;
+pub(crate) const HAS_PROTOCOL: u8 = 16;
+/// What follows the hints in a frame, and tells them from leftover bytes.
+pub(crate) const HINTS_MARKER: u32 = 0x5ac3_0000 | RawHints::SIZE as u32;
 
 /// What came with a received packet. Whatever was not asked for or not delivered is `None`.
 ///
@@ -141,7 +143,7 @@ impl Format {
     /// The bundled program's marker differs from a user's, so that a user's struct of the same
     /// size is not read as hints.
     pub(in crate::umem) fn hints() -> Self {
-        Self { marker: 0x5ac3_0000 | RawHints::SIZE as u32, ..Self::of::<RawHints>() }
+        Self { marker: HINTS_MARKER, ..Self::of::<RawHints>() }
     }
 
     pub(crate) fn is_hints(&self) -> bool {

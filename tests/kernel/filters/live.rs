@@ -5,11 +5,16 @@ use std::net::Ipv4Addr;
 use caps::CapSet;
 use xskit::packet::{swap_macs, udp};
 use xskit::testing::{Link, VethPair};
-use xskit::{Action, ErrorKind, Filter, Match, Mode, Port, Socket};
+use xskit::{Action, ErrorKind, Filter, Match, Mode, Port, Program, Socket};
 
+use super::{is_compiled, set_general};
 use crate::rig::{PATIENCE, PORT, Rig, datagram, kernel_socket, payload, scaled, wait_until};
 
-in_every_mode!(each_action_is_carried_out_and_counted, no_packet_meets_a_mix_of_two_filters);
+in_every_mode!(
+    each_action_is_carried_out_and_counted,
+    the_general_program_carries_out_each_action_too,
+    no_packet_meets_a_mix_of_two_filters
+);
 
 /// Takes UDP at `end`. Its native program also lets a veth peer send from XDP.
 fn listener(end: &Link) -> Socket {
@@ -23,13 +28,24 @@ fn to_port(port: u16) -> Match {
 }
 
 fn each_action_is_carried_out_and_counted(rig: &Rig) {
+    assert_each_action(rig, |program, _| assert!(is_compiled(program.fallbacks())));
+}
+
+fn the_general_program_carries_out_each_action_too(rig: &Rig) {
+    assert_each_action(rig, set_general);
+}
+
+fn assert_each_action(rig: &Rig, prepare: fn(&Program, &Filter)) {
     let filter = Filter::none()
         .rule(to_port(1), Action::Socket)
         .rule(to_port(2), Action::Drop)
         .rule(to_port(3), Action::Reflect)
         .rule(Match::destination_ports(1..=4), Action::Pass)
         .rule(Match::udp(), Action::Drop);
-    let mut port = rig.port(filter).open().unwrap();
+    let mut port = rig.port(filter.clone()).open().unwrap();
+    prepare(port.program().unwrap(), &filter);
+    let at_first = port.program().unwrap().statistics().unwrap();
+    let passed_before = at_first.pass - at_first.otherwise;
     let mut far = listener(&rig.far);
     let [blocked, passed] =
         [2, 4].map(|port| kernel_socket(&rig.near, (rig.near.ipv4(), port).into()));
@@ -55,7 +71,7 @@ fn each_action_is_carried_out_and_counted(rig: &Rig) {
     let counted = program.statistics().unwrap();
     assert_eq!(counted.rules, [1, 2, 1, 3, 1]);
     assert_eq!((counted.socket, counted.drop, counted.reflect), (1, 3, 1));
-    assert_eq!(counted.pass, 3 + counted.otherwise);
+    assert_eq!(counted.pass - passed_before, 3 + counted.otherwise);
 
     // The third filter has the first one's table.
     for _ in 0..2 {
@@ -84,7 +100,10 @@ fn a_redirect_leaves_through_the_other_interface() {
             let packet = rig.inbound(b"onwards");
             rig.inject(std::slice::from_ref(&packet));
             assert_eq!(beyond.recv_one_timeout(PATIENCE).unwrap().unwrap()[..], packet);
-            assert_eq!(program.statistics().unwrap().redirect, 1);
+            set_general(&program, &redirect("out0"));
+            rig.inject(std::slice::from_ref(&packet));
+            assert_eq!(beyond.recv_one_timeout(PATIENCE).unwrap().unwrap()[..], packet);
+            assert_eq!(program.statistics().unwrap().redirect, 2);
         });
     }
 }
@@ -123,16 +142,21 @@ fn no_packet_meets_a_mix_of_two_filters(rig: &Rig) {
     };
     let program = rig.program(filter(0));
     rig.await_carrier();
-    let id = rig.near.device().unwrap().program_id();
     let flood = rig.flood();
     for round in 1..=scaled(200) {
-        program.set_filter(&filter(round)).unwrap();
+        // Each form follows each.
+        if round % 4 < 2 {
+            program.set_filter(&filter(round)).unwrap();
+            assert!(is_compiled(program.fallbacks()));
+        } else {
+            set_general(&program, &filter(round));
+        }
         let dropped = program.statistics().unwrap().drop;
         wait_until("more are dropped", || program.statistics().unwrap().drop > dropped);
     }
     let sent = flood.stop().unwrap();
     let counted = program.statistics().unwrap();
-    assert_eq!((counted.reflect, rig.near.device().unwrap().program_id()), (0, id));
+    assert_eq!(counted.reflect, 0);
     // Only in generic mode does the program run inside the sender's call, so that none is lost.
     if rig.mode == Mode::Generic {
         wait_until("each is counted once", || program.statistics().unwrap().drop == sent);
@@ -173,6 +197,7 @@ fn changing_the_filter_takes_no_capability() {
             .and_then(|()| program.statistics());
         caps::set(None, CapSet::Effective, &all).unwrap();
         assert_eq!(changed.unwrap().rules, [0]);
+        assert!(program.fallbacks()[0].reason().contains("without CAP_BPF"));
         client.send(b"now taken").unwrap();
         assert_eq!(payload(&mut port.sockets_mut()[0]), b"now taken");
     });

@@ -8,8 +8,9 @@ use super::{matches, with_dry_run};
 use crate::rig::scaled;
 
 // Few values, so that packets and expressions often meet.
-const V4: [&str; 6] = ["10.0.0.1", "10.0.1.9", "10.1.0.1", "192.168.1.1", "224.0.0.5", "250.0.0.1"];
-const V6: [&str; 4] = ["2001:db8::1", "2001:db8:0:1::1", "a00:1::", "ff02::1"];
+pub const V4: [&str; 6] =
+    ["10.0.0.1", "10.0.1.9", "10.1.0.1", "192.168.1.1", "224.0.0.5", "250.0.0.1"];
+pub const V6: [&str; 4] = ["2001:db8::1", "2001:db8:0:1::1", "a00:1::", "ff02::1"];
 const NETS_V4: [&str; 9] = [
     "10",
     "10.0",
@@ -22,15 +23,15 @@ const NETS_V4: [&str; 9] = [
     "10.0.0.1 mask 255.0.0.255",
 ];
 const NETS_V6: [&str; 5] = ["2001:db8::/32", "2001:db8::/64", "2001:db8::1", "::/0", "a00::/8"];
-const PORTS: [u16; 7] = [0, 22, 53, 54, 1024, 13568, 65535];
-const MACS: [[u8; 6]; 4] =
+pub const PORTS: [u16; 7] = [0, 22, 53, 54, 1024, 13568, 65535];
+pub const MACS: [[u8; 6]; 4] =
     [[2, 0, 0, 0, 0, 1], [2, 0, 0, 0, 0, 2], [1, 0, 0x5e, 0, 0, 5], [0xff; 6]];
 
-fn pick<T: Copy>(rng: &mut Rng, choices: &[T]) -> T {
+pub fn pick<T: Copy>(rng: &mut Rng, choices: &[T]) -> T {
     choices[rng.usize(..choices.len())]
 }
 
-fn packet(rng: &mut Rng) -> Vec<u8> {
+pub fn packet(rng: &mut Rng) -> Vec<u8> {
     let is_ipv4 = rng.u8(..3) > 0;
     let addresses: &[&str] = if is_ipv4 { &V4 } else { &V6 };
     let ports = [pick(rng, &PORTS), pick(rng, &PORTS)];

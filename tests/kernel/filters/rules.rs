@@ -3,14 +3,14 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use fastrand::Rng;
-use xskit::{Action, DryRun, ErrorKind, Filter, Match, Prefix};
+use xskit::{Action, ErrorKind, Filter, Match, Prefix};
 
 use super::packets::{Sample, TCP};
-use super::{matches, with_dry_run};
+use super::{BothForms, matches, with_dry_run};
 use crate::rig::scaled;
 
 #[track_caller]
-fn assert_splits(dry_run: &mut DryRun, matching: Match, yes: &[Vec<u8>], no: &[Vec<u8>]) {
+fn assert_splits(dry_run: &mut BothForms, matching: Match, yes: &[Vec<u8>], no: &[Vec<u8>]) {
     let expected = [vec![true; yes.len()], vec![false; no.len()]].concat();
     assert_eq!(matches(dry_run, matching, &[yes, no].concat()), expected);
 }

@@ -10,6 +10,7 @@ use xskit::{Mode, Want};
 use super::{
     bind, builder, ip, next, run, until_heard_on_the_fast_path, via_kernel, with_both_families,
 };
+use crate::filters::is_compiled;
 use crate::rig::{PATIENCE, PORT, Rig, datagram, kernel_socket, numbered, wait_until};
 
 in_every_mode!(a_stalled_socket_does_not_starve_the_others, bad_packets_are_dropped_and_counted);
@@ -28,6 +29,18 @@ fn the_port_is_reserved_and_all_is_given_back() {
         assert_eq!(datagram(&local), b"for the kernel again");
         drop(other);
         assert_eq!(rig.near.device().unwrap().program_id(), None);
+    });
+}
+
+#[test]
+fn the_filter_is_compiled_until_the_addresses_change() {
+    with_both_families(async |rig| {
+        let socket = bind(rig);
+        assert!(is_compiled(socket.fallbacks()));
+        rig.near.add_address([198, 18, 0, 77].into()).unwrap();
+        wait_until("the general program serves", || !is_compiled(socket.fallbacks()));
+        socket.connect((rig.far.ipv4(), PORT)).await.unwrap();
+        assert!(is_compiled(socket.fallbacks()));
     });
 }
 

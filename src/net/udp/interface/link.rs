@@ -24,6 +24,9 @@ pub(crate) struct Snapshot {
     pub(crate) neighbour_epoch: u32,
 }
 
+/// The interface's MAC address, and the host's IP addresses.
+type Addressing = ([u8; 6], Vec<IpAddr>);
+
 /// The part of an interface that the watcher's thread shares with the sockets.
 #[derive(Debug)]
 pub(crate) struct Link {
@@ -37,9 +40,9 @@ pub(crate) struct Link {
     addresses: RwLock<Vec<IpAddr>>,
     /// The socket in each slot.
     sockets: Mutex<BTreeMap<u8, Settings>>,
-    /// The filter that the program has now. It stays locked for the whole of an update, so that an
+    /// What the program's filter was made for. It stays locked for the whole of an update, so that an
     /// older filter never replaces a newer one.
-    installed: Mutex<Option<Filter>>,
+    installed: Mutex<Option<Addressing>>,
 }
 
 impl Link {
@@ -60,23 +63,38 @@ impl Link {
         unpoisoned(self.addresses.read()).contains(&address)
     }
 
-    /// From the next update on, the datagrams for `socket` go to `slot`.
-    pub(super) fn assign(&self, slot: u8, socket: Settings) {
+    /// Steers the datagrams for `socket` to `slot`. It installs the filter itself, since the watcher's
+    /// thread has no capability to load a program compiled for it.
+    pub(super) fn assign(&self, slot: u8, socket: Settings) -> Result<()> {
+        let mut installed = unpoisoned(self.installed.lock());
         unpoisoned(self.sockets.lock()).insert(slot, socket);
+        *installed = None;
+        self.install(&mut installed)
     }
 
-    /// The slot's rule stays until the next update. That is harmless: the program passes a packet to
+    /// The slot's rule stays until the next change. That is harmless: the program passes a packet to
     /// the kernel when its slot is empty.
     pub(super) fn forget(&self, slot: u8) {
         unpoisoned(self.sockets.lock()).remove(&slot);
     }
 
-    /// Reads the host's addresses again, and installs a filter that steers each socket's datagrams to
-    /// its slot. It must run in the interface's network namespace.
+    /// Reads the host's addresses again, and has the filter follow them and the interface's own. It
+    /// must run in the interface's network namespace.
     pub(super) fn update_filter(&self) -> Result<()> {
+        self.read_addresses()?;
         let mut installed = unpoisoned(self.installed.lock());
-        let addresses = self.read_addresses()?;
-        let ours = Match::destination_mac(self.snapshot.load().mac).and(Match::untagged());
+        self.install(&mut installed)
+    }
+
+    /// Installs a filter that steers each socket's datagrams to its slot, unless the one in place
+    /// was made for the same addresses.
+    fn install(&self, installed: &mut Option<Addressing>) -> Result<()> {
+        let wanted = (self.snapshot.load().mac, unpoisoned(self.addresses.read()).clone());
+        if installed.as_ref() == Some(&wanted) {
+            return Ok(());
+        }
+        let (mac, addresses) = &wanted;
+        let ours = Match::destination_mac(*mac).and(Match::untagged());
         let plain = ours.and(Match::udp()).and(!Match::ip_options());
         // A packet with one of the host's own addresses as its source is likely forged. The kernel's
         // `accept_local` setting decides about it.
@@ -93,17 +111,16 @@ impl Link {
             }
             filter = filter.rule(to_it, Action::Slot(slot.into()));
         }
-        *unpoisoned(self.addresses.write()) = addresses;
-        if installed.as_ref() != Some(&filter) {
-            self.program.set_filter(&filter)?;
-            *installed = Some(filter);
-        }
+        self.program.set_filter(&filter)?;
+        *installed = Some(wanted);
         Ok(())
     }
 
-    /// The addresses of every interface, since Linux accepts a packet for any of them on any
+    /// Notes the addresses of every interface, since Linux accepts a packet for any of them on any
     /// interface. Loopback addresses are left out, and so are link-local ones of other links.
-    fn read_addresses(&self) -> Result<Vec<IpAddr>> {
+    pub(super) fn read_addresses(&self) -> Result<()> {
+        // Held throughout, so that an older list never replaces a newer one.
+        let _in_turn = unpoisoned(self.installed.lock());
         let failed = |errno| Error::os("list the host's addresses", errno).on(&self.name);
         let all = nix::ifaddrs::getifaddrs().map_err(failed)?.filter_map(|entry| {
             let address = entry.address?;
@@ -111,6 +128,8 @@ impl Link {
                 address.as_sockaddr_in6().filter(|v6| [0, self.ifindex].contains(&v6.scope_id()));
             v6.map(|v6| IpAddr::from(v6.ip())).or(address.as_sockaddr_in().map(|v4| v4.ip().into()))
         });
-        Ok(all.filter(|address| !address.is_loopback()).collect())
+        let addresses = all.filter(|address| !address.is_loopback()).collect();
+        *unpoisoned(self.addresses.write()) = addresses;
+        Ok(())
     }
 }

@@ -15,6 +15,7 @@ use crate::filter::Filter;
 use crate::net::udp::lock::unpoisoned;
 use crate::net::udp::settings::Settings;
 use crate::port::{Mode, Port};
+use crate::program::Fallbacks;
 use crate::socket::Socket;
 use crate::umem::Umem;
 use crate::want::{Fallback, Want};
@@ -56,7 +57,7 @@ pub(crate) struct Interface {
     /// A single UMEM for all queues, so that a datagram can be answered in place whichever queue it came on.
     pub(crate) umem: Umem,
     pub(crate) mode: Mode,
-    pub(crate) fallbacks: Vec<Fallback>,
+    fallbacks: Fallbacks,
     /// How many of a queue's receive frames its sockets may hold, together.
     rx_budget: u32,
     slots: Mutex<Slots>,
@@ -122,10 +123,14 @@ impl Interface {
             link,
             umem,
             mode: port.mode(),
-            fallbacks: port.fallbacks().to_vec(),
+            fallbacks: Fallbacks::new(port.fallbacks()),
             rx_budget: fill_frames.saturating_sub(with_driver.unwrap_or(0) + FILL_MARGIN),
             slots: Mutex::new(Slots { port, reserved: BTreeMap::new() }),
         })
+    }
+
+    pub(crate) fn fallbacks(&self) -> &[Fallback] {
+        self.fallbacks.of(self.link.program.form())
     }
 
     /// Fails if the mode lacks what `wanted` requires, or has what it forbids.
@@ -174,19 +179,19 @@ impl Interface {
         let link = &claimed.interface.link;
         // The filter goes first. It may still have the rule of the slot's previous socket, which
         // would send that socket's datagrams to the new one.
-        link.assign(slot, settings);
-        link.update_filter()?;
+        link.read_addresses()?;
+        link.assign(slot, settings)?;
         sockets.iter().try_for_each(|socket| link.program.register_slot(socket, slot.into()))?;
         Ok((claimed, sockets))
     }
 }
 
 impl Slot {
-    /// Has the filter follow `settings` soon. The watcher's thread does the update, since it reads
-    /// the host's addresses and the caller may be in another network namespace.
+    /// Has the filter follow `settings`. If that fails now, the watcher's thread keeps trying.
     pub(crate) fn steer(&self, settings: Settings) {
-        self.interface.link.assign(self.number, settings);
-        self.interface.watcher.update_filter();
+        if self.interface.link.assign(self.number, settings).is_err() {
+            self.interface.watcher.update_filter();
+        }
     }
 }
 

@@ -1,0 +1,323 @@
+//! The code of the graph's nodes: checks, counters and actions.
+
+use std::collections::BTreeMap;
+
+use libbpf_rs::libbpf_sys as sys;
+
+use super::assembler::{Assembler, If, Label, Op, Register};
+use super::check::{Check, Family, Place, Value};
+use super::graph::{Graph, Id, Node};
+use super::registers::{CONTEXT, FOUND, HITS, NETWORK, R0, R1, R2, R3, R4, STACK, context, word};
+use super::{Hints, Target, hints};
+use crate::filter::step::{End, found};
+
+/// Where `struct settings` has the numbers 0 and 1, for lookups to point to.
+const KEYS: u32 = 8;
+/// Up to this many ranges of one value are tried in turn. More are searched by halves.
+const LONGEST_SCAN: usize = 3;
+
+/// A range's first and last number, and where it leads.
+type Case = (u32, u32, Id);
+
+pub(super) struct Emitter<'a> {
+    pub(super) code: Assembler,
+    pub(super) graph: &'a Graph,
+    pub(super) target: &'a Target,
+    /// Gives the packet to the kernel, uncounted.
+    pub(super) give_up: Label,
+    labels: Vec<Label>,
+    predecessors: Vec<u32>,
+    /// The nodes that are jumped to, and may have no code yet.
+    pending: Vec<Id>,
+}
+
+impl<'a> Emitter<'a> {
+    /// Starts the program: it sets `CONTEXT` and `HITS`.
+    pub(super) fn new(graph: &'a Graph, target: &'a Target) -> Self {
+        let (mut code, predecessors) = (Assembler::default(), graph.predecessors());
+        let labels = predecessors.iter().map(|_| code.label()).collect();
+        let give_up = code.label();
+        let mut this = Self { code, graph, target, give_up, labels, predecessors, pending: vec![] };
+        this.code.set(CONTEXT, R1);
+        this.look_up(target.hits, target.generation, give_up);
+        this.code.set(HITS, R0);
+        this
+    }
+
+    /// Ends the program.
+    pub(super) fn close(&mut self) {
+        self.code.place(self.give_up);
+        self.answer(sys::XDP_PASS);
+    }
+
+    /// Goes on at a node. If it has no code yet, that comes right here, so that no jump is taken.
+    pub(super) fn enter(&mut self, id: Id) {
+        self.goto(id);
+        while let Some(id) = self.pending.pop() {
+            if !self.code.is_placed(self.labels[id]) {
+                self.code.place(self.labels[id]);
+                self.emit(id);
+            }
+        }
+    }
+
+    fn label_of(&mut self, id: Id) -> Label {
+        self.pending.push(id);
+        self.labels[id]
+    }
+
+    fn goto(&mut self, id: Id) {
+        let label = self.label_of(id);
+        self.code.goto(label);
+    }
+
+    fn emit(&mut self, id: Id) {
+        match *self.graph.node(id) {
+            Node::Branch { ref check, yes, no } => self.branch(check, yes, no),
+            Node::Count { number, then } => {
+                self.increment(HITS, 8 * number as i16);
+                self.goto(then);
+            }
+            Node::Slot { slot, then } => {
+                self.first_key_of_queue();
+                if slot > 0 {
+                    self.code.op32(Op::Add, R2, slot);
+                }
+                self.goto(then);
+            }
+            Node::Hash { family, then } => {
+                self.first_key_of_queue();
+                self.add_slot_of_flow(family);
+                self.goto(then);
+            }
+            Node::Deliver => self.deliver(),
+            Node::Pass => self.answer(sys::XDP_PASS),
+            Node::Drop => self.answer(sys::XDP_DROP),
+            Node::Reflect => self.reflect(),
+            Node::Redirect { ifindex } => {
+                self.code.op32(Op::Move, R1, ifindex);
+                self.code.set(R2, 0);
+                self.code.call(sys::BPF_FUNC_redirect);
+                self.code.exit();
+            }
+        }
+    }
+
+    fn branch(&mut self, check: &Check, yes: Id, no: Id) {
+        match *check {
+            Check::Flag(bit) => {
+                let yes = self.label_of(yes);
+                self.code.jump32(FOUND, If::Shares, bit, yes);
+                self.goto(no);
+            }
+            Check::Within(value, ref range) => {
+                let (cases, no) = self.cases(value, (*range.start(), *range.end(), yes), no);
+                let no = self.label_of(no);
+                self.read(value, no);
+                self.search(&cases, no);
+            }
+            Check::AddressIn { set, at, bytes: 16 } => {
+                self.code.load(R3, 8, NETWORK, at);
+                self.code.load(R4, 8, NETWORK, at + 8);
+                self.look_up_member(set, 128, yes, no);
+            }
+            Check::AddressIn { set, at, .. } => {
+                self.code.load(R0, 4, NETWORK, at);
+                self.code.swap_order(R0, 4);
+                self.look_up_number(set, 32, yes, no);
+            }
+            Check::PortIn { set, end } => {
+                self.read(Value::port(end), self.give_up);
+                self.look_up_number(set, 16, yes, no);
+            }
+        }
+    }
+
+    /// Gathers the checks of `value` that follow one another from `no` on, as a list of ports or
+    /// hosts gives them. Returns their ranges in order, and where to go if none holds.
+    fn cases(&self, value: Value, first: Case, mut no: Id) -> (Vec<Case>, Id) {
+        let mut cases = BTreeMap::from([(first.0, first)]);
+        // A node that others lead to as well gets code of its own, and taking it would repeat that.
+        while let Node::Branch { check: Check::Within(of, range), yes, no: next } =
+            self.graph.node(no)
+            && (*of, self.predecessors[no]) == (value, 1)
+        {
+            let (start, end) = range.clone().into_inner();
+            match cases.range(..=end).next_back() {
+                Some((_, &(first, last, _))) if first <= start && end <= last => {}
+                Some((_, &(_, last, _))) if start <= last => break,
+                _ => _ = cases.insert(start, (start, end, *yes)),
+            }
+            no = *next;
+        }
+        (cases.into_values().collect(), no)
+    }
+
+    /// Finds R0 among `cases`.
+    fn search(&mut self, cases: &[Case], no: Label) {
+        if cases.len() > LONGEST_SCAN {
+            let ((lower, upper), above) = (cases.split_at(cases.len() / 2), self.code.label());
+            self.code.jump32(R0, If::AtLeast, upper[0].0, above);
+            self.search(lower, no);
+            self.code.place(above);
+            return self.search(upper, no);
+        }
+        for (index, &(first, last, yes)) in cases.iter().enumerate() {
+            let (is_last, yes) = (index + 1 == cases.len(), self.label_of(yes));
+            if first == last && !is_last {
+                self.code.jump32(R0, If::Equal, first, yes);
+                continue;
+            }
+            let next = if is_last { no } else { self.code.label() };
+            if first == last {
+                self.code.jump32(R0, If::Unequal, first, next);
+            } else {
+                self.code.jump32(R0, If::Below, first, no);
+                self.code.jump32(R0, If::Above, last, next);
+            }
+            self.code.goto(yes);
+            if !is_last {
+                self.code.place(next);
+            }
+        }
+    }
+
+    /// Puts `value` in R0. Each check reads afresh: of a number kept in a register the verifier
+    /// would learn more at each rule, and go through the later rules again for each thing learnt.
+    fn read(&mut self, Value { place, mask }: Value, too_short: Label) {
+        let width = match place {
+            Place::Link { at, bytes } => {
+                self.find_start(R0, at + i16::from(bytes), too_short);
+                self.code.load(R0, bytes, R0, at);
+                8 * bytes
+            }
+            Place::Network { at, bytes } => {
+                self.code.load(R0, bytes, NETWORK, at);
+                8 * bytes
+            }
+            Place::Found { shift } => {
+                self.code.set(R0, FOUND);
+                if shift > 0 {
+                    self.code.op(Op::ShiftRight, R0, u32::from(shift));
+                }
+                64 - shift
+            }
+        };
+        if mask.count_ones() < width.into() {
+            self.code.op32(Op::And, R0, mask);
+        }
+    }
+
+    /// Points `to` at the packet, if that has `len` bytes. It changes R1 and R2.
+    fn find_start(&mut self, to: Register, len: i16, too_short: Label) {
+        self.code.load(to, 4, CONTEXT, context::DATA);
+        self.code.load(R1, 4, CONTEXT, context::DATA_END);
+        self.code.set_sum(R2, to, len.into());
+        self.code.jump(R2, If::Above, R1, too_short);
+    }
+
+    /// Looks for R0, a number of `bits` bits, in a set.
+    fn look_up_number(&mut self, set: u32, bits: u32, yes: Id, no: Id) {
+        self.code.set(R3, R0);
+        self.code.op(Op::ShiftLeft, R3, 64 - bits);
+        self.code.swap_order(R3, 8);
+        self.code.set(R4, 0);
+        self.look_up_member(set, bits, yes, no);
+    }
+
+    /// Looks for the first `bits` of the bytes in R3 and R4 in a set.
+    fn look_up_member(&mut self, set: u32, bits: u32, yes: Id, no: Id) {
+        // `struct member`, in whole stack slots: Linux 6.1 refuses to change a part of one.
+        let head = [u32::BITS + bits, set].map(u32::to_ne_bytes);
+        self.code.set_bytes(R0, head.as_flattened().try_into().expect("it has eight bytes"));
+        for (register, at) in [(R0, -24), (R3, -16), (R4, -8)] {
+            self.code.store(register, 8, STACK, at);
+        }
+        self.code.set_map(R1, self.target.sets);
+        self.code.set_sum(R2, STACK, -24);
+        self.code.call(sys::BPF_FUNC_map_lookup_elem);
+        let no = self.label_of(no);
+        self.code.jump(R0, If::Equal, 0, no);
+        self.goto(yes);
+    }
+
+    /// Points R0 at entry 0 or 1 of an array.
+    fn look_up(&mut self, map: i32, key: u32, missing: Label) {
+        self.code.set_map(R1, map);
+        self.code.set_map_value(R2, self.target.settings, KEYS + 4 * key);
+        self.code.call(sys::BPF_FUNC_map_lookup_elem);
+        self.code.jump(R0, If::Equal, 0, missing);
+    }
+
+    fn increment(&mut self, counters: Register, at: i16) {
+        self.code.load(R1, 8, counters, at);
+        self.code.op(Op::Add, R1, 1);
+        self.code.store(R1, 8, counters, at);
+    }
+
+    /// Puts in R2 the socket map's key for slot 0 of the packet's queue.
+    fn first_key_of_queue(&mut self) {
+        self.code.load(R2, 4, CONTEXT, context::RX_QUEUE_INDEX);
+        if self.target.sockets_per_queue > 1 {
+            self.code.op32(Op::Multiply, R2, self.target.sockets_per_queue);
+        }
+    }
+
+    /// Adds to R2 the slot that `flow_hash` of bpf/steer.h gives, so that a flow stays with its
+    /// socket when the general program takes over.
+    fn add_slot_of_flow(&mut self, family: Family) {
+        let (with_ports, summed) = (self.code.label(), self.code.label());
+        self.code.set(R3, 0);
+        for (start, len) in [End::Source, End::Destination].map(|end| family.address(end)) {
+            for at in (start..start + i16::from(len)).step_by(2) {
+                self.code.load(R0, 2, NETWORK, at);
+                self.code.op(Op::Add, R3, R0);
+            }
+        }
+        self.code.jump32(FOUND, If::Shares, u32::from(found::PORTS) << word::FLAGS, with_ports);
+        self.code.goto(summed);
+        self.code.place(with_ports);
+        for end in [End::Source, End::Destination] {
+            self.read(Value::port(end), self.give_up);
+            self.code.op(Op::Add, R3, R0);
+        }
+        self.code.place(summed);
+        self.code.op32(Op::Multiply, R3, 0x9e37_79b1_u32);
+        self.code.op(Op::Multiply, R3, self.target.sockets_per_queue);
+        self.code.op(Op::ShiftRight, R3, 32);
+        self.code.op32(Op::Add, R2, R3);
+    }
+
+    /// R2 has the socket's key.
+    fn deliver(&mut self) {
+        let unclaimed = self.code.label();
+        self.code.set_map(R1, self.target.sockets);
+        self.code.set(R3, sys::XDP_PASS);
+        self.code.call(sys::BPF_FUNC_redirect_map);
+        self.code.jump32(R0, If::Unequal, sys::XDP_REDIRECT, unclaimed);
+        if self.target.hints != Hints::default() {
+            hints::emit(&mut self.code, self.target.hints);
+        }
+        self.answer(sys::XDP_REDIRECT);
+        self.code.place(unclaimed);
+        self.look_up(self.target.unclaimed, 0, self.give_up);
+        self.increment(R0, 0);
+        self.answer(sys::XDP_PASS);
+    }
+
+    fn reflect(&mut self) {
+        self.find_start(R0, 12, self.give_up);
+        for at in [0, 2, 4] {
+            self.code.load(R1, 2, R0, at);
+            self.code.load(R2, 2, R0, at + 6);
+            self.code.store(R2, 2, R0, at);
+            self.code.store(R1, 2, R0, at + 6);
+        }
+        self.answer(sys::XDP_TX);
+    }
+
+    fn answer(&mut self, action: u32) {
+        self.code.set(R0, action);
+        self.code.exit();
+    }
+}
