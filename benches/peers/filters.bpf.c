@@ -53,24 +53,22 @@ static __always_inline int decide(struct xdp_md *ctx, __u32 rule)
 	return rule ? bpf_redirect_map(&sockets, ctx->rx_queue_index, XDP_PASS) : XDP_PASS;
 }
 
-static __always_inline void *after_ethernet(struct xdp_md *ctx, __u16 ether_type, int len)
-{
-	struct ethhdr *ethernet = (void *)(long)ctx->data;
-
-	if ((void *)(ethernet + 1) + len > (void *)(long)ctx->data_end)
-		return 0;
-	return ethernet->h_proto == bpf_htons(ether_type) ? ethernet + 1 : 0;
-}
-
 static __always_inline struct iphdr *ipv4(struct xdp_md *ctx)
 {
-	return after_ethernet(ctx, ETH_P_IP, sizeof(struct iphdr));
+	struct ethhdr *ethernet = (void *)(long)ctx->data;
+	struct iphdr *ip = (void *)(ethernet + 1);
+
+	if ((void *)(ip + 1) > (void *)(long)ctx->data_end)
+		return 0;
+	return ethernet->h_proto == bpf_htons(ETH_P_IP) ? ip : 0;
 }
 
 static __always_inline struct udphdr *udp_in(struct xdp_md *ctx, struct iphdr *ip)
 {
 	struct udphdr *udp = (void *)ip + ip->ihl * 4;
 
+	// Or clang computes the pointer twice, and the verifier knows the bounds of only one.
+	barrier_var(udp);
 	if (ip->protocol != IPPROTO_UDP || ip->frag_off & bpf_htons(0x3fff))
 		return 0;
 	return (void *)(udp + 1) > (void *)(long)ctx->data_end ? 0 : udp;
@@ -88,15 +86,22 @@ SEC("xdp") int all(struct xdp_md *ctx)
 
 SEC("xdp") int one_port(struct xdp_md *ctx)
 {
-	struct iphdr *ip = ipv4(ctx);
-	struct ipv6hdr *ip6;
-	struct udphdr *udp = 0;
+	struct ethhdr *ethernet = (void *)(long)ctx->data;
+	struct iphdr *ip = (void *)(ethernet + 1);
+	struct ipv6hdr *ip6 = (void *)ip;
+	struct udphdr *udp = (void *)(ip6 + 1);
+	void *end = (void *)(long)ctx->data_end;
 
-	if (ip)
+	if ((void *)(ip + 1) > end)
+		return decide(ctx, 0);
+	if (ethernet->h_proto == bpf_htons(ETH_P_IP))
 		udp = udp_in(ctx, ip);
-	else if ((ip6 = after_ethernet(ctx, ETH_P_IPV6, sizeof(*ip6) + sizeof(*udp))))
-		udp = ip6->nexthdr == IPPROTO_UDP ? (void *)(ip6 + 1) : 0;
-	return decide(ctx, udp && udp->dest == bpf_htons(7777));
+	else if (ethernet->h_proto != bpf_htons(ETH_P_IPV6) || (void *)(udp + 1) > end ||
+		 ip6->nexthdr != IPPROTO_UDP)
+		return decide(ctx, 0);
+	if (!udp || udp->dest != bpf_htons(7777))
+		return decide(ctx, 0);
+	return decide(ctx, 1);
 }
 
 // Rule n takes UDP to 198.18.0.n and port 7770 + 7n. The compiler is free to search them by halves.
