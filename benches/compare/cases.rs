@@ -115,7 +115,7 @@ impl Case {
 }
 
 fn base(workload: Workload) -> Job {
-    Job { workload, size: 64, mode: "native", batch: 256, queues: 1, wait: "Adaptive" }
+    Job { workload, size: 64, mode: "native", batch: 256, queues: 1, wait: "Coalesce" }
 }
 
 fn peers() -> impl Iterator<Item = Case> {
@@ -151,7 +151,7 @@ fn axes() -> Vec<Case> {
         vary(&format!("batch {batch}"), &[Txpush, L2fwd], &|job| Job { batch, ..job });
     }
     vary("two queues", &[Txpush, Rxdrop, L2fwd], &|job| Job { queues: 2, ..job });
-    for wait in ["Spin", "BusyPoll", "Sleep", "tokio"] {
+    for wait in ["Adaptive", "Spin", "BusyPoll", "Sleep", "tokio"] {
         vary(wait, &[L2fwd], &|job| Job { wait, ..job });
     }
     cases

@@ -111,9 +111,12 @@ pub fn run() -> Result<()> {
         "Spin" => Wait::Spin,
         "BusyPoll" => Wait::BusyPoll,
         "Sleep" => Wait::Sleep,
-        _ => Wait::Adaptive,
+        "Adaptive" => Wait::Adaptive,
+        _ => Wait::Coalesce,
     };
     let executor = Executor::new().wait(wait).cores(cores).batch_size(batch);
+    let executor = executor.defer_interrupts(variant == "deferred");
+    let executor = match env::var("DELAY") { Ok(d) => executor.coalesce(Duration::from_micros(d.parse()?)), _ => executor };
 
     match workload.as_str() {
         "txpush" => {

@@ -17,6 +17,8 @@
 #define FRAME_SIZE XSK_UMEM__DEFAULT_FRAME_SIZE
 #define RING XSK_RING_PROD__DEFAULT_NUM_DESCS
 #define SPIN_NANOS 50000
+/* The timer's slack adds 50 us. */
+#define NAP_NANOS 450000
 #ifndef XDP_MAX_TX_SKB_BUDGET
 #define XDP_MAX_TX_SKB_BUDGET 9
 #endif
@@ -33,7 +35,7 @@ static struct queue {
 } queues[MAX_QUEUES];
 
 static bool tuned, hot_first;
-static enum { SPIN, BUSY_POLL, SLEEP, ADAPTIVE } waiting;
+static enum { SPIN, BUSY_POLL, SLEEP, ADAPTIVE, COALESCE } waiting;
 
 static int set_option(struct queue *q, int level, int name, int value)
 {
@@ -209,7 +211,7 @@ static void *work(void *argument)
 {
 	const unsigned worker = (uintptr_t)argument;
 	struct pollfd fds[MAX_QUEUES];
-	unsigned sockets = 0;
+	unsigned sockets = 0, since_sleep = 0;
 	uint64_t idle_since = 0;
 	for (unsigned id = worker; id < job.queues; id += job.workers)
 		fds[sockets++] = (struct pollfd){ .fd = queues[id].fd, .events = POLLIN };
@@ -228,7 +230,13 @@ static void *work(void *argument)
 		if (packets) {
 			count(worker, job.workload == TXPUSH ? 0 : packets);
 			idle_since = 0;
-		} else if (waiting == SLEEP || (waiting == ADAPTIVE && has_spun_enough(&idle_since))) {
+			since_sleep += packets;
+		} else if (waiting == COALESCE && since_sleep > 1) {
+			since_sleep = 0;
+			nanosleep(&(struct timespec){ .tv_nsec = NAP_NANOS }, NULL);
+		} else if (waiting == SLEEP || waiting == COALESCE ||
+			   (waiting == ADAPTIVE && has_spun_enough(&idle_since))) {
+			since_sleep = 0;
 			poll(fds, sockets, POLL_MS);
 		} else {
 #ifdef __x86_64__
@@ -247,6 +255,7 @@ int main(void)
 	waiting = !tuned || setting_is("BENCH_WAIT", "Spin") ? SPIN
 		  : setting_is("BENCH_WAIT", "BusyPoll")     ? BUSY_POLL
 		  : setting_is("BENCH_WAIT", "Adaptive")     ? ADAPTIVE
+		  : setting_is("BENCH_WAIT", "Coalesce")     ? COALESCE
 							     : SLEEP;
 	if (job.workload == CAPTURE)
 		capture_open();

@@ -1,6 +1,7 @@
 //! `AsyncSocket` itself: making one, splitting it and taking it apart.
 
 use std::os::fd::{AsFd, BorrowedFd};
+use std::time::Duration;
 
 use super::runtime::{Registration, Runtime};
 use crate::error::Result;
@@ -84,9 +85,10 @@ impl<R: Runtime, D: Direction, F: Framing> AsyncSocket<R, D, F> {
     /// assert_eq!(&frame[..], b"ping");
     /// # Ok::<(), xskit::Error>(())
     /// ```
-    pub fn new(socket: Socket<D, F>) -> Result<Self> {
-        let driver =
-            R::register(&Registration { info: &socket.info, receives: socket.receives() })?;
+    pub fn new(mut socket: Socket<D, F>) -> Result<Self> {
+        let (receives, coalesces) = (socket.receives(), socket.coalesces());
+        let driver = R::register(&Registration { info: &socket.info, receives, coalesces })?;
+        driver.delay().into_iter().for_each(|delay| socket.coalesce(delay));
         Ok(Self::with_driver(socket, driver))
     }
 
@@ -96,7 +98,10 @@ impl<R: Runtime, D: Direction, F: Framing> AsyncSocket<R, D, F> {
     }
 
     /// Leaves the runtime. Frames given to the `Sink` and not flushed are dropped.
-    pub fn into_inner(self) -> Socket<D, F> {
+    pub fn into_inner(mut self) -> Socket<D, F> {
+        if self.driver.delay().is_some() {
+            self.socket.coalesce(Duration::ZERO);
+        }
         self.socket
     }
 

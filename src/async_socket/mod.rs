@@ -9,4 +9,4 @@ mod stream;
 
 pub use base::AsyncSocket;
 pub use runtime::Runtime;
-pub(crate) use runtime::{Driver, Registration, Side};
+pub(crate) use runtime::{Driver, Napping, Registration, Side};

@@ -4,7 +4,7 @@ use std::future::poll_fn;
 use std::task::{Context, Poll, ready};
 
 use super::base::AsyncSocket;
-use super::runtime::{Runtime, Side};
+use super::runtime::{Napping, Runtime, Side};
 use crate::error::Result;
 use crate::socket::{Receives, Retry, Socket};
 use crate::umem::{Batch, Frame, Framing};
@@ -24,6 +24,10 @@ fn poll_recv<D: Receives, F: Framing>(
             *retry = Retry::default();
             driver.note_received(count);
             return Poll::Ready(Ok(count));
+        }
+        if let Some(nap) = socket.nap() {
+            ready!(driver.poll_nap(cx, Napping(nap)))?;
+            continue;
         }
         if driver.poll_readable(cx)?.is_ready() {
             continue;

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use crate::error::Result;
 use crate::queue::SocketInfo;
+use crate::socket::Nap;
 
 /// What wakes an [`AsyncSocket`](super::AsyncSocket): [`executor::Local`](crate::executor::Local),
 /// or `tokio::Tokio` with the `tokio` feature. Code that is generic over this runs under both.
@@ -26,7 +27,13 @@ pub struct Registration<'a> {
     pub(crate) info: &'a Arc<SocketInfo>,
     /// Whether the socket has an RX ring. If not, nothing waits for its descriptor.
     pub receives: bool,
+    /// Whether [`Driver::poll_nap`] may be called.
+    pub(crate) coalesces: bool,
 }
+
+/// A [`Nap`], in a type that [`Driver`] may name.
+#[derive(Clone, Copy, Debug)]
+pub struct Napping(pub(crate) Nap);
 
 /// One socket's link to its runtime. It is `pub` because [`Runtime`] names it, and is not exported,
 /// which seals that trait.
@@ -41,6 +48,12 @@ pub trait Driver: Debug + Sized + Unpin {
 
     /// Ready when packets may have come. The caller then looks at the ring again.
     fn poll_readable(&mut self, cx: &mut Context<'_>) -> Poll<Result<()>>;
+
+    /// Ready when the nap may be over. Packets do not wake the task.
+    fn poll_nap(&mut self, cx: &mut Context<'_>, nap: Napping) -> Poll<Result<()>>;
+
+    /// The delay that this runtime has each socket coalesce with.
+    fn delay(&self) -> Option<Duration>;
 
     /// Ready at the latest `pause` from now. A timer that is already set for sooner stays as it is.
     fn poll_timer(&mut self, cx: &mut Context<'_>, side: Side, pause: Duration) -> Poll<()>;

@@ -6,13 +6,15 @@ use std::time::Duration;
 use super::context::WorkerContext;
 use super::idle::Idler;
 use crate::error::Result;
-use crate::socket::{HEALTH_INTERVAL, Receives, Retry, Socket};
+use crate::socket::{HEALTH_INTERVAL, Nap, Receives, Retry, Socket};
 use crate::umem::{Batch, Framing};
 
 /// A socket with a batch of its own, since each socket may have its own UMEM.
 struct Receiver<D: Receives, F: Framing> {
     socket: Socket<D, F>,
     batch: Batch<F>,
+    /// The socket's latest, while the worker is idle.
+    nap: Option<Nap>,
 }
 
 impl<D: Receives, F: Framing> Receiver<D, F> {
@@ -35,6 +37,20 @@ impl<D: Receives, F: Framing> Receiver<D, F> {
     }
 }
 
+/// Waits for the packets of the sockets that do not nap, or for the first nap to end.
+#[inline(never)]
+fn wait<D: Receives, F: Framing>(
+    idler: &mut Idler<'_>,
+    receivers: &mut [Receiver<D, F>],
+    retry: &mut Retry,
+) -> Result<()> {
+    receivers.iter_mut().for_each(|receiver| receiver.nap = receiver.socket.nap());
+    let pause = |it: &Receiver<D, F>| it.nap.map_or_else(|| it.socket.idle_pause(retry), Nap::less_slack);
+    let limit = || receivers.iter().map(pause).fold(HEALTH_INTERVAL, Duration::min);
+    let awake = receivers.iter().filter(|receiver| receiver.nap.is_none());
+    idler.wait(awake.map(|receiver| receiver.socket.info()), limit)
+}
+
 /// Gives `handler` one batch of each socket in turn until a stop, and then the packets that wait.
 pub(super) fn serve<D: Receives, F: Framing>(
     context: &WorkerContext,
@@ -44,7 +60,8 @@ pub(super) fn serve<D: Receives, F: Framing>(
     let receiver = |mut socket: Socket<D, F>| {
         context.set_up_waiting(&socket.info);
         socket.abort_on(Arc::clone(&context.handle.0.aborting));
-        Receiver { batch: socket.batch(context.batch_size), socket }
+        context.delay.into_iter().for_each(|delay| socket.coalesce(delay));
+        Receiver { batch: socket.batch(context.batch_size), socket, nap: None }
     };
     let mut receivers: Vec<_> = sockets.into_iter().map(receiver).collect();
     let (mut idler, mut retry) = (Idler::new(context, receivers.len()), Retry::default());
@@ -58,9 +75,7 @@ pub(super) fn serve<D: Receives, F: Framing>(
             idler.note_work();
             retry = Retry::default();
         } else {
-            let pauses = receivers.iter().map(|receiver| receiver.socket.idle_pause(&mut retry));
-            let limit = || pauses.fold(HEALTH_INTERVAL, Duration::min);
-            idler.wait(receivers.iter().map(|receiver| receiver.socket.info()), limit)?;
+            wait(&mut idler, &mut receivers, &mut retry)?;
         }
     }
 

@@ -30,6 +30,8 @@ use super::wait::Wait;
 #[must_use]
 pub struct Executor {
     pub(super) wait: Wait,
+    /// For [`Wait::Coalesce`].
+    pub(super) delay: Duration,
     /// `None` leaves the choice until the sockets, and so their NIC, are known.
     pub(super) cores: Option<Vec<usize>>,
     pub(super) batch_size: usize,
@@ -42,6 +44,7 @@ impl Default for Executor {
     fn default() -> Self {
         Self {
             wait: Wait::default(),
+            delay: Duration::from_micros(500),
             cores: None,
             batch_size: 64,
             drain: Duration::from_secs(1),
@@ -61,6 +64,13 @@ impl Executor {
     pub fn wait(mut self, wait: Wait) -> Self {
         self.wait = wait;
         self
+    }
+
+    /// Chooses [`Wait::Coalesce`], with the longest that a packet should wait for its worker. The
+    /// default is 500 µs. It replaces what [`Socket::coalesce`](crate::Socket::coalesce) had set.
+    pub fn coalesce(mut self, delay: Duration) -> Self {
+        self.delay = delay;
+        self.wait(Wait::Coalesce)
     }
 
     /// The cores to pin workers to. Sockets are dealt out to them in turn, so with fewer cores than
@@ -86,12 +96,14 @@ impl Executor {
         self
     }
 
-    /// With [`Wait::BusyPoll`], keeps the NIC's interrupts masked while the workers poll. Off by
-    /// default.
+    /// Keeps the NIC's interrupts masked while packets keep coming. Off by default.
     ///
-    /// This sets the interface's `napi_defer_hard_irqs` and `gro_flush_timeout`, once busy polling
-    /// is seen to work. They are restored when the run ends, also by a panic, but not if the process
-    /// is killed. They apply to all of the interface's queues.
+    /// With [`Wait::BusyPoll`] the workers then poll the driver, once that is seen to work. With
+    /// [`Wait::Coalesce`] the kernel does, every 50 µs, which adds as much to the delay. With any other
+    /// way to wait this does nothing.
+    ///
+    /// It sets the interface's `napi_defer_hard_irqs` and `gro_flush_timeout`, for all of its queues.
+    /// They are restored when the run ends, also by a panic, but not if the process is killed.
     pub fn defer_interrupts(mut self, on: bool) -> Self {
         self.defer_interrupts = on;
         self

@@ -1,19 +1,16 @@
-//! Finding out whether busy polling works, and masking interrupts while it does.
+//! Finding out whether busy polling works.
 
-use std::collections::HashMap;
-use std::io;
 use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use nix::errno::Errno;
 
-use crate::device::{Device, DeviceFiles};
+use super::deferral::Deferrals;
 use crate::queue::SocketInfo;
 use crate::want::{Fallback, FallbackKind};
 
-/// The sysfs settings that defer interrupts. With these values, two empty polls or 200 µs without a
-/// poll unmask them again.
-const DEFERRAL: [(&str, &str); 2] =
-    [("napi_defer_hard_irqs", "2"), ("gro_flush_timeout", "200000")];
+/// With interrupts deferred, the kernel polls the driver itself if no worker has for this long.
+const DEFERRAL: Duration = Duration::from_micros(200);
 
 /// A socket that was asked to busy-poll.
 #[derive(Debug)]
@@ -31,7 +28,7 @@ enum Status {
     /// It accepted them, but polls nothing until the socket has a NAPI id.
     NoNapiId,
     InEffect {
-        deferral_error: Option<String>,
+        not_deferred: Option<Fallback>,
     },
 }
 
@@ -57,9 +54,8 @@ impl BusyPolled {
         if let Status::NoNapiId = self.status
             && let Some(socket) = self.socket.upgrade().filter(|socket| socket.has_napi_id())
         {
-            let failed = deferrals.and_then(|deferrals| deferrals.apply(&socket).err());
-            self.status =
-                Status::InEffect { deferral_error: failed.map(|error| error.to_string()) };
+            let not_deferred = deferrals.and_then(|deferrals| deferrals.apply(&socket, DEFERRAL));
+            self.status = Status::InEffect { not_deferred };
         }
     }
 
@@ -76,13 +72,7 @@ impl BusyPolled {
                 "{name} has no NAPI id, so the worker only spins; the driver may lack one in this \
                  mode, or give it with the first packet"
             ),
-            Status::InEffect { deferral_error } => {
-                let reason = format!(
-                    "the settings of {name} cannot be changed: {}",
-                    deferral_error.as_ref()?
-                );
-                return Some(Fallback::new(FallbackKind::InterruptDeferral, reason));
-            }
+            Status::InEffect { not_deferred } => return not_deferred.clone(),
         };
         let kind = match self.status {
             Status::Refused(Errno::EPERM) => FallbackKind::BusyPollingPermission,
@@ -90,44 +80,5 @@ impl BusyPolled {
             _ => FallbackKind::BusyPolling,
         };
         Some(Fallback::new(kind, reason))
-    }
-}
-
-/// The interfaces whose interrupts are deferred, by index. Dropping it restores their settings.
-#[derive(Debug, Default)]
-pub(super) struct Deferrals(HashMap<u32, Saved>);
-
-/// An interface's settings as they were, which are written back on drop.
-#[derive(Debug)]
-struct Saved {
-    files: DeviceFiles,
-    settings: Vec<(&'static str, String)>,
-}
-
-impl Deferrals {
-    fn apply(&mut self, socket: &SocketInfo) -> io::Result<()> {
-        if self.0.contains_key(&socket.ifindex()) {
-            return Ok(());
-        }
-        let device = Device::query(socket.interface())?;
-        if !socket.is_bound_to(&device) {
-            return Err(io::Error::other("the executor runs in another network namespace"));
-        }
-        let mut saved = Saved { files: DeviceFiles::open(&device)?, settings: Vec::new() };
-        for (name, value) in DEFERRAL {
-            saved.settings.push((name, saved.files.read(name)?));
-            saved.files.write(name, value)?;
-        }
-        self.0.insert(socket.ifindex(), saved);
-        Ok(())
-    }
-}
-
-impl Drop for Saved {
-    fn drop(&mut self) {
-        for (name, value) in &self.settings {
-            // A deleted interface has nothing to restore.
-            let _ = self.files.write(name, value);
-        }
     }
 }

@@ -18,6 +18,8 @@ use crate::retry;
 pub(super) struct WorkerContext {
     pub(super) worker: Worker,
     pub(super) wait: Wait,
+    /// With [`Wait::Coalesce`], what each socket is given.
+    pub(super) delay: Option<Duration>,
     pub(super) batch_size: usize,
     pub(super) handle: Handle,
     pub(super) counters: Arc<CachePadded<Counters>>,
@@ -39,6 +41,8 @@ impl WorkerContext {
                     state.busy_polled.push(BusyPolled::start(socket, self.batch_size));
                 }
             });
+        } else if self.wait == Wait::Coalesce {
+            self.handle.0.update_state(|state| state.to_defer.push(Arc::downgrade(socket)));
         }
     }
 

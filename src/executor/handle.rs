@@ -1,13 +1,13 @@
 //! Stopping and watching a run.
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
 use std::time::Duration;
 
 use crossbeam_utils::CachePadded;
 
 use super::busy_poll::BusyPolled;
-use crate::queue::Statistics;
+use crate::queue::{SocketInfo, Statistics};
 use crate::want::Fallback;
 
 /// Stops and watches an [`Executor`](super::Executor). Clones refer to the same run.
@@ -54,6 +54,10 @@ pub(super) struct State {
     /// The workers have ended, so the supervisor should.
     pub(super) finished: bool,
     pub(super) busy_polled: Vec<BusyPolled>,
+    /// Coalescing sockets whose interrupts the supervisor has yet to defer.
+    pub(super) to_defer: Vec<Weak<SocketInfo>>,
+    /// Where that failed.
+    pub(super) not_deferred: Vec<Fallback>,
     /// Set by each change, and cleared when the supervisor has woken for it.
     is_changed: bool,
 }
@@ -180,7 +184,9 @@ impl Handle {
 
     /// Why busy polling or the deferral of interrupts was asked for and is not in effect.
     pub fn fallbacks(&self) -> Vec<Fallback> {
-        self.0.lock().busy_polled.iter().filter_map(BusyPolled::fallback).collect()
+        let state = self.0.lock();
+        let of_polling = state.busy_polled.iter().filter_map(BusyPolled::fallback);
+        of_polling.chain(state.not_deferred.iter().cloned()).collect()
     }
 }
 

@@ -44,10 +44,10 @@ impl<'a> Idler<'a> {
         self.context.counters.idle_polls.add(1);
         let wait = self.context.wait;
         match wait {
-            // `is_up` is a receive call, in which the kernel runs the driver's NAPI poll. Its error
+            // `wake_rx` is a receive call, in which the kernel runs the driver's NAPI poll. Its error
             // is dropped: the supervisor, or the socket's own future, reports a deleted device.
             Wait::BusyPoll => sockets.for_each(|socket| drop(socket.wake_rx())),
-            Wait::Sleep => self.sleep(&mut sockets, limit())?,
+            Wait::Sleep | Wait::Coalesce => self.sleep(&mut sockets, limit())?,
             Wait::Adaptive if self.has_spun_enough() => self.sleep(&mut sockets, limit())?,
             Wait::Spin | Wait::Adaptive => std::hint::spin_loop(),
         }

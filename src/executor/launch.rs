@@ -9,6 +9,7 @@ use super::cores;
 use super::failure::{FirstError, OPERATION};
 use super::handle::{Counters, Handle, Report, Worker};
 use super::supervisor::Supervisor;
+use super::wait::Wait;
 use super::waker::WorkerWaker;
 use crate::error::{Error, Result};
 use crate::socket::{Direction, Socket};
@@ -45,6 +46,7 @@ fn make_contexts(
         Ok(WorkerContext {
             worker,
             wait,
+            delay: (wait == Wait::Coalesce).then_some(executor.delay),
             batch_size,
             handle,
             counters: Counters::new(worker),

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use super::reactor::{Reactor, Reader};
 use super::timer::Timer;
-use crate::async_socket::{Driver, Registration, Runtime, Side};
+use crate::async_socket::{Driver, Napping, Registration, Runtime, Side};
 use crate::error::{Error, ErrorKind, Fixed, Result};
 use crate::queue::SocketInfo;
 use crate::socket::{Duplex, STOPPED};
@@ -96,6 +96,24 @@ impl Driver for Local {
         self.calls = 0;
         self.reactor.readers.borrow_mut()[self.reader].waker = Some(cx.waker().clone());
         Poll::Pending
+    }
+
+    fn poll_nap(&mut self, cx: &mut Context<'_>, Napping(nap): Napping) -> Poll<Result<()>> {
+        if self.left_to_drain.is_some() {
+            return Poll::Ready(Err(STOPPED.error()));
+        }
+        self.calls = 0;
+        // Never ready at once, so that other tasks run while this one spins.
+        let timer = &mut self.timers[Side::Recv as usize];
+        timer.cancel();
+        if timer.poll(cx, nap.less_slack()).is_ready() {
+            cx.waker().wake_by_ref();
+        }
+        Poll::Pending
+    }
+
+    fn delay(&self) -> Option<Duration> {
+        self.reactor.context.delay
     }
 
     fn poll_timer(&mut self, cx: &mut Context<'_>, side: Side, pause: Duration) -> Poll<()> {

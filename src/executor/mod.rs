@@ -19,6 +19,7 @@ mod builder;
 mod busy_poll;
 mod context;
 mod cores;
+mod deferral;
 mod failure;
 mod handle;
 mod idle;

@@ -1,19 +1,23 @@
 //! A thread that mostly sleeps, and does what needs a clock so that the workers' loops read none: it
-//! checks for deleted devices, follows busy polling, and times the drain after a stop.
+//! checks for deleted devices, follows busy polling, defers interrupts, and times the drain after a stop.
 
-use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::sync::{Arc, Weak};
 use std::thread;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::builder::Executor;
-use super::busy_poll::Deferrals;
 use super::context::WorkerContext;
+use super::deferral::Deferrals;
 use super::failure::{FirstError, OPERATION};
 use super::handle::Handle;
 use crate::error::{Error, Result};
 use crate::queue::SocketInfo;
 use crate::socket::HEALTH_INTERVAL;
+use crate::want::Fallback;
+
+/// How long packets may wait in the driver, when workers coalesce and interrupts are deferred.
+const DEFERRAL: Duration = Duration::from_micros(50);
 
 pub(super) struct Supervisor<'a> {
     pub(super) executor: &'a Executor,
@@ -53,6 +57,12 @@ impl Supervisor<'_> {
         loop {
             let mut state = handle.0.wait_for_change(pause);
             state.busy_polled.iter_mut().for_each(|socket| socket.update(deferrals.as_mut()));
+            for socket in std::mem::take(&mut state.to_defer).iter().filter_map(Weak::upgrade) {
+                let failed = deferrals.as_mut().and_then(|all| all.apply(&socket, DEFERRAL));
+                let is_news = |failed: &Fallback| !state.not_deferred.contains(failed);
+                let failed = failed.filter(is_news);
+                state.not_deferred.extend(failed);
+            }
             if state.finished {
                 return;
             }

@@ -22,6 +22,11 @@ impl Timer {
         Self { reactor, key, deadline: None }
     }
 
+    /// Has the next poll start afresh.
+    pub(super) fn cancel(&mut self) {
+        self.deadline = None;
+    }
+
     /// Ready at the latest `pause` from now; a sooner deadline from an earlier call stays.
     pub(super) fn poll(&mut self, cx: &mut Context<'_>, pause: Duration) -> Poll<()> {
         let now = Instant::now();

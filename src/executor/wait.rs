@@ -16,4 +16,7 @@ pub enum Wait {
     /// Spins for 50 µs after the last packet, and then sleeps.
     #[default]
     Adaptive,
+    /// Lets packets wait for up to [a delay](super::Executor::coalesce), so that one wake-up serves
+    /// many; see [`Socket::coalesce`](crate::Socket::coalesce). The least CPU for each packet.
+    Coalesce,
 }

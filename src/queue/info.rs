@@ -189,6 +189,18 @@ impl SocketInfo {
         }
     }
 
+    /// How many descriptors have been taken from the RX ring. It wraps around.
+    pub(crate) fn rx_position(&self) -> u32 {
+        let ring = self.socket.rx.as_ref().filter(|_| !self.region.is_inherited());
+        ring.map_or(0, RingMemory::consumed)
+    }
+
+    /// How many descriptors can wait before the kernel drops packets.
+    pub(crate) fn rx_room(&self) -> u32 {
+        let slots = self.socket.rx.as_ref().map_or(0, RingMemory::size);
+        slots.min(self.device_queue().fill_frames as u32)
+    }
+
     /// Adds the interface and the queue to `error`.
     pub(crate) fn locate(&self, error: Error) -> Error {
         error.on_queue(self.interface(), self.queue())

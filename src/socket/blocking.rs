@@ -43,9 +43,13 @@ impl Waiter {
 
 impl<D: Direction, F: Framing> Socket<D, F> {
     /// Sleeps until packets may have come. False means that the time is up.
-    fn await_packets(&self, waiter: &mut Waiter) -> Result<bool> {
+    fn await_packets(&mut self, waiter: &mut Waiter) -> Result<bool> {
         self.check_abort()?;
         let left = waiter.time_left();
+        if let Some(nap) = self.nap() {
+            thread::sleep(nap.less_slack().min(left));
+            return Ok(!left.is_zero());
+        }
         let pause = self.idle_pause(&mut waiter.retry);
         let readable = xsk::poll(self.as_fd(), PollFlags::POLLIN, pause.min(left))
             .map_err(|errno| self.info.locate(Error::os("wait for packets", errno)))?;

@@ -1,6 +1,7 @@
 //! A socket whose queues look after each other.
 
 mod blocking;
+mod coalesce;
 mod direction;
 mod nonblocking;
 mod refill;
@@ -9,6 +10,7 @@ mod shareable;
 mod state;
 
 pub(crate) use blocking::STOPPED;
+pub(crate) use coalesce::Nap;
 pub use direction::{Direction, Duplex, Receives, RecvOnly, SendOnly, Sends};
 pub(crate) use nonblocking::Sent;
 pub(crate) use retry::{HEALTH_INTERVAL, Retry};

@@ -1,7 +1,8 @@
 //! The calls that never wait. Every other way to drive a socket is a loop around these.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
+use super::coalesce::Nap;
 use super::direction::{Direction, Receives, Sends};
 use super::retry::{HEALTH_INTERVAL, Retry};
 use super::state::{Inbound, Socket};
@@ -61,6 +62,11 @@ impl<D: Direction, F: Framing> Socket<D, F> {
     #[inline]
     fn has_fill_shortfall(&self) -> bool {
         self.inbound.as_ref().is_some_and(|inbound| inbound.refill.shortfall > 0)
+    }
+
+    /// For a receiver that found no packet: whether to wait without watching the socket.
+    pub(crate) fn nap(&mut self) -> Option<Nap> {
+        self.inbound.as_mut()?.coalescer.as_mut()?.nap(self.info.rx_position(), Instant::now())
     }
 
     /// How long a receiver may sleep without an event.

@@ -4,7 +4,9 @@ use std::marker::PhantomData;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
+use std::time::{Duration, Instant};
 
+use super::coalesce::Coalescer;
 use super::direction::{Direction, Duplex, RecvOnly, SendOnly};
 use super::refill::Refill;
 use super::shareable::Shareable;
@@ -82,12 +84,13 @@ pub(super) struct Inbound<F: Framing> {
     /// Counts receives that found nothing. Each time that it wraps around, the socket asks whether
     /// its device still exists, so that even a program that never sleeps learns of a deletion.
     pub(super) empty_polls: u16,
+    pub(super) coalescer: Option<Coalescer>,
 }
 
 impl<F: Framing> Inbound<F> {
     fn new(fill: FillQueue<F>, rx: RxQueue<F>) -> Result<Self> {
         check_same_socket(&fill.info, &rx.info)?;
-        Ok(Self { rx, refill: Refill::new(fill), empty_polls: 0 })
+        Ok(Self { rx, refill: Refill::new(fill), empty_polls: 0, coalescer: None })
     }
 }
 
@@ -219,10 +222,46 @@ impl<D: Direction, F: Framing> Socket<D, F> {
         let Ends { info, rx, tx, .. } = bind::join(&self.info, options, directions)?;
         let inbound = self.inbound.as_mut().zip(rx);
         let inbound =
-            inbound.map(|(own, rx)| Inbound { rx, refill: own.refill.share(), empty_polls: 0 });
+            inbound.map(|(own, rx)| Inbound { rx, refill: own.refill.share(), empty_polls: 0, coalescer: None });
         let mut joined = Self::assemble(inbound, tx, self.completions.share(), info);
         joined.program.clone_from(&self.program);
         Ok(joined)
+    }
+
+    /// Lets packets wait for up to `delay` before a receiving call wakes, so that one wake-up serves
+    /// many. It holds for the blocking calls, and for an [`AsyncSocket`](crate::AsyncSocket) made of
+    /// this socket afterwards. It is off by default, and with less than 50 µs. More than 100 ms counts
+    /// as that.
+    ///
+    /// | Packets lately came | A call that finds none |
+    /// |---|---|
+    /// | less than twice in `delay` | sleeps until the next comes, which adds no delay |
+    /// | more often | sleeps for `delay`, or until a quarter of the RX ring should be full |
+    /// | so fast that this takes under 50 µs | does not sleep |
+    ///
+    /// A client that waits for each answer is soon noticed, and then seldom held up. A sudden burst
+    /// is not foreseen, so give the [RX ring](SocketOptions::rx_ring) room for what can come in `delay`.
+    ///
+    /// ```
+    /// # use xskit::{Socket, SocketOptions, Umem, testing::MemoryKernel};
+    /// # let umem = Umem::builder().frames(64).build()?;
+    /// # let (mut kernel, queues) = MemoryKernel::new(&umem, &SocketOptions::new())?;
+    /// # let mut socket = Socket::new(queues)?;
+    /// # kernel.deliver(b"ping");
+    /// socket.coalesce(std::time::Duration::from_micros(500));
+    /// let mut batch = socket.batch(256);
+    /// socket.recv(&mut batch)?;
+    /// # Ok::<(), xskit::Error>(())
+    /// ```
+    pub fn coalesce(&mut self, delay: Duration) {
+        if let Some(inbound) = &mut self.inbound {
+            let (room, position) = (self.info.rx_room(), self.info.rx_position());
+            inbound.coalescer = Coalescer::new(delay, room, position, Instant::now());
+        }
+    }
+
+    pub(crate) fn coalesces(&self) -> bool {
+        self.inbound.as_ref().is_some_and(|inbound| inbound.coalescer.is_some())
     }
 
     /// Keeps `program` attached for as long as the socket lives.

@@ -2,6 +2,7 @@
 
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 use std::{io, thread};
 
 use ::tokio::net::{ToSocketAddrs, lookup_host};
@@ -78,6 +79,7 @@ pub struct UdpSocketBuilder {
     interface: String,
     options: InterfaceOptions,
     queue_depth: Option<u32>,
+    delay: Duration,
     unfinished_checksums: Option<bool>,
 }
 
@@ -91,6 +93,7 @@ impl UdpSocketBuilder {
                 frames_per_queue: None,
             },
             queue_depth: None,
+            delay: Duration::ZERO,
             unfinished_checksums: None,
         }
     }
@@ -118,6 +121,13 @@ impl UdpSocketBuilder {
     /// or less with few frames. The depths of an interface's sockets must fit its frames together.
     pub fn queue_depth(mut self, datagrams: u32) -> Self {
         self.queue_depth = Some(datagrams);
+        self
+    }
+
+    /// Lets datagrams wait for up to `delay` when many come, so that one wake-up serves them all; see
+    /// [`Socket::coalesce`]. Off by default. The [queue's depth](Self::queue_depth) is its RX ring.
+    pub fn coalesce(mut self, delay: Duration) -> Self {
+        self.delay = delay;
         self
     }
 
@@ -207,7 +217,8 @@ impl UdpSocketBuilder {
         let (kernel, settings) = kernel::bind(address)?;
         let claimed = Interface::get(&device, &self.options)
             .and_then(|open| open.claim_slot(settings, self.queue_depth));
-        let (slot, queues) = claimed.map_err(locate)?;
+        let (slot, mut queues) = claimed.map_err(locate)?;
+        queues.iter_mut().for_each(|queue| queue.coalesce(self.delay));
         let endpoint = Endpoint {
             kernel,
             settings: AtomicCell::new(settings),

@@ -21,6 +21,21 @@ pub enum WaitMode {
     Sleep,
     /// Spin briefly, then sleep
     Adaptive,
+    /// Sleep on a timer while packets are dense, for at most --delay
+    Coalesce,
+}
+
+#[derive(Clone, Debug, Args)]
+pub struct WaitArgs {
+    /// How a worker waits [default: coalesce for rxdrop and capture, or with --delay; else adaptive]
+    #[arg(long, value_enum)]
+    wait: Option<WaitMode>,
+    /// With coalesce, the longest that a packet waits for its worker [default: 500]
+    #[arg(long, value_name = "MICROSECONDS", value_parser = value_parser!(u64).range(50..=100_000))]
+    delay: Option<u64>,
+    /// With busy-poll or coalesce, mask the NIC's interrupts under load; restored at exit
+    #[arg(long)]
+    defer_interrupts: bool,
 }
 
 #[derive(Clone, Debug, Args)]
@@ -36,12 +51,8 @@ pub struct RunArgs {
     /// Packets in each batch
     #[arg(long, value_name = "N", default_value_t = 256, value_parser = value_parser!(u16).range(1..=4096))]
     pub batch: u16,
-    /// How a worker waits
-    #[arg(long, value_enum, default_value_t = WaitMode::Adaptive)]
-    pub wait: WaitMode,
-    /// With busy-poll, mask the NIC's interrupts while polling; restored at exit
-    #[arg(long)]
-    pub defer_interrupts: bool,
+    #[command(flatten)]
+    pub waiting: WaitArgs,
     /// The cores for the workers, such as 2,4-7 [default: the allowed ones, nearest the NIC first]
     #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = parse_cores)]
     pub cores: Vec<RangeInclusive<u16>>,
@@ -60,16 +71,27 @@ pub struct ReceiveArgs {
     pub filter: Option<Filter>,
 }
 
+impl WaitArgs {
+    /// `usual` is the command's way to wait, if no flag chooses one.
+    pub fn executor(&self, usual: Wait) -> Executor {
+        let mut executor = Executor::new().wait(usual).defer_interrupts(self.defer_interrupts);
+        if let Some(micros) = self.delay {
+            executor = executor.coalesce(Duration::from_micros(micros));
+        }
+        match self.wait {
+            None => executor,
+            Some(WaitMode::Spin) => executor.wait(Wait::Spin),
+            Some(WaitMode::BusyPoll) => executor.wait(Wait::BusyPoll),
+            Some(WaitMode::Sleep) => executor.wait(Wait::Sleep),
+            Some(WaitMode::Adaptive) => executor.wait(Wait::Adaptive),
+            Some(WaitMode::Coalesce) => executor.wait(Wait::Coalesce),
+        }
+    }
+}
+
 impl RunArgs {
-    pub fn executor(&self) -> Executor {
-        let wait = match self.wait {
-            WaitMode::Spin => Wait::Spin,
-            WaitMode::BusyPoll => Wait::BusyPoll,
-            WaitMode::Sleep => Wait::Sleep,
-            WaitMode::Adaptive => Wait::Adaptive,
-        };
-        let executor = Executor::new().wait(wait).batch_size(self.batch.into());
-        let executor = executor.defer_interrupts(self.defer_interrupts);
+    pub fn executor(&self, usual: Wait) -> Executor {
+        let executor = self.waiting.executor(usual).batch_size(self.batch.into());
         if self.cores.is_empty() {
             return executor;
         }

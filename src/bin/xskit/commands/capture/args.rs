@@ -8,7 +8,7 @@ use clap::{Args, value_parser};
 use xskit::Filter;
 
 use super::encode::Format;
-use crate::support::args::{parse_filter, parse_seconds};
+use crate::support::args::{WaitArgs, parse_filter, parse_seconds};
 use crate::support::port::PortArgs;
 
 pub const EXAMPLES: &str = "\
@@ -43,6 +43,8 @@ pub struct CaptureArgs {
     /// Stop after this many seconds, which may be fractional
     #[arg(long, value_name = "SECONDS", value_parser = parse_seconds)]
     pub duration: Option<Duration>,
+    #[command(flatten)]
+    pub waiting: WaitArgs,
 }
 
 impl CaptureArgs {

@@ -22,10 +22,12 @@
 //! # Ok(()) }
 //! ```
 
+mod gate;
+
 use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll, ready};
+use std::task::{Context, Poll};
 use std::time::Duration;
 
 use ::tokio::io::Interest;
@@ -34,10 +36,11 @@ use ::tokio::runtime::Handle;
 use ::tokio::task::coop;
 use ::tokio::time::{Instant, Sleep, sleep};
 
-use crate::async_socket::{Driver, Registration, Runtime, Side};
+use self::gate::Gate;
+use crate::async_socket::{Driver, Napping, Registration, Runtime, Side};
 use crate::error::{Error, Result};
 use crate::queue::SocketInfo;
-use crate::socket::Duplex;
+use crate::socket::{Duplex, Nap};
 use crate::umem::SingleBuffer;
 
 const OPERATION: &str = "use a socket with tokio";
@@ -92,11 +95,15 @@ pub struct Tokio {
 }
 
 #[derive(Debug)]
-struct Descriptor(Arc<SocketInfo>);
+struct Descriptor {
+    socket: Arc<SocketInfo>,
+    /// If the socket coalesces, tokio watches this in its place.
+    gate: Option<Gate>,
+}
 
 impl AsRawFd for Descriptor {
     fn as_raw_fd(&self) -> RawFd {
-        self.0.as_fd().as_raw_fd()
+        self.gate.as_ref().map_or_else(|| self.socket.as_fd().as_raw_fd(), Gate::as_raw_fd)
     }
 }
 
@@ -115,6 +122,26 @@ impl Tokio {
         };
         Self { async_fd, timers, runtime, is_busy: false, empty_since: None }
     }
+
+    /// Ready after an event on the descriptor. Until then, a gate watches the socket, or for a `nap`
+    /// its timer.
+    fn poll_event(&mut self, cx: &mut Context<'_>, nap: Option<Duration>) -> Poll<Result<()>> {
+        let Some(async_fd) = &mut self.async_fd else { return Poll::Pending };
+        // Cleared before the caller looks at the ring again, so a later packet makes a new edge.
+        let event = async_fd.poll_read_ready(cx).map_ok(|mut readiness| readiness.clear_ready());
+        let Descriptor { socket, gate } = async_fd.get_mut();
+        match gate {
+            Some(gate) if event.is_ready() => gate.note_event(),
+            Some(gate) => gate
+                .watch(socket.as_fd(), nap)
+                .map_err(|errno| socket.locate(Error::os(OPERATION, errno)))?,
+            None => {}
+        }
+        event.map_err(|error| {
+            let remedy = "take the socket to a running one with `into_inner`";
+            socket.locate(Error::invalid(OPERATION, error.to_string(), remedy))
+        })
+    }
 }
 
 pub(crate) fn current_runtime() -> Result<Handle> {
@@ -124,19 +151,22 @@ pub(crate) fn current_runtime() -> Result<Handle> {
 }
 
 #[expect(unsafe_code, reason = "tokio has no safe way to register a descriptor")]
-fn register_descriptor(info: &Arc<SocketInfo>) -> Result<AsyncFd<Descriptor>> {
+fn register_descriptor(info: &Arc<SocketInfo>, coalesces: bool) -> Result<AsyncFd<Descriptor>> {
+    let gate = coalesces.then(|| Gate::new(info.as_fd())).transpose();
+    let gate = gate.map_err(|errno| info.locate(Error::os(OPERATION, errno)))?;
+    let descriptor = Descriptor { socket: Arc::clone(info), gate };
     // SAFETY: the value keeps its descriptor open and unchanged for as long as it lives.
-    unsafe { AsyncFd::register_with_interest(Descriptor(Arc::clone(info)), Interest::READABLE) }
+    unsafe { AsyncFd::register_with_interest(descriptor, Interest::READABLE) }
         .map_err(|error| info.locate(Error::io(OPERATION, &error.into())))
 }
 
 impl Runtime for Tokio {}
 
 impl Driver for Tokio {
-    fn register(&Registration { info, receives }: &Registration<'_>) -> Result<Self> {
+    fn register(&Registration { info, receives, coalesces }: &Registration<'_>) -> Result<Self> {
         info.region.check_process()?;
         let runtime = current_runtime().map_err(|error| info.locate(error))?;
-        Ok(Self::new(runtime, receives.then(|| register_descriptor(info)).transpose()?))
+        Ok(Self::new(runtime, receives.then(|| register_descriptor(info, coalesces)).transpose()?))
     }
 
     #[inline]
@@ -148,20 +178,27 @@ impl Driver for Tokio {
     }
 
     fn poll_readable(&mut self, cx: &mut Context<'_>) -> Poll<Result<()>> {
-        let Some(async_fd) = &self.async_fd else { return Poll::Pending };
         self.is_busy = self.is_busy
             && self.empty_since.get_or_insert_with(std::time::Instant::now).elapsed() < LINGER;
         if self.is_busy {
             cx.waker().wake_by_ref();
             return Poll::Pending;
         }
-        let mut readiness = ready!(async_fd.poll_read_ready(cx)).map_err(|error| {
-            let remedy = "take the socket to a running one with `into_inner`";
-            async_fd.get_ref().0.locate(Error::invalid(OPERATION, error.to_string(), remedy))
-        })?;
-        // Cleared before the caller looks at the ring again, so a later packet makes a new edge.
-        readiness.clear_ready();
-        Poll::Ready(Ok(()))
+        self.poll_event(cx, None)
+    }
+
+    fn poll_nap(&mut self, cx: &mut Context<'_>, Napping(nap): Napping) -> Poll<Result<()>> {
+        // The socket now chooses when to spin.
+        self.is_busy = false;
+        let Nap::For(time) = nap else {
+            cx.waker().wake_by_ref();
+            return Poll::Pending;
+        };
+        self.poll_event(cx, Some(time))
+    }
+
+    fn delay(&self) -> Option<Duration> {
+        None
     }
 
     fn poll_timer(&mut self, cx: &mut Context<'_>, side: Side, pause: Duration) -> Poll<()> {

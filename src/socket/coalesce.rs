@@ -1,0 +1,180 @@
+//! Choosing how to wait, from the rate at which packets came since the last choice.
+
+use std::time::{Duration, Instant};
+
+/// How late Linux lets a thread's timer fire, by default. So no nap is shorter, and a rate is taken
+/// over no less.
+const TIMER_SLACK: Duration = Duration::from_micros(50);
+/// A longer delay counts as this one, so that a napping receiver still notices a stop.
+const LONGEST_DELAY: Duration = Duration::from_millis(100);
+/// A nap may fill this share of the room for packets. The rest is for a late wake-up, or a burst.
+const ROOM_SHARE: u32 = 4;
+/// A nap that gathers fewer packets saves no wake-up.
+const WORTH_A_NAP: u32 = 2;
+/// After such naps, the most choices in a row that go to the socket.
+const LONGEST_HOLD: u16 = 256;
+
+/// A time in which a receiver does not want to be woken by packets.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Nap {
+    /// Sleep on a timer for this long, which is not zero.
+    For(Duration),
+    /// Even the shortest sleep might fill the ring, so look again at once.
+    Spin,
+}
+
+impl Nap {
+    /// What to ask of a timer that has slack, to be woken in time.
+    pub(crate) fn less_slack(self) -> Duration {
+        match self {
+            Self::For(time) => time.saturating_sub(TIMER_SLACK).max(Duration::from_nanos(1)),
+            Self::Spin => Duration::ZERO,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Choice {
+    Socket,
+    Timer(Duration),
+    Spin,
+}
+
+/// One receiver's choices. It costs nothing while there are packets to take.
+#[derive(Debug)]
+pub(super) struct Coalescer {
+    delay: Duration,
+    /// How many packets can wait.
+    room: u32,
+    choice: Choice,
+    chosen_at: Instant,
+    /// The RX ring's consumer index at that time.
+    position: u32,
+    /// How many more choices go to the socket, whatever the rate.
+    hold: u16,
+    /// The `hold` after the next nap that is not worth it.
+    next_hold: u16,
+}
+
+impl Coalescer {
+    /// `None` if `delay` is too short for any nap.
+    pub(super) fn new(delay: Duration, room: u32, position: u32, now: Instant) -> Option<Self> {
+        (delay >= TIMER_SLACK).then_some(Self {
+            delay: delay.min(LONGEST_DELAY),
+            room,
+            choice: Choice::Socket,
+            chosen_at: now,
+            position,
+            hold: 0,
+            next_hold: 1,
+        })
+    }
+
+    /// Called when the ring is empty. `None` means to sleep on the socket.
+    pub(super) fn nap(&mut self, position: u32, now: Instant) -> Option<Nap> {
+        let (packets, elapsed) = (position.wrapping_sub(self.position), now - self.chosen_at);
+        let lasts = match self.choice {
+            // A timer with slack may fire that much before the nap's end.
+            Choice::Timer(time) => (time - TIMER_SLACK).max(TIMER_SLACK),
+            _ => TIMER_SLACK,
+        };
+        if elapsed >= lasts {
+            (self.choice, self.chosen_at, self.position) =
+                (self.choose(packets, elapsed), now, position);
+        }
+        match self.choice {
+            Choice::Socket => None,
+            Choice::Timer(time) => Some(Nap::For(time - (now - self.chosen_at))),
+            Choice::Spin => Some(Nap::Spin),
+        }
+    }
+
+    fn choose(&mut self, packets: u32, elapsed: Duration) -> Choice {
+        // A client that waits for each answer looks dense until a nap holds it up. So each nap that
+        // gathered too little doubles the time until the next.
+        if let Choice::Timer(_) = self.choice {
+            (self.hold, self.next_hold) = match packets {
+                ..WORTH_A_NAP => (self.next_hold, (2 * self.next_hold).min(LONGEST_HOLD)),
+                _ => (0, 1),
+            };
+        }
+        let is_held = self.hold > 0;
+        self.hold = self.hold.saturating_sub(1);
+        match elapsed.checked_div(packets) {
+            Some(gap) if !is_held && gap <= self.delay / WORTH_A_NAP => {
+                match self.delay.min(gap * (self.room / ROOM_SHARE)) {
+                    time if time < TIMER_SLACK => Choice::Spin,
+                    time => Choice::Timer(time),
+                }
+            }
+            _ => Choice::Socket,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const MICRO: Duration = Duration::from_micros(1);
+
+    /// What a receiver with a delay of 500 µs does each time that it runs dry. `load` gives the time
+    /// until it does so again, and the packets that came meanwhile.
+    fn naps(room: u32, load: impl Fn(Option<Nap>) -> (Duration, u32)) -> Vec<Option<Nap>> {
+        // The index wraps around on the way.
+        let (mut now, mut position, mut nap) = (Instant::now(), u32::MAX - 50, None);
+        let mut coalescer = Coalescer::new(500 * MICRO, room, position, now).unwrap();
+        let turn = |_| {
+            let (time, packets) = load(nap);
+            (now, position) = (now + time, position.wrapping_add(packets));
+            nap = coalescer.nap(position, now);
+            nap
+        };
+        (0..10_000).map(turn).collect()
+    }
+
+    /// The last choice under a packet each `gap`.
+    fn steady(gap: Duration, room: u32) -> Option<Nap> {
+        let load = |nap| match nap {
+            Some(Nap::For(time)) => (time, (time.as_nanos() / gap.as_nanos()) as u32),
+            _ => (gap, 1),
+        };
+        naps(room, load).pop().unwrap()
+    }
+
+    #[test]
+    fn the_rate_chooses_the_socket_a_timer_or_no_sleep() {
+        assert_eq!(steady(1000 * MICRO, 2048), None);
+        assert_eq!(steady(300 * MICRO, 2048), None);
+        assert_eq!(steady(100 * MICRO, 2048), Some(Nap::For(500 * MICRO)));
+        assert_eq!(steady(MICRO, 2048), Some(Nap::For(500 * MICRO)));
+        assert_eq!(steady(MICRO, 512), Some(Nap::For(128 * MICRO)));
+        assert_eq!(steady(MICRO / 20, 2048), Some(Nap::Spin));
+    }
+
+    #[test]
+    fn a_client_that_waits_for_each_answer_is_seldom_held_up() {
+        let load = |nap| (if let Some(Nap::For(time)) = nap { time } else { 30 * MICRO }, 1);
+        let held_up = naps(2048, load).iter().flatten().count();
+        assert!((1..40).contains(&held_up), "{held_up} of 10,000");
+    }
+
+    #[test]
+    fn silence_ends_a_nap_or_a_spin_but_an_early_look_does_not() {
+        for packets in [100, 100_000] {
+            let start = Instant::now();
+            let mut coalescer = Coalescer::new(500 * MICRO, 2048, 0, start).unwrap();
+            let mut after = |micros: u32| coalescer.nap(packets, start + micros * MICRO);
+            let expected = |left: u32| if packets > 100 { Nap::Spin } else { Nap::For(left * MICRO) };
+            assert_eq!([100, 120, 600].map(&mut after), [Some(expected(500)), Some(expected(480)), None]);
+        }
+    }
+
+    #[test]
+    fn a_delay_is_kept_within_limits() {
+        let start = Instant::now();
+        assert!(Coalescer::new(49 * MICRO, 2048, 0, start).is_none());
+        let mut coalescer = Coalescer::new(Duration::MAX, 1 << 31, 0, start).unwrap();
+        assert_eq!(coalescer.nap(1, start + 1000 * MICRO), Some(Nap::For(LONGEST_DELAY)));
+    }
+}

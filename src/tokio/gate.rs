@@ -1,0 +1,60 @@
+//! What tokio watches for a socket that coalesces: either the socket or a fine timer.
+//!
+//! tokio's own timers count in milliseconds, and while a socket is registered with it each packet
+//! wakes the runtime, whether or not a task waits. So both go into an epoll set of their own.
+
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
+use std::time::Duration;
+
+use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
+use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags};
+
+#[derive(Debug)]
+pub(super) struct Gate {
+    set: Epoll,
+    timer: TimerFd,
+    /// Whether the socket is in the set.
+    has_socket: bool,
+    /// Whether the timer was set after the last event, and so is sure to make another.
+    is_ticking: bool,
+}
+
+fn readable() -> EpollEvent {
+    EpollEvent::new(EpollFlags::EPOLLIN, 0)
+}
+
+impl Gate {
+    pub(super) fn new(socket: BorrowedFd<'_>) -> nix::Result<Self> {
+        let set = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
+        let timer = TimerFd::new(ClockId::CLOCK_MONOTONIC, TimerFlags::TFD_CLOEXEC)?;
+        set.add(&timer, readable())?;
+        set.add(socket, readable())?;
+        Ok(Self { set, timer, has_socket: true, is_ticking: false })
+    }
+
+    /// Has the set become readable when `nap` is over, or with none when the socket is.
+    pub(super) fn watch(&mut self, socket: BorrowedFd<'_>, nap: Option<Duration>) -> nix::Result<()> {
+        match (nap, self.has_socket) {
+            (None, false) => self.set.add(socket, readable())?,
+            (Some(_), true) => self.set.delete(socket)?,
+            _ => {}
+        }
+        self.has_socket = nap.is_none();
+        if let Some(time) = nap.filter(|_| !self.is_ticking) {
+            self.timer.set(Expiration::OneShot(time.into()), TimerSetTimeFlags::empty())?;
+            self.is_ticking = true;
+        }
+        Ok(())
+    }
+
+    /// The set was readable, so the timer may have fired.
+    pub(super) fn note_event(&mut self) {
+        self.is_ticking = false;
+    }
+}
+
+impl AsRawFd for Gate {
+    fn as_raw_fd(&self) -> RawFd {
+        self.set.0.as_fd().as_raw_fd()
+    }
+}
