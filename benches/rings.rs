@@ -17,7 +17,9 @@ use workloads::{ROUND, Shape, WORKLOADS};
 
 /// Instructions a packet on x86-64 with AVX2, in the order of `WORKLOADS`. Each is about 5% over what
 /// was last measured, for the compiler's moods.
-const BUDGETS: [f64; 8] = [6.4, 7.5, 19.8, 6.8, 8.8, 23.5, 8.0, 24.3];
+const BUDGETS: [f64; 8] = [6.3, 7.3, 19.6, 6.8, 7.9, 19.8, 6.8, 19.8];
+/// The most that `Socket` and the executor may take, as a multiple of the bare queues' instructions.
+const LAYER_COST: f64 = 1.10;
 const TIMED_ROUNDS: u64 = 3000;
 const C: &str = "c";
 
@@ -102,7 +104,12 @@ fn check() {
         // No workload can copy its descriptors in fewer than one, so that would be a broken count.
         let is_within =
             counts.iter().zip(BUDGETS).all(|(count, budget)| (1.0..=budget).contains(count));
-        return assert!(is_within, "a workload is over its budget");
+        assert!(is_within, "a workload is over its budget");
+        for ((layer, name), count) in WORKLOADS.into_iter().zip(counts) {
+            let bare = counts[WORKLOADS.iter().position(|&it| it == ("queues", name)).unwrap()];
+            assert!(count <= bare * LAYER_COST, "{layer} {name} costs too much more than the queues");
+        }
+        return;
     }
     eprintln!("SKIPPED the instruction budgets: they are for x86-64 with AVX2");
 }

@@ -1,9 +1,11 @@
 //! The worker loop for per-batch closures.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use super::context::WorkerContext;
+use super::handle::Shared;
 use super::idle::Idler;
 use crate::error::Result;
 use crate::socket::{HEALTH_INTERVAL, Nap, Receives, Retry, Socket};
@@ -18,34 +20,44 @@ struct Receiver<D: Receives, F: Framing> {
 }
 
 impl<D: Receives, F: Framing> Receiver<D, F> {
-    /// Handles at most one batch, and says how many packets it had.
-    #[inline(always)]
-    fn handle_batch(
+    /// Handles batches until none waits, they come to `limit` packets, or `stop` is set. It says
+    /// whether there was one. Not inlined, so that `handler` has one call site and is.
+    #[inline(never)]
+    fn handle_batches(
         &mut self,
         context: &WorkerContext,
+        (mut limit, stop): (isize, &AtomicBool),
         handler: &mut impl FnMut(&mut Batch<F>, &mut Socket<D, F>) -> Result<()>,
-    ) -> Result<usize> {
-        let count = self.socket.try_recv(&mut self.batch)?;
-        if count > 0 {
-            context.counters.add_batch(count);
+    ) -> Result<bool> {
+        let (counters, first_limit) = (&**context.counters, limit);
+        while !stop.load(Ordering::Relaxed) {
+            let count = self.socket.try_recv(&mut self.batch)?;
+            if count == 0 {
+                break;
+            }
+            counters.add_batch(count);
             handler(&mut self.batch, &mut self.socket)?;
             if !self.batch.is_empty() {
                 self.socket.recycle(&mut self.batch)?;
             }
+            limit -= count as isize;
+            if limit <= 0 {
+                break;
+            }
         }
-        Ok(count)
+        Ok(limit < first_limit)
     }
 }
 
 /// Waits for the packets of the sockets that do not nap, or for the first nap to end.
-#[inline(never)]
 fn wait<D: Receives, F: Framing>(
     idler: &mut Idler<'_>,
     receivers: &mut [Receiver<D, F>],
     retry: &mut Retry,
 ) -> Result<()> {
     receivers.iter_mut().for_each(|receiver| receiver.nap = receiver.socket.nap());
-    let pause = |it: &Receiver<D, F>| it.nap.map_or_else(|| it.socket.idle_pause(retry), Nap::less_slack);
+    let pause =
+        |it: &Receiver<D, F>| it.nap.map_or_else(|| it.socket.idle_pause(retry), Nap::less_slack);
     let limit = || receivers.iter().map(pause).fold(HEALTH_INTERVAL, Duration::min);
     let awake = receivers.iter().filter(|receiver| receiver.nap.is_none());
     idler.wait(awake.map(|receiver| receiver.socket.info()), limit)
@@ -65,13 +77,16 @@ pub(super) fn serve<D: Receives, F: Framing>(
     };
     let mut receivers: Vec<_> = sockets.into_iter().map(receiver).collect();
     let (mut idler, mut retry) = (Idler::new(context, receivers.len()), Retry::default());
+    let Shared { stopping, aborting, .. } = &*context.handle.0;
+    // A lone socket has none to take turns with.
+    let turn = if receivers.len() == 1 { isize::MAX } else { 1 };
 
     while !context.handle.is_stopping() {
-        let mut packets = 0;
+        let mut had_work = false;
         for receiver in &mut receivers {
-            packets += receiver.handle_batch(context, &mut handler)?;
+            had_work |= receiver.handle_batches(context, (turn, stopping), &mut handler)?;
         }
-        if packets > 0 {
+        if had_work {
             idler.note_work();
             retry = Retry::default();
         } else {
@@ -81,9 +96,8 @@ pub(super) fn serve<D: Receives, F: Framing>(
 
     // Only what waits now is drained, so that a flood cannot hold up the stop.
     for receiver in &mut receivers {
-        let mut waiting = receiver.socket.info().occupancy().rx;
-        while waiting > 0 && !context.is_aborting() {
-            waiting = waiting.saturating_sub(receiver.handle_batch(context, &mut handler)?.max(1));
+        if let waiting @ 1.. = receiver.socket.info().occupancy().rx as isize {
+            receiver.handle_batches(context, (waiting, aborting), &mut handler)?;
         }
     }
     Ok(())

@@ -29,7 +29,7 @@ use crate::umem::{Batch, Contents, Framing, Region, SingleBuffer, TxTimestamp};
 /// ```
 #[derive(Debug)]
 pub struct CompQueue<F: Framing = SingleBuffer> {
-    ring: Consumer<u64>,
+    pub(super) ring: Consumer<u64>,
     pub(crate) info: Arc<SocketInfo>,
     framing: PhantomData<F>,
 }

@@ -5,6 +5,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex};
 
+use super::comp::CompQueue;
 use super::device_queue::Sending;
 use super::info::SocketInfo;
 use super::kick::Kick;
@@ -81,6 +82,16 @@ impl<F: Framing> TxQueue<F> {
             Some(ring) => Self::put(ring, &self.info, self.is_plain, batch, max),
             None => self.put_in_shared_ring(batch, max),
         }
+    }
+
+    /// Whether `comp` can be left unreaped while `frames` more are sent: it has room for all their
+    /// completions, and the pool is not running low. This reads no shared memory but the pool's count.
+    #[inline(always)]
+    pub(crate) fn need_not_reap(&self, comp: &CompQueue<F>, frames: usize) -> bool {
+        let Some(ring) = &self.ring else { return false };
+        let in_flight = ring.position().wrapping_sub(comp.ring.position()) as usize;
+        in_flight + frames <= comp.ring.size() as usize
+            && in_flight <= self.info.region.free_frames()
     }
 
     /// A ring that another thread has just now counts as full.

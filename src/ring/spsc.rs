@@ -42,6 +42,12 @@ impl<T: Plain> Producer<T> {
         Self { ring, next, seen_consumed }
     }
 
+    /// How many slots it has published. It wraps around.
+    #[inline]
+    pub(crate) fn position(&self) -> u32 {
+        self.next
+    }
+
     #[inline]
     fn seen_free(&self) -> usize {
         self.ring.size().saturating_sub(self.next.wrapping_sub(self.seen_consumed)) as usize
@@ -117,6 +123,17 @@ impl<T: Plain> Consumer<T> {
     pub(crate) unsafe fn new(ring: RingMemory<T>) -> Self {
         let next = ring.consumer().load(Ordering::Acquire);
         Self { ring, next, seen_produced: next }
+    }
+
+    /// How many slots it has taken. It wraps around.
+    #[inline]
+    pub(crate) fn position(&self) -> u32 {
+        self.next
+    }
+
+    #[inline]
+    pub(crate) fn size(&self) -> u32 {
+        self.ring.size()
     }
 
     #[inline]

@@ -221,8 +221,14 @@ impl<D: Sends, F: Framing> Socket<D, F> {
     /// As for [`send_all`](Self::send_all).
     #[inline]
     pub fn send_all_timeout(&mut self, batch: &mut Batch<F>, timeout: Duration) -> Result<bool> {
+        let sent = self.send_some(batch)?;
+        if !sent.needs_kick && batch.is_empty() { Ok(true) } else { self.send_rest(batch, timeout) }
+    }
+
+    #[cold]
+    fn send_rest(&mut self, batch: &mut Batch<F>, timeout: Duration) -> Result<bool> {
         let mut waiter = Waiter::new(timeout);
-        loop {
+        while self.await_progress(&mut waiter)? {
             let sent = self.send_some(batch)?;
             if !sent.needs_kick && batch.is_empty() {
                 return Ok(true);
@@ -230,10 +236,8 @@ impl<D: Sends, F: Framing> Socket<D, F> {
             if sent.packets > 0 {
                 waiter.retry = Retry::default();
             }
-            if !self.await_progress(&mut waiter)? {
-                return Ok(false);
-            }
         }
+        Ok(false)
     }
 
     /// Keeps kicking and reaping until every packet sent so far has completed. Closing the last

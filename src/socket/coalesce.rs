@@ -165,8 +165,12 @@ mod tests {
             let start = Instant::now();
             let mut coalescer = Coalescer::new(500 * MICRO, 2048, 0, start).unwrap();
             let mut after = |micros: u32| coalescer.nap(packets, start + micros * MICRO);
-            let expected = |left: u32| if packets > 100 { Nap::Spin } else { Nap::For(left * MICRO) };
-            assert_eq!([100, 120, 600].map(&mut after), [Some(expected(500)), Some(expected(480)), None]);
+            let expected =
+                |left: u32| if packets > 100 { Nap::Spin } else { Nap::For(left * MICRO) };
+            assert_eq!(
+                [100, 120, 600].map(&mut after),
+                [Some(expected(500)), Some(expected(480)), None]
+            );
         }
     }
 

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use super::coalesce::Nap;
 use super::direction::{Direction, Receives, Sends};
 use super::retry::{HEALTH_INTERVAL, Retry};
+use super::shareable::Shareable;
 use super::state::{Inbound, Socket};
 use crate::error::Result;
 use crate::queue::{CompQueue, Kick};
@@ -18,35 +19,15 @@ pub(crate) struct Sent {
 }
 
 impl<D: Direction, F: Framing> Socket<D, F> {
-    /// Makes up the fill ring's shortfall: from completions, which skip the pool, then from the pool.
-    #[inline(always)]
-    fn top_up_fill_ring(&mut self) -> Result<()> {
-        let Some(Inbound { refill, .. }) =
-            self.inbound.as_mut().filter(|it| it.refill.shortfall > 0)
-        else {
-            return Ok(());
-        };
-        let (wanted, completions) = (refill.shortfall, &mut self.completions);
-        refill.shortfall -= refill.fill.count_if_unlocked(
-            #[inline(always)]
-            |fill| {
-                let passed = completions.count_if_unlocked(
-                    #[inline(always)]
-                    |comp| comp.reap_into_up_to(fill, wanted),
-                )?;
-                Ok(if passed < wanted { passed + fill.refill(wanted - passed)? } else { passed })
-            },
-        )?;
-        Ok(())
-    }
-
     /// Pushes out what is left in the TX ring, and reaps what has completed.
     #[inline(never)]
     pub(crate) fn kick_and_reap(&mut self) -> Result<()> {
         self.info.region.check_process()?;
         if self.info.device_queue().tx_in_flight() > 0 {
             self.info.kick_tx()?;
-            self.top_up_fill_ring()?;
+            if let Some(inbound) = &mut self.inbound {
+                inbound.refill.top_up(&mut self.completions)?;
+            }
             self.completions.count_if_unlocked(CompQueue::reap)?;
         }
         Ok(())
@@ -54,7 +35,7 @@ impl<D: Direction, F: Framing> Socket<D, F> {
 
     /// Whether there is work that no event will announce, so that a waiter must set a timer.
     pub(crate) fn needs_timer(&self) -> bool {
-        self.has_fill_shortfall()
+        self.inbound.as_ref().is_some_and(|inbound| inbound.refill.is_short())
             || self.info.device_queue().tx_in_flight() > 0
             || self.info.is_in_memory()
     }
@@ -102,10 +83,10 @@ impl<D: Receives, F: Framing> Socket<D, F> {
     /// [`DeviceGone`](crate::ErrorKind::DeviceGone) comes within 65,536 calls of a deletion.
     #[inline(always)]
     pub fn try_recv(&mut self, batch: &mut Batch<F>) -> Result<usize> {
-        self.top_up_fill_ring()?;
         let Some(inbound) = &mut self.inbound else { return Ok(0) };
+        inbound.refill.top_up(&mut self.completions)?;
         let count = inbound.rx.recv(batch)?;
-        inbound.refill.shortfall += batch.descs().len();
+        inbound.refill.shortfall += batch.frames();
         if !batch.is_full() {
             // Closed sockets may have left a shortfall. Looking costs a little, so full batches skip it.
             inbound.refill.shortfall += self.info.device_queue().take_fill_shortfall();
@@ -142,9 +123,10 @@ impl<D: Receives, F: Framing> Socket<D, F> {
     #[inline(always)]
     pub fn recycle(&mut self, batch: &mut Batch<F>) -> Result<()> {
         if let Some(Inbound { refill, .. }) = &mut self.inbound {
+            let (wanted, batch) = (refill.shortfall, &mut *batch);
             refill.shortfall -= refill.fill.count_if_unlocked(
                 #[inline(always)]
-                |fill| fill.recycle_up_to(batch, refill.shortfall),
+                move |fill| fill.recycle_up_to(batch, wanted),
             )?;
         }
         if !batch.is_empty() {
@@ -191,6 +173,25 @@ impl<D: Sends, F: Framing> Socket<D, F> {
         // room for this batch, or the pool is running low.
         let next_call_takes_completions =
             std::mem::take(&mut self.allocated_since_send) || self.has_fill_shortfall();
+        if let (true, Some(tx), Shareable::Own(comp)) =
+            (next_call_takes_completions, &mut self.tx, &self.completions)
+            && tx.need_not_reap(comp, batch.frames())
+        {
+            return Ok(Sent {
+                packets: tx.send_up_to(batch, usize::MAX)?,
+                needs_kick: tx.kick()? != Kick::Done,
+            });
+        }
+        self.reap_and_send(batch, next_call_takes_completions)
+    }
+
+    /// The same for any socket, also one that shares its rings.
+    #[inline(never)]
+    fn reap_and_send(
+        &mut self,
+        batch: &mut Batch<F>,
+        next_call_takes_completions: bool,
+    ) -> Result<Sent> {
         self.info.region.check_process()?;
         let (in_flight, mut room) = self.info.device_queue().tx_load();
         if !next_call_takes_completions
@@ -209,7 +210,6 @@ impl<D: Sends, F: Framing> Socket<D, F> {
         Ok(Sent { packets, needs_kick })
     }
 
-    #[inline(never)]
     fn reap_for_room(&mut self) -> Result<usize> {
         self.completions.count_if_unlocked(CompQueue::reap)?;
         Ok(self.info.device_queue().tx_load().1)
@@ -264,9 +264,10 @@ impl<D: Sends> Socket<D> {
         contents: Contents,
     ) -> Result<usize> {
         self.allocated_since_send = true;
+        let filled = &mut *batch;
         let added = self.completions.count_if_unlocked(
             #[inline(always)]
-            |comp| comp.alloc_with(batch, count, len, contents),
+            move |comp| comp.alloc_with(filled, count, len, contents),
         )?;
         if added > 0 {
             return Ok(added);

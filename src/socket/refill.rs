@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use super::shareable::Shareable;
-use crate::queue::{DeviceQueue, FillQueue};
+use crate::error::Result;
+use crate::queue::{CompQueue, DeviceQueue, FillQueue};
 use crate::umem::Framing;
 
 /// One socket's use of its device queue's fill ring.
@@ -11,8 +12,12 @@ use crate::umem::Framing;
 pub(super) struct Refill<F: Framing> {
     pub(super) fill: Shareable<FillQueue<F>>,
     /// How many frames this socket has to give the kernel, mostly one for each that it has received.
-    /// It gives no more than that, which leaves the rest of the pool for sending.
+    /// It takes no more than that from the pool, which leaves the rest for sending.
     pub(super) shortfall: usize,
+    /// How many it has given in advance, which cover as much of the shortfall.
+    advance: usize,
+    /// When many frames complete together, one top-up can so serve several batches.
+    max_advance: usize,
     device_queue: Arc<DeviceQueue>,
 }
 
@@ -22,13 +27,48 @@ impl<F: Framing> Refill<F> {
         // This counts the frames of any sockets that have closed, too.
         device_queue.take_fill_shortfall();
         let shortfall = device_queue.fill_frames.saturating_sub(device_queue.rx_frames());
-        Self { fill: Shareable::Own(fill), shortfall, device_queue }
+        let max_advance = device_queue.fill_frames / 8;
+        Self { fill: Shareable::Own(fill), shortfall, advance: 0, max_advance, device_queue }
+    }
+
+    /// Whether the kernel has fewer frames than it should.
+    #[inline]
+    pub(super) fn is_short(&self) -> bool {
+        self.shortfall > self.advance
+    }
+
+    /// If it [is short](Self::is_short), makes that up: from completions, which skip the pool, then
+    /// from the pool.
+    #[inline(always)]
+    pub(super) fn top_up(&mut self, completions: &mut Shareable<CompQueue<F>>) -> Result<()> {
+        if !self.is_short() {
+            return Ok(());
+        }
+        let wanted = self.shortfall - self.advance;
+        let most = wanted + self.max_advance;
+        let given = self.fill.count_if_unlocked(
+            #[inline(always)]
+            move |fill| {
+                let reaping = &mut *fill;
+                let passed = completions.count_if_unlocked(
+                    #[inline(always)]
+                    move |comp| comp.reap_into_up_to(reaping, most),
+                )?;
+                Ok(if passed < wanted { passed + fill.refill(wanted - passed)? } else { passed })
+            },
+        )?;
+        (self.shortfall, self.advance) =
+            (wanted.saturating_sub(given), given.saturating_sub(wanted));
+        Ok(())
     }
 
     /// The same for a socket that has joined the device queue.
     pub(super) fn share(&mut self) -> Self {
         let device_queue = Arc::clone(&self.device_queue);
-        let mut shared = Self { fill: self.fill.share(), shortfall: 0, device_queue };
+        // The advances of many sockets would add up.
+        self.max_advance = 0;
+        let fill = self.fill.share();
+        let mut shared = Self { fill, shortfall: 0, advance: 0, max_advance: 0, device_queue };
         shared.make_up_for_closed_sockets();
         shared
     }
@@ -46,7 +86,7 @@ impl<F: Framing> Drop for Refill<F> {
     fn drop(&mut self) {
         // In a forked child, a thread that is gone may hold the lock.
         if !self.device_queue.region().is_inherited() {
-            self.device_queue.add_fill_shortfall(self.shortfall);
+            self.device_queue.add_fill_shortfall(self.shortfall.saturating_sub(self.advance));
             self.make_up_for_closed_sockets();
         }
     }

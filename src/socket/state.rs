@@ -221,8 +221,12 @@ impl<D: Direction, F: Framing> Socket<D, F> {
         };
         let Ends { info, rx, tx, .. } = bind::join(&self.info, options, directions)?;
         let inbound = self.inbound.as_mut().zip(rx);
-        let inbound =
-            inbound.map(|(own, rx)| Inbound { rx, refill: own.refill.share(), empty_polls: 0, coalescer: None });
+        let inbound = inbound.map(|(own, rx)| Inbound {
+            rx,
+            refill: own.refill.share(),
+            empty_polls: 0,
+            coalescer: None,
+        });
         let mut joined = Self::assemble(inbound, tx, self.completions.share(), info);
         joined.program.clone_from(&self.program);
         Ok(joined)

@@ -33,7 +33,11 @@ impl Gate {
     }
 
     /// Has the set become readable when `nap` is over, or with none when the socket is.
-    pub(super) fn watch(&mut self, socket: BorrowedFd<'_>, nap: Option<Duration>) -> nix::Result<()> {
+    pub(super) fn watch(
+        &mut self,
+        socket: BorrowedFd<'_>,
+        nap: Option<Duration>,
+    ) -> nix::Result<()> {
         match (nap, self.has_socket) {
             (None, false) => self.set.add(socket, readable())?,
             (Some(_), true) => self.set.delete(socket)?,

@@ -143,6 +143,12 @@ impl<F: Framing> Batch<F> {
         self.descs.len() - self.len
     }
 
+    /// How many frames it holds, which for single buffers is how many packets.
+    #[inline]
+    pub(crate) fn frames(&self) -> usize {
+        self.len
+    }
+
     #[inline]
     pub(crate) fn descs(&self) -> &[Desc] {
         &self.descs[..self.len]
@@ -164,7 +170,7 @@ impl<F: Framing> Batch<F> {
     /// # Safety
     ///
     /// The caller owns these descriptors, which are of this UMEM, and gives them up.
-    #[inline]
+    #[inline(always)]
     pub(crate) unsafe fn adopt_received(&mut self, descs: &[Desc]) {
         let first = self.len;
         simd::copy_descs(&mut self.descs[first..][..descs.len()], descs);

@@ -63,7 +63,8 @@ pub fn push<F: Framed>(push: &PushArgs, interrupt: &Interrupt) -> Result<Report>
     }
     let port = args.port.open_sender::<F>("txpush", &device, F::umem_for(packet))?;
 
-    let (mode, executor, counter) = (port.mode(), args.executor(Wait::Adaptive), Counter::new(args.count));
+    let (mode, executor, counter) =
+        (port.mode(), args.executor(Wait::Adaptive), Counter::new(args.count));
     let workers = executor.handle();
     let send = async |mut socket: AsyncSocket<SendOnly, F>| {
         let mut batch = socket.batch(args.batch.into());
