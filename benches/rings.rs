@@ -107,7 +107,10 @@ fn check() {
         assert!(is_within, "a workload is over its budget");
         for ((layer, name), count) in WORKLOADS.into_iter().zip(counts) {
             let bare = counts[WORKLOADS.iter().position(|&it| it == ("queues", name)).unwrap()];
-            assert!(count <= bare * LAYER_COST, "{layer} {name} costs too much more than the queues");
+            assert!(
+                count <= bare * LAYER_COST,
+                "{layer} {name} costs too much more than the queues"
+            );
         }
         return;
     }

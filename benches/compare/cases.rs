@@ -30,6 +30,8 @@ pub struct Job {
     pub batch: usize,
     pub queues: u32,
     pub wait: &'static str,
+    /// Whether the far end drops packets in an XDP program. Otherwise its kernel does.
+    pub far_xdp: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -61,6 +63,7 @@ const fn at_64(entrant: Entrant) -> Entrant {
 
 const XSKIT: Entrant = entrant("xskit", Program::Xskit, "defaults");
 const XSKIT_64: Entrant = at_64(entrant("xskit, batch 64", Program::Xskit, "defaults"));
+const DEFERRED: Entrant = entrant("xskit, deferred", Program::Xskit, "deferred");
 const TUNED: Entrant = entrant("libxdp, tuned", Program::Libxdp, "tuned");
 const LIBXDP: Entrant = at_64(entrant("libxdp, defaults", Program::Libxdp, "defaults"));
 const XSK_RS: Entrant = at_64(entrant("xsk-rs", Program::XskRs, "defaults"));
@@ -68,27 +71,52 @@ const DPDK: Entrant = entrant("DPDK", Program::Dpdk, "defaults");
 const V2: Entrant = entrant("AF_PACKET V2", Program::AfPacket, "v2");
 const V3: Entrant = entrant("AF_PACKET V3", Program::AfPacket, "v3");
 const UDP: Entrant = entrant("UDP", Program::Udp, "defaults");
+const UDP_64: Entrant = at_64(entrant("UDP, batch 64", Program::Udp, "defaults"));
+const UDP_GSO: Entrant = entrant("UDP with GSO", Program::Udp, "gso");
 
-/// The least that xskit's rate should be over veth, as a multiple of a peer's.
-pub const TARGETS: [(Workload, Entrant, f64); 8] = [
-    (Txpush, TUNED, 0.97),
-    (Txpush, DPDK, 1.0),
-    (Txpush, LIBXDP, 1.08),
-    (Txpush, XSK_RS, 1.08),
-    (Txpush, V2, 1.6),
-    (Txpush, UDP, 2.0),
-    (Rxdrop, TUNED, 0.97),
-    (L2fwd, TUNED, 0.97),
+/// The least that xskit should reach over veth, as a multiple of a peer.
+pub struct Target {
+    pub workload: Workload,
+    pub ours: Entrant,
+    pub peer: Entrant,
+    /// Whether it is about the rate for each busy core, and not the rate itself.
+    pub per_core: bool,
+    pub least: f64,
+}
+
+const fn rate(workload: Workload, peer: Entrant, least: f64) -> Target {
+    Target { workload, ours: XSKIT, peer, per_core: false, least }
+}
+
+const fn per_core(workload: Workload, ours: Entrant, least: f64) -> Target {
+    Target { workload, ours, peer: V3, per_core: true, least }
+}
+
+pub const TARGETS: [Target; 12] = [
+    rate(Txpush, TUNED, 0.97),
+    rate(Txpush, DPDK, 1.0),
+    rate(Txpush, LIBXDP, 1.08),
+    rate(Txpush, XSK_RS, 1.08),
+    rate(Txpush, V2, 1.6),
+    rate(Txpush, UDP, 2.0),
+    rate(Rxdrop, TUNED, 0.97),
+    per_core(Rxdrop, XSKIT, 0.8),
+    per_core(Rxdrop, DEFERRED, 1.0),
+    rate(L2fwd, TUNED, 0.97),
+    per_core(Capture, XSKIT, 0.8),
+    per_core(Capture, DEFERRED, 1.0),
 ];
 
 const TARGET_ROUNDS: usize = 51;
 const SOME_ROUNDS: usize = 9;
-const FEW_ROUNDS: usize = 5;
+const AXIS_ROUNDS: usize = 21;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Group {
     /// The base job, for everybody.
     Peers,
+    /// txpush, to a far end that drops in XDP.
+    FarXdp,
     /// One change to the job, for xskit and tuned C.
     Axes,
     /// One change to a contestant, against itself without it.
@@ -107,6 +135,7 @@ impl Case {
     pub fn name(&self) -> String {
         let group = match self.group {
             Group::Peers => "peers",
+            Group::FarXdp => "far-xdp",
             Group::Axes => "axes",
             Group::Tuning => "tuning",
         };
@@ -115,24 +144,42 @@ impl Case {
 }
 
 fn base(workload: Workload) -> Job {
-    Job { workload, size: 64, mode: "native", batch: 256, queues: 1, wait: "Coalesce" }
+    Job {
+        workload,
+        size: 64,
+        mode: "native",
+        batch: 256,
+        queues: 1,
+        wait: "Coalesce",
+        far_xdp: false,
+    }
 }
 
 fn peers() -> impl Iterator<Item = Case> {
     let all = [TUNED, LIBXDP, XSK_RS, DPDK, V2, V3, UDP];
     [Txpush, Rxdrop, L2fwd, Capture].into_iter().map(move |workload| {
         let rounds = |peer| {
-            let is_target = TARGETS.iter().any(|target| (target.0, target.1) == (workload, peer));
+            let names = |it: &Target| it.workload == workload && [it.ours, it.peer].contains(&peer);
+            let is_target = TARGETS.iter().any(names);
             (peer, if is_target { TARGET_ROUNDS } else { SOME_ROUNDS })
         };
-        let mut entrants = match workload {
-            Txpush => [XSKIT_64].into_iter().chain(all).map(rounds).collect(),
-            Rxdrop | L2fwd => all.map(rounds).to_vec(),
-            Capture => [TUNED, V2, V3].map(rounds).to_vec(),
+        let entrants = match workload {
+            Txpush => [&[XSKIT, XSKIT_64][..], &all, &[UDP_64, UDP_GSO]].concat(),
+            Rxdrop | L2fwd => [&[XSKIT, DEFERRED][..], &all].concat(),
+            Capture => vec![XSKIT, DEFERRED, TUNED, V2, V3],
         };
-        entrants.insert(0, (XSKIT, if workload == Capture { SOME_ROUNDS } else { TARGET_ROUNDS }));
+        let entrants = entrants.into_iter().map(rounds).collect();
         Case { group: Group::Peers, change: "base".to_owned(), job: base(workload), entrants }
     })
+}
+
+fn far_xdp() -> Case {
+    Case {
+        group: Group::FarXdp,
+        change: "base".to_owned(),
+        job: Job { far_xdp: true, ..base(Txpush) },
+        entrants: [XSKIT, TUNED, V2, UDP, UDP_64, UDP_GSO].map(|it| (it, AXIS_ROUNDS)).to_vec(),
+    }
 }
 
 fn axes() -> Vec<Case> {
@@ -142,7 +189,7 @@ fn axes() -> Vec<Case> {
             group: Group::Axes,
             change: change.to_owned(),
             job: edit(base(workload)),
-            entrants: vec![(XSKIT, FEW_ROUNDS), (TUNED, FEW_ROUNDS)],
+            entrants: vec![(XSKIT, AXIS_ROUNDS), (TUNED, AXIS_ROUNDS)],
         }));
     };
     vary("1500 bytes", &[Txpush, Rxdrop, L2fwd, Capture], &|job| Job { size: 1500, ..job });
@@ -165,9 +212,9 @@ fn tuning() -> impl Iterator<Item = Case> {
         (L2fwd, XSKIT, "huge", "transparent huge pages"),
         (L2fwd, XSKIT, "coloured", "a stride of 4160 bytes"),
         (L2fwd, XSKIT, "watermark", "a kick at 64 packets or after 100 µs"),
-        (Rxdrop, XSKIT, "patient", "a pause of 20 µs after a short batch"),
-        (Rxdrop, XSKIT, "deferred", "NAPI deferred by 50 µs"),
-        (L2fwd, XSKIT, "deferred", "NAPI deferred by 50 µs"),
+        (Rxdrop, XSKIT, "huge", "transparent huge pages"),
+        (Rxdrop, XSKIT, "coloured", "a stride of 4160 bytes"),
+        (Rxdrop, XSKIT, "few", "1024 fill frames"),
     ]
     .into_iter()
     .map(|(workload, plain, variant, change)| Case {
@@ -179,5 +226,5 @@ fn tuning() -> impl Iterator<Item = Case> {
 }
 
 pub fn all() -> impl Iterator<Item = Case> {
-    peers().chain(axes()).chain(tuning())
+    peers().chain([far_xdp()]).chain(axes()).chain(tuning())
 }

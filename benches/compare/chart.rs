@@ -10,7 +10,9 @@ const ROW: usize = 20;
 
 fn panel(outcome: &Outcome, rates: &[f64], highest: f64) -> String {
     let title = outcome.case.job.workload.name();
-    let mut svg = format!("<text x='10' y='{ROW}' font-weight='bold'>{title}, Mpps</text>\n");
+    let mut svg = format!(
+        "<text x='10' y='{ROW}' font-weight='bold'>{title}, Mpps for each busy core</text>\n"
+    );
     for (row, ((entrant, _), rate)) in outcome.case.entrants.iter().zip(rates).enumerate() {
         let (y, width) = ((row + 2) * ROW, (rate / highest * LONGEST_BAR) as usize);
         let colour = if entrant.program == Program::Xskit { "#c8501e" } else { "#8796a5" };
@@ -31,7 +33,9 @@ pub fn draw(outcomes: &[Outcome]) -> Option<String> {
     let base: Vec<_> =
         outcomes.iter().filter(|outcome| outcome.case.group == Group::Peers).collect();
     let rates_of = |outcome: &&Outcome| {
-        (0..outcome.turns.len()).map(|index| outcome.median(index, |turn| turn.mpps)).collect()
+        (0..outcome.turns.len())
+            .map(|index| outcome.median(index, |turn| turn.mpps_per_core))
+            .collect()
     };
     let rates: Vec<Vec<f64>> = base.iter().map(rates_of).collect();
     let highest = rates.iter().flatten().copied().reduce(f64::max)?;

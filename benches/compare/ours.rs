@@ -6,15 +6,12 @@ use std::{env, fs, io, thread};
 use anyhow::{Context, Result};
 use xskit::executor::{self, Executor, Wait};
 use xskit::packet::swap_macs;
-use xskit::{
-    Batch, Filter, Port, PortBuilder, RecvOnly, SendOnly, Socket, SocketOptions, Umem, Want,
-};
+use xskit::{Batch, Filter, Port, PortBuilder, SendOnly, Socket, SocketOptions, Umem, Want};
 
 use crate::capture::Capture;
 use crate::rig::pin;
 
 const WATERMARK: usize = 64;
-const PAUSE: Duration = Duration::from_micros(20);
 const DEADLINE: Duration = Duration::from_micros(100);
 
 fn setting(name: &str) -> Result<String> {
@@ -28,6 +25,7 @@ fn port(variant: &str, template: &[u8]) -> Result<PortBuilder> {
     Ok(match variant {
         "huge" => port.umem(umem.transparent_huge_pages(Want::Required)),
         "coloured" => port.umem(umem.stride(4160)),
+        "few" => port.umem(umem).options(SocketOptions::new().fill_frames(1024)),
         "budget-32" => port.umem(umem).options(SocketOptions::new().tx_budget(32)),
         _ => port.umem(umem),
     })
@@ -62,15 +60,6 @@ fn forward_by_watermark() -> impl FnMut(&mut Batch, &mut Socket) -> xskit::Resul
         }
         Ok(())
     }
-}
-
-/// rxdrop that leaves the rings' cache lines with the kernel's core for a while.
-fn pause_after_short_batch(batch: &mut Batch, _: &mut Socket<RecvOnly>) -> xskit::Result<()> {
-    let start = Instant::now();
-    while !batch.is_full() && start.elapsed() < PAUSE {
-        std::hint::spin_loop();
-    }
-    Ok(())
 }
 
 fn forward_under_tokio(port: Port, core: usize, batch: usize) -> Result<()> {
@@ -116,7 +105,6 @@ pub fn run() -> Result<()> {
     };
     let executor = Executor::new().wait(wait).cores(cores).batch_size(batch);
     let executor = executor.defer_interrupts(variant == "deferred");
-    let executor = match env::var("DELAY") { Ok(d) => executor.coalesce(Duration::from_micros(d.parse()?)), _ => executor };
 
     match workload.as_str() {
         "txpush" => {
@@ -148,11 +136,7 @@ pub fn run() -> Result<()> {
         "rxdrop" => {
             let port = port.open_receivers()?;
             answer(&executor);
-            if variant == "patient" {
-                executor.run(port, |_| pause_after_short_batch)
-            } else {
-                executor.run(port, |_| |_, _| Ok(()))
-            }
+            executor.run(port, |_| |_, _| Ok(()))
         }
         _ => {
             let (port, path) = (port.open_receivers()?, setting("BENCH_CAPTURE")?);

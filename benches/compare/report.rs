@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::cases::{Case, Group, TARGETS};
+use crate::cases::{Case, Group, TARGETS, Target};
 use crate::turn::Figures;
 use crate::turns::median;
 
@@ -55,16 +55,21 @@ impl Outcome {
 }
 
 fn target_rows(outcome: &Outcome) -> Vec<String> {
-    let targets = TARGETS.iter().filter(|target| target.0 == outcome.case.job.workload);
-    let row = |(_, peer, target): &(_, _, f64)| {
-        let index = outcome.case.entrants.iter().position(|(entrant, _)| entrant == peer)?;
-        let met = outcome.ratio(0, index, |turn| turn.mpps)[1] >= *target;
+    let targets = TARGETS.iter().filter(|target| target.workload == outcome.case.job.workload);
+    let index = |wanted| outcome.case.entrants.iter().position(|(entrant, _)| *entrant == wanted);
+    let row = |&Target { ours, peer, per_core, least, .. }: &Target| {
+        let (label, figure): (_, fn(&Figures) -> f64) = if per_core {
+            ("per core", |turn| turn.mpps_per_core)
+        } else {
+            ("rate", |turn| turn.mpps)
+        };
+        let [low, middle, high] = outcome.ratio(index(ours)?, index(peer)?, figure);
         Some(format!(
-            "{} | {} | {} | {target:.2} | {}",
+            "{} | {} ÷ {} | {label} | {middle:.2} ({low:.2} to {high:.2}) | {least:.2} | {}",
             outcome.workload(),
+            ours.name,
             peer.name,
-            outcome.rate_ratio(0, index),
-            if met { "met" } else { "**missed**" }
+            if middle >= least { "met" } else { "**missed**" }
         ))
     };
     targets.filter_map(row).collect()
@@ -117,7 +122,7 @@ pub fn tables(outcomes: &[Outcome]) -> Vec<(&'static str, String)> {
         let rule = "|---".repeat(heading.split('|').count());
         (!rows.is_empty()).then(|| (name, format!("| {heading} |\n{rule}|\n{}", rows.concat())))
     };
-    let targets = "Workload | Against | xskit ÷ it | Target | Result";
+    let targets = "Workload | Contestants | Of | Ratio | Target | Result";
     let peers =
         "Workload | Contestant | Mpps | Per core | Own cores | xskit ÷ it | Limited by | Rounds";
     let axes =
@@ -126,6 +131,7 @@ pub fn tables(outcomes: &[Outcome]) -> Vec<(&'static str, String)> {
     let tables = [
         table("targets.md", Group::Peers, targets, target_rows),
         table("peers.md", Group::Peers, peers, peer_rows),
+        table("far-xdp.md", Group::FarXdp, peers, peer_rows),
         table("axes.md", Group::Axes, axes, axis_rows),
         table("tuning.md", Group::Tuning, tuning, tuning_rows),
     ];

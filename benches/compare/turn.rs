@@ -9,6 +9,7 @@ use nix::time::{ClockId, clock_gettime};
 use nix::unistd::{SysconfVar, sysconf};
 use xskit::packet::udp::{self, Endpoint};
 use xskit::testing::Link;
+use xskit::{Action, Filter};
 
 use crate::cases::{Entrant, Job, Program, Workload};
 use crate::contestant::Contestant;
@@ -91,6 +92,9 @@ fn measure(rig: &Rig, job: &Job, entrant: &Entrant, window: Duration) -> Result<
         link.namespace().run(|| device.promiscuous())?
     };
     let _promiscuous = [promiscuous(&near)?, promiscuous(&far)?];
+    let sink = xskit::Program::builder(Filter::none().otherwise(Action::Drop));
+    let attach = || far.namespace().run(|| sink.attach(far.name()))?;
+    let _sink = job.far_xdp.then(attach).transpose()?;
     let packet = udp::build(stranger(0), stranger(1), &vec![0; job.size - OVERHEAD])?;
     let mut contestant = Contestant::start(rig, &near, job, entrant, &packet)?;
 

@@ -18,7 +18,7 @@
 #define RING XSK_RING_PROD__DEFAULT_NUM_DESCS
 #define SPIN_NANOS 50000
 /* The timer's slack adds 50 us. */
-#define NAP_NANOS 450000
+#define NAP_NANOS 150000
 #ifndef XDP_MAX_TX_SKB_BUDGET
 #define XDP_MAX_TX_SKB_BUDGET 9
 #endif

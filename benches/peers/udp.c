@@ -1,13 +1,19 @@
-/* A connected UDP socket with sendmmsg and recvmmsg. Its l2fwd is an echo. */
+/*
+ * A connected UDP socket with sendmmsg and recvmmsg. Its l2fwd is an echo. The variant "gso" gives
+ * the kernel 64 datagrams in each message, to cut apart just before the driver.
+ */
 #include "peer.h"
 
 #include <arpa/inet.h>
+#include <netinet/udp.h>
 #include <sys/socket.h>
 
 #define HEADERS (14 + 20 + 8)
 #define DISCARD_PORT 9
+#define SEGMENTS 64
 
 static int fd;
+static unsigned segments = 1;
 
 static void *work(void *unused)
 {
@@ -17,7 +23,7 @@ static void *work(void *unused)
 	(void)unused;
 	/* Every datagram of a run has the same length. */
 	for (unsigned i = 0; i < job.batch; i++) {
-		vectors[i] = (struct iovec){ payloads[i], job.len - HEADERS };
+		vectors[i] = (struct iovec){ payloads[i], segments * (job.len - HEADERS) };
 		messages[i].msg_hdr = (struct msghdr){ .msg_iov = &vectors[i], .msg_iovlen = 1 };
 	}
 	while (running()) {
@@ -45,6 +51,13 @@ int main(void)
 	MUST(!setsockopt(fd, SOL_SOCKET, SO_RCVBUFFORCE, &buffer, sizeof(buffer)));
 	MUST(!setsockopt(fd, SOL_SOCKET, SO_SNDBUFFORCE, &buffer, sizeof(buffer)));
 	MUST(!setsockopt(fd, SOL_SOCKET, SO_RCVTIMEO, &timeout, sizeof(timeout)));
+	if (setting_is("BENCH_VARIANT", "gso")) {
+		const int size = job.len - HEADERS;
+		segments = SEGMENTS;
+		job.batch /= SEGMENTS;
+		MUST(job.batch && size * SEGMENTS <= 2048);
+		MUST(!setsockopt(fd, SOL_UDP, UDP_SEGMENT, &size, sizeof(size)));
+	}
 	MUST(!bind(fd, (const void *)&address, sizeof(address)));
 	MUST(inet_pton(AF_INET, setting("BENCH_STRANGER_IP"), &address.sin_addr) == 1);
 	MUST(!connect(fd, (const void *)&address, sizeof(address)));

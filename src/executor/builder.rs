@@ -44,7 +44,7 @@ impl Default for Executor {
     fn default() -> Self {
         Self {
             wait: Wait::default(),
-            delay: Duration::from_micros(500),
+            delay: Duration::from_micros(200),
             cores: None,
             batch_size: 64,
             drain: Duration::from_secs(1),
@@ -60,14 +60,15 @@ impl Executor {
         Self::default()
     }
 
-    /// What a worker does when it has nothing to do. The default is [`Wait::Adaptive`].
+    /// What a worker does when it has nothing to do. The default is [`Wait::Coalesce`]. For the
+    /// lowest latency choose [`Wait::Adaptive`].
     pub fn wait(mut self, wait: Wait) -> Self {
         self.wait = wait;
         self
     }
 
     /// Chooses [`Wait::Coalesce`], with the longest that a packet should wait for its worker. The
-    /// default is 500 µs. It replaces what [`Socket::coalesce`](crate::Socket::coalesce) had set.
+    /// default is 200 µs. It replaces what [`Socket::coalesce`](crate::Socket::coalesce) had set.
     pub fn coalesce(mut self, delay: Duration) -> Self {
         self.delay = delay;
         self.wait(Wait::Coalesce)

@@ -20,13 +20,20 @@ pub(super) struct Idler<'a> {
     /// When the worker first found nothing to do. `None` until then, so that a busy one reads no
     /// clock.
     idle_since: Option<Instant>,
+    /// A task waits for room to send. A fast NIC could run dry during even the shortest sleep.
+    pub(super) awaits_sending: bool,
     /// The waker's eventfd and then the sockets. Kept so that sleeping does not allocate.
     fds: Vec<libc::pollfd>,
 }
 
 impl<'a> Idler<'a> {
     pub(super) fn new(context: &'a WorkerContext, sockets: usize) -> Self {
-        Self { context, idle_since: None, fds: Vec::with_capacity(sockets + 1) }
+        Self {
+            context,
+            idle_since: None,
+            awaits_sending: false,
+            fds: Vec::with_capacity(sockets + 1),
+        }
     }
 
     #[inline]
@@ -47,9 +54,12 @@ impl<'a> Idler<'a> {
             // `wake_rx` is a receive call, in which the kernel runs the driver's NAPI poll. Its error
             // is dropped: the supervisor, or the socket's own future, reports a deleted device.
             Wait::BusyPoll => sockets.for_each(|socket| drop(socket.wake_rx())),
-            Wait::Sleep | Wait::Coalesce => self.sleep(&mut sockets, limit())?,
-            Wait::Adaptive if self.has_spun_enough() => self.sleep(&mut sockets, limit())?,
-            Wait::Spin | Wait::Adaptive => std::hint::spin_loop(),
+            Wait::Sleep => self.sleep(&mut sockets, limit())?,
+            Wait::Coalesce if !self.awaits_sending => self.sleep(&mut sockets, limit())?,
+            Wait::Adaptive | Wait::Coalesce if self.has_spun_enough() => {
+                self.sleep(&mut sockets, limit())?
+            }
+            Wait::Spin | Wait::Adaptive | Wait::Coalesce => std::hint::spin_loop(),
         }
         Ok(())
     }

@@ -117,6 +117,9 @@ impl Driver for Local {
     }
 
     fn poll_timer(&mut self, cx: &mut Context<'_>, side: Side, pause: Duration) -> Poll<()> {
+        if side == Side::Send {
+            self.reactor.awaits_sending.set(true);
+        }
         self.timers[side as usize].poll(cx, pause)
     }
 

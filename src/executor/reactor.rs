@@ -1,6 +1,6 @@
 //! The worker loop for futures.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::pin::pin;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -27,6 +27,8 @@ pub(super) struct Reactor {
     /// One for each async socket on this worker.
     pub(super) readers: RefCell<Slab<Reader>>,
     pub(super) timers: TimerTable,
+    /// Set by a task that waits for room to send, and taken after each round of polls.
+    pub(super) awaits_sending: Cell<bool>,
     /// Tasks that were spawned and that the worker's loop has not yet picked up.
     pub(super) spawned: RefCell<Vec<LocalBoxFuture<'static, ()>>>,
 }
@@ -86,6 +88,7 @@ pub(super) fn block_on<T>(context: WorkerContext, future: impl Future<Output = T
         context,
         readers: RefCell::default(),
         timers: TimerTable::default(),
+        awaits_sending: Cell::default(),
         spawned: RefCell::default(),
     });
     let _installed = Installed {
@@ -110,6 +113,7 @@ pub(super) fn block_on<T>(context: WorkerContext, future: impl Future<Output = T
             tasks.extend(reactor.spawned.borrow_mut().drain(..));
             while let Poll::Ready(Some(())) = tasks.poll_next_unpin(&mut cx) {}
             idler.note_work();
+            idler.awaits_sending = reactor.awaits_sending.take();
         } else {
             let readers = reactor.readers.borrow();
             let waiting = readers.iter().filter(|(_, reader)| reader.waker.is_some());

@@ -14,9 +14,9 @@ pub enum Wait {
     /// Blocks in the kernel. An idle worker costs nothing, and each burst pays for a wake-up.
     Sleep,
     /// Spins for 50 µs after the last packet, and then sleeps.
-    #[default]
     Adaptive,
     /// Lets packets wait for up to [a delay](super::Executor::coalesce), so that one wake-up serves
     /// many; see [`Socket::coalesce`](crate::Socket::coalesce). The least CPU for each packet.
+    #[default]
     Coalesce,
 }

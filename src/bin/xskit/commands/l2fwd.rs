@@ -3,7 +3,7 @@
 use std::sync::{Mutex, PoisonError};
 
 use clap::Args;
-use xskit::executor::{AsyncSocket, Wait};
+use xskit::executor::AsyncSocket;
 use xskit::packet::swap_macs;
 use xskit::{Batch, Device, MultiBuffer, SingleBuffer, Socket, Umem};
 
@@ -47,7 +47,7 @@ pub fn send_back<F: Framed>(
     interrupt: &Interrupt,
     start_load: Option<StartLoad<'_>>,
 ) -> Result<Report> {
-    let executor = args.run.executor(Wait::Adaptive);
+    let executor = args.run.executor();
     let mut run = Run::new("l2fwd", args, executor.handle());
     let port = run.open::<_, F>(|builder| builder.open())?;
     let handler = |batch: &mut Batch<F>, socket: &mut Socket<_, F>| {
@@ -60,7 +60,7 @@ pub fn send_back<F: Framed>(
 
 /// Each queue of one interface feeds the same queue of the other, out of one UMEM.
 fn bridge<F: Framed>(args: &ReceiveArgs, to: &str, interrupt: &Interrupt) -> Result<Report> {
-    let (flags, executor) = (&args.run.port, args.run.executor(Wait::Adaptive));
+    let (flags, executor) = (&args.run.port, args.run.executor());
     let mut run = Run::new("l2fwd", args, executor.handle());
     let names = [flags.interface.as_str(), to];
     let devices = [Device::query(names[0])?, Device::query(names[1])?];

@@ -1,6 +1,5 @@
 //! `xskit rxdrop`: receiving packets and discarding them unread.
 
-use xskit::executor::Wait;
 use xskit::{Batch, MultiBuffer, SingleBuffer};
 
 use crate::support::args::ReceiveArgs;
@@ -26,7 +25,7 @@ pub fn discard<F: Framed>(
     interrupt: &Interrupt,
     start_load: Option<StartLoad<'_>>,
 ) -> Result<Report> {
-    let executor = args.run.executor(Wait::Coalesce);
+    let executor = args.run.executor();
     let mut run = Run::new("rxdrop", args, executor.handle());
     let port = run.open::<_, F>(|builder| builder.open_receivers())?;
     // The executor recycles what a handler leaves in the batch.

@@ -27,12 +27,12 @@ pub enum WaitMode {
 
 #[derive(Clone, Debug, Args)]
 pub struct WaitArgs {
-    /// How a worker waits [default: coalesce for rxdrop and capture, or with --delay; else adaptive]
-    #[arg(long, value_enum)]
-    wait: Option<WaitMode>,
-    /// With coalesce, the longest that a packet waits for its worker [default: 500]
-    #[arg(long, value_name = "MICROSECONDS", value_parser = value_parser!(u64).range(50..=100_000))]
-    delay: Option<u64>,
+    /// How a worker waits
+    #[arg(long, value_enum, default_value_t = WaitMode::Coalesce)]
+    wait: WaitMode,
+    /// With coalesce, the longest that a packet waits for its worker
+    #[arg(long, value_name = "MICROSECONDS", default_value_t = 200, value_parser = value_parser!(u64).range(50..=100_000))]
+    delay: u64,
     /// With busy-poll or coalesce, mask the NIC's interrupts under load; restored at exit
     #[arg(long)]
     defer_interrupts: bool,
@@ -72,26 +72,21 @@ pub struct ReceiveArgs {
 }
 
 impl WaitArgs {
-    /// `usual` is the command's way to wait, if no flag chooses one.
-    pub fn executor(&self, usual: Wait) -> Executor {
-        let mut executor = Executor::new().wait(usual).defer_interrupts(self.defer_interrupts);
-        if let Some(micros) = self.delay {
-            executor = executor.coalesce(Duration::from_micros(micros));
-        }
+    pub fn executor(&self) -> Executor {
+        let executor = Executor::new().defer_interrupts(self.defer_interrupts);
         match self.wait {
-            None => executor,
-            Some(WaitMode::Spin) => executor.wait(Wait::Spin),
-            Some(WaitMode::BusyPoll) => executor.wait(Wait::BusyPoll),
-            Some(WaitMode::Sleep) => executor.wait(Wait::Sleep),
-            Some(WaitMode::Adaptive) => executor.wait(Wait::Adaptive),
-            Some(WaitMode::Coalesce) => executor.wait(Wait::Coalesce),
+            WaitMode::Spin => executor.wait(Wait::Spin),
+            WaitMode::BusyPoll => executor.wait(Wait::BusyPoll),
+            WaitMode::Sleep => executor.wait(Wait::Sleep),
+            WaitMode::Adaptive => executor.wait(Wait::Adaptive),
+            WaitMode::Coalesce => executor.coalesce(Duration::from_micros(self.delay)),
         }
     }
 }
 
 impl RunArgs {
-    pub fn executor(&self, usual: Wait) -> Executor {
-        let executor = self.waiting.executor(usual).batch_size(self.batch.into());
+    pub fn executor(&self) -> Executor {
+        let executor = self.waiting.executor().batch_size(self.batch.into());
         if self.cores.is_empty() {
             return executor;
         }

@@ -22,7 +22,6 @@ use encode::Summary;
 use output::Output;
 use receive::Receiver;
 use sink::Sink;
-use xskit::executor::Wait;
 use xskit::{Device, Mode, MultiBuffer, SingleBuffer};
 
 use crate::support::detached::Detached;
@@ -61,7 +60,7 @@ fn capture<F: Framed>(args: &CaptureArgs, interrupt: &Interrupt) -> Result<()> {
     let port = F::port(args.port.builder(name, filter)).open_receivers()?;
     report::announce("capture", device.name(), &port);
     note(format_args!("  captured packets do not reach the kernel"));
-    let executor = args.waiting.executor(Wait::Coalesce);
+    let executor = args.waiting.executor();
     let (mode, written) = (port.mode(), Arc::clone(sink.written()));
     let (producers, consumers) = port.sockets().iter().map(|_| backlog::new(BACKLOG_BYTES)).unzip();
     let output = Output::start(sink, consumers, args, executor.handle())?;

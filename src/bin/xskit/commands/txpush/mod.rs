@@ -9,7 +9,7 @@ use std::num::NonZeroU64;
 use clap::Args;
 use template::FCS;
 pub use template::{PacketArgs, Template};
-use xskit::executor::{AsyncSocket, Wait, sleep};
+use xskit::executor::{AsyncSocket, sleep};
 use xskit::{Device, MultiBuffer, SendOnly, SingleBuffer};
 
 use crate::support::args::RunArgs;
@@ -63,8 +63,7 @@ pub fn push<F: Framed>(push: &PushArgs, interrupt: &Interrupt) -> Result<Report>
     }
     let port = args.port.open_sender::<F>("txpush", &device, F::umem_for(packet))?;
 
-    let (mode, executor, counter) =
-        (port.mode(), args.executor(Wait::Adaptive), Counter::new(args.count));
+    let (mode, executor, counter) = (port.mode(), args.executor(), Counter::new(args.count));
     let workers = executor.handle();
     let send = async |mut socket: AsyncSocket<SendOnly, F>| {
         let mut batch = socket.batch(args.batch.into());
