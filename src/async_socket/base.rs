@@ -86,8 +86,8 @@ impl<R: Runtime, D: Direction, F: Framing> AsyncSocket<R, D, F> {
     /// # Ok::<(), xskit::Error>(())
     /// ```
     pub fn new(mut socket: Socket<D, F>) -> Result<Self> {
-        let (receives, coalesces) = (socket.receives(), socket.coalesces());
-        let driver = R::register(&Registration { info: &socket.info, receives, coalesces })?;
+        let driver =
+            R::register(&Registration { info: &socket.info, receives: socket.receives() })?;
         driver.delay().into_iter().for_each(|delay| socket.coalesce(delay));
         Ok(Self::with_driver(socket, driver))
     }

@@ -27,8 +27,6 @@ pub struct Registration<'a> {
     pub(crate) info: &'a Arc<SocketInfo>,
     /// Whether the socket has an RX ring. If not, nothing waits for its descriptor.
     pub receives: bool,
-    /// Whether [`Driver::poll_nap`] may be called.
-    pub(crate) coalesces: bool,
 }
 
 /// A [`Nap`], in a type that [`Driver`] may name.

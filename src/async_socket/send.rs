@@ -19,7 +19,7 @@ enum Outcome<T> {
 }
 
 /// Sends what it can of `batch`. It is done once all are in the ring and need no further kick.
-#[inline]
+#[inline(always)]
 fn send_step<D: Sends, F: Framing>(
     socket: &mut Socket<D, F>,
     batch: &mut Batch<F>,
@@ -34,7 +34,7 @@ fn send_step<D: Sends, F: Framing>(
 impl<R: Runtime, D: Sends, F: Framing> AsyncSocket<R, D, F> {
     /// Repeats `step`, which also gets the outbox, until it is done. No event announces progress in
     /// sending, so this waits on a timer.
-    #[inline]
+    #[inline(always)]
     fn poll_until<T>(
         &mut self,
         cx: &mut Context<'_>,

@@ -82,6 +82,7 @@ impl SocketInfo {
         if self.is_in_memory() { Ok(Kick::Done) } else { self.kick_kernel() }
     }
 
+    // One stack frame down to the system call, since the CPU mispredicts each return after it.
     fn kick_kernel(&self) -> Result<Kick> {
         if self.device_queue().has_closed_senders.load(Ordering::Relaxed) {
             self.kick_closed_senders();
@@ -100,10 +101,12 @@ impl SocketInfo {
         device_queue.has_closed_senders.store(!closed.is_empty(), Ordering::Relaxed);
     }
 
+    #[inline(always)]
     fn kick_ring_of(&self, socket: &RawSocket) -> Result<Kick> {
         if self.is_zero_copy() { self.kick_driver(socket) } else { self.kick_copy(socket) }
     }
 
+    #[inline(always)]
     fn kick_copy(&self, socket: &RawSocket) -> Result<Kick> {
         let Some(tx) = &socket.tx else { return Ok(Kick::Done) };
         let progress = || (tx.consumed(), self.device_queue().comp().produced());
@@ -132,6 +135,7 @@ impl SocketInfo {
         Ok(Kick::Done)
     }
 
+    #[inline(always)]
     fn kick_driver(&self, socket: &RawSocket) -> Result<Kick> {
         let Some(tx) = &socket.tx else { return Ok(Kick::Done) };
         let need_wakeup = self.device_queue().registration().need_wakeup;

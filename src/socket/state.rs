@@ -264,10 +264,6 @@ impl<D: Direction, F: Framing> Socket<D, F> {
         }
     }
 
-    pub(crate) fn coalesces(&self) -> bool {
-        self.inbound.as_ref().is_some_and(|inbound| inbound.coalescer.is_some())
-    }
-
     /// Keeps `program` attached for as long as the socket lives.
     pub(crate) fn keep(&mut self, program: Attached) {
         self.program = Some(program);

@@ -9,6 +9,7 @@ use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, ppoll};
 use rustix::net::xdp::{XdpOptionsFlags, XdpStatistics};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, sockopt};
+use rustix::net::{RecvFlags, SendFlags, recv, send};
 use rustix::thread::{MembarrierCommand, membarrier};
 
 use super::abi::{Plain, RingKind, RingOffsets};
@@ -125,21 +126,15 @@ pub(crate) fn bind(
 }
 
 /// Asks the kernel to work on the TX ring.
+// Through rustix, which inlines the call. libc's is a cancellation point, and costs more.
+#[inline]
 pub(crate) fn kick_tx(fd: BorrowedFd<'_>) -> nix::Result<()> {
-    // SAFETY: both buffers are empty.
-    let status =
-        unsafe { libc::sendto(fd.as_raw_fd(), ptr::null(), 0, libc::MSG_DONTWAIT, ptr::null(), 0) };
-    Errno::result(status).map(drop)
+    send(fd, &[], SendFlags::DONTWAIT).map(drop).map_err(errno)
 }
 
 /// Asks the driver to work on the fill ring. It also reports a device that is down or gone.
 pub(crate) fn kick_rx(fd: BorrowedFd<'_>) -> nix::Result<()> {
-    let (no_data, no_address, no_len) = (ptr::null_mut(), ptr::null_mut(), ptr::null_mut());
-    // SAFETY: both buffers are empty.
-    let status = unsafe {
-        libc::recvfrom(fd.as_raw_fd(), no_data, 0, libc::MSG_DONTWAIT, no_address, no_len)
-    };
-    Errno::result(status).map(drop)
+    recv(fd, &mut [0; 0], RecvFlags::DONTWAIT).map(drop).map_err(errno)
 }
 
 /// Whether one of `events` came in time. A signal counts as the time running out.

@@ -1,13 +1,21 @@
-//! What tokio watches for a socket that coalesces: either the socket or a fine timer.
+//! What tokio watches in a socket's place: the socket, a fine timer, or nothing.
 //!
-//! tokio's own timers count in milliseconds, and while a socket is registered with it each packet
-//! wakes the runtime, whether or not a task waits. So both go into an epoll set of their own.
+//! tokio's own timers count in milliseconds. And while a socket is registered with tokio, the kernel
+//! notifies epoll of each packet, whether or not a task waits. So both go into an epoll set of their
+//! own, which the socket leaves while it is busy.
 
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::time::Duration;
 
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags};
+
+#[derive(Clone, Copy)]
+pub(super) enum Watch {
+    Socket,
+    Timer(Duration),
+    Nothing,
+}
 
 #[derive(Debug)]
 pub(super) struct Gate {
@@ -32,19 +40,16 @@ impl Gate {
         Ok(Self { set, timer, has_socket: true, is_ticking: false })
     }
 
-    /// Has the set become readable when `nap` is over, or with none when the socket is.
-    pub(super) fn watch(
-        &mut self,
-        socket: BorrowedFd<'_>,
-        nap: Option<Duration>,
-    ) -> nix::Result<()> {
-        match (nap, self.has_socket) {
-            (None, false) => self.set.add(socket, readable())?,
-            (Some(_), true) => self.set.delete(socket)?,
+    /// Makes `what` the reason for the set's next event.
+    pub(super) fn watch(&mut self, socket: BorrowedFd<'_>, what: Watch) -> nix::Result<()> {
+        let wants_socket = matches!(what, Watch::Socket);
+        match (wants_socket, self.has_socket) {
+            (true, false) => self.set.add(socket, readable())?,
+            (false, true) => self.set.delete(socket)?,
             _ => {}
         }
-        self.has_socket = nap.is_none();
-        if let Some(time) = nap.filter(|_| !self.is_ticking) {
+        self.has_socket = wants_socket;
+        if let (Watch::Timer(time), false) = (what, self.is_ticking) {
             self.timer.set(Expiration::OneShot(time.into()), TimerSetTimeFlags::empty())?;
             self.is_ticking = true;
         }

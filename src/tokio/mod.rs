@@ -36,7 +36,7 @@ use ::tokio::runtime::Handle;
 use ::tokio::task::coop;
 use ::tokio::time::{Instant, Sleep, sleep};
 
-use self::gate::Gate;
+use self::gate::{Gate, Watch};
 use crate::async_socket::{Driver, Napping, Registration, Runtime, Side};
 use crate::error::{Error, Result};
 use crate::queue::SocketInfo;
@@ -97,13 +97,12 @@ pub struct Tokio {
 #[derive(Debug)]
 struct Descriptor {
     socket: Arc<SocketInfo>,
-    /// If the socket coalesces, tokio watches this in its place.
-    gate: Option<Gate>,
+    gate: Gate,
 }
 
 impl AsRawFd for Descriptor {
     fn as_raw_fd(&self) -> RawFd {
-        self.gate.as_ref().map_or_else(|| self.socket.as_fd().as_raw_fd(), Gate::as_raw_fd)
+        self.gate.as_raw_fd()
     }
 }
 
@@ -123,20 +122,30 @@ impl Tokio {
         Self { async_fd, timers, runtime, is_busy: false, empty_since: None }
     }
 
-    /// Ready after an event on the descriptor. Until then, a gate watches the socket, or for a `nap`
-    /// its timer.
-    fn poll_event(&mut self, cx: &mut Context<'_>, nap: Option<Duration>) -> Poll<Result<()>> {
+    fn watch(&mut self, what: Watch) -> Result<()> {
+        let Some(async_fd) = &mut self.async_fd else { return Ok(()) };
+        let Descriptor { socket, gate } = async_fd.get_mut();
+        gate.watch(socket.as_fd(), what).map_err(|errno| socket.locate(Error::os(OPERATION, errno)))
+    }
+
+    /// Yields to the other tasks, and comes back without an event.
+    fn spin(&mut self, cx: &mut Context<'_>) -> Poll<Result<()>> {
+        self.watch(Watch::Nothing)?;
+        cx.waker().wake_by_ref();
+        Poll::Pending
+    }
+
+    /// Ready after an event on the gate, which until then watches `what`.
+    fn poll_event(&mut self, cx: &mut Context<'_>, what: Watch) -> Poll<Result<()>> {
         let Some(async_fd) = &mut self.async_fd else { return Poll::Pending };
         // Cleared before the caller looks at the ring again, so a later packet makes a new edge.
         let event = async_fd.poll_read_ready(cx).map_ok(|mut readiness| readiness.clear_ready());
-        let Descriptor { socket, gate } = async_fd.get_mut();
-        match gate {
-            Some(gate) if event.is_ready() => gate.note_event(),
-            Some(gate) => gate
-                .watch(socket.as_fd(), nap)
-                .map_err(|errno| socket.locate(Error::os(OPERATION, errno)))?,
-            None => {}
+        if event.is_pending() {
+            self.watch(what)?;
+            return Poll::Pending;
         }
+        let Descriptor { socket, gate } = async_fd.get_mut();
+        gate.note_event();
         event.map_err(|error| {
             let remedy = "take the socket to a running one with `into_inner`";
             socket.locate(Error::invalid(OPERATION, error.to_string(), remedy))
@@ -151,9 +160,8 @@ pub(crate) fn current_runtime() -> Result<Handle> {
 }
 
 #[expect(unsafe_code, reason = "tokio has no safe way to register a descriptor")]
-fn register_descriptor(info: &Arc<SocketInfo>, coalesces: bool) -> Result<AsyncFd<Descriptor>> {
-    let gate = coalesces.then(|| Gate::new(info.as_fd())).transpose();
-    let gate = gate.map_err(|errno| info.locate(Error::os(OPERATION, errno)))?;
+fn register_descriptor(info: &Arc<SocketInfo>) -> Result<AsyncFd<Descriptor>> {
+    let gate = Gate::new(info.as_fd()).map_err(|errno| info.locate(Error::os(OPERATION, errno)))?;
     let descriptor = Descriptor { socket: Arc::clone(info), gate };
     // SAFETY: the value keeps its descriptor open and unchanged for as long as it lives.
     unsafe { AsyncFd::register_with_interest(descriptor, Interest::READABLE) }
@@ -163,10 +171,10 @@ fn register_descriptor(info: &Arc<SocketInfo>, coalesces: bool) -> Result<AsyncF
 impl Runtime for Tokio {}
 
 impl Driver for Tokio {
-    fn register(&Registration { info, receives, coalesces }: &Registration<'_>) -> Result<Self> {
+    fn register(&Registration { info, receives }: &Registration<'_>) -> Result<Self> {
         info.region.check_process()?;
         let runtime = current_runtime().map_err(|error| info.locate(error))?;
-        Ok(Self::new(runtime, receives.then(|| register_descriptor(info, coalesces)).transpose()?))
+        Ok(Self::new(runtime, receives.then(|| register_descriptor(info)).transpose()?))
     }
 
     #[inline]
@@ -180,21 +188,16 @@ impl Driver for Tokio {
     fn poll_readable(&mut self, cx: &mut Context<'_>) -> Poll<Result<()>> {
         self.is_busy = self.is_busy
             && self.empty_since.get_or_insert_with(std::time::Instant::now).elapsed() < LINGER;
-        if self.is_busy {
-            cx.waker().wake_by_ref();
-            return Poll::Pending;
-        }
-        self.poll_event(cx, None)
+        if self.is_busy { self.spin(cx) } else { self.poll_event(cx, Watch::Socket) }
     }
 
     fn poll_nap(&mut self, cx: &mut Context<'_>, Napping(nap): Napping) -> Poll<Result<()>> {
         // The socket now chooses when to spin.
         self.is_busy = false;
-        let Nap::For(time) = nap else {
-            cx.waker().wake_by_ref();
-            return Poll::Pending;
-        };
-        self.poll_event(cx, Some(time))
+        match nap {
+            Nap::For(time) => self.poll_event(cx, Watch::Timer(time)),
+            Nap::Spin => self.spin(cx),
+        }
     }
 
     fn delay(&self) -> Option<Duration> {

@@ -3,8 +3,8 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use super::Target;
 use super::check::{self, Check, Fact, Family, needs};
+use super::target::Target;
 use crate::filter::step::Next;
 use crate::filter::table::Verdict;
 use crate::filter::{Filter, Set};

@@ -2,9 +2,9 @@
 
 use libbpf_rs::libbpf_sys as sys;
 
-use super::Hints;
 use super::assembler::{Assembler, If, Op, Register};
 use super::registers::{CONTEXT, FOUND, HITS, NETWORK, R0, R1, R2, R3, STACK, context, word};
+use super::target::Hints;
 use crate::filter::step::found;
 use crate::umem::{HAS_PROTOCOL, HINTS_MARKER, Hint};
 

@@ -7,8 +7,9 @@ use libbpf_rs::libbpf_sys as sys;
 use super::assembler::{Assembler, If, Label, Op, Register};
 use super::check::{Check, Family, Place, Value};
 use super::graph::{Graph, Id, Node};
+use super::hints;
 use super::registers::{CONTEXT, FOUND, HITS, NETWORK, R0, R1, R2, R3, R4, STACK, context, word};
-use super::{Hints, Target, hints};
+use super::target::{Hints, Target};
 use crate::filter::step::{End, found};
 
 /// Where `struct settings` has the numbers 0 and 1, for lookups to point to.
