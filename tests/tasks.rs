@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use xskit::ErrorKind;
 use xskit::executor::{Executor, Wait, sleep, spawn_local, yield_now};
 
-const WAITS: [Wait; 4] = [Wait::Spin, Wait::BusyPoll, Wait::Sleep, Wait::Adaptive];
+const WAITS: [Wait; 5] = [Wait::Spin, Wait::BusyPoll, Wait::Sleep, Wait::Adaptive, Wait::Coalesce];
 
 #[test]
 fn sleeps_are_never_short_and_tasks_spawn_tasks() {

@@ -115,7 +115,7 @@ impl SocketInfo {
         let remaining = || end.wrapping_sub(tx.consumed()).cast_signed().max(0).cast_unsigned();
         // Before Linux 6.17, a kick that stops at its budget does not publish the consumer index. It
         // then looks stuck, so one more try is allowed for each budget's worth of packets.
-        let mut blind_retries = remaining() / self.sending.budget.max(DEFAULT_TX_BUDGET);
+        let (mut unseen, budget) = (remaining(), self.sending.budget.max(DEFAULT_TX_BUDGET));
         while remaining() > 0 {
             let before = progress();
             match xsk::kick_tx(socket.as_fd()) {
@@ -124,7 +124,7 @@ impl SocketInfo {
                     self.tx_dropped.fetch_add(1, Ordering::Relaxed);
                 }
                 Ok(()) | Err(Errno::EAGAIN) if progress() != before => {}
-                Err(Errno::EAGAIN) if blind_retries > 0 => blind_retries -= 1,
+                Err(Errno::EAGAIN) if unseen >= budget => unseen -= budget,
                 Ok(()) | Err(Errno::EAGAIN | Errno::ENOBUFS | Errno::ENOMEM | Errno::EINTR) => {
                     return Ok(if remaining() > 0 { Kick::Again } else { Kick::Done });
                 }

@@ -23,6 +23,7 @@ in_every_mode!(
     a_stop_drains_what_was_waiting,
     a_flood_does_not_hold_up_a_stop,
     busy_polling_says_whether_it_works,
+    coalescing_defers_interrupts_only_if_asked_and_restores_them,
 );
 in_driver_modes!(busy_polling_runs_the_driver_and_restores_the_settings);
 
@@ -219,6 +220,7 @@ fn counters_are_live_and_show_who_sleeps() {
             (Wait::BusyPoll, false),
             (Wait::Sleep, true),
             (Wait::Adaptive, true),
+            (Wait::Coalesce, true),
         ] {
             let report = while_echoing(Executor::new().wait(wait), rig.socket(), |handle| {
                 for number in 1..4 {
@@ -238,7 +240,7 @@ fn counters_are_live_and_show_who_sleeps() {
 }
 
 /// The near end's deferral settings, through a sysfs mounted in a private mount namespace.
-fn deferral_settings(rig: &Rig) -> [String; 2] {
+pub fn deferral_settings(rig: &Rig) -> [String; 2] {
     let name = rig.near.name();
     let read = || {
         unshare(CloneFlags::CLONE_NEWNS).unwrap();
@@ -330,6 +332,19 @@ fn busy_polling_runs_the_driver_and_restores_the_settings(rig: &Rig) {
         });
     });
     assert_eq!(deferral_settings(rig), before);
+}
+
+fn coalescing_defers_interrupts_only_if_asked_and_restores_them(rig: &Rig) {
+    let before = deferral_settings(rig);
+    for (defer, expected) in [(false, before.clone()), (true, ["2", "50000"].map(String::from))] {
+        while_echoing(Executor::new().defer_interrupts(defer), rig.socket(), |handle| {
+            round_trip(&rig.client(), &numbered(1));
+            wait_until("the settings are as asked", || deferral_settings(rig) == expected);
+            round_trip(&rig.client(), &numbered(2));
+            assert_eq!(handle.fallbacks(), []);
+        });
+        assert_eq!(deferral_settings(rig), before);
+    }
 }
 
 #[test]

@@ -9,6 +9,7 @@ mod allocation;
 mod asynchronous;
 mod capture;
 mod closing;
+mod coalescing;
 mod device;
 mod drivers;
 mod examples;

@@ -10,6 +10,7 @@ use xskit::packet::udp::{self, Endpoint};
 use xskit::testing::VethPair;
 use xskit::{Filter, Mode};
 
+use crate::executor::deferral_settings;
 use crate::rig::{PATIENCE, Rig, wait_until};
 
 in_every_mode!(
@@ -123,7 +124,7 @@ fn txpush_builds_the_packets_asked_for(rig: &Rig) {
 }
 
 fn rxdrop_stops_at_its_count(rig: &Rig) {
-    for wait in ["spin", "busy-poll", "sleep", "adaptive"] {
+    for wait in ["spin", "busy-poll", "sleep", "adaptive", "coalesce", "coalesce --delay 5000"] {
         let tool = Running::start(rig, "rxdrop", &format!("--filter all --count 70 --wait {wait}"));
         rig.inject(&vec![rig.inbound(&[0; 18]); 100]);
         let summary = tool.summary();
@@ -133,6 +134,18 @@ fn rxdrop_stops_at_its_count(rig: &Rig) {
             "{wait}"
         );
     }
+}
+
+/// These settings are those of coalescing, so that is the default.
+#[test]
+fn rxdrop_defers_interrupts_with_its_default_way_to_wait() {
+    Rig::with(Mode::Native, |rig| {
+        let tool = Running::start(rig, "rxdrop", "--filter all --count 1 --defer-interrupts");
+        wait_until("interrupts are deferred", || deferral_settings(rig) == ["2", "50000"]);
+        rig.inject(&[rig.inbound(&[0; 18])]);
+        assert_eq!(tool.summary()["packets"], 1);
+        assert_eq!(deferral_settings(rig), ["0", "0"]);
+    });
 }
 
 #[test]

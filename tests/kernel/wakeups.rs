@@ -15,6 +15,7 @@ use crate::threads::OtherThreads;
 
 in_every_mode!(
     lock_step_ping_pong,
+    lock_step_bursts,
     the_end_of_a_burst_leaves_and_is_reaped,
     traffic_resumes_after_the_link_flaps,
     a_starved_fill_ring_recovers,
@@ -25,16 +26,19 @@ const LAST: &[u8] = b"this is the last one";
 #[derive(Clone, Copy, Debug)]
 pub enum Way {
     Blocking,
+    BlockingCoalesced,
     Closure(Wait),
     Futures(Wait),
     TokioCurrentThread,
     TokioMultiThread,
+    TokioCoalesced,
 }
 
 pub fn every_way() -> impl Iterator<Item = Way> {
-    let waits = [Wait::Spin, Wait::BusyPoll, Wait::Sleep, Wait::Adaptive];
+    let waits = [Wait::Spin, Wait::BusyPoll, Wait::Sleep, Wait::Adaptive, Wait::Coalesce];
     let executor = waits.into_iter().flat_map(|wait| [Way::Closure(wait), Way::Futures(wait)]);
-    executor.chain([Way::Blocking, Way::TokioCurrentThread, Way::TokioMultiThread])
+    let tokio = [Way::TokioCurrentThread, Way::TokioMultiThread, Way::TokioCoalesced];
+    executor.chain([Way::Blocking, Way::BlockingCoalesced]).chain(tokio)
 }
 
 /// Reflects the batch, and says whether the client wants more.
@@ -63,8 +67,11 @@ impl Way {
             };
             builder.enable_all().build().unwrap().block_on(task)
         };
+        if matches!(self, Self::BlockingCoalesced | Self::TokioCoalesced) {
+            socket.coalesce(Duration::from_micros(200));
+        }
         match self {
-            Self::Blocking => {
+            Self::Blocking | Self::BlockingCoalesced => {
                 let (mut batch, mut more) = (socket.batch(64), true);
                 while more {
                     socket.recv(&mut batch)?;
@@ -88,7 +95,9 @@ impl Way {
             Self::TokioCurrentThread => {
                 on_tokio(tokio::runtime::Builder::new_current_thread(), socket)
             }
-            Self::TokioMultiThread => on_tokio(tokio::runtime::Builder::new_multi_thread(), socket),
+            Self::TokioMultiThread | Self::TokioCoalesced => {
+                on_tokio(tokio::runtime::Builder::new_multi_thread(), socket)
+            }
         }
     }
 
@@ -133,9 +142,27 @@ fn is_ignored_before_its_echo(client: &std::net::UdpSocket, payload: &[u8]) -> b
     is_ignored
 }
 
+fn lock_step_ping_pong(rig: &Rig) {
+    lock_step(rig, 5000, |_, _| ());
+}
+
+/// A burst makes a receiver spin or nap, from which it must find its way back to the socket.
+fn lock_step_bursts(rig: &Rig) {
+    lock_step(rig, 300, |client, random| {
+        client.set_read_timeout(Some(PATIENCE)).unwrap();
+        (0..16).for_each(|number| assert!(client.send(&numbered(number)).is_ok()));
+        (0..16).for_each(|number| assert_eq!(datagram(client), numbered(number)));
+        thread::sleep(Duration::from_micros(random.u64(0..400)));
+    });
+}
+
 /// After a lost wake-up the echo still comes, from the health timer. An emulated NIC can hold a few
 /// packets up in the same way; a race that the test can hit at all causes many.
-fn lock_step_ping_pong(rig: &Rig) {
+fn lock_step(
+    rig: &Rig,
+    pings: u32,
+    before_each: impl Fn(&std::net::UdpSocket, &mut fastrand::Rng),
+) {
     // Six of these fit well into the health timer's 250 ms.
     const LOOK_INTERVAL: Duration = Duration::from_millis(20);
     let client = rig.client();
@@ -143,8 +170,9 @@ fn lock_step_ping_pong(rig: &Rig) {
         let server = way.start(rig.socket());
         let mut random = fastrand::Rng::with_seed(1);
         let mut ignored = 0;
-        client.set_read_timeout(Some(LOOK_INTERVAL)).unwrap();
-        for number in 0..if way.sleeps() { scaled(5000) } else { 100 } {
+        for number in 0..if way.sleeps() { scaled(pings) } else { pings / 50 } {
+            before_each(&client, &mut random);
+            client.set_read_timeout(Some(LOOK_INTERVAL)).unwrap();
             // Pauses around the adaptive spin aim each packet at the moment of falling asleep.
             let (start, pause) = (Instant::now(), Duration::from_micros(random.u64(0..70)));
             while start.elapsed() < pause {}

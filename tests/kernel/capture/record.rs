@@ -15,6 +15,7 @@ use xskit::Mode;
 use xskit::testing::VethPair;
 
 use super::{Tool, packets_in};
+use crate::executor::deferral_settings;
 use crate::rig::{Rig, in_own_process, kernel_socket, numbered, wait_until};
 
 in_every_mode!(a_file_holds_exactly_the_count);
@@ -48,6 +49,19 @@ fn a_file_holds_exactly_the_count(rig: &Rig) {
     rig.inject(&packets);
     assert!(tool.ends(0, &["do not reach the kernel", "50 packets", " 0 dropped"]).is_empty());
     assert_eq!((packets_in(&path), statistics(&path)), (packets[..50].to_vec(), (50, 0)));
+}
+
+/// These settings are those of coalescing, so that is the default.
+#[test]
+fn interrupts_are_deferred_with_the_default_way_to_wait() {
+    Rig::with(Mode::Native, |rig| {
+        let directory = tempdir().unwrap();
+        let mut tool = capture(rig, directory.path(), "-w out --count 1 --defer-interrupts");
+        wait_until("interrupts are deferred", || deferral_settings(rig) == ["2", "50000"]);
+        rig.inject(&traffic(rig, 1));
+        tool.ends(0, &["1 packet"]);
+        assert_eq!(deferral_settings(rig), ["0", "0"]);
+    });
 }
 
 #[test]

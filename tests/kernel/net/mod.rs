@@ -26,7 +26,7 @@ fn with_both_families(test: impl AsyncFnOnce(&Rig)) {
     Rig::with_veth(VethPair::builder().ipv6(true), Mode::Native, |rig| run(test(rig)));
 }
 
-fn builder(rig: &Rig) -> UdpSocketBuilder {
+pub fn builder(rig: &Rig) -> UdpSocketBuilder {
     let want = |on| if on { Want::Required } else { Want::Never };
     UdpSocket::builder(rig.near.name())
         .native(want(rig.mode != Mode::Generic))
