@@ -189,6 +189,23 @@ fn an_idle_sending_half_does_not_starve_the_receiving_one() {
 }
 
 #[test]
+fn refilling_leaves_the_frames_for_sending_in_the_pool() {
+    let umem = Umem::builder().frames(4096).build().unwrap();
+    let options = SocketOptions::new().fill_frames(3840);
+    let (mut kernel, queues) = MemoryKernel::new(&umem, &options).unwrap();
+    let (mut socket, mut batch) = (Socket::new(queues).unwrap(), umem.batch(300));
+    for _ in 0..5 {
+        assert!(kernel.deliver(&[1]));
+        assert_eq!(socket.try_recv(&mut batch).unwrap(), 1);
+        assert_eq!(socket.try_alloc(&mut batch, 256, 60).unwrap(), 256);
+        assert_eq!(socket.try_send(&mut batch).unwrap(), 257);
+        kernel.complete_all();
+        assert_eq!(socket.try_recv(&mut batch).unwrap(), 0);
+        assert_eq!(socket.info().occupancy().fill, 3840);
+    }
+}
+
+#[test]
 fn a_socket_is_made_of_one_binds_queues() {
     let umem = umem();
     let ((_, (fill, comp, rx, _)), (_, (.., tx))) = (rings(&umem), rings(&umem));

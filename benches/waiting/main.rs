@@ -27,6 +27,7 @@ use xskit::{Filter, Port, Umem};
 
 /// Packets a second.
 const RATES: [u64; 4] = [1_000, 10_000, 100_000, 400_000];
+const WINDOWS: [usize; 2] = [1, 8];
 const WARM_UP: Duration = Duration::from_millis(50);
 const PHASE: Duration = Duration::from_millis(400);
 const PAYLOAD: usize = 18;
@@ -122,22 +123,31 @@ fn at_each_rate(veth: &VethPair, way: Way, core: usize) -> [Figures; RATES.len()
     })
 }
 
-/// Round trips from a kernel socket, one at a time. Then the server's CPU with no traffic.
-fn in_lock_step(veth: &VethPair, way: Way, core: usize) -> (Figures, f64) {
+/// Round trips from a kernel socket, with each of [`WINDOWS`] on their way at a time. Then the
+/// server's CPU with no traffic.
+fn in_lock_step(veth: &VethPair, way: Way, core: usize) -> ([Figures; WINDOWS.len()], f64) {
     let _server = Server::start(way, veth, core, None);
     let client = veth.far().namespace().run(|| UdpSocket::bind("0.0.0.0:0")).unwrap().unwrap();
     client.connect((veth.near().ipv4(), PORT)).unwrap();
     client.set_read_timeout(Some(PHASE * 10)).unwrap();
-    let (mut nanoseconds, end) = (Histogram::<u64>::new(3).unwrap(), Instant::now() + PHASE);
-    let cpu = others_cpu(|| {
-        while Instant::now() < end {
-            let start = now();
-            client.send(&[0; PAYLOAD]).unwrap();
-            client.recv(&mut [0; PAYLOAD]).unwrap();
-            nanoseconds += now() - start;
-        }
+    let ask = || assert!(client.send(&now().to_ne_bytes()).is_ok());
+    let answer = || {
+        let mut stamp = [0; 8];
+        client.recv(&mut stamp).unwrap();
+        now() - u64::from_ne_bytes(stamp)
+    };
+    let figures = WINDOWS.map(|window| {
+        let (mut nanoseconds, end) = (Histogram::<u64>::new(3).unwrap(), Instant::now() + PHASE);
+        let cpu = others_cpu(|| {
+            (0..window).for_each(|_| ask());
+            while Instant::now() < end {
+                nanoseconds += answer();
+                ask();
+            }
+            (0..window).for_each(|_| nanoseconds += answer());
+        });
+        Figures { cpu, latency: percentiles(&nanoseconds), ..Figures::default() }
     });
-    let figures = Figures { cpu, latency: percentiles(&nanoseconds), ..Figures::default() };
     (figures, others_cpu(|| thread::sleep(PHASE)))
 }
 
@@ -175,8 +185,11 @@ fn main() {
     let rounds: Vec<_> = (0..turns::rounds(5)).map(|_| WAYS.map(turn)).collect();
 
     let rates = RATES.map(|rate| format!("{} kpps", rate / 1000));
-    println!("| Way to wait | {} | In lock step | Idle |", rates.join(" | "));
-    println!("{}|", "|---".repeat(RATES.len() + 3));
+    println!(
+        "| Way to wait | {} | One question at a time | Eight at a time | Idle |",
+        rates.join(" | ")
+    );
+    println!("{}|", "|---".repeat(RATES.len() + 4));
     let mut lines = Vec::new();
     for (index, (name, _)) in WAYS.into_iter().enumerate() {
         let turns = || rounds.iter().map(|round| round[index]);
@@ -191,11 +204,12 @@ fn main() {
         };
         let echoes = turns().filter_map(|turn| turn.1);
         let last = if echoes.clone().next().is_some() {
-            let Figures { cpu, latency: [p50, p99], .. } = median_of(echoes.clone().map(|it| it.0));
-            [
-                format!("{cpu:.0}%, {p50:.0} / {p99:.0}"),
-                format!("{:.1}%", median(echoes.map(|it| it.1))),
-            ]
+            let [one, eight] = [0, 1].map(|window| {
+                let Figures { cpu, latency: [p50, p99], .. } =
+                    median_of(echoes.clone().map(|it| it.0[window]));
+                format!("{cpu:.0}%, {p50:.0} / {p99:.0}")
+            });
+            [one, eight, format!("{:.1}%", median(echoes.map(|it| it.1)))]
         } else {
             Default::default()
         };

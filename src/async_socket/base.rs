@@ -85,14 +85,18 @@ impl<R: Runtime, D: Direction, F: Framing> AsyncSocket<R, D, F> {
     /// assert_eq!(&frame[..], b"ping");
     /// # Ok::<(), xskit::Error>(())
     /// ```
-    pub fn new(mut socket: Socket<D, F>) -> Result<Self> {
-        let driver =
-            R::register(&Registration { info: &socket.info, receives: socket.receives() })?;
-        driver.delay().into_iter().for_each(|delay| socket.coalesce(delay));
-        Ok(Self::with_driver(socket, driver))
+    pub fn new(socket: Socket<D, F>) -> Result<Self> {
+        Self::register(&socket).map(|driver| Self::with_driver(socket, driver))
     }
 
-    fn with_driver(socket: Socket<D, F>, driver: R) -> Self {
+    /// The part of [`new`](Self::new) that can fail, for a caller that then wants to keep the socket.
+    pub(crate) fn register(socket: &Socket<D, F>) -> Result<R> {
+        let (receives, coalesces) = (socket.receives(), socket.coalesces());
+        R::register(&Registration { info: &socket.info, receives, coalesces })
+    }
+
+    pub(crate) fn with_driver(mut socket: Socket<D, F>, driver: R) -> Self {
+        driver.delay().into_iter().for_each(|delay| socket.coalesce(delay));
         let outbox = socket.batch(OUTBOX);
         Self { driver, socket, recv_retry: Retry::default(), send_retry: Retry::default(), outbox }
     }

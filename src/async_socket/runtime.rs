@@ -27,6 +27,8 @@ pub struct Registration<'a> {
     pub(crate) info: &'a Arc<SocketInfo>,
     /// Whether the socket has an RX ring. If not, nothing waits for its descriptor.
     pub receives: bool,
+    /// Whether the socket came with a delay of its own.
+    pub(crate) coalesces: bool,
 }
 
 /// A [`Nap`], in a type that [`Driver`] may name.

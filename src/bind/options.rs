@@ -110,7 +110,8 @@ impl SocketOptions {
     }
 
     /// How many frames the kernel gets for receiving before the bind. A
-    /// [`Socket`](crate::Socket) keeps it at that number, or while it forwards at up to an eighth more.
+    /// [`Socket`](crate::Socket) keeps it at that number. While frames are plentiful, it may replace
+    /// those of waiting packets early.
     ///
     /// The default is more than the RX ring and the driver's own ring hold together, so that in
     /// zero-copy mode a stalled reader does not cut off the kernel's traffic. On a socket that also

@@ -1,5 +1,30 @@
 //! What is known of each driver, and cannot be asked of it.
 
+/// By their source. Many others restart their queues for each program: bnxt_en, mana and qede do.
+const SWAP_IN_PLACE: [&str; 21] = [
+    "ena",
+    "i40e",
+    "ice",
+    "idpf",
+    "igb",
+    "igc",
+    "ionic",
+    "ixgbe",
+    "ixgbevf",
+    "mlx4_en",
+    "mlx5_core",
+    "mvneta",
+    "mvpp2",
+    "nfp",
+    "sfc",
+    "st_gmac",
+    "st_xgmac",
+    "tun",
+    "veth",
+    "virtio_net",
+    "vmxnet3",
+];
+
 /// How a driver departs from the usual. The default is that it does not.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Quirks {
@@ -7,8 +32,8 @@ pub(crate) struct Quirks {
     pub(crate) native_mtu_limit: Option<u32>,
     /// What to do when it refuses a native program.
     pub(crate) native_remedy: Option<&'static str>,
-    /// It stops and restarts its queues when one XDP program replaces another.
-    pub(crate) resets_on_swap: bool,
+    /// One XDP program replaces another with no packet lost.
+    pub(crate) swaps_in_place: bool,
     /// It sets half of its queues aside for XDP.
     pub(crate) halves_queues: bool,
     /// In zero-copy mode it rounds a frame's room down to a multiple of this, and cuts longer
@@ -26,10 +51,9 @@ pub(crate) struct Quirks {
 
 impl Quirks {
     pub(super) fn of(driver: &str) -> Self {
-        let usual = Self::default();
+        let usual = Self { swaps_in_place: SWAP_IN_PLACE.contains(&driver), ..Self::default() };
         let mtu = |limit| Self { native_mtu_limit: Some(limit), ..usual };
         match driver {
-            "bnxt_en" | "fsl_enetc" | "nicvf" | "qede" => Self { resets_on_swap: true, ..usual },
             "ena" => Self { halves_queues: true, ..mtu(3498) },
             "gve" => Self { halves_queues: true, ..mtu(2032) },
             "i40e" | "ice" => mtu(3046),

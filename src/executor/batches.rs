@@ -72,7 +72,7 @@ pub(super) fn serve<D: Receives, F: Framing>(
     let receiver = |mut socket: Socket<D, F>| {
         context.set_up_waiting(&socket.info);
         socket.abort_on(Arc::clone(&context.handle.0.aborting));
-        context.delay.into_iter().for_each(|delay| socket.coalesce(delay));
+        socket.coalesce(context.delay);
         Receiver { batch: socket.batch(context.batch_size), socket, nap: None }
     };
     let mut receivers: Vec<_> = sockets.into_iter().map(receiver).collect();

@@ -68,7 +68,7 @@ impl Executor {
     }
 
     /// Chooses [`Wait::Coalesce`], with the longest that a packet should wait for its worker. The
-    /// default is 200 µs. It replaces what [`Socket::coalesce`](crate::Socket::coalesce) had set.
+    /// default is 200 µs.
     pub fn coalesce(mut self, delay: Duration) -> Self {
         self.delay = delay;
         self.wait(Wait::Coalesce)

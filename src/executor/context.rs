@@ -18,8 +18,8 @@ use crate::retry;
 pub(super) struct WorkerContext {
     pub(super) worker: Worker,
     pub(super) wait: Wait,
-    /// With [`Wait::Coalesce`], what each socket is given.
-    pub(super) delay: Option<Duration>,
+    /// What each socket is given: zero but with [`Wait::Coalesce`].
+    pub(super) delay: Duration,
     pub(super) batch_size: usize,
     pub(super) handle: Handle,
     pub(super) counters: Arc<CachePadded<Counters>>,

@@ -1,6 +1,7 @@
 //! Starting workers and collecting what becomes of them.
 
 use std::sync::Arc;
+use std::time::Duration;
 use std::{panic, thread};
 
 use super::builder::Executor;
@@ -46,7 +47,7 @@ fn make_contexts(
         Ok(WorkerContext {
             worker,
             wait,
-            delay: (wait == Wait::Coalesce).then_some(executor.delay),
+            delay: if wait == Wait::Coalesce { executor.delay } else { Duration::ZERO },
             batch_size,
             handle,
             counters: Counters::new(worker),

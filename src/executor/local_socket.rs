@@ -45,12 +45,24 @@ pub struct Local {
 
 impl Local {
     fn new(reactor: Rc<Reactor>, socket: Arc<SocketInfo>) -> Self {
-        let reader = reactor
-            .readers
-            .borrow_mut()
-            .insert(Reader { socket: Arc::clone(&socket), waker: None });
+        let reader = reactor.readers.borrow_mut().insert(Reader {
+            socket: Arc::clone(&socket),
+            waker: None,
+            naps: false,
+        });
         let timers = [(); 2].map(|()| Timer::new(Rc::clone(&reactor)));
         Self { reactor, socket, reader, timers, calls: 0, left_to_drain: None }
+    }
+
+    /// Has the reactor wake the task at a stop, and unless it `naps` for a packet too.
+    fn park(&mut self, cx: &Context<'_>, naps: bool) -> Result<()> {
+        if self.left_to_drain.is_some() {
+            return Err(STOPPED.error());
+        }
+        self.calls = 0;
+        let reader = &mut self.reactor.readers.borrow_mut()[self.reader];
+        (reader.waker, reader.naps) = (Some(cx.waker().clone()), naps);
+        Ok(())
     }
 }
 
@@ -90,19 +102,12 @@ impl Driver for Local {
     }
 
     fn poll_readable(&mut self, cx: &mut Context<'_>) -> Poll<Result<()>> {
-        if self.left_to_drain.is_some() {
-            return Poll::Ready(Err(STOPPED.error()));
-        }
-        self.calls = 0;
-        self.reactor.readers.borrow_mut()[self.reader].waker = Some(cx.waker().clone());
+        self.park(cx, false)?;
         Poll::Pending
     }
 
     fn poll_nap(&mut self, cx: &mut Context<'_>, Napping(nap): Napping) -> Poll<Result<()>> {
-        if self.left_to_drain.is_some() {
-            return Poll::Ready(Err(STOPPED.error()));
-        }
-        self.calls = 0;
+        self.park(cx, true)?;
         // Never ready at once, so that other tasks run while this one spins.
         let timer = &mut self.timers[Side::Recv as usize];
         timer.cancel();
@@ -113,7 +118,7 @@ impl Driver for Local {
     }
 
     fn delay(&self) -> Option<Duration> {
-        self.reactor.context.delay
+        Some(self.reactor.context.delay)
     }
 
     fn poll_timer(&mut self, cx: &mut Context<'_>, side: Side, pause: Duration) -> Poll<()> {

@@ -37,6 +37,8 @@ pub(super) struct Reactor {
 pub(super) struct Reader {
     pub(super) socket: Arc<SocketInfo>,
     pub(super) waker: Option<Waker>,
+    /// Whether that task waits for a timer, and wants to hear only of a stop.
+    pub(super) naps: bool,
 }
 
 impl Reactor {
@@ -54,10 +56,11 @@ impl Reactor {
     /// Reads the rings themselves, so that a busy worker makes no system call to find packets.
     fn wake_readers(&self) {
         let stopping = self.context.handle.is_stopping();
-        for (_, Reader { socket, waker }) in self.readers.borrow_mut().iter_mut() {
+        for (_, Reader { socket, waker, naps }) in self.readers.borrow_mut().iter_mut() {
             // If the kick fails, the task is woken, meets the same error and returns it.
-            let due =
-                |_: &mut Waker| stopping || socket.is_readable() || socket.kick_fill().is_err();
+            let due = |_: &mut Waker| {
+                stopping || !*naps && (socket.is_readable() || socket.kick_fill().is_err())
+            };
             if let Some(waker) = waker.take_if(due) {
                 waker.wake();
             }
@@ -116,7 +119,8 @@ pub(super) fn block_on<T>(context: WorkerContext, future: impl Future<Output = T
             idler.awaits_sending = reactor.awaits_sending.take();
         } else {
             let readers = reactor.readers.borrow();
-            let waiting = readers.iter().filter(|(_, reader)| reader.waker.is_some());
+            let waiting =
+                readers.iter().filter(|(_, reader)| reader.waker.is_some() && !reader.naps);
             let limit =
                 || reactor.timers.time_to_next().unwrap_or(HEALTH_INTERVAL).min(HEALTH_INTERVAL);
             idler.wait(waiting.map(|(_, reader)| &*reader.socket), limit)?;

@@ -109,10 +109,14 @@ impl ProgramBuilder {
             settings.hints.check(&device, self.native).map_err(located)?;
         let mut rules = load::load(&settings, functions, Some(&device)).map_err(located)?;
         let socket_map = SocketMap::duplicate(rules.sockets.as_fd()).map_err(located)?;
-        set_filter(&mut rules, &device, &settings, &self.filter)?;
+        set_filter(&mut rules, &device, true, &settings, &self.filter)?;
         let native = if settings.hints.needs_driver() { Want::Required } else { self.native };
         let link = attach::attach(rules.entry.program(), &device, native).map_err(located)?;
         rules.entry.keep_link(link.fd);
+        // Only now is it sure that the driver plays no part.
+        if !link.native && rules.entry.form() == Form::DriverResets {
+            set_filter(&mut rules, &device, false, &settings, &self.filter)?;
+        }
         fallbacks.extend(link.fallback);
         Ok(Program {
             form: rules.entry.form().into(),
@@ -222,7 +226,7 @@ impl Program {
     /// [`ResourceLimit`](crate::ErrorKind::ResourceLimit). The old filter then stays.
     pub fn set_filter(&self, filter: &Filter) -> Result<()> {
         let mut rules = self.rules();
-        set_filter(&mut rules, &self.device, &self.settings, filter)?;
+        set_filter(&mut rules, &self.device, self.is_native, &self.settings, filter)?;
         self.form.store(rules.entry.form());
         Ok(())
     }
@@ -247,6 +251,7 @@ pub(crate) fn check_sockets_per_queue(count: u32) -> Result<()> {
 fn set_filter(
     rules: &mut Rules,
     device: &Device,
+    is_native: bool,
     settings: &load::Settings,
     filter: &Filter,
 ) -> Result<()> {
@@ -264,5 +269,13 @@ fn set_filter(
     };
     let verdicts =
         filter.check().and_then(|()| filter.verdicts(settings.sockets_per_queue, ifindex));
-    verdicts.and_then(|verdicts| rules.set(filter, &verdicts)).map_err(locate)
+    let may_compile = if is_native && !device.quirks().swaps_in_place {
+        Err(Form::DriverResets)
+    } else if settings.hints.needs_driver() && ifindex(device.name()).ok() != Some(device.index()) {
+        // The kernel would tie the program to whichever device has that index here.
+        Err(Form::OtherNamespace)
+    } else {
+        Ok(())
+    };
+    verdicts.and_then(|verdicts| rules.set(filter, &verdicts, may_compile)).map_err(locate)
 }

@@ -69,7 +69,7 @@ impl DryRun {
     /// As for [`new`](Self::new). The old filter then stays.
     pub fn set_filter(&mut self, filter: &Filter) -> Result<()> {
         filter.check()?;
-        self.rules.set(filter, &filter.verdicts(MAX_SOCKETS_PER_QUEUE, |_| Ok(0))?)?;
+        self.rules.set(filter, &filter.verdicts(MAX_SOCKETS_PER_QUEUE, |_| Ok(0))?, Ok(()))?;
         self.actions = filter.actions().cloned().collect();
         self.counted = self.rules.statistics()?;
         Ok(())

@@ -20,9 +20,8 @@ pub(super) struct Entry {
 }
 
 impl Entry {
-    pub(super) fn new(general: OwnedFd, options: XdpOptions, may_swap: bool) -> Self {
-        let why = if may_swap { Form::Refused } else { Form::DriverResets };
-        Self { general, compiled: Err(why), options, link: None }
+    pub(super) fn new(general: OwnedFd, options: XdpOptions) -> Self {
+        Self { general, compiled: Err(Form::Refused), options, link: None }
     }
 
     pub(super) fn program(&self) -> BorrowedFd<'_> {
@@ -43,9 +42,6 @@ impl Entry {
         &mut self,
         compile: impl FnOnce() -> Option<Vec<bpf_insn>>,
     ) -> Result<(), Form> {
-        if self.form() == Form::DriverResets {
-            return Err(Form::DriverResets);
-        }
         check_capabilities().map_err(|_| Form::NoCapability)?;
         let instructions = compile().ok_or(Form::Refused)?;
         let program = bpf::load_xdp(&instructions, self.options).map_err(|_| Form::Refused)?;

@@ -10,10 +10,11 @@ pub(crate) enum Form {
     NoCapability,
     Refused,
     DriverResets,
+    OtherNamespace,
 }
 
 /// Why the general program serves, in the order of [`Form`].
-const REASONS: [Option<&str>; 4] = [
+const REASONS: [Option<&str>; 5] = [
     None,
     Some(
         "the filter was changed without CAP_BPF and CAP_NET_ADMIN, so the slower general program \
@@ -24,8 +25,12 @@ const REASONS: [Option<&str>; 4] = [
          program serves it",
     ),
     Some(
-        "this driver resets its queues for each new program, so the slower general program serves \
-         every filter",
+        "this driver may reset its queues for each new program, so the slower general program \
+         serves every filter",
+    ),
+    Some(
+        "the filter was changed where the interface's name does not lead to it, as in another \
+         network namespace, so the slower general program serves it",
     ),
 ];
 

@@ -73,7 +73,6 @@ fn load_object(
     let object = object.load()?;
 
     let general = object.progs().find(|program| program.name() == name).ok_or_else(missing)?;
-    let may_swap = !device.is_some_and(|device| device.quirks().resets_on_swap);
-    let entry = Entry::new(general.as_fd().try_clone_to_owned()?, options, may_swap);
+    let entry = Entry::new(general.as_fd().try_clone_to_owned()?, options);
     Rules::new(&object, entry, sockets_per_queue, functions)
 }

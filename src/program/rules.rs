@@ -6,6 +6,7 @@ use std::sync::Arc;
 use libbpf_rs::{MapCore, MapFlags, MapHandle, Object};
 
 use super::entry::Entry;
+use super::form::Form;
 use super::libbpf::{ONLY_KEY, explain, map};
 use crate::error::Result;
 use crate::filter::{Action, Filter, Hints, MAX_VERDICTS, Set, Target, Verdict};
@@ -97,7 +98,13 @@ impl Rules {
     }
 
     /// `filter` has passed its check, and `verdicts` are its own. After an error the old one stays.
-    pub(super) fn set(&mut self, filter: &Filter, verdicts: &[Verdict]) -> Result<()> {
+    /// It gets a program of its own only if `may_compile` has no reason against.
+    pub(super) fn set(
+        &mut self,
+        filter: &Filter,
+        verdicts: &[Verdict],
+        may_compile: Result<(), Form>,
+    ) -> Result<()> {
         self.retire().map_err(|error| explain(OPERATION, &error))?;
         let (wanted, known) = (filter.sets(), self.loaded_sets.len());
         for &set in &wanted {
@@ -106,7 +113,7 @@ impl Rules {
                 self.next_set_id = self.next_set_id.wrapping_add(2);
             }
         }
-        if let Err(error) = self.switch_to(filter, verdicts, known) {
+        if let Err(error) = self.switch_to(filter, verdicts, known, may_compile) {
             let added = self.loaded_sets.split_off(known);
             self.unload(added);
             return Err(explain(OPERATION, &error));
@@ -129,6 +136,7 @@ impl Rules {
         filter: &Filter,
         verdicts: &[Verdict],
         first_new: usize,
+        may_compile: Result<(), Form>,
     ) -> libbpf_rs::Result<()> {
         for (set, id) in &self.loaded_sets[first_new..] {
             set.keys(*id).try_for_each(|key| self.sets.update(&key, &[0], MapFlags::ANY))?;
@@ -141,8 +149,8 @@ impl Rules {
         self.write_settings(spare)?;
 
         let target = self.target(spare);
-        let Err(why) = self.entry.switch_to_compiled(|| filter.compile(verdicts, &set_id, &target))
-        else {
+        let compile = || filter.compile(verdicts, &set_id, &target);
+        let Err(why) = may_compile.and_then(|()| self.entry.switch_to_compiled(compile)) else {
             return Ok(());
         };
         // This can fail only while a compiled program serves, which has not seen the new settings.

@@ -104,7 +104,7 @@ impl SocketInfo {
     }
 
     /// Whether this socket bound its device queue, and did not join it.
-    pub(super) fn is_first(&self) -> bool {
+    pub(crate) fn is_first(&self) -> bool {
         Arc::ptr_eq(&self.socket, &self.device_queue().registration().socket)
     }
 

@@ -95,6 +95,12 @@ impl<F: Framing> RxQueue<F> {
         }
     }
 
+    /// How many descriptors waited at the last look, which was no later than the last receive.
+    #[inline]
+    pub(crate) fn seen_waiting(&self) -> usize {
+        self.ring.seen_ready()
+    }
+
     /// Facts and counters of the socket.
     pub fn info(&self) -> &SocketInfo {
         &self.info

@@ -137,7 +137,7 @@ impl<T: Plain> Consumer<T> {
     }
 
     #[inline]
-    fn seen_ready(&self) -> usize {
+    pub(crate) fn seen_ready(&self) -> usize {
         self.seen_produced.wrapping_sub(self.next).min(self.ring.size()) as usize
     }
 

@@ -13,6 +13,8 @@ const ROOM_SHARE: u32 = 4;
 const WORTH_A_NAP: u32 = 2;
 /// After such naps, the most choices in a row that go to the socket.
 const LONGEST_HOLD: u16 = 256;
+/// After this many naps in a row, the rate without them is measured again.
+const LONGEST_STREAK: u16 = 256;
 
 /// A time in which a receiver does not want to be woken by packets.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -54,6 +56,12 @@ pub(super) struct Coalescer {
     hold: u16,
     /// The `hold` after the next nap that is not worth it.
     next_hold: u16,
+    /// Naps since the rate without them was measured.
+    streak: u16,
+    /// The time and the packets since the last nap.
+    awake: (Duration, u64),
+    /// The mean time between packets before the present naps.
+    awake_gap: Duration,
 }
 
 impl Coalescer {
@@ -67,6 +75,9 @@ impl Coalescer {
             position,
             hold: 0,
             next_hold: 1,
+            streak: 0,
+            awake: Default::default(),
+            awake_gap: Duration::ZERO,
         })
     }
 
@@ -90,13 +101,11 @@ impl Coalescer {
     }
 
     fn choose(&mut self, packets: u32, elapsed: Duration) -> Choice {
-        // A client that waits for each answer looks dense until a nap holds it up. So each nap that
-        // gathered too little doubles the time until the next.
         if let Choice::Timer(_) = self.choice {
-            (self.hold, self.next_hold) = match packets {
-                ..WORTH_A_NAP => (self.next_hold, (2 * self.next_hold).min(LONGEST_HOLD)),
-                _ => (0, 1),
-            };
+            self.judge_nap(packets, elapsed);
+        } else {
+            self.awake = (self.awake.0 + elapsed, self.awake.1 + u64::from(packets));
+            self.awake_gap = self.awake.0.div_f64(self.awake.1.max(1) as f64);
         }
         let is_held = self.hold > 0;
         self.hold = self.hold.saturating_sub(1);
@@ -109,6 +118,20 @@ impl Coalescer {
             }
             _ => Choice::Socket,
         }
+    }
+
+    /// Clients that wait for their answers look dense until a nap holds them up. So each nap that
+    /// gathered too little, or halved the rate, doubles the time until the next.
+    fn judge_nap(&mut self, packets: u32, elapsed: Duration) {
+        self.awake = Default::default();
+        self.streak = (self.streak + 1) % LONGEST_STREAK;
+        (self.hold, self.next_hold) =
+            if packets < WORTH_A_NAP || elapsed / packets > 2 * self.awake_gap {
+                self.streak = 0;
+                (self.next_hold, (2 * self.next_hold).min(LONGEST_HOLD))
+            } else {
+                (u16::from(self.streak == 0), 1)
+            };
     }
 }
 
@@ -133,13 +156,15 @@ mod tests {
         (0..10_000).map(turn).collect()
     }
 
-    /// The last choice under a packet each `gap`.
+    /// The usual choice under a packet each `gap`.
     fn steady(gap: Duration, room: u32) -> Option<Nap> {
         let load = |nap| match nap {
             Some(Nap::For(time)) => (time, (time.as_nanos() / gap.as_nanos()) as u32),
             _ => (gap, 1),
         };
-        naps(room, load).pop().unwrap()
+        let naps = naps(room, load);
+        let is_usual = |nap: &Option<Nap>| naps.iter().filter(|&it| it == nap).count() > 7500;
+        naps.iter().copied().find(is_usual).unwrap()
     }
 
     #[test]
@@ -153,10 +178,17 @@ mod tests {
     }
 
     #[test]
-    fn a_client_that_waits_for_each_answer_is_seldom_held_up() {
-        let load = |nap| (if let Some(Nap::For(time)) = nap { time } else { 30 * MICRO }, 1);
-        let held_up = naps(2048, load).iter().flatten().count();
-        assert!((1..40).contains(&held_up), "{held_up} of 10,000");
+    fn clients_that_wait_for_their_answers_are_seldom_held_up() {
+        for clients in [1, 3, 32] {
+            // The first packets come after a long silence, which hides what a nap costs.
+            let silence = std::cell::Cell::new(1_000_000 * MICRO);
+            let load = |nap| match nap {
+                Some(Nap::For(time)) => (time + 30 * MICRO, clients),
+                _ => (silence.take() + 30 * MICRO, clients),
+            };
+            let held_up = naps(2048, load)[1000..].iter().flatten().count();
+            assert!((1..40).contains(&held_up), "{clients}: {held_up} of 9000");
+        }
     }
 
     #[test]

@@ -26,7 +26,7 @@ impl<D: Direction, F: Framing> Socket<D, F> {
         if self.info.device_queue().tx_in_flight() > 0 {
             self.info.kick_tx()?;
             if let Some(inbound) = &mut self.inbound {
-                inbound.refill.top_up(&mut self.completions)?;
+                inbound.refill.top_up(&mut self.completions, &inbound.rx)?;
             }
             self.completions.count_if_unlocked(CompQueue::reap)?;
         }
@@ -84,7 +84,7 @@ impl<D: Receives, F: Framing> Socket<D, F> {
     #[inline(always)]
     pub fn try_recv(&mut self, batch: &mut Batch<F>) -> Result<usize> {
         let Some(inbound) = &mut self.inbound else { return Ok(0) };
-        inbound.refill.top_up(&mut self.completions)?;
+        inbound.refill.top_up(&mut self.completions, &inbound.rx)?;
         let count = inbound.rx.recv(batch)?;
         inbound.refill.shortfall += batch.frames();
         if !batch.is_full() {
@@ -123,7 +123,7 @@ impl<D: Receives, F: Framing> Socket<D, F> {
     #[inline(always)]
     pub fn recycle(&mut self, batch: &mut Batch<F>) -> Result<()> {
         if let Some(Inbound { refill, .. }) = &mut self.inbound {
-            let (wanted, batch) = (refill.shortfall, &mut *batch);
+            let (wanted, batch) = (refill.shortfall.saturating_sub(refill.advance), &mut *batch);
             refill.shortfall -= refill.fill.count_if_unlocked(
                 #[inline(always)]
                 move |fill| fill.recycle_up_to(batch, wanted),

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::shareable::Shareable;
 use crate::error::Result;
-use crate::queue::{CompQueue, DeviceQueue, FillQueue};
+use crate::queue::{CompQueue, DeviceQueue, FillQueue, RxQueue};
 use crate::umem::Framing;
 
 /// One socket's use of its device queue's fill ring.
@@ -15,7 +15,7 @@ pub(super) struct Refill<F: Framing> {
     /// It takes no more than that from the pool, which leaves the rest for sending.
     pub(super) shortfall: usize,
     /// How many it has given in advance, which cover as much of the shortfall.
-    advance: usize,
+    pub(super) advance: usize,
     /// When many frames complete together, one top-up can so serve several batches.
     max_advance: usize,
     device_queue: Arc<DeviceQueue>,
@@ -40,12 +40,18 @@ impl<F: Framing> Refill<F> {
     /// If it [is short](Self::is_short), makes that up: from completions, which skip the pool, then
     /// from the pool.
     #[inline(always)]
-    pub(super) fn top_up(&mut self, completions: &mut Shareable<CompQueue<F>>) -> Result<()> {
+    pub(super) fn top_up(
+        &mut self,
+        completions: &mut Shareable<CompQueue<F>>,
+        rx: &RxQueue<F>,
+    ) -> Result<()> {
         if !self.is_short() {
             return Ok(());
         }
         let wanted = self.shortfall - self.advance;
-        let most = wanted + self.max_advance;
+        // Only for packets that already wait, and from plenty: a sender may need all spare frames.
+        let spare = self.device_queue.region().free_frames() / 4;
+        let most = wanted + self.max_advance.min(rx.seen_waiting()).min(spare);
         let given = self.fill.count_if_unlocked(
             #[inline(always)]
             move |fill| {

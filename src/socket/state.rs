@@ -233,9 +233,9 @@ impl<D: Direction, F: Framing> Socket<D, F> {
     }
 
     /// Lets packets wait for up to `delay` before a receiving call wakes, so that one wake-up serves
-    /// many. It holds for the blocking calls, and for an [`AsyncSocket`](crate::AsyncSocket) made of
-    /// this socket afterwards. It is off by default, and with less than 50 µs. More than 100 ms counts
-    /// as that.
+    /// many. It holds for the blocking calls, and for a tokio socket made of this one afterwards. The
+    /// executor sets [its own](crate::executor::Executor::coalesce). It is off by default, and with
+    /// less than 50 µs. More than 100 ms counts as that.
     ///
     /// | Packets lately came | A call that finds none |
     /// |---|---|
@@ -243,8 +243,8 @@ impl<D: Direction, F: Framing> Socket<D, F> {
     /// | more often | sleeps for `delay`, or until a quarter of the RX ring should be full |
     /// | so fast that this takes under 50 µs | does not sleep |
     ///
-    /// A client that waits for each answer is soon noticed, and then seldom held up. A sudden burst
-    /// is not foreseen, so give the [RX ring](SocketOptions::rx_ring) room for what can come in `delay`.
+    /// Clients that wait for their answers are seldom held up, since it stays awake if sleeping halves
+    /// the rate. A sudden burst is not foreseen, so give the [RX ring](SocketOptions::rx_ring) room for what can come in `delay`.
     ///
     /// ```
     /// # use xskit::{Socket, SocketOptions, Umem, testing::MemoryKernel};
@@ -281,6 +281,10 @@ impl<D: Direction, F: Framing> Socket<D, F> {
 
     pub(crate) fn receives(&self) -> bool {
         self.inbound.is_some()
+    }
+
+    pub(crate) fn coalesces(&self) -> bool {
+        self.inbound.as_ref().is_some_and(|inbound| inbound.coalescer.is_some())
     }
 
     /// The socket's packet memory.

@@ -97,12 +97,13 @@ pub struct Tokio {
 #[derive(Debug)]
 struct Descriptor {
     socket: Arc<SocketInfo>,
-    gate: Gate,
+    /// If there is one, tokio watches it in the socket's place.
+    gate: Option<Gate>,
 }
 
 impl AsRawFd for Descriptor {
     fn as_raw_fd(&self) -> RawFd {
-        self.gate.as_raw_fd()
+        self.gate.as_ref().map_or_else(|| self.socket.as_fd().as_raw_fd(), Gate::as_raw_fd)
     }
 }
 
@@ -122,9 +123,10 @@ impl Tokio {
         Self { async_fd, timers, runtime, is_busy: false, empty_since: None }
     }
 
-    fn watch(&mut self, what: Watch) -> Result<()> {
-        let Some(async_fd) = &mut self.async_fd else { return Ok(()) };
-        let Descriptor { socket, gate } = async_fd.get_mut();
+    /// Says whether the ring needs another look.
+    fn watch(&mut self, what: Watch) -> Result<bool> {
+        let descriptor = self.async_fd.as_mut().map(AsyncFd::get_mut);
+        let Some(Descriptor { socket, gate: Some(gate) }) = descriptor else { return Ok(false) };
         gate.watch(socket.as_fd(), what).map_err(|errno| socket.locate(Error::os(OPERATION, errno)))
     }
 
@@ -141,11 +143,10 @@ impl Tokio {
         // Cleared before the caller looks at the ring again, so a later packet makes a new edge.
         let event = async_fd.poll_read_ready(cx).map_ok(|mut readiness| readiness.clear_ready());
         if event.is_pending() {
-            self.watch(what)?;
-            return Poll::Pending;
+            return if self.watch(what)? { Poll::Ready(Ok(())) } else { Poll::Pending };
         }
         let Descriptor { socket, gate } = async_fd.get_mut();
-        gate.note_event();
+        gate.iter_mut().for_each(Gate::note_event);
         event.map_err(|error| {
             let remedy = "take the socket to a running one with `into_inner`";
             socket.locate(Error::invalid(OPERATION, error.to_string(), remedy))
@@ -160,8 +161,10 @@ pub(crate) fn current_runtime() -> Result<Handle> {
 }
 
 #[expect(unsafe_code, reason = "tokio has no safe way to register a descriptor")]
-fn register_descriptor(info: &Arc<SocketInfo>) -> Result<AsyncFd<Descriptor>> {
-    let gate = Gate::new(info.as_fd()).map_err(|errno| info.locate(Error::os(OPERATION, errno)))?;
+fn register_descriptor(info: &Arc<SocketInfo>, coalesces: bool) -> Result<AsyncFd<Descriptor>> {
+    // A gate takes two descriptors, and a process may have hundreds of sockets that joined a queue.
+    let gate = (coalesces || info.is_first()).then(|| Gate::new(info.as_fd())).transpose();
+    let gate = gate.map_err(|errno| info.locate(Error::os(OPERATION, errno)))?;
     let descriptor = Descriptor { socket: Arc::clone(info), gate };
     // SAFETY: the value keeps its descriptor open and unchanged for as long as it lives.
     unsafe { AsyncFd::register_with_interest(descriptor, Interest::READABLE) }
@@ -171,10 +174,10 @@ fn register_descriptor(info: &Arc<SocketInfo>) -> Result<AsyncFd<Descriptor>> {
 impl Runtime for Tokio {}
 
 impl Driver for Tokio {
-    fn register(&Registration { info, receives }: &Registration<'_>) -> Result<Self> {
+    fn register(&Registration { info, receives, coalesces }: &Registration<'_>) -> Result<Self> {
         info.region.check_process()?;
         let runtime = current_runtime().map_err(|error| info.locate(error))?;
-        Ok(Self::new(runtime, receives.then(|| register_descriptor(info)).transpose()?))
+        Ok(Self::new(runtime, receives.then(|| register_descriptor(info, coalesces)).transpose()?))
     }
 
     #[inline]

@@ -5,12 +5,12 @@ use std::thread;
 use std::time::Duration;
 
 use futures_util::FutureExt;
-use xskit::executor::Executor;
+use xskit::executor::{self, Executor, spawn_local, yield_now};
 use xskit::net::UdpSocket;
-use xskit::{AsyncSocket, Runtime};
+use xskit::{AsyncSocket, ErrorKind, Mode, Runtime};
 
 use crate::allocation::allocations_in;
-use crate::rig::{PORT, Rig, numbered};
+use crate::rig::{PATIENCE, PORT, Rig, numbered, wait_until};
 
 in_every_mode!(blocking_calls, a_closure, a_future, tokio_sockets, the_udp_socket);
 
@@ -95,6 +95,32 @@ fn a_future(rig: &Rig) {
     });
 }
 
+#[test]
+fn a_stop_wakes_a_spawned_task_that_naps() {
+    Rig::with(Mode::Native, |rig| {
+        let (socket, client) = (rig.socket(), rig.client());
+        let executor = Executor::new().coalesce(DELAY).drain(PATIENCE);
+        let handle = executor.handle();
+        let run = async {
+            let mut socket = executor::AsyncSocket::new(socket).unwrap();
+            let mut batch = socket.batch(PACKETS);
+            (0..100).for_each(|number| assert!(client.send(&numbered(number)).is_ok()));
+            wait_until("all have come", || socket.info().occupancy().rx == 100);
+            thread::sleep(GAP);
+            assert_eq!(socket.recv(&mut batch).await.unwrap(), 100);
+            socket.recycle(&mut batch).unwrap();
+            let napper = spawn_local(async move { socket.recv(&mut batch).await });
+            yield_now().await;
+            handle.stop();
+            for _ in 0..3 {
+                yield_now().await;
+            }
+            napper.now_or_never().map(|received| received.unwrap_err().kind())
+        };
+        assert_eq!(executor.block_on(run).unwrap(), Some(ErrorKind::Stopped));
+    });
+}
+
 fn runtime() -> tokio::runtime::Runtime {
     tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap()
 }
@@ -111,7 +137,7 @@ fn tokio_sockets(rig: &Rig) {
 fn the_udp_socket(rig: &Rig) {
     let runtime = runtime();
     let _inside = runtime.enter();
-    let builder = crate::net::builder(rig).coalesce(DELAY);
+    let builder = crate::net::builder(rig).queue_depth(512).coalesce(DELAY);
     let socket: UdpSocket = builder.bind((rig.near.ipv4(), PORT).into()).unwrap();
     assert_gathers(rig, |tally| {
         let next = async || socket.recv_from(&mut [0; 64]).await.unwrap();

@@ -4,6 +4,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
+use std::sync::Arc;
 
 use caps::Capability;
 use etherparse::{IpFragOffset, IpHeaders, Ipv4Header, PacketBuilder};
@@ -144,6 +145,21 @@ fn what_the_driver_lacks_is_none_and_needs_no_further_capability(rig: &Rig) {
     assert_eq!(hints.transport_offset, Some(34));
     assert_eq!((hints.timestamp, hints.vlan), (None, None));
     assert_eq!(hints.hash.is_some(), rig.mode == Mode::Native);
+}
+
+/// The far end's namespace has a device with the same index, or none.
+#[test]
+fn a_filter_set_from_another_namespace_keeps_the_drivers_hints() {
+    Rig::with(Mode::Native, |rig| {
+        let Some(port) = open_port(rig.port(Filter::none()).hints([Hint::Hash])) else { return };
+        let program = Arc::clone(port.program().unwrap());
+        rig.far.namespace().run(|| program.set_filter(&Filter::udp_port(PORT))).unwrap().unwrap();
+        assert!(program.fallbacks()[0].reason().contains("another network namespace"));
+        rig.client().send(&numbered(0)).unwrap();
+        assert!(next_hints(&mut port.into_iter().next().unwrap()).hash.is_some());
+        program.set_filter(&Filter::none()).unwrap();
+        assert!(is_compiled(program.fallbacks()));
+    });
 }
 
 /// Has the far end give its packets the hash and tag of `objects/offload.bpf.c`, until dropped.

@@ -42,6 +42,7 @@ fn stream(size: u32, first_index: u32, total: usize, write_burst: usize, read_bu
                     (sent + before + 1..).zip(slots).for_each(|(n, slot)| slot.set(n as u32));
                 })
             });
+            producer.position()
         });
         let mut seen = Vec::new();
         until(total, |received| {
@@ -53,7 +54,11 @@ fn stream(size: u32, first_index: u32, total: usize, write_burst: usize, read_bu
                 seen.extend(slots.iter().map(Tracked::get));
             })
         });
-        writer.join().unwrap();
+        let end = first_index.wrapping_add(total as u32);
+        assert_eq!(
+            (writer.join().unwrap(), consumer.position(), consumer.size()),
+            (end, end, size)
+        );
         assert_eq!(seen, Vec::from_iter(1..=total as u32));
         assert_eq!(consumer.ready(1), 0);
     });

@@ -148,10 +148,12 @@ impl Sources {
 
     #[cold]
     fn register(&mut self) -> io::Result<()> {
-        // Checked first, since `AsyncSocket::new` closes the socket that it fails on.
+        // The kernel socket's registration would panic without one.
         crate::tokio::current_runtime()?;
-        while let Some(socket) = self.unregistered.pop() {
-            self.queues.push(AsyncSocket::new(socket)?);
+        while let Some(socket) = self.unregistered.last() {
+            let driver = AsyncSocket::register(socket)?;
+            self.queues
+                .extend(self.unregistered.pop().map(|it| AsyncSocket::with_driver(it, driver)));
         }
         self.kernel = Some(::tokio::net::UdpSocket::from_std(self.endpoint.kernel.try_clone()?)?);
         Ok(())

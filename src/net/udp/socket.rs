@@ -91,6 +91,9 @@ impl UdpSocket {
     /// Makes the first of `addresses` that works the socket's peer. [`send`](Self::send) goes to it,
     /// and from now on only its datagrams are received.
     ///
+    /// The first call blocks for some milliseconds, like a bind, to load a program for the new filter.
+    /// Later ones do not, and leave the slower general program as a [fallback](Self::fallbacks).
+    ///
     /// # Cancel safety
     ///
     /// Only the lookup of a name waits. If the future is dropped, the socket is unchanged.
@@ -114,9 +117,10 @@ impl UdpSocket {
     pub async fn connect(&self, addresses: impl ToSocketAddrs) -> io::Result<()> {
         let addresses: Vec<_> = lookup_host(addresses).await?.collect();
         self.endpoint.change(|socket, settings| {
+            let is_first = settings.peer.is_none();
             socket.connect(&addresses[..])?;
             (settings.local, settings.peer) = (socket.local_addr()?, Some(socket.peer_addr()?));
-            self.endpoint.slot.steer(*settings);
+            self.endpoint.slot.steer(*settings, is_first);
             Ok(())
         })
     }

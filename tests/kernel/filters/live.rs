@@ -202,3 +202,11 @@ fn changing_the_filter_takes_no_capability() {
         assert_eq!(payload(&mut port.sockets_mut()[0]), b"now taken");
     });
 }
+
+#[test]
+fn generic_mode_compiles_whatever_the_driver() {
+    Rig::with(Mode::Generic, |_| {
+        let program = Program::builder(Filter::udp_port(PORT)).attach("lo").unwrap();
+        assert!(!program.is_native() && is_compiled(program.fallbacks()));
+    });
+}

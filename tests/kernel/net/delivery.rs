@@ -33,7 +33,7 @@ fn the_port_is_reserved_and_all_is_given_back() {
 }
 
 #[test]
-fn the_filter_is_compiled_until_the_addresses_change() {
+fn the_filter_is_compiled_by_a_bind_and_the_first_connect() {
     with_both_families(async |rig| {
         let socket = bind(rig);
         assert!(is_compiled(socket.fallbacks()));
@@ -41,6 +41,12 @@ fn the_filter_is_compiled_until_the_addresses_change() {
         wait_until("the general program serves", || !is_compiled(socket.fallbacks()));
         socket.connect((rig.far.ipv4(), PORT)).await.unwrap();
         assert!(is_compiled(socket.fallbacks()));
+
+        socket.connect((rig.far.ipv4(), PORT + 1)).await.unwrap();
+        let peer = kernel_socket(&rig.far, (rig.far.ipv4(), PORT + 1).into());
+        peer.connect((rig.near.ipv4(), PORT)).unwrap();
+        until_heard_on_the_fast_path(&socket, &peer).await;
+        wait_until("the fallback shows", || !is_compiled(socket.fallbacks()));
     });
 }
 

@@ -17,7 +17,7 @@ use xskit::{Mode, Want};
 use crate::rig::{PATIENCE, PORT, Rig};
 
 /// Runs `test` on this thread, and so in its namespace.
-fn run<T>(test: impl Future<Output = T>) -> T {
+pub fn run<T>(test: impl Future<Output = T>) -> T {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
     runtime.block_on(test)
 }

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, RwLock};
 
 use crossbeam_utils::atomic::AtomicCell;
@@ -40,6 +41,8 @@ pub(crate) struct Link {
     addresses: RwLock<Vec<IpAddr>>,
     /// The socket in each slot.
     sockets: Mutex<BTreeMap<u8, Settings>>,
+    /// Set when `sockets` has an entry that the filter lacks.
+    has_new_socket: AtomicBool,
     /// What the program's filter was made for. It stays locked for the whole of an update, so that an
     /// older filter never replaces a newer one.
     installed: Mutex<Option<Addressing>>,
@@ -55,6 +58,7 @@ impl Link {
             snapshot: AtomicCell::new(Snapshot { mac, mtu, ..Snapshot::default() }),
             addresses: RwLock::default(),
             sockets: Mutex::default(),
+            has_new_socket: false.into(),
             installed: Mutex::default(),
         }
     }
@@ -63,13 +67,10 @@ impl Link {
         unpoisoned(self.addresses.read()).contains(&address)
     }
 
-    /// Steers the datagrams for `socket` to `slot`. It installs the filter itself, since the watcher's
-    /// thread has no capability to load a program compiled for it.
-    pub(super) fn assign(&self, slot: u8, socket: Settings) -> Result<()> {
-        let mut installed = unpoisoned(self.installed.lock());
+    /// From the next install on, the datagrams for `socket` go to `slot`.
+    pub(super) fn assign(&self, slot: u8, socket: Settings) {
         unpoisoned(self.sockets.lock()).insert(slot, socket);
-        *installed = None;
-        self.install(&mut installed)
+        self.has_new_socket.store(true, Ordering::Release);
     }
 
     /// The slot's rule stays until the next change. That is harmless: the program passes a packet to
@@ -83,16 +84,27 @@ impl Link {
     pub(super) fn update_filter(&self) -> Result<()> {
         self.read_addresses()?;
         let mut installed = unpoisoned(self.installed.lock());
-        self.install(&mut installed)
+        let is_current = !self.has_new_socket.load(Ordering::Acquire)
+            && installed.as_ref() == Some(&self.addressing());
+        if is_current { Ok(()) } else { self.install_under(&mut installed) }
     }
 
-    /// Installs a filter that steers each socket's datagrams to its slot, unless the one in place
-    /// was made for the same addresses.
-    fn install(&self, installed: &mut Option<Addressing>) -> Result<()> {
-        let wanted = (self.snapshot.load().mac, unpoisoned(self.addresses.read()).clone());
-        if installed.as_ref() == Some(&wanted) {
-            return Ok(());
-        }
+    /// Installs a filter that steers each socket's datagrams to its slot. Only a caller with
+    /// capabilities gets it compiled, and the watcher's thread has none.
+    pub(super) fn install(&self) -> Result<()> {
+        let mut installed = unpoisoned(self.installed.lock());
+        self.install_under(&mut installed)
+    }
+
+    fn addressing(&self) -> Addressing {
+        (self.snapshot.load().mac, unpoisoned(self.addresses.read()).clone())
+    }
+
+    fn install_under(&self, installed: &mut Option<Addressing>) -> Result<()> {
+        // After a failure, the next update tries again.
+        *installed = None;
+        self.has_new_socket.store(false, Ordering::Release);
+        let wanted = self.addressing();
         let (mac, addresses) = &wanted;
         let ours = Match::destination_mac(*mac).and(Match::untagged());
         let plain = ours.and(Match::udp()).and(!Match::ip_options());

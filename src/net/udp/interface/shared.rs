@@ -180,17 +180,24 @@ impl Interface {
         // The filter goes first. It may still have the rule of the slot's previous socket, which
         // would send that socket's datagrams to the new one.
         link.read_addresses()?;
-        link.assign(slot, settings)?;
+        link.assign(slot, settings);
+        link.install()?;
         sockets.iter().try_for_each(|socket| link.program.register_slot(socket, slot.into()))?;
         Ok((claimed, sockets))
     }
 }
 
 impl Slot {
-    /// Has the filter follow `settings`. If that fails now, the watcher's thread keeps trying.
-    pub(crate) fn steer(&self, settings: Settings) {
-        if self.interface.link.assign(self.number, settings).is_err() {
-            self.interface.watcher.update_filter();
+    /// Has the filter follow `settings`: before it returns if `waits`, and else soon, through the
+    /// watcher's thread. That also keeps trying after a failure.
+    pub(crate) fn steer(&self, settings: Settings, waits: bool) {
+        let Interface { link, watcher, umem, .. } = &*self.interface;
+        // A forked child would put its stale copy of the rules into the parent's program.
+        if !umem.region.is_inherited() {
+            link.assign(self.number, settings);
+            if !waits || link.install().is_err() {
+                watcher.update_filter();
+            }
         }
     }
 }
