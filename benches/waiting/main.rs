@@ -133,7 +133,7 @@ fn in_lock_step(veth: &VethPair, way: Way, core: usize) -> ([Figures; WINDOWS.le
     let ask = || assert!(client.send(&now().to_ne_bytes()).is_ok());
     let answer = || {
         let mut stamp = [0; 8];
-        client.recv(&mut stamp).unwrap();
+        client.recv(&mut stamp).unwrap_or_else(|error| panic!("{way:?} did not answer: {error}"));
         now() - u64::from_ne_bytes(stamp)
     };
     let figures = WINDOWS.map(|window| {

@@ -1,6 +1,6 @@
 //! The contestants. Each notes the age of the packets that it gets, or else sends them back.
 
-use std::io::IoSliceMut;
+use std::io::{IoSlice, IoSliceMut};
 use std::ops::Deref;
 use std::os::fd::AsRawFd;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -9,7 +9,9 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use hdrhistogram::Histogram;
-use nix::sys::socket::{MsgFlags, MultiHeaders, SockaddrIn, recvmmsg, sendto, setsockopt, sockopt};
+use nix::sys::socket::{
+    MsgFlags, MultiHeaders, SockaddrIn, recvmmsg, sendmmsg, setsockopt, sockopt,
+};
 use xskit::executor::{Executor, Wait};
 use xskit::packet::udp;
 use xskit::testing::VethPair;
@@ -24,7 +26,7 @@ pub const TICK: Duration = Duration::from_millis(250);
 /// The executor's default.
 const DELAY: Duration = Duration::from_micros(200);
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 pub enum Way {
     Executor(Wait),
     Deferred,
@@ -209,6 +211,7 @@ fn with_kernel_socket(ages: &Ages, stop: &AtomicBool, ready: impl FnOnce()) {
     setsockopt(&socket, sockopt::RcvBufForce, &(4 << 20)).unwrap();
     let (fd, mut headers) =
         (socket.as_raw_fd(), MultiHeaders::<SockaddrIn>::preallocate(BATCH, None));
+    let mut outgoing = MultiHeaders::preallocate(BATCH, None);
     let mut buffers = [[0; PAYLOAD]; BATCH];
     ready();
     while !stop.load(Relaxed) {
@@ -219,7 +222,9 @@ fn with_kernel_socket(ages: &Ages, stop: &AtomicBool, ready: impl FnOnce()) {
         };
         let (count, source) = received.fold((0, None), |(count, _), one| (count + 1, one.address));
         if note(ages, buffers[..count].iter().map(|buffer| &buffer[..])) {
-            sendto(fd, &buffers[0], &source.unwrap(), MsgFlags::empty()).unwrap();
+            let answers = buffers.each_ref().map(|buffer| [IoSlice::new(buffer)]);
+            sendmmsg(fd, &mut outgoing, &answers[..count], [source; BATCH], [], MsgFlags::empty())
+                .unwrap();
         }
     }
 }

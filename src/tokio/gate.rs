@@ -2,7 +2,7 @@
 //!
 //! tokio's own timers count in milliseconds. And while a socket is registered with tokio, the kernel
 //! notifies epoll of each packet, whether or not a task waits. So both go into an epoll set of their
-//! own, which ignores the socket while it is busy.
+//! own, which the socket leaves while it is busy.
 
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::time::Duration;
@@ -21,7 +21,7 @@ pub(super) enum Watch {
 pub(super) struct Gate {
     set: Epoll,
     timer: TimerFd,
-    /// Whether the set reports the socket.
+    /// Whether the socket is in the set.
     has_socket: bool,
     /// Whether the timer was set after the last event, and so is sure to make another.
     is_ticking: bool,
@@ -40,21 +40,21 @@ impl Gate {
         Ok(Self { set, timer, has_socket: true, is_ticking: false })
     }
 
-    /// Makes `what` the reason for the set's next event. It says whether the socket was ignored until
-    /// now: a packet that came meanwhile makes no event.
-    pub(super) fn watch(&mut self, socket: BorrowedFd<'_>, what: Watch) -> nix::Result<bool> {
+    /// Makes `what` the reason for the set's next event.
+    pub(super) fn watch(&mut self, socket: BorrowedFd<'_>, what: Watch) -> nix::Result<()> {
         let wants_socket = matches!(what, Watch::Socket);
-        if wants_socket != self.has_socket {
-            // Adding it anew would take a lock that all of the machine's nested sets share.
-            let events = if wants_socket { EpollFlags::EPOLLIN } else { EpollFlags::empty() };
-            self.set.modify(socket, &mut EpollEvent::new(events, 0))?;
+        // Merely masking its events would leave the kernel most of its work for each packet.
+        match (wants_socket, self.has_socket) {
+            (true, false) => self.set.add(socket, readable())?,
+            (false, true) => self.set.delete(socket)?,
+            _ => {}
         }
-        let was_ignored = !std::mem::replace(&mut self.has_socket, wants_socket);
+        self.has_socket = wants_socket;
         if let (Watch::Timer(time), false) = (what, self.is_ticking) {
             self.timer.set(Expiration::OneShot(time.into()), TimerSetTimeFlags::empty())?;
             self.is_ticking = true;
         }
-        Ok(wants_socket && was_ignored)
+        Ok(())
     }
 
     /// The set was readable, so the timer may have fired.

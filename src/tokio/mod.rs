@@ -50,6 +50,9 @@ const BUSY_BATCH: usize = 4;
 /// How long a busy socket keeps yielding before it sleeps. Under load a wake-up costs the kernel
 /// more than that.
 const LINGER: Duration = Duration::from_micros(20);
+/// A busy socket leaves its gate only after this many packets, since coming back takes a lock that the
+/// whole machine shares.
+const LONG_RUN: usize = 256;
 
 /// An [`AsyncSocket`](crate::AsyncSocket) that tokio wakes. It is `Send + 'static`, works on both
 /// runtime flavours, and keeps to tokio's cooperative budget.
@@ -92,6 +95,8 @@ pub struct Tokio {
     /// When a busy socket first found its RX ring empty. By the real clock, since tokio's can be
     /// paused.
     empty_since: Option<std::time::Instant>,
+    /// Packets received since tokio last reported an event.
+    since_event: usize,
 }
 
 #[derive(Debug)]
@@ -120,19 +125,20 @@ impl Tokio {
             let _inside = runtime.enter();
             [(); 2].map(|()| Timer { sleep: Box::pin(sleep(Duration::ZERO)), is_set: false })
         };
-        Self { async_fd, timers, runtime, is_busy: false, empty_since: None }
+        Self { async_fd, timers, runtime, is_busy: false, empty_since: None, since_event: 0 }
     }
 
-    /// Says whether the ring needs another look.
-    fn watch(&mut self, what: Watch) -> Result<bool> {
+    fn watch(&mut self, what: Watch) -> Result<()> {
         let descriptor = self.async_fd.as_mut().map(AsyncFd::get_mut);
-        let Some(Descriptor { socket, gate: Some(gate) }) = descriptor else { return Ok(false) };
+        let Some(Descriptor { socket, gate: Some(gate) }) = descriptor else { return Ok(()) };
         gate.watch(socket.as_fd(), what).map_err(|errno| socket.locate(Error::os(OPERATION, errno)))
     }
 
     /// Yields to the other tasks, and comes back without an event.
     fn spin(&mut self, cx: &mut Context<'_>) -> Poll<Result<()>> {
-        self.watch(Watch::Nothing)?;
+        if self.since_event >= LONG_RUN {
+            self.watch(Watch::Nothing)?;
+        }
         cx.waker().wake_by_ref();
         Poll::Pending
     }
@@ -143,10 +149,12 @@ impl Tokio {
         // Cleared before the caller looks at the ring again, so a later packet makes a new edge.
         let event = async_fd.poll_read_ready(cx).map_ok(|mut readiness| readiness.clear_ready());
         if event.is_pending() {
-            return if self.watch(what)? { Poll::Ready(Ok(())) } else { Poll::Pending };
+            self.watch(what)?;
+            return Poll::Pending;
         }
         let Descriptor { socket, gate } = async_fd.get_mut();
         gate.iter_mut().for_each(Gate::note_event);
+        self.since_event = 0;
         event.map_err(|error| {
             let remedy = "take the socket to a running one with `into_inner`";
             socket.locate(Error::invalid(OPERATION, error.to_string(), remedy))
@@ -222,6 +230,7 @@ impl Driver for Tokio {
     fn note_received(&mut self, packets: usize) {
         self.is_busy |= packets >= BUSY_BATCH;
         self.empty_since = None;
+        self.since_event = self.since_event.saturating_add(packets);
     }
 
     fn for_sending_half(&self) -> Self {
