@@ -64,7 +64,7 @@ pub enum FallbackKind {
     BusyPollingPermission,
     /// The kernel took the options for busy polling, but the socket has no NAPI id to poll.
     NapiId,
-    /// Busy polling works, but the interface's interrupts could not be deferred.
+    /// The interface's interrupts could not be deferred.
     InterruptDeferral,
     /// The general XDP program serves the filter, and not one compiled for it. This one comes and goes
     /// with [`Program::set_filter`](crate::Program::set_filter).

@@ -66,7 +66,7 @@ fn anchor_of(heading: &str) -> String {
 /// The module in which rustdoc shows `file`.
 fn module_of(file: &Path) -> String {
     let (module, name) = (read(MODULE), file.to_str().unwrap());
-    if name.ends_with("performance.svg") {
+    if name.ends_with(".svg") {
         return "crate::manual::files::chart".into();
     }
     let page = name.strip_prefix("docs/");

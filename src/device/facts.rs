@@ -175,7 +175,7 @@ impl Device {
         self.is_up() && self.flags & libc::IFF_LOWER_UP as u32 != 0
     }
 
-    /// The kernel's id of the attached XDP program, if there is one.
+    /// The kernel's id of the attached XDP program, if there is one. A new filter is a new program.
     pub fn program_id(&self) -> Option<u32> {
         self.program.map(|(id, _)| id)
     }

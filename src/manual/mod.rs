@@ -96,9 +96,11 @@ pub mod files {
         xskit_metadata = "bpf/xskit_metadata.h",
     }
 
-    /// The chart of the [performance](super::reference::performance) page.
+    /// The charts of the [performance](super::reference::performance) page.
     ///
     #[doc = include_str!("../../docs/reference/performance.svg")]
+    ///
+    #[doc = include_str!("../../docs/reference/waiting.svg")]
     pub mod chart {}
 }
 

@@ -39,10 +39,10 @@ enum Command {
     #[command(after_help = rxdrop::EXAMPLES)]
     Rxdrop(ReceiveArgs),
     /// Send prebuilt UDP packets
-    #[command(after_help = txpush::EXAMPLES)]
+    #[command(after_help = txpush::EXAMPLES, mut_arg("wait", adaptive_by_default))]
     Txpush(txpush::PushArgs),
     /// Swap each packet's MAC addresses and send it back, or bridge two interfaces
-    #[command(after_help = l2fwd::EXAMPLES)]
+    #[command(after_help = l2fwd::EXAMPLES, mut_arg("wait", adaptive_by_default))]
     L2fwd(l2fwd::L2fwdArgs),
     /// Take packets from the kernel, and write them to a file or print them
     #[command(after_help = capture::EXAMPLES)]
@@ -56,6 +56,11 @@ enum Command {
     /// Print a script that completes commands and options in a shell
     #[command(after_help = completions::EXAMPLES)]
     Completions(completions::CompletionsArgs),
+}
+
+/// For the commands that send, where others would feel a delay.
+fn adaptive_by_default(wait: clap::Arg) -> clap::Arg {
+    wait.default_value("adaptive")
 }
 
 fn run(command: Command) -> Result<()> {

@@ -166,7 +166,7 @@ fn a_flow_keeps_its_socket_when_the_form_changes() {
                 });
                 slot.unwrap()
             };
-            flows.iter().take(scaled(200) as usize).map(slot_of).collect()
+            flows.iter().take(scaled(200).max(30) as usize).map(slot_of).collect()
         };
         assert!(is_compiled(port.fallbacks()));
         let compiled = slots_of_flows(&mut port);
