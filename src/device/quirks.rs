@@ -1,13 +1,13 @@
 //! What is known of each driver, and cannot be asked of it.
 
-/// By their source. Many others restart their queues for each program: bnxt_en, mana and qede do.
-const SWAP_IN_PLACE: [&str; 21] = [
+/// By their source. Many others restart their queues for each program: bnxt_en, mana and qede do, and
+/// igc in Linux 6.12.
+const SWAP_IN_PLACE: [&str; 20] = [
     "ena",
     "i40e",
     "ice",
     "idpf",
     "igb",
-    "igc",
     "ionic",
     "ixgbe",
     "ixgbevf",
