@@ -74,7 +74,7 @@ static __always_inline struct udphdr *udp_in(struct xdp_md *ctx, struct iphdr *i
 	return (void *)(udp + 1) > (void *)(long)ctx->data_end ? 0 : udp;
 }
 
-SEC("xdp") int empty(struct xdp_md *ctx)
+SEC("xdp") int empty(struct xdp_md *ctx __attribute__((unused)))
 {
 	return XDP_PASS;
 }
