@@ -28,7 +28,7 @@ pub struct Registration<'a> {
     /// Whether the socket has an RX ring. If not, nothing waits for its descriptor.
     pub receives: bool,
     /// Whether the socket came with a delay of its own.
-    pub(crate) coalesces: bool,
+    pub coalesces: bool,
 }
 
 /// A [`Nap`], in a type that [`Driver`] may name.
