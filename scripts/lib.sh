@@ -7,9 +7,12 @@ cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit 1
 # shellcheck disable=SC2034
 BUILD_PACKAGES=(gcc make libc6-dev pkg-config libelf-dev zlib1g-dev clang)
 
-# The tests compare filters with libpcap, and download from an example with curl.
+# The tests download from an example with curl, and run the commands that errors advise.
+GUEST_TOOLS=(bpftool curl ethtool iproute2 libcap2-bin util-linux)
+
+# They also compare filters with libpcap.
 # shellcheck disable=SC2034
-TEST_PACKAGES=("${BUILD_PACKAGES[@]}" curl ethtool iproute2 libpcap-dev netbase)
+TEST_PACKAGES=("${BUILD_PACKAGES[@]}" "${GUEST_TOOLS[@]}" libpcap-dev netbase)
 
 # What building the benchmark's peers needs. xsk-rs builds a libxdp of its own.
 # shellcheck disable=SC2034
@@ -62,6 +65,22 @@ need_packages() {
 
 need_cargo() {
     command -v cargo > /dev/null || die "cargo is not on the PATH; install Rust with rustup"
+}
+
+# conda_rust VERSION NAME [PACKAGE...]: fetches a toolchain with more packages of its version, and
+# prints the directory of its programs. It fails without micromamba.
+conda_rust() {
+    local version=$1 prefix
+    prefix=$(realpath -m "target/toolchains/$2")
+    shift 2
+    set -- rust "rust-std-$(uname -m)-unknown-linux-gnu" "$@"
+    if [[ ! -x $prefix/bin/rustc ]]; then
+        command -v micromamba > /dev/null || return 1
+        # The dependencies are a second C toolchain, and the system's will do.
+        micromamba create --quiet --yes --prefix "$prefix" --override-channels --channel conda-forge \
+            --no-deps "${@/%/=$version.0}" >&2 || return 1
+    fi
+    echo "$prefix/bin"
 }
 
 # Has cargo run what it builds through scripts/run-as-root, while it builds as the caller.

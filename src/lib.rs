@@ -76,7 +76,7 @@ mod want;
 
 pub use async_socket::{AsyncSocket, Runtime};
 pub use bind::{Binding, SocketOptions, UnboundSocket};
-pub use device::{Device, Features, Membership, Offload, ProgramMode};
+pub use device::{Device, Features, Membership, Offload, Pitfall, ProgramMode};
 pub use error::{Error, ErrorKind, Refused, Result};
 pub use filter::{Action, Filter, Match, Prefix};
 pub use port::{Mode, Port, PortBuilder};

@@ -1,4 +1,5 @@
 //! The loops that run for every packet, in AVX2 where the CPU has it and in portable code elsewhere.
+//! On aarch64 the compiler makes NEON of that, but for one loop.
 
 #![allow(unsafe_code)]
 
@@ -36,7 +37,12 @@ pub(crate) fn bases_of_addrs(bases: &mut [u64], addrs: &[u64], mask: u64) {
 /// Writes `like` for each address, with the masked address added to its own.
 #[inline]
 pub(crate) fn descs_of_addrs(descs: &mut [Desc], addrs: &[u64], mask: u64, like: Desc) {
-    dispatch!(descs_of_addrs(descs, addrs, mask, like))
+    #[cfg(all(target_arch = "aarch64", target_endian = "little", target_feature = "neon"))]
+    return neon::descs_of_addrs(descs, addrs, mask, like);
+    #[allow(unreachable_code)]
+    {
+        dispatch!(descs_of_addrs(descs, addrs, mask, like))
+    }
 }
 
 /// Adds up 32-bit words for the Internet checksum. The 64-bit result keeps every carry.
@@ -168,6 +174,32 @@ mod avx2 {
     #[target_feature(enable = "avx2")]
     pub(super) fn sum(words: &[[u8; 4]]) -> u64 {
         portable::sum(words)
+    }
+}
+
+#[cfg(all(target_arch = "aarch64", target_endian = "little", target_feature = "neon"))]
+mod neon {
+    use std::arch::aarch64::{
+        uint64x2x2_t, vaddq_u64, vandq_u64, vdupq_n_u64, vld1q_u64, vst2q_u64,
+    };
+
+    use super::{Desc, portable};
+
+    pub(super) fn descs_of_addrs(descs: &mut [Desc], addrs: &[u64], mask: u64, like: Desc) {
+        let len = descs.len().min(addrs.len());
+        let ((descs, last_desc), (addrs, last_addr)) =
+            (descs[..len].as_chunks_mut::<2>(), addrs[..len].as_chunks::<2>());
+        let second_half = u64::from(like.len) | u64::from(like.options) << 32;
+        for (descs, addrs) in descs.iter_mut().zip(addrs) {
+            // SAFETY: the target has NEON. It reads two words and writes four, which is what the arrays
+            // hold, and a `Desc` is plain numbers with no padding.
+            unsafe {
+                let bases = vandq_u64(vld1q_u64(addrs.as_ptr()), vdupq_n_u64(mask));
+                let addrs = vaddq_u64(bases, vdupq_n_u64(like.addr));
+                vst2q_u64(descs.as_mut_ptr().cast(), uint64x2x2_t(addrs, vdupq_n_u64(second_half)));
+            }
+        }
+        portable::descs_of_addrs(last_desc, last_addr, mask, like);
     }
 }
 

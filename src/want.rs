@@ -56,7 +56,8 @@ pub enum FallbackKind {
     ChecksumOffload,
     /// A copy-mode system call sends 32 packets at most.
     TxBudget,
-    /// A joined socket sends through the TX ring of the first on its queue.
+    /// A joined socket sends through the TX ring of the first on its queue; or a socket's queue only
+    /// receives, and it sends through the interface's ordinary path.
     OwnTxRing,
     /// The kernel refused the options for busy polling.
     BusyPolling,
@@ -69,6 +70,11 @@ pub enum FallbackKind {
     /// The general XDP program serves the filter, and not one compiled for it. This one comes and goes
     /// with [`Program::set_filter`](crate::Program::set_filter).
     CompiledFilter,
+    /// Attaching a program in generic mode switched off the interface's LRO or hardware GRO, which
+    /// stays off afterwards.
+    MergingOffloads,
+    /// The interface that was named is a member of a bond or a bridge, so that is used instead.
+    NamedInterface,
 }
 
 impl Fallback {
@@ -100,6 +106,8 @@ impl Fallback {
             BusyPolling | BusyPollingPermission | NapiId => "busy polling",
             InterruptDeferral => "interrupt deferral",
             CompiledFilter => "compiled filter",
+            MergingOffloads => "merging in the NIC",
+            NamedInterface => "use of the named interface",
         }
     }
 

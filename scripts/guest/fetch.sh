@@ -2,6 +2,8 @@
 # shellcheck shell=bash
 
 CACHE=$(realpath -m "${XSKIT_GUEST_CACHE:-target/guests}")
+# Debian's name for what the guests run.
+ARCH=amd64
 KEYRING=/usr/share/keyrings/debian-archive-keyring.gpg
 
 # The mirror for a suite: the machine's own, unless the environment names one.
@@ -19,11 +21,11 @@ mirror() {
 apt_in() {
     local suite=$1 command=$2
     shift 2
-    local dir=$CACHE/apt/$suite
+    local dir=$CACHE/apt/$suite-$ARCH
     local options=(
         -o "Dir::Etc::SourceList=$dir/sources.list" -o Dir::Etc::SourceParts=/nonexistent
         -o "Dir::State::Lists=$dir/lists" -o Dir::State::Status=/dev/null -o "Dir::Cache=$dir"
-        -o APT::Architecture=amd64 -o APT::Architectures=amd64 -o Acquire::Languages=none
+        -o "APT::Architecture=$ARCH" -o "APT::Architectures=$ARCH" -o Acquire::Languages=none
         -o "APT::Sandbox::User=$(id -un)" -o Acquire::Retries=3
     )
     # Backports roll, so an older list names files that are gone.
@@ -60,7 +62,7 @@ unpack() {
 fetch_kernel() {
     local name=$1 suite=$2 pattern=$3
     local dir=$CACHE/$name image module
-    [[ -f $dir/vmlinuz ]] && return
+    [[ -f $dir/wanted && $(< "$dir/wanted") == "${MODULES[*]}" ]] && return
     image=$(newest_package "$suite" "$pattern")
     echo "Fetching $image" >&2
     rm -rf "$dir"
@@ -77,15 +79,16 @@ fetch_kernel() {
     image=$(find "$dir/unpacked" -type f -name 'vmlinuz*' | sed -n 1p)
     mv "$image" "$dir/vmlinuz"
     rm -rf "$dir/unpacked"
+    echo "${MODULES[*]}" > "$dir/wanted"
 }
 
-# Prints the path of QEMU 8 or later, which has the igb model.
+# recent_qemu PROGRAM PACKAGE: prints the path of QEMU 8 or later, which has the igb model.
 recent_qemu() {
-    if qemu-system-x86_64 -device help | grep '"igb"' > /dev/null; then
-        echo qemu-system-x86_64
+    if "$1" -device help | grep '"igb"' > /dev/null; then
+        echo "$1"
         return
     fi
-    local program=$CACHE/qemu/usr/bin/qemu-system-x86_64
-    [[ -x $program ]] || unpack bookworm-backports "$CACHE/qemu" qemu-system-x86 qemu-system-common
+    local program=$CACHE/qemu/usr/bin/$1
+    [[ -x $program ]] || ARCH=amd64 unpack bookworm-backports "$CACHE/qemu" "$2" qemu-system-common
     echo "$program"
 }

@@ -12,7 +12,7 @@ from rustdoc_json import Json
 
 OPTION = re.compile(r" +(?:(-\w), )?(--[\w-]+)( <[^>]+>)?(.*)")
 # The fields whose values are names that a program may compare with.
-NAMES = {"workload", "mode", "severity"}
+NAMES = {"workload", "mode", "severity", "check"}
 
 VETH = """
 ip link add near0 type veth peer name far0
@@ -32,6 +32,7 @@ RUNS = [
     ("", "txpush -i near0 --count 1"),
     ("", "replay -i near0 -"),
     ("", "demo"),
+    ("", "selftest"),
 ]
 PCAP = struct.pack("<IHH8I", 0xA1B2C3D4, 2, 4, 0, 0, 65535, 1, 0, 0, 60, 60) + bytes(60)
 

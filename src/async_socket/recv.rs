@@ -104,9 +104,7 @@ impl<R: Runtime, D: Receives, F: Framing> AsyncSocket<R, D, F> {
     pub fn recycle(&mut self, batch: &mut Batch<F>) -> Result<()> {
         self.socket.recycle(batch)
     }
-}
 
-impl<R: Runtime, D: Receives> AsyncSocket<R, D> {
     /// Waits for one packet. Simple, and much slower than a batch.
     ///
     /// # Cancel safety
@@ -132,11 +130,11 @@ impl<R: Runtime, D: Receives> AsyncSocket<R, D> {
     /// # Ok::<(), xskit::Error>(()) })??;
     /// # Ok::<(), xskit::Error>(())
     /// ```
-    pub async fn recv_one(&mut self) -> Result<Frame> {
+    pub async fn recv_one(&mut self) -> Result<Frame<F>> {
         poll_fn(|cx| self.poll_recv_one(cx)).await
     }
 
-    pub(super) fn poll_recv_one(&mut self, cx: &mut Context<'_>) -> Poll<Result<Frame>> {
+    pub(super) fn poll_recv_one(&mut self, cx: &mut Context<'_>) -> Poll<Result<Frame<F>>> {
         self.socket.with_single(|socket, single| {
             loop {
                 ready!(poll_recv(socket, &mut self.driver, &mut self.recv_retry, cx, single))?;

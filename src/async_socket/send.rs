@@ -186,9 +186,7 @@ impl<R: Runtime, D: Sends, F: Framing> AsyncSocket<R, D, F> {
     pub fn try_flush(&mut self) -> Result<bool> {
         Ok(self.try_empty_outbox()? & self.socket.try_flush()?)
     }
-}
 
-impl<R: Runtime, D: Sends> AsyncSocket<R, D> {
     /// Copies `packet`, from its Ethernet header on, into a frame and sends it, after any that the
     /// `Sink` has accepted. It waits for a free frame and for room, and when it completes the packet
     /// leaves with no further call. Simple, and much slower than a batch.
@@ -228,12 +226,12 @@ impl<R: Runtime, D: Sends> AsyncSocket<R, D> {
     pub async fn send_one(&mut self, packet: &[u8]) -> Result<()> {
         let mut is_in_ring = false;
         // A try that finds the ring full gives its frame back, so none is held while this waits.
-        let mut step = |socket: &mut Socket<D>, single: &mut Batch| {
+        let mut step = |socket: &mut Socket<D, F>, single: &mut Batch<F>| {
             if !is_in_ring {
                 if socket.alloc_some(single, 1, packet.len(), Contents::Unzeroed)? == 0 {
                     return Ok(Outcome::Stuck);
                 }
-                single.iter_mut().for_each(|mut frame| frame.copy_from_slice(packet));
+                single.overwrite(packet);
             }
             let outcome = send_step(socket, single)?;
             is_in_ring = single.is_empty();
@@ -247,7 +245,7 @@ impl<R: Runtime, D: Sends> AsyncSocket<R, D> {
     }
 
     /// Waits for a free frame, adds up to `count` packets of `len` zero bytes to `batch`, and says
-    /// how many. It gives 0 only if `count` is 0 or the batch is full.
+    /// how many. It gives 0 only if `count` is 0 or the batch has no room for one.
     ///
     /// # Cancel safety
     ///
@@ -277,7 +275,7 @@ impl<R: Runtime, D: Sends> AsyncSocket<R, D> {
     /// # Ok::<(), xskit::Error>(()) })??;
     /// # Ok::<(), xskit::Error>(())
     /// ```
-    pub async fn alloc(&mut self, batch: &mut Batch, count: usize, len: usize) -> Result<usize> {
+    pub async fn alloc(&mut self, batch: &mut Batch<F>, count: usize, len: usize) -> Result<usize> {
         poll_fn(|cx| self.poll_alloc(cx, batch, count, len)).await
     }
 
@@ -295,7 +293,7 @@ impl<R: Runtime, D: Sends> AsyncSocket<R, D> {
     /// [`DeviceGone`](crate::ErrorKind::DeviceGone).
     pub async fn alloc_unzeroed(
         &mut self,
-        batch: &mut Batch,
+        batch: &mut Batch<F>,
         count: usize,
         len: usize,
     ) -> Result<usize> {
@@ -306,7 +304,7 @@ impl<R: Runtime, D: Sends> AsyncSocket<R, D> {
     pub fn poll_alloc(
         &mut self,
         cx: &mut Context<'_>,
-        batch: &mut Batch,
+        batch: &mut Batch<F>,
         count: usize,
         len: usize,
     ) -> Poll<Result<usize>> {
@@ -317,14 +315,14 @@ impl<R: Runtime, D: Sends> AsyncSocket<R, D> {
     fn poll_alloc_with(
         &mut self,
         cx: &mut Context<'_>,
-        batch: &mut Batch,
+        batch: &mut Batch<F>,
         count: usize,
         len: usize,
         contents: Contents,
     ) -> Poll<Result<usize>> {
         self.poll_until(cx, |socket, outbox| {
             Ok(match socket.alloc_some(batch, count, len, contents)? {
-                0 if count > 0 && !batch.is_full() => {
+                0 if count > 0 && batch.room() >= batch.frames_for(len) => {
                     // The outbox may hold the only frames that there are.
                     socket.try_send(outbox)?;
                     Outcome::Stuck
@@ -343,7 +341,7 @@ impl<R: Runtime, D: Sends> AsyncSocket<R, D> {
     /// [`Umem::max_packet_len`](crate::Umem::max_packet_len),
     /// [`ForeignUmem`](crate::ErrorKind::ForeignUmem) for a batch of another UMEM, or
     /// [`DeviceGone`](crate::ErrorKind::DeviceGone).
-    pub fn try_alloc(&mut self, batch: &mut Batch, count: usize, len: usize) -> Result<usize> {
+    pub fn try_alloc(&mut self, batch: &mut Batch<F>, count: usize, len: usize) -> Result<usize> {
         self.socket.try_alloc(batch, count, len)
     }
 
@@ -358,7 +356,7 @@ impl<R: Runtime, D: Sends> AsyncSocket<R, D> {
     /// [`DeviceGone`](crate::ErrorKind::DeviceGone).
     pub fn try_alloc_unzeroed(
         &mut self,
-        batch: &mut Batch,
+        batch: &mut Batch<F>,
         count: usize,
         len: usize,
     ) -> Result<usize> {

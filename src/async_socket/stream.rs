@@ -10,7 +10,7 @@ use super::base::AsyncSocket;
 use super::runtime::Runtime;
 use crate::error::{Error, Result};
 use crate::socket::{Receives, Sends};
-use crate::umem::Frame;
+use crate::umem::{Frame, Framing};
 
 /// Yields what [`recv_one`](AsyncSocket::recv_one) would, and never ends. It buffers nothing, so it
 /// mixes freely with the batch calls.
@@ -18,17 +18,17 @@ use crate::umem::Frame;
 /// # Cancel safety
 ///
 /// If the future of `StreamExt::next` is dropped, no packet has been taken.
-impl<R: Runtime, D: Receives> Stream for AsyncSocket<R, D> {
-    type Item = Result<Frame>;
+impl<R: Runtime, D: Receives, F: Framing> Stream for AsyncSocket<R, D, F> {
+    type Item = Result<Frame<F>>;
 
-    fn poll_next(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<Frame>>> {
+    fn poll_next(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<F>>>> {
         self.get_mut().poll_recv_one(cx).map(Some)
     }
 }
 
 /// Gathers up to 64 frames, and sends them when it is full or flushed, or before a later send.
-/// Closing also waits for their completions. A frame of another UMEM is an error, and returns to its
-/// own pool.
+/// Closing also waits for their completions. A frame of another UMEM, or with more pieces than the socket
+/// sends, is an error, and returns to its own pool.
 ///
 /// # Cancel safety
 ///
@@ -53,15 +53,18 @@ impl<R: Runtime, D: Receives> Stream for AsyncSocket<R, D> {
 /// # Ok::<(), xskit::Error>(()) })??;
 /// # Ok::<(), xskit::Error>(())
 /// ```
-impl<R: Runtime, D: Sends> Sink<Frame> for AsyncSocket<R, D> {
+impl<R: Runtime, D: Sends, F: Framing> Sink<Frame<F>> for AsyncSocket<R, D, F> {
     type Error = Error;
 
     fn poll_ready(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<()>> {
         let this = self.get_mut();
-        if this.outbox.is_full() { this.poll_send_outbox(cx) } else { Poll::Ready(Ok(())) }
+        let has_room = this.outbox.room() >= this.info().max_tx_pieces();
+        if has_room { Poll::Ready(Ok(())) } else { this.poll_send_outbox(cx) }
     }
 
-    fn start_send(self: Pin<&mut Self>, frame: Frame) -> Result<()> {
+    fn start_send(self: Pin<&mut Self>, frame: Frame<F>) -> Result<()> {
+        // It would block the outbox for good.
+        self.info().check_pieces(frame.descs().count())?;
         Ok(self.get_mut().outbox.push_frame(frame)?)
     }
 

@@ -15,17 +15,17 @@ use super::sizes::{self, Sizes};
 use super::unbound::Passed;
 use crate::device::Device;
 use crate::error::{Error, Result};
-use crate::queue::{Account, DeviceQueue, Ends, Location, Sending, SocketInfo, fill_from_pool};
+use crate::queue::{
+    Account, DeviceQueue, Ends, Location, Sending, SocketInfo, UNWRITTEN, fill_from_pool,
+};
 use crate::retry;
 use crate::ring::{Producer, RawSocket, RingMemory};
 use crate::sys::abi::RingKind;
+use crate::sys::packet_socket::PacketSocket;
 use crate::sys::process;
 use crate::sys::xsk::{self, QueueAddress};
 use crate::umem::{Framing, RELEASE_WAIT, Region, Registration, RingPeer};
 use crate::want::{Fallback, FallbackKind};
-
-/// Assumed where a driver does not tell the size of its ring.
-const TYPICAL_DRIVER_RING: u32 = 1024;
 
 /// One try at binding one socket.
 pub(super) struct Attempt<'a> {
@@ -46,6 +46,7 @@ impl Attempt<'_> {
     pub(super) fn run<F: Framing>(&self, mut fallbacks: Vec<Fallback>) -> Result<Ends<F>> {
         let address = QueueAddress::here(self.device.index(), self.queue);
         let sizes = self.sizes(&address, &mut fallbacks)?;
+        let other_tx = self.other_tx(&mut fallbacks)?;
         let fd = match self.passed {
             Some(passed) => passed.take()?,
             None => xsk::socket().map_err(self.failed(Step::Socket))?,
@@ -72,7 +73,7 @@ impl Attempt<'_> {
         if let Err(error) = self.bind(socket.as_fd(), &mut shared) {
             if self.joins.is_none() {
                 // SAFETY: when a bind fails, the kernel has stopped the driver's use of the ring.
-                unsafe { undo_prefill(&fill, self.region) };
+                unsafe { undo_prefill(&fill, self.region, self.driver(), &error) };
             }
             return Err(error);
         }
@@ -85,7 +86,7 @@ impl Attempt<'_> {
                     socket: Arc::clone(&socket),
                     peer: RingPeer::Kernel(address),
                     zero_copy: granted != Ok(false),
-                    need_wakeup: self.options.need_wakeup,
+                    need_wakeup: self.need_wakeup(),
                     has_metadata,
                     driver_was_tried: self.request == Request::Either,
                 };
@@ -103,8 +104,9 @@ impl Attempt<'_> {
                 }
                 let sending =
                     sending.map_or_else(|| set_up_sending(zero_copy, &mut fallbacks), Ok)?;
-                let fill_frames = sizes.fill_frames as usize;
-                (DeviceQueue::new(account, self.location(), fill_frames, sending), sending)
+                let driver = zero_copy.then_some(self.device);
+                let receiving = sizes.receiving(driver, self.region.layout.multi_buffer);
+                (DeviceQueue::new(account, self.location(other_tx), receiving, sending), sending)
             }
         };
         let info = SocketInfo::new(device_queue, socket, sending, shared.is_some(), fallbacks);
@@ -128,24 +130,46 @@ impl Attempt<'_> {
         })
     }
 
-    fn location(&self) -> Location {
+    /// The device, if its driver may get the frames.
+    fn driver(&self) -> Option<&Device> {
+        (self.request != Request::Copy).then_some(self.device)
+    }
+
+    fn need_wakeup(&self) -> bool {
+        self.options.needs_wakeup_on(self.device)
+    }
+
+    /// The interface's ordinary path, if a first socket is to send on a queue that only receives.
+    fn other_tx(&self, fallbacks: &mut Vec<Fallback>) -> Result<Option<Arc<PacketSocket>>> {
+        let Self { device, queue, .. } = *self;
+        if self.joins.is_some() || !self.directions.sends() || !device.only_receives_on(queue) {
+            return Ok(None);
+        }
+        let reason = format!(
+            "the queues that a native program has added cannot send, so each of their packets takes a \
+             system call; {}",
+            device.spare_queues_remedy()
+        );
+        fallbacks.push(Fallback::new(FallbackKind::OwnTxRing, reason));
+        let socket = PacketSocket::bind(device.index()).map_err(self.failed(Step::Socket))?;
+        Ok(Some(Arc::new(socket)))
+    }
+
+    fn location(&self, other_tx: Option<Arc<PacketSocket>>) -> Location {
         Location {
             interface: self.device.name().to_owned(),
             ifindex: self.device.index(),
             namespace: self.device.namespace(),
             queue: self.queue,
+            bond_member: self.options.bond_member.clone(),
+            other_tx,
         }
     }
 
     fn sizes(&self, address: &QueueAddress, fallbacks: &mut Vec<Fallback>) -> Result<Sizes> {
         if let Some(device_queue) = self.joins {
-            let first_rx = device_queue.registration().socket.rx.as_ref().map(RingMemory::size);
-            return Ok(Sizes::to_join(self.options, self.directions, first_rx));
+            return Ok(Sizes::to_join(self.options, self.directions, device_queue));
         }
-        let driver_ring = match self.request {
-            Request::Copy => 0,
-            _ => self.device.rx_ring_size().unwrap_or(TYPICAL_DRIVER_RING),
-        };
         // Counting also takes back the frames of closed sockets.
         let mut frames = self.region.census();
         // Where no probe can show that the last socket here was released, this bind will.
@@ -153,7 +177,7 @@ impl Attempt<'_> {
         if self.passed.is_some() && frames.pool > 0 {
             (frames.pool, frames.lost) = (frames.pool + awaited, frames.lost - awaited);
         }
-        Sizes::new(self.options, self.directions, frames, driver_ring, fallbacks)
+        Sizes::new(self.options, self.directions, frames, self.driver(), fallbacks)
     }
 
     /// Sharing a registration pins and maps the memory once, but passes on its mode and flags. So it
@@ -168,7 +192,7 @@ impl Attempt<'_> {
             let has_mode = (self.request.zero_copy())
                 .map_or(its.may_share_device(address), |wanted| wanted == other.zero_copy);
             // Sharing with a socket on the same queue would join it, where the bind should be refused.
-            has_mode && other.need_wakeup == self.options.need_wakeup && !its.may_be(address)
+            has_mode && other.need_wakeup == self.need_wakeup() && !its.may_be(address)
         };
         self.region.accounts().registrations().find(suits).cloned()
     }
@@ -186,10 +210,13 @@ impl Attempt<'_> {
     ) -> nix::Result<(RingMemory<u64>, RingMemory<u64>)> {
         Ok(match self.joins {
             Some(device_queue) => (device_queue.fill().clone(), device_queue.comp().clone()),
-            None => (
-                RingMemory::create(fd, RingKind::Fill, sizes.fill)?,
-                RingMemory::create(fd, RingKind::Comp, sizes.comp)?,
-            ),
+            None => {
+                let fill = RingMemory::create(fd, RingKind::Fill, sizes.fill)?;
+                let mut comp = RingMemory::create(fd, RingKind::Comp, sizes.comp)?;
+                // SAFETY: the ring is new, and its socket is not bound.
+                unsafe { comp.fill_with(UNWRITTEN) };
+                (fill, comp)
+            }
         })
     }
 
@@ -233,7 +260,7 @@ impl Attempt<'_> {
     fn bind(&self, fd: BorrowedFd<'_>, shared: &mut Option<Registration>) -> Result<()> {
         let flag = |on, flag| if on { flag } else { 0 };
         let flags = self.request.bind_flag()
-            | flag(self.options.need_wakeup, libc::XDP_USE_NEED_WAKEUP)
+            | flag(self.need_wakeup(), libc::XDP_USE_NEED_WAKEUP)
             | flag(self.region.layout.multi_buffer, libc::XDP_USE_SG);
         let bind = |shared: Option<&Registration>| {
             let shared = shared.map(|shared| shared.socket.as_fd());
@@ -267,7 +294,7 @@ impl Attempt<'_> {
 
 /// The kernel reserves a completion slot for each piece as it takes it. Every sender can be halfway
 /// through a packet, and with too few slots none of them could ever finish.
-fn check_completion_slots(device_queue: &DeviceQueue, max_pieces: usize) -> Result<()> {
+pub(super) fn check_completion_slots(device_queue: &DeviceQueue, max_pieces: usize) -> Result<()> {
     let needed = (device_queue.senders() + 1) * max_pieces;
     if needed <= device_queue.comp().size() as usize {
         return Ok(());
@@ -294,17 +321,32 @@ pub(super) unsafe fn prefill(fill: &RingMemory<u64>, region: &Region, frames: u3
     }
 }
 
-/// Returns the frames in a new fill ring to the pool, and writes off any that a driver has taken.
+/// Returns the frames in a new fill ring to the pool after a bind has failed with `error`, and writes
+/// off any that `driver` may have left with its NIC.
 ///
 /// # Safety
 ///
-/// The kernel is not using the ring or the frames still in it, and never will.
-unsafe fn undo_prefill(fill: &RingMemory<u64>, region: &Region) {
+/// The kernel is not using the ring, whose indices started at 0, and never will.
+pub(super) unsafe fn undo_prefill(
+    fill: &RingMemory<u64>,
+    region: &Region,
+    driver: Option<&Device>,
+    error: &Error,
+) {
+    // The consumer index lags, so it does not show all that a driver has posted.
+    let came_before_posting = [libc::EBUSY, libc::EOPNOTSUPP, libc::EINVAL, libc::ENODEV]
+        .iter()
+        .any(|&errno| error.raw_os_error() == Some(errno));
+    let posted = driver
+        .filter(|_| !came_before_posting)
+        .map_or(0, |device| device.rings().map_or(u32::MAX, |rings| rings.rx));
     let taken = fill.consumed();
-    // SAFETY: with the kernel out of the way, nothing else uses the ring, and its frames are ours.
+    let kept = taken.saturating_add(posted).min(fill.produced());
+    // SAFETY: with the kernel out of the way, nothing else uses the ring, and the frames from `kept`
+    // on are ours.
     unsafe {
-        region.accounts().write_off(fill.copy_slots(0, taken));
-        region.return_to_pool(fill.copy_slots(taken, fill.produced()).into_iter());
+        region.accounts().write_off(fill.copy_slots(0, kept));
+        region.return_to_pool(fill.copy_slots(kept, fill.produced()).into_iter());
         // A duplicate of the descriptor could keep the socket alive, so it must find the ring empty.
         // The kernel remembers its own consumer index, and only the producer index can move back.
         fill.empty_at(taken);

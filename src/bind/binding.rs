@@ -121,9 +121,9 @@ impl Binding {
             }
             mode::bind_in_best_mode(
                 options,
-                device,
+                (device, *queue),
                 region,
-                passed.is_some(),
+                passed,
                 |request, fallback| {
                     let (queue, joins) = (*queue, None);
                     Attempt { options, device, queue, region, directions, request, passed, joins }
@@ -144,6 +144,10 @@ pub(crate) fn join<F: Framing>(
     let bind = || {
         options.validate()?;
         member.region.check_process()?;
+        #[cfg(feature = "testing")]
+        if member.is_in_memory() {
+            return super::memory::join(member, options, directions);
+        }
         let device = &Device::query(member.interface())?;
         if !member.is_bound_to(device) {
             let reason =

@@ -3,13 +3,10 @@
 use nix::errno::Errno;
 
 use super::options::{Directions, OPERATION};
-use crate::device::Device;
+use crate::device::{Device, LINK_OVERHEAD, Quirk};
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys::process;
 use crate::umem::Layout;
-
-/// An Ethernet header and one VLAN tag.
-pub(super) const LINK_OVERHEAD: usize = 18;
 
 /// The kernel binds to an id that has only an RX or only a TX queue, and the missing direction then
 /// moves no packet and gives no error.
@@ -21,12 +18,19 @@ pub(super) fn check_queue(device: &Device, queue: u32, directions: Directions) -
     for (side, used, count) in sides {
         // The kernel also cuts the id to 16 bits without complaint.
         if used && queue >= count.min(1 << 16) {
-            let name = device.name();
+            // A port binds each receive queue, so it cannot choose another.
+            let remedy = if queue < device.rx_queues() {
+                device.queues_remedy(count) + ", or only receive"
+            } else if queue < device.max_queues() {
+                format!("choose a queue below {count}, or {}", device.queues_remedy(queue + 1))
+            } else {
+                format!("choose a queue below {count}")
+            };
             return Err(Error::new(
                 ErrorKind::NoSuchQueue,
                 OPERATION,
                 format!("the interface has {count} {side} queues"),
-                format!("choose a queue below {count}, or add some with `ethtool -L {name}`"),
+                remedy,
             ));
         }
     }
@@ -42,18 +46,32 @@ pub(super) fn check_mtu(device: &Device, layout: &Layout) -> Result<()> {
         ErrorKind::MtuTooLarge,
         OPERATION,
         format!("the MTU is {mtu}, but a frame has room for packets of {room} bytes"),
-        format!(
-            "run `ip link set {} mtu {}`, use multi-buffer, larger frames or less headroom, or \
-             accept the losses with `SocketOptions::drop_oversize`",
-            device.name(),
-            room - LINK_OVERHEAD
-        ),
+        device.frame_mtu_remedy(room) + ", or use multi-buffer",
     ))
 }
 
 pub(super) fn no_zero_copy(device: &Device) -> String {
-    let driver = device.driver().unwrap_or("this device's");
-    format!("the {driver} driver has no zero-copy mode in this kernel")
+    format!("{} has no zero-copy mode in this kernel", device.the_driver())
+}
+
+/// Drivers give `EINVAL` for whichever setting they dislike.
+fn refused_zero_copy(device: &Device, layout: &Layout) -> (String, String) {
+    // The kernel rounds the room down, and allows for two VLAN tags and the FCS.
+    let room = layout.max_packet_len() / 128 * 128;
+    let (driver, mtu) = (device.the_driver(), device.mtu() as usize);
+    let most = room.saturating_sub(26).min(device.native_mtu_limit().map_or(mtu, |it| it as usize));
+    if device.has(Quirk::NeedsRoomForMaxMtu) && device.max_mtu() as usize + LINK_OVERHEAD > room {
+        (device.effect_of(Quirk::NeedsRoomForMaxMtu).to_owned(), "use copy mode".to_owned())
+    } else if mtu > most {
+        let reason = format!(
+            "{driver} refused zero-copy mode with an MTU of {mtu} and {room} bytes of room in a frame"
+        );
+        (reason, device.mtu_remedy(most as u32) + ", or use copy mode")
+    } else {
+        let known = device.remedy_for(Quirk::NeedsHostSettings);
+        let remedy = known.unwrap_or("look in the kernel log (`dmesg`) for its reason");
+        (format!("{driver} refused zero-copy mode"), format!("{remedy}; or use copy mode"))
+    }
 }
 
 pub(super) fn explain_socket(operation: &'static str, errno: Errno) -> Error {
@@ -91,7 +109,6 @@ pub(super) enum Step {
 
 pub(super) fn explain(step: Step, errno: Errno, device: &Device, layout: &Layout) -> Error {
     let error = |kind, reason: &str, remedy: &str| Error::new(kind, OPERATION, reason, remedy);
-    let driver = device.driver().unwrap_or("this device's");
     match (step, errno) {
         (Step::Socket, _) => explain_socket(OPERATION, errno),
         (Step::Rings, Errno::EOPNOTSUPP) => no_af_xdp(OPERATION),
@@ -119,7 +136,7 @@ pub(super) fn explain(step: Step, errno: Errno, device: &Device, layout: &Layout
             error(
                 ErrorKind::Unsupported,
                 &if zero_copy {
-                    format!("the {driver} driver has no multi-buffer in zero-copy mode")
+                    format!("{} has no multi-buffer in zero-copy mode", device.the_driver())
                 } else {
                     "this kernel has no multi-buffer sockets".to_owned()
                 },
@@ -131,16 +148,15 @@ pub(super) fn explain(step: Step, errno: Errno, device: &Device, layout: &Layout
             &no_zero_copy(device),
             "use copy mode, or a NIC whose driver has it",
         ),
-        (Step::Bind { zero_copy: true }, Errno::EINVAL) => error(
+        (Step::Bind { zero_copy: true }, Errno::EINVAL) => {
+            let (reason, remedy) = refused_zero_copy(device, layout);
+            error(ErrorKind::Unsupported, &reason, &remedy)
+        }
+        // Any failure to map memory for the NIC gives this, and copy mode maps none.
+        (Step::Bind { zero_copy: true }, Errno::ENOMEM) => error(
             ErrorKind::Unsupported,
-            &format!(
-                "the {driver} driver refused zero-copy mode with an MTU of {} and {} bytes of \
-                 room in a frame",
-                device.mtu(),
-                layout.max_packet_len()
-            ),
-            "lower the MTU or the headroom, give a virtio-net device `iommu_platform=on`, or use \
-             copy mode",
+            &format!("{} could not map memory for zero-copy mode", device.the_driver()),
+            "look in the kernel log (`dmesg`) for its reason; or use fewer frames, or copy mode",
         ),
         (Step::TxBudget, Errno::ENOPROTOOPT) => error(
             ErrorKind::Unsupported,

@@ -7,7 +7,7 @@ mod attempt;
 mod binding;
 mod diagnose;
 #[cfg(feature = "testing")]
-mod memory_kernel;
+mod memory;
 mod mode;
 mod options;
 mod sending;
@@ -16,8 +16,10 @@ mod unbound;
 
 pub use binding::Binding;
 pub(crate) use binding::join;
+#[cfg(all(test, feature = "testing"))]
+pub(crate) use memory::Habit;
 #[cfg(feature = "testing")]
-pub use memory_kernel::MemoryKernel;
+pub use memory::{MemoryKernel, Profile};
 pub(crate) use mode::native_for;
 pub(crate) use options::Directions;
 pub use options::SocketOptions;

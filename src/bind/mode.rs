@@ -1,8 +1,9 @@
 //! Choosing between zero-copy and copy mode. This is the one place that does.
 
-use super::diagnose::{self, LINK_OVERHEAD};
+use super::diagnose;
 use super::options::{OPERATION, SocketOptions};
-use crate::device::{Device, ProgramMode};
+use super::unbound::Passed;
+use crate::device::{Device, LINK_OVERHEAD, ProgramMode, Quirk};
 use crate::error::{Error, ErrorKind, Result};
 use crate::umem::Region;
 use crate::want::{Fallback, FallbackKind, Want};
@@ -35,27 +36,28 @@ impl Request {
 /// fallback.
 ///
 /// A failed bind uses up its socket. Ours can be replaced, so zero-copy mode is tried by itself, and
-/// the kernel's errno explains a refusal. A socket that `is_passed` in has just one try.
+/// the kernel's errno explains a refusal. A socket that was `passed` in has just one bind.
 pub(super) fn bind_in_best_mode<T>(
     options: &SocketOptions,
-    device: &Device,
+    (device, queue): (&Device, u32),
     region: &Region,
-    is_passed: bool,
+    passed: Option<&Passed>,
     bind: impl Fn(Request, Option<Fallback>) -> Result<T>,
 ) -> Result<T> {
+    let can_retry = |error: &Error| {
+        matches!(error.kind(), ErrorKind::Unsupported | ErrorKind::Other)
+            && passed.is_none_or(Passed::is_unused)
+    };
     let reason = match options.zero_copy {
         Want::Never => return bind(Request::Copy, None),
         Want::Required => {
-            return check_packets_stay_whole(device, region)
+            return check_is_safe(device, queue, region)
                 .and_then(|()| bind(Request::ZeroCopy, None));
         }
-        Want::Preferred => match known_obstacle(options, device, region, is_passed) {
+        Want::Preferred => match known_obstacle(options, device, queue, region, passed.is_some()) {
             Some(reason) => reason,
-            None if is_passed => return bind(Request::Either, None),
-            None => match bind(Request::ZeroCopy, None) {
-                Err(error) if matches!(error.kind(), ErrorKind::Unsupported | ErrorKind::Other) => {
-                    error.reason().to_owned()
-                }
+            None => match bind(passed.map_or(Request::ZeroCopy, |_| Request::Either), None) {
+                Err(error) if can_retry(&error) => error.reason().to_owned(),
                 result => return result,
             },
         },
@@ -87,19 +89,25 @@ pub(crate) fn native_for(options: &SocketOptions, native: Want) -> Option<Want> 
 fn known_obstacle(
     options: &SocketOptions,
     device: &Device,
+    queue: u32,
     region: &Region,
     is_passed: bool,
 ) -> Option<String> {
     // Where the kernel does not tell, the bind will.
     let features = device.features().ok().flatten();
-    let has_checksums =
-        region.layout.has_tx_metadata() && features.is_some_and(|has| has.tx_checksum);
+    let has_checksums = region.layout.has_tx_metadata()
+        && features.is_some_and(|has| has.tx_checksum)
+        && !device.has(Quirk::BatchesChecksums);
+    let spans_frames = device.mtu() as usize + LINK_OVERHEAD > region.layout.max_packet_len();
     if options.forbids_native || device.program_mode() == Some(ProgramMode::Generic) {
         Some("it needs native XDP".to_owned())
-    } else if let Err(error) = check_packets_stay_whole(device, region) {
-        Some(error.reason().to_owned())
     } else if features.is_some_and(|features| !features.zero_copy) {
         Some(diagnose::no_zero_copy(device))
+    } else if let Err(error) = check_is_safe(device, queue, region) {
+        Some(error.reason().to_owned())
+    } else if region.layout.multi_buffer && spans_frames && device.has(Quirk::OverwritesTail) {
+        // A mended kernel shows only in the first packet that spans frames, so it can be required.
+        Some(device.effect_of(Quirk::OverwritesTail).to_owned())
     } else if options.checksum_offload == Want::Required && !has_checksums {
         Some("checksum offload is required, which it lacks".to_owned())
     } else if is_passed && (options.tx_budget.is_some() || options.xmit_batch.is_some()) {
@@ -110,25 +118,49 @@ fn known_obstacle(
     }
 }
 
-/// Refuses zero-copy mode where it would damage packets.
-fn check_packets_stay_whole(device: &Device, region: &Region) -> Result<()> {
-    let layout = &region.layout;
-    let unsupported =
-        |reason: &str, remedy| Err(Error::new(ErrorKind::Unsupported, OPERATION, reason, remedy));
-    if !region.has_contiguous_frames() {
+/// Refuses zero-copy mode where it would lose or damage packets, the UMEM or the kernel.
+fn check_is_safe(device: &Device, queue: u32, region: &Region) -> Result<()> {
+    let (layout, driver) = (&region.layout, device.the_driver());
+    let unsupported = |reason: &str, remedy: &str| {
+        Err(Error::new(ErrorKind::Unsupported, OPERATION, reason, remedy))
+    };
+    if region.has_frames_across_pages() {
+        if !region.has_explicit_huge_pages() {
+            return unsupported(
+                "with this stride, frames cross pages, which a NIC cannot follow",
+                "leave `UmemBuilder::stride` unset, or use explicit huge pages or copy mode",
+            );
+        }
+        if !device.sees_physical_addresses() {
+            return unsupported(
+                "with this stride, frames cross pages, which an IOMMU or bounce buffers may part",
+                "leave `UmemBuilder::stride` unset, or use copy mode",
+            );
+        }
+    }
+    if device.has(Quirk::UnmapsWithSync) && device.has_bounce_buffers() {
+        return unsupported(device.effect_of(Quirk::UnmapsWithSync), "use copy mode");
+    }
+    // The queue goes with the program, and the driver then keeps a pointer to the freed pool.
+    if device.only_receives_on(queue) {
         return unsupported(
-            "with this stride, frames cross pages, which a NIC cannot follow",
-            "leave `UmemBuilder::stride` unset, or use explicit huge pages or copy mode",
+            "on a queue that a native program has added, zero-copy mode can crash the kernel",
+            &format!("use copy mode; or, {}", device.spare_queues_remedy()),
         );
     }
+    if device.has(Quirk::PostsBeforeFailing) && device.is_up() && !device.has_carrier() {
+        let remedy = "call `Device::wait_for_carrier` first, or use copy mode";
+        return unsupported(device.effect_of(Quirk::PostsBeforeFailing), remedy);
+    }
+    if device.has(Quirk::NeedsPageFrames) && layout.frame_size != device.page_size() {
+        let remedy = format!("use {}-byte frames, or copy mode", device.page_size());
+        return unsupported(device.effect_of(Quirk::NeedsPageFrames), &remedy);
+    }
     // The kernel's own packets use these frames too, so this holds even for a socket that only sends.
-    if let Some(step) = device.quirks().rx_room_step
-        && let room = layout.max_packet_len() / step * step
-        && device.mtu() as usize + LINK_OVERHEAD > room
-    {
-        let driver = device.driver().unwrap_or_default();
+    let room = layout.max_packet_len() / 1024 * 1024;
+    if device.has(Quirk::RoundsRoom) && device.mtu() as usize + LINK_OVERHEAD > room {
         return unsupported(
-            &format!("{driver} would cut packets over {room} bytes in two, without marking them"),
+            &format!("{driver} would cut or drop packets over {room} bytes"),
             "use 4096-byte frames, a lower MTU, or copy mode",
         );
     }

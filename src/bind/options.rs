@@ -1,6 +1,10 @@
 //! A socket's settings.
 
+use std::sync::Arc;
+
+use crate::device::{Device, Quirk};
 use crate::error::{Error, Result};
+use crate::queue::BondMember;
 use crate::sys::abi::DEFAULT_TX_BUDGET;
 use crate::want::Want;
 
@@ -28,8 +32,8 @@ pub struct SocketOptions {
     pub(super) comp_ring: Option<u32>,
     pub(super) fill_frames: Option<u32>,
     pub(super) tx_budget: Option<u32>,
-    pub(super) zero_copy: Want,
-    pub(super) need_wakeup: bool,
+    pub(crate) zero_copy: Want,
+    need_wakeup: bool,
     pub(super) drop_oversize: bool,
     pub(super) checksum_offload: Want,
     pub(super) xmit_batch: Option<u32>,
@@ -37,6 +41,8 @@ pub struct SocketOptions {
     pub(crate) sharers: u32,
     /// Whether the port was told to attach no native program, which zero-copy mode needs.
     pub(crate) forbids_native: bool,
+    /// Set by a `Port` that binds the interface in the place of its bond.
+    pub(crate) bond_member: Option<Arc<BondMember>>,
 }
 
 impl Default for SocketOptions {
@@ -55,6 +61,7 @@ impl Default for SocketOptions {
             xmit_batch: None,
             sharers: 1,
             forbids_native: false,
+            bond_member: None,
         }
     }
 }
@@ -90,7 +97,8 @@ impl SocketOptions {
         self
     }
 
-    /// Slots in the TX ring. The default is 2048.
+    /// Slots in the TX ring. The default is 2048. In zero-copy mode a queue's first socket gets at
+    /// least as many as the NIC's ring, or twice the completion ring if that is smaller.
     pub fn tx_ring(mut self, slots: u32) -> Self {
         self.tx_ring = slots;
         self
@@ -103,7 +111,8 @@ impl SocketOptions {
         self
     }
 
-    /// Slots in the completion ring. The default is the size of the TX ring.
+    /// Slots in the completion ring. The default is the size of the TX ring. igc in zero-copy mode
+    /// gets at most half as many as its own ring has.
     pub fn comp_ring(mut self, slots: u32) -> Self {
         self.comp_ring = Some(slots);
         self
@@ -138,7 +147,7 @@ impl SocketOptions {
     }
 
     /// Whether the driver may sleep until it is kicked, which saves its core and most system
-    /// calls. On by default.
+    /// calls. On by default, and always on ENA.
     pub fn need_wakeup(mut self, on: bool) -> Self {
         self.need_wakeup = on;
         self
@@ -166,6 +175,10 @@ impl SocketOptions {
     pub fn xmit_batch(mut self, packets: u32) -> Self {
         self.xmit_batch = Some(packets);
         self
+    }
+
+    pub(super) fn needs_wakeup_on(&self, device: &Device) -> bool {
+        self.need_wakeup || device.has(Quirk::SleepsWhenStarved)
     }
 
     pub(crate) fn validate(&self) -> Result<()> {

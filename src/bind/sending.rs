@@ -7,7 +7,7 @@ use nix::errno::Errno;
 
 use super::diagnose::{self, Step};
 use super::options::{OPERATION, SocketOptions};
-use crate::device::Device;
+use crate::device::{Device, Quirk};
 use crate::error::{Error, ErrorKind, Result};
 use crate::queue::Sending;
 use crate::sys::{abi, xsk};
@@ -18,7 +18,7 @@ use crate::want::{Fallback, FallbackKind, Want};
 /// covers what it charges for a packet of any size.
 const SEND_BUFFER_PER_SLOT: u32 = 4096;
 /// The head and the 17 fragments of an skb.
-const COPY_MODE_PIECES: usize = 18;
+pub(super) const COPY_MODE_PIECES: usize = 18;
 
 /// A socket with a TX ring that has sent nothing yet.
 pub(super) struct Sender<'a> {
@@ -45,6 +45,9 @@ impl Sender<'_> {
         let reason = match (self.layout.has_tx_metadata(), self.has_metadata) {
             (false, _) => "the Umem was built without `tx_metadata`",
             (true, false) => "this kernel has no TX metadata, which came with Linux 6.11",
+            _ if self.device.has(Quirk::BatchesChecksums) => {
+                self.device.effect_of(Quirk::BatchesChecksums)
+            }
             (true, true) => "the driver lacks it in this mode",
         };
         match self.options.checksum_offload {
@@ -70,7 +73,7 @@ impl Sender<'_> {
     fn for_driver(&self) -> Result<Sending> {
         let features = self.device.features()?;
         let offloads = features.map(|features| TxOffloads {
-            checksum: features.tx_checksum,
+            checksum: features.tx_checksum && !self.device.has(Quirk::BatchesChecksums),
             timestamp: features.tx_timestamp,
             launch_time: features.tx_launch_time,
         });
@@ -78,7 +81,9 @@ impl Sender<'_> {
             budget: self.slots,
             offloads: offloads.unwrap_or_default(),
             max_pieces: features.map_or(1, |features| features.zero_copy_max_pieces.max(1)),
-            needs_padding: self.device.quirks().needs_padding,
+            needs_padding: self.device.has(Quirk::LosesRunts),
+            needs_more_kicks: self.device.has(Quirk::NeedsMoreKicks),
+            is_down_without_program: self.device.has(Quirk::DownWithoutProgram),
             shares_tx_ring: false,
         })
     }
@@ -124,7 +129,7 @@ impl Sender<'_> {
         }
         // Such a driver's skbs point into the UMEM: each piece is a fragment, or two if it crosses a page,
         // and the kernel reads no TX metadata for them.
-        let from_umem = self.device.quirks().sends_from_umem;
+        let from_umem = self.device.has(Quirk::SendsFromUmem);
         let max_pieces = match (from_umem, self.layout.is_aligned()) {
             (false, _) => COPY_MODE_PIECES,
             (true, true) => COPY_MODE_PIECES - 1,
@@ -140,8 +145,8 @@ impl Sender<'_> {
             budget,
             offloads,
             max_pieces,
-            needs_padding: false,
             shares_tx_ring: !has_budget,
+            ..Sending::default()
         })
     }
 }

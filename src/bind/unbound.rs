@@ -106,6 +106,10 @@ impl Passed {
         Self(Arc::new(Mutex::new(Some(socket))))
     }
 
+    pub(super) fn is_unused(&self) -> bool {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).is_some()
+    }
+
     /// Checks the socket again, since a duplicate may have been used meanwhile. If two binds race
     /// past this, the kernel lets only one make the fill ring, which is the first that each makes.
     pub(super) fn take(&self) -> Result<OwnedFd> {

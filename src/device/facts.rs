@@ -6,15 +6,20 @@ use std::time::Duration;
 use netlink_packet_route::RouteNetlinkMessage;
 use netlink_packet_route::link::{LinkAttribute, LinkMessage};
 use nix::errno::Errno;
+use nix::net::if_::if_indextoname;
 
-use super::quirks::Quirks;
+use super::drivers::{Driver, Quirk, Row};
+use super::features::Features;
+use super::model::Model;
+use super::stacking::{self, Stacking};
 use crate::error::{Error, ErrorKind, Result};
 use crate::retry;
-use crate::sys::ethtool::Ethtool;
+use crate::sys::ethtool::{Channels, Ethtool, Rings};
 use crate::sys::netlink::{self, LINK_HEADER, attribute, attribute_u32};
 use crate::sys::process;
 
 pub(super) const OPERATION: &str = "look up the interface";
+const IFLA_MAX_MTU: u16 = 51;
 /// The attribute of `IFLA_XDP` that has the program's id in each mode. An offloaded program can be
 /// attached beside another, and comes last because it is not the one that feeds sockets.
 const PROGRAM_IDS: [(u16, ProgramMode); 3] =
@@ -58,10 +63,12 @@ pub struct Device {
     mtu: u32,
     mac: Option<[u8; 6]>,
     driver: Option<String>,
-    rx_queues: u32,
-    tx_queues: u32,
-    max_queues: u32,
-    rx_ring_size: Option<u32>,
+    max_mtu: u32,
+    channels: Channels,
+    rings: Option<Rings>,
+    stacking: Stacking,
+    /// Answers in the kernel's place, if there is no real interface.
+    pub(super) model: Option<Model>,
     promiscuity: u32,
     program: Option<(u32, ProgramMode)>,
 }
@@ -97,8 +104,7 @@ impl Device {
         // Netlink counts the queues allocated, ethtool those in use.
         let channels = ethtool.channels().ok().filter(|channels| channels.rx > 0);
         let allocated = |kind| attribute_u32(list, kind).unwrap_or(1);
-        let rx_queues = channels.as_ref().map_or(allocated(libc::IFLA_NUM_RX_QUEUES), |c| c.rx);
-        let tx_queues = channels.as_ref().map_or(allocated(libc::IFLA_NUM_TX_QUEUES), |c| c.tx);
+        let (rx, tx) = (allocated(libc::IFLA_NUM_RX_QUEUES), allocated(libc::IFLA_NUM_TX_QUEUES));
         Ok(Self {
             name: name.to_owned(),
             index: u32::from_ne_bytes(words[1]),
@@ -107,15 +113,37 @@ impl Device {
             mtu: attribute_u32(list, libc::IFLA_MTU).unwrap_or(0),
             mac: attribute(list, libc::IFLA_ADDRESS).and_then(|mac| mac.try_into().ok()),
             driver: ethtool.driver().ok(),
-            rx_queues,
-            tx_queues,
-            max_queues: channels.map_or(rx_queues, |channels| channels.max),
-            rx_ring_size: ethtool.rx_ring_size().ok().filter(|&size| size > 0),
+            max_mtu: attribute_u32(list, IFLA_MAX_MTU).filter(|&most| most > 0).unwrap_or(65_535),
+            channels: channels.unwrap_or(Channels { rx, tx, combined: 0, max: rx }),
+            rings: ethtool.rings().ok().filter(|rings| rings.rx > 0),
+            stacking: Stacking::parse(list),
+            model: None,
             promiscuity: attribute_u32(list, libc::IFLA_PROMISCUITY).unwrap_or(0),
             program: attribute(list, libc::IFLA_XDP).and_then(|xdp| {
                 PROGRAM_IDS.iter().find_map(|&(kind, mode)| Some((attribute_u32(xdp, kind)?, mode)))
             }),
         })
+    }
+
+    #[cfg(feature = "testing")]
+    pub(crate) fn modelled(model: Model) -> Self {
+        let carrier = if model.has_carrier { libc::IFF_LOWER_UP } else { 0 };
+        Self {
+            name: "memory".to_owned(),
+            index: 0,
+            namespace: None,
+            flags: (libc::IFF_UP | carrier) as u32,
+            mtu: model.mtu,
+            mac: Some([2, 0, 0, 0, 0, 1]),
+            driver: Some(model.driver.to_owned()),
+            max_mtu: model.max_mtu,
+            channels: model.channels,
+            rings: Some(model.rings),
+            stacking: Stacking::default(),
+            model: Some(model),
+            promiscuity: 0,
+            program: None,
+        }
     }
 
     /// The interface's name.
@@ -133,6 +161,11 @@ impl Device {
         self.mtu
     }
 
+    /// The largest [MTU](Self::mtu) that the interface can be set to.
+    pub fn max_mtu(&self) -> u32 {
+        self.max_mtu
+    }
+
     /// The Ethernet address, if the interface has one.
     pub fn mac(&self) -> Option<[u8; 6]> {
         self.mac
@@ -145,24 +178,30 @@ impl Device {
 
     /// The number of receive queues in use.
     pub fn rx_queues(&self) -> u32 {
-        self.rx_queues
+        self.channels.rx
     }
 
     /// The number of transmit queues in use.
     pub fn tx_queues(&self) -> u32 {
-        self.tx_queues
+        self.channels.tx
     }
 
     /// The largest MTU at which the driver runs a program without multi-buffer. No driver reports
-    /// this, so it is `None` unless xskit knows the driver, and pages have 4096 bytes.
+    /// this, so it is `None` unless xskit knows it for the driver and this size of pages.
     pub fn native_mtu_limit(&self) -> Option<u32> {
-        self.quirks().native_mtu_limit.filter(|_| process::page_size() == 4096)
+        // The larger limits are what fits a page.
+        self.known_as().native_mtu().filter(|&limit| limit == 1500 || self.page_size() == 4096)
+    }
+
+    /// The size of its kernel's pages. A model is the same on any machine.
+    pub(crate) fn page_size(&self) -> u32 {
+        if self.is_modelled() { 4096 } else { process::page_size() }
     }
 
     /// The most queues that may be in use when a native program attaches, for a driver that is
     /// known to need the others for XDP.
     pub fn native_queue_limit(&self) -> Option<u32> {
-        self.quirks().halves_queues.then(|| (self.max_queues / 2).max(1))
+        self.has(Quirk::HalvesQueues).then(|| (self.max_queues() / 2).max(1))
     }
 
     /// Whether the interface is switched on.
@@ -188,6 +227,37 @@ impl Device {
     /// How many users keep the interface in [promiscuous mode](Self::promiscuous).
     pub fn promiscuity(&self) -> u32 {
         self.promiscuity
+    }
+
+    /// What the driver can do now, or `None` if the kernel cannot tell, as before Linux 6.3.
+    ///
+    /// # Errors
+    ///
+    /// - [`ErrorKind::DeviceGone`](crate::ErrorKind::DeviceGone) if the interface was deleted,
+    ///   renamed or moved since the query.
+    /// - [`ErrorKind::NoSuchDevice`](crate::ErrorKind::NoSuchDevice) if this thread is in another
+    ///   network namespace.
+    /// - If netlink fails, for example for lack of descriptors.
+    ///
+    /// # Examples
+    ///
+    /// ```no_run
+    /// match xskit::Device::query("eth0")?.features()? {
+    ///     Some(features) => println!("native: {}, zero-copy: {}", features.native, features.zero_copy),
+    ///     None => println!("only an attempt will tell"),
+    /// }
+    /// # Ok::<(), xskit::Error>(())
+    /// ```
+    pub fn features(&self) -> Result<Option<Features>> {
+        const OPERATION: &str = "read the XDP features";
+        if let Some(model) = &self.model {
+            return Ok(Some(model.features));
+        }
+        self.check_in_reach(OPERATION)?;
+        let list = netlink::netdev(self.index()).map_err(|error| {
+            self.explain(OPERATION, error.raw_os_error().map_or(Errno::EIO, Errno::from_raw))
+        })?;
+        Ok(list.and_then(|list| Features::parse(&list)))
     }
 
     /// The interface's IP addresses now.
@@ -262,17 +332,77 @@ impl Device {
         self.namespace
     }
 
-    pub(crate) fn quirks(&self) -> Quirks {
-        self.driver().map(Quirks::of).unwrap_or_default()
+    pub(super) fn is_modelled(&self) -> bool {
+        self.model.is_some()
+    }
+
+    fn known_as(&self) -> Driver<'_> {
+        Driver::named(self.stacking.kind.as_deref().or(self.driver()).unwrap_or_default())
+    }
+
+    /// Its driver's rows of the table of quirks.
+    pub(super) fn rows(&self) -> impl Iterator<Item = &'static Row> {
+        self.known_as().rows()
+    }
+
+    pub(crate) fn has(&self, quirk: Quirk) -> bool {
+        self.rows().any(|row| row.quirk == quirk)
+    }
+
+    /// What a quirk that it has does, in words.
+    pub(crate) fn effect_of(&self, quirk: Quirk) -> &'static str {
+        self.rows().find(|row| row.quirk == quirk).map_or("", |row| row.effect)
+    }
+
+    /// What the user can do about `quirk`, if the driver has it.
+    pub(crate) fn remedy_for(&self, quirk: Quirk) -> Option<&'static str> {
+        self.rows().find(|row| row.quirk == quirk)?.remedy
+    }
+
+    /// The subject of a sentence about its driver.
+    pub(crate) fn the_driver(&self) -> String {
+        self.driver().map_or("its driver".to_owned(), |driver| format!("the {driver} driver"))
+    }
+
+    /// Whether `ip link add` made it, so that it has no link to negotiate and no RSS.
+    pub(crate) fn is_software(&self) -> bool {
+        self.stacking.kind.is_some()
+    }
+
+    pub(crate) fn is_bond(&self) -> bool {
+        self.stacking.kind.as_deref() == Some("bond")
+    }
+
+    /// The bond or the bridge that takes its packets.
+    pub(crate) fn master(&self) -> Result<Option<Self>> {
+        let Some(index) = self.stacking.master else { return Ok(None) };
+        self.check_in_reach(OPERATION)?;
+        let name = if_indextoname(index).map_err(|errno| self.explain(OPERATION, errno))?;
+        Self::query(&name.to_string_lossy()).map(Some)
+    }
+
+    /// The members of a bond, if sockets on them can stand in for one on the bond. Otherwise none.
+    pub(crate) fn bindable_members(&self) -> Result<Vec<Self>> {
+        if !self.stacking.can_be_bypassed {
+            return Ok(Vec::new());
+        }
+        let names = stacking::members_of(self.index).map_err(|it| self.explain(OPERATION, it))?;
+        let members = names.iter().map(|name| Self::query(name)).collect::<Result<Vec<_>>>()?;
+        // With `fail_over_mac` they differ, and a failover changes addresses.
+        Ok(if members.iter().all(|member| member.mac == self.mac) { members } else { Vec::new() })
+    }
+
+    pub(super) fn channels(&self) -> Channels {
+        self.channels
     }
 
     /// The most queues that the driver offers.
     pub(crate) fn max_queues(&self) -> u32 {
-        self.max_queues
+        self.channels.max
     }
 
-    /// How many frames the driver keeps for itself on each queue in zero-copy mode.
-    pub(crate) fn rx_ring_size(&self) -> Option<u32> {
-        self.rx_ring_size
+    /// The sizes of the NIC's own rings. In zero-copy mode each slot holds a frame of the UMEM.
+    pub(crate) fn rings(&self) -> Option<Rings> {
+        self.rings
     }
 }

@@ -1,10 +1,8 @@
 //! What a driver can do with XDP, as the kernel's netdev family reports it.
 
-use nix::errno::Errno;
-
+#[cfg(doc)]
 use super::facts::Device;
-use crate::error::Result;
-use crate::sys::netlink::{self, attribute_u32, attribute_u64};
+use crate::sys::netlink::{attribute_u32, attribute_u64};
 
 const NETDEV_A_DEV_XDP_FEATURES: u16 = 3;
 const NETDEV_A_DEV_XDP_ZC_MAX_SEGS: u16 = 4;
@@ -46,7 +44,7 @@ pub struct Features {
 }
 
 impl Features {
-    fn parse(list: &[u8]) -> Option<Self> {
+    pub(super) fn parse(list: &[u8]) -> Option<Self> {
         let has = |set: u64, bit: u32| set >> bit & 1 == 1;
         let xdp = attribute_u64(list, NETDEV_A_DEV_XDP_FEATURES)?;
         // Kernels had RX metadata before they had the attribute that reports it, so without that
@@ -70,36 +68,6 @@ impl Features {
             tx_checksum: has(tx, 1),
             tx_launch_time: has(tx, 2),
         })
-    }
-}
-
-impl Device {
-    /// What the driver can do now, or `None` if the kernel cannot tell, as before Linux 6.3.
-    ///
-    /// # Errors
-    ///
-    /// - [`ErrorKind::DeviceGone`](crate::ErrorKind::DeviceGone) if the interface was deleted,
-    ///   renamed or moved since the query.
-    /// - [`ErrorKind::NoSuchDevice`](crate::ErrorKind::NoSuchDevice) if this thread is in another
-    ///   network namespace.
-    /// - If netlink fails, for example for lack of descriptors.
-    ///
-    /// # Examples
-    ///
-    /// ```no_run
-    /// match xskit::Device::query("eth0")?.features()? {
-    ///     Some(features) => println!("native: {}, zero-copy: {}", features.native, features.zero_copy),
-    ///     None => println!("only an attempt will tell"),
-    /// }
-    /// # Ok::<(), xskit::Error>(())
-    /// ```
-    pub fn features(&self) -> Result<Option<Features>> {
-        const OPERATION: &str = "read the XDP features";
-        self.check_in_reach(OPERATION)?;
-        let list = netlink::netdev(self.index()).map_err(|error| {
-            self.explain(OPERATION, error.raw_os_error().map_or(Errno::EIO, Errno::from_raw))
-        })?;
-        Ok(list.and_then(|list| Features::parse(&list)))
     }
 }
 

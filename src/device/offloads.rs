@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use super::drivers::Quirk;
 use super::facts::Device;
 use crate::error::Result;
 use crate::sys::ethtool::Ethtool;
@@ -41,6 +42,10 @@ const SENDING_ON_VETH: &[Known] = &[
     ),
 ];
 
+/// The offloads that strip VLAN tags, each with the one at a veth's peer that has the same effect.
+const TAGS_ON_VETH: [(&str, &str); 2] =
+    [("rxvlan", "txvlan"), ("rx-vlan-stag-hw-parse", "tx-vlan-stag-hw-insert")];
+
 /// An offload that is on and can get in the way, from [`Device::interfering_offloads`].
 ///
 /// The `Display` form has its name, effect and remedy on one line.
@@ -51,7 +56,8 @@ pub struct Offload {
     pub name: &'static str,
     /// What it does to packets, in words.
     pub effect: &'static str,
-    /// The command that switches it off, or `None` if the driver keeps it on.
+    /// The command that switches it off, or `None` if the driver keeps it on. `PEER` in it stands for
+    /// the other end of a veth pair.
     pub remedy: Option<String>,
 }
 
@@ -89,13 +95,30 @@ impl Device {
         let active = Ethtool::open(self.name())
             .and_then(|ethtool| ethtool.active_features())
             .map_err(|errno| self.explain(OPERATION, errno))?;
-        let sending = if self.quirks().is_pair { SENDING_ON_VETH } else { &[] };
+        let is_pair = self.has(Quirk::IsPair);
+        let sending = if is_pair { SENDING_ON_VETH } else { &[] };
         let found = RECEIVING.iter().chain(sending).filter_map(|&(kernel_name, name, effect)| {
             let feature = active.iter().find(|feature| feature.name == kernel_name)?;
+            // veth strips nothing. It is the sender that leaves the tag out of the packet's bytes.
+            if let Some(&(_, at_peer)) = TAGS_ON_VETH.iter().find(|it| is_pair && it.0 == name) {
+                let effect =
+                    "the peer keeps VLAN tags beside its packets, where XDP does not see them";
+                let remedy = Some(format!("ethtool -K PEER {at_peer} off"));
+                return Some(Offload { name, effect, remedy });
+            }
             let remedy =
                 feature.changeable.then(|| format!("ethtool -K {} {name} off", self.name()));
             Some(Offload { name, effect, remedy })
         });
         Ok(found.collect())
+    }
+
+    /// The offloads that are on and have the NIC merge packets, by their names for `ethtool -K`.
+    pub(crate) fn merging_offloads(&self) -> Vec<&'static str> {
+        if let Some(model) = &self.model {
+            return Vec::from_iter(model.merges.then_some("lro"));
+        }
+        let names = self.interfering_offloads().unwrap_or_default().into_iter().map(|it| it.name);
+        names.filter(|name| ["lro", "rx-gro-hw"].contains(name)).collect()
     }
 }

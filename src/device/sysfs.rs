@@ -7,7 +7,8 @@ use std::os::fd::OwnedFd;
 use nix::fcntl::{OFlag, openat};
 use nix::sys::stat::Mode;
 
-use super::facts::{Device, OPERATION};
+use super::drivers::Quirk;
+use super::facts::{Device, OPERATION, ProgramMode};
 use crate::sys::sysfs;
 
 impl Device {
@@ -16,6 +17,19 @@ impl Device {
     pub fn numa_node(&self) -> Option<u32> {
         self.check_in_reach(OPERATION).ok()?;
         DeviceFiles::open(self).ok()?.numa_node()
+    }
+
+    /// Whether `queue` is one that a program has added. ethtool counts those as TX queues too.
+    /// Without sysfs there is no telling, which counts as yes.
+    pub(crate) fn only_receives_on(&self, queue: u32) -> bool {
+        let lacks_it = |files: DeviceFiles| {
+            let found = files.file(&format!("queues/tx-{queue}"), OFlag::O_DIRECTORY);
+            found.is_err_and(|error| error.kind() == io::ErrorKind::NotFound)
+        };
+        self.has(Quirk::GrowsQueues)
+            && queue > 0
+            && self.program_mode() == Some(ProgramMode::Native)
+            && DeviceFiles::open(self).map_or(true, lacks_it)
     }
 }
 
@@ -69,7 +83,7 @@ impl DeviceFiles {
         self.read_from_bus("numa_node").ok()?.parse().ok()
     }
 
-    fn read_from_bus(&self, name: &str) -> io::Result<String> {
+    pub(super) fn read_from_bus(&self, name: &str) -> io::Result<String> {
         // A virtio device hangs one level below its PCI function.
         self.read(&format!("device/{name}")).or_else(|_| self.read(&format!("device/../{name}")))
     }

@@ -109,6 +109,12 @@ impl Filter {
         self
     }
 
+    /// Puts a rule before all others.
+    pub(crate) fn after(mut self, matching: Match, action: Action) -> Self {
+        self.rules.insert(0, (matching, action));
+        self
+    }
+
     /// The action of each rule, and last the one for packets that match none.
     pub(crate) fn actions(&self) -> impl Iterator<Item = &Action> {
         self.rules.iter().map(|(_, action)| action).chain([&self.otherwise])

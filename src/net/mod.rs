@@ -1,6 +1,5 @@
 //! Transport protocols on top of AF_XDP sockets.
 
-mod drivers;
 #[cfg(feature = "quinn-0_11")]
 pub mod quinn;
 #[cfg(feature = "smoltcp-0_14")]

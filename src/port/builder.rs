@@ -1,27 +1,17 @@
-//! The settings of a port, and opening it.
+//! The settings of a port.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use super::opened::Port;
-use crate::bind::{self, Binding, SocketOptions};
-use crate::device::{Device, ProgramMode};
-use crate::error::{Error, ErrorKind, Result};
+use crate::bind::SocketOptions;
 use crate::filter::Filter;
-use crate::program::{
-    Attached, CustomProgramBuilder, Fallbacks, Program, SocketMap, check_sockets_per_queue,
-};
-use crate::socket::{Direction, Duplex, RecvOnly, SendOnly, Socket};
+use crate::program::{CustomProgramBuilder, SocketMap};
 use crate::umem::{Framing, Hint, MultiBuffer, SingleBuffer, Umem, UmemBuilder};
-use crate::want::{Fallback, FallbackKind, Want};
-
-const OPERATION: &str = "open a port";
-/// Attaching resets many NICs, and a copper link takes seconds to negotiate.
-const CARRIER_WAIT: Duration = Duration::from_secs(10);
+use crate::want::Want;
 
 /// What brings packets to a port's sockets.
 #[derive(Clone, Debug)]
-enum Steering {
+pub(super) enum Steering {
     Bundled(Filter),
     Custom(CustomProgramBuilder),
     /// A program that someone else attaches.
@@ -42,19 +32,19 @@ enum Steering {
 #[derive(Debug)]
 #[must_use]
 pub struct PortBuilder<F: Framing = SingleBuffer> {
-    interface: String,
-    steering: Steering,
-    native: Want,
+    pub(super) interface: String,
+    pub(super) steering: Steering,
+    pub(super) native: Want,
     /// Takes precedence over the one in `options`, whichever was set first.
-    zero_copy: Option<Want>,
-    queues: Option<Vec<u32>>,
-    umem: UmemBuilder,
-    options: SocketOptions,
-    sockets_per_queue: u32,
+    pub(super) zero_copy: Option<Want>,
+    pub(super) queues: Option<Vec<u32>>,
+    pub(super) umem: UmemBuilder,
+    pub(super) options: SocketOptions,
+    pub(super) sockets_per_queue: u32,
     /// Slots of each queue that are left for sockets that join later.
     pub(crate) spare_slots: u32,
-    hints: Vec<Hint>,
-    shared_umem: Option<Umem<F>>,
+    pub(super) hints: Vec<Hint>,
+    pub(super) shared_umem: Option<Umem<F>>,
 }
 
 impl Port {
@@ -204,201 +194,4 @@ impl<F: Framing> PortBuilder<F> {
         self.options = options;
         self
     }
-
-    /// Attaches the program and binds sockets that receive and send. That resets many NICs, so
-    /// on one that is switched on it waits up to ten seconds for the link.
-    ///
-    /// # Errors
-    ///
-    /// Those of [`UmemBuilder::build`], [`ProgramBuilder::attach`](crate::ProgramBuilder::attach)
-    /// and [`Binding::rx_tx`]. Nothing stays attached or bound.
-    pub fn open(&self) -> Result<Port<Duplex, F>> {
-        self.open_receiving(|binding, umem| Socket::new(binding.rx_tx(umem)?))
-    }
-
-    /// Like [`open`](Self::open), with sockets that only receive.
-    ///
-    /// # Errors
-    ///
-    /// As for [`open`](Self::open).
-    pub fn open_receivers(&self) -> Result<Port<RecvOnly, F>> {
-        self.open_receiving(|binding, umem| Socket::receiver(binding.rx(umem)?))
-    }
-
-    /// Binds sockets that only send, on the transmit queues. The filter, or your program, is not used.
-    ///
-    /// Many drivers send in zero-copy mode only under a native program, so in that mode one that
-    /// passes everything is attached, unless the interface already has one. So it is if native mode
-    /// is required.
-    ///
-    /// # Errors
-    ///
-    /// As for [`open`](Self::open).
-    pub fn open_senders(&self) -> Result<Port<SendOnly, F>> {
-        let (device, _) = self.check()?;
-        let sockets = self
-            .bind(&device, device.tx_queues(), |binding, umem| Socket::sender(binding.tx(umem)?))?;
-        let mut fallbacks = Vec::new();
-        let zero_copy = sockets.iter().any(|socket| socket.info().is_zero_copy());
-        let mut program = None;
-        if (zero_copy || self.native == Want::Required) && device.program_id().is_none() {
-            match Program::builder(Filter::none())
-                .multi_buffer(F::MULTI)
-                .native(Want::Required)
-                .attach(&self.interface)
-            {
-                Ok(attached) => program = Some(Attached::Bundled(Arc::new(attached))),
-                Err(error) if self.native == Want::Required => return Err(error),
-                Err(error) => {
-                    fallbacks.push(Fallback::new(FallbackKind::NativeXdp, error.reason()))
-                }
-            }
-        }
-        let is_native = program.is_some();
-        finish(&device, sockets, program, is_native, fallbacks)
-    }
-
-    fn open_receiving<D: Direction>(
-        &self,
-        bind: impl Fn(&Binding, &Umem<F>) -> Result<Socket<D, F>>,
-    ) -> Result<Port<D, F>> {
-        let (device, native) = self.check()?;
-        // The program comes first, since the sockets' mode depends on where it runs.
-        let program = self.attach(&device, native)?;
-        let sockets = self.bind(&device, device.rx_queues(), bind)?;
-        for (socket, slot) in sockets.iter().zip((0..self.sockets_per_queue).cycle()) {
-            let key = socket.info().queue() * self.sockets_per_queue + slot;
-            match (&program, &self.steering) {
-                (Some(Attached::Bundled(program)), _) => program.register_slot(socket, slot)?,
-                (Some(Attached::Custom(program)), _) => program.socket_map().insert(key, socket)?,
-                (None, Steering::Map(map)) => map.insert(key, socket)?,
-                (None, _) => unreachable!("only a port over a map attaches no program"),
-            }
-        }
-        let found_native = device.program_mode() == Some(ProgramMode::Native);
-        let is_native = program.as_ref().map_or(found_native, Attached::is_native);
-        let fallbacks = program.iter().flat_map(Attached::fallbacks).cloned().collect();
-        finish(&device, sockets, program, is_native, fallbacks)
-    }
-
-    fn attach(&self, device: &Device, native: Want) -> Result<Option<Attached>> {
-        let refuse =
-            |reason, remedy| Err(Error::invalid(OPERATION, reason, remedy).on(&self.interface));
-        Ok(match &self.steering {
-            Steering::Bundled(filter) => {
-                let program = Program::builder(filter.clone())
-                    .native(native)
-                    .multi_buffer(F::MULTI)
-                    .sockets_per_queue(self.sockets_per_queue + self.spare_slots)
-                    .hints(self.hints.iter().copied())
-                    .attach(&self.interface)?;
-                Some(Attached::Bundled(Arc::new(program)))
-            }
-            _ if !self.hints.is_empty() => {
-                return refuse(
-                    "only the bundled program writes hints",
-                    "have yours write a struct, and name it to `UmemBuilder::rx_metadata`",
-                );
-            }
-            Steering::Custom(program) => {
-                let program = program.clone().native(native).attach(&self.interface)?;
-                Some(Attached::Custom(Arc::new(program)))
-            }
-            Steering::Map(_) => match (native, device.program_mode()) {
-                (Want::Required, mode) if mode != Some(ProgramMode::Native) => {
-                    return refuse(
-                        "native mode is required, and no program is attached in it",
-                        "attach yours to the driver first",
-                    );
-                }
-                _ => None,
-            },
-        })
-    }
-
-    fn socket_options(&self) -> SocketOptions {
-        let mut options =
-            self.zero_copy.into_iter().fold(self.options.clone(), SocketOptions::zero_copy);
-        options.sharers = self.sockets_per_queue;
-        options.forbids_native = self.native == Want::Never;
-        options
-    }
-
-    /// Checks the settings, and gives the interface and how much its program should want native mode.
-    fn check(&self) -> Result<(Device, Want)> {
-        let invalid =
-            |reason, remedy| Err(Error::invalid(OPERATION, reason, remedy).on(&self.interface));
-        self.umem.validate().map_err(|error| error.on(&self.interface))?;
-        self.options.validate().map_err(|error| error.on(&self.interface))?;
-        let Some(native) = bind::native_for(&self.socket_options(), self.native) else {
-            return invalid(
-                "zero-copy is required, but generic mode has none",
-                "drop one of the two",
-            );
-        };
-        if self.queues.as_ref().is_some_and(Vec::is_empty) {
-            return invalid("the list of queues is empty", "name at least one, or leave it unset");
-        }
-        check_sockets_per_queue(self.sockets_per_queue)
-            .map_err(|error| error.on(&self.interface))?;
-        Ok((Device::query(&self.interface)?, native))
-    }
-
-    fn bind<D: Direction>(
-        &self,
-        device: &Device,
-        device_queues: u32,
-        bind: impl Fn(&Binding, &Umem<F>) -> Result<Socket<D, F>>,
-    ) -> Result<Vec<Socket<D, F>>> {
-        let queues = self.queues.clone().unwrap_or_else(|| (0..device_queues).collect());
-        let mut own_umem = self.umem.clone().near(device.numa_node());
-        if !self.hints.is_empty() {
-            own_umem = own_umem.rx_hints(true);
-        }
-        let options = self.socket_options();
-        let mut sockets = Vec::new();
-        for &queue in &queues {
-            let umem =
-                self.shared_umem.clone().map_or_else(|| own_umem.build_one_of(queues.len()), Ok);
-            let umem = umem.map_err(|error| error.on_queue(&self.interface, queue))?;
-            let first = sockets.len();
-            sockets
-                .push(bind(&Binding::new(&self.interface, queue).options(options.clone()), &umem)?);
-            for _ in 1..self.sockets_per_queue {
-                let joined = sockets[first].join(&options)?;
-                sockets.push(joined);
-            }
-        }
-        Ok(sockets)
-    }
-}
-
-/// Gathers the sockets' fallbacks, and waits for the link. `device` is the interface as it was before
-/// anything was attached or bound.
-fn finish<D: Direction, F: Framing>(
-    device: &Device,
-    mut sockets: Vec<Socket<D, F>>,
-    program: Option<Attached>,
-    is_native: bool,
-    mut fallbacks: Vec<Fallback>,
-) -> Result<Port<D, F>> {
-    for socket in &mut sockets {
-        for fallback in [socket.info().fallbacks(), socket.umem().fallbacks()].concat() {
-            if !fallbacks.contains(&fallback) {
-                fallbacks.push(fallback);
-            }
-        }
-        program.iter().for_each(|program| socket.keep(program.clone()));
-    }
-    // A NIC that is up but had no carrier may be recovering from an earlier program's detach, so it is
-    // waited for too. A veth without carrier just has its peer down.
-    if device.has_carrier() || (device.is_up() && !device.quirks().is_pair) {
-        match device.wait_for_carrier(CARRIER_WAIT) {
-            Err(error) if error.kind() == ErrorKind::TimedOut => {
-                fallbacks.push(Fallback::new(FallbackKind::Link, error.reason()));
-            }
-            result => result?,
-        }
-    }
-    Ok(Port { sockets, program, is_native, fallbacks: Fallbacks::new(&fallbacks) })
 }

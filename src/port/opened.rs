@@ -65,12 +65,12 @@ pub struct Port<D: Direction = Duplex, F: Framing = SingleBuffer> {
 }
 
 impl<D: Direction, F: Framing> Port<D, F> {
-    /// The sockets, in the order of their queues.
+    /// The sockets, in the order of their queues. On a bond's members, one member after the other.
     pub fn sockets(&self) -> &[Socket<D, F>] {
         &self.sockets
     }
 
-    /// The sockets, in the order of their queues.
+    /// The sockets, in the order of their queues. On a bond's members, one member after the other.
     pub fn sockets_mut(&mut self) -> &mut [Socket<D, F>] {
         &mut self.sockets
     }

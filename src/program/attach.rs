@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use nix::errno::Errno;
 
-use crate::device::Device;
+use crate::device::{Device, Quirk, STANDARD_MTU};
 use crate::error::{Error, ErrorKind, Result};
 use crate::retry;
 use crate::sys::bpf;
@@ -14,89 +14,135 @@ use crate::want::{Fallback, FallbackKind, Want};
 const OPERATION: &str = "attach the XDP program";
 /// The link of a process that has just died can outlast it for a moment.
 const RELEASE_WAIT: Duration = Duration::from_millis(200);
-/// No driver refuses XDP at or below this MTU.
-const STANDARD_MTU: u32 = 1500;
 
 #[derive(Debug)]
 pub(super) struct Link {
     /// Closing it detaches the program.
     pub(super) fd: OwnedFd,
     pub(super) native: bool,
-    pub(super) fallback: Option<Fallback>,
+    pub(super) fallbacks: Vec<Fallback>,
 }
 
 pub(super) fn attach(program: BorrowedFd<'_>, device: &Device, native: Want) -> Result<Link> {
-    match native {
-        Want::Never => link(program, device, false),
-        Want::Required => link(program, device, true),
-        Want::Preferred => link(program, device, true).or_else(|error| {
-            if matches!(error.kind(), ErrorKind::Busy | ErrorKind::PermissionDenied) {
-                return Err(error);
+    let why = match native {
+        Want::Never => return link(program, device, false),
+        Want::Required => return link(program, device, true),
+        Want::Preferred if device.has(Quirk::PassesProgramDown) => {
+            device.effect_of(Quirk::PassesProgramDown).to_owned()
+        }
+        Want::Preferred => match link(program, device, true) {
+            Err(error)
+                if !matches!(error.kind(), ErrorKind::Busy | ErrorKind::PermissionDenied) =>
+            {
+                format!("{}; {}", error.reason(), error.remedy())
             }
-            let why = format!("{}; {}", error.reason(), error.remedy());
-            Ok(Link {
-                fallback: Some(Fallback::new(FallbackKind::NativeXdp, why)),
-                ..link(program, device, false)?
-            })
-        }),
-    }
+            result => return result,
+        },
+    };
+    let mut link = link(program, device, false)?;
+    link.fallbacks.insert(0, Fallback::new(FallbackKind::NativeXdp, why));
+    Ok(link)
 }
 
 fn link(program: BorrowedFd<'_>, device: &Device, native: bool) -> Result<Link> {
     let flags = if native { bpf::XDP_FLAGS_DRV_MODE } else { bpf::XDP_FLAGS_SKB_MODE };
+    let mut merging = if native { Vec::new() } else { device.merging_offloads() };
     let fd = retry::until(
         RELEASE_WAIT,
         || bpf::link_xdp(program, device.index(), flags),
         |linked| !matches!(linked, Err(Errno::EBUSY | Errno::EEXIST)),
     );
     let fd = fd.map_err(|errno| explain(errno, device, native).errno(errno))?;
-    Ok(Link { fd, native, fallback: None })
+    merging.retain(|offload| !device.merging_offloads().contains(offload));
+    let switched_off = |offload| {
+        let reason = format!(
+            "generic mode switched {offload} off for good; to have it back, run \
+             `ethtool -K {} {offload} on` afterwards",
+            device.name()
+        );
+        Fallback::new(FallbackKind::MergingOffloads, reason)
+    };
+    Ok(Link { fd, native, fallbacks: merging.into_iter().map(switched_off).collect() })
 }
 
 fn explain(errno: Errno, device: &Device, native: bool) -> Error {
-    let (name, mtu) = (device.name(), device.mtu());
-    let driver = device.driver().unwrap_or("this device's");
-    let error = |kind, reason: String, remedy: String| Error::new(kind, OPERATION, reason, remedy);
-    // Drivers disagree on the errno for an MTU that is too large.
-    let limit = device.quirks().native_mtu_limit;
-    let mtu_suspect = limit.map_or(errno == Errno::EINVAL && mtu > STANDARD_MTU, |most| mtu > most);
     match errno {
-        Errno::EBUSY | Errno::EEXIST => {
-            let id = Device::query(name).ok().and_then(|device| device.program_id());
-            let which = id.map_or_else(String::new, |id| format!(" (id {id})"));
-            error(
-                ErrorKind::Busy,
-                format!("another XDP program{which} is attached, and xskit never replaces one"),
-                format!("stop the process that owns it, or run `ip link set {name} xdp off`"),
-            )
-        }
-        Errno::ERANGE | Errno::EINVAL | Errno::EOPNOTSUPP
-            if native && (errno == Errno::ERANGE || mtu_suspect) =>
+        Errno::EBUSY | Errno::EEXIST => explain_busy(device),
+        Errno::ERANGE | Errno::EOPNOTSUPP | Errno::EINVAL | Errno::ENOSPC | Errno::ENOMEM
+            if native =>
         {
-            error(
-                ErrorKind::MtuTooLarge,
-                format!(
-                    "the MTU of {mtu}, or a veth peer's, is too large for XDP in the {driver} driver"
-                ),
-                format!("run `ip link set {name} mtu {}`", limit.unwrap_or(STANDARD_MTU)),
-            )
+            explain_refusal(errno, device)
         }
-        Errno::EOPNOTSUPP | Errno::EINVAL | Errno::ENOSPC | Errno::ENOMEM if native => error(
-            ErrorKind::Unsupported,
-            format!("the {driver} driver refused native XDP"),
-            native_remedy(device),
-        ),
         _ => Error::os(OPERATION, errno),
     }
 }
 
-fn native_remedy(device: &Device) -> String {
-    if let Some(limit) = device.native_queue_limit() {
-        return format!(
-            "it needs half of its queues for XDP: run `ethtool -L {}` to use at most {limit}",
-            device.name()
+fn explain_busy(device: &Device) -> Error {
+    let now = Device::query(device.name()).unwrap_or_else(|_| device.clone());
+    // The kernel also refuses if a bond above has a program.
+    let master = now.master().ok().flatten().filter(|_| now.program_id().is_none());
+    let held = master.as_ref().unwrap_or(&now);
+    let which = held.program_id().map_or_else(String::new, |id| format!(" (id {id})"));
+    let reason = format!("another XDP program{which} is attached, and xskit never replaces one");
+    Error::new(ErrorKind::Busy, OPERATION, reason, held.program_remedy())
+}
+
+/// Drivers disagree on their errnos, so this goes by the settings that they are known to refuse.
+fn explain_refusal(errno: Errno, device: &Device) -> Error {
+    let error = |kind, reason: String, remedy: String| Error::new(kind, OPERATION, reason, remedy);
+    let (driver, mtu, limit) = (device.the_driver(), device.mtu(), device.native_mtu_limit());
+    let known = device.native_obstacles();
+    if let Some(first) = known.first() {
+        let kind =
+            if first.id == "native_mtu" { ErrorKind::MtuTooLarge } else { ErrorKind::Unsupported };
+        let (problems, remedies): (Vec<_>, Vec<_>) =
+            known.into_iter().map(|it| (it.problem, it.remedy)).unzip();
+        return error(
+            kind,
+            format!("in {driver}, {}", problems.join("; ")),
+            remedies.join(", and "),
         );
     }
-    let known = device.quirks().native_remedy;
-    known.unwrap_or("use generic mode, or a NIC whose driver has XDP").to_owned()
+    if errno == Errno::ERANGE || (errno == Errno::EINVAL && limit.is_none() && mtu > STANDARD_MTU) {
+        let whose = if device.has(Quirk::IsPair) { "its peer's MTU" } else { "the MTU" };
+        let remedy = device.mtu_remedy(limit.unwrap_or(STANDARD_MTU).min(mtu));
+        return error(
+            ErrorKind::MtuTooLarge,
+            format!("{whose} is too large for XDP in {driver}"),
+            remedy,
+        );
+    }
+    let remedy = if device.has(Quirk::IsPair) {
+        let queues = device.rx_queues();
+        format!(
+            "its peer has more TX queues than it has RX queues: run `ethtool -L PEER tx {queues}` there"
+        )
+    } else {
+        let known = device.remedy_for(Quirk::NeedsHostSettings);
+        known.unwrap_or("use generic mode, or a NIC whose driver has XDP").to_owned()
+    };
+    error(ErrorKind::Unsupported, format!("{driver} refused native XDP"), remedy)
+}
+
+#[cfg(all(test, feature = "testing"))]
+mod tests {
+    use super::*;
+    use crate::device::Model;
+
+    #[test]
+    fn a_refusal_names_the_settings_that_the_driver_is_known_to_refuse() {
+        let nic = |driver| Model { driver, ..Model::default() };
+        let jumbo = |driver| Model { mtu: 9000, ..nic(driver) };
+        for (model, words) in [
+            (jumbo("igc"), "`ip link set memory mtu 1500`"),
+            (jumbo("st_gmac"), "`ip link set memory mtu 1500`"),
+            (Model { merges: true, ..nic("ixgbe") }, "`ethtool -K memory lro off`"),
+            (Model { merges: true, ..jumbo("mlx5_core") }, "mtu 3498`, and run `ethtool -K"),
+            // Its queues are few enough, so it must be a queue format with no XDP.
+            (nic("gve"), "use generic mode"),
+        ] {
+            let error = explain(Errno::EOPNOTSUPP, &Device::modelled(model), true);
+            assert!(error.remedy().contains(words), "{error}");
+        }
+    }
 }

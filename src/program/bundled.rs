@@ -1,5 +1,7 @@
 //! The bundled XDP program, which steers packets to sockets.
 
+use std::borrow::Cow;
+use std::iter;
 use std::os::fd::AsFd;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
@@ -9,14 +11,18 @@ use super::form::{Fallbacks, Form};
 use super::rules::{FilterStatistics, Rules};
 use super::socket_map::SocketMap;
 use super::{attach, hints, load};
-use crate::device::Device;
+use crate::device::{Device, ProgramMode, Quirk};
 use crate::error::{Error, Result};
-use crate::filter::Filter;
+use crate::filter::{Action, Filter, Match};
 use crate::queue::SocketInfo;
 use crate::umem::Hint;
 use crate::want::{Fallback, Want};
 
-/// The bundled XDP program, attached to one interface.
+/// The EtherType of LACP.
+const SLOW_PROTOCOLS: u16 = 0x8809;
+
+/// The bundled XDP program, attached to one interface, or by a [`Port`](crate::Port) to each member of
+/// a bond.
 ///
 /// It is detached when this value is dropped or the process ends, however it ends. A matching
 /// packet goes to the socket [registered](Self::register) for its queue, and to the kernel if
@@ -43,6 +49,10 @@ pub struct Program {
     device: Device,
     settings: load::Settings,
     fallbacks: Fallbacks,
+    /// Whether it stands in for its interface's bond. A first rule then leaves LACP to that.
+    is_for_bond: bool,
+    /// The same program on the bond's other members.
+    others: Vec<Program>,
 }
 
 /// Settings for a [`Program`].
@@ -100,8 +110,21 @@ impl ProgramBuilder {
     /// [`Unsupported`](crate::ErrorKind::Unsupported), which is also the error for hints that the
     /// kernel cannot deliver.
     pub fn attach(&self, interface: &str) -> Result<Program> {
-        let checked = check_sockets_per_queue(self.settings.sockets_per_queue)
-            .and_then(|()| self.filter.check());
+        self.attach_one(interface, false)
+    }
+
+    /// Attaches it to each of a bond's `members`, of which there is at least one.
+    pub(crate) fn attach_to_members(&self, members: &[Device]) -> Result<Program> {
+        let each = members.iter().map(|member| self.attach_one(member.name(), true));
+        let mut others = each.collect::<Result<Vec<_>>>()?;
+        let first = others.remove(0);
+        Ok(Program { others, ..first })
+    }
+
+    fn attach_one(&self, interface: &str, is_for_bond: bool) -> Result<Program> {
+        let filter = &*fit_for(&self.filter, is_for_bond).map_err(|error| error.on(interface))?;
+        let checked =
+            check_sockets_per_queue(self.settings.sockets_per_queue).and_then(|()| filter.check());
         checked.map_err(|error| error.on(interface))?;
         let device = Device::query(interface)?;
         let (settings, located) = (self.settings, |error: Error| error.on(interface));
@@ -109,15 +132,15 @@ impl ProgramBuilder {
             settings.hints.check(&device, self.native).map_err(located)?;
         let mut rules = load::load(&settings, functions, Some(&device)).map_err(located)?;
         let socket_map = SocketMap::duplicate(rules.sockets.as_fd()).map_err(located)?;
-        set_filter(&mut rules, &device, true, &settings, &self.filter)?;
+        set_filter(&mut rules, &device, true, &settings, filter)?;
         let native = if settings.hints.needs_driver() { Want::Required } else { self.native };
         let link = attach::attach(rules.entry.program(), &device, native).map_err(located)?;
         rules.entry.keep_link(link.fd);
         // Only now is it sure that the driver plays no part.
         if !link.native && rules.entry.form() == Form::DriverResets {
-            set_filter(&mut rules, &device, false, &settings, &self.filter)?;
+            set_filter(&mut rules, &device, false, &settings, filter)?;
         }
-        fallbacks.extend(link.fallback);
+        fallbacks.extend(link.fallbacks);
         Ok(Program {
             form: rules.entry.form().into(),
             rules: rules.into(),
@@ -126,6 +149,8 @@ impl ProgramBuilder {
             device,
             settings,
             fallbacks: Fallbacks::new(&fallbacks),
+            is_for_bond,
+            others: Vec::new(),
         })
     }
 }
@@ -156,6 +181,9 @@ impl Program {
     /// As for [`register`](Self::register), and for a slot that the program does not have.
     pub fn register_slot(&self, socket: &impl AsRef<SocketInfo>, slot: u32) -> Result<()> {
         const OPERATION: &str = "register a socket";
+        if let Some(other) = self.others.iter().find(|it| socket.as_ref().is_bound_to(&it.device)) {
+            return other.register_slot(socket, slot);
+        }
         let socket = socket.as_ref();
         let invalid =
             |reason: &str, remedy| Err(socket.locate(Error::invalid(OPERATION, reason, remedy)));
@@ -182,11 +210,13 @@ impl Program {
             return invalid(&reason, "raise `ProgramBuilder::sockets_per_queue`");
         }
         let key = socket.queue() * sockets_per_queue + slot;
-        self.socket_map.insert_under(key, socket, || !self.is_native())
+        let mode = if self.is_native { ProgramMode::Native } else { ProgramMode::Generic };
+        self.socket_map.insert_under(key, socket, Some((&self.device, mode)))
     }
 
     /// The program's map, for another process to register its sockets in. A socket's key is its
-    /// queue times [`sockets_per_queue`](ProgramBuilder::sockets_per_queue), plus its slot.
+    /// queue times [`sockets_per_queue`](ProgramBuilder::sockets_per_queue), plus its slot. Each of a
+    /// bond's members has a map of its own, and this is the first one's.
     pub fn socket_map(&self) -> &SocketMap {
         &self.socket_map
     }
@@ -202,7 +232,8 @@ impl Program {
     }
 
     pub(crate) fn form(&self) -> Form {
-        self.form.load()
+        let mut forms = iter::once(self).chain(&self.others).map(|each| each.form.load());
+        forms.find(|&form| form != Form::Compiled).unwrap_or_default()
     }
 
     fn rules(&self) -> MutexGuard<'_, Rules> {
@@ -223,12 +254,15 @@ impl Program {
     ///
     /// [`InvalidInput`](crate::ErrorKind::InvalidInput) for a filter past its limits,
     /// [`NoSuchDevice`](crate::ErrorKind::NoSuchDevice) for a redirect to an unknown interface, or
-    /// [`ResourceLimit`](crate::ErrorKind::ResourceLimit). The old filter then stays.
+    /// [`ResourceLimit`](crate::ErrorKind::ResourceLimit). The old filter then stays. A bond's
+    /// members change one after the other, and an error leaves it on those not yet changed.
     pub fn set_filter(&self, filter: &Filter) -> Result<()> {
         let mut rules = self.rules();
-        set_filter(&mut rules, &self.device, self.is_native, &self.settings, filter)?;
+        let own =
+            fit_for(filter, self.is_for_bond).map_err(|error| error.on(self.device.name()))?;
+        set_filter(&mut rules, &self.device, self.is_native, &self.settings, &own)?;
         self.form.store(rules.entry.form());
-        Ok(())
+        self.others.iter().try_for_each(|other| other.set_filter(filter))
     }
 
     /// Counts the packets of each rule and each action.
@@ -237,8 +271,27 @@ impl Program {
     ///
     /// If the kernel refuses the lookup.
     pub fn statistics(&self) -> Result<FilterStatistics> {
-        self.rules().statistics().map_err(|error| error.on(self.device.name()))
+        let mut all = self.rules().statistics().map_err(|error| error.on(self.device.name()))?;
+        if self.is_for_bond {
+            all.rules.remove(0);
+        }
+        self.others.iter().try_fold(all, |all, other| Ok(all.plus(&other.statistics()?)))
     }
+}
+
+/// On a bond's member the filter must pass LACP. It also runs while the bond does not use the member.
+fn fit_for(filter: &Filter, is_for_bond: bool) -> Result<Cow<'_, Filter>> {
+    if !is_for_bond {
+        return Ok(Cow::Borrowed(filter));
+    }
+    if filter.actions().any(|action| matches!(action, Action::Reflect | Action::Redirect(_))) {
+        return Err(Error::invalid(
+            "filter a bond's member",
+            "reflecting or redirecting would also act on a member that the bond does not use",
+            "open the bond in generic mode, or send those packets through a socket",
+        ));
+    }
+    Ok(Cow::Owned(filter.clone().after(Match::ether_type(SLOW_PROTOCOLS), Action::Pass)))
 }
 
 pub(crate) fn check_sockets_per_queue(count: u32) -> Result<()> {
@@ -269,7 +322,7 @@ fn set_filter(
     };
     let verdicts =
         filter.check().and_then(|()| filter.verdicts(settings.sockets_per_queue, ifindex));
-    let may_compile = if is_native && !device.quirks().swaps_in_place {
+    let may_compile = if is_native && !device.has(Quirk::SwapsInPlace) {
         Err(Form::DriverResets)
     } else if settings.hints.needs_driver() && ifindex(device.name()).ok() != Some(device.index()) {
         // The kernel would tie the program to whichever device has that index here.

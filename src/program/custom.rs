@@ -85,7 +85,7 @@ impl CustomProgram {
 
     /// The preferred features that the program does without.
     pub fn fallbacks(&self) -> &[Fallback] {
-        self.link.fallback.as_slice()
+        &self.link.fallbacks
     }
 }
 

@@ -91,15 +91,14 @@ impl Wanted {
         check_helper(OPERATION)?;
         let found = self.find_functions()?;
         let Some(features) = device.features()? else { return Ok((found, Vec::new())) };
-        let driver = device.driver().unwrap_or("this device's");
+        let driver = device.the_driver();
         if self.needs_driver() && !features.native {
-            let reason = format!("the {driver} driver has no native XDP, and so gives no hints");
+            let reason = format!("{driver} has no native XDP, and so gives no hints");
             return Err(unsupported(reason, "ask only for `Hint::Headers`"));
         }
         let missing = self.of_driver().filter(|one| (one.offered)(&features) == Some(false));
-        let fallback = |one: &FromDriver| {
-            Fallback::new(one.missing, format!("the {driver} driver does not report it"))
-        };
+        let fallback =
+            |one: &FromDriver| Fallback::new(one.missing, format!("{driver} does not report it"));
         Ok((found, missing.map(fallback).collect()))
     }
 

@@ -212,6 +212,20 @@ impl Rules {
 }
 
 impl FilterStatistics {
+    /// The sum with those of the same filter on another interface.
+    pub(super) fn plus(self, other: &Self) -> Self {
+        Self {
+            rules: self.rules.iter().zip(&other.rules).map(|(one, other)| one + other).collect(),
+            otherwise: self.otherwise + other.otherwise,
+            socket: self.socket + other.socket,
+            pass: self.pass + other.pass,
+            drop: self.drop + other.drop,
+            reflect: self.reflect + other.reflect,
+            redirect: self.redirect + other.redirect,
+            unclaimed: self.unclaimed + other.unclaimed,
+        }
+    }
+
     fn add(&mut self, actions: &[Action], hits: &[u64]) {
         for (action, hits) in actions.iter().zip(hits) {
             *match action {

@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use nix::errno::Errno;
 
-use crate::device::{Device, ProgramMode};
+use crate::device::{Device, ProgramMode, Quirk};
 use crate::error::{Error, ErrorKind, Result};
 use crate::queue::{MapEntry, SocketInfo};
 use crate::sys::bpf_map::{self, XskMap};
@@ -138,21 +138,20 @@ impl SocketMap {
     /// [`ErrorKind::PermissionDenied`] if the map is read-only.
     pub fn insert(&self, key: u32, socket: &impl AsRef<SocketInfo>) -> Result<()> {
         let socket = socket.as_ref();
-        let is_generic = |device| {
-            socket.is_bound_to(&device) && device.program_mode() == Some(ProgramMode::Generic)
-        };
-        self.insert_under(key, socket, || Device::query(socket.interface()).is_ok_and(is_generic))
+        let device = Device::query(socket.interface()).ok().filter(|it| socket.is_bound_to(it));
+        let program = device.as_ref().and_then(|device| Some((device, device.program_mode()?)));
+        self.insert_under(key, socket, program)
     }
 
-    /// `is_generic` says whether the program on the socket's interface runs in generic mode.
+    /// `program` is the socket's interface and where its program runs, if it has one.
     pub(super) fn insert_under(
         &self,
         key: u32,
         socket: &SocketInfo,
-        is_generic: impl FnOnce() -> bool,
+        program: Option<(&Device, ProgramMode)>,
     ) -> Result<()> {
         let insert = || {
-            check_socket(socket, is_generic)?;
+            check_socket(socket, program)?;
             self.check_key(INSERT, key)?;
             let format = socket.region.rx_format().filter(|format| !format.is_hints());
             if let (Some(format), Some(object)) = (format, &self.object) {
@@ -184,7 +183,7 @@ impl SocketMap {
 }
 
 /// Refuses a socket that would never get a packet.
-fn check_socket(socket: &SocketInfo, is_generic: impl FnOnce() -> bool) -> Result<()> {
+fn check_socket(socket: &SocketInfo, program: Option<(&Device, ProgramMode)>) -> Result<()> {
     let invalid = |reason, remedy| Err(Error::invalid(INSERT, reason, remedy));
     socket.region.check_process()?;
     if !socket.receives() || socket.is_in_memory() {
@@ -193,7 +192,13 @@ fn check_socket(socket: &SocketInfo, is_generic: impl FnOnce() -> bool) -> Resul
             "bind it with `Binding::rx` or `Binding::rx_tx`",
         );
     }
-    if socket.is_zero_copy() && is_generic() {
+    if let Some((device, ProgramMode::Native)) = program
+        && device.has(Quirk::PassesProgramDown)
+    {
+        let remedy = "attach in generic mode, or attach and bind on the members or the VF";
+        return invalid(device.effect_of(Quirk::PassesProgramDown), remedy);
+    }
+    if socket.is_zero_copy() && matches!(program, Some((_, ProgramMode::Generic))) {
         return invalid(
             "it is in zero-copy mode, and the program in generic mode",
             "bind with `SocketOptions::zero_copy(Want::Never)`, or attach in native mode",

@@ -7,6 +7,7 @@ use crossbeam_queue::ArrayQueue;
 
 use super::fill::FillQueue;
 use super::info::SocketInfo;
+use super::miscount::UNWRITTEN;
 use crate::error::Result;
 use crate::ring::Consumer;
 use crate::umem::{Batch, Contents, Framing, Region, SingleBuffer, TxTimestamp};
@@ -46,7 +47,7 @@ unsafe fn keep_timestamps(region: &Region, addrs: &[u64], kept: &ArrayQueue<TxTi
     timestamps.for_each(|timestamp| _ = kept.force_push(timestamp));
 }
 
-/// Consumes up to `max` completions, reading their timestamps before `own` can reuse the frames.
+/// Consumes up to `max` completions. `own` gets those that are real, once their timestamps are read.
 #[inline(always)]
 fn take(
     ring: &mut Consumer<u64>,
@@ -54,17 +55,25 @@ fn take(
     max: usize,
     mut own: impl FnMut(&[u64]),
 ) -> usize {
-    ring.consume(
-        max,
-        #[inline(always)]
-        |_, addrs| {
-            if let Some(timestamps) = &info.device_queue().timestamps {
-                // SAFETY: the addresses have just come from the completion ring.
-                unsafe { keep_timestamps(&info.region, addrs, timestamps) };
-            }
-            own(addrs);
-        },
-    )
+    let (device_queue, is_from_driver) = (info.device_queue(), info.is_zero_copy());
+    // SAFETY: `ring` is the one consumer, the kernel only writes to a completion ring, and the frames
+    // whose timestamps are read have just come from it.
+    unsafe {
+        let max = if is_from_driver { device_queue.verified_completions(max) } else { max };
+        ring.consume_mut(
+            max,
+            #[inline(always)]
+            |addrs| {
+                if let Some(timestamps) = &device_queue.timestamps {
+                    keep_timestamps(&info.region, addrs, timestamps);
+                }
+                own(addrs);
+                if is_from_driver {
+                    addrs.fill(UNWRITTEN);
+                }
+            },
+        )
+    }
 }
 
 impl<F: Framing> CompQueue<F> {
@@ -130,9 +139,7 @@ impl<F: Framing> CompQueue<F> {
     pub fn info(&self) -> &SocketInfo {
         &self.info
     }
-}
 
-impl CompQueue {
     /// Like [`Batch::alloc`], but takes completed frames, which are likely still in the CPU's
     /// cache, before those of the pool.
     ///
@@ -140,7 +147,7 @@ impl CompQueue {
     ///
     /// [`ErrorKind::ForeignUmem`](crate::ErrorKind::ForeignUmem), or as for [`Batch::alloc`].
     #[inline]
-    pub fn alloc(&mut self, batch: &mut Batch, count: usize, len: usize) -> Result<usize> {
+    pub fn alloc(&mut self, batch: &mut Batch<F>, count: usize, len: usize) -> Result<usize> {
         self.alloc_with(batch, count, len, Contents::Zeroed)
     }
 
@@ -150,19 +157,28 @@ impl CompQueue {
     ///
     /// As for [`alloc`](Self::alloc).
     #[inline]
-    pub fn alloc_unzeroed(&mut self, batch: &mut Batch, count: usize, len: usize) -> Result<usize> {
+    pub fn alloc_unzeroed(
+        &mut self,
+        batch: &mut Batch<F>,
+        count: usize,
+        len: usize,
+    ) -> Result<usize> {
         self.alloc_with(batch, count, len, Contents::Unzeroed)
     }
 
     #[inline(always)]
     pub(crate) fn alloc_with(
         &mut self,
-        batch: &mut Batch,
+        batch: &mut Batch<F>,
         count: usize,
         len: usize,
         contents: Contents,
     ) -> Result<usize> {
         self.info.region.check_same(batch.region())?;
+        if batch.frames_for(len) > 1 {
+            self.reap()?;
+            return batch.alloc_with(count, len, contents);
+        }
         let checked_len = batch.check_new_len(len)?;
         let wanted = count.min(batch.room());
         let reused = take(

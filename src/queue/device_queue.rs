@@ -5,9 +5,12 @@ use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use crossbeam_queue::ArrayQueue;
 
+use super::detour::BondMember;
+use super::miscount::Miscount;
 use crate::device::Device;
-use crate::ring::{Producer, RawSocket, RingMemory};
+use crate::ring::{Producer, RawSocket, RingMemory, StandIn};
 use crate::sys::abi::Desc;
+use crate::sys::packet_socket::PacketSocket;
 use crate::umem::{AccountId, Region, Registration, RingPeer, TxOffloads, TxTimestamp};
 
 /// How the rings are served.
@@ -15,7 +18,7 @@ use crate::umem::{AccountId, Region, Registration, RingPeer, TxOffloads, TxTimes
 pub(super) enum Backend {
     Copy,
     ZeroCopy,
-    /// By the in-memory kernel, which no system call reaches.
+    /// By the in-memory kernel with no driver, which needs no kick.
     Memory,
 }
 
@@ -28,6 +31,10 @@ pub(crate) struct Location {
     /// As [`Device::namespace`] gives it.
     pub(crate) namespace: Option<u64>,
     pub(crate) queue: u32,
+    /// Present if the interface was bound in the place of its bond.
+    pub(crate) bond_member: Option<Arc<BondMember>>,
+    /// Present if the interface has no TX queue of this number.
+    pub(crate) other_tx: Option<Arc<PacketSocket>>,
 }
 
 impl Location {
@@ -35,6 +42,18 @@ impl Location {
     pub(crate) fn is_on(&self, device: &Device) -> bool {
         self.ifindex == device.index() && self.namespace == device.namespace()
     }
+}
+
+/// How a device queue receives.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Receiving {
+    /// How many frames a `Socket` keeps with the kernel.
+    pub(crate) fill_frames: usize,
+    /// How many of those the driver must be left with, for the host's own traffic to go on.
+    #[allow(dead_code, reason = "only the UDP socket asks")]
+    pub(crate) driver_frames: usize,
+    /// Whether the driver may keep its list of a packet's pieces in the end of the first one's frame.
+    pub(crate) overwrites_tail: bool,
 }
 
 /// What a socket's sending side can do. The default is that of a socket with no TX ring.
@@ -46,6 +65,10 @@ pub(crate) struct Sending {
     pub(crate) max_pieces: usize,
     /// Whether the driver would lose a packet below Ethernet's minimum length.
     pub(crate) needs_padding: bool,
+    /// Whether the driver can leave packets in the TX ring until it is kicked again.
+    pub(crate) needs_more_kicks: bool,
+    /// Whether the driver's `ENETDOWN` can mean that it has no XDP program.
+    pub(crate) is_down_without_program: bool,
     /// Whether all senders of the device queue use the first one's TX ring. Linux 6.6 to 6.16 mix up
     /// the completions of two rings in copy mode, and can then return a frame twice.
     pub(crate) shares_tx_ring: bool,
@@ -59,13 +82,15 @@ pub(crate) struct Account {
     registration: Registration,
     fill: RingMemory<u64>,
     comp: RingMemory<u64>,
+    miscount: Miscount,
 }
 
 impl Account {
     /// # Safety
     ///
     /// The rings are those of the socket in `registration`, which is bound to `region`. They hold no
-    /// frames but those that the fill ring got from its pool, and no queue uses them yet.
+    /// frames but those that the fill ring got from its pool, and no queue uses them yet. In
+    /// zero-copy mode each slot of `comp` is [`UNWRITTEN`](super::UNWRITTEN).
     pub(crate) unsafe fn open(
         region: Arc<Region>,
         registration: Registration,
@@ -75,7 +100,11 @@ impl Account {
         // SAFETY: by the contract; and `SocketInfo::new` adds each socket that joins.
         let id =
             unsafe { region.accounts().open(registration.clone(), fill.clone(), comp.clone()) };
-        Self { region, id, registration, fill, comp }
+        Self { region, id, registration, fill, comp, miscount: Miscount::default() }
+    }
+
+    fn completions(&self) -> u32 {
+        self.miscount.claimed(&self.comp).min(self.comp.size())
     }
 }
 
@@ -86,7 +115,7 @@ impl Drop for Account {
         }
         let umem_outlives_queue = Arc::strong_count(&self.region) > 1;
         // SAFETY: each queue keeps its `DeviceQueue` alive, and so this; they are all gone.
-        unsafe { self.region.accounts().close(self.id, umem_outlives_queue) };
+        unsafe { self.region.accounts().close(self.id, self.completions(), umem_outlives_queue) };
     }
 }
 
@@ -99,8 +128,7 @@ pub(crate) struct DeviceQueue {
     account: Account,
     pub(crate) location: Location,
     pub(super) backend: Backend,
-    /// How many frames a `Socket` keeps with the kernel for receiving.
-    pub(crate) fill_frames: usize,
+    pub(crate) receiving: Receiving,
     /// How many frames closed sockets have left the kernel short of `fill_frames`.
     fill_shortfall: AtomicUsize,
     /// That of the first socket. One that joins can do no more where they share a ring.
@@ -127,13 +155,13 @@ impl DeviceQueue {
     pub(crate) fn new(
         account: Account,
         location: Location,
-        fill_frames: usize,
+        receiving: Receiving,
         sending: Sending,
     ) -> Arc<Self> {
         let Registration { socket, peer, zero_copy, .. } = &account.registration;
         let backend = match peer {
+            _ if *zero_copy => Backend::ZeroCopy,
             RingPeer::Memory(_) => Backend::Memory,
-            RingPeer::Kernel(_) if *zero_copy => Backend::ZeroCopy,
             RingPeer::Kernel(_) => Backend::Copy,
         };
         let shared_tx = socket.tx.clone().filter(|_| sending.shares_tx_ring);
@@ -141,7 +169,7 @@ impl DeviceQueue {
         Arc::new(Self {
             location,
             backend,
-            fill_frames,
+            receiving,
             fill_shortfall: 0.into(),
             sending,
             first_tx: socket.tx.clone(),
@@ -174,6 +202,48 @@ impl DeviceQueue {
     #[inline]
     pub(crate) fn comp(&self) -> &RingMemory<u64> {
         &self.account.comp
+    }
+
+    /// The in-memory kernel, if that is at the other end of the rings.
+    #[inline]
+    pub(crate) fn stand_in(&self) -> Option<&StandIn> {
+        if let RingPeer::Memory(stand_in) = &self.registration().peer {
+            Some(stand_in)
+        } else {
+            None
+        }
+    }
+
+    /// The interface, if it is a bond's member that the bond does not use just now.
+    #[inline]
+    pub(crate) fn idle_member(&self) -> Option<&BondMember> {
+        self.location.bond_member.as_deref().filter(|member| member.is_idle())
+    }
+
+    /// What sends in the place of the TX ring just now, if anything.
+    #[inline]
+    pub(crate) fn detour(&self) -> Option<&PacketSocket> {
+        self.idle_member().map(|member| &*member.bond).or(self.location.other_tx.as_deref())
+    }
+
+    /// How many completions wait.
+    pub(super) fn completions(&self) -> usize {
+        self.account.completions() as usize
+    }
+
+    /// How many of a driver's completions, up to `max`, can be taken.
+    ///
+    /// # Safety
+    ///
+    /// The caller is the completion ring's consumer.
+    #[inline]
+    pub(super) unsafe fn verified_completions(&self, max: usize) -> usize {
+        // SAFETY: passed on to the caller.
+        unsafe { self.account.miscount.verified(self.comp(), &self.region().layout, max) }
+    }
+
+    pub(super) fn spurious_completions(&self) -> u64 {
+        self.account.miscount.caught().into()
     }
 
     pub(super) fn add_socket(&self, socket: &Arc<RawSocket>) {

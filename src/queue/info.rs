@@ -108,7 +108,7 @@ impl SocketInfo {
         Arc::ptr_eq(&self.socket, &self.device_queue().registration().socket)
     }
 
-    /// The interface's name when the socket was bound.
+    /// The interface's name when the socket was bound. On a bond it can be a member's.
     pub fn interface(&self) -> &str {
         &self.device_queue().location.interface
     }
@@ -123,6 +123,7 @@ impl SocketInfo {
     }
 
     /// Whether the kernel confirmed zero-copy mode.
+    #[inline]
     pub fn is_zero_copy(&self) -> bool {
         self.device_queue().backend == Backend::ZeroCopy
     }
@@ -160,8 +161,10 @@ impl SocketInfo {
     ///
     /// If the kernel refuses the call.
     pub fn statistics(&self) -> Result<Statistics> {
+        let spurious_completions =
+            if self.is_first() { self.device_queue().spurious_completions() } else { 0 };
         if self.is_in_memory() {
-            return Ok(Statistics::default());
+            return Ok(Statistics { spurious_completions, ..Statistics::default() });
         }
         let kernel = xsk::statistics(self.as_fd())
             .map_err(|errno| self.locate(Error::os("read statistics", errno)))?;
@@ -173,6 +176,7 @@ impl SocketInfo {
             tx_dropped: self.tx_dropped.load(Ordering::Relaxed),
             tx_invalid: kernel.tx_invalid_descs,
             tx_ring_empty: kernel.tx_ring_empty_descs.unwrap_or(0),
+            spurious_completions,
         })
     }
 
@@ -185,7 +189,7 @@ impl SocketInfo {
             fill: self.device_queue().fill().occupied() as usize,
             rx: self.socket.rx.as_ref().map_or(0, RingMemory::occupied) as usize,
             tx: self.sender.unsent() as usize,
-            comp: self.device_queue().comp().occupied() as usize,
+            comp: self.device_queue().completions(),
         }
     }
 
@@ -198,7 +202,7 @@ impl SocketInfo {
     /// How many descriptors can wait before the kernel drops packets.
     pub(crate) fn rx_room(&self) -> u32 {
         let slots = self.socket.rx.as_ref().map_or(0, RingMemory::size);
-        slots.min(self.device_queue().fill_frames as u32)
+        slots.min(self.device_queue().receiving.fill_frames as u32)
     }
 
     /// Adds the interface and the queue to `error`.
@@ -219,7 +223,7 @@ impl SocketInfo {
     /// Whether closing the socket now could lose packets that were sent.
     pub(crate) fn is_sending(&self) -> bool {
         match self.device_queue().backend {
-            _ if self.region.is_inherited() => false,
+            _ if self.region.is_inherited() || self.device_queue().detour().is_some() => false,
             Backend::Copy => self.occupancy().tx > 0,
             Backend::ZeroCopy => self.device_queue().tx_in_flight() > self.occupancy().comp,
             Backend::Memory => false,
@@ -234,13 +238,21 @@ impl SocketInfo {
 
     /// Whether the rings have no kernel behind them, so that the descriptor never becomes ready.
     pub(crate) fn is_in_memory(&self) -> bool {
-        self.device_queue().backend == Backend::Memory
+        self.device_queue().stand_in().is_some()
+    }
+
+    #[cfg(feature = "testing")]
+    pub(crate) fn is(&self, socket: &std::sync::Weak<RawSocket>) -> bool {
+        Arc::as_ptr(&self.socket) == socket.as_ptr()
     }
 
     /// Whether nothing that this socket sent is waiting. Where a device queue has several senders,
     /// their completions cannot be told apart, and it is enough that the kernel has taken the packets.
     pub(crate) fn is_flushed(&self) -> bool {
-        if self.device_queue().has_joined_senders.load(Ordering::Relaxed) {
+        if self.device_queue().detour().is_some() {
+            // What it had in its ring at a failover is as good as lost.
+            true
+        } else if self.device_queue().has_joined_senders.load(Ordering::Relaxed) {
             self.occupancy().tx == 0
         } else {
             self.device_queue().tx_in_flight() == 0

@@ -9,8 +9,9 @@ use nix::poll::PollFlags;
 
 use super::device_queue::Backend;
 use super::info::SocketInfo;
+use crate::device::{Device, ProgramMode};
 use crate::error::{Error, ErrorKind, Result};
-use crate::ring::RawSocket;
+use crate::ring::{RawSocket, StandIn};
 use crate::sys::abi::DEFAULT_TX_BUDGET;
 use crate::sys::xsk;
 
@@ -23,7 +24,7 @@ pub enum Kick {
     /// Packets remain, because the completion ring, the send buffer or the driver is full. Reap,
     /// and kick again soon: no event announces the moment.
     Again,
-    /// The interface is down. The packets wait for a kick after it is up again.
+    /// The interface is down, or its driver has no carrier. The packets wait for a kick after it is up again.
     LinkDown,
 }
 
@@ -37,14 +38,29 @@ impl SocketInfo {
     ///
     /// [`ErrorKind::DeviceGone`] once the interface has been deleted.
     pub fn is_up(&self) -> Result<bool> {
-        if self.is_in_memory() {
-            return Ok(true);
-        }
-        match xsk::kick_rx(self.as_fd()) {
-            Err(Errno::ENETDOWN) => Ok(false),
-            Err(Errno::ENXIO) => Err(self.failure("use a socket", Errno::ENXIO)),
+        let answer = match self.device_queue().stand_in() {
+            Some(stand_in) if self.is_asleep_on_fill() => stand_in.kick(),
+            Some(_) => Ok(()),
+            None => xsk::kick_rx(self.as_fd()),
+        };
+        match answer {
+            Err(Errno::ENETDOWN | Errno::ENXIO) => self.is_up_without_kick(),
             // The other answers, such as "no RX ring", come only after those two are ruled out.
             _ => Ok(true),
+        }
+    }
+
+    fn is_asleep_on_fill(&self) -> bool {
+        !self.region.is_inherited() && self.device_queue().fill().needs_wakeup()
+    }
+
+    /// The same from the kernel alone, since drivers give those two errnos for other reasons too.
+    #[cold]
+    fn is_up_without_kick(&self) -> Result<bool> {
+        match if self.is_in_memory() { Ok(()) } else { xsk::check_device(self.as_fd()) } {
+            Ok(()) => Ok(true),
+            Err(Errno::ENETDOWN) => Ok(false),
+            Err(errno) => Err(self.failure("use a socket", errno)),
         }
     }
 
@@ -79,11 +95,18 @@ impl SocketInfo {
     #[inline]
     pub(crate) fn kick_tx(&self) -> Result<Kick> {
         self.region.check_process()?;
-        if self.is_in_memory() { Ok(Kick::Done) } else { self.kick_kernel() }
+        if self.device_queue().backend == Backend::Memory {
+            Ok(Kick::Done)
+        } else {
+            self.kick_kernel()
+        }
     }
 
     // One stack frame down to the system call, since the CPU mispredicts each return after it.
     fn kick_kernel(&self) -> Result<Kick> {
+        if self.device_queue().detour().is_some() {
+            return Ok(Kick::Done);
+        }
         if self.device_queue().has_closed_senders.load(Ordering::Relaxed) {
             self.kick_closed_senders();
         }
@@ -138,27 +161,56 @@ impl SocketInfo {
     #[inline(always)]
     fn kick_driver(&self, socket: &RawSocket) -> Result<Kick> {
         let Some(tx) = &socket.tx else { return Ok(Kick::Done) };
-        let need_wakeup = self.device_queue().registration().need_wakeup;
+        let device_queue = self.device_queue();
         // The new packets must be visible before the flag is read, or both sides could sleep.
         fence(Ordering::SeqCst);
         let busy_polling = self.prefers_busy_poll.load(Ordering::Relaxed);
-        if need_wakeup && !busy_polling && !tx.needs_wakeup() {
-            return Ok(Kick::Done);
-        }
-        let before = tx.consumed();
-        match xsk::kick_tx(socket.as_fd()) {
-            // With busy polling, `sendto` runs the RX queue's NAPI loop and skips the wake-up. virtio-net
-            // and igb send from another loop, which would never run; `poll` still wakes that one.
-            Ok(()) if busy_polling && tx.consumed() == before && tx.occupied() > 0 => {
-                xsk::poll(socket.as_fd(), PollFlags::POLLOUT, Duration::ZERO)
-                    .map_err(|errno| self.failure("send", errno))?;
-                Ok(Kick::Done)
+        if !device_queue.registration().need_wakeup || busy_polling || tx.needs_wakeup() {
+            let before = tx.consumed();
+            match device_queue
+                .stand_in()
+                .map_or_else(|| xsk::kick_tx(socket.as_fd()), StandIn::kick)
+            {
+                // With busy polling, `sendto` runs the RX queue's NAPI loop and skips the wake-up.
+                // virtio-net and igb send from another loop, which would never run; `poll` still wakes
+                // that one.
+                Ok(()) if busy_polling && tx.consumed() == before && tx.occupied() > 0 => {
+                    xsk::poll(socket.as_fd(), PollFlags::POLLOUT, Duration::ZERO)
+                        .map_err(|errno| self.failure("send", errno))?;
+                }
+                Ok(()) => {}
+                Err(Errno::EAGAIN | Errno::EBUSY | Errno::ENOBUFS | Errno::EINTR) => {
+                    return Ok(Kick::Again);
+                }
+                Err(errno @ (Errno::ENETDOWN | Errno::ENXIO)) => {
+                    return self.explain_refusal(errno);
+                }
+                Err(errno) => return Err(self.failure("send", errno)),
             }
-            Ok(()) => Ok(Kick::Done),
-            Err(Errno::EAGAIN | Errno::EBUSY | Errno::ENOBUFS | Errno::EINTR) => Ok(Kick::Again),
-            Err(Errno::ENETDOWN) => Ok(Kick::LinkDown),
-            Err(errno) => Err(self.failure("send", errno)),
         }
+        // Any driver stops at a full completion ring, and reaping does not start it again.
+        let may_stop = self.sending.needs_more_kicks
+            || device_queue.tx_in_flight() > device_queue.comp().size() as usize;
+        Ok(if may_stop && tx.occupied() > 0 { Kick::Again } else { Kick::Done })
+    }
+
+    /// Tells a driver that lacks its program from a device that is down or gone.
+    #[cold]
+    fn explain_refusal(&self, errno: Errno) -> Result<Kick> {
+        let may_lack_program = errno == Errno::ENXIO || self.sending.is_down_without_program;
+        if self.is_up_without_kick()? && may_lack_program && !self.has_native_program() {
+            return Err(self.failure("send", Errno::EINVAL).errno(errno));
+        }
+        Ok(Kick::LinkDown)
+    }
+
+    fn has_native_program(&self) -> bool {
+        if let Some(stand_in) = self.device_queue().stand_in() {
+            return stand_in.has_program.load(Ordering::Relaxed);
+        }
+        let has_one =
+            |it: Device| self.is_bound_to(&it) && it.program_mode() == Some(ProgramMode::Native);
+        Device::query(self.interface()).is_ok_and(has_one)
     }
 
     #[cold]

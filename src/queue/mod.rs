@@ -7,18 +7,21 @@
 
 mod busy_poll;
 mod comp;
+mod detour;
 mod device_queue;
 mod ends;
 mod fill;
 mod info;
 mod kick;
 mod map_entry;
+mod miscount;
 mod rx;
 mod statistics;
 mod tx;
 
 pub use comp::CompQueue;
-pub(crate) use device_queue::{Account, DeviceQueue, Location, Sending};
+pub(crate) use detour::BondMember;
+pub(crate) use device_queue::{Account, DeviceQueue, Location, Receiving, Sending};
 pub(crate) use ends::Ends;
 pub use ends::Queues;
 pub use fill::FillQueue;
@@ -26,6 +29,7 @@ pub(crate) use fill::fill_from_pool;
 pub use info::SocketInfo;
 pub use kick::Kick;
 pub(crate) use map_entry::MapEntry;
+pub(crate) use miscount::UNWRITTEN;
 pub use rx::RxQueue;
 pub use statistics::{Occupancy, Statistics};
 pub use tx::TxQueue;

@@ -4,10 +4,11 @@ use std::marker::PhantomData;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
+use super::detour;
 use super::info::SocketInfo;
 use crate::error::{ErrorKind, Fixed, Result};
 use crate::ring::Consumer;
-use crate::sys::abi::{Desc, XDP_PKT_CONTD};
+use crate::sys::abi::{Desc, FRAGMENT_LIST, XDP_PKT_CONTD};
 use crate::umem::{Batch, Framing, SingleBuffer};
 
 const NOT_EMPTY: Fixed = Fixed {
@@ -22,6 +23,13 @@ const TOO_SMALL: Fixed = Fixed {
     operation: "receive",
     reason: "the next packet has more pieces than the batch has slots",
     remedy: "receive into a batch with a larger capacity",
+};
+
+const OVERWRITTEN: Fixed = Fixed {
+    kind: ErrorKind::Unsupported,
+    operation: "receive",
+    reason: "this kernel lets the driver overwrite part of a packet that spans frames, so it was dropped",
+    remedy: "use copy mode, or a kernel with \"xsk: respect tailroom for ZC setups\"",
 };
 
 /// Yields the packets that an XDP program redirected to this socket.
@@ -43,12 +51,18 @@ const TOO_SMALL: Fixed = Fixed {
 pub struct RxQueue<F: Framing = SingleBuffer> {
     ring: Consumer<Desc>,
     pub(crate) info: Arc<SocketInfo>,
+    /// Whether packets go to the user as they are, so that `inspect` has nothing to do.
+    is_plain: bool,
     framing: PhantomData<F>,
 }
 
 impl<F: Framing> RxQueue<F> {
     pub(super) fn new(ring: Consumer<Desc>, info: Arc<SocketInfo>) -> Self {
-        Self { ring, info, framing: PhantomData }
+        let device_queue = info.device_queue();
+        let is_plain = info.region.rx_format().is_none()
+            && !device_queue.receiving.overwrites_tail
+            && device_queue.location.bond_member.is_none();
+        Self { ring, info, is_plain, framing: PhantomData }
     }
 
     /// Moves waiting packets into the empty `batch`, and says how many. It never blocks.
@@ -58,14 +72,16 @@ impl<F: Framing> RxQueue<F> {
     /// # Errors
     ///
     /// [`ErrorKind::BatchNotEmpty`], [`ErrorKind::ForeignUmem`], or [`ErrorKind::BatchFull`] for a
-    /// packet with more pieces than the batch has slots. No packet is lost.
+    /// packet with more pieces than the batch has slots. No packet is lost. [`ErrorKind::Unsupported`]
+    /// if the driver has [damaged](crate::manual::reference::kernels#driver-quirks) a packet that
+    /// spans frames; it is dropped, and the batch has the others.
     #[inline(always)]
     pub fn recv(&mut self, batch: &mut Batch<F>) -> Result<usize> {
         self.info.region.check_same(batch.region())?;
         if !batch.is_empty() {
             return Err(NOT_EMPTY.error());
         }
-        let wanted = if F::MULTI { self.whole_packets_within(batch.room())? } else { batch.room() };
+        let wanted = if F::MULTI { self.whole_packets_for(batch)? } else { batch.room() };
         let count = self.ring.consume(
             wanted,
             #[inline(always)]
@@ -77,19 +93,55 @@ impl<F: Framing> RxQueue<F> {
         if count == 0 {
             self.info.kick_fill()?;
         }
-        if batch.region().rx_format().is_some() {
-            batch.save_metadata();
+        if !self.is_plain {
+            self.inspect(batch)?;
         }
         Ok(batch.len())
     }
 
-    /// The most waiting descriptors, up to `room`, that make whole packets.
-    fn whole_packets_within(&mut self, room: usize) -> Result<usize> {
+    /// Keeps the metadata of new packets, and drops those that the user must not get.
+    #[inline(never)]
+    fn inspect(&self, batch: &mut Batch<F>) -> Result<()> {
+        let (device_queue, layout) = (self.info.device_queue(), self.info.region.layout);
+        if self.info.region.rx_format().is_some() {
+            batch.save_metadata();
+        }
+        if device_queue.idle_member().is_some() {
+            device_queue.add_fill_shortfall(detour::drop_repeats(batch));
+        }
+        let is_overwritten = |first: &Desc| {
+            let end = first.addr - layout.base_of(first.addr) + u64::from(first.len);
+            first.options & XDP_PKT_CONTD != 0 && end + FRAGMENT_LIST > layout.frame_size.into()
+        };
+        let (mut at, before) = (0, batch.frames());
+        while device_queue.receiving.overwrites_tail && at < batch.frames() {
+            let packet = batch.pieces_of_packet_at(at);
+            if is_overwritten(&batch.descs()[at]) {
+                batch.drop_pieces(packet)
+            } else {
+                at = packet.end
+            }
+        }
+        if batch.frames() == before {
+            return Ok(());
+        }
+        // A `Socket` does not count the frames of a receive that fails.
+        device_queue.add_fill_shortfall(before);
+        Err(OVERWRITTEN.error())
+    }
+
+    /// The most waiting descriptors that fit `batch` and make whole packets.
+    fn whole_packets_for(&mut self, batch: &Batch<F>) -> Result<usize> {
+        let room = batch.room();
         let ready = self.ring.ready(room);
         let ends_packet = |&index: &usize| {
-            self.ring.ready_slot_is(index, |desc| desc.options & XDP_PKT_CONTD == 0)
+            self.ring.peek(index).is_some_and(|desc| desc.options & XDP_PKT_CONTD == 0)
         };
-        match (0..ready).rfind(ends_packet) {
+        match if batch.is_for_one {
+            (0..ready).find(ends_packet)
+        } else {
+            (0..ready).rfind(ends_packet)
+        } {
             None if ready == room => Err(TOO_SMALL.error()),
             last => Ok(last.map_or(0, |last| last + 1)),
         }

@@ -33,6 +33,10 @@ pub struct Statistics {
     pub tx_invalid: u64,
     /// Times that the kernel found the TX ring empty.
     pub tx_ring_empty: u64,
+    /// Completions that a zero-copy driver reported for no frame, and that xskit discarded. Before
+    /// each was caught, a frame may have been reused while the NIC still read it. Counted on the
+    /// first socket of the queue, modulo 2^32.
+    pub spurious_completions: u64,
 }
 
 /// The kernel counts `rx_fill_empty` once for a device queue, so each of its sockets repeats it.
@@ -46,6 +50,9 @@ impl Sum for Statistics {
             tx_dropped: total.tx_dropped.saturating_add(one.tx_dropped),
             tx_invalid: total.tx_invalid.saturating_add(one.tx_invalid),
             tx_ring_empty: total.tx_ring_empty.saturating_add(one.tx_ring_empty),
+            spurious_completions: total
+                .spurious_completions
+                .saturating_add(one.spurious_completions),
         })
     }
 }
@@ -84,6 +91,7 @@ mod tests {
             tx_dropped: 5 * n,
             tx_invalid: 6 * n,
             tx_ring_empty: 7 * n,
+            spurious_completions: 8 * n,
         };
         assert_eq!([times(1), times(10)].iter().sum::<Statistics>(), times(11));
     }

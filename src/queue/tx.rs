@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex};
 
 use super::comp::CompQueue;
+use super::detour;
 use super::device_queue::Sending;
 use super::info::SocketInfo;
 use super::kick::Kick;
@@ -22,14 +23,22 @@ const TOO_MANY_PIECES: Fixed = Fixed {
     remedy: "stay within `SocketInfo::max_tx_pieces` by using larger frames, or drop the packet",
 };
 
+impl SocketInfo {
+    /// Refuses a packet of more `pieces` than the socket can send.
+    #[inline]
+    pub(crate) fn check_pieces(&self, pieces: usize) -> Result<()> {
+        if pieces > self.sending.max_pieces { Err(TOO_MANY_PIECES.error()) } else { Ok(()) }
+    }
+}
+
 /// Without the FCS.
 const MIN_ETHERNET_LEN: usize = 60;
 
 /// Hands packets to the kernel for sending. Their frames come back through the
 /// [`CompQueue`](super::CompQueue).
 ///
-/// NICs pad a short packet to Ethernet's minimum. igb in zero-copy mode does not, and completes it
-/// unsent, so there this queue adds the zeros.
+/// NICs pad a short packet to Ethernet's minimum. Intel's in zero-copy mode may not, so there this queue
+/// adds the zeros.
 ///
 /// ```
 /// use xskit::{SocketOptions, Umem, testing::MemoryKernel};
@@ -58,6 +67,8 @@ impl<F: Framing> TxQueue<F> {
         let is_plain = !info.sending.needs_padding
             && info.region.layout.reserved == 0
             && info.region.rx_format().is_none()
+            && info.device_queue().location.bond_member.is_none()
+            && info.device_queue().detour().is_none()
             && info.is_first();
         Self { ring, info, is_plain, framing: PhantomData }
     }
@@ -123,6 +134,12 @@ impl<F: Framing> TxQueue<F> {
         };
         let mut fitting = batch.whole_packets_within(free);
         if F::MULTI || !is_plain {
+            if let Some(via) = info.device_queue().detour() {
+                Self::check_first_packet(info, batch)?;
+                let (sent, dropped) = detour::send(via, batch, info.max_tx_pieces())?;
+                info.tx_dropped.fetch_add(dropped, Ordering::Relaxed);
+                return Ok(sent);
+            }
             fitting = Self::prepare(info, batch, fitting)?;
         }
         // A batch holds valid descriptors only, so there is nothing to check for each packet.
@@ -141,9 +158,7 @@ impl<F: Framing> TxQueue<F> {
 
         let has_requests = info.region.layout.has_tx_metadata();
         // Checked even when `pieces` is 0, or a packet too large for the ring would wait for ever.
-        if !batch.is_empty() && batch.pieces_of_packet_at(0).len() > max_pieces {
-            return Err(TOO_MANY_PIECES.error());
-        }
+        Self::check_first_packet(info, batch)?;
         let mut ready = if F::MULTI || has_requests { 0 } else { pieces };
         while ready < pieces {
             let packet = batch.pieces_of_packet_at(ready);
@@ -166,6 +181,14 @@ impl<F: Framing> TxQueue<F> {
             info.device_queue().sent_by_joined.fetch_add(ready as u32, Ordering::Relaxed);
         }
         Ok(ready)
+    }
+
+    fn check_first_packet(info: &SocketInfo, batch: &Batch<F>) -> Result<()> {
+        if batch.is_empty() {
+            Ok(())
+        } else {
+            info.check_pieces(batch.pieces_of_packet_at(0).len())
+        }
     }
 
     /// Has the kernel send what is in the ring. It never blocks.

@@ -4,7 +4,7 @@ use std::os::fd::BorrowedFd;
 use std::ptr::NonNull;
 use std::slice;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering, fence};
 
 use nix::errno::Errno;
 
@@ -65,7 +65,7 @@ impl<T: Plain> RingMemory<T> {
         let words = [offsets.producer, offsets.consumer, offsets.flags];
         let well_formed = size.is_power_of_two()
             && words.iter().all(|&word| word % 4 == 0 && word + 4 <= offsets.slots)
-            && offsets.slots.is_multiple_of(align_of::<T>() as u64)
+            && offsets.slots.is_multiple_of(align_of::<T>().max(align_of::<AtomicU64>()) as u64)
             && Self::bytes(offsets, size) <= mapping.len();
         if !well_formed {
             return Err(Errno::EINVAL);
@@ -100,6 +100,12 @@ impl<T: Plain> RingMemory<T> {
         unsafe { self.consumer.as_ref() }
     }
 
+    #[inline]
+    fn flags(&self) -> &AtomicU32 {
+        // SAFETY: as for the producer index.
+        unsafe { self.flags.as_ref() }
+    }
+
     /// How many slots were ever produced, modulo 2^32.
     #[inline]
     pub(crate) fn produced(&self) -> u32 {
@@ -122,9 +128,14 @@ impl<T: Plain> RingMemory<T> {
 
     #[inline]
     pub(crate) fn needs_wakeup(&self) -> bool {
-        // SAFETY: as for the producer index.
-        let flags = unsafe { self.flags.as_ref() };
-        flags.load(Ordering::Relaxed) & libc::XDP_RING_NEED_WAKEUP != 0
+        self.flags().load(Ordering::Relaxed) & libc::XDP_RING_NEED_WAKEUP != 0
+    }
+
+    #[cfg(feature = "testing")]
+    pub(crate) fn set_needs_wakeup(&self, on: bool) {
+        self.flags().store(if on { libc::XDP_RING_NEED_WAKEUP } else { 0 }, Ordering::Relaxed);
+        // The rings are looked at again only once the flag can be seen, or both sides could sleep.
+        fence(Ordering::SeqCst);
     }
 
     /// Copies the slots from index `from` up to `to`, and moves neither of the ring's indices.
@@ -154,5 +165,68 @@ impl<T: Plain> RingMemory<T> {
     pub(super) unsafe fn slots_mut(&mut self, start: u32, len: u32) -> &mut [T] {
         // SAFETY: in bounds and exclusive by the contract; any bytes make a valid `T`.
         unsafe { slice::from_raw_parts_mut(self.slots.add(start as usize).as_ptr(), len as usize) }
+    }
+}
+
+/// A zero-copy driver can publish slots of the completion ring before the kernel has written them.
+impl RingMemory<u64> {
+    /// # Safety
+    ///
+    /// No plain access to the slot races with what is done through this.
+    #[inline]
+    unsafe fn shared_slot(&self, index: u32) -> &AtomicU64 {
+        // SAFETY: the mask keeps it within the mapping, `within` checked the alignment, and the rest
+        // is the contract.
+        unsafe { self.slots.add((index & (self.size - 1)) as usize).cast().as_ref() }
+    }
+
+    /// How many of the `count` slots from index `from` on are below `limit`, a power of two, before the
+    /// first that is not.
+    ///
+    /// # Safety
+    ///
+    /// The caller is the ring's consumer, and those slots are published and not yet consumed.
+    #[inline]
+    pub(crate) unsafe fn count_below(&self, from: u32, count: u32, limit: u64) -> u32 {
+        // SAFETY: only the consumer makes plain writes to published slots, and it is here.
+        let slot =
+            |n: u32| unsafe { self.shared_slot(from.wrapping_add(n)) }.load(Ordering::Relaxed);
+        let below = if (0..count).fold(0, |bits, n| bits | slot(n)) < limit {
+            count
+        } else {
+            (0..count).find(|&n| slot(n) >= limit).unwrap_or(count)
+        };
+        // For a slot that was written after it was published, the index gave no such order.
+        fence(Ordering::Acquire);
+        below
+    }
+
+    /// # Safety
+    ///
+    /// Nothing is producing or consuming.
+    pub(crate) unsafe fn fill_with(&mut self, value: u64) {
+        // SAFETY: the run is the whole ring, which nobody else uses.
+        unsafe { self.slots_mut(0, self.size) }.fill(value);
+    }
+
+    /// Writes a slot and publishes nothing, as the kernel does when a driver takes a descriptor.
+    ///
+    /// # Safety
+    ///
+    /// The caller is the ring's producer, and the consumer has released the slot.
+    #[cfg(feature = "testing")]
+    pub(crate) unsafe fn reserve(&self, index: u32, addr: u64) {
+        // SAFETY: until it sees this value, the consumer reads the slot through `count_below` alone.
+        unsafe { self.shared_slot(index) }.store(addr, Ordering::Release);
+    }
+
+    /// Publishes `count` slots, written or not, as a driver does.
+    ///
+    /// # Safety
+    ///
+    /// The caller is the ring's producer, and its consumer checks each slot with `count_below`.
+    #[cfg(feature = "testing")]
+    pub(crate) unsafe fn submit(&self, count: u32) {
+        self.producer().fetch_add(count, Ordering::Release);
     }
 }

@@ -5,9 +5,11 @@
 mod memory;
 mod socket;
 mod spsc;
+mod stand_in;
 
 pub(crate) use memory::RingMemory;
 pub(crate) use socket::RawSocket;
 pub(crate) use spsc::{Consumer, Producer};
+pub(crate) use stand_in::StandIn;
 
 use crate::sys::abi::Plain;

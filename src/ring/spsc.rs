@@ -152,26 +152,59 @@ impl<T: Plain> Consumer<T> {
         self.seen_ready().min(wanted)
     }
 
-    /// Whether there is a ready slot `index` places ahead, and it passes `test`. It stays in the ring.
+    /// The slot `index` places ahead, if it was seen to be ready. It stays in the ring.
     #[inline]
-    pub(crate) fn ready_slot_is(&self, index: usize, test: impl FnOnce(&T) -> bool) -> bool {
+    pub(crate) fn peek(&self, index: usize) -> Option<&T> {
         let (start, _) = first_run(self.next.wrapping_add(index as u32), 1, self.ring.size());
         // SAFETY: the slot is within the ring, and the producer leaves ready slots alone.
-        index < self.seen_ready() && test(&unsafe { self.ring.slots(start, 1) }[0])
+        (index < self.seen_ready()).then(|| &unsafe { self.ring.slots(start, 1) }[0])
     }
 
     /// Takes up to `wanted` slots and says how many. `read` sees one or two runs of them, and is
     /// told how many slots came before each.
     #[inline(always)]
     pub(crate) fn consume(&mut self, wanted: usize, mut read: impl FnMut(usize, &[T])) -> usize {
+        self.consume_runs(
+            wanted,
+            #[inline(always)]
+            // SAFETY: the run ends within the ring, and the producer leaves ready slots alone.
+            |ring, done, start, len| read(done, unsafe { ring.slots(start, len) }),
+        )
+    }
+
+    /// Like [`consume`](Self::consume), but `read` may also overwrite the slots.
+    ///
+    /// # Safety
+    ///
+    /// The producer never reads a slot.
+    #[inline(always)]
+    pub(crate) unsafe fn consume_mut(
+        &mut self,
+        wanted: usize,
+        mut read: impl FnMut(&mut [T]),
+    ) -> usize {
+        self.consume_runs(
+            wanted,
+            #[inline(always)]
+            // SAFETY: as in `consume`, and by the contract.
+            |ring, _, start, len| read(unsafe { ring.slots_mut(start, len) }),
+        )
+    }
+
+    /// `read` is told how many slots came before a run, and its start and length.
+    #[inline(always)]
+    fn consume_runs(
+        &mut self,
+        wanted: usize,
+        mut read: impl FnMut(&mut RingMemory<T>, usize, u32, u32),
+    ) -> usize {
         let count = self.ready(wanted) as u32;
         if count == 0 {
             return 0;
         }
         let (mut done, (mut start, mut len)) = (0, first_run(self.next, count, self.ring.size()));
         loop {
-            // SAFETY: the run ends within the ring, and the producer leaves ready slots alone.
-            read(done as usize, unsafe { self.ring.slots(start, len) });
+            read(&mut self.ring, done as usize, start, len);
             done += len;
             if done == count {
                 break;

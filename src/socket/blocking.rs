@@ -82,7 +82,7 @@ impl<D: Direction, F: Framing> Socket<D, F> {
 
     /// Lends out the one-packet batch, and empties it afterwards.
     pub(crate) fn with_single<T>(&mut self, call: impl FnOnce(&mut Self, &mut Batch<F>) -> T) -> T {
-        let mut single = self.single.take().unwrap_or_else(|| self.batch(1));
+        let mut single = self.single.take().unwrap_or_else(|| self.umem().batch_for_one());
         let result = call(self, &mut single);
         single.clear();
         self.single = Some(single);
@@ -144,9 +144,7 @@ impl<D: Receives, F: Framing> Socket<D, F> {
             }
         }
     }
-}
 
-impl<D: Receives> Socket<D> {
     /// Waits for one packet. Simple, and much slower than a batch.
     ///
     /// ```
@@ -163,7 +161,7 @@ impl<D: Receives> Socket<D> {
     /// # Errors
     ///
     /// As for [`recv`](Self::recv).
-    pub fn recv_one(&mut self) -> Result<Frame> {
+    pub fn recv_one(&mut self) -> Result<Frame<F>> {
         loop {
             if let Some(frame) = self.recv_one_timeout(FOREVER)? {
                 return Ok(frame);
@@ -176,7 +174,7 @@ impl<D: Receives> Socket<D> {
     /// # Errors
     ///
     /// As for [`recv`](Self::recv).
-    pub fn recv_one_timeout(&mut self, timeout: Duration) -> Result<Option<Frame>> {
+    pub fn recv_one_timeout(&mut self, timeout: Duration) -> Result<Option<Frame<F>>> {
         self.with_single(|socket, single| {
             socket.recv_timeout(single, timeout).map(|_| single.pop())
         })
@@ -276,11 +274,9 @@ impl<D: Sends, F: Framing> Socket<D, F> {
         }
         Ok(true)
     }
-}
 
-impl<D: Sends> Socket<D> {
     /// Like [`try_alloc`](Self::try_alloc), but waits until it can add at least one packet. It
-    /// gives 0 only if `count` is 0 or the batch is full.
+    /// gives 0 only if `count` is 0 or the batch has no room for one.
     ///
     /// ```
     /// # use xskit::{Socket, SocketOptions, Umem, testing::MemoryKernel};
@@ -299,7 +295,7 @@ impl<D: Sends> Socket<D> {
     /// # Errors
     ///
     /// As for [`try_alloc`](Self::try_alloc) and [`try_flush`](Self::try_flush).
-    pub fn alloc(&mut self, batch: &mut Batch, count: usize, len: usize) -> Result<usize> {
+    pub fn alloc(&mut self, batch: &mut Batch<F>, count: usize, len: usize) -> Result<usize> {
         self.alloc_waiting(batch, count, len, Contents::Zeroed)
     }
 
@@ -308,14 +304,19 @@ impl<D: Sends> Socket<D> {
     /// # Errors
     ///
     /// As for [`alloc`](Self::alloc).
-    pub fn alloc_unzeroed(&mut self, batch: &mut Batch, count: usize, len: usize) -> Result<usize> {
+    pub fn alloc_unzeroed(
+        &mut self,
+        batch: &mut Batch<F>,
+        count: usize,
+        len: usize,
+    ) -> Result<usize> {
         self.alloc_waiting(batch, count, len, Contents::Unzeroed)
     }
 
     #[inline]
     fn alloc_waiting(
         &mut self,
-        batch: &mut Batch,
+        batch: &mut Batch<F>,
         count: usize,
         len: usize,
         contents: Contents,
@@ -323,7 +324,7 @@ impl<D: Sends> Socket<D> {
         let mut waiter = Waiter::new(FOREVER);
         loop {
             let added = self.alloc_some(batch, count, len, contents)?;
-            if added > 0 || count == 0 || batch.is_full() {
+            if added > 0 || count == 0 || batch.room() < batch.frames_for(len) {
                 return Ok(added);
             }
             self.await_progress(&mut waiter)?;
@@ -350,7 +351,7 @@ impl<D: Sends> Socket<D> {
     pub fn send_one(&mut self, packet: &[u8]) -> Result<()> {
         self.with_single(|socket, single| {
             socket.alloc_waiting(single, 1, packet.len(), Contents::Unzeroed)?;
-            single.iter_mut().for_each(|mut frame| frame.copy_from_slice(packet));
+            single.overwrite(packet);
             socket.send_all(single)
         })
     }

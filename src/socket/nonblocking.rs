@@ -225,9 +225,7 @@ impl<D: Sends, F: Framing> Socket<D, F> {
         self.kick_and_reap()?;
         Ok(self.info.is_flushed())
     }
-}
 
-impl<D: Sends> Socket<D> {
     /// Adds up to `count` packets of `len` zero bytes to `batch`, and says how many. Frames that
     /// were sent a moment ago, and are likely still in the CPU's cache, come first.
     ///
@@ -235,7 +233,7 @@ impl<D: Sends> Socket<D> {
     ///
     /// [`ForeignUmem`](crate::ErrorKind::ForeignUmem), or as for [`Batch::alloc`].
     #[inline]
-    pub fn try_alloc(&mut self, batch: &mut Batch, count: usize, len: usize) -> Result<usize> {
+    pub fn try_alloc(&mut self, batch: &mut Batch<F>, count: usize, len: usize) -> Result<usize> {
         self.alloc_some(batch, count, len, Contents::Zeroed)
     }
 
@@ -248,7 +246,7 @@ impl<D: Sends> Socket<D> {
     #[inline]
     pub fn try_alloc_unzeroed(
         &mut self,
-        batch: &mut Batch,
+        batch: &mut Batch<F>,
         count: usize,
         len: usize,
     ) -> Result<usize> {
@@ -258,7 +256,7 @@ impl<D: Sends> Socket<D> {
     #[inline(always)]
     pub(crate) fn alloc_some(
         &mut self,
-        batch: &mut Batch,
+        batch: &mut Batch<F>,
         count: usize,
         len: usize,
         contents: Contents,

@@ -26,8 +26,8 @@ impl<F: Framing> Refill<F> {
         let device_queue = Arc::clone(fill.info.device_queue());
         // This counts the frames of any sockets that have closed, too.
         device_queue.take_fill_shortfall();
-        let shortfall = device_queue.fill_frames.saturating_sub(device_queue.rx_frames());
-        let max_advance = device_queue.fill_frames / 8;
+        let shortfall = device_queue.receiving.fill_frames.saturating_sub(device_queue.rx_frames());
+        let max_advance = device_queue.receiving.fill_frames / 8;
         Self { fill: Shareable::Own(fill), shortfall, advance: 0, max_advance, device_queue }
     }
 

@@ -175,7 +175,7 @@ impl<D: Direction, F: Framing> Socket<D, F> {
         completions: Shareable<CompQueue<F>>,
         info: Arc<SocketInfo>,
     ) -> Self {
-        let single = Some(Umem::from_region(Arc::clone(&info.region)).batch(1));
+        let single = Some(Umem::from_region(Arc::clone(&info.region)).batch_for_one());
         Self {
             inbound,
             tx,

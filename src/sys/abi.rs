@@ -40,12 +40,13 @@ impl RingKind {
         }
     }
 
+    /// `XDP_PGOFF_*`, some of which libc cuts to 32 bits on such targets.
     pub(crate) fn file_offset(self) -> i64 {
         match self {
-            Self::Rx => libc::XDP_PGOFF_RX_RING,
-            Self::Tx => libc::XDP_PGOFF_TX_RING,
-            Self::Fill => libc::XDP_UMEM_PGOFF_FILL_RING.cast_signed(),
-            Self::Comp => libc::XDP_UMEM_PGOFF_COMPLETION_RING.cast_signed(),
+            Self::Rx => 0,
+            Self::Tx => 0x8000_0000,
+            Self::Fill => 0x1_0000_0000,
+            Self::Comp => 0x1_8000_0000,
         }
     }
 }
@@ -58,6 +59,9 @@ pub(crate) struct Desc {
     pub(crate) len: u32,
     pub(crate) options: u32,
 }
+
+/// The size of `struct skb_shared_info`, in which a driver lists a packet's pieces.
+pub(crate) const FRAGMENT_LIST: u64 = 320;
 
 /// What lies just before a packet that has [`XDP_TX_METADATA`].
 #[derive(Clone, Copy)]

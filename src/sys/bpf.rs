@@ -108,3 +108,25 @@ pub(crate) fn map_of_maps_like(inner: BorrowedFd<'_>) -> libbpf_rs::Result<MapHa
     };
     MapHandle::create(MapType::ArrayOfMaps, Some("xskit_barrier"), 4, 4, 1, &options)
 }
+
+/// What keeps an XDP program attached.
+pub(crate) enum Holder {
+    /// The BPF link with this id.
+    Link(u32),
+    /// The interface itself, as after `ip link set`.
+    Device,
+    /// Finding out takes `CAP_SYS_ADMIN`.
+    Unknown,
+}
+
+pub(crate) fn holder_of(program_id: u32, ifindex: u32) -> Holder {
+    use libbpf_rs::query::{LinkInfoIter, LinkTypeInfo};
+    // The list of links is just empty without the capability, so this asks for something else first.
+    if libbpf_rs::Program::fd_from_id(program_id).is_err() {
+        return Holder::Unknown;
+    }
+    let mut links = LinkInfoIter::default().filter(|link| link.prog_id == program_id);
+    let found =
+        links.find(|link| matches!(&link.info, LinkTypeInfo::Xdp(xdp) if xdp.ifindex == ifindex));
+    found.map_or(Holder::Device, |link| Holder::Link(link.id))
+}

@@ -9,10 +9,20 @@ use nix::errno::Errno;
 use nix::sys::socket::{AddressFamily, SockFlag, SockType, socket};
 
 /// Queues in use, and the most that the driver offers.
+#[derive(Clone, Copy, Debug)]
 pub(crate) struct Channels {
     pub(crate) rx: u32,
     pub(crate) tx: u32,
+    /// How many of both share an interrupt, which `ethtool -L` counts apart.
+    pub(crate) combined: u32,
     pub(crate) max: u32,
+}
+
+/// The slots of a NIC's own rings, on each queue.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Rings {
+    pub(crate) rx: u32,
+    pub(crate) tx: u32,
 }
 
 /// An offload that is switched on.
@@ -73,11 +83,11 @@ impl Ethtool {
         Ok(text(&words[1..9]))
     }
 
-    pub(crate) fn rx_ring_size(&self) -> nix::Result<u32> {
+    pub(crate) fn rings(&self) -> nix::Result<Rings> {
         const ETHTOOL_GRINGPARAM: u32 = 0x10;
         // SAFETY: `struct ethtool_ringparam` has nine words.
-        let [.., rx_pending, _, _, _] = unsafe { self.read::<9>(ETHTOOL_GRINGPARAM) }?;
-        Ok(rx_pending)
+        let [.., rx, _, _, tx] = unsafe { self.read::<9>(ETHTOOL_GRINGPARAM) }?;
+        Ok(Rings { rx, tx })
     }
 
     #[cfg(feature = "testing")]
@@ -92,7 +102,12 @@ impl Ethtool {
         // SAFETY: `struct ethtool_channels` has nine words.
         let words = unsafe { self.read::<9>(ETHTOOL_GCHANNELS) }?;
         let [_, max_rx, _, _, max_combined, rx, tx, _, combined] = words;
-        Ok(Channels { rx: rx + combined, tx: tx + combined, max: max_rx.max(max_combined) })
+        Ok(Channels {
+            rx: rx + combined,
+            tx: tx + combined,
+            combined,
+            max: max_rx.max(max_combined),
+        })
     }
 
     pub(crate) fn active_features(&self) -> nix::Result<Vec<ActiveFeature>> {

@@ -7,7 +7,7 @@ use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::ffi::c_void;
 use std::num::NonZeroUsize;
-use std::os::fd::BorrowedFd;
+use std::os::fd::{AsRawFd, BorrowedFd};
 use std::ptr::{self, NonNull};
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
@@ -136,8 +136,15 @@ impl Mapping {
     /// Memory shared with the kernel through `fd`.
     pub(crate) fn shared(fd: BorrowedFd<'_>, offset: i64, len: usize) -> nix::Result<Self> {
         let flags = MapFlags::MAP_SHARED | MapFlags::MAP_POPULATE;
-        // SAFETY: the kernel picks the address, so nothing is replaced.
-        Self::guarded(len, |len| unsafe { mman::mmap(None, len, READ_WRITE, flags, fd, offset) })
+        let (access, fd) = (READ_WRITE.bits(), fd.as_raw_fd());
+        Self::guarded(len, |len| {
+            // SAFETY: the kernel picks the address, so nothing is replaced. `mmap64`, since two of the
+            // rings' offsets do not fit the `off_t` of a 32-bit target.
+            let base = unsafe {
+                libc::mmap64(ptr::null_mut(), len.get(), access, flags.bits(), fd, offset)
+            };
+            NonNull::new(base).filter(|_| base != libc::MAP_FAILED).ok_or_else(Errno::last)
+        })
     }
 
     fn guarded(

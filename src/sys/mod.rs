@@ -5,10 +5,12 @@
 pub(crate) mod abi;
 pub(crate) mod bpf;
 pub(crate) mod bpf_map;
+pub(crate) mod cpu;
 pub(crate) mod ethtool;
 pub(crate) mod mapping;
 pub(crate) mod membership;
 pub(crate) mod netlink;
+pub(crate) mod packet_socket;
 pub(crate) mod process;
 pub(crate) mod sysfs;
 pub(crate) mod xsk;

@@ -3,6 +3,7 @@
 use std::convert::Infallible;
 use std::ffi::CStr;
 use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
 
 use netlink_packet_core::{
     DefaultNla, Emitable, NLM_F_ACK, NLM_F_REQUEST, NetlinkDeserializable, NetlinkHeader,
@@ -137,4 +138,38 @@ pub(crate) fn attribute_u64(list: &[u8], kind: u16) -> Option<u64> {
 
 fn fixed<const LEN: usize>(list: &[u8], kind: u16) -> Option<[u8; LEN]> {
     attribute(list, kind)?.try_into().ok()
+}
+
+/// The routing notifications of the namespace where it was made.
+#[derive(Debug)]
+pub(crate) struct Notifications(Socket);
+
+impl Notifications {
+    /// Subscribes to the `RTNLGRP_*` in `groups`.
+    pub(crate) fn of(groups: &[u32]) -> io::Result<Self> {
+        let socket = connect(NETLINK_ROUTE)?;
+        groups.iter().try_for_each(|&group| socket.add_membership(group))?;
+        Ok(Self(socket))
+    }
+
+    /// Calls `note` with the type and the first 8 bytes of the body of each waiting notification.
+    /// False means that some were missed: the socket overflowed, or more wait than one call reads.
+    pub(crate) fn drain(&self, mut note: impl FnMut(u16, &[u8])) -> bool {
+        // The length of `struct nlmsghdr`.
+        const HEADER: usize = 16;
+        let mut start = [0; HEADER + 8];
+        for _ in 0..4096 {
+            match self.0.recv(&mut &mut start[..], libc::MSG_DONTWAIT) {
+                Ok(_) => note(u16::from_ne_bytes([start[4], start[5]]), &start[HEADER..]),
+                Err(error) => return error.kind() == io::ErrorKind::WouldBlock,
+            }
+        }
+        false
+    }
+}
+
+impl AsFd for Notifications {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
 }

@@ -27,7 +27,8 @@ pub(crate) fn network_namespace() -> Option<u64> {
 /// The bytes that this user may lock, or `None` if no limit applies.
 pub(crate) fn memlock_limit() -> Option<u64> {
     let (soft, _) = getrlimit(Resource::RLIMIT_MEMLOCK).ok()?;
-    (soft != RLIM_INFINITY && !has(CapabilitySet::IPC_LOCK)).then_some(soft)
+    #[allow(clippy::useless_conversion, reason = "it has 32 bits on some targets")]
+    (soft != RLIM_INFINITY && !has(CapabilitySet::IPC_LOCK)).then_some(soft.into())
 }
 
 pub(crate) fn page_size() -> u32 {

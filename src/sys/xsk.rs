@@ -137,6 +137,15 @@ pub(crate) fn kick_rx(fd: BorrowedFd<'_>) -> nix::Result<()> {
     recv(fd, &mut [0; 0], RecvFlags::DONTWAIT).map(drop).map_err(errno)
 }
 
+/// Fails just if the device is down or gone. Unlike a kick it never reaches the driver, which may give
+/// the same errnos for reasons of its own: the kernel refuses a call that would block before that.
+pub(crate) fn check_device(fd: BorrowedFd<'_>) -> nix::Result<()> {
+    match recv(fd, &mut [0; 0], RecvFlags::empty()).map_err(errno) {
+        Err(errno @ (Errno::ENETDOWN | Errno::ENXIO)) => Err(errno),
+        _ => Ok(()),
+    }
+}
+
 /// Whether one of `events` came in time. A signal counts as the time running out.
 pub(crate) fn poll(fd: BorrowedFd<'_>, events: PollFlags, timeout: Duration) -> nix::Result<bool> {
     match ppoll(&mut [PollFd::new(fd, events)], Some(timeout.into()), None) {

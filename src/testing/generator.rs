@@ -17,8 +17,9 @@ const SLICE: Duration = Duration::from_millis(50);
 
 /// Sends one packet over and over, as fast as one core can, from queue 0 of a [`Link`].
 ///
-/// It stops at its limit, and when it is dropped. On veth its thread also does the kernel's work
-/// for the receiving end, so it is usually what limits the rate.
+/// It stops at its limit, and when it is dropped. It then waits until the driver has the queue back.
+/// On veth its thread also does the kernel's work for the receiving end, so it is usually what limits
+/// the rate.
 ///
 /// ```no_run
 /// use std::time::Duration;
@@ -48,11 +49,16 @@ impl Generator {
         let builder = builder.umem(Umem::builder().frames(2048).template(packet));
         let port = from.namespace().run(|| builder.open_senders())??;
         let (stop, len) = (Arc::new(AtomicBool::new(false)), packet.len());
-        let stopped = Arc::clone(&stop);
+        let (stopped, namespace) = (Arc::clone(&stop), from.namespace().clone());
         let send = move || {
             let start = Instant::now();
             let more = || !stopped.load(Ordering::Relaxed) && start.elapsed() < duration;
-            port.into_iter().map(|mut socket| send(&mut socket, len, count, more)).sum()
+            let umem = port.sockets()[0].umem();
+            let sent: Result<u64> =
+                port.into_iter().map(|mut socket| send(&mut socket, len, count, more)).sum();
+            // A driver resets its queue as the kernel releases it, a little after the close, and drops
+            // what is in it. The census waits for that, so that the caller's next packets are safe.
+            namespace.run(|| umem.census()).and(sent)
         };
         let thread = thread::Builder::new().name("xskit-generator".to_owned()).spawn(send);
         let thread = thread.map_err(|error| Error::io("start a generator", &error))?;

@@ -416,12 +416,18 @@ impl LockedAccounts<'_> {
     }
 
     /// Ends the account of a device queue, just before its sockets close. Naming the frames can take
-    /// some milliseconds, which is worth it only if the UMEM `umem_outlives_queue`.
+    /// some milliseconds, which is worth it only if the UMEM `umem_outlives_queue`. In zero-copy mode only
+    /// the first `completions` in the ring count, since a driver can claim too many.
     ///
     /// # Safety
     ///
     /// Nothing on our side uses any of the device queue's rings any more.
-    pub(crate) unsafe fn close(&mut self, id: AccountId, umem_outlives_queue: bool) {
+    pub(crate) unsafe fn close(
+        &mut self,
+        id: AccountId,
+        completions: u32,
+        umem_outlives_queue: bool,
+    ) {
         let (position, layout) = (self.position(id), self.layout);
         let mut queue = self.queues.open.remove(position);
         let held = queue.rx_frames() + queue.tx_frames();
@@ -435,9 +441,15 @@ impl LockedAccounts<'_> {
             named.extend(addrs.map(|addr| layout.index_of(addr)));
         }
 
-        // SAFETY: the kernel leaves produced slots alone until the consumer index passes them.
-        let completed =
-            unsafe { queue.comp.copy_slots(queue.comp.consumed(), queue.comp.produced()) };
+        let from = queue.comp.consumed();
+        let claimed =
+            if queue.registration.zero_copy { completions } else { queue.comp.occupied() };
+        // SAFETY: the `CompQueue` is gone. A driver may have published slots that were never written,
+        // and the kernel leaves the others alone until the consumer index passes them.
+        let completed = unsafe {
+            let written = queue.comp.count_below(from, claimed, layout.address_limit());
+            queue.comp.copy_slots(from, from.wrapping_add(written))
+        };
         let mut returned: Vec<_> =
             completed.into_iter().map(|addr| layout.index_of(addr)).collect();
         for member in &mut queue.sockets {

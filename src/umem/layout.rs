@@ -59,6 +59,12 @@ impl Layout {
         self.base_of_index(self.frames)
     }
 
+    /// A power of two that every address is below.
+    #[inline]
+    pub(crate) fn address_limit(&self) -> u64 {
+        self.bytes().next_power_of_two()
+    }
+
     /// Where in its frame a new or newly received packet starts.
     #[inline]
     pub(crate) fn packet_offset(&self) -> u32 {

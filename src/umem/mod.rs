@@ -70,6 +70,14 @@ impl<F: Framing> Umem<F> {
         Batch::new(Arc::clone(&self.region), capacity.clamp(1, self.frames()))
     }
 
+    /// A batch for the calls that move one packet, with room for 64 KiB in frames of any size.
+    pub(crate) fn batch_for_one(&self) -> Batch<F> {
+        let mut batch =
+            self.batch(if F::MULTI { (1 << 16) / self.max_packet_len() + 2 } else { 1 });
+        batch.is_for_one = true;
+        batch
+    }
+
     /// The number of frames.
     pub fn frames(&self) -> usize {
         self.region.frames

@@ -1,6 +1,8 @@
 //! What every handle on one UMEM shares: the memory, the pool, and the account of the kernel's frames.
 
+use std::cell::UnsafeCell;
 use std::os::fd::BorrowedFd;
+use std::panic::RefUnwindSafe;
 use std::ptr::NonNull;
 use std::sync::{Mutex, PoisonError};
 
@@ -30,6 +32,14 @@ const FORKED: Fixed = Fixed {
     remedy: "drop what was inherited and open it again, or fork first",
 };
 
+/// A descriptor that belongs to whoever owns the frame of the same index.
+#[derive(Default)]
+pub(super) struct NextPiece(pub(super) UnsafeCell<Desc>);
+
+// SAFETY: it is reached only through its frame's owner, and handing a frame over orders the accesses.
+unsafe impl Sync for NextPiece {}
+impl RefUnwindSafe for NextPiece {}
+
 pub(crate) struct Region {
     pub(crate) layout: Layout,
     pub(super) pool: Pool,
@@ -38,6 +48,8 @@ pub(crate) struct Region {
     /// Empty without TX metadata.
     pub(super) requests: Box<[Request]>,
     pub(super) received: Option<Table>,
+    /// Links the pieces of a `Frame`, which so needs no memory of its own. Empty for single buffers.
+    pub(super) next_pieces: Box<[NextPiece]>,
     pub(super) memory: Memory,
     queues: Mutex<Accounts>,
 }
@@ -64,17 +76,24 @@ impl Region {
             pool,
             requests: requests.collect(),
             received: rx_format.map(|format| Table::new(format, layout.frames)),
+            next_pieces: (0..if layout.multi_buffer { layout.frames } else { 0 })
+                .map(|_| NextPiece::default())
+                .collect(),
             memory,
             queues: Mutex::default(),
         }
     }
 
-    /// Whether each frame lies in one physical page, as a NIC needs. Transparent huge pages do not
-    /// count, since they can be split until they are pinned.
-    pub(crate) fn has_contiguous_frames(&self) -> bool {
+    /// Whether any frame lies in two pages of the usual size.
+    pub(crate) fn has_frames_across_pages(&self) -> bool {
         let page = process::page_size() as usize;
+        (0..self.layout.frames).any(|index| self.layout.straddles(index, page))
+    }
+
+    /// Whether each frame is in one piece in physical memory all the same. Transparent huge pages do
+    /// not count, since they can be split until they are pinned.
+    pub(crate) fn has_explicit_huge_pages(&self) -> bool {
         self.memory.pages == Pages::ExplicitHuge
-            || !(0..self.layout.frames).any(|index| self.layout.straddles(index, page))
     }
 
     #[inline]

@@ -1,10 +1,11 @@
 //! Finding out whether the kernel has let go of the frames of a device queue that was closed.
 
-use std::sync::Weak;
+use std::sync::Arc;
 use std::sync::atomic::{Ordering, fence};
 use std::time::{Duration, Instant};
 
 use crate::retry;
+use crate::ring::StandIn;
 use crate::sys::xsk::{self, QueueAddress, QueueState};
 
 /// How long the kernel may take to release a closed socket's queue and locked memory. It usually
@@ -15,9 +16,8 @@ pub(crate) const RELEASE_WAIT: Duration = Duration::from_millis(750);
 #[derive(Clone, Debug)]
 pub(crate) enum RingPeer {
     Kernel(QueueAddress),
-    /// The in-memory kernel, which uses the rings for as long as this can be upgraded.
     #[cfg_attr(not(feature = "testing"), expect(dead_code))]
-    Memory(Weak<()>),
+    Memory(Arc<StandIn>),
 }
 
 /// The kernel's release of a device queue after its last socket closes. It does that in the background,
@@ -43,8 +43,8 @@ impl Teardown {
     /// Whether it has certainly happened. Soon after the close, this waits for it.
     pub(super) fn is_done(&self) -> bool {
         let address = match &self.peer {
-            RingPeer::Memory(kernel) => {
-                let is_gone = kernel.strong_count() == 0;
+            RingPeer::Memory(stand_in) => {
+                let is_gone = stand_in.kernel.strong_count() == 0;
                 // Its last writes to the frames must come before those of their next owner.
                 fence(Ordering::Acquire);
                 return is_gone;

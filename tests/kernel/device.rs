@@ -148,7 +148,11 @@ fn offloads_are_reported_while_they_are_on() {
         ] {
             switch(&rig.near, feature, true);
             let found = offload(&rig.near, name).expect(name);
-            let command = format!("ethtool -K near0 {name} off");
+            let command = match name {
+                "rxvlan" => "ethtool -K PEER txvlan off".to_owned(),
+                "rx-vlan-stag-hw-parse" => "ethtool -K PEER tx-vlan-stag-hw-insert off".to_owned(),
+                _ => format!("ethtool -K near0 {name} off"),
+            };
             assert!(found.to_string().contains(&command), "{found}");
             assert_eq!(found.remedy, Some(command));
             switch(&rig.near, feature, false);

@@ -6,7 +6,8 @@ use xskit::{Filter, Port};
 
 use crate::rig::{PATIENCE, PORT, Rig, datagram, kernel_socket, numbered, scaled, wait_until};
 use crate::traffic::{answer, echo_bursts};
-use crate::wakeups::{every_way, finish, round_trip};
+use crate::wakeups::{finish, round_trip};
+use crate::ways::every_way;
 
 in_every_mode!(
     every_way_works_without_need_wakeup,

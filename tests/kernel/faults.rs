@@ -10,7 +10,8 @@ use xskit::{ErrorKind, Filter, Mode, Socket};
 
 use crate::rig::{PATIENCE, PORT, Rig, datagram, numbered, payload, wait_until};
 use crate::startup::assert_fails;
-use crate::wakeups::{every_way, finish};
+use crate::wakeups::finish;
+use crate::ways::every_way;
 
 in_every_mode!(
     a_flood_resumes_after_the_link_flaps,

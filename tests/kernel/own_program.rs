@@ -14,7 +14,7 @@ use crate::examples::{Example, assert_echoes};
 use crate::rig::{PORT, Rig, datagram, in_own_process, kernel_socket, payload, wait_until};
 use crate::startup::assert_fails;
 
-const STEER: &[u8] = include_bytes!("../../examples/own_program/steer.bpf.o");
+pub const STEER: &[u8] = include_bytes!("../../examples/own_program/steer.bpf.o");
 const SEVERAL: &[u8] = include_bytes!("objects/several.bpf.o");
 
 in_every_mode!(an_object_is_attached_and_steers_until_it_is_dropped);

@@ -14,7 +14,7 @@ use crate::tool::xskit;
 
 in_driver_modes!(a_bind_shows_the_mode_and_leaves_nothing);
 
-fn probe(arguments: &str) -> Value {
+pub fn probe(arguments: &str) -> Value {
     let output = xskit(&format!("probe --json {arguments}")).output().unwrap();
     let messages = String::from_utf8_lossy(&output.stderr);
     assert!(output.status.success() && messages.is_empty(), "{messages}");
@@ -57,8 +57,8 @@ fn pitfalls_come_with_their_commands_and_nothing_is_touched() {
         assert_finds(&report, "other_sockets", "ss --xdp");
         assert_finds(lo, "frame_mtu", "ip link set lo mtu 3822");
         assert_finds(near, "native_mtu", "ip link set near0 mtu 3506");
-        assert_finds(near, "program_attached", "ip link set near0 xdpgeneric off");
-        assert_finds(near, "offload", "ethtool -K near0 rxvlan off");
+        assert_finds(near, "program_attached", "bpftool link detach id");
+        assert_finds(near, "offload", "ethtool -K PEER txvlan off");
         assert_finds(near, "several_queues", "bind them all");
         assert_finds(near, "address", "--filter");
         assert!(near["ready"] == false && near["bound"] == false && near["rx_queues"] == 2);

@@ -107,22 +107,23 @@ impl Rig {
         }
     }
 
+    pub fn between(near: Link, far: Link, mode: Mode) -> Self {
+        let _inside = near.namespace().enter().unwrap();
+        Self { near, far, mode, _inside }
+    }
+
     /// Uses the two NICs that a guest has wired together, each in a namespace of its own.
     fn with_nics(test: impl FnOnce(&Self)) {
         static IN_USE: Mutex<()> = Mutex::new(());
-        let Some(directory) = env::var_os("XSKIT_NIC_NAMESPACES").map(PathBuf::from) else {
-            return skip("it needs zero-copy NICs; scripts/test-kernels runs it");
-        };
+        let Some(near) = guest_namespace("near") else { return };
         let _only_user = IN_USE.lock().unwrap_or_else(PoisonError::into_inner);
-        let [near, far] = ["near", "far"].map(|name| {
-            let link =
-                Link::existing(Namespace::open(directory.join(name)).unwrap(), &format!("{name}0"))
-                    .unwrap();
+        let ends = [(near, "near0"), (guest_namespace("far").unwrap(), "far0")];
+        let [near, far] = ends.map(|(namespace, name)| {
+            let link = Link::existing(namespace, name).unwrap();
             link.set_up(true).unwrap();
             link
         });
-        let _inside = near.namespace().enter().unwrap();
-        let rig = Self { near, far, mode: Mode::ZeroCopy, _inside };
+        let rig = Self::between(near, far, Mode::ZeroCopy);
         // Undoes whatever the last test left.
         rig.restore_link();
         for (end, other) in [(&rig.near, &rig.far), (&rig.far, &rig.near)] {
@@ -133,11 +134,7 @@ impl Rig {
 
     pub fn with_veth(builder: VethBuilder, mode: Mode, test: impl FnOnce(&Self)) {
         match builder.build() {
-            Ok(veth) => {
-                let (near, far) = (veth.near().clone(), veth.far().clone());
-                let _inside = near.namespace().enter().unwrap();
-                test(&Self { near, far, mode, _inside });
-            }
+            Ok(veth) => test(&Self::between(veth.near().clone(), veth.far().clone(), mode)),
             Err(error) => {
                 let may_skip = env::var_os("XSKIT_REQUIRE_KERNEL").is_none();
                 assert!(may_skip && error.kind() == ErrorKind::PermissionDenied, "{error}");
@@ -229,6 +226,8 @@ impl Rig {
             probe.send_to(b"probe", local.local_addr().unwrap()).is_ok()
                 && local.recv(&mut [0; 8]).is_ok()
         });
+        // igb can receive before it has a carrier, without which it does not send.
+        self.near.device().unwrap().wait_for_carrier(PATIENCE).unwrap();
     }
 
     /// Pings the near end's kernel from the far end.
@@ -257,6 +256,34 @@ impl Rig {
         packets.iter().for_each(|packet| socket.send_one(packet).unwrap());
         assert!(socket.flush_timeout(PATIENCE).unwrap());
     }
+}
+
+/// Runs a command whose words are apart by spaces in `namespace`, and gives its complaint if it fails.
+pub fn try_command(namespace: &Namespace, line: &str) -> Result<(), String> {
+    let mut words = line.split(' ');
+    let mut command = Command::new(words.next().unwrap());
+    command
+        .args(words)
+        .env("PATH", format!("{}:/usr/sbin", env::var("PATH").unwrap_or("/bin".to_owned())));
+    let output =
+        namespace.run(|| command.output()).unwrap().unwrap_or_else(|it| panic!("{line}: {it}"));
+    let complaint = || format!("{line}: {}", String::from_utf8_lossy(&output.stderr).trim());
+    if output.status.success() { Ok(()) } else { Err(complaint()) }
+}
+
+/// Runs `ip` in the namespace of `link`.
+#[track_caller]
+pub fn ip(link: &Link, arguments: &str) {
+    try_command(link.namespace(), &format!("ip {arguments}")).unwrap();
+}
+
+/// One of the namespaces that a guest keeps its NICs in. Elsewhere this skips the test.
+pub fn guest_namespace(name: &str) -> Option<Namespace> {
+    let directory = env::var_os("XSKIT_NIC_NAMESPACES").map(PathBuf::from);
+    if directory.is_none() {
+        skip("it needs zero-copy NICs; scripts/test-kernels runs it");
+    }
+    directory.map(|directory| Namespace::open(directory.join(name)).unwrap())
 }
 
 pub fn kernel_socket(link: &Link, address: SocketAddr) -> UdpSocket {

@@ -36,11 +36,7 @@ fn a_missing_interface_or_queue() {
         // The kernel would take the last for queue 0.
         for queue in [2, 1 << 16] {
             let binding = Binding::new("near0", queue);
-            assert_fails(
-                binding.rx(&umem),
-                ErrorKind::NoSuchQueue,
-                &["near0", "2 receive", "ethtool -L"],
-            );
+            assert_fails(binding.rx(&umem), ErrorKind::NoSuchQueue, &["2 receive", "below 2"]);
             assert_fails(binding.tx(&umem), ErrorKind::NoSuchQueue, &["2 transmit"]);
             assert_eq!(binding.tx(&umem).unwrap_err().queue(), Some(queue));
         }
@@ -67,7 +63,7 @@ fn another_program_is_never_replaced() {
         let id = rig.near.device().unwrap().program_id().unwrap();
         for native in [Want::Preferred, Want::Never] {
             let second = Program::builder(Filter::all()).native(native).attach("near0");
-            assert_fails(second, ErrorKind::Busy, &[&format!("id {id}"), "xdp off"]);
+            assert_fails(second, ErrorKind::Busy, &[&format!("id {id}"), "bpftool link detach"]);
         }
         assert_eq!(rig.near.device().unwrap().program_id(), Some(id));
     });

@@ -8,6 +8,7 @@
 #[path = "../../src/umem/pool.rs"]
 mod pool;
 #[path = "../../src/ring/spsc.rs"]
+#[expect(dead_code, reason = "`consume_mut` has the orderings of `consume`")]
 mod spsc;
 
 mod memory;

@@ -47,7 +47,7 @@ fn stream(size: u32, first_index: u32, total: usize, write_burst: usize, read_bu
         let mut seen = Vec::new();
         until(total, |received| {
             if consumer.ready(1) == 1 {
-                assert!(consumer.ready_slot_is(0, |slot| slot.get() as usize == received + 1));
+                assert!(consumer.peek(0).is_some_and(|slot| slot.get() as usize == received + 1));
             }
             consumer.consume(read_burst, |before, slots| {
                 assert_eq!(received + before, seen.len());

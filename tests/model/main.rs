@@ -3,6 +3,7 @@
 //! The model keeps its own account, and knows a frame by the address of the bytes that it is shown.
 
 mod batches;
+mod drivers;
 mod ledger;
 mod link;
 mod packet;

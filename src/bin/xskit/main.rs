@@ -8,7 +8,7 @@ mod support;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
-use commands::{capture, completions, demo, l2fwd, probe, replay, rxdrop, txpush};
+use commands::{capture, completions, demo, l2fwd, probe, replay, rxdrop, selftest, txpush};
 use support::args::ReceiveArgs;
 use support::error::{self, Result};
 use support::interrupt::Interrupt;
@@ -50,6 +50,9 @@ enum Command {
     /// Send the packets of a pcap or pcapng file
     #[command(after_help = replay::EXAMPLES)]
     Replay(replay::ReplayArgs),
+    /// Try a NIC in each mode over a cable to a second port, and check every byte and frame
+    #[command(after_help = selftest::EXAMPLES)]
+    Selftest(selftest::SelftestArgs),
     /// Run rxdrop, txpush and l2fwd on a private veth pair
     #[command(after_help = demo::EXAMPLES)]
     Demo(demo::DemoArgs),
@@ -65,8 +68,9 @@ fn adaptive_by_default(wait: clap::Arg) -> clap::Arg {
 
 fn run(command: Command) -> Result<()> {
     match command {
-        // These two have nothing to finish, so Ctrl-C may end them at once.
+        // These three have nothing to finish, so Ctrl-C may end them at once.
         Command::Probe(args) => probe::run(&args),
+        Command::Selftest(args) => selftest::run(&args),
         Command::Completions(args) => completions::run(&args, Cli::command()),
         Command::Rxdrop(args) => rxdrop::run(&args, &Interrupt::install()?),
         Command::Txpush(args) => txpush::run(&args, &Interrupt::install()?),

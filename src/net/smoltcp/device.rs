@@ -12,9 +12,8 @@ use smoltcp::wire::{ETHERNET_HEADER_LEN, EthernetAddress};
 
 use super::inbox::{Inbox, RxToken};
 use super::outbox::{Outbox, TxToken};
-use crate::device::Device;
+use crate::device::{Device, Quirk};
 use crate::error::{Error, Result};
-use crate::net::drivers;
 use crate::socket::{HEALTH_INTERVAL, Retry, Socket};
 use crate::sys::xsk;
 
@@ -79,9 +78,12 @@ impl PortDevice {
         let first = sockets.first().ok_or_else(|| {
             Error::invalid(OPERATION, "there is no socket", "pass a port, or at least one socket")
         })?;
-        let device = Device::query(first.info().interface())?;
+        let (bound, location) =
+            (Device::query(first.info().interface())?, &first.info().device_queue().location);
+        let device = bound.master()?.filter(|_| location.bond_member.is_some()).unwrap_or(bound);
         let invalid = |reason, remedy| Error::invalid(OPERATION, reason, remedy).on(device.name());
-        if !sockets.iter().all(|socket| socket.info().is_bound_to(&device)) {
+        let interfaces = [vec![device.clone()], device.bindable_members()?].concat();
+        if !sockets.iter().all(|socket| interfaces.iter().any(|it| socket.info().is_bound_to(it))) {
             return Err(invalid(
                 "a socket is bound to another interface",
                 "pass the sockets of one interface, in the network namespace that has it",
@@ -96,7 +98,7 @@ impl PortDevice {
         for socket in &sockets {
             epoll.add(socket, EpollEvent::new(EpollFlags::EPOLLIN, 0)).map_err(os)?;
         }
-        let unfinished = drivers::delivers_unfinished_checksums(&device);
+        let unfinished = device.has(Quirk::LeavesChecksums);
         let link_limit = device.mtu() as usize + ETHERNET_HEADER_LEN;
         let frame_limits = sockets.iter().map(|socket| socket.umem().max_packet_len());
         Ok(Self {

@@ -13,14 +13,15 @@ use super::interface::{Interface, InterfaceOptions, OPERATION};
 use super::kernel;
 use super::netlink::LinkLayer;
 use super::socket::{UdpSocket, no_address};
-use crate::device::Device;
+use crate::device::{Device, Quirk};
 use crate::error::{Error, Result};
-use crate::net::drivers;
+use crate::program::Fallbacks;
 use crate::socket::Socket;
-use crate::want::Want;
+use crate::want::{Fallback, FallbackKind, Want};
 
 impl UdpSocket {
-    /// Starts from the default settings, for a socket whose fast path is on `interface`.
+    /// Starts from the default settings, for a socket whose fast path is on `interface`. For a member of
+    /// a bond or a bridge it is on that, as a fallback says.
     pub fn builder(interface: &str) -> UdpSocketBuilder {
         UdpSocketBuilder::new(interface)
     }
@@ -132,8 +133,8 @@ impl UdpSocketBuilder {
     }
 
     /// Whether to accept a datagram whose checksum is just the sum of its pseudo-header, as a sender
-    /// on the same machine leaves it. Its payload is then unchecked. By default, only on veth,
-    /// virtio-net and tap.
+    /// on the same machine leaves it. Its payload is then unchecked. By default, only on virtio-net
+    /// and on software interfaces such as veth, a bridge or a bond.
     pub fn unfinished_checksums(mut self, accept: bool) -> Self {
         self.unfinished_checksums = Some(accept);
         self
@@ -201,7 +202,14 @@ impl UdpSocketBuilder {
     }
 
     fn open(&self, address: SocketAddr) -> io::Result<(Arc<Endpoint>, Vec<Socket>)> {
-        let device = Device::query(&self.interface)?;
+        // Datagrams are addressed and routed to the bond or the bridge, and never to its member.
+        let mut device = Device::query(&self.interface)?;
+        let mut instead = None;
+        while let Some(master) = device.master()? {
+            let reason =
+                format!("{} belongs to {}, which is bound instead", self.interface, master.name());
+            (device, instead) = (master, Some(Fallback::new(FallbackKind::NamedInterface, reason)));
+        }
         let locate = |error: Error| {
             if error.interface().is_some() { error } else { error.on(device.name()) }
         };
@@ -219,13 +227,15 @@ impl UdpSocketBuilder {
             .and_then(|open| open.claim_slot(settings, self.queue_depth));
         let (slot, mut queues) = claimed.map_err(locate)?;
         queues.iter_mut().for_each(|queue| queue.coalesce(self.delay));
+        let fallbacks = instead.into_iter().chain(slot.interface.fallbacks.iter().cloned());
         let endpoint = Endpoint {
+            fallbacks: Fallbacks::new(&fallbacks.collect::<Vec<_>>()),
             kernel,
             settings: AtomicCell::new(settings),
             changing: Mutex::default(),
             unfinished_checksums: self
                 .unfinished_checksums
-                .unwrap_or(drivers::delivers_unfinished_checksums(&device)),
+                .unwrap_or(device.has(Quirk::LeavesChecksums)),
             slot,
         };
         Ok((Arc::new(endpoint), queues))

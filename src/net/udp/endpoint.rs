@@ -8,6 +8,7 @@ use crossbeam_utils::atomic::AtomicCell;
 use super::interface::{Interface, Link, Slot};
 use super::lock::unpoisoned;
 use super::settings::Settings;
+use crate::program::Fallbacks;
 
 /// One bound address and port. With `bind_each_queue`, several `UdpSocket`s share it.
 #[derive(Debug)]
@@ -20,6 +21,7 @@ pub(super) struct Endpoint {
     pub(super) changing: Mutex<()>,
     /// Whether a checksum that is just the sum of the pseudo-header is accepted.
     pub(super) unfinished_checksums: bool,
+    pub(super) fallbacks: Fallbacks,
     pub(super) slot: Slot,
 }
 

@@ -1,7 +1,6 @@
 //! The netlink calls that only the UDP socket needs.
 
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd};
 
 use netlink_packet_route::RouteNetlinkMessage;
 use netlink_packet_route::link::LinkMessage;
@@ -9,7 +8,7 @@ use netlink_sys::Socket;
 use netlink_sys::protocols::NETLINK_ROUTE;
 
 use crate::error::{Error, Result};
-use crate::sys::netlink::{self, LINK_HEADER, ask, attribute, attribute_u32, connect};
+use crate::sys::netlink::{self, LINK_HEADER, attribute, attribute_u32};
 
 /// What building a packet needs to know of an interface.
 #[derive(Debug)]
@@ -45,39 +44,11 @@ pub(super) struct RouteSocket(Socket);
 
 impl RouteSocket {
     pub(super) fn new() -> io::Result<Self> {
-        connect(NETLINK_ROUTE).map(Self)
-    }
-
-    /// A socket that gets the kernel's notifications for the `RTNLGRP_*` in `groups`.
-    pub(super) fn subscribed(groups: &[u32]) -> io::Result<Self> {
-        let socket = connect(NETLINK_ROUTE)?;
-        groups.iter().try_for_each(|&group| socket.add_membership(group))?;
-        Ok(Self(socket))
+        netlink::connect(NETLINK_ROUTE).map(Self)
     }
 
     /// The request must have exactly one answer. A second would be read as that of the next request.
     pub(super) fn ask(&self, message: RouteNetlinkMessage) -> io::Result<Vec<u8>> {
-        ask(&self.0, message, 0)
-    }
-
-    /// Calls `note` with the type and the first 8 bytes of the body of each waiting notification.
-    /// False means that some were missed: the socket overflowed, or more wait than one call reads.
-    pub(super) fn drain(&self, mut note: impl FnMut(u16, &[u8])) -> bool {
-        // The length of `struct nlmsghdr`.
-        const HEADER: usize = 16;
-        let mut start = [0; HEADER + 8];
-        for _ in 0..4096 {
-            match self.0.recv(&mut &mut start[..], libc::MSG_DONTWAIT) {
-                Ok(_) => note(u16::from_ne_bytes([start[4], start[5]]), &start[HEADER..]),
-                Err(error) => return error.kind() == io::ErrorKind::WouldBlock,
-            }
-        }
-        false
-    }
-}
-
-impl AsFd for RouteSocket {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
+        netlink::ask(&self.0, message, 0)
     }
 }

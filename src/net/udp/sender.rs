@@ -23,6 +23,8 @@ const LINGER: Duration = Duration::from_millis(100);
 #[derive(Debug)]
 pub(in crate::net) struct Sender {
     socket: Socket<SendOnly>,
+    /// One on each other member of a bond, to take over when the bond leaves that of `socket`.
+    standby: Vec<Socket<SendOnly>>,
     /// Packets that the current call has built and not yet sent. It is empty between calls.
     outbox: Batch,
     router: Router,
@@ -31,14 +33,18 @@ pub(in crate::net) struct Sender {
 }
 
 impl Sender {
+    /// `sockets` has one for each of the socket's queues.
     pub(super) fn new(
-        socket: Socket<SendOnly>,
+        mut sockets: Vec<Socket<SendOnly>>,
         endpoint: Arc<Endpoint>,
         counters: Arc<Counters>,
     ) -> Result<Self> {
+        sockets.dedup_by_key(|socket| socket.info().ifindex());
+        let socket = sockets.remove(0);
         Ok(Self {
             outbox: socket.batch(OUTBOX),
             socket,
+            standby: sockets,
             router: Router::new()?,
             endpoint,
             counters,
@@ -117,6 +123,7 @@ impl Sender {
     /// Sends the outbox and adds to `sent`. Packets that find no room in the TX ring are discarded
     /// and not counted, so that the caller offers those datagrams again.
     fn empty_outbox(&mut self, sent: &mut usize) -> io::Result<()> {
+        self.follow_bond();
         let waiting = self.outbox.len();
         let result = transmit(&mut self.socket, &self.endpoint, &mut self.outbox);
         if result.as_ref().err().is_none_or(|error| error.kind() == io::ErrorKind::WouldBlock) {
@@ -169,7 +176,20 @@ impl Sender {
 
     /// Sends whole packets. With `WouldBlock`, some are left in `packets`.
     pub(super) fn transmit(&mut self, packets: &mut Batch) -> io::Result<()> {
+        self.follow_bond();
         transmit(&mut self.socket, &self.endpoint, packets)
+    }
+
+    /// A socket on a member that the bond does not use sends too, but copies each packet.
+    #[inline]
+    fn follow_bond(&mut self) {
+        let is_idle =
+            |socket: &Socket<SendOnly>| socket.info().device_queue().idle_member().is_some();
+        if is_idle(&self.socket)
+            && let Some(active) = self.standby.iter_mut().find(|socket| !is_idle(socket))
+        {
+            std::mem::swap(&mut self.socket, active);
+        }
     }
 }
 

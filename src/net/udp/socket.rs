@@ -74,10 +74,8 @@ impl UdpSocket {
     pub(super) fn new(endpoint: Arc<Endpoint>, queues: Vec<Socket>) -> Result<Self> {
         let counters = Arc::<Counters>::default();
         let infos = queues.iter().map(|queue| Arc::clone(&queue.info)).collect();
-        let (receiving, mut sending): (Vec<_>, Vec<_>) =
-            queues.into_iter().map(Socket::split).unzip();
-        let sender =
-            Sender::new(sending.swap_remove(0), Arc::clone(&endpoint), Arc::clone(&counters))?;
+        let (receiving, sending): (Vec<_>, Vec<_>) = queues.into_iter().map(Socket::split).unzip();
+        let sender = Sender::new(sending, Arc::clone(&endpoint), Arc::clone(&counters))?;
         let receiver = Receiver::new(receiving, Arc::clone(&endpoint), Arc::clone(&counters));
         Ok(Self {
             receiver: receiver.into(),
@@ -172,7 +170,7 @@ impl UdpSocket {
 
     /// The preferred features that the interface does without, and why.
     pub fn fallbacks(&self) -> &[Fallback] {
-        self.endpoint.interface().fallbacks()
+        self.endpoint.fallbacks.of(self.endpoint.link().program.form())
     }
 
     /// Reads the counters, with a system call for each queue.

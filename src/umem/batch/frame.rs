@@ -1,13 +1,14 @@
 //! One packet, owned apart from any batch.
 
+use std::marker::PhantomData;
 use std::mem::ManuallyDrop;
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 use std::{fmt, iter, ptr};
 
 use super::packet::Base;
-use crate::sys::abi::Desc;
-use crate::umem::{Packet, Region};
+use crate::sys::abi::{Desc, XDP_PKT_CONTD};
+use crate::umem::{Framing, Packet, Region, SingleBuffer};
 
 /// One packet and the frame that it lies in, free to be stored or sent to another thread.
 ///
@@ -24,32 +25,93 @@ use crate::umem::{Packet, Region};
 /// assert_eq!(umem.census().user, 0);
 /// # Ok::<(), xskit::Error>(())
 /// ```
-pub struct Frame {
+///
+/// With [`MultiBuffer`](crate::MultiBuffer) it has all of a packet's frames, and shows them as
+/// [`pieces`](Self::pieces).
+pub struct Frame<F: Framing = SingleBuffer> {
     region: Arc<Region>,
-    /// Owned: not empty, within its frame, and a whole packet.
+    /// Owned: not empty, and within its frame. If it is continued, the region's `next_pieces` has the
+    /// next descriptor under its frame, and so on to the packet's end. Those are owned too.
     pub(in crate::umem) desc: Desc,
+    framing: PhantomData<F>,
 }
 
-impl Frame {
+/// Where the descriptor lies that follows `desc` in a [`Frame`], if one does.
+#[inline]
+fn place_after<F: Framing>(region: &Region, desc: &Desc) -> Option<*mut Desc> {
+    let index = || region.layout.index_of(desc.addr) as usize;
+    (F::MULTI && desc.options & XDP_PKT_CONTD != 0).then(|| region.next_pieces[index()].0.get())
+}
+
+impl<F: Framing> Frame<F> {
     /// # Safety
     ///
-    /// The caller owns `desc`, which is in `region`, and gives it up.
-    pub(super) unsafe fn new(region: Arc<Region>, desc: Desc) -> Self {
-        Self { region, desc }
+    /// The caller owns `packet`, which is one whole packet in `region`, and gives it up.
+    #[inline]
+    pub(super) unsafe fn new(region: Arc<Region>, packet: &[Desc]) -> Self {
+        for (desc, &next) in packet.iter().zip(&packet[1..]) {
+            // SAFETY: the place belongs to the owner of the frame of `desc`.
+            place_after::<F>(&region, desc).inspect(|&place| unsafe { place.write(next) });
+        }
+        Self { region, desc: packet[0], framing: PhantomData }
     }
 
     pub(crate) fn region(&self) -> &Region {
         &self.region
     }
 
-    /// Passes ownership of the frame to the caller.
-    pub(super) fn into_desc(self) -> Desc {
-        let this = ManuallyDrop::new(self);
-        // SAFETY: `this` is never dropped, so its `Arc` is dropped only here.
-        drop(unsafe { ptr::read(&raw const this.region) });
-        this.desc
+    /// A frame's place in the table is read before it is yielded, so the caller may free it at once.
+    #[inline]
+    pub(crate) fn descs(&self) -> impl Iterator<Item = Desc> {
+        let mut next = Some(self.desc);
+        iter::from_fn(move || {
+            let desc = next?;
+            // SAFETY: `self` owns the frame, and with it its place in the table.
+            next = place_after::<F>(&self.region, &desc).map(|at| unsafe { at.read() });
+            Some(desc)
+        })
     }
 
+    /// Passes ownership of each piece to `own`.
+    #[inline]
+    pub(super) fn into_descs(self, own: impl FnMut(Desc)) {
+        let this = ManuallyDrop::new(self);
+        this.descs().for_each(own);
+        // SAFETY: `this` is never dropped, so its `Arc` is dropped only here.
+        drop(unsafe { ptr::read(&raw const this.region) });
+    }
+
+    /// The bytes of each piece, in order. With [`SingleBuffer`] there is one.
+    ///
+    /// ```
+    /// let mut batch = xskit::Umem::builder().frames(64).build_multi_buffer()?.batch(8);
+    /// batch.push(&[7; 9000])?;
+    /// let frame = batch.pop().unwrap();
+    /// assert!(frame.pieces().map(<[u8]>::len).eq([3840, 3840, 1320]));
+    /// # Ok::<(), xskit::Error>(())
+    /// ```
+    pub fn pieces(&self) -> impl Iterator<Item = &[u8]> {
+        let base = Base(self.region.base());
+        // SAFETY: `self` owns the frames, and with them their places in the table.
+        let next = |desc: &&Desc| place_after::<F>(&self.region, desc).map(|at| unsafe { &*at });
+        // SAFETY: `self` owns the descriptors and keeps their UMEM.
+        iter::successors(Some(&self.desc), next).map(move |desc| unsafe { base.bytes(desc) })
+    }
+
+    /// A view of each piece, in order, that can change and resize it.
+    pub fn pieces_mut(&mut self) -> impl Iterator<Item = Packet<'_>> {
+        let (region, mut next) = (&*self.region, Some(&mut self.desc));
+        iter::from_fn(move || {
+            let desc = next.take()?;
+            // SAFETY: `self` owns the frames, and with them their places, each of which comes once.
+            next = place_after::<F>(region, desc).map(|at| unsafe { &mut *at });
+            // SAFETY: `self` owns the descriptor and keeps its UMEM.
+            Some(unsafe { Packet::new(desc, Base(region.base()), region) })
+        })
+    }
+}
+
+impl Frame {
     /// A view that can also resize the packet.
     pub fn packet_mut(&mut self) -> Packet<'_> {
         // SAFETY: `self` owns the descriptor and keeps its UMEM.
@@ -57,10 +119,10 @@ impl Frame {
     }
 }
 
-impl Drop for Frame {
+impl<F: Framing> Drop for Frame<F> {
     fn drop(&mut self) {
-        // SAFETY: `self` owns the frame, and is ending.
-        unsafe { self.region.return_to_pool(iter::once(self.desc.addr)) }
+        // SAFETY: `self` owns the frames, and is ending.
+        unsafe { self.region.return_to_pool(self.descs().map(|desc| desc.addr)) }
     }
 }
 
@@ -101,8 +163,9 @@ impl From<Frame> for bytes::Bytes {
     }
 }
 
-impl fmt::Debug for Frame {
+impl<F: Framing> fmt::Debug for Frame<F> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Frame").field("len", &self.desc.len).finish_non_exhaustive()
+        let len: u32 = self.descs().map(|desc| desc.len).sum();
+        f.debug_struct("Frame").field("len", &len).finish_non_exhaustive()
     }
 }

@@ -2,11 +2,10 @@
 
 use std::iter::FusedIterator;
 use std::slice;
-use std::sync::Arc;
 
 use super::packet::Base;
 use crate::sys::abi::Desc;
-use crate::umem::{Frame, Packet, Region};
+use crate::umem::{Packet, Region};
 
 /// The bytes of each packet in a [`Batch`](crate::Batch), or of each piece of one packet.
 #[derive(Clone, Debug)]
@@ -21,15 +20,6 @@ pub struct IterMut<'a> {
     pub(super) descs: slice::IterMut<'a, Desc>,
     pub(super) base: Base,
     pub(super) region: &'a Region,
-}
-
-/// The packets taken out of a [`Batch`](crate::Batch), as [`Frame`]s. Those left when it is dropped
-/// return to the pool.
-#[derive(Debug)]
-pub struct Drain<'a> {
-    /// Owned by this iterator: the batch no longer counts them.
-    pub(super) descs: slice::Iter<'a, Desc>,
-    pub(super) region: &'a Arc<Region>,
 }
 
 impl<'a> Iterator for Iter<'a> {
@@ -66,29 +56,7 @@ impl<'a> Iterator for IterMut<'a> {
     }
 }
 
-impl Iterator for Drain<'_> {
-    type Item = Frame;
-
-    fn next(&mut self) -> Option<Frame> {
-        // SAFETY: the iterator owns each descriptor, and has now moved past this one.
-        self.descs.next().map(|&desc| unsafe { Frame::new(Arc::clone(self.region), desc) })
-    }
-
-    fn size_hint(&self) -> (usize, Option<usize>) {
-        self.descs.size_hint()
-    }
-}
-
-impl Drop for Drain<'_> {
-    fn drop(&mut self) {
-        // SAFETY: the iterator owns what it has not yielded.
-        unsafe { self.region.return_to_pool(self.descs.by_ref().map(|desc| desc.addr)) }
-    }
-}
-
 impl ExactSizeIterator for Iter<'_> {}
 impl ExactSizeIterator for IterMut<'_> {}
-impl ExactSizeIterator for Drain<'_> {}
 impl FusedIterator for Iter<'_> {}
 impl FusedIterator for IterMut<'_> {}
-impl FusedIterator for Drain<'_> {}

@@ -9,7 +9,7 @@ use crate::error::{ErrorKind, Fixed, Result};
 use crate::simd;
 use crate::sys::abi::Desc;
 use crate::umem::pool::Chain;
-use crate::umem::{Framing, IterMut, Layout, Region, SingleBuffer};
+use crate::umem::{Framing, Layout, Region, SingleBuffer};
 
 pub(super) const FULL: Fixed = Fixed {
     kind: ErrorKind::BatchFull,
@@ -51,13 +51,22 @@ pub struct Batch<F: Framing = SingleBuffer> {
     pub(in crate::umem) len: usize,
     /// Free frames kept for `push`, so that it does not go to the shared pool for each packet.
     reserve: Chain,
+    /// Whether a receive stops after one packet, however much room is left.
+    pub(crate) is_for_one: bool,
     framing: PhantomData<F>,
 }
 
 impl<F: Framing> Batch<F> {
     pub(in crate::umem) fn new(region: Arc<Region>, capacity: usize) -> Self {
         let descs = vec![Desc::default(); capacity].into();
-        Self { region, descs, len: 0, reserve: Chain::default(), framing: PhantomData }
+        Self {
+            region,
+            descs,
+            len: 0,
+            reserve: Chain::default(),
+            is_for_one: false,
+            framing: PhantomData,
+        }
     }
 
     /// The number of packets.
@@ -189,16 +198,15 @@ impl<F: Framing> Batch<F> {
         }
     }
 
-    /// Zero-fills each of the first `count` packets up to `len`, or as far as its frame allows.
+    /// Zero-fills each packet in the first `count` pieces up to `len`, or as far as its last frame allows.
     pub(crate) fn pad_front_to(&mut self, count: usize, len: usize) {
-        let base = self.base();
-        let region = &*self.region;
-        for mut packet in
-            (IterMut { descs: self.descs[..self.len][..count].iter_mut(), base, region })
-        {
-            if packet.len() < len {
+        let mut packet = 0..0;
+        while packet.end < count {
+            packet = self.pieces_of_packet_at(packet.end);
+            let has: usize = self.descs[packet.clone()].iter().map(|desc| desc.len as usize).sum();
+            if let Some(mut last) = self.view(packet.clone()).last().filter(|_| has < len) {
                 // Cannot fail: the length is neither zero nor beyond the frame.
-                let _ = packet.resize(len.min(packet.len() + packet.tailroom()));
+                let _ = last.resize(last.len() + last.tailroom().min(len - has));
             }
         }
     }

@@ -10,7 +10,7 @@ use crate::error::Result;
 use crate::sys::abi::{Desc, XDP_PKT_CONTD};
 use crate::umem::{Batch, Framing, Iter, IterMut, MultiBuffer};
 
-fn is_last(desc: &Desc) -> bool {
+pub(super) fn is_last(desc: &Desc) -> bool {
     desc.options & XDP_PKT_CONTD == 0
 }
 
@@ -93,6 +93,36 @@ impl<F: Framing> Batch<F> {
         }
     }
 
+    /// Drops the packet whose descriptors are `packet`.
+    pub(crate) fn drop_pieces(&mut self, packet: Range<usize>) {
+        self.descs[packet.start..self.len].rotate_left(packet.len());
+        self.truncate_pieces(self.len - packet.len());
+    }
+
+    /// Keeps the packets for whose first byte `keep` is true.
+    pub(crate) fn retain_by_first_byte(&mut self, keep: impl Fn(u8) -> bool) {
+        self.retain_packets(|mut pieces| pieces.next().is_some_and(|first| keep(first[0])));
+    }
+
+    fn retain_packets(&mut self, mut keep: impl FnMut(IterMut<'_>) -> bool) {
+        let (mut kept, mut seen) = (0, 0);
+        while seen < self.len {
+            let packet = self.pieces_of_packet_at(seen);
+            seen = packet.end;
+            if keep(self.view(packet.clone())) {
+                self.descs[kept..seen].rotate_right(packet.len());
+                kept += packet.len();
+            }
+        }
+        self.truncate_pieces(kept);
+    }
+
+    #[inline]
+    pub(super) fn view(&mut self, pieces: Range<usize>) -> IterMut<'_> {
+        let base = self.base();
+        IterMut { descs: self.descs[..self.len][pieces].iter_mut(), base, region: &self.region }
+    }
+
     /// The descriptors of the packet that starts at descriptor `start`.
     #[inline]
     pub(crate) fn pieces_of_packet_at(&self, start: usize) -> Range<usize> {
@@ -127,17 +157,8 @@ impl Batch<MultiBuffer> {
     /// Keeps the packets for which `keep` is true, in order, and drops the others.
     ///
     /// If `keep` panics, every packet is still in the batch, whole.
-    pub fn retain_mut(&mut self, mut keep: impl FnMut(IterMut<'_>) -> bool) {
-        let (mut kept, mut seen) = (0, 0);
-        while seen < self.len {
-            let packet = self.pieces_of_packet_at(seen);
-            seen = packet.end;
-            if keep(self.view(packet.clone())) {
-                self.descs[kept..seen].rotate_right(packet.len());
-                kept += packet.len();
-            }
-        }
-        self.truncate_pieces(kept);
+    pub fn retain_mut(&mut self, keep: impl FnMut(IterMut<'_>) -> bool) {
+        self.retain_packets(keep);
     }
 
     /// Moves the packets for which `choose` is true to the end of `other`, without copying, and
@@ -166,10 +187,5 @@ impl Batch<MultiBuffer> {
             }
         }
         Ok(moved)
-    }
-
-    fn view(&mut self, pieces: Range<usize>) -> IterMut<'_> {
-        let base = self.base();
-        IterMut { descs: self.descs[..self.len][pieces].iter_mut(), base, region: &self.region }
     }
 }

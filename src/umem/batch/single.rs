@@ -1,13 +1,9 @@
 //! Batches of packets that lie in one frame each.
 
-use std::mem;
-use std::sync::Arc;
-
-use super::owner::FULL;
 #[cfg(doc)]
 use crate::error::ErrorKind;
-use crate::error::{Refused, Result};
-use crate::umem::{Batch, Contents, Drain, Frame, Iter, IterMut, Packet};
+use crate::error::Result;
+use crate::umem::{Batch, Iter, IterMut, Packet};
 
 impl Batch {
     /// The bytes of packet `index`.
@@ -52,97 +48,6 @@ impl Batch {
     pub fn iter_mut(&mut self) -> IterMut<'_> {
         let base = self.base();
         IterMut { descs: self.descs[..self.len].iter_mut(), base, region: &self.region }
-    }
-
-    /// Adds up to `count` packets of `len` zero bytes, and says how many. It stops early when the
-    /// batch is full or the pool is empty.
-    ///
-    /// ```
-    /// # let mut batch = xskit::Umem::builder().frames(64).build()?.batch(8);
-    /// assert_eq!(batch.alloc(4, 60)?, 4);
-    /// for mut packet in &mut batch {
-    ///     packet[..6].fill(0xff); // to the broadcast address
-    /// }
-    /// # Ok::<(), xskit::Error>(())
-    /// ```
-    ///
-    /// # Errors
-    ///
-    /// [`ErrorKind::InvalidLength`] if `len` is zero or over
-    /// [`Umem::max_packet_len`](crate::Umem::max_packet_len).
-    #[inline]
-    pub fn alloc(&mut self, count: usize, len: usize) -> Result<usize> {
-        self.alloc_with(count, len, Contents::Zeroed)
-    }
-
-    /// Like [`alloc`](Self::alloc), but the packets keep **whatever their frames held before**: the
-    /// [template](crate::UmemBuilder::template), or an earlier packet.
-    ///
-    /// ```
-    /// let umem = xskit::Umem::builder().frames(64).template(b"hello").build()?;
-    /// let mut batch = umem.batch(8);
-    /// batch.alloc_unzeroed(8, 5)?;
-    /// assert!(batch.iter().all(|packet| packet == b"hello"));
-    /// # Ok::<(), xskit::Error>(())
-    /// ```
-    ///
-    /// # Errors
-    ///
-    /// [`ErrorKind::InvalidLength`] if `len` is zero or over
-    /// [`Umem::max_packet_len`](crate::Umem::max_packet_len).
-    #[inline]
-    pub fn alloc_unzeroed(&mut self, count: usize, len: usize) -> Result<usize> {
-        self.alloc_with(count, len, Contents::Unzeroed)
-    }
-
-    /// Adds `frame` as the last packet, without copying.
-    ///
-    /// ```
-    /// # let mut batch = xskit::Umem::builder().frames(64).build()?.batch(8);
-    /// batch.push(b"one")?;
-    /// batch.push(b"three")?;
-    /// let last = batch.pop().unwrap();
-    /// batch.clear();
-    /// batch.push_frame(last)?;
-    /// assert_eq!(batch.get(0), Some(&b"three"[..]));
-    /// # Ok::<(), xskit::Error>(())
-    /// ```
-    ///
-    /// # Errors
-    ///
-    /// [`ErrorKind::ForeignUmem`] or [`ErrorKind::BatchFull`], together with the frame.
-    pub fn push_frame(&mut self, frame: Frame) -> Result<(), Refused<Frame>> {
-        if let Err(error) = self.region.check_same(frame.region()) {
-            return Err(Refused::new(frame, error));
-        }
-        if self.is_full() {
-            return Err(Refused::new(frame, FULL.error()));
-        }
-        // SAFETY: the frame is of this UMEM, and is consumed.
-        unsafe { self.adopt(&[frame.into_desc()]) };
-        Ok(())
-    }
-
-    /// Takes out the last packet.
-    pub fn pop(&mut self) -> Option<Frame> {
-        self.len = self.len.checked_sub(1)?;
-        // SAFETY: the batch owned this descriptor, and no longer counts it.
-        Some(unsafe { Frame::new(Arc::clone(&self.region), self.descs[self.len]) })
-    }
-
-    /// Takes out every packet, in order.
-    ///
-    /// ```
-    /// # let mut batch = xskit::Umem::builder().frames(64).build()?.batch(8);
-    /// batch.push(b"one")?;
-    /// batch.push(b"three")?;
-    /// let frames: Vec<xskit::Frame> = batch.drain().collect();
-    /// assert_eq!((frames.len(), batch.len()), (2, 0));
-    /// # Ok::<(), xskit::Error>(())
-    /// ```
-    pub fn drain(&mut self) -> Drain<'_> {
-        self.release_reserve();
-        Drain { descs: self.descs[..mem::take(&mut self.len)].iter(), region: &self.region }
     }
 
     /// Keeps the packets for which `keep` is true, in order, and drops the others.
@@ -237,44 +142,6 @@ impl Batch {
             }
         }
         count
-    }
-
-    #[inline]
-    pub(crate) fn alloc_with(
-        &mut self,
-        count: usize,
-        len: usize,
-        contents: Contents,
-    ) -> Result<usize> {
-        let len = self.check_new_len(len)?;
-        let first = self.len;
-        let end = first + count.min(self.room());
-        while self.len < end && self.take_frame(len) {}
-        self.release_reserve();
-        self.prepare_from(first, contents);
-        Ok(self.len - first)
-    }
-
-    /// Appends a packet of `len` bytes in each frame that holds one of `addrs`. There must be room.
-    ///
-    /// # Safety
-    ///
-    /// The caller owns these frames, which are of this UMEM, and gives them up. `len` came from
-    /// [`Self::check_new_len`].
-    #[inline]
-    pub(crate) unsafe fn adopt_frames(&mut self, addrs: &[u64], len: u32, contents: Contents) {
-        let first = self.len;
-        self.region.layout.packets_at(&mut self.descs[first..][..addrs.len()], addrs, len);
-        self.len += addrs.len();
-        self.prepare_from(first, contents);
-    }
-
-    /// Zeroes the packets from index `first` on, if `contents` asks for that.
-    #[inline]
-    fn prepare_from(&mut self, first: usize, contents: Contents) {
-        if contents == Contents::Zeroed {
-            self.iter_mut().skip(first).for_each(|mut packet| packet.fill(0));
-        }
     }
 }
 

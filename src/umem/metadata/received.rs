@@ -244,7 +244,7 @@ impl Packet<'_> {
     }
 }
 
-impl Frame {
+impl<F: Framing> Frame<F> {
     /// The hints that the packet was received with.
     #[inline]
     pub fn hints(&self) -> Hints {

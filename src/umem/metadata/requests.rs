@@ -164,7 +164,8 @@ impl<'a> Packet<'a> {
     }
 
     /// Asks the NIC to hold the packet until its own clock reads `nanoseconds`. In copy mode the
-    /// kernel passes this on to any device, and one without the feature, such as veth, ignores it.
+    /// kernel passes this on to any device, and one without the feature, such as veth, ignores it. igc and
+    /// stmmac ignore it too, until the queue has an ETF qdisc with `offload`.
     ///
     /// # Errors
     ///
@@ -202,6 +203,12 @@ impl<F: Framing> Batch<F> {
         let front_of = |desc: &Desc| (desc.addr - region.layout.base_of(desc.addr)) as usize;
         if pieces.iter().any(|desc| front_of(desc) < size_of::<abi::TxMetadata>()) {
             return Err(NO_ROOM.error());
+        }
+        // Some kernels read a request there in zero-copy mode even if the descriptor announces none.
+        for desc in pieces.iter() {
+            let at = desc.addr as usize - size_of::<abi::TxMetadata>();
+            // SAFETY: the place of the flags lies in the frame, which the batch owns.
+            unsafe { region.base().add(at).cast::<u64>().write_unaligned(0) };
         }
         let first = pieces[0];
         let Some(request) =
@@ -254,6 +261,11 @@ impl<F: Framing> Batch<F> {
         // SAFETY: the place lies in the frame, which the batch owns.
         unsafe { region.base().add(at).cast::<abi::TxMetadata>().write_unaligned(metadata) };
         Ok(())
+    }
+
+    /// Withdraws the requests of the first packet, so that its checksum is not finished a second time.
+    pub(crate) fn withdraw_first_request(&mut self) {
+        self.descs[0].options &= !XDP_TX_METADATA;
     }
 }
 

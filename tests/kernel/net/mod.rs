@@ -7,14 +7,13 @@ mod resources;
 mod routes;
 
 use std::net::SocketAddr;
-use std::process::Command;
 use std::time::Instant;
 
 use xskit::net::{Arrival, UdpSocket, UdpSocketBuilder};
 use xskit::testing::{Link, VethPair};
 use xskit::{Mode, Want};
 
-use crate::rig::{PATIENCE, PORT, Rig};
+use crate::rig::{PATIENCE, PORT, Rig, ip};
 
 /// Runs `test` on this thread, and so in its namespace.
 pub fn run<T>(test: impl Future<Output = T>) -> T {
@@ -41,7 +40,7 @@ fn bind(rig: &Rig) -> UdpSocket {
     socket
 }
 
-async fn next(socket: &UdpSocket) -> (Vec<u8>, Arrival) {
+pub async fn next(socket: &UdpSocket) -> (Vec<u8>, Arrival) {
     let mut buffer = vec![0; 65536];
     let received = tokio::time::timeout(PATIENCE, socket.recv_with(&mut buffer)).await;
     let (len, arrival) = received.expect("a datagram").unwrap();
@@ -49,7 +48,7 @@ async fn next(socket: &UdpSocket) -> (Vec<u8>, Arrival) {
 }
 
 /// How many datagrams came, and how many left, through the kernel socket.
-fn via_kernel(socket: &UdpSocket) -> (u64, u64) {
+pub fn via_kernel(socket: &UdpSocket) -> (u64, u64) {
     let statistics = socket.statistics().unwrap();
     (statistics.received_via_kernel, statistics.sent_via_kernel)
 }
@@ -69,12 +68,6 @@ async fn until_heard_on_the_fast_path(socket: &UdpSocket, client: &std::net::Udp
 
 fn canonical(address: SocketAddr) -> SocketAddr {
     (address.ip().to_canonical(), address.port()).into()
-}
-
-/// Runs `ip` in the namespace of `link`.
-fn ip(link: &Link, arguments: &str) {
-    let run = || Command::new("ip").args(arguments.split(' ')).status().unwrap();
-    assert!(link.namespace().run(run).unwrap().success(), "ip {arguments}");
 }
 
 /// Changes a setting of the namespace of `link`.

@@ -1,11 +1,12 @@
 //! `xskit l2fwd`: sending packets back where they came from, or bridging two interfaces.
 
+use std::collections::HashMap;
 use std::sync::{Mutex, PoisonError};
 
 use clap::Args;
 use xskit::executor::AsyncSocket;
 use xskit::packet::swap_macs;
-use xskit::{Batch, Device, MultiBuffer, SingleBuffer, Socket, Umem};
+use xskit::{Batch, Device, MultiBuffer, SingleBuffer, Socket, SocketInfo, Umem};
 
 use crate::support::args::ReceiveArgs;
 use crate::support::error::Result;
@@ -81,25 +82,27 @@ fn bridge<F: Framed>(args: &ReceiveArgs, to: &str, interrupt: &Interrupt) -> Res
     for (name, filter) in names.into_iter().zip(filters) {
         let port = flags.builder(name, filter).shared_umem(&umem).open()?;
         run.add(name, &port);
-        for socket in port {
-            let (receiver, sender) = socket.split();
-            receivers.push(receiver);
-            senders.push(sender);
-        }
+        let (its_receivers, its_senders): (Vec<_>, Vec<_>) =
+            port.into_iter().map(Socket::split).unzip();
+        receivers.push(its_receivers);
+        senders.push(its_senders);
+    }
+    // A bond's members, or the queues that a native program adds, can make them differ after all.
+    if receivers[0].len() != receivers[1].len() {
+        let reason =
+            format!("the ports have {} and {} sockets", receivers[0].len(), receivers[1].len());
+        return Err(format!("{reason}; add `--mode generic`").into());
     }
 
-    // Each receiver's task takes the sender of the same queue on the other interface.
-    let senders = Mutex::new(senders);
+    // Each receiver's task takes the sender in the same place of the other port.
+    let place = |info: &SocketInfo| (info.interface().to_owned(), info.queue());
+    let receivers: Vec<_> = receivers.into_iter().flatten().collect();
+    let places = receivers.iter().map(|receiver| place(receiver.info()));
+    let senders =
+        Mutex::new(HashMap::<_, _>::from_iter(places.zip(senders.into_iter().rev().flatten())));
     let forward = async |mut receiver: AsyncSocket<_, F>| {
-        let from = receiver.info();
-        let opposite = |to: &xskit::SocketInfo| {
-            to.queue() == from.queue() && to.interface() != from.interface()
-        };
-        let sender = senders
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
-            .extract_if(.., |sender| opposite(sender.info()))
-            .next();
+        let sender =
+            senders.lock().unwrap_or_else(PoisonError::into_inner).remove(&place(receiver.info()));
         let mut sender =
             AsyncSocket::new(sender.ok_or_else(|| xskit::Error::other("a queue has no partner"))?)?;
         let mut batch = receiver.batch(args.run.batch.into());

@@ -7,4 +7,5 @@ pub mod l2fwd;
 pub mod probe;
 pub mod replay;
 pub mod rxdrop;
+pub mod selftest;
 pub mod txpush;

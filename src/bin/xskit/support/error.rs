@@ -4,6 +4,8 @@ use std::fmt::Display;
 use std::process::ExitCode;
 use std::{io, iter};
 
+use xskit::ErrorKind;
+
 pub type Error = Box<dyn std::error::Error + Send + Sync>;
 pub type Result<T> = std::result::Result<T, Error>;
 
@@ -25,6 +27,9 @@ pub fn outcome(error: &Error) -> (ExitCode, Option<String>) {
     } else {
         let causes = iter::successors(error.source(), |cause| cause.source());
         let line = causes.fold(format!("xskit: {error}"), |line, cause| format!("{line}: {cause}"));
+        let is_mtu = error.downcast_ref().map(xskit::Error::kind) == Some(ErrorKind::MtuTooLarge);
+        let line =
+            if is_mtu { line.replace("use multi-buffer", "add `--multi-buffer`") } else { line };
         (ExitCode::FAILURE, Some(line))
     }
 }

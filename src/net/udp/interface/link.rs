@@ -34,7 +34,7 @@ pub(crate) struct Link {
     /// For error messages only: the interface may have been renamed since.
     name: String,
     pub(crate) ifindex: u32,
-    pub(super) program: Arc<Program>,
+    pub(crate) program: Arc<Program>,
     /// Only the watcher's thread writes this, so it can load, change and store with no lock.
     pub(crate) snapshot: AtomicCell<Snapshot>,
     /// The host's addresses that a packet on this interface may be for.

@@ -7,15 +7,14 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, Weak};
 
 use super::link::Link;
+use super::rings;
 use super::watcher::Watcher;
-use crate::bind::SocketOptions;
 use crate::device::Device;
 use crate::error::{Error, ErrorKind, Result};
 use crate::filter::Filter;
 use crate::net::udp::lock::unpoisoned;
 use crate::net::udp::settings::Settings;
 use crate::port::{Mode, Port};
-use crate::program::Fallbacks;
 use crate::socket::Socket;
 use crate::umem::Umem;
 use crate::want::{Fallback, Want};
@@ -24,16 +23,6 @@ pub(crate) const OPERATION: &str = "bind a UDP socket";
 
 /// Each queue has 64 keys in the socket map, and the first is for the `Port`'s own socket.
 const MAX_SOCKETS: u8 = 63;
-/// The default size of each RX ring.
-const DEFAULT_DEPTH: u32 = 512;
-/// The largest capacity of a `Datagrams`.
-pub(crate) const MAX_BATCH: u32 = 256;
-/// The size of each TX ring. It is small, so that a socket on a link that is down ties up few of the
-/// frames that all of them send from.
-pub(crate) const TX_RING: u32 = 256;
-/// Frames that stay in each fill ring even if every reader stalls. In zero-copy mode the host's own
-/// traffic needs them too.
-const FILL_MARGIN: u32 = 64;
 
 /// The open interfaces, by network namespace and interface index.
 type Registry = BTreeMap<(Option<u64>, u32), Weak<Interface>>;
@@ -57,20 +46,13 @@ pub(crate) struct Interface {
     /// A single UMEM for all queues, so that a datagram can be answered in place whichever queue it came on.
     pub(crate) umem: Umem,
     pub(crate) mode: Mode,
-    fallbacks: Fallbacks,
+    pub(crate) fallbacks: Vec<Fallback>,
     /// How many of a queue's receive frames its sockets may hold, together.
     rx_budget: u32,
-    slots: Mutex<Slots>,
-}
-
-/// The slots that are taken, and the port that further sockets join.
-#[derive(Debug)]
-struct Slots {
-    /// Its sockets get no packets. They keep each queue's fill and completion rings.
-    port: Port,
-    /// By slot, the most frames of each queue that its socket can hold. The sum is at most
-    /// [`Interface::rx_budget`].
-    reserved: BTreeMap<u8, u32>,
+    /// What further sockets join. Its own get no packets, and keep each queue's fill and completion rings.
+    port: Arc<Mutex<Port>>,
+    /// By slot, the most frames of each queue that its socket can hold. The sum is at most `rx_budget`.
+    reserved: Mutex<BTreeMap<u8, u32>>,
 }
 
 /// One UDP socket's slot in the socket map, the same on every queue. Dropping it frees the slot.
@@ -95,42 +77,35 @@ impl Interface {
     }
 
     fn open(device: &Device, wanted: &InterfaceOptions) -> Result<Self> {
-        let (umem, queues) = (Umem::builder().near(device.numa_node()), device.rx_queues());
-        let per_queue =
-            wanted.frames_per_queue.map_or_else(|| umem.default_frames(queues as usize), Ok)?;
-        let umem = umem.frames(per_queue.saturating_mul(queues)).build()?;
-        let fill_frames = per_queue - per_queue / 4;
-        // These sockets only hold each queue's fill and completion rings for those that join. They
-        // never receive, hence the RX ring of one slot and the empty filter.
-        // The completion ring has room for every frame, so no sender waits for another to reap.
-        let options = SocketOptions::new()
-            .zero_copy(wanted.zero_copy)
-            .rx_ring(1)
-            .tx_ring(TX_RING)
-            .fill_frames(fill_frames)
-            .comp_ring((umem.frames() as u32).next_power_of_two());
         let mut port = Port::builder(device.name(), Filter::none())
             .native(wanted.native)
-            .options(options)
-            .shared_umem(&umem);
+            .zero_copy(wanted.zero_copy);
         port.spare_slots = MAX_SOCKETS.into();
-        let port = port.open()?;
+        let port = port.open_sized(|port, queues| {
+            let umem = Umem::builder().near(device.numa_node());
+            let per_queue =
+                wanted.frames_per_queue.map_or_else(|| umem.default_frames(queues), Ok)?;
+            let umem = umem.frames(per_queue.saturating_mul(queues as u32)).build()?;
+            Ok(port.options(rings::of_first(per_queue, &umem)).shared_umem(&umem))
+        });
+        // The remedy has settings of a `Port` too, which a UDP socket lacks.
+        let port = port.map_err(|error| error.without_remedy(", or use multi-buffer"))?;
         let program = port.program().expect("a port that receives has a program");
         let link = Arc::new(Link::new(device, Arc::clone(program)));
-        let with_driver = device.rx_ring_size().filter(|_| port.mode() == Mode::ZeroCopy);
+        let (umem, mode) = (port.sockets()[0].umem(), port.mode());
+        let fallbacks = port.fallbacks().to_vec();
+        let rx_budget = port.sockets().iter().map(rings::rx_budget).min().unwrap_or(0);
+        let port = Arc::new(Mutex::new(port));
         Ok(Self {
-            watcher: Watcher::start(Arc::clone(&link))?,
+            watcher: Watcher::start(Arc::clone(&link), Arc::clone(&port))?,
             link,
             umem,
-            mode: port.mode(),
-            fallbacks: Fallbacks::new(port.fallbacks()),
-            rx_budget: fill_frames.saturating_sub(with_driver.unwrap_or(0) + FILL_MARGIN),
-            slots: Mutex::new(Slots { port, reserved: BTreeMap::new() }),
+            mode,
+            fallbacks,
+            rx_budget,
+            port,
+            reserved: Mutex::default(),
         })
-    }
-
-    pub(crate) fn fallbacks(&self) -> &[Fallback] {
-        self.fallbacks.of(self.link.program.form())
     }
 
     /// Fails if the mode lacks what `wanted` requires, or has what it forbids.
@@ -151,28 +126,25 @@ impl Interface {
         settings: Settings,
         depth: Option<u32>,
     ) -> Result<(Slot, Vec<Socket>)> {
-        let mut slots = unpoisoned(self.slots.lock());
-        // By default a socket holds at most a quarter of the spare frames, so that four fit.
-        let depth = depth.unwrap_or(DEFAULT_DEPTH.min(1 << (self.rx_budget / 8).max(1).ilog2()));
-        let options = SocketOptions::new().rx_ring(depth).tx_ring(TX_RING);
+        let mut reserved = unpoisoned(self.reserved.lock());
+        let (options, held) = rings::of_joining(self.rx_budget, depth);
         options.validate()?;
-        // A reader that stalls holds a full RX ring, and the last batch that it took.
-        let held = depth + depth.min(MAX_BATCH);
-        let left = self.rx_budget - slots.reserved.values().sum::<u32>();
-        let slot = (1..=MAX_SOCKETS).find(|slot| !slots.reserved.contains_key(slot));
+        let left = self.rx_budget - reserved.values().sum::<u32>();
+        let slot = (1..=MAX_SOCKETS).find(|slot| !reserved.contains_key(slot));
         let Some(slot) = slot.filter(|_| held <= left) else {
             let reason = format!(
                 "it has {} sockets of at most {MAX_SOCKETS}, and {left} frames left on each queue, \
                  where this one needs {held}",
-                slots.reserved.len()
+                reserved.len()
             );
             let remedy = "lower `queue_depth`, or raise the first socket's `frames_per_queue`";
             return Err(Error::new(ErrorKind::ResourceLimit, OPERATION, reason, remedy));
         };
-        let joined = slots.port.sockets_mut().iter_mut().map(|first| first.join(&options));
+        let mut port = unpoisoned(self.port.lock());
+        let joined = port.sockets_mut().iter_mut().map(|first| first.join(&options));
         let sockets = joined.collect::<Result<Vec<_>>>()?;
-        slots.reserved.insert(slot, held);
-        drop(slots);
+        reserved.insert(slot, held);
+        drop((port, reserved));
 
         // From here on, an error frees the slot again.
         let claimed = Slot { interface: self, number: slot };
@@ -207,7 +179,7 @@ impl Drop for Slot {
         // A forked child has only the forking thread, so a lock that another held never opens there.
         if !self.interface.umem.region.is_inherited() {
             self.interface.link.forget(self.number);
-            unpoisoned(self.interface.slots.lock()).reserved.remove(&self.number);
+            unpoisoned(self.interface.reserved.lock()).remove(&self.number);
         }
     }
 }

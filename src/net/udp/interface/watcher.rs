@@ -13,9 +13,11 @@ use rustix::thread::{CapabilitySet, CapabilitySets, capabilities, set_capabiliti
 use super::link::Link;
 use crate::error::{Error, Result};
 use crate::net::udp::lock::unpoisoned;
-use crate::net::udp::netlink::{LinkLayer, RouteSocket};
+use crate::net::udp::netlink::LinkLayer;
+use crate::port::Port;
 use crate::privilege;
 use crate::queue::{Kick, SocketInfo};
+use crate::sys::netlink::Notifications;
 
 const OPERATION: &str = "watch the routing tables";
 /// How long cached routes and neighbours last. The kernel sends no notification for a new path MTU,
@@ -66,8 +68,8 @@ struct Outdated {
 
 impl Watcher {
     /// Starts the thread, which inherits the caller's network namespace and stays in it.
-    pub(super) fn start(link: Arc<Link>) -> Result<Self> {
-        let events = RouteSocket::subscribed(&GROUPS).map_err(|e| Error::io(OPERATION, &e))?;
+    pub(super) fn start(link: Arc<Link>, port: Arc<Mutex<Port>>) -> Result<Self> {
+        let events = Notifications::of(&GROUPS).map_err(|e| Error::io(OPERATION, &e))?;
         let wakeup = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK);
         let wakeup = wakeup.map_err(|errno| Error::os(OPERATION, errno))?;
         let requests = Arc::new(Requests {
@@ -83,7 +85,7 @@ impl Watcher {
             // Before Linux 5.19, using a BPF map can need a capability, and the thread must keep it.
             drop_capabilities_if(|| link.program.statistics().is_ok());
             drop(starting);
-            watch(&link, &events, &shared);
+            watch(&link, &port, &events, &shared);
         });
         let thread = Some(thread.map_err(|error| Error::io(OPERATION, &error))?);
         // The user may call `drop_capabilities` next, which fails while this thread still has any.
@@ -133,7 +135,7 @@ fn drop_capabilities_if(works_without: impl FnOnce() -> bool) {
     }
 }
 
-fn watch(link: &Link, events: &RouteSocket, requests: &Requests) {
+fn watch(link: &Link, port: &Mutex<Port>, events: &Notifications, requests: &Requests) {
     // The link may have changed before the subscription began.
     let (mut last_expiry, mut link_is_outdated) = (Instant::now(), true);
     while !requests.stop.load(Ordering::Acquire) {
@@ -146,6 +148,10 @@ fn watch(link: &Link, events: &RouteSocket, requests: &Requests) {
         link_is_outdated = catch_up(link, outdated).is_err();
 
         let mut stalled = unpoisoned(requests.stalled.lock());
+        // A driver takes no more packets while the completion ring is full.
+        if let Some(mut port) = port.try_lock().ok().filter(|_| !stalled.is_empty()) {
+            port.sockets_mut().iter_mut().for_each(|first| _ = first.try_flush());
+        }
         let is_stuck =
             |socket: Arc<SocketInfo>| socket.kick_tx().is_ok_and(|kick| kick != Kick::Done);
         stalled.retain(|socket| socket.upgrade().is_some_and(is_stuck));
@@ -162,7 +168,7 @@ fn watch(link: &Link, events: &RouteSocket, requests: &Requests) {
     }
 }
 
-fn read_events(events: &RouteSocket, ifindex: u32) -> Outdated {
+fn read_events(events: &Notifications, ifindex: u32) -> Outdated {
     let mut outdated = Outdated::default();
     let lost_none = events.drain(|kind, body| {
         // Both `struct ifinfomsg` and `struct ndmsg` have the interface index at bytes 4 to 8.

@@ -12,7 +12,8 @@ use crate::support::args::{WaitArgs, parse_filter, parse_seconds};
 use crate::support::port::PortArgs;
 
 pub const EXAMPLES: &str = "\
-Captured packets do not reach the kernel. To watch traffic without taking it, use tcpdump.
+Captured packets do not reach the kernel. tcpdump watches the kernel's packets without taking
+them. Neither sees those of another AF_XDP program: record them there, or at their sender.
 
 Examples:
   xskit capture -i eth1 -w mirror.pcapng

@@ -69,7 +69,8 @@ impl Host {
         Ok(Self {
             kernel: uname()?.release().to_string_lossy().into_owned(),
             capabilities,
-            memlock: (!unlimited).then_some(limit),
+            #[allow(clippy::useless_conversion, reason = "it has 32 bits on some targets")]
+            memlock: (!unlimited).then_some(limit.into()),
             features,
             findings,
         })
@@ -89,7 +90,10 @@ impl Host {
         Some(Severity::Warning.finding(
             "memlock",
             format!("the memlock limit of {limit} KiB leaves each queue fewer frames than usual"),
-            format!("run `ulimit -l {wanted}` (LimitMEMLOCK= in systemd), or grant CAP_IPC_LOCK"),
+            format!(
+                "run `ulimit -l {wanted}`, which takes root above the hard limit (LimitMEMLOCK= in \
+                 systemd), or grant CAP_IPC_LOCK"
+            ),
         ))
     }
 }

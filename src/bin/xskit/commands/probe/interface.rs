@@ -58,9 +58,13 @@ impl<'a> Interface<'a> {
             true if has.zero_copy => Mode::ZeroCopy,
             true => Mode::Native,
         });
-        let facts = pitfalls::Facts::of(device, best);
-        let mode = facts.expected_mode();
-        let mut findings = facts.findings();
+        let mut findings = pitfalls::of_settings(device);
+        let mode = match pitfalls::rule_out_native(device, &findings) {
+            true => Some(Mode::Generic),
+            // It depends on the members.
+            false if findings.iter().any(|finding| finding.id == "bond") => None,
+            false => best,
+        };
         findings.extend(host.memlock_shortfall(device.rx_queues()));
         findings.extend(pitfalls::addresses(device));
         findings.extend(pitfalls::offloads(device, mode));

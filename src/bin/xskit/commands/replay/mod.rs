@@ -55,6 +55,7 @@ fn replay<F: Framed>(args: &ReplayArgs, interrupt: &Interrupt) -> Result<()> {
     let (mode, socket) = (port.mode(), &mut port.sockets_mut()[0]);
     let limits = Limits {
         mtu: device.mtu() as usize,
+        max_mtu: device.max_mtu() as usize,
         room: socket.umem().max_packet_len() * socket.info().max_tx_pieces(),
         multi_buffer: args.port.multi_buffer,
     };

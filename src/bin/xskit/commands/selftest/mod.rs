@@ -1,0 +1,87 @@
+//! `xskit selftest`: trying a NIC's driver in each mode, over a cable to a second port.
+
+mod cable;
+mod checks;
+mod output;
+mod series;
+
+use std::io::{self, Write};
+
+use clap::Args;
+use xskit::testing::{Namespace, VethPair};
+use xskit::{Device, Mode, MultiBuffer, SingleBuffer};
+
+use crate::support::error::{Result, usage};
+use crate::support::framing::{ETHERNET_HEADER, ONE_FRAME, VLAN_TAG};
+use crate::support::port::host_address;
+use cable::Side;
+use checks::Trial;
+
+pub const EXAMPLES: &str = "\
+Both links drop many times meanwhile. The exit code is 1 if a check fails.
+
+Examples:
+  xskit selftest
+  xskit selftest --near eth2 --far eth3
+  xskit selftest --near eth2 --far eth3 --json > report.json";
+
+const VETH_QUEUES: u32 = 2;
+
+#[derive(Debug, Args)]
+pub struct SelftestArgs {
+    /// The interface to test [default: one end of a private veth pair]
+    #[arg(long, value_name = "IFACE", requires = "far")]
+    near: Option<String>,
+    /// The interface at the other end of its cable, which is used in generic mode
+    #[arg(long, value_name = "IFACE", requires = "near")]
+    far: Option<String>,
+    /// Print one JSON object instead of text
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(args: &SelftestArgs) -> Result<()> {
+    let [near, far] = match args.near.as_deref().zip(args.far.as_deref()) {
+        Some((near, far)) if near == far => {
+            return Err(usage("--near and --far must be two interfaces with a cable between them"));
+        }
+        Some((near, far)) => [spare(near, None)?, spare(far, None)?],
+        None => {
+            let veth = VethPair::builder().ipv4(false).queues(VETH_QUEUES).build()?;
+            let [near, far] = [veth.near(), veth.far()]
+                .map(|end| end.namespace().run(|| spare(end.name(), Some(end.namespace()))));
+            [near??, far??]
+        }
+    };
+    let mtu = near.device.mtu().max(far.device.mtu()) as usize;
+    let is_jumbo = mtu + ETHERNET_HEADER + VLAN_TAG > ONE_FRAME;
+    let run = if is_jumbo { Trial::run::<MultiBuffer> } else { Trial::run::<SingleBuffer> };
+    let trials = [Mode::Generic, Mode::Native, Mode::ZeroCopy].map(|mode| run(&near, &far, mode));
+    let trials = trials.into_iter().collect::<Result<Vec<_>>>()?;
+
+    let render = if args.json { output::json } else { output::text };
+    let kernel = nix::sys::utsname::uname()?.release().to_string_lossy().into_owned();
+    writeln!(io::stdout(), "{}", render(&kernel, [&near.device, &far.device], &trials))?;
+    if checks::have_passed(&trials) { Ok(()) } else { Err("the self-test failed".into()) }
+}
+
+/// Refuses an interface that the host uses, or that cannot carry packets.
+fn spare(name: &str, namespace: Option<&Namespace>) -> Result<Side> {
+    let device = Device::query(name)?;
+    if let Some(address) = host_address(&device)? {
+        return Err(format!(
+            "{name} has the address {address}, and the test would cut the host off there; choose a \
+             spare port, or run `ip address flush dev {name}`"
+        )
+        .into());
+    }
+    for pitfall in device.pitfalls() {
+        let remedy = match pitfall.id {
+            "has_master" => format!("choose a spare port, or run `ip link set {name} nomaster`"),
+            "down" | "not_ethernet" | "program_attached" => pitfall.remedy,
+            _ => continue,
+        };
+        return Err(format!("cannot test {name}: {}; {remedy}", pitfall.problem).into());
+    }
+    Ok(Side { device, namespace: namespace.cloned() })
+}

@@ -1,0 +1,74 @@
+//! Sending past a socket's TX ring, where that would lose the packets.
+//!
+//! That is so on a queue that only receives. It is also so on a bond's member that the bond does not
+//! use, where the switch could even learn the wrong port. Each packet is then copied through the
+//! interface's ordinary path, or the bond's.
+
+use std::io::IoSlice;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use nix::errno::Errno;
+
+use crate::error::Result;
+use crate::sys::packet_socket::PacketSocket;
+use crate::umem::{Batch, Framing, TxOffloads};
+
+/// More than any socket's `max_tx_pieces`.
+const MAX_PIECES: usize = 32;
+
+#[derive(Debug)]
+pub(crate) struct BondMember {
+    /// Kept up to date by a thread of the port's.
+    pub(crate) is_active: AtomicBool,
+    pub(crate) bond: Arc<PacketSocket>,
+}
+
+impl BondMember {
+    pub(super) fn is_idle(&self) -> bool {
+        !self.is_active.load(Relaxed)
+    }
+}
+
+/// Sends packets of up to `max_pieces` from the front of `batch`, and frees their frames. It says how
+/// many, and how many of those the interface dropped.
+#[cold]
+pub(super) fn send<F: Framing>(
+    via: &PacketSocket,
+    batch: &mut Batch<F>,
+    max_pieces: usize,
+) -> Result<(usize, u64)> {
+    // Checksums are computed here, and other requests come to nothing.
+    let offloads = TxOffloads { checksum: false, timestamp: true, launch_time: true };
+    let (mut sent, mut dropped) = (0, 0);
+    while !batch.is_empty() && batch.pieces_of_packet_at(0).len() <= max_pieces.min(MAX_PIECES) {
+        let packet = batch.pieces_of_packet_at(0);
+        if batch.region().layout.has_tx_metadata() {
+            match batch.write_request(packet.clone(), offloads) {
+                Err(error) if sent == 0 => return Err(error),
+                Err(_) => break,
+                Ok(()) => batch.withdraw_first_request(),
+            }
+        }
+        let mut pieces = [IoSlice::new(&[]); MAX_PIECES];
+        for (slice, bytes) in pieces.iter_mut().zip(batch.packets().take(1).flatten()) {
+            *slice = IoSlice::new(bytes);
+        }
+        match via.send(&pieces[..packet.len()]) {
+            Ok(()) => {}
+            Err(Errno::EAGAIN | Errno::EINTR) => break,
+            Err(_) => dropped += 1,
+        }
+        batch.drop_pieces(packet);
+        sent += 1;
+    }
+    Ok((sent, dropped))
+}
+
+/// Drops the broadcasts and multicasts, which the active member gets too, and counts their frames.
+#[cold]
+pub(super) fn drop_repeats<F: Framing>(batch: &mut Batch<F>) -> usize {
+    let before = batch.frames();
+    batch.retain_by_first_byte(|destination| destination & 1 == 0);
+    before - batch.frames()
+}

@@ -1,0 +1,377 @@
+//! Bonds, VLANs, bridges and tunnels. Most of these need a guest's kernel.
+
+use std::net::UdpSocket as KernelSocket;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::thread;
+use std::time::Duration;
+
+use xskit::net::UdpSocket;
+use xskit::packet::udp;
+use xskit::testing::{Link, Namespace, VethPair};
+use xskit::{Action, ErrorKind, FallbackKind, Filter, Mode, Port, Program, Socket, Want};
+
+use crate::net::{run, via_kernel};
+use crate::probe::probe;
+use crate::rig::{
+    PORT, Rig, guest_namespace, ip, kernel_socket, numbered, skip, try_command, wait_until,
+};
+use crate::tool::xskit;
+
+const TICK: Duration = Duration::from_millis(20);
+/// With no switch between them, both ends must choose the same member, whichever has a carrier first.
+const ACTIVE_BACKUP: &str = "mode active-backup primary member0";
+
+/// Runs `ip` for each line, with `HOST` as 1 at the near end and 2 at the far one, and `OTHER` the reverse.
+fn on_both([near, far]: [&Namespace; 2], lines: &[&str]) -> Result<(), String> {
+    for (namespace, host, other) in [(near, "1", "2"), (far, "2", "1")] {
+        for line in lines {
+            try_command(
+                namespace,
+                &format!("ip {}", line.replace("HOST", host).replace("OTHER", other)),
+            )?;
+        }
+    }
+    Ok(())
+}
+
+/// Gives the interfaces called `top0` their addresses, and makes them the ends of a rig.
+fn top_rig(namespaces: [&Namespace; 2], mode: Mode) -> Rig {
+    on_both(namespaces, &["address add 198.19.0.HOST/24 dev top0", "link set top0 up"]).unwrap();
+    let [near, far] = namespaces.map(|it| Link::existing(it.clone(), "top0").unwrap());
+    let rig = Rig::between(near, far, mode);
+    rig.restore_link();
+    rig
+}
+
+/// Enough flows for a bond's hash to use each member.
+fn clients(rig: &Rig) -> Vec<KernelSocket> {
+    let client = |port| {
+        let client = kernel_socket(&rig.far, (rig.far.ipv4(), port).into());
+        client.connect((rig.near.ipv4(), PORT)).unwrap();
+        client
+    };
+    (10_000..10_016).map(client).collect()
+}
+
+/// Waits until each client is answered, and then none may lose a datagram.
+fn assert_echoes(clients: &[KernelSocket], settled: impl FnOnce()) {
+    let mut answer = [0; 2048];
+    for client in clients {
+        client.set_read_timeout(Some(10 * TICK)).unwrap();
+        wait_until("it is answered", || {
+            client.send(b"there?").is_ok() && client.recv(&mut answer).is_ok()
+        });
+        client.set_read_timeout(Some(crate::rig::PATIENCE)).unwrap();
+    }
+    settled();
+    for (number, client) in (0..64).zip(clients.iter().cycle()) {
+        client.send(&numbered(number)).unwrap();
+        // Answers from the wait above may come late.
+        let len = (0..).map(|_| client.recv(&mut answer).expect("an answer")).find(|&len| len != 6);
+        assert_eq!(answer[..len.unwrap()], numbered(number));
+    }
+}
+
+/// Sets its flag even if the test fails, so that the servers end.
+struct Stop<'a>(&'a AtomicBool);
+
+impl Drop for Stop<'_> {
+    fn drop(&mut self) {
+        self.0.store(true, Relaxed);
+    }
+}
+
+/// Echoes on each socket of `port` while `test` runs.
+fn serving_port(port: Port, test: impl FnOnce()) {
+    let is_over = AtomicBool::new(false);
+    let serve = |mut socket: Socket| {
+        let mut batch = socket.batch(64);
+        while !is_over.load(Relaxed) {
+            socket.recv_timeout(&mut batch, TICK).unwrap();
+            batch.retain_mut(|packet| udp::reflect(packet).is_ok());
+            socket.try_send(&mut batch).unwrap();
+            batch.clear();
+        }
+    };
+    thread::scope(|scope| {
+        let _stop = Stop(&is_over);
+        port.into_iter().for_each(|socket| drop(scope.spawn(|| serve(socket))));
+        test();
+    });
+}
+
+/// Echoes on `socket` while `test` runs. That is given a check that all is answered, on the fast path.
+fn serving_udp(rig: &Rig, socket: &UdpSocket, test: impl FnOnce(&dyn Fn())) {
+    let (is_over, clients) = (AtomicBool::new(false), clients(rig));
+    let serve = async {
+        let mut buffer = [0; 2048];
+        while !is_over.load(Relaxed) {
+            if let Ok(received) = tokio::time::timeout(TICK, socket.recv_from(&mut buffer)).await {
+                let (len, client) = received.unwrap();
+                socket.send_to(&buffer[..len], client).await.unwrap();
+            }
+        }
+    };
+    thread::scope(|scope| {
+        let _stop = Stop(&is_over);
+        scope.spawn(|| run(serve));
+        test(&|| {
+            // The kernel is asked now and then, to keep its neighbour entries fresh.
+            wait_until("the fast path has nearly all", || {
+                let mut before = (0, 0);
+                assert_echoes(&clients, || before = via_kernel(socket));
+                let (received, sent) = via_kernel(socket);
+                received == before.0 && sent <= before.1 + 2
+            });
+        });
+    });
+}
+
+fn udp_socket(rig: &Rig, interface: &str) -> UdpSocket {
+    let native = if rig.mode == Mode::Native { Want::Required } else { Want::Preferred };
+    let builder = UdpSocket::builder(interface).native(native).frames_per_queue(1024);
+    let socket = builder.bind((rig.near.ipv4(), PORT).into()).unwrap();
+    assert_eq!(socket.mode(), rig.mode, "{:?}", socket.fallbacks());
+    socket
+}
+
+fn port(rig: &Rig) -> Port {
+    let native = if rig.mode == Mode::Native { Want::Required } else { Want::Preferred };
+    let builder = Port::builder("top0", Filter::udp_port(PORT)).native(native);
+    let port = builder.umem(rig.umem().frames(1024)).open().unwrap();
+    assert_eq!(port.mode(), rig.mode, "{:?}", port.fallbacks());
+    port
+}
+
+/// `lines` put `top0` on top of `low0`, which has 198.18.0.HOST.
+fn works_on(lines: &[&str], more: impl FnOnce(&Rig)) {
+    let lower = VethPair::builder();
+    Rig::with_veth(lower, Mode::Generic, |lower| {
+        let namespaces = [lower.near.namespace(), lower.far.namespace()];
+        for end in [&lower.near, &lower.far] {
+            end.set_up(false).unwrap();
+            ip(end, &format!("link set {} name low0", end.name()));
+            ip(end, "link set low0 up");
+        }
+        if let Err(complaint) = on_both(namespaces, lines) {
+            return skip(format!("{complaint}; scripts/test-kernels runs it"));
+        }
+        let rig = &top_rig(namespaces, Mode::Generic);
+        serving_port(port(rig), || assert_echoes(&clients(rig), || rig.assert_ping_works()));
+        serving_udp(rig, &udp_socket(rig, "top0"), |assert_fast| assert_fast());
+        more(rig);
+    });
+}
+
+#[test]
+fn a_vlan_device_works() {
+    works_on(&["link add top0 link low0 type vlan id 10"], |_| {});
+}
+
+#[test]
+fn a_macvlan_device_works() {
+    works_on(&["link add top0 link low0 type macvlan mode bridge"], |_| {});
+}
+
+#[test]
+fn a_vxlan_device_works() {
+    works_on(
+        &["link add top0 type vxlan id 10 remote 198.18.0.OTHER dstport 4789 dev low0"],
+        |_| {},
+    );
+}
+
+#[test]
+fn a_bridge_works_and_is_bound_in_the_place_of_its_port() {
+    works_on(
+        &["link add top0 type bridge", "address flush dev low0", "link set low0 master top0"],
+        |rig| {
+            let socket = udp_socket(rig, "low0");
+            assert_eq!(socket.fallbacks()[0].kind(), FallbackKind::NamedInterface);
+            serving_udp(rig, &socket, |assert_fast| assert_fast());
+            drop(socket);
+
+            let findings = probe("-i low0")["interfaces"][0]["findings"].to_string();
+            assert!(
+                findings.contains("has_master") && findings.contains("bind top0"),
+                "{findings}"
+            );
+            // A `Port` has no use for routes, so it takes the link's own packets.
+            let port =
+                Port::builder("low0", Filter::udp_port(PORT)).umem(rig.umem()).open().unwrap();
+            assert_eq!(port.mode(), Mode::Native);
+            serving_port(port, || assert_echoes(&clients(rig), || {}));
+        },
+    );
+}
+
+/// Deletes a guest's bonds, so that the next test finds their members free.
+struct Bonded(Rig);
+
+impl Drop for Bonded {
+    fn drop(&mut self) {
+        let _ = on_both([self.0.near.namespace(), self.0.far.namespace()], &["link delete top0"]);
+    }
+}
+
+/// Two bonds with two cables between them. In zero-copy mode those are a guest's NICs.
+fn bonded(mode: Mode, settings: &str, test: impl FnOnce(&Rig)) {
+    let build = |namespaces: [&Namespace; 2]| {
+        let bond = format!("link add top0 type bond miimon 100 {settings}");
+        if let Err(complaint) = on_both(namespaces, &[&bond]) {
+            return skip(format!("{complaint}; scripts/test-kernels runs it"));
+        }
+        for member in ["member0", "member1"] {
+            let lines =
+                [format!("link set {member} down"), format!("link set {member} master top0")];
+            on_both(namespaces, &lines.each_ref().map(String::as_str)).unwrap();
+        }
+        test(&Bonded(top_rig(namespaces, mode)).0);
+    };
+    if mode == Mode::ZeroCopy {
+        let Some(left) = guest_namespace("left") else { return };
+        return build([&left, &guest_namespace("right").unwrap()]);
+    }
+    Rig::with(mode, |rig| {
+        let namespaces = [rig.near.namespace(), rig.far.namespace()];
+        for member in ["member0", "member1"] {
+            let pair =
+                VethPair::builder().ipv4(false).near_end(namespaces[0], member).build().unwrap();
+            let far = std::os::fd::AsRawFd::as_raw_fd(&std::os::fd::AsFd::as_fd(namespaces[1]));
+            let far = format!("/proc/{}/fd/{far}", std::process::id());
+            pair.far().set_up(false).unwrap();
+            ip(pair.far(), &format!("link set far0 name {member}"));
+            ip(pair.far(), &format!("link set {member} netns {far}"));
+        }
+        build(namespaces);
+    });
+}
+
+/// Pulls each cable in turn, and has `check` run in each state.
+fn through_failovers(rig: &Rig, check: &dyn Fn()) {
+    let namespaces = [rig.near.namespace(), rig.far.namespace()];
+    check();
+    for member in ["member0", "member1"] {
+        on_both(namespaces, &[&format!("link set {member} down")]).unwrap();
+        check();
+        on_both(namespaces, &[&format!("link set {member} up")]).unwrap();
+        // A bond takes a member back in its own time, and may lose packets as it does.
+        for end in [&rig.near, &rig.far] {
+            let path = "/proc/thread-self/net/bonding/top0";
+            wait_until("the member is back", || {
+                let state = end.namespace().run(|| std::fs::read_to_string(path)).unwrap().unwrap();
+                let is_settled = |line: &str| !line.contains("port state") || line.ends_with(" 63");
+                state.matches("MII Status: up").count() == 3 && state.lines().all(is_settled)
+            });
+        }
+    }
+    check();
+    rig.assert_ping_works();
+}
+
+fn a_bond_works(mode: Mode, settings: &str) {
+    bonded(mode, settings, |rig| {
+        let port = port(rig);
+        let interfaces: std::collections::BTreeSet<_> =
+            port.sockets().iter().map(|socket| socket.info().interface().to_owned()).collect();
+        let expected = if mode == Mode::Generic { &["top0"][..] } else { &["member0", "member1"] };
+        assert!(interfaces.iter().eq(expected), "{interfaces:?}");
+        let flows = clients(rig);
+        serving_port(port, || through_failovers(rig, &|| assert_echoes(&flows, || {})));
+        drop(flows);
+        serving_udp(rig, &udp_socket(rig, "top0"), |assert_fast| {
+            through_failovers(rig, assert_fast)
+        });
+    });
+}
+
+macro_rules! bonds {
+    ($($name:ident: $settings:expr),+) => {$(
+        mod $name {
+            use super::*;
+
+            #[test]
+            fn generic() {
+                a_bond_works(Mode::Generic, $settings);
+            }
+
+            #[test]
+            fn native() {
+                a_bond_works(Mode::Native, $settings);
+            }
+
+            #[test]
+            fn zero_copy() {
+                a_bond_works(Mode::ZeroCopy, $settings);
+            }
+        }
+    )+};
+}
+
+bonds!(
+    an_active_backup_bond_works_through_failovers: ACTIVE_BACKUP,
+    an_lacp_bond_works_through_failovers: "mode 802.3ad lacp_rate fast xmit_hash_policy layer3+4"
+);
+
+#[test]
+fn a_socket_on_the_backup_member_sends_through_the_bond() {
+    bonded(Mode::Native, ACTIVE_BACKUP, |rig| {
+        let (mut port, client) = (port(rig), rig.client());
+        for (number, socket) in (0..).zip(port.sockets_mut()) {
+            socket.send_one(&rig.outbound(&numbered(number))).unwrap();
+            socket.flush().unwrap();
+            assert_eq!(crate::rig::datagram(&client), numbered(number));
+        }
+    });
+}
+
+#[test]
+fn taking_everything_leaves_a_bond_its_lacp() {
+    bonded(Mode::Native, "mode 802.3ad lacp_rate fast", |rig| {
+        let builder = Port::builder("top0", Filter::all()).native(Want::Required);
+        let port = builder.umem(rig.umem()).open().unwrap();
+        let statistics = || port.program().unwrap().statistics().unwrap();
+        wait_until("LACP has passed on each member", || statistics().pass >= 4);
+        assert!(statistics().rules.is_empty());
+    });
+}
+
+#[test]
+fn no_filter_reflects_on_a_member() {
+    bonded(Mode::Native, ACTIVE_BACKUP, |rig| {
+        let reflecting = Filter::none().otherwise(Action::Reflect);
+        let error = port(rig).program().unwrap().set_filter(&reflecting).unwrap_err();
+        assert!(error.remedy().contains("generic mode"), "{error}");
+        let port = Port::builder("top0", reflecting).umem(rig.umem()).queues([0]).open().unwrap();
+        assert_eq!(port.mode(), Mode::Generic);
+    });
+}
+
+#[test]
+fn the_tool_forwards_no_member_to_another() {
+    bonded(Mode::Native, ACTIVE_BACKUP, |_| {
+        let l2fwd = |mode| {
+            let line = format!(
+                "l2fwd -i top0 --to near0 --queue 0 --filter all --duration 0.01 --mode {mode}"
+            );
+            xskit(&line).output().unwrap()
+        };
+        let message = String::from_utf8(l2fwd("native").stderr).unwrap();
+        assert!(message.contains("have 2 and 1 sockets; add `--mode generic`"), "{message}");
+        assert!(l2fwd("generic").status.success());
+    });
+}
+
+#[test]
+fn a_native_program_on_a_bond_takes_no_socket() {
+    bonded(Mode::Generic, ACTIVE_BACKUP, |rig| {
+        let program =
+            Program::builder(Filter::none()).native(Want::Required).attach("top0").unwrap();
+        let (_fill, rx) = rig.binding().rx(&rig.umem().build().unwrap()).unwrap();
+        let error = program.register(&rx).unwrap_err();
+        assert!(
+            error.kind() == ErrorKind::InvalidInput && error.remedy().contains("generic"),
+            "{error}"
+        );
+    });
+}
