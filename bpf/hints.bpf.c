@@ -74,6 +74,22 @@ static __always_inline int steer_with_hints(struct xdp_md *ctx, int wanted)
 	return action;
 }
 
+// Writes no hints. It gives the kernel each packet from which the NIC has stripped a VLAN's tag.
+SEC("xdp") int xskit_untagged(struct xdp_md *ctx)
+{
+	struct headers found = {};
+	int action = steer(ctx, &found, 0);
+	__be16 tpid = 0;
+	__u16 tci = 0;
+
+	if (action != FOR_SOCKET)
+		return action;
+	// A tag with the id 0 only carries a priority.
+	if (!bpf_xdp_metadata_rx_vlan_tag(ctx, &tpid, &tci) && tci & 0x0fff)
+		return XDP_PASS;
+	return to_socket(ctx, &found);
+}
+
 // A program for each set of hints, so that one that was not asked for costs not even a branch.
 #define PROGRAM(wanted)                                                                            \
 	SEC("xdp") int xskit_hints_##wanted(struct xdp_md *ctx)                                    \

@@ -1,5 +1,7 @@
 //! The Internet checksum (RFC 1071).
 
+use std::net::IpAddr;
+
 use crate::simd;
 
 /// A running one's-complement sum. Words are added in the machine's byte order, which needs no
@@ -12,6 +14,16 @@ impl Checksum {
     #[inline]
     pub(crate) fn pseudo_header(addresses: &[u8], protocol: u8, len: usize) -> Self {
         Self::default().add(addresses).add_number(protocol.into()).add_number(len as u16)
+    }
+
+    /// Like [`pseudo_header`](Self::pseudo_header), from the addresses themselves.
+    #[inline]
+    pub(crate) fn between(addresses: [IpAddr; 2], protocol: u8, len: usize) -> Self {
+        let add = |sum: Self, address| match address {
+            IpAddr::V4(v4) => sum.add(&v4.octets()),
+            IpAddr::V6(v6) => sum.add(&v6.octets()),
+        };
+        addresses.into_iter().fold(Self::pseudo_header(&[], protocol, len), add)
     }
 
     /// Adds `bytes`, which must start at an even offset of the summed data.

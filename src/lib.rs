@@ -55,7 +55,7 @@ pub mod executor;
 mod filter;
 #[cfg(any(doc, doctest))]
 pub mod manual;
-#[cfg(any(feature = "net", feature = "smoltcp-0_14"))]
+#[cfg(any(feature = "udp", feature = "smoltcp-0_14"))]
 pub mod net;
 pub mod packet;
 mod port;
@@ -64,6 +64,8 @@ mod program;
 mod queue;
 mod retry;
 mod ring;
+#[cfg(feature = "route")]
+pub mod route;
 mod simd;
 mod socket;
 mod sys;

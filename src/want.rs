@@ -75,6 +75,12 @@ pub enum FallbackKind {
     MergingOffloads,
     /// The interface that was named is a member of a bond or a bridge, so that is used instead.
     NamedInterface,
+    /// A UDP socket sends or receives through the kernel's own stack, and not through AF_XDP.
+    FastPath,
+    /// The host's routing is more than a router's copy can follow, so it asks the kernel.
+    RouteCopy,
+    /// A router does not learn of new path MTUs and redirects.
+    PathMtu,
 }
 
 impl Fallback {
@@ -108,6 +114,9 @@ impl Fallback {
             CompiledFilter => "compiled filter",
             MergingOffloads => "merging in the NIC",
             NamedInterface => "use of the named interface",
+            FastPath => "fast path",
+            RouteCopy => "routing at a fixed cost",
+            PathMtu => "path MTUs",
         }
     }
 

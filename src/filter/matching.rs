@@ -98,6 +98,21 @@ impl Match {
         Self::of(Test::ether_type(ether_type))
     }
 
+    /// The length field of the IP header is below `limit`, which is not 0. That of IPv6 leaves the
+    /// fixed header out.
+    #[allow(dead_code, reason = "only the UDP socket asks")]
+    pub(crate) fn ip_length_below(limit: u16) -> Self {
+        // A lower number has a 0 where `limit` has a 1, and the same bits above that.
+        let lower_at = |bit: u32| {
+            let (mask, value) = (u16::MAX << bit, limit & !(u16::MAX >> (15 - bit)));
+            let [mask, value] = [mask, value].map(|number| u128::from(number) << 112);
+            let test = Test::subject(Field::IpLength, End::Source, Comparison::Masked { mask, value });
+            Self::of(test.requiring(found::IP))
+        };
+        let bits = (0..u16::BITS).rev().filter(|bit| limit >> bit & 1 == 1);
+        bits.map(lower_at).reduce(Self::or).expect("the limit has a bit set")
+    }
+
     /// From this Ethernet address.
     pub fn source_mac(mac: [u8; 6]) -> Self {
         Self::mac(End::Source, mac)

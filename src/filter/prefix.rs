@@ -63,6 +63,13 @@ impl Prefix {
     pub fn bits(&self) -> u8 {
         self.bits
     }
+
+    #[inline]
+    #[allow(dead_code, reason = "only the router asks")]
+    pub(crate) fn contains(&self, address: IpAddr) -> bool {
+        self.address.is_ipv4() == address.is_ipv4()
+            && left_aligned(address) & mask(self.bits) == left_aligned(self.address)
+    }
 }
 
 /// A number whose top `bits` are set. `bits` is at most 128.

@@ -61,6 +61,9 @@ pub(super) enum Field {
     Address = 1,
     Mac = 3,
     Port = 5,
+    /// The length field of the IP header. It has no end, and goes with [`End::Source`].
+    #[allow(dead_code, reason = "only the UDP socket asks")]
+    IpLength = 7,
 }
 
 #[derive(Clone, Debug, Eq, PartialEq)]

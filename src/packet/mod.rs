@@ -1,7 +1,45 @@
-//! Small helpers for packet headers. For anything more, parse the bytes with a crate such as
-//! etherparse.
+//! Writing and changing packet headers, for forwarders, NATs and tunnels. For anything more, parse
+//! the bytes with a crate such as etherparse.
+//!
+//! Each writer puts its header before what a packet already has, so they go from the inside out:
+//!
+//! ```
+//! use std::net::SocketAddr;
+//! use xskit::packet::{self, ip, udp};
+//!
+//! let (from, to): (SocketAddr, SocketAddr) = ("192.0.2.1:5000".parse()?, "192.0.2.2:7".parse()?);
+//! let header = ip::Header::new(from.ip(), to.ip(), ip::UDP)?.ttl(8);
+//! let mut batch = xskit::Umem::builder().frames(8).build()?.batch(8);
+//! batch.push(b"payload")?;
+//! for mut packet in &mut batch {
+//!     udp::prepend(&mut packet, from, to)?;
+//!     header.prepend(&mut packet)?;
+//!     packet::prepend_ethernet(&mut packet, [2; 6], [4; 6], header.ether_type())?;
+//!     assert_eq!(udp::parse(&packet)?.payload, b"payload");
+//! }
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
 
 mod ethernet;
+pub mod ip;
 pub mod udp;
 
-pub use ethernet::swap_macs;
+#[allow(unused_imports, reason = "only the UDP socket asks")]
+pub(crate) use ethernet::{ETHERNET_LEN, ethernet_header};
+pub use ethernet::{prepend_ethernet, set_macs, swap_macs};
+
+/// The Internet checksum of `bytes`, as a header holds it. It is zero for bytes that include their
+/// own, correct checksum.
+///
+/// # Examples
+///
+/// ```
+/// let mut echo_request = [8, 0, 0, 0, 0, 1, 0, 1];
+/// let sum = xskit::packet::checksum(&echo_request);
+/// echo_request[2..4].copy_from_slice(&sum);
+/// assert_eq!(xskit::packet::checksum(&echo_request), [0, 0]);
+/// ```
+#[inline]
+pub fn checksum(bytes: &[u8]) -> [u8; 2] {
+    crate::checksum::Checksum::default().add(bytes).finish()
+}

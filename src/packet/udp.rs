@@ -1,18 +1,18 @@
 //! UDP datagrams in Ethernet frames.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::ops::Range;
 
 use etherparse::{EtherType, IpNumber, IpSlice, PacketBuilder, UdpSlice};
 
-use super::ethernet::swap_macs;
+use super::ethernet::{ETHERNET_LEN, swap_macs};
+use super::ip;
 use crate::checksum::Checksum;
 use crate::error::{Error, ErrorKind, Fixed, Result};
 use crate::umem::Packet;
 
-const ETHERNET_LEN: usize = 14;
 const IPV6_LEN: usize = 40;
-const UDP_LEN: usize = 8;
+pub(crate) const UDP_LEN: usize = 8;
 
 const NOT_UDP: Fixed = Fixed {
     kind: ErrorKind::Malformed,
@@ -85,6 +85,36 @@ pub fn build(from: Endpoint, to: Endpoint, payload: &[u8]) -> Result<Vec<u8>> {
         .write(&mut packet, payload)
         .map_err(|error| Error::invalid(OPERATION, error.to_string(), "use a shorter payload"))?;
     Ok(packet)
+}
+
+/// Puts a UDP header before the payload in `packet`, with the checksum for these two addresses. The
+/// [module above](super) has an example.
+///
+/// # Errors
+///
+/// [`ErrorKind::InvalidInput`] if the addresses are of different families, or
+/// [`ErrorKind::InvalidLength`] if the packet lacks the headroom or is too long. It is then unchanged.
+#[inline]
+pub fn prepend(packet: &mut Packet<'_>, source: SocketAddr, destination: SocketAddr) -> Result<()> {
+    if source.is_ipv4() != destination.is_ipv4() {
+        return Err(ip::MIXED_FAMILIES.error());
+    }
+    if packet.len() + UDP_LEN > u16::MAX.into() {
+        return Err(ip::TOO_LONG.error());
+    }
+    packet.grow_front(UDP_LEN)?;
+    write_header(packet, [source.ip(), destination.ip()], [source.port(), destination.port()]);
+    Ok(())
+}
+
+/// Fills the front of `datagram`, which has its payload in place. Each pair has the source first.
+#[inline]
+pub(crate) fn write_header(datagram: &mut [u8], addresses: [IpAddr; 2], [from, to]: [u16; 2]) {
+    let (len, (header, payload)) = (datagram.len() as u16, datagram.split_at_mut(UDP_LEN));
+    let pseudo = Checksum::between(addresses, ip::UDP, len.into());
+    let sum = pseudo.add_number(from).add_number(to).add_number(len).add(payload);
+    let fields = [from.to_be_bytes(), to.to_be_bytes(), len.to_be_bytes(), sum.finish_nonzero()];
+    header.copy_from_slice(fields.as_flattened());
 }
 
 /// The addresses and payload of a UDP packet.

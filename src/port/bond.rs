@@ -36,7 +36,7 @@ pub(super) fn follow(bond: &Device, members: &[Device]) -> Result<Vec<Arc<BondMe
         drop(starting);
         while followed.iter().any(|(_, state)| state.strong_count() > 0) {
             let _ = xsk::poll(events.as_fd(), PollFlags::POLLIN, INTERVAL);
-            events.drain(|_, _| {});
+            events.drain(|_| {});
             update(bond, &followed);
         }
     };

@@ -43,6 +43,8 @@ pub struct PortBuilder<F: Framing = SingleBuffer> {
     pub(super) sockets_per_queue: u32,
     /// Slots of each queue that are left for sockets that join later.
     pub(crate) spare_slots: u32,
+    /// If set, the argument of [`ProgramBuilder::for_host`](crate::ProgramBuilder::for_host).
+    pub(crate) for_host: Option<bool>,
     pub(super) hints: Vec<Hint>,
     pub(super) shared_umem: Option<Umem<F>>,
 }
@@ -96,6 +98,7 @@ impl PortBuilder {
             options: SocketOptions::default(),
             sockets_per_queue: 1,
             spare_slots: 0,
+            for_host: None,
             hints: Vec::new(),
             shared_umem: None,
         }
@@ -126,6 +129,7 @@ impl<F: Framing> PortBuilder<F> {
             options: self.options.clone(),
             sockets_per_queue: self.sockets_per_queue,
             spare_slots: self.spare_slots,
+            for_host: self.for_host,
             hints: self.hints.clone(),
             shared_umem,
         }

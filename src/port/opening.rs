@@ -201,11 +201,12 @@ impl<F: Framing> PortBuilder<F> {
     }
 
     fn bundled(&self, filter: &Filter, native: Want) -> ProgramBuilder {
-        Program::builder(filter.clone())
+        let program = Program::builder(filter.clone())
             .native(native)
             .multi_buffer(F::MULTI)
             .sockets_per_queue(self.sockets_per_queue + self.spare_slots)
-            .hints(self.hints.iter().copied())
+            .hints(self.hints.iter().copied());
+        self.for_host.into_iter().fold(program, ProgramBuilder::for_host)
     }
 
     fn attach(&self, device: &Device, native: Want) -> Result<Option<Attached>> {

@@ -12,7 +12,7 @@ use super::rules::{FilterStatistics, Rules};
 use super::socket_map::SocketMap;
 use super::{attach, hints, load};
 use crate::device::{Device, ProgramMode, Quirk};
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::filter::{Action, Filter, Match};
 use crate::queue::SocketInfo;
 use crate::umem::Hint;
@@ -121,19 +121,45 @@ impl ProgramBuilder {
         Ok(Program { others, ..first })
     }
 
+    /// For a program that must take no packet which the host's own stack would ignore or could take
+    /// better: one from a VLAN, where the driver tells of it, or one in several buffers.
+    pub(crate) fn for_host(mut self, has_long_packets: bool) -> Self {
+        (self.settings.untagged_only, self.settings.sees_fragments) = (true, has_long_packets);
+        self
+    }
+
     fn attach_one(&self, interface: &str, is_for_bond: bool) -> Result<Program> {
+        let may_ask_driver = self.settings.untagged_only && self.native != Want::Never;
+        let device = may_ask_driver.then(|| Device::query(interface)).transpose()?;
+        if let Some(function) = device.as_ref().and_then(hints::tag_function) {
+            match self.attach_with(interface, is_for_bond, Some(function)) {
+                Err(error) if error.kind() != ErrorKind::Busy => {}
+                result => return result,
+            }
+        }
+        self.attach_with(interface, is_for_bond, None)
+    }
+
+    fn attach_with(
+        &self,
+        interface: &str,
+        is_for_bond: bool,
+        tag_function: Option<u32>,
+    ) -> Result<Program> {
         let filter = &*fit_for(&self.filter, is_for_bond).map_err(|error| error.on(interface))?;
         let checked =
             check_sockets_per_queue(self.settings.sockets_per_queue).and_then(|()| filter.check());
         checked.map_err(|error| error.on(interface))?;
         let device = Device::query(interface)?;
-        let (settings, located) = (self.settings, |error: Error| error.on(interface));
-        let (functions, mut fallbacks) =
+        let settings = load::Settings { untagged_only: tag_function.is_some(), ..self.settings };
+        let located = |error: Error| error.on(interface);
+        let (mut functions, mut fallbacks) =
             settings.hints.check(&device, self.native).map_err(located)?;
+        functions.untagged_only = tag_function;
         let mut rules = load::load(&settings, functions, Some(&device)).map_err(located)?;
         let socket_map = SocketMap::duplicate(rules.sockets.as_fd()).map_err(located)?;
         set_filter(&mut rules, &device, true, &settings, filter)?;
-        let native = if settings.hints.needs_driver() { Want::Required } else { self.native };
+        let native = if settings.needs_driver() { Want::Required } else { self.native };
         let link = attach::attach(rules.entry.program(), &device, native).map_err(located)?;
         rules.entry.keep_link(link.fd);
         // Only now is it sure that the driver plays no part.
@@ -236,6 +262,12 @@ impl Program {
         forms.find(|&form| form != Form::Compiled).unwrap_or_default()
     }
 
+    /// Whether a packet goes to the kernel if the NIC has stripped its tag.
+    #[allow(dead_code, reason = "only the UDP socket asks")]
+    pub(crate) fn passes_stripped_tags(&self) -> bool {
+        self.settings.untagged_only && self.others.iter().all(Self::passes_stripped_tags)
+    }
+
     fn rules(&self) -> MutexGuard<'_, Rules> {
         self.rules.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -324,7 +356,7 @@ fn set_filter(
         filter.check().and_then(|()| filter.verdicts(settings.sockets_per_queue, ifindex));
     let may_compile = if is_native && !device.has(Quirk::SwapsInPlace) {
         Err(Form::DriverResets)
-    } else if settings.hints.needs_driver() && ifindex(device.name()).ok() != Some(device.index()) {
+    } else if settings.needs_driver() && ifindex(device.name()).ok() != Some(device.index()) {
         // The kernel would tie the program to whichever device has that index here.
         Err(Form::OtherNamespace)
     } else {

@@ -119,8 +119,15 @@ impl Wanted {
             };
             wants(*hint).then(find).transpose()
         });
-        Ok(Hints { hash: hash?, timestamp: timestamp?, vlan: vlan?, headers: wants(Hint::Headers) })
+        let (headers, untagged_only) = (wants(Hint::Headers), None);
+        Ok(Hints { hash: hash?, timestamp: timestamp?, vlan: vlan?, headers, untagged_only })
     }
+}
+
+/// The kernel function that tells of a stripped tag, if the driver of `device` has it.
+pub(super) fn tag_function(device: &Device) -> Option<u32> {
+    device.features().ok()?.filter(|has| has.native && has.rx_vlan == Some(true))?;
+    Wanted::new([Hint::Vlan]).find_functions().ok()?.vlan
 }
 
 fn unsupported(reason: String, remedy: impl Into<String>) -> Error {

@@ -30,11 +30,22 @@ pub(super) struct Settings {
     pub(super) multi_buffer: bool,
     pub(super) sockets_per_queue: u32,
     pub(super) hints: Wanted,
+    /// Whether the driver may hand it packets in several buffers, though its sockets take none.
+    pub(super) sees_fragments: bool,
+    /// Whether it leaves a packet to the kernel if the NIC has stripped its tag. It then writes no hints.
+    pub(super) untagged_only: bool,
+}
+
+impl Settings {
+    /// Whether the program must be bound to its device, and attached in native mode.
+    pub(super) fn needs_driver(&self) -> bool {
+        self.untagged_only || self.hints.needs_driver()
+    }
 }
 
 impl Default for Settings {
     fn default() -> Self {
-        Self { multi_buffer: false, sockets_per_queue: 1, hints: Wanted::default() }
+        Self { multi_buffer: false, sockets_per_queue: 1, hints: Wanted::default(), sees_fragments: false, untagged_only: false }
     }
 }
 
@@ -55,10 +66,14 @@ fn load_object(
     functions: Hints,
     device: Option<&Device>,
 ) -> libbpf_rs::Result<Rules> {
-    let Settings { multi_buffer, sockets_per_queue, hints } = *settings;
-    let (bytes, name) =
-        if hints.is_empty() { (OBJECT, "xskit".to_owned()) } else { (HINTS_OBJECT, hints.entry()) };
-    let bound_to = device.map(Device::index).filter(|_| hints.needs_driver());
+    let Settings { sockets_per_queue, hints, .. } = *settings;
+    let (bytes, name) = match (settings.untagged_only, hints.is_empty()) {
+        (true, _) => (HINTS_OBJECT, "xskit_untagged".to_owned()),
+        (false, true) => (OBJECT, "xskit".to_owned()),
+        (false, false) => (HINTS_OBJECT, hints.entry()),
+    };
+    let multi_buffer = settings.multi_buffer || settings.sees_fragments;
+    let bound_to = device.map(Device::index).filter(|_| settings.needs_driver());
     let (name, options) = (name.as_str(), XdpOptions { multi_buffer, bound_to });
     let mut object = ObjectBuilder::default().open_memory(&bytes.0)?;
     for mut program in object.progs_mut() {

@@ -96,4 +96,4 @@ unsafe impl Plain for u64 {}
 // SAFETY: `repr(C)` integers of 8, 4 and 4 bytes.
 unsafe impl Plain for Desc {}
 // SAFETY: integers.
-unsafe impl Plain for [u32; 3] {}
+unsafe impl<const LEN: usize> Plain for [u32; LEN] where Self: Default {}

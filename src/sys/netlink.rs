@@ -1,4 +1,4 @@
-//! One request to the kernel's routing or generic netlink, and its answer.
+//! Requests to the kernel's routing or generic netlink, its dumps, and its notifications.
 
 use std::convert::Infallible;
 use std::ffi::CStr;
@@ -6,7 +6,7 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 
 use netlink_packet_core::{
-    DefaultNla, Emitable, NLM_F_ACK, NLM_F_REQUEST, NetlinkDeserializable, NetlinkHeader,
+    DefaultNla, Emitable, NLM_F_ACK, NLM_F_DUMP, NLM_F_REQUEST, NLMSG_DONE, NLMSG_ERROR, NetlinkBuffer, NetlinkDeserializable, NetlinkHeader,
     NetlinkMessage, NetlinkPayload, NetlinkSerializable, NlasIterator,
 };
 use netlink_packet_route::RouteNetlinkMessage;
@@ -123,9 +123,16 @@ pub(crate) fn ask(
 
 /// The value of the attribute `kind` in a list of attributes.
 pub(crate) fn attribute(list: &[u8], kind: u16) -> Option<&[u8]> {
-    let found = NlasIterator::new(list).map_while(Result::ok).find(|nla| nla.kind() == kind)?;
-    let end = usize::from(found.length());
-    found.into_inner().get(4..end)
+    attributes(list).find(|&(found, _)| found == kind).map(|(_, value)| value)
+}
+
+/// The kind and the value of each attribute in a list.
+pub(crate) fn attributes(list: &[u8]) -> impl Iterator<Item = (u16, &[u8])> {
+    NlasIterator::new(list).map_while(|nla| {
+        let nla = nla.ok()?;
+        let (kind, end) = (nla.kind(), usize::from(nla.length()));
+        Some((kind, nla.into_inner().get(4..end)?))
+    })
 }
 
 pub(crate) fn attribute_u32(list: &[u8], kind: u16) -> Option<u32> {
@@ -140,6 +147,71 @@ fn fixed<const LEN: usize>(list: &[u8], kind: u16) -> Option<[u8; LEN]> {
     attribute(list, kind)?.try_into().ok()
 }
 
+/// The most bytes that the kernel puts in one datagram of a dump.
+const DATAGRAM: usize = 32 << 10;
+
+/// One message from the kernel, left unparsed.
+#[derive(Clone, Copy, Debug)]
+#[allow(dead_code, reason = "only the router reads them")]
+pub(crate) struct Message<'a> {
+    pub(crate) kind: u16,
+    pub(crate) flags: u16,
+    pub(crate) body: &'a [u8],
+}
+
+fn messages(mut datagram: &[u8]) -> impl Iterator<Item = Message<'_>> {
+    std::iter::from_fn(move || {
+        let buffer = NetlinkBuffer::new_checked(datagram).ok()?;
+        let (kind, flags, body) = (buffer.message_type(), buffer.flags(), buffer.payload());
+        datagram = datagram.get((buffer.length() as usize).next_multiple_of(4)..).unwrap_or(&[]);
+        Some(Message { kind, flags, body })
+    })
+}
+
+/// A table that the kernel is listing, a part at a time.
+#[derive(Debug)]
+#[allow(dead_code, reason = "only the router asks")]
+pub(crate) struct Dump(Socket, Vec<u8>);
+
+#[allow(dead_code, reason = "only the router asks")]
+impl Dump {
+    /// Sends the request `kind` with `body`, in this thread's network namespace.
+    pub(crate) fn start(kind: u16, body: &[u8]) -> io::Result<Self> {
+        let socket = connect(NETLINK_ROUTE)?;
+        // Otherwise the kernel ignores what the body selects, and lists path MTUs among the routes.
+        socket.set_netlink_get_strict_chk(true)?;
+        let mut request = NetlinkBuffer::new([&[0; 16], body].concat());
+        request.set_length(16 + body.len() as u32);
+        request.set_message_type(kind);
+        request.set_flags(NLM_F_REQUEST | NLM_F_DUMP);
+        socket.send(&request.into_inner(), 0)?;
+        Ok(Self(socket, Vec::with_capacity(DATAGRAM)))
+    }
+
+    /// Shows `each` the next part, and says whether that was the last.
+    pub(crate) fn read_part(&mut self, each: &mut impl FnMut(Message<'_>)) -> io::Result<bool> {
+        self.1.clear();
+        self.0.recv(&mut self.1, 0)?;
+        for message in messages(&self.1) {
+            if !matches!(message.kind, NLMSG_DONE | NLMSG_ERROR) {
+                each(message);
+                continue;
+            }
+            return match message.body.first_chunk().map(|&code| -i32::from_ne_bytes(code)) {
+                // A kernel that lacks a table, as one without IPv6 does, has nothing in it.
+                None | Some(0 | libc::EOPNOTSUPP | libc::EAFNOSUPPORT) => Ok(true),
+                Some(errno) => Err(io::Error::from_raw_os_error(errno)),
+            };
+        }
+        Ok(false)
+    }
+
+    pub(crate) fn read_all(mut self, mut each: impl FnMut(Message<'_>)) -> io::Result<()> {
+        while !self.read_part(&mut each)? {}
+        Ok(())
+    }
+}
+
 /// The routing notifications of the namespace where it was made.
 #[derive(Debug)]
 pub(crate) struct Notifications(Socket);
@@ -152,19 +224,30 @@ impl Notifications {
         Ok(Self(socket))
     }
 
-    /// Calls `note` with the type and the first 8 bytes of the body of each waiting notification.
-    /// False means that some were missed: the socket overflowed, or more wait than one call reads.
-    pub(crate) fn drain(&self, mut note: impl FnMut(u16, &[u8])) -> bool {
-        // The length of `struct nlmsghdr`.
-        const HEADER: usize = 16;
-        let mut start = [0; HEADER + 8];
-        for _ in 0..4096 {
-            match self.0.recv(&mut &mut start[..], libc::MSG_DONTWAIT) {
-                Ok(_) => note(u16::from_ne_bytes([start[4], start[5]]), &start[HEADER..]),
-                Err(error) => return error.kind() == io::ErrorKind::WouldBlock,
+    /// Asks for a receive buffer of `bytes`. Without `CAP_NET_ADMIN` it gets at most `rmem_max`.
+    #[allow(dead_code, reason = "only the router asks")]
+    pub(crate) fn enlarge(&self, bytes: usize) {
+        let _ = rustix::net::sockopt::set_socket_recv_buffer_size_force(&self.0, bytes)
+            .or_else(|_| rustix::net::sockopt::set_socket_recv_buffer_size(&self.0, bytes));
+    }
+
+    /// Shows `note` the waiting notifications, up to some thousands. False means that the socket
+    /// overflowed: some were missed, and those that were older still are dropped too.
+    pub(crate) fn drain(&self, mut note: impl FnMut(Message<'_>)) -> bool {
+        let (mut buffer, mut missed_none) = (Vec::with_capacity(DATAGRAM), true);
+        for count in 0.. {
+            buffer.clear();
+            match self.0.recv(&mut buffer, libc::MSG_DONTWAIT) {
+                Ok(_) if missed_none => messages(&buffer).for_each(&mut note),
+                Ok(_) => {}
+                Err(error) if error.raw_os_error() == Some(libc::ENOBUFS) => missed_none = false,
+                Err(_) => break,
+            }
+            if count >= if missed_none { 1 << 12 } else { 1 << 18 } {
+                break;
             }
         }
-        false
+        missed_none
     }
 }
 

@@ -49,6 +49,18 @@ pub(crate) fn set_u32(
     unsafe { set(fd, level, name, &value) }
 }
 
+/// Sets an option that is a bit mask, such as the types that a raw ICMP socket ignores.
+#[allow(dead_code, reason = "only the router asks")]
+pub(crate) fn set_mask<const LEN: usize>(
+    fd: BorrowedFd<'_>,
+    level: c_int,
+    name: c_int,
+    mask: [u32; LEN],
+) -> nix::Result<()> {
+    // SAFETY: the callers' options take bits, not an address.
+    unsafe { set(fd, level, name, &mask) }
+}
+
 pub(crate) fn get<T: Plain>(fd: BorrowedFd<'_>, level: c_int, name: c_int) -> nix::Result<T> {
     let mut value = T::default();
     let mut len = size_of::<T>() as libc::socklen_t;

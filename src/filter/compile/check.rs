@@ -212,6 +212,7 @@ pub(super) fn demands(
     let Some((field, end, comparison)) = &test.subject else { return Some(demands) };
     let (at, len) = match field {
         Field::Mac => ([6, 0][*end as usize], 6),
+        Field::IpLength => (if family == Family::Ipv4 { 2 } else { 4 }, 2),
         _ => family.address(*end),
     };
     match comparison {

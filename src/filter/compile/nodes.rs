@@ -9,7 +9,7 @@ use super::check::{Check, Family, Place, Value};
 use super::graph::{Graph, Id, Node};
 use super::hints;
 use super::registers::{CONTEXT, FOUND, HITS, NETWORK, R0, R1, R2, R3, R4, STACK, context, word};
-use super::target::{Hints, Target};
+use super::target::Target;
 use crate::filter::step::{End, found};
 
 /// Where `struct settings` has the numbers 0 and 1, for lookups to point to.
@@ -292,11 +292,14 @@ impl<'a> Emitter<'a> {
     /// R2 has the socket's key.
     fn deliver(&mut self) {
         let unclaimed = self.code.label();
+        if let Some(function) = self.target.hints.untagged_only {
+            hints::jump_if_stripped(&mut self.code, function, self.give_up);
+        }
         self.code.set_map(R1, self.target.sockets);
         self.code.set(R3, sys::XDP_PASS);
         self.code.call(sys::BPF_FUNC_redirect_map);
         self.code.jump32(R0, If::Unequal, sys::XDP_REDIRECT, unclaimed);
-        if self.target.hints != Hints::default() {
+        if self.target.hints.are_written() {
             hints::emit(&mut self.code, self.target.hints);
         }
         self.answer(sys::XDP_REDIRECT);

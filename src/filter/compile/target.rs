@@ -23,4 +23,12 @@ pub(crate) struct Hints {
     pub(crate) timestamp: Option<u32>,
     pub(crate) vlan: Option<u32>,
     pub(crate) headers: bool,
+    /// No hint: the function of `vlan`, if a packet whose tag was stripped goes to the kernel.
+    pub(crate) untagged_only: Option<u32>,
+}
+
+impl Hints {
+    pub(super) fn are_written(&self) -> bool {
+        Self { untagged_only: None, ..*self } != Self::default()
+    }
 }

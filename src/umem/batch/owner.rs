@@ -69,6 +69,18 @@ impl<F: Framing> Batch<F> {
         }
     }
 
+    /// Empties the batch, and makes it one of `region`. This does not allocate.
+    #[inline]
+    #[allow(dead_code, reason = "only the UDP socket asks")]
+    pub(crate) fn clear_for(&mut self, region: &Arc<Region>) {
+        self.clear();
+        if !Arc::ptr_eq(&self.region, region) {
+            self.release_reserve();
+            // A forked child has kept its reserve, which is of the old region.
+            (self.region, self.reserve) = (Arc::clone(region), Chain::default());
+        }
+    }
+
     /// The number of packets.
     #[inline]
     pub fn len(&self) -> usize {

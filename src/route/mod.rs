@@ -1,0 +1,41 @@
+//! Finding a packet's next hop as the kernel would, from a copy of its tables. Needs the `route`
+//! feature.
+//!
+//! ```no_run
+//! use xskit::packet::{self, ip::Editor};
+//! use xskit::route::{Flow, Router};
+//!
+//! # fn example(mut batch: xskit::Batch, ifindex: u32) -> xskit::Result<()> {
+//! let mut router = Router::new()?;
+//! batch.retain_mut(|packet| {
+//!     let Ok(editor) = Editor::new(packet) else { return false };
+//!     let route = router.route(&Flow::to(editor.destination())).ok();
+//!     let route = route.filter(|route| route.interface == ifindex);
+//!     route.map(|it| packet::set_macs(packet, it.source_mac, it.next_hop_mac)).is_some()
+//! });
+//! # Ok(()) }
+//! ```
+
+// Without the UDP socket, the parts that only it uses lie idle.
+#![allow(dead_code, unused_imports)]
+
+mod ask;
+mod exceptions;
+mod fib;
+mod flow;
+mod follower;
+mod host;
+mod neighbours;
+mod parse;
+mod reader;
+mod reload;
+mod router;
+mod rules;
+mod source;
+mod tables;
+
+pub use flow::{Flow, NoRoute, Route};
+pub(crate) use host::Link;
+pub(crate) use reader::Reader;
+pub use router::Router;
+pub(crate) use tables::Tables;

@@ -1,0 +1,145 @@
+//! Sharing one copy, and its thread, within a process and a network namespace.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, Mutex, PoisonError, Weak, mpsc};
+use std::thread::{self, JoinHandle};
+use std::{fmt, mem};
+
+use left_right::{ReadGuard, ReadHandle, ReadHandleFactory};
+use nix::sys::eventfd::EventFd;
+
+use super::follower::{Follower, Requests};
+use super::neighbours::NextHop;
+use super::tables::Tables;
+use crate::error::{Error, Result};
+use crate::privilege;
+use crate::sys::process;
+
+pub(super) const OPERATION: &str = "read the routing tables";
+
+/// By process and network namespace. A forked child has its parent's entries, but not their threads.
+type Registry = BTreeMap<(u32, u64), Weak<Shared>>;
+static RUNNING: Mutex<Registry> = Mutex::new(BTreeMap::new());
+
+/// Dropping it stops the thread, and waits for it.
+struct Shared {
+    tables: ReadHandleFactory<Tables>,
+    requests: Arc<Requests>,
+    /// `None` only during the drop.
+    thread: Option<JoinHandle<()>>,
+    process: u32,
+    hears_icmp: bool,
+}
+
+impl Shared {
+    /// The thread inherits the caller's network namespace, and stays in it.
+    fn start() -> std::io::Result<Self> {
+        let follower = Follower::new()?;
+        let (tables, requests) = (follower.tables.factory(), Arc::clone(&follower.requests));
+        let hears_icmp = follower.exceptions.sockets().next().is_some();
+        let (starting, started) = mpsc::channel::<()>();
+        let thread = thread::Builder::new().name("xskit-routes".to_owned()).spawn(move || {
+            let _ = privilege::drop_for_this_thread();
+            drop(starting);
+            follower.run();
+        })?;
+        // The user may call `drop_capabilities` next, which fails while this thread still has any.
+        let _ = started.recv();
+        Ok(Self { tables, requests, thread: Some(thread), process: std::process::id(), hears_icmp })
+    }
+
+    fn is_inherited(&self) -> bool {
+        self.process != std::process::id()
+    }
+}
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        let Some(thread) = self.thread.take() else { return };
+        if self.is_inherited() {
+            return mem::forget(thread);
+        }
+        self.requests.stop.store(true, Ordering::Release);
+        let _ = self.requests.wakeup.write(1);
+        let _ = thread.join();
+    }
+}
+
+/// One thread's way into the copy.
+pub(crate) struct Reader {
+    /// `None` only during the drop.
+    handle: Option<ReadHandle<Tables>>,
+    shared: Arc<Shared>,
+}
+
+impl Reader {
+    /// For this thread's network namespace. The first reads its tables.
+    pub(crate) fn new() -> Result<Self> {
+        let mut running = RUNNING.lock().unwrap_or_else(PoisonError::into_inner);
+        running.retain(|_, shared| shared.strong_count() > 0);
+        let key = process::network_namespace().map(|namespace| (std::process::id(), namespace));
+        let shared = match key.and_then(|key| running.get(&key)?.upgrade()) {
+            Some(shared) => shared,
+            None => Arc::new(Shared::start().map_err(|error| Error::io(OPERATION, &error))?),
+        };
+        running.extend(key.map(|key| (key, Arc::downgrade(&shared))));
+        Ok(Self { handle: Some(shared.tables.handle()), shared })
+    }
+
+    /// The thread publishes nothing further while this is held, so hold it for one call at most.
+    #[inline]
+    pub(crate) fn tables(&self) -> ReadGuard<'_, Tables> {
+        self.handle.as_ref().and_then(ReadHandle::enter).expect("the thread outlives its readers")
+    }
+
+    /// Waits until the copy has every change that the kernel made before this call.
+    pub(crate) fn refresh(&self) {
+        if !self.shared.is_inherited() {
+            let ((refreshing, refreshed), requests) = (mpsc::channel(), &self.shared.requests);
+            requests.refreshes.lock().unwrap_or_else(PoisonError::into_inner).push(refreshing);
+            let _ = requests.wakeup.write(1);
+            let _ = refreshed.recv();
+        }
+    }
+
+    /// Has `event` written whenever links, addresses, rules or the local table have changed.
+    pub(crate) fn subscribe(&self, event: &Arc<EventFd>) {
+        let subscribers = &self.shared.requests.subscribers;
+        subscribers.lock().unwrap_or_else(PoisonError::into_inner).push(Arc::downgrade(event));
+    }
+
+    pub(super) fn hears_icmp(&self) -> bool {
+        self.shared.hears_icmp
+    }
+
+    /// Has the kernel resolve or confirm a neighbour soon. Only the first of a run costs a system call.
+    #[cold]
+    pub(super) fn solicit(&self, next_hop: NextHop) {
+        let Requests { to_solicit, wakeup, .. } = &*self.shared.requests;
+        if to_solicit.push(next_hop).is_ok() && to_solicit.len() <= 1 {
+            let _ = wakeup.write(1);
+        }
+    }
+}
+
+impl Clone for Reader {
+    fn clone(&self) -> Self {
+        Self { handle: self.handle.clone(), shared: Arc::clone(&self.shared) }
+    }
+}
+
+impl Drop for Reader {
+    fn drop(&mut self) {
+        // Dropping it takes a lock, which in a forked child a thread that is gone may hold.
+        if self.shared.is_inherited() {
+            mem::forget(self.handle.take());
+        }
+    }
+}
+
+impl fmt::Debug for Reader {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Reader").finish_non_exhaustive()
+    }
+}
