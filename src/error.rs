@@ -207,12 +207,6 @@ impl Error {
         self.edit(|detail| detail.errno = Some(errno))
     }
 
-    /// Takes `option` out of the remedy, for a caller whose user does not have it.
-    #[allow(dead_code, reason = "only some features have such a caller")]
-    pub(crate) fn without_remedy(self, option: &str) -> Self {
-        self.edit(|detail| detail.remedy = detail.remedy.replace(option, ""))
-    }
-
     pub(crate) fn on(self, interface: &str) -> Self {
         self.edit(|detail| detail.interface = Some(interface.to_owned()))
     }

@@ -4,13 +4,16 @@
 //! [drop them all](drop_capabilities), or never have them, and be [sent](send_descriptors) a
 //! [`SocketMap`](crate::SocketMap) and [`UnboundSocket`](crate::UnboundSocket)s by one that does.
 
-use std::fs;
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, PoisonError, Weak};
 use std::time::Duration;
+use std::{fs, mem};
 
+use nix::sys::eventfd::EventFd;
 use rustix::io::{Errno, retry_on_intr};
 use rustix::net::{
     self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer,
@@ -30,6 +33,8 @@ const MOST_DESCRIPTORS: usize = 253;
 const CONTROL_BYTES: usize = rustix::cmsg_space!(ScmRights(MOST_DESCRIPTORS), ScmCredentials(1));
 /// How long to wait for other threads to go. `/proc` lists a thread for a moment after it is joined.
 const EXIT_WAIT: Duration = Duration::from_millis(200);
+/// A [`Holder`] may be opening an interface, which can take ten seconds.
+const HOLDER_WAIT: Duration = Duration::from_secs(30);
 
 /// Gives up every capability for good, also for programs that this one starts. Open ports, sockets
 /// and programs carry on.
@@ -52,10 +57,49 @@ const EXIT_WAIT: Duration = Duration::from_millis(200);
 /// [`ErrorKind::PermissionDenied`] if a sandbox forbids the change.
 pub fn drop_capabilities() -> Result<()> {
     drop_for_this_thread().map_err(|errno| Error::io(DROP, &errno.into()))?;
+    Holder::ask_all();
     let found = retry::until(EXIT_WAIT, capable_thread, |found| !matches!(found, Ok(Some(_))));
     let Some(id) = found.map_err(explain_proc)? else { return Ok(()) };
     let reason = format!("thread {id} of this process still has its own");
     Err(Error::invalid(DROP, reason, "drop them before starting any thread"))
+}
+
+/// One of our own threads that keeps its capabilities until [`drop_capabilities`] asks for them. It
+/// drops this value once they are gone.
+#[derive(Debug)]
+pub(crate) struct Holder {
+    process: u32,
+    is_asked: AtomicBool,
+    wakeup: Arc<EventFd>,
+}
+
+static HOLDERS: Mutex<Vec<Weak<Holder>>> = Mutex::new(Vec::new());
+
+#[allow(dead_code, reason = "only the UDP socket asks")]
+impl Holder {
+    /// `wakeup` is written when it [is asked](Self::is_asked).
+    pub(crate) fn new(wakeup: Arc<EventFd>) -> Arc<Self> {
+        let holder = Arc::new(Self { process: std::process::id(), is_asked: false.into(), wakeup });
+        let mut all = HOLDERS.lock().unwrap_or_else(PoisonError::into_inner);
+        all.retain(|other| other.strong_count() > 0);
+        all.push(Arc::downgrade(&holder));
+        holder
+    }
+
+    pub(crate) fn is_asked(&self) -> bool {
+        self.is_asked.load(Ordering::Relaxed)
+    }
+
+    fn ask_all() {
+        let mut all = mem::take(&mut *HOLDERS.lock().unwrap_or_else(PoisonError::into_inner));
+        // A forked child has its parent's list, and none of the threads.
+        all.retain(|it| it.upgrade().is_some_and(|holder| holder.process == std::process::id()));
+        for holder in all.iter().filter_map(Weak::upgrade) {
+            holder.is_asked.store(true, Ordering::Relaxed);
+            let _ = holder.wakeup.write(1);
+        }
+        retry::until(HOLDER_WAIT, || all.iter().all(|it| it.strong_count() == 0), |&done| done);
+    }
 }
 
 /// Empties every capability set of the calling thread, for good.

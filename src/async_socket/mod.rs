@@ -6,7 +6,9 @@ mod runtime;
 mod send;
 #[cfg(feature = "tokio")]
 mod stream;
+mod watchlist;
 
 pub use base::AsyncSocket;
 pub use runtime::Runtime;
 pub(crate) use runtime::{Driver, Napping, Registration, Side};
+pub(crate) use watchlist::{Until, Watchlist};

@@ -62,6 +62,9 @@ pub struct Device {
     flags: u32,
     mtu: u32,
     mac: Option<[u8; 6]>,
+    /// Loopback is not, though it has an address of six bytes.
+    #[allow(dead_code, reason = "only the UDP socket asks")]
+    pub(crate) is_ethernet: bool,
     driver: Option<String>,
     max_mtu: u32,
     channels: Channels,
@@ -112,6 +115,7 @@ impl Device {
             flags: u32::from_ne_bytes(words[2]),
             mtu: attribute_u32(list, libc::IFLA_MTU).unwrap_or(0),
             mac: attribute(list, libc::IFLA_ADDRESS).and_then(|mac| mac.try_into().ok()),
+            is_ethernet: header[2..4] == libc::ARPHRD_ETHER.to_ne_bytes(),
             driver: ethtool.driver().ok(),
             max_mtu: attribute_u32(list, IFLA_MAX_MTU).filter(|&most| most > 0).unwrap_or(65_535),
             channels: channels.unwrap_or(Channels { rx, tx, combined: 0, max: rx }),
@@ -135,6 +139,7 @@ impl Device {
             flags: (libc::IFF_UP | carrier) as u32,
             mtu: model.mtu,
             mac: Some([2, 0, 0, 0, 0, 1]),
+            is_ethernet: true,
             driver: Some(model.driver.to_owned()),
             max_mtu: model.max_mtu,
             channels: model.channels,

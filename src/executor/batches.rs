@@ -60,7 +60,7 @@ fn wait<D: Receives, F: Framing>(
         |it: &Receiver<D, F>| it.nap.map_or_else(|| it.socket.idle_pause(retry), Nap::less_slack);
     let limit = || receivers.iter().map(pause).fold(HEALTH_INTERVAL, Duration::min);
     let awake = receivers.iter().filter(|receiver| receiver.nap.is_none());
-    idler.wait(awake.map(|receiver| receiver.socket.info()), limit)
+    idler.wait(awake.map(|receiver| receiver.socket.info()), std::iter::empty(), limit)
 }
 
 /// Gives `handler` one batch of each socket in turn until a stop, and then the packets that wait.

@@ -1,6 +1,6 @@
 //! What a worker does when it has nothing to do.
 
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
@@ -22,7 +22,9 @@ pub(super) struct Idler<'a> {
     idle_since: Option<Instant>,
     /// A task waits for room to send. A fast NIC could run dry during even the shortest sleep.
     pub(super) awaits_sending: bool,
-    /// The waker's eventfd and then the sockets. Kept so that sleeping does not allocate.
+    /// Set by a sleep that one of the other descriptors ended.
+    pub(super) has_event: bool,
+    /// The waker's eventfd, the other descriptors, and then the sockets. Kept so that sleeping does not allocate.
     fds: Vec<libc::pollfd>,
 }
 
@@ -32,6 +34,7 @@ impl<'a> Idler<'a> {
             context,
             idle_since: None,
             awaits_sending: false,
+            has_event: false,
             fds: Vec::with_capacity(sockets + 1),
         }
     }
@@ -41,11 +44,12 @@ impl<'a> Idler<'a> {
         self.idle_since = None;
     }
 
-    /// Spins once, or sleeps until one of `sockets` is readable, the worker is notified, or the time
+    /// Spins once, or sleeps until one of `sockets` or `others` is readable, the worker is notified, or the time
     /// that `limit` gives is over.
     pub(super) fn wait<'s>(
         &mut self,
-        mut sockets: impl Iterator<Item = &'s SocketInfo>,
+        sockets: impl Iterator<Item = &'s SocketInfo>,
+        others: impl ExactSizeIterator<Item = BorrowedFd<'s>>,
         limit: impl FnOnce() -> Duration,
     ) -> Result<()> {
         self.context.counters.idle_polls.add(1);
@@ -54,10 +58,10 @@ impl<'a> Idler<'a> {
             // `wake_rx` is a receive call, in which the kernel runs the driver's NAPI poll. Its error
             // is dropped: the supervisor, or the socket's own future, reports a deleted device.
             Wait::BusyPoll => sockets.for_each(|socket| drop(socket.wake_rx())),
-            Wait::Sleep => self.sleep(&mut sockets, limit())?,
-            Wait::Coalesce if !self.awaits_sending => self.sleep(&mut sockets, limit())?,
+            Wait::Sleep => self.sleep(sockets, others, limit())?,
+            Wait::Coalesce if !self.awaits_sending => self.sleep(sockets, others, limit())?,
             Wait::Adaptive | Wait::Coalesce if self.has_spun_enough() => {
-                self.sleep(&mut sockets, limit())?
+                self.sleep(sockets, others, limit())?
             }
             Wait::Spin | Wait::Adaptive | Wait::Coalesce => std::hint::spin_loop(),
         }
@@ -71,16 +75,14 @@ impl<'a> Idler<'a> {
     fn sleep<'s>(
         &mut self,
         sockets: impl Iterator<Item = &'s SocketInfo>,
+        others: impl ExactSizeIterator<Item = BorrowedFd<'s>>,
         limit: Duration,
     ) -> Result<()> {
-        let waker = &self.context.waker;
-        let fds = std::iter::once(waker.event.as_fd()).chain(sockets.map(|socket| socket.as_fd()));
+        let (waker, other_count) = (&self.context.waker, others.len());
+        let fds = others.chain(sockets.map(AsFd::as_fd)).map(|fd| fd.as_raw_fd());
+        let fds = std::iter::once(waker.event.as_raw_fd()).chain(fds);
         self.fds.clear();
-        self.fds.extend(fds.map(|fd| libc::pollfd {
-            fd: fd.as_raw_fd(),
-            events: libc::POLLIN,
-            revents: 0,
-        }));
+        self.fds.extend(fds.map(|fd| libc::pollfd { fd, events: libc::POLLIN, revents: 0 }));
 
         // `WorkerWaker::notify` says why this order loses no wake-up.
         waker.sleeping.store(true, Ordering::SeqCst);
@@ -93,6 +95,7 @@ impl<'a> Idler<'a> {
         if self.fds[0].revents != 0 {
             let _ = waker.event.read();
         }
+        self.has_event = self.fds[1..=other_count].iter().any(|fd| fd.revents != 0);
         slept.map_err(|errno| Error::os("wait for packets", errno))
     }
 }

@@ -19,6 +19,7 @@ mod builder;
 mod busy_poll;
 mod context;
 mod cores;
+pub(crate) mod current;
 mod deferral;
 mod failure;
 mod handle;
@@ -33,6 +34,7 @@ mod timer;
 mod timer_table;
 mod wait;
 mod waker;
+mod watches;
 
 pub use builder::Executor;
 pub use handle::{Handle, Report, Worker, WorkerStatistics};

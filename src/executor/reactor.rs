@@ -1,6 +1,8 @@
 //! The worker loop for futures.
 
 use std::cell::{Cell, RefCell};
+use std::mem;
+use std::os::fd::AsFd;
 use std::pin::pin;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -13,6 +15,7 @@ use slab::Slab;
 use super::context::WorkerContext;
 use super::idle::Idler;
 use super::timer_table::TimerTable;
+use super::watches::Watches;
 use crate::error::Result;
 use crate::queue::SocketInfo;
 use crate::socket::{HEALTH_INTERVAL, STOPPED};
@@ -27,6 +30,7 @@ pub(super) struct Reactor {
     /// One for each async socket on this worker.
     pub(super) readers: RefCell<Slab<Reader>>,
     pub(super) timers: TimerTable,
+    pub(super) watches: Watches,
     /// Set by a task that waits for room to send, and taken after each round of polls.
     pub(super) awaits_sending: Cell<bool>,
     /// Tasks that were spawned and that the worker's loop has not yet picked up.
@@ -91,6 +95,7 @@ pub(super) fn block_on<T>(context: WorkerContext, future: impl Future<Output = T
         context,
         readers: RefCell::default(),
         timers: TimerTable::default(),
+        watches: Watches::default(),
         awaits_sending: Cell::default(),
         spawned: RefCell::default(),
     });
@@ -102,7 +107,7 @@ pub(super) fn block_on<T>(context: WorkerContext, future: impl Future<Output = T
     let waker = Waker::from(Arc::clone(&context.waker));
     let mut cx = Context::from_waker(&waker);
     let (mut future, mut tasks) = (pin!(future), FuturesUnordered::new());
-    let mut idler = Idler::new(context, 1);
+    let (mut idler, mut lists) = (Idler::new(context, 1), Vec::new());
 
     context.waker.notify();
     loop {
@@ -121,11 +126,19 @@ pub(super) fn block_on<T>(context: WorkerContext, future: impl Future<Output = T
             let readers = reactor.readers.borrow();
             let waiting =
                 readers.iter().filter(|(_, reader)| reader.waker.is_some() && !reader.naps);
-            let limit =
-                || reactor.timers.time_to_next().unwrap_or(HEALTH_INTERVAL).min(HEALTH_INTERVAL);
-            idler.wait(waiting.map(|(_, reader)| &*reader.socket), limit)?;
+            reactor.watches.lists(&mut lists);
+            let watched = lists.iter().filter(|(_, naps)| !naps).flat_map(|(it, _)| &it.sockets);
+            let sockets = waiting.map(|(_, reader)| &reader.socket).chain(watched);
+            let limit = || {
+                let next = [reactor.timers.time_to_next(), reactor.watches.time_to_next()];
+                next.into_iter().flatten().fold(HEALTH_INTERVAL, Ord::min)
+            };
+            let others = lists.iter().map(|(list, _)| list.others.0.as_fd());
+            idler.wait(sockets.map(|socket| &**socket), others, limit)?;
+            lists.clear();
         }
         reactor.timers.wake_due();
         reactor.wake_readers();
+        reactor.watches.wake_due(mem::take(&mut idler.has_event), context.handle.is_stopping());
     }
 }

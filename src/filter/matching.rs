@@ -106,7 +106,8 @@ impl Match {
         let lower_at = |bit: u32| {
             let (mask, value) = (u16::MAX << bit, limit & !(u16::MAX >> (15 - bit)));
             let [mask, value] = [mask, value].map(|number| u128::from(number) << 112);
-            let test = Test::subject(Field::IpLength, End::Source, Comparison::Masked { mask, value });
+            let test =
+                Test::subject(Field::IpLength, End::Source, Comparison::Masked { mask, value });
             Self::of(test.requiring(found::IP))
         };
         let bits = (0..u16::BITS).rev().filter(|bit| limit >> bit & 1 == 1);

@@ -4,10 +4,8 @@
 pub mod quinn;
 #[cfg(feature = "smoltcp-0_14")]
 pub mod smoltcp;
-#[cfg(feature = "net")]
+#[cfg(feature = "udp")]
 mod udp;
 
-#[cfg(feature = "net")]
-pub use udp::{
-    Arrival, Datagram, Datagrams, Departure, Ecn, UdpSocket, UdpSocketBuilder, UdpStatistics,
-};
+#[cfg(feature = "udp")]
+pub use udp::*;

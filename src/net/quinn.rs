@@ -15,22 +15,15 @@ use std::io::{self, IoSliceMut};
 use std::net::SocketAddr;
 use std::pin::Pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::task::{Context, Poll, ready};
-use std::time::Duration;
+use std::task::{Context, Poll};
 
 use ::quinn::udp::{EcnCodepoint, RecvMeta, Transmit};
 use ::quinn::{AsyncUdpSocket, UdpPoller};
-use ::tokio::time::{Sleep, sleep};
-use nix::sys::socket::{setsockopt, sockopt};
-use rustix::net::sockopt::{Ipv4PathMtuDiscovery, set_ip_mtu_discover};
 
-use super::{Departure, Ecn, UdpSocket};
+use super::{Departure, Ecn, MtuDiscovery, UdpSocket};
 
-/// The most datagrams in one of quinn's `Transmit`s: as many as the sender puts in the ring at once.
+/// The most datagrams in one of quinn's `Transmit`s or buffers, as with the kernel's GSO and GRO.
 const SEGMENTS: usize = 64;
-/// How long to wait before trying a full TX ring again.
-const FULL_PAUSE: Duration = Duration::from_micros(100);
 
 /// A [`UdpSocket`] as quinn's `AsyncUdpSocket`, with ECN, path MTU discovery and batched sending.
 ///
@@ -53,8 +46,6 @@ const FULL_PAUSE: Duration = Duration::from_micros(100);
 #[derive(Debug)]
 pub struct QuinnSocket {
     socket: UdpSocket,
-    /// Set when a send would block, and cleared by a [`Poller`] once it has paused.
-    was_full: AtomicBool,
 }
 
 impl QuinnSocket {
@@ -64,11 +55,7 @@ impl QuinnSocket {
     ///
     /// If the kernel refuses that option.
     pub fn new(socket: UdpSocket) -> io::Result<Self> {
-        set_ip_mtu_discover(&socket, Ipv4PathMtuDiscovery::PROBE)?;
-        if socket.local_addr()?.is_ipv6() {
-            setsockopt(&socket, sockopt::Ipv6DontFrag, &true)?;
-        }
-        Ok(Self { socket, was_full: false.into() })
+        socket.set_mtu_discovery(MtuDiscovery::Probe).map(|()| Self { socket })
     }
 
     /// The socket, for its counters.
@@ -79,7 +66,7 @@ impl QuinnSocket {
 
 impl AsyncUdpSocket for QuinnSocket {
     fn create_io_poller(self: Arc<Self>) -> Pin<Box<dyn UdpPoller>> {
-        Box::pin(Poller { socket: self, pause: None })
+        Box::pin(Poller(self))
     }
 
     fn try_send(&self, transmit: &Transmit) -> io::Result<()> {
@@ -87,12 +74,8 @@ impl AsyncUdpSocket for QuinnSocket {
         let mut departure = Departure::to(transmit.destination).ecn(ecn);
         departure.source = transmit.src_ip;
         let segment = transmit.segment_size.unwrap_or(usize::MAX).max(1);
-        let datagrams = transmit.contents.chunks(segment).map(|payload| (departure, payload));
-        match self.socket.sender().try_send_all(datagrams) {
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
-                self.was_full.store(true, Ordering::Relaxed);
-                Err(error)
-            }
+        match self.socket.sender()?.send_segments(departure, transmit.contents, segment) {
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => Err(error),
             // quinn would end the connection on any other error. QUIC recovers from a lost
             // datagram, and path MTU discovery expects a probe that is too long to be lost.
             _ => Ok(()),
@@ -105,25 +88,33 @@ impl AsyncUdpSocket for QuinnSocket {
         buffers: &mut [IoSliceMut<'_>],
         metas: &mut [RecvMeta],
     ) -> Poll<io::Result<usize>> {
-        let (mut receiver, mut count) = (self.socket.receiver(), 0);
-        for (buffer, meta) in buffers.iter_mut().zip(metas) {
-            let polled = receiver.poll_one(cx, |payload, arrival| {
-                let len = payload.len().min(buffer.len());
-                buffer[..len].copy_from_slice(&payload[..len]);
-                (meta.addr, meta.dst_ip) = (arrival.source, arrival.reply().source);
-                (meta.len, meta.stride) = (len, len);
-                meta.ecn = EcnCodepoint::from_bits(arrival.ecn as u8);
-            });
-            if count > 0 && polled.is_pending() {
-                break;
+        self.socket.poll_receive(cx, |receiver| {
+            let mut count = 0;
+            for (buffer, meta) in buffers.iter_mut().zip(metas.iter_mut()) {
+                let Some((payload, &first)) = receiver.peek()? else { break };
+                let stride = payload.len().min(buffer.len());
+                buffer[..stride].copy_from_slice(&payload[..stride]);
+                (meta.addr, meta.dst_ip) = (first.source, first.reply().source);
+                (meta.len, meta.stride) = (stride, stride);
+                meta.ecn = EcnCodepoint::from_bits(first.ecn as u8);
+                receiver.advance();
+                // quinn allocates for each buffer, so a run of like datagrams shares one.
+                while receiver.has_more()
+                    && let Some((payload, arrival)) = receiver.peek()?
+                    && (*arrival, payload.len()) == (first, stride)
+                    && let Some(room) = buffer.get_mut(meta.len..meta.len + stride)
+                {
+                    room.copy_from_slice(payload);
+                    meta.len += stride;
+                    receiver.advance();
+                }
+                count += 1;
+                if !receiver.has_more() {
+                    break;
+                }
             }
-            ready!(polled)?;
-            count += 1;
-            if !receiver.has_more() {
-                break;
-            }
-        }
-        Poll::Ready(Ok(count))
+            Ok(Some(count).filter(|&count| count > 0))
+        })
     }
 
     fn local_addr(&self) -> io::Result<SocketAddr> {
@@ -134,25 +125,20 @@ impl AsyncUdpSocket for QuinnSocket {
         SEGMENTS
     }
 
+    fn max_receive_segments(&self) -> usize {
+        SEGMENTS
+    }
+
     fn may_fragment(&self) -> bool {
         false
     }
 }
 
-/// No event announces room in the TX ring, so after a refusal this waits a moment.
 #[derive(Debug)]
-struct Poller {
-    socket: Arc<QuinnSocket>,
-    pause: Option<Pin<Box<Sleep>>>,
-}
+struct Poller(Arc<QuinnSocket>);
 
 impl UdpPoller for Poller {
-    fn poll_writable(mut self: Pin<&mut Self>, cx: &mut Context) -> Poll<io::Result<()>> {
-        if self.pause.is_some() || self.socket.was_full.load(Ordering::Relaxed) {
-            ready!(self.pause.get_or_insert_with(|| Box::pin(sleep(FULL_PAUSE))).as_mut().poll(cx));
-            self.pause = None;
-            self.socket.was_full.store(false, Ordering::Relaxed);
-        }
-        Poll::Ready(Ok(()))
+    fn poll_writable(self: Pin<&mut Self>, cx: &mut Context) -> Poll<io::Result<()>> {
+        self.0.socket.poll_room(cx)
     }
 }

@@ -12,6 +12,9 @@ use crate::want::Fallback;
 #[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
 #[non_exhaustive]
 pub enum Mode {
+    /// There is no AF_XDP, and the kernel's own stack carries everything. Only a UDP socket that does
+    /// not require its fast path can be in this mode.
+    Kernel = -1,
     /// The program runs in the network stack, and packets are copied. Works on any interface.
     Generic,
     /// The program runs in the driver, and packets are copied.
@@ -23,6 +26,7 @@ pub enum Mode {
 impl fmt::Display for Mode {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(match self {
+            Self::Kernel => "kernel",
             Self::Generic => "generic",
             Self::Native => "native",
             Self::ZeroCopy => "zero-copy",

@@ -45,7 +45,13 @@ impl Settings {
 
 impl Default for Settings {
     fn default() -> Self {
-        Self { multi_buffer: false, sockets_per_queue: 1, hints: Wanted::default(), sees_fragments: false, untagged_only: false }
+        Self {
+            multi_buffer: false,
+            sockets_per_queue: 1,
+            hints: Wanted::default(),
+            sees_fragments: false,
+            untagged_only: false,
+        }
     }
 }
 

@@ -205,6 +205,14 @@ impl SocketInfo {
         slots.min(self.device_queue().receiving.fill_frames as u32)
     }
 
+    /// How many more packets the TX ring takes.
+    #[inline]
+    #[allow(dead_code, reason = "only the UDP socket asks")]
+    pub(crate) fn tx_room(&self) -> usize {
+        self.sender.tx.as_ref().map_or(0, |ring| ring.size().saturating_sub(ring.occupied()))
+            as usize
+    }
+
     /// Adds the interface and the queue to `error`.
     pub(crate) fn locate(&self, error: Error) -> Error {
         error.on_queue(self.interface(), self.queue())

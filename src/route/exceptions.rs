@@ -57,8 +57,10 @@ impl Exceptions {
                 opened => Ok(opened.ok()),
             }
         };
-        let (v4, v6) =
-            (open(AddressFamily::INET, ipproto::ICMP)?, open(AddressFamily::INET6, ipproto::ICMPV6)?);
+        let (v4, v6) = (
+            open(AddressFamily::INET, ipproto::ICMP)?,
+            open(AddressFamily::INET6, ipproto::ICMPV6)?,
+        );
         // A set bit keeps that type out.
         let mut types = [u32::MAX; 8];
         for kind in [TOO_BIG_V6, REDIRECT_V6] {
@@ -68,7 +70,12 @@ impl Exceptions {
             xsk::set_mask(v6.as_fd(), libc::SOL_ICMPV6, FILTER, types)?;
         }
         if let Some(v4) = &v4 {
-            xsk::set_mask(v4.as_fd(), libc::SOL_RAW, FILTER, [!(1 << UNREACHABLE | 1 << REDIRECT)])?;
+            xsk::set_mask(
+                v4.as_fd(),
+                libc::SOL_RAW,
+                FILTER,
+                [!(1 << UNREACHABLE | 1 << REDIRECT)],
+            )?;
         }
         let (new, known, destinations) = Default::default();
         Ok(Self { sockets: [v4, v6], asker: Asker::new()?, new, known, destinations })
@@ -130,7 +137,9 @@ impl Exceptions {
                 changes.push(Change::Exception(to, found));
             }
         }
-        for (Flow { destination, .. }, _) in self.known.drain(..self.known.len().saturating_sub(MOST)) {
+        for (Flow { destination, .. }, _) in
+            self.known.drain(..self.known.len().saturating_sub(MOST))
+        {
             self.destinations.remove(&destination);
             changes.push(Change::Exception(destination, None));
         }
@@ -148,7 +157,10 @@ impl Exceptions {
             // While the copy is in doubt there is nothing to compare with.
             None => mtu.map(|_| Exception::Other),
             Some(ours) if ours.ok() == theirs => None,
-            Some(Ok(hop)) if !has_rules && theirs == Some(Hop { metrics: Metrics { mtu, ..hop.metrics }, ..hop }) => {
+            Some(Ok(hop))
+                if !has_rules
+                    && theirs == Some(Hop { metrics: Metrics { mtu, ..hop.metrics }, ..hop }) =>
+            {
                 mtu.map(Exception::Mtu)
             }
             Some(_) => Some(Exception::Other),
@@ -158,9 +170,12 @@ impl Exceptions {
 
 /// The flow that an ICMP message is about. One of IPv4 comes with its IP header.
 fn subject(packet: &[u8], is_ipv6: bool) -> Option<Flow> {
-    let message = if is_ipv6 { packet } else { LaxIpSlice::from_slice(packet).ok()?.0.payload().payload };
+    let message =
+        if is_ipv6 { packet } else { LaxIpSlice::from_slice(packet).ok()?.0.payload().payload };
     let quoted = match (is_ipv6, message.split_first_chunk::<8>()?) {
-        (true, ([REDIRECT_V6, ..], rest)) => return parse::address(rest.get(16..32)?).map(Flow::to),
+        (true, ([REDIRECT_V6, ..], rest)) => {
+            return parse::address(rest.get(16..32)?).map(Flow::to);
+        }
         (true, ([TOO_BIG_V6, ..], quoted)) => quoted,
         (false, ([UNREACHABLE, FRAGMENTATION_NEEDED, ..] | [REDIRECT, ..], quoted)) => quoted,
         _ => return None,

@@ -66,7 +66,10 @@ pub(super) enum Dependency {
 impl Unicast {
     pub(super) fn dependencies(&self) -> impl Iterator<Item = Dependency> {
         let (id, source) = (self.next_hop_id.map(Dependency::NextHop), self.source);
-        [Dependency::Link(self.interface)].into_iter().chain(id).chain(source.map(Dependency::Source))
+        [Dependency::Link(self.interface)]
+            .into_iter()
+            .chain(id)
+            .chain(source.map(Dependency::Source))
     }
 }
 

@@ -168,7 +168,8 @@ impl Follower {
         self.read_notifications();
         let is_poll = is_urgent || self.last_poll.elapsed() >= POLL;
         if is_poll {
-            let [host, neighbours, routes] = self.paces.map(|it| is_urgent || it.allows(POLL_SHARE));
+            let [host, neighbours, routes] =
+                self.paces.map(|it| is_urgent || it.allows(POLL_SHARE));
             let is_small = self.published().fib.len() <= SMALL_TABLE;
             self.outdated.host |= host;
             self.outdated.neighbours |= neighbours;
@@ -213,7 +214,8 @@ impl Follower {
                 changes.extend(RouteChange::parse(message).map(Change::Route));
             }
             libc::RTM_NEWNEIGH | libc::RTM_DELNEIGH => {
-                changes.extend(neighbours::parse(message).map(|(at, it)| Change::Neighbour(at, it)));
+                changes
+                    .extend(neighbours::parse(message).map(|(at, it)| Change::Neighbour(at, it)));
             }
             kind => {
                 self.outdated.host |= !matches!(kind, RTM_NEWNEXTHOP | RTM_DELNEXTHOP);
@@ -232,7 +234,9 @@ impl Follower {
         if !has_new_routes && self.reload.is_none() {
             ended.retain(|dependency| self.published().fib.may_depend_on(dependency));
         }
-        for doubt in ended.into_iter().map(Doubt::Ended).chain((!missed_none).then_some(Doubt::Everything)) {
+        for doubt in
+            ended.into_iter().map(Doubt::Ended).chain((!missed_none).then_some(Doubt::Everything))
+        {
             self.reload.iter_mut().for_each(|reload| doubt.add_to(&mut reload.doubts));
             self.tables.append(Change::Doubt(doubt));
             self.outdated.routes = true;

@@ -16,8 +16,7 @@
 //! # Ok(()) }
 //! ```
 
-// Without the UDP socket, the parts that only it uses lie idle.
-#![allow(dead_code, unused_imports)]
+#![allow(dead_code, reason = "the parts that only the UDP socket uses")]
 
 mod ask;
 mod exceptions;
@@ -35,7 +34,6 @@ mod source;
 mod tables;
 
 pub use flow::{Flow, NoRoute, Route};
-pub(crate) use host::Link;
-pub(crate) use reader::Reader;
 pub use router::Router;
-pub(crate) use tables::Tables;
+#[allow(unused_imports, reason = "only the UDP socket asks")]
+pub(crate) use {reader::Reader, tables::Tables};

@@ -31,7 +31,8 @@ impl Neighbour {
     /// neighbour only when it sends there itself.
     #[inline]
     pub(super) fn claim_check(&self) -> bool {
-        let claim = |due: &AtomicBool| due.load(Ordering::Relaxed) && due.swap(false, Ordering::Relaxed);
+        let claim =
+            |due: &AtomicBool| due.load(Ordering::Relaxed) && due.swap(false, Ordering::Relaxed);
         self.is_due.as_deref().is_some_and(claim)
     }
 }
@@ -66,8 +67,10 @@ pub(super) fn solicit((interface, address): NextHop) -> io::Result<()> {
         ipi_spec_dst: libc::in_addr { s_addr: 0 },
         ipi_addr: libc::in_addr { s_addr: 0 },
     };
-    let v6 =
-        libc::in6_pktinfo { ipi6_addr: libc::in6_addr { s6_addr: [0; 16] }, ipi6_ifindex: interface };
+    let v6 = libc::in6_pktinfo {
+        ipi6_addr: libc::in6_addr { s6_addr: [0; 16] },
+        ipi6_ifindex: interface,
+    };
     let (any, control): (IpAddr, _) = match address {
         IpAddr::V4(_) => (Ipv4Addr::UNSPECIFIED.into(), ControlMessage::Ipv4PacketInfo(&v4)),
         IpAddr::V6(_) => (Ipv6Addr::UNSPECIFIED.into(), ControlMessage::Ipv6PacketInfo(&v6)),

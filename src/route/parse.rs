@@ -31,7 +31,9 @@ pub(super) fn word(bytes: &[u8], number: usize) -> Option<u32> {
 
 pub(super) fn gateway(list: &[u8]) -> Option<IpAddr> {
     // `RTA_VIA` has a gateway of the other IP version: two bytes of family, then the address.
-    address(attribute(list, libc::RTA_GATEWAY).or_else(|| attribute(list, libc::RTA_VIA)?.get(2..))?)
+    address(
+        attribute(list, libc::RTA_GATEWAY).or_else(|| attribute(list, libc::RTA_VIA)?.get(2..))?,
+    )
 }
 
 pub(super) fn metrics(list: &[u8]) -> Metrics {

@@ -53,8 +53,9 @@ impl Reload {
 
     /// Reads on, and says whether it is complete.
     pub(super) fn advance(&mut self) -> io::Result<bool> {
-        let mut add =
-            |message: Message<'_>| RouteChange::parse(message).iter().for_each(|it| self.fib.apply(it));
+        let mut add = |message: Message<'_>| {
+            RouteChange::parse(message).iter().for_each(|it| self.fib.apply(it))
+        };
         for _ in 0..PARTS_AT_ONCE {
             let Some(dump) = self.dumps.last_mut() else { break };
             if dump.read_part(&mut add)? {

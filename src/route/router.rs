@@ -49,7 +49,10 @@ impl Router {
     pub fn new() -> Result<Self> {
         let asker = Asker::new().map_err(|error| Error::io(OPERATION, &error))?;
         let answers = HashMap::with_capacity(ANSWERS);
-        Ok(Self { reader: Reader::new()?, lookups: Lookups { asker, answers, epoch: 0, asked: (0, 0) } })
+        Ok(Self {
+            reader: Reader::new()?,
+            lookups: Lookups { asker, answers, epoch: 0, asked: (0, 0) },
+        })
     }
 
     /// How the kernel would send a packet of `flow`.
@@ -84,7 +87,8 @@ impl Router {
 
 impl Reader {
     pub(crate) fn fallbacks(&self) -> Vec<Fallback> {
-        let asking = |why| format!("{why}, so the kernel is asked about each flow that this concerns");
+        let asking =
+            |why| format!("{why}, so the kernel is asked about each flow that this concerns");
         let fallback = |why| Fallback::new(FallbackKind::RouteCopy, asking(why));
         let mut all: Vec<_> = self.tables().obstacles().map(fallback).collect();
         if !self.hears_icmp() {

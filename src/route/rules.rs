@@ -57,7 +57,10 @@ enum Selector {
     Destination(Prefix),
     Input(u32),
     Output(u32),
-    Mark { value: u32, mask: u32 },
+    Mark {
+        value: u32,
+        mask: u32,
+    },
     Users(RangeInclusive<u32>),
     Protocol(u8),
     /// The index is that of [`Flow::ports`].
@@ -87,7 +90,11 @@ pub(super) fn read(host: &Host) -> io::Result<Rules> {
         Dump::start(libc::RTM_GETRULE, &request::<HEADER>(family))?
             .read_all(|message| rules.extend(Rule::parse(message.body, host)))?;
         // A kernel without policy routing lists none.
-        Ok::<_, io::Error>(if rules.is_empty() { [LOCAL, MAIN].map(Rule::for_all).into() } else { rules })
+        Ok::<_, io::Error>(if rules.is_empty() {
+            [LOCAL, MAIN].map(Rule::for_all).into()
+        } else {
+            rules
+        })
     });
     Ok([v4?, v6?])
 }
@@ -134,7 +141,8 @@ impl Rule {
             Selector::InVrf => false,
         };
         let all_hold = self.selectors.iter().all(holds);
-        (self.is_understood || !(all_hold || self.is_inverted)).then_some(all_hold != self.is_inverted)
+        (self.is_understood || !(all_hold || self.is_inverted))
+            .then_some(all_hold != self.is_inverted)
     }
 
     fn parse(body: &[u8], host: &Host) -> Option<Self> {

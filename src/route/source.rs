@@ -25,7 +25,8 @@ impl Host {
         let narrowest = if link.route_localnet { libc::RT_SCOPE_LINK } else { libc::RT_SCOPE_HOST };
         let own = link.addresses.iter();
         let mut own = own.filter(|it| is_primary(it) && it.scope.min(narrowest) <= scope);
-        let is_near = |it: &&Address| gateway.is_none_or(|at| at.is_ipv6() || it.network.contains(at));
+        let is_near =
+            |it: &&Address| gateway.is_none_or(|at| at.is_ipv6() || it.network.contains(at));
         let elsewhere = || {
             let mut all = self.all_addresses().map(|(_, address)| address);
             all.find(|it| is_primary(it) && it.scope != libc::RT_SCOPE_LINK && it.scope <= scope)

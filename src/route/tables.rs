@@ -193,7 +193,8 @@ impl Tables {
             return if forwards { Ok(()) } else { Err(NoRoute::ForwardingOff) };
         }
         let is_on_output = |from| {
-            let mut addresses = self.host.link(flow.output).into_iter().flat_map(|it| &it.addresses);
+            let mut addresses =
+                self.host.link(flow.output).into_iter().flat_map(|it| &it.addresses);
             addresses.any(|address| address.own == from)
         };
         let is_own = |from| self.host.addresses.contains(&from) || is_on_output(from);
@@ -236,9 +237,14 @@ impl Tables {
 
     /// The addresses for which the kernel takes any datagram that comes in on `link`, in order. An
     /// error says why there is no telling.
-    pub(crate) fn local_addresses(&self, index: u32, link: &Link) -> Result<Vec<IpAddr>, &'static str> {
+    pub(crate) fn local_addresses(
+        &self,
+        index: u32,
+        link: &Link,
+    ) -> Result<Vec<IpAddr>, &'static str> {
         let before_local = self.rules.iter().flat_map(|rules| {
-            let is_local = |rule: &Rule| rule.is_standard() && rule.action == Action::Table(rules::LOCAL);
+            let is_local =
+                |rule: &Rule| rule.is_standard() && rule.action == Action::Table(rules::LOCAL);
             rules.iter().take_while(move |rule| !is_local(rule))
         });
         if link.is_in_vrf {

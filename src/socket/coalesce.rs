@@ -44,7 +44,7 @@ enum Choice {
 
 /// One receiver's choices. It costs nothing while there are packets to take.
 #[derive(Debug)]
-pub(super) struct Coalescer {
+pub(crate) struct Coalescer {
     delay: Duration,
     /// How many packets can wait.
     room: u32,
@@ -66,7 +66,7 @@ pub(super) struct Coalescer {
 
 impl Coalescer {
     /// `None` if `delay` is too short for any nap.
-    pub(super) fn new(delay: Duration, room: u32, position: u32, now: Instant) -> Option<Self> {
+    pub(crate) fn new(delay: Duration, room: u32, position: u32, now: Instant) -> Option<Self> {
         (delay >= TIMER_SLACK).then_some(Self {
             delay: delay.min(LONGEST_DELAY),
             room,
@@ -82,7 +82,7 @@ impl Coalescer {
     }
 
     /// Called when the ring is empty. `None` means to sleep on the socket.
-    pub(super) fn nap(&mut self, position: u32, now: Instant) -> Option<Nap> {
+    pub(crate) fn nap(&mut self, position: u32, now: Instant) -> Option<Nap> {
         let (packets, elapsed) = (position.wrapping_sub(self.position), now - self.chosen_at);
         let lasts = match self.choice {
             // A timer with slack may fire that much before the nap's end.

@@ -10,6 +10,8 @@ mod shareable;
 mod state;
 
 pub(crate) use blocking::STOPPED;
+#[allow(unused_imports, reason = "only the UDP socket asks")]
+pub(crate) use coalesce::Coalescer;
 pub(crate) use coalesce::Nap;
 pub use direction::{Direction, Duplex, Receives, RecvOnly, SendOnly, Sends};
 pub(crate) use nonblocking::Sent;

@@ -35,9 +35,15 @@ impl<D: Direction, F: Framing> Socket<D, F> {
 
     /// Whether there is work that no event will announce, so that a waiter must set a timer.
     pub(crate) fn needs_timer(&self) -> bool {
-        self.inbound.as_ref().is_some_and(|inbound| inbound.refill.is_short())
+        self.lacks_frames()
             || self.info.device_queue().tx_in_flight() > 0
             || self.info.is_in_memory()
+    }
+
+    /// Whether it owes the fill ring frames.
+    #[inline]
+    pub(crate) fn lacks_frames(&self) -> bool {
+        self.inbound.as_ref().is_some_and(|inbound| inbound.refill.is_short())
     }
 
     #[inline]

@@ -5,6 +5,7 @@
 pub(crate) mod abi;
 pub(crate) mod bpf;
 pub(crate) mod bpf_map;
+pub(crate) mod control;
 pub(crate) mod cpu;
 pub(crate) mod ethtool;
 pub(crate) mod mapping;

@@ -71,6 +71,17 @@ pub(crate) fn get<T: Plain>(fd: BorrowedFd<'_>, level: c_int, name: c_int) -> ni
     Errno::result(status).map(|_| value)
 }
 
+/// Whether a BPF program filters what the socket receives.
+#[allow(dead_code, reason = "only the UDP socket asks")]
+pub(crate) fn has_filter(fd: BorrowedFd<'_>) -> bool {
+    let (level, name, mut len) = (libc::SOL_SOCKET, libc::SO_GET_FILTER, 0);
+    // SAFETY: with a length of 0, the kernel only stores the program's length there.
+    let status =
+        unsafe { libc::getsockopt(fd.as_raw_fd(), level, name, ptr::null_mut(), &raw mut len) };
+    // It refuses to tell of an eBPF program.
+    len > 0 || Errno::result(status) == Err(Errno::EACCES)
+}
+
 /// # Safety
 ///
 /// The range must be a mapping of its own, which is only ever unmapped and never reused: the

@@ -1,28 +1,26 @@
-//! What tokio watches in a socket's place: the socket, a fine timer, or nothing.
+//! What tokio watches in the place of sockets: those sockets, a fine timer, or nothing.
 //!
 //! tokio's own timers count in milliseconds. And while a socket is registered with tokio, the kernel
 //! notifies epoll of each packet, whether or not a task waits. So both go into an epoll set of their
-//! own, which the socket leaves while it is busy.
+//! own, which the sockets leave while they are busy.
 
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, RawFd};
+use std::sync::Arc;
 use std::time::Duration;
 
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags};
 
-#[derive(Clone, Copy)]
-pub(super) enum Watch {
-    Socket,
-    Timer(Duration),
-    Nothing,
-}
+use crate::async_socket::Until;
+use crate::queue::SocketInfo;
+use crate::socket::Nap;
 
 #[derive(Debug)]
 pub(super) struct Gate {
     set: Epoll,
     timer: TimerFd,
-    /// Whether the socket is in the set.
-    has_socket: bool,
+    /// Whether the sockets are in the set.
+    has_sockets: bool,
     /// Whether the timer was set after the last event, and so is sure to make another.
     is_ticking: bool,
 }
@@ -32,28 +30,38 @@ fn readable() -> EpollEvent {
 }
 
 impl Gate {
-    pub(super) fn new(socket: BorrowedFd<'_>) -> nix::Result<Self> {
+    pub(super) fn new() -> nix::Result<Self> {
         let set = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
         let timer = TimerFd::new(ClockId::CLOCK_MONOTONIC, TimerFlags::TFD_CLOEXEC)?;
         set.add(&timer, readable())?;
-        set.add(socket, readable())?;
-        Ok(Self { set, timer, has_socket: true, is_ticking: false })
+        Ok(Self { set, timer, has_sockets: false, is_ticking: false })
     }
 
-    /// Makes `what` the reason for the set's next event.
-    pub(super) fn watch(&mut self, socket: BorrowedFd<'_>, what: Watch) -> nix::Result<()> {
-        let wants_socket = matches!(what, Watch::Socket);
-        // Merely masking its events would leave the kernel most of its work for each packet.
-        match (wants_socket, self.has_socket) {
-            (true, false) => self.set.add(socket, readable())?,
-            (false, true) => self.set.delete(socket)?,
-            _ => {}
+    /// Makes `until` the reason for the set's next event. The `sockets` are always the same.
+    pub(super) fn watch(&mut self, sockets: &[Arc<SocketInfo>], until: Until) -> nix::Result<()> {
+        // Merely masking their events would leave the kernel most of its work for each packet.
+        if self.has_sockets == until.naps() {
+            for socket in sockets {
+                if until.naps() {
+                    self.set.delete(socket)
+                } else {
+                    self.set.add(socket, readable())
+                }?;
+            }
+            (self.has_sockets, self.is_ticking) = (!until.naps(), false);
         }
-        self.has_socket = wants_socket;
-        if let (Watch::Timer(time), false) = (what, self.is_ticking) {
-            self.timer.set(Expiration::OneShot(time.into()), TimerSetTimeFlags::empty())?;
-            self.is_ticking = true;
+        if let (Until::Nap(Nap::For(time)) | Until::Packet(Some(time)), false) =
+            (until, self.is_ticking)
+        {
+            self.set_timer(time)?;
         }
+        Ok(())
+    }
+
+    /// `time` is not zero, which would stop it.
+    pub(super) fn set_timer(&mut self, time: Duration) -> nix::Result<()> {
+        self.timer.set(Expiration::OneShot(time.into()), TimerSetTimeFlags::empty())?;
+        self.is_ticking = true;
         Ok(())
     }
 

@@ -23,27 +23,27 @@
 //! ```
 
 mod gate;
+pub(crate) mod lazy;
+mod register;
 
-use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::pin::Pin;
+use std::slice;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use ::tokio::io::Interest;
 use ::tokio::io::unix::AsyncFd;
 use ::tokio::runtime::Handle;
 use ::tokio::task::coop;
 use ::tokio::time::{Instant, Sleep, sleep};
 
-use self::gate::{Gate, Watch};
-use crate::async_socket::{Driver, Napping, Registration, Runtime, Side};
+use self::gate::Gate;
+use self::register::{Descriptor, OPERATION, current_runtime};
+use crate::async_socket::{Driver, Napping, Registration, Runtime, Side, Until};
 use crate::error::{Error, Result};
 use crate::queue::SocketInfo;
 use crate::socket::{Duplex, Nap};
 use crate::umem::SingleBuffer;
-
-const OPERATION: &str = "use a socket with tokio";
 
 /// A batch this large means that packets come faster than the task wakes.
 const BUSY_BATCH: usize = 4;
@@ -87,6 +87,7 @@ pub struct Tokio {
     /// the kernel reports it whenever the TX ring is half empty, whether packets are leaving or
     /// not.
     async_fd: Option<AsyncFd<Descriptor>>,
+    socket: Arc<SocketInfo>,
     /// By [`Side`].
     timers: [Timer; 2],
     runtime: Handle,
@@ -100,19 +101,6 @@ pub struct Tokio {
 }
 
 #[derive(Debug)]
-struct Descriptor {
-    socket: Arc<SocketInfo>,
-    /// If there is one, tokio watches it in the socket's place.
-    gate: Option<Gate>,
-}
-
-impl AsRawFd for Descriptor {
-    fn as_raw_fd(&self) -> RawFd {
-        self.gate.as_ref().map_or_else(|| self.socket.as_fd().as_raw_fd(), Gate::as_raw_fd)
-    }
-}
-
-#[derive(Debug)]
 struct Timer {
     sleep: Pin<Box<Sleep>>,
     /// Whether the last poll of `sleep` was pending, so that its deadline still counts.
@@ -120,63 +108,67 @@ struct Timer {
 }
 
 impl Tokio {
-    fn new(runtime: Handle, async_fd: Option<AsyncFd<Descriptor>>) -> Self {
+    fn new(
+        runtime: Handle,
+        socket: Arc<SocketInfo>,
+        async_fd: Option<AsyncFd<Descriptor>>,
+    ) -> Self {
         let timers = {
             let _inside = runtime.enter();
             [(); 2].map(|()| Timer { sleep: Box::pin(sleep(Duration::ZERO)), is_set: false })
         };
-        Self { async_fd, timers, runtime, is_busy: false, empty_since: None, since_event: 0 }
+        Self {
+            async_fd,
+            socket,
+            timers,
+            runtime,
+            is_busy: false,
+            empty_since: None,
+            since_event: 0,
+        }
     }
 
-    fn watch(&mut self, what: Watch) -> Result<()> {
-        let descriptor = self.async_fd.as_mut().map(AsyncFd::get_mut);
-        let Some(Descriptor { socket, gate: Some(gate) }) = descriptor else { return Ok(()) };
-        gate.watch(socket.as_fd(), what).map_err(|errno| socket.locate(Error::os(OPERATION, errno)))
+    fn watch(&mut self, until: Until) -> Result<()> {
+        let Some(gate) = self.async_fd.as_mut().and_then(|it| it.get_mut().gate()) else {
+            return Ok(());
+        };
+        let watched = gate.watch(slice::from_ref(&self.socket), until);
+        watched.map_err(|errno| self.socket.locate(Error::os(OPERATION, errno)))
     }
 
     /// Yields to the other tasks, and comes back without an event.
     fn spin(&mut self, cx: &mut Context<'_>) -> Poll<Result<()>> {
         if self.since_event >= LONG_RUN {
-            self.watch(Watch::Nothing)?;
+            self.watch(Until::Nap(Nap::Spin))?;
         }
         cx.waker().wake_by_ref();
         Poll::Pending
     }
 
-    /// Ready after an event on the gate, which until then watches `what`.
-    fn poll_event(&mut self, cx: &mut Context<'_>, what: Watch) -> Poll<Result<()>> {
+    /// Ready after an event on the gate, which waits `until` then.
+    fn poll_event(&mut self, cx: &mut Context<'_>, until: Until) -> Poll<Result<()>> {
         let Some(async_fd) = &mut self.async_fd else { return Poll::Pending };
         // Cleared before the caller looks at the ring again, so a later packet makes a new edge.
         let event = async_fd.poll_read_ready(cx).map_ok(|mut readiness| readiness.clear_ready());
         if event.is_pending() {
-            self.watch(what)?;
+            self.watch(until)?;
             return Poll::Pending;
         }
-        let Descriptor { socket, gate } = async_fd.get_mut();
-        gate.iter_mut().for_each(Gate::note_event);
+        async_fd.get_mut().gate().into_iter().for_each(Gate::note_event);
         self.since_event = 0;
         event.map_err(|error| {
             let remedy = "take the socket to a running one with `into_inner`";
-            socket.locate(Error::invalid(OPERATION, error.to_string(), remedy))
+            self.socket.locate(Error::invalid(OPERATION, error.to_string(), remedy))
         })
     }
 }
 
-pub(crate) fn current_runtime() -> Result<Handle> {
-    let remedy = "call this from a task, or after `Runtime::enter`";
-    Handle::try_current()
-        .map_err(|_| Error::invalid(OPERATION, "this thread is in no tokio runtime", remedy))
-}
-
-#[expect(unsafe_code, reason = "tokio has no safe way to register a descriptor")]
 fn register_descriptor(info: &Arc<SocketInfo>, coalesces: bool) -> Result<AsyncFd<Descriptor>> {
     // A gate takes two descriptors, and a process may have hundreds of sockets that joined a queue.
-    let gate = (coalesces || info.is_first()).then(|| Gate::new(info.as_fd())).transpose();
+    let gate = (coalesces || info.is_first()).then(Gate::new).transpose();
     let gate = gate.map_err(|errno| info.locate(Error::os(OPERATION, errno)))?;
-    let descriptor = Descriptor { socket: Arc::clone(info), gate };
-    // SAFETY: the value keeps its descriptor open and unchanged for as long as it lives.
-    unsafe { AsyncFd::register_with_interest(descriptor, Interest::READABLE) }
-        .map_err(|error| info.locate(Error::io(OPERATION, &error.into())))
+    let descriptor = gate.map_or_else(|| Descriptor::Socket(Arc::clone(info)), Descriptor::Gate);
+    descriptor.register().map_err(|error| info.locate(Error::io(OPERATION, &error)))
 }
 
 impl Runtime for Tokio {}
@@ -185,7 +177,8 @@ impl Driver for Tokio {
     fn register(&Registration { info, receives, coalesces }: &Registration<'_>) -> Result<Self> {
         info.region.check_process()?;
         let runtime = current_runtime().map_err(|error| info.locate(error))?;
-        Ok(Self::new(runtime, receives.then(|| register_descriptor(info, coalesces)).transpose()?))
+        let async_fd = receives.then(|| register_descriptor(info, coalesces)).transpose()?;
+        Ok(Self::new(runtime, Arc::clone(info), async_fd))
     }
 
     #[inline]
@@ -199,14 +192,14 @@ impl Driver for Tokio {
     fn poll_readable(&mut self, cx: &mut Context<'_>) -> Poll<Result<()>> {
         self.is_busy = self.is_busy
             && self.empty_since.get_or_insert_with(std::time::Instant::now).elapsed() < LINGER;
-        if self.is_busy { self.spin(cx) } else { self.poll_event(cx, Watch::Socket) }
+        if self.is_busy { self.spin(cx) } else { self.poll_event(cx, Until::Packet(None)) }
     }
 
     fn poll_nap(&mut self, cx: &mut Context<'_>, Napping(nap): Napping) -> Poll<Result<()>> {
         // The socket now chooses when to spin.
         self.is_busy = false;
         match nap {
-            Nap::For(time) => self.poll_event(cx, Watch::Timer(time)),
+            Nap::For(_) => self.poll_event(cx, Until::Nap(nap)),
             Nap::Spin => self.spin(cx),
         }
     }
@@ -234,6 +227,6 @@ impl Driver for Tokio {
     }
 
     fn for_sending_half(&self) -> Self {
-        Self::new(self.runtime.clone(), None)
+        Self::new(self.runtime.clone(), Arc::clone(&self.socket), None)
     }
 }

@@ -1,66 +1,54 @@
 //! Binding a UDP socket.
 
+use std::io;
+use std::marker::PhantomData;
 use std::net::SocketAddr;
-use std::sync::{Arc, Mutex};
 use std::time::Duration;
-use std::{io, thread};
 
-use ::tokio::net::{ToSocketAddrs, lookup_host};
-use crossbeam_utils::atomic::AtomicCell;
-
-use super::endpoint::Endpoint;
-use super::interface::{Interface, InterfaceOptions, OPERATION};
-use super::kernel;
-use super::netlink::LinkLayer;
-use super::socket::{UdpSocket, no_address};
-use crate::device::{Device, Quirk};
-use crate::error::{Error, Result};
-use crate::program::Fallbacks;
+use super::endpoint::{Choices, Endpoint};
+use super::interface::{InterfaceOptions, OPERATION};
+use super::kernel::Kernel;
+use super::socket::base::{Udp, no_address};
+use super::waiting::Waiting;
+use crate::error::Error;
+#[cfg(doc)]
 use crate::socket::Socket;
-use crate::want::{Fallback, FallbackKind, Want};
+use crate::want::Want;
 
-impl UdpSocket {
+/// About what a NIC's own interrupt moderation adds.
+const DEFAULT_DELAY: Duration = Duration::from_micros(100);
+
+impl<W: Waiting> Udp<W> {
     /// Starts from the default settings, for a socket whose fast path is on `interface`. For a member of
     /// a bond or a bridge it is on that, as a fallback says.
-    pub fn builder(interface: &str) -> UdpSocketBuilder {
-        UdpSocketBuilder::new(interface)
+    pub fn builder(interface: &str) -> UdpBuilder<W> {
+        let options = InterfaceOptions {
+            native: Want::Preferred,
+            zero_copy: Want::Preferred,
+            frames_per_queue: None,
+            queue_depth: None,
+        };
+        let choices = Choices {
+            interfaces: vec![interface.to_owned()],
+            fast_path: Want::Required,
+            options,
+            delay: DEFAULT_DELAY,
+            unfinished_checksums: None,
+        };
+        UdpBuilder { choices, only_v6: None, last_port: None, waiting: PhantomData }
     }
 
-    /// Binds to the first of `addresses` that works, with the default settings.
-    ///
-    /// # Cancel safety
-    ///
-    /// If the future is dropped, the bind may go on in the background. It holds the port until it
-    /// finishes, and then closes the socket.
+    /// Gives an ordinary socket a fast path on `interface`, with the default settings.
     ///
     /// # Errors
     ///
-    /// If the name does not resolve, or what [`UdpSocketBuilder::bind`] gives for the last address.
-    ///
-    /// # Examples
-    ///
-    /// ```no_run
-    /// # async fn example() -> Result<(), Box<dyn std::error::Error>> {
-    /// let socket = xskit::net::UdpSocket::bind("eth0", "0.0.0.0:0").await?;
-    /// println!("on {}, in {} mode", socket.local_addr()?, socket.mode());
-    /// # Ok(()) }
-    /// ```
-    pub async fn bind(interface: &str, addresses: impl ToSocketAddrs) -> io::Result<Self> {
-        let addresses: Vec<_> = lookup_host(addresses).await?.collect();
-        let (builder, (done, bound)) =
-            (Self::builder(interface), ::tokio::sync::oneshot::channel());
-        // Not `spawn_blocking`: a new thread inherits the caller's network namespace, while one from
-        // tokio's pool may be in another.
-        thread::Builder::new().spawn(move || {
-            let next =
-                |earlier: io::Result<Self>, address| earlier.or_else(|_| builder.bind(address));
-            let _ = done.send(addresses.into_iter().fold(Err(no_address()), next));
-        })?;
-        bound.await.map_err(io::Error::other)?
+    /// As for [`UdpBuilder::adopt`].
+    pub fn from_std(interface: &str, socket: std::net::UdpSocket) -> io::Result<Self> {
+        Self::builder(interface).adopt(socket)
     }
 }
 
-/// Settings for a [`UdpSocket`].
+/// Settings for a [`Udp`] socket.
 ///
 /// The first socket on an interface opens it, and chooses its mode and memory for those that follow.
 ///
@@ -74,61 +62,86 @@ impl UdpSocket {
 /// socket.fallbacks().iter().for_each(|fallback| eprintln!("{fallback}"));
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
-#[derive(Clone, Debug)]
+#[derive(Debug)]
 #[must_use]
-pub struct UdpSocketBuilder {
-    interface: String,
-    options: InterfaceOptions,
-    queue_depth: Option<u32>,
-    delay: Duration,
-    unfinished_checksums: Option<bool>,
+pub struct UdpBuilder<W: Waiting> {
+    choices: Choices,
+    only_v6: Option<bool>,
+    last_port: Option<u16>,
+    waiting: PhantomData<fn() -> W>,
 }
 
-impl UdpSocketBuilder {
-    fn new(interface: &str) -> Self {
-        Self {
-            interface: interface.to_owned(),
-            options: InterfaceOptions {
-                native: Want::Preferred,
-                zero_copy: Want::Preferred,
-                frames_per_queue: None,
-            },
-            queue_depth: None,
-            delay: Duration::ZERO,
-            unfinished_checksums: None,
+impl<W: Waiting> Clone for UdpBuilder<W> {
+    fn clone(&self) -> Self {
+        Self { choices: self.choices.clone(), ..*self }
+    }
+}
+
+impl<W: Waiting> UdpBuilder<W> {
+    /// Whether it uses AF_XDP at all. Required by default.
+    ///
+    /// Where a preferred fast path cannot be had, the socket works through the kernel, and its
+    /// [fallbacks](Udp::fallbacks) say why. If the interface is only busy or missing, the socket takes
+    /// it within seconds of its becoming free. For that its thread keeps the caller's capabilities, until
+    /// [`drop_capabilities`](crate::privilege::drop_capabilities).
+    pub fn fast_path(mut self, want: Want) -> Self {
+        self.choices.fast_path = want;
+        self
+    }
+
+    /// Gives it a fast path on this interface too. Each datagram leaves by the one that its route names.
+    pub fn also_on(mut self, interface: &str) -> Self {
+        if !self.choices.interfaces.iter().any(|known| known == interface) {
+            self.choices.interfaces.push(interface.to_owned());
         }
+        self
+    }
+
+    /// Binds every port from that of the address up to this one, each with a descriptor. An
+    /// [`Arrival`](crate::net::Arrival) says which a datagram was for, and its reply comes from there.
+    pub fn last_port(mut self, port: u16) -> Self {
+        self.last_port = Some(port);
+        self
+    }
+
+    /// Whether an IPv6 socket leaves IPv4 alone. The default is the host's `net.ipv6.bindv6only`.
+    pub fn only_v6(mut self, on: bool) -> Self {
+        self.only_v6 = Some(on);
+        self
     }
 
     /// Whether the XDP program runs in the driver. Preferred by default.
     pub fn native(mut self, want: Want) -> Self {
-        self.options.native = want;
+        self.choices.options.native = want;
         self
     }
 
     /// Whether the NIC reads and writes the frames itself. Preferred by default.
     pub fn zero_copy(mut self, want: Want) -> Self {
-        self.options.zero_copy = want;
+        self.choices.options.zero_copy = want;
         self
     }
 
     /// How many frames of 4096 bytes the interface gets for each of its queues. Three quarters are
-    /// for receiving. The default is 8192, or what fits the memlock limit.
+    /// for receiving. The default is 8192, or what fits the memlock limit. With more than 8 queues and
+    /// no [`queue_depth`](Self::queue_depth), it is 2560 and room for the driver's own ring.
     pub fn frames_per_queue(mut self, frames: u32) -> Self {
-        self.options.frames_per_queue = Some(frames);
+        self.choices.options.frames_per_queue = Some(frames);
         self
     }
 
     /// How many unread datagrams the socket holds on each queue: a power of two. The default is 512,
     /// or less with few frames. The depths of an interface's sockets must fit its frames together.
     pub fn queue_depth(mut self, datagrams: u32) -> Self {
-        self.queue_depth = Some(datagrams);
+        self.choices.options.queue_depth = Some(datagrams);
         self
     }
 
     /// Lets datagrams wait for up to `delay` when many come, so that one wake-up serves them all; see
-    /// [`Socket::coalesce`]. Off by default. The [queue's depth](Self::queue_depth) is its RX ring.
+    /// [`Socket::coalesce`]. The default is 100 µs, which starts to hold at 20,000 datagrams a second,
+    /// and zero switches it off. The [queue's depth](Self::queue_depth) is its RX ring.
     pub fn coalesce(mut self, delay: Duration) -> Self {
-        self.delay = delay;
+        self.choices.delay = delay;
         self
     }
 
@@ -136,7 +149,7 @@ impl UdpSocketBuilder {
     /// on the same machine leaves it. Its payload is then unchecked. By default, only on virtio-net
     /// and on software interfaces such as veth, a bridge or a bond.
     pub fn unfinished_checksums(mut self, accept: bool) -> Self {
-        self.unfinished_checksums = Some(accept);
+        self.choices.unfinished_checksums = Some(accept);
         self
     }
 
@@ -160,14 +173,50 @@ impl UdpSocketBuilder {
     /// println!("{len} bytes from {peer}");
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
-    pub fn bind(&self, address: SocketAddr) -> io::Result<UdpSocket> {
-        let (endpoint, queues) = self.open(address)?;
-        Ok(UdpSocket::new(endpoint, queues)?)
+    pub fn bind(&self, address: SocketAddr) -> io::Result<Udp<W>> {
+        Ok(Udp::all_of(self.open(address, false)?)?.remove(0))
+    }
+
+    pub(super) fn bind_first(
+        &self,
+        addresses: impl IntoIterator<Item = SocketAddr>,
+    ) -> io::Result<Udp<W>> {
+        let next = |earlier: io::Result<_>, address| earlier.or_else(|_| self.bind(address));
+        addresses.into_iter().fold(Err(no_address()), next)
+    }
+
+    /// Like [`bind`](Self::bind), for an ordinary socket that is bound already. It keeps its options,
+    /// its peer and its waiting datagrams, and is made non-blocking. [`last_port`](Self::last_port) and
+    /// [`only_v6`](Self::only_v6) play no part.
+    ///
+    /// If other sockets share its port, it takes their datagrams on the fast path too.
+    ///
+    /// # Errors
+    ///
+    /// `InvalidInput` if it is not bound, and otherwise as for [`bind`](Self::bind).
+    ///
+    /// # Examples
+    ///
+    /// ```no_run
+    /// let ordinary = std::net::UdpSocket::bind("[::]:7777")?;
+    /// let socket = xskit::net::UdpSocket::builder("eth0").adopt(ordinary)?;
+    /// # Ok::<(), std::io::Error>(())
+    /// ```
+    pub fn adopt(&self, socket: std::net::UdpSocket) -> io::Result<Udp<W>> {
+        if socket.local_addr()?.port() == 0 {
+            return Err(Error::invalid(OPERATION, "the socket has no port", "bind it first").into());
+        }
+        let endpoint = Endpoint::new(Kernel::new(vec![socket])?, self.choices.clone(), false)?;
+        // Its owner may have set any option.
+        endpoint.lend();
+        Ok(Udp::all_of(endpoint)?.remove(0))
     }
 
     /// Binds a socket for each queue, to run on a core each. The NIC spreads flows over them.
     ///
     /// They share the address, the port and the kernel socket, whose datagrams go to whichever asks.
+    /// With several interfaces, each socket has one queue of each. While a preferred interface is
+    /// missing, it counts as having one queue.
     ///
     /// # Errors
     ///
@@ -194,50 +243,17 @@ impl UdpSocketBuilder {
     /// }
     /// # Ok(()) }
     /// ```
-    pub fn bind_each_queue(&self, address: SocketAddr) -> io::Result<Vec<UdpSocket>> {
-        let (endpoint, queues) = self.open(address)?;
-        let sockets =
-            queues.into_iter().map(|queue| UdpSocket::new(Arc::clone(&endpoint), vec![queue]));
-        Ok(sockets.collect::<Result<_>>()?)
+    pub fn bind_each_queue(&self, address: SocketAddr) -> io::Result<Vec<Udp<W>>> {
+        Udp::all_of(self.open(address, true)?)
     }
 
-    fn open(&self, address: SocketAddr) -> io::Result<(Arc<Endpoint>, Vec<Socket>)> {
-        // Datagrams are addressed and routed to the bond or the bridge, and never to its member.
-        let mut device = Device::query(&self.interface)?;
-        let mut instead = None;
-        while let Some(master) = device.master()? {
-            let reason =
-                format!("{} belongs to {}, which is bound instead", self.interface, master.name());
-            (device, instead) = (master, Some(Fallback::new(FallbackKind::NamedInterface, reason)));
+    fn open(&self, address: SocketAddr, each_queue: bool) -> io::Result<Endpoint> {
+        let (first, last) = (address.port(), self.last_port.unwrap_or(address.port()));
+        if last < first || (first == 0 && last != 0) {
+            let reason = format!("the ports would be from {first} to {last}");
+            let remedy = "give the address a port from 1 to `last_port`";
+            return Err(Error::invalid(OPERATION, reason, remedy).into());
         }
-        let locate = |error: Error| {
-            if error.interface().is_some() { error } else { error.on(device.name()) }
-        };
-        if !LinkLayer::query(device.index()).map_err(locate)?.is_ethernet {
-            let remedy = "name the NIC; datagrams on other interfaces are delivered too";
-            return Err(locate(Error::invalid(
-                OPERATION,
-                "it is not an Ethernet interface",
-                remedy,
-            ))
-            .into());
-        }
-        let (kernel, settings) = kernel::bind(address)?;
-        let claimed = Interface::get(&device, &self.options)
-            .and_then(|open| open.claim_slot(settings, self.queue_depth));
-        let (slot, mut queues) = claimed.map_err(locate)?;
-        queues.iter_mut().for_each(|queue| queue.coalesce(self.delay));
-        let fallbacks = instead.into_iter().chain(slot.interface.fallbacks.iter().cloned());
-        let endpoint = Endpoint {
-            fallbacks: Fallbacks::new(&fallbacks.collect::<Vec<_>>()),
-            kernel,
-            settings: AtomicCell::new(settings),
-            changing: Mutex::default(),
-            unfinished_checksums: self
-                .unfinished_checksums
-                .unwrap_or(device.has(Quirk::LeavesChecksums)),
-            slot,
-        };
-        Ok((Arc::new(endpoint), queues))
+        Endpoint::new(Kernel::bind(address, last, self.only_v6)?, self.choices.clone(), each_queue)
     }
 }

@@ -4,8 +4,8 @@ use std::ops::{Deref, DerefMut};
 use std::{fmt, io};
 
 use super::envelope::{Arrival, Departure};
-use super::wire::UDP_LEN;
 use crate::error::{ErrorKind, Fixed};
+use crate::packet::udp::UDP_LEN;
 use crate::umem::{Batch, Packet};
 
 pub(super) const MAX_PAYLOAD: usize = u16::MAX as usize - UDP_LEN;
@@ -14,11 +14,11 @@ const TOO_LONG: Fixed = Fixed {
     kind: ErrorKind::InvalidLength,
     operation: "resize a datagram",
     reason: "it would not fit its frame",
-    remedy: "send an answer this long with `UdpSocket::send_with`",
+    remedy: "send an answer this long with `send_with`",
 };
 
-/// Datagrams that lie where they were received, for [`recv_batch`](super::UdpSocket::recv_batch) and
-/// [`send_batch`](super::UdpSocket::send_batch). Make one with [`batch`](super::UdpSocket::batch),
+/// Datagrams that lie where they were received, for [`recv_batch`](super::Udp::recv_batch) and
+/// [`send_batch`](super::Udp::send_batch). Make one with [`batch`](super::Udp::batch),
 /// and reuse it.
 ///
 /// # Examples
@@ -38,9 +38,8 @@ const TOO_LONG: Fixed = Fixed {
 /// # Ok(()) }
 /// ```
 pub struct Datagrams {
-    /// While there are `notes`, each is a UDP header and its payload. The header stays because a
-    /// payload may be empty and a packet may not. With no notes, they are whole Ethernet frames that
-    /// `send_batch` has built and not yet sent.
+    /// Each is a UDP header and its payload. The header stays because a payload may be empty and a
+    /// packet may not. The batch is of the UMEM of whichever queue filled it last.
     pub(super) frames: Batch,
     /// One for each frame, in the same order. If there is no frame, at most one, for `spill`.
     pub(super) notes: Vec<Note>,
@@ -98,10 +97,8 @@ impl Datagrams {
         Some((payload, &self.notes.get(index)?.arrival))
     }
 
-    /// Whether it holds datagrams marked to be sent, or what a cancelled `send_batch` left.
     pub(super) fn has_unsent(&self) -> bool {
-        self.frames.len() > self.notes.len()
-            || self.notes.iter().any(|note| note.departure.is_some())
+        self.notes.iter().any(|note| note.departure.is_some())
     }
 }
 
@@ -162,7 +159,7 @@ impl Datagram<'_> {
         .ok_or_else(|| TOO_LONG.error().into())
     }
 
-    /// Has the next [`send_batch`](super::UdpSocket::send_batch) send the payload
+    /// Has the next [`send_batch`](super::Udp::send_batch) send the payload
     /// [back](Arrival::reply), without copying it.
     #[inline]
     pub fn reply(&mut self) {

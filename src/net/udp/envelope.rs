@@ -30,20 +30,45 @@ pub struct Arrival {
     pub source: SocketAddr,
     /// The address that it was sent to.
     pub destination: IpAddr,
+    /// The port that it was sent to.
+    pub destination_port: u16,
+    /// Its DSCP, from 0 to 63.
+    pub dscp: u8,
     /// Its ECN bits.
     pub ecn: Ecn,
     /// What was left of its TTL or hop limit.
     pub ttl: u8,
     /// It went to a multicast or broadcast address, which no reply can come from.
     pub(super) to_group: bool,
+    /// Its socket has several ports. Otherwise a reply names none, so that any socket can send it.
+    pub(super) is_of_range: bool,
 }
 
 impl Arrival {
-    /// Back to the sender, from the address that it wrote to.
+    #[inline]
+    pub(super) fn new(source: SocketAddr, destination: SocketAddr, class: u8, ttl: u8) -> Self {
+        Self {
+            source,
+            destination: destination.ip(),
+            destination_port: destination.port(),
+            dscp: class >> 2,
+            ecn: Ecn::of(class),
+            ttl,
+            to_group: false,
+            is_of_range: false,
+        }
+    }
+
+    pub(super) fn set_class(&mut self, class: u8) {
+        (self.dscp, self.ecn) = (class >> 2, Ecn::of(class));
+    }
+
+    /// Back to the sender, from the address and port that it wrote to.
     #[inline]
     pub fn reply(&self) -> Departure {
         let source = (!self.to_group).then_some(self.destination);
-        Departure { source, ..Departure::to(self.source) }
+        let source_port = self.is_of_range.then_some(self.destination_port);
+        Departure { source, source_port, ..Departure::to(self.source) }
     }
 }
 
@@ -64,15 +89,27 @@ impl Arrival {
 pub struct Departure {
     pub(super) destination: SocketAddr,
     pub(in crate::net) source: Option<IpAddr>,
-    pub(super) ecn: Ecn,
+    pub(super) source_port: Option<u16>,
+    dscp: Option<u8>,
+    ecn: Ecn,
     pub(super) ttl: Option<u8>,
+    /// It is from `send`, which names no address to the kernel.
+    pub(super) is_to_peer: bool,
 }
 
 impl Departure {
     /// To `destination`, as the socket would send by itself.
     #[inline]
     pub fn to(destination: SocketAddr) -> Self {
-        Self { destination, source: None, ecn: Ecn::NotEct, ttl: None }
+        Self {
+            destination,
+            source: None,
+            source_port: None,
+            dscp: None,
+            ecn: Ecn::NotEct,
+            ttl: None,
+            is_to_peer: false,
+        }
     }
 
     /// From this one of the host's addresses.
@@ -80,7 +117,18 @@ impl Departure {
         Self { source: Some(address), ..self }
     }
 
-    /// With these ECN bits.
+    /// From this one of the socket's [ports](super::UdpBuilder::last_port), and not its first. With a
+    /// port that the socket lacks, sending fails with `AddrNotAvailable`.
+    pub fn source_port(self, port: u16) -> Self {
+        Self { source_port: Some(port), ..self }
+    }
+
+    /// With the low six bits of `dscp` as its DSCP.
+    pub fn dscp(self, dscp: u8) -> Self {
+        Self { dscp: Some(dscp & 0x3f), ..self }
+    }
+
+    /// With these ECN bits. `NotEct` leaves those of the socket's type of service, which usually are 0.
     pub fn ecn(self, ecn: Ecn) -> Self {
         Self { ecn, ..self }
     }
@@ -88,5 +136,12 @@ impl Departure {
     /// With this TTL or hop limit.
     pub fn ttl(self, hops: u8) -> Self {
         Self { ttl: Some(hops), ..self }
+    }
+
+    /// Its type of service or traffic class, where that of the socket is `own`.
+    #[inline]
+    pub(super) fn class(&self, own: u8) -> u8 {
+        let ecn = if self.ecn == Ecn::NotEct { own & 3 } else { self.ecn as u8 };
+        self.dscp.unwrap_or(own >> 2) << 2 | ecn
     }
 }

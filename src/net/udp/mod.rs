@@ -1,28 +1,37 @@
 //! The UDP socket.
 //!
-//! A `UdpSocket` is a `Receiver` and a `Sender` over one `Endpoint`. The endpoint has an ordinary
-//! kernel socket, for whatever AF_XDP does not carry, and a slot on an `Interface`, which all the
-//! sockets of the process share.
+//! A `Udp` socket is one `Lane` of an `Endpoint`: a `Receiver` and a `Sender` on some of the queues.
+//! The endpoint has an ordinary kernel socket, for whatever AF_XDP does not carry, and a `Path` to a
+//! slot on each `Interface`, which all the sockets of the process share.
 
 mod builder;
 mod datagrams;
 mod endpoint;
 mod envelope;
+mod history;
+mod inlet;
 mod interface;
 mod kernel;
+mod lane;
 mod lock;
-mod netlink;
+mod outlet;
+mod path;
+mod planner;
 mod receiver;
-mod route;
 mod sender;
 mod settings;
 mod socket;
 mod statistics;
 mod waiters;
+mod waiting;
+mod watcher;
 mod wire;
 
-pub use builder::UdpSocketBuilder;
+pub use builder::UdpBuilder;
 pub use datagrams::{Datagram, Datagrams};
 pub use envelope::{Arrival, Departure, Ecn};
-pub use socket::UdpSocket;
+pub use socket::{BlockingUdpSocket, LocalUdpSocket, MtuDiscovery, OnExecutor, OnThreads, Udp};
+#[cfg(feature = "net")]
+pub use socket::{OnTokio, UdpFramed, UdpSocket, UdpSocketBuilder};
 pub use statistics::UdpStatistics;
+pub use waiting::{Asynchronous, Waiting};

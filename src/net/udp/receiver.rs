@@ -1,28 +1,28 @@
 //! Receiving from a socket's queues and from its kernel socket, in turns.
 
-use std::future::poll_fn;
-use std::io;
-use std::net::{IpAddr, SocketAddr, SocketAddrV6};
-use std::pin::pin;
 use std::sync::Arc;
-use std::task::{Context, Poll, Waker, ready};
-
-use ::tokio::io::Interest;
-use ::tokio::task::coop;
+use std::time::{Duration, Instant};
+use std::{io, mem};
 
 use super::datagrams::{Datagrams, Note};
-use super::endpoint::Endpoint;
 use super::envelope::Arrival;
-use super::kernel;
+use super::inlet::Inlet;
+use super::kernel::{Kernel, Turns};
+use super::settings::Listener;
 use super::statistics::{Counters, count};
 use super::waiters::Waiters;
-use super::wire::{self, Fault};
+use crate::async_socket::{Until, Watchlist};
 use crate::error::{ErrorKind, Fixed};
-use crate::socket::{RecvOnly, Socket};
-use crate::tokio::AsyncSocket;
+use crate::route::Reader;
+use crate::socket::{Coalescer, Retry};
 use crate::umem::Packet;
 
-const INBOX: usize = 64;
+/// A receiver that never waits looks at the kernel sockets once in this many batches.
+const BATCHES_PER_LOOK: u32 = 32;
+/// After this many bad packets in a row, other tasks get a turn.
+const MOST_DROPS: usize = 4096;
+/// The first pause of a receiver that has no frames to give the kernel.
+const SHORTEST_PAUSE: Duration = Duration::from_micros(20);
 
 const UNSENT: Fixed = Fixed {
     kind: ErrorKind::BatchNotEmpty,
@@ -31,261 +31,242 @@ const UNSENT: Fixed = Fixed {
     remedy: "call `send_batch` or `clear` first",
 };
 
+const GONE: Fixed = Fixed {
+    kind: ErrorKind::DeviceGone,
+    operation: "receive",
+    reason: "the interface was deleted, or moved to another network namespace",
+    remedy: "bind again when it is back, or bind with `fast_path(Want::Preferred)`",
+};
+
 #[derive(Debug)]
 pub(in crate::net) struct Receiver {
-    sources: Sources,
+    pub(super) sources: Sources,
     /// A received batch, for the calls that take one datagram at a time.
     inbox: Datagrams,
     /// How many datagrams at the front of the inbox were given out.
     read: usize,
 }
 
-/// Where datagrams come from: an AF_XDP socket on each queue, and the kernel socket.
+/// Where datagrams come from: an AF_XDP socket on each queue, and the kernel sockets.
 #[derive(Debug)]
-struct Sources {
-    /// Binding needs no runtime, so the sockets wait here. The first receive moves them to `queues`.
-    unregistered: Vec<Socket<RecvOnly>>,
-    queues: Vec<AsyncSocket<RecvOnly>>,
-    /// `None` until every socket is registered with the runtime.
-    kernel: Option<::tokio::net::UdpSocket>,
-    /// The source to ask first: an index into `queues`, or their number for the kernel socket. Beyond
-    /// that it means 0.
+pub(super) struct Sources {
+    inlets: Vec<Inlet>,
+    /// There is one once there has been an inlet.
+    pub(super) routes: Option<Reader>,
+    /// The sockets of `inlets`, and the events of `kernel`.
+    pub(super) watchlist: Arc<Watchlist>,
+    listener: Listener,
+    /// The source to ask first: an index into `inlets`, or their number for the kernel sockets.
+    /// Beyond that it means 0.
     next_source: usize,
+    turns: Turns,
+    /// Both wrap around.
+    batches: u32,
+    packets: u32,
+    delay: Duration,
+    coalescer: Option<Coalescer>,
+    retry: Retry,
+    /// One that was met while only looking whether there is something to receive.
+    pub(super) error: Option<io::Error>,
+    /// Set once a socket that requires its fast path has lost it.
+    pub(super) is_dead: bool,
+    kernel: Arc<Kernel>,
     waiters: Arc<Waiters>,
-    /// `waiters` as a waker.
-    wake_all: Waker,
-    endpoint: Arc<Endpoint>,
     counters: Arc<Counters>,
 }
 
 impl Receiver {
     pub(super) fn new(
-        queues: Vec<Socket<RecvOnly>>,
-        endpoint: Arc<Endpoint>,
+        listener: Listener,
+        inbox: Datagrams,
+        delay: Duration,
+        kernel: Arc<Kernel>,
+        waiters: Arc<Waiters>,
         counters: Arc<Counters>,
     ) -> Self {
-        let inbox = Datagrams::new(endpoint.interface().umem.batch(INBOX));
-        let waiters = Arc::<Waiters>::default();
         let sources = Sources {
-            unregistered: queues,
-            queues: Vec::new(),
-            kernel: None,
+            inlets: Vec::new(),
+            routes: None,
+            watchlist: Watchlist::new(Vec::new(), Arc::clone(&kernel.events)),
+            listener,
             next_source: 0,
-            wake_all: Arc::clone(&waiters).into(),
+            turns: Turns::new(&kernel),
+            batches: 0,
+            packets: 0,
+            delay,
+            coalescer: None,
+            retry: Retry::default(),
+            error: None,
+            is_dead: false,
+            kernel,
             waiters,
-            endpoint,
             counters,
         };
         Self { sources, inbox, read: 0 }
     }
 
-    /// Shows the next datagram to `take`.
+    /// The next datagram, which stays until [`advance`](Self::advance).
     #[inline]
-    pub(in crate::net) fn poll_one<T>(
-        &mut self,
-        cx: &mut Context<'_>,
-        take: impl FnOnce(&[u8], &Arrival) -> T,
-    ) -> Poll<io::Result<T>> {
-        self.inbox.frames.region().check_process()?;
-        let budget = ready!(coop::poll_proceed(cx));
-        loop {
-            if let Some((payload, arrival)) = self.inbox.get(self.read) {
-                self.read += 1;
-                budget.made_progress();
-                return Poll::Ready(Ok(take(payload, arrival)));
-            }
-            self.sources.recycle(&mut self.inbox)?;
+    pub(in crate::net) fn peek(&mut self) -> io::Result<Option<(&[u8], &Arrival)>> {
+        if self.read == self.inbox.len() {
             self.read = 0;
-            ready!(self.sources.poll_next_batch(cx, &mut self.inbox))?;
-            // The rest of the batch has left the ring, so no event will tell other waiting tasks of
-            // it.
-            if self.inbox.len() > 1 {
-                self.sources.wake_all.wake_by_ref();
-            }
+            self.sources.fetch(&mut self.inbox)?;
         }
+        Ok(self.inbox.get(self.read))
     }
 
-    /// Whether [`poll_one`](Self::poll_one) has a datagram at hand.
+    #[inline]
+    pub(in crate::net) fn advance(&mut self) {
+        self.read += 1;
+    }
+
+    /// Whether [`peek`](Self::peek) has a datagram at hand.
     #[cfg(feature = "quinn-0_11")]
     pub(in crate::net) fn has_more(&self) -> bool {
         self.read < self.inbox.len()
     }
 
-    pub(super) fn poll_batch(
+    /// Copies as much of the next datagram as fits, and says how much.
+    #[inline]
+    pub(super) fn copy(
         &mut self,
-        cx: &mut Context<'_>,
-        batch: &mut Datagrams,
-    ) -> Poll<io::Result<usize>> {
-        self.inbox.frames.region().check_same(batch.frames.region())?;
-        if batch.has_unsent() {
-            return Poll::Ready(Err(UNSENT.error().into()));
+        buffer: &mut [u8],
+        takes: bool,
+    ) -> io::Result<Option<(usize, Arrival)>> {
+        let Some((payload, &arrival)) = self.peek()? else { return Ok(None) };
+        let len = payload.len().min(buffer.len());
+        buffer[..len].copy_from_slice(&payload[..len]);
+        self.read += usize::from(takes);
+        Ok(Some((len, arrival)))
+    }
+
+    /// `Some` if the next call will give a datagram or an error.
+    pub(super) fn readiness(&mut self) -> Option<()> {
+        match self.peek() {
+            Ok(found) => found.map(drop),
+            Err(error) => {
+                self.sources.error = Some(error);
+                Some(())
+            }
         }
-        let budget = ready!(coop::poll_proceed(cx));
-        self.sources.recycle(batch)?;
-        if self.read < self.inbox.len() {
+    }
+
+    #[inline]
+    pub(super) fn recv_batch(&mut self, batch: &mut Datagrams) -> io::Result<Option<usize>> {
+        if batch.has_unsent() {
+            return Err(UNSENT.error().into());
+        }
+        if self.read == self.inbox.len() {
+            self.sources.fetch(batch)?;
+        } else {
+            self.move_inbox(batch)?;
+        }
+        Ok(Some(batch.len()).filter(|&len| len > 0))
+    }
+
+    #[cold]
+    fn move_inbox(&mut self, batch: &mut Datagrams) -> io::Result<()> {
+        batch.notes.clear();
+        batch.frames.clear_for(self.inbox.frames.region());
+        let moved = if self.inbox.frames.is_empty() {
+            mem::swap(&mut self.inbox.spill, &mut batch.spill);
+            1
+        } else {
             let mut places = 0..;
             let is_unread = |_: &mut Packet<'_>| places.next() >= Some(self.read);
-            let moved = self.inbox.frames.move_if(&mut batch.frames, is_unread)?;
-            batch.notes.extend(self.inbox.notes.drain(self.read..self.read + moved));
-        } else {
-            ready!(self.sources.poll_next_batch(cx, batch))?;
-        }
-        budget.made_progress();
-        Poll::Ready(Ok(batch.len()))
+            self.inbox.frames.move_if(&mut batch.frames, is_unread)?
+        };
+        batch.notes.extend(self.inbox.notes.drain(self.read..self.read + moved));
+        Ok(())
+    }
+
+    /// Gives the inbox's frames back, read or not.
+    pub(super) fn discard_inbox(&mut self) {
+        self.inbox.clear();
+        self.read = 0;
     }
 }
 
 impl Sources {
-    fn recycle(&mut self, batch: &mut Datagrams) -> io::Result<()> {
-        batch.notes.clear();
-        // The source before `next_source` gave the last packets, so its fill ring is short of frames.
-        match self.queues.get_mut(self.next_source.wrapping_sub(1)) {
-            Some(queue) if !batch.frames.is_empty() => queue.recycle(&mut batch.frames)?,
-            _ => batch.frames.clear(),
-        }
-        Ok(())
+    /// Has `change` add or remove inlets, and those who wait start again.
+    pub(super) fn change_inlets<T>(&mut self, change: impl FnOnce(&mut Vec<Inlet>) -> T) -> T {
+        let result = change(&mut self.inlets);
+        let sockets: Vec<_> = self.inlets.iter().map(|it| Arc::clone(&it.socket.info)).collect();
+        let room = sockets.iter().map(|socket| socket.rx_room()).min();
+        self.coalescer =
+            room.and_then(|room| Coalescer::new(self.delay, room, self.packets, Instant::now()));
+        self.watchlist = Watchlist::new(sockets, Arc::clone(&self.kernel.events));
+        self.waiters.wake_any();
+        result
     }
 
-    #[cold]
-    fn register(&mut self) -> io::Result<()> {
-        // The kernel socket's registration would panic without one.
-        crate::tokio::current_runtime()?;
-        while let Some(socket) = self.unregistered.last() {
-            let driver = AsyncSocket::register(socket)?;
-            self.queues
-                .extend(self.unregistered.pop().map(|it| AsyncSocket::with_driver(it, driver)));
-        }
-        self.kernel = Some(::tokio::net::UdpSocket::from_std(self.endpoint.kernel.try_clone()?)?);
-        Ok(())
-    }
-
-    /// Ready once the empty `batch` has a datagram.
-    fn poll_next_batch(
-        &mut self,
-        cx: &mut Context<'_>,
-        batch: &mut Datagrams,
-    ) -> Poll<io::Result<()>> {
-        if self.kernel.is_none() {
-            self.register()?;
-        }
-        loop {
-            ready!(self.take_waiting(cx, batch))?;
-            if !batch.is_empty() {
-                return Poll::Ready(Ok(()));
-            }
-            ready!(self.poll_all_sources(cx, batch))?;
-            if !batch.is_empty() {
-                return Poll::Ready(Ok(()));
-            }
+    pub(super) fn set_listener(&mut self, listener: Listener) {
+        // The kernel too keeps what it had queued.
+        if mem::replace(&mut self.listener, listener).peer != listener.peer {
+            self.inlets.iter_mut().for_each(|it| it.admitted = it.socket.info.occupancy().rx);
         }
     }
 
-    /// Takes from the first source, in turn, that has something. It skips empty RX rings, since
-    /// polling one would set its timer.
-    fn take_waiting(
-        &mut self,
-        cx: &mut Context<'_>,
-        batch: &mut Datagrams,
-    ) -> Poll<io::Result<()>> {
-        for _ in 0..=self.queues.len() {
-            let source = if self.next_source > self.queues.len() { 0 } else { self.next_source };
-            self.next_source = source + 1;
-            match self.queues.get_mut(source) {
-                None => self.take_from_kernel(batch)?,
-                Some(queue) if queue.info().is_readable() => {
-                    ready!(queue.poll_recv(cx, &mut batch.frames))?;
-                    self.parse(batch);
-                }
-                Some(_) => {}
-            }
-            if !batch.is_empty() {
-                break;
-            }
-        }
-        Poll::Ready(Ok(()))
-    }
-
-    /// Has the task woken by any source. It is ready if one has packets already, and `batch` may then
-    /// still be empty: they were all bad, or are in the kernel socket.
-    fn poll_all_sources(
-        &mut self,
-        cx: &mut Context<'_>,
-        batch: &mut Datagrams,
-    ) -> Poll<io::Result<()>> {
-        self.waiters.add(cx.waker());
-        let mut for_all = Context::from_waker(&self.wake_all);
-        for (index, queue) in self.queues.iter_mut().enumerate() {
-            // Polling an empty queue must not use up tokio's budget. With more queues than budget,
-            // the task would be made to yield every time, and never sleep.
-            let receiving =
-                coop::unconstrained(poll_fn(|cx| queue.poll_recv(cx, &mut batch.frames)));
-            if pin!(receiving).poll(&mut for_all)?.is_ready() {
-                self.next_source = index + 1;
-                self.parse(batch);
-                return Poll::Ready(Ok(()));
-            }
-        }
-        self.kernel.as_ref().map_or(Poll::Pending, |kernel| kernel.poll_recv_ready(&mut for_all))
-    }
-
-    fn take_from_kernel(&self, batch: &mut Datagrams) -> io::Result<()> {
-        let Some(socket) = &self.kernel else { return Ok(()) };
-        // An ICMP error does not make the socket readable, so it wakes no task. The queues' timers do
-        // within 250 ms, and the second read then finds it.
-        let mut read =
-            |interest| socket.try_io(interest, || kernel::recv(socket, &mut batch.spill.buffer));
-        match read(Interest::READABLE).or_else(|error| match error.kind() {
-            io::ErrorKind::WouldBlock => read(Interest::ERROR),
-            _ => Err(error),
-        }) {
-            Ok((len, arrival)) => {
-                count(&self.counters.received_via_kernel);
-                batch.spill.len = len;
-                batch.notes.push(Note { arrival, departure: None });
-                Ok(())
-            }
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(()),
-            Err(error) => Err(error),
-        }
-    }
-
-    /// Turns the packets of `batch` into datagrams, and drops those that the kernel would.
+    /// Discards what `batch` has, and fills it from the first source, in turn, that has something.
     #[inline]
-    fn parse(&self, batch: &mut Datagrams) {
-        let (settings, ifindex) = (self.endpoint.settings.load(), self.endpoint.link().ifindex);
-        let as_ipv6 = |address| match address {
-            IpAddr::V4(v4) => v4.to_ipv6_mapped(),
-            IpAddr::V6(v6) => v6,
-        };
-        let name = |address: SocketAddr| (address.ip().to_canonical(), address.port());
-        batch.frames.retain_mut(|packet| {
-            let (mut arrival, udp) = match wire::read(packet, self.endpoint.unfinished_checksums) {
-                Ok(found) => found,
-                Err(fault) => {
-                    count(match fault {
-                        Fault::Malformed => &self.counters.malformed,
-                        Fault::BadChecksum => &self.counters.bad_checksum,
-                    });
-                    return false;
+    fn fetch(&mut self, batch: &mut Datagrams) -> io::Result<()> {
+        // The source before `next_source` gave the last packets, so its fill ring is short of frames.
+        if let Some(inlet) = self.inlets.get_mut(self.next_source.wrapping_sub(1)) {
+            inlet.recycle(batch);
+        }
+        batch.clear();
+        if let Some(error) = self.error.take() {
+            return Err(error);
+        }
+        self.batches = self.batches.wrapping_add(1);
+        if self.watchlist.take_event() || self.batches.is_multiple_of(BATCHES_PER_LOOK) {
+            self.turns.look(&self.kernel);
+        }
+        let (mut empty, mut dropped) = (0, 0);
+        while empty <= self.inlets.len() && dropped < MOST_DROPS {
+            let source = if self.next_source > self.inlets.len() { 0 } else { self.next_source };
+            self.next_source = source + 1;
+            let packets = match (self.inlets.get_mut(source), &self.routes) {
+                (Some(inlet), Some(routes)) if inlet.is_due() => {
+                    inlet.recv(batch, &self.listener, routes, &self.counters)
                 }
+                (Some(_), _) => 0,
+                (None, _) => self.fetch_from_kernel(batch).map(|()| 0)?,
             };
-            if settings.local.is_ipv6() {
-                let from = as_ipv6(arrival.source.ip());
-                let scope = if from.is_unicast_link_local() { ifindex } else { 0 };
-                arrival.source = SocketAddrV6::new(from, arrival.source.port(), 0, scope).into();
-                arrival.destination = as_ipv6(arrival.destination).into();
+            self.packets = self.packets.wrapping_add(packets as u32);
+            if !batch.is_empty() {
+                self.retry = Retry::default();
+                // No event will tell them of the rest of the batch, or of the kernel's next datagram.
+                self.waiters.wake_any();
+                return Ok(());
             }
-            // The filter takes a moment to follow a `connect`, so other peers' packets can still
-            // come.
-            let is_kept =
-                settings.peer.is_none_or(|peer| {
-                    name(peer) == name(arrival.source)
-                        && settings.listens_on(arrival.destination.to_canonical())
-                }) && packet.resize_unzeroed(udp.end).and(packet.shrink_front(udp.start)).is_ok();
-            if is_kept {
-                batch.notes.push(Note { arrival, departure: None });
-            }
-            is_kept
-        });
+            (empty, dropped) = (if packets == 0 { empty + 1 } else { 0 }, dropped + packets);
+        }
+        if self.is_dead { Err(GONE.error().into()) } else { Ok(()) }
+    }
+
+    #[inline]
+    fn fetch_from_kernel(&mut self, batch: &mut Datagrams) -> io::Result<()> {
+        let received = self.turns.recv(&self.kernel, &mut batch.spill.buffer);
+        if let Some((len, arrival)) = received.inspect_err(|_| self.waiters.wake_any())? {
+            count(&self.counters.received_via_kernel, 1);
+            batch.spill.len = len;
+            batch.notes.push(Note { arrival, departure: None });
+        }
+        Ok(())
+    }
+
+    /// How to wait, now that nothing was found.
+    pub(super) fn until(&mut self) -> Until {
+        let nap = self.coalescer.as_mut().and_then(|it| it.nap(self.packets, Instant::now()));
+        if let Some(nap) = nap {
+            Until::Nap(nap)
+        } else if self.inlets.iter().any(|inlet| inlet.socket.info.is_readable()) {
+            // An event may not come again for packets that were left behind bad ones.
+            Until::Packet(Some(Duration::from_nanos(1)))
+        } else {
+            let is_starved = self.inlets.iter().any(|inlet| inlet.socket.lacks_frames());
+            Until::Packet(is_starved.then(|| self.retry.next_pause().max(SHORTEST_PAUSE)))
+        }
     }
 }

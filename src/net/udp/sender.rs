@@ -2,227 +2,292 @@
 
 use std::io;
 use std::sync::Arc;
-use std::time::Duration;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use nix::sys::eventfd::EventFd;
 
 use super::datagrams::Datagrams;
-use super::endpoint::Endpoint;
 use super::envelope::Departure;
-use super::kernel;
-use super::route::Router;
+use super::kernel::Kernel;
+use super::outlet::Outlet;
+use super::planner::{Plan, Planner};
+use super::settings::Settings;
 use super::statistics::{Counters, count};
-use super::wire::UDP_LEN;
-use crate::error::Result;
-use crate::socket::{SendOnly, Socket};
+use crate::packet::udp::UDP_LEN;
+use crate::socket::Retry;
 use crate::umem::Batch;
 
-/// The most packets that are built before the TX ring gets them.
-const OUTBOX: usize = 64;
-/// How long a socket that closes waits for the driver to take its last packets.
-const LINGER: Duration = Duration::from_millis(100);
+/// Has the watcher's thread go on sending while a device is busy or down: a UDP socket has no `flush`.
+#[derive(Debug)]
+pub(super) struct Stall {
+    pub(super) is_set: AtomicBool,
+    pub(super) event: EventFd,
+}
 
 #[derive(Debug)]
 pub(in crate::net) struct Sender {
-    socket: Socket<SendOnly>,
-    /// One on each other member of a bond, to take over when the bond leaves that of `socket`.
-    standby: Vec<Socket<SendOnly>>,
-    /// Packets that the current call has built and not yet sent. It is empty between calls.
-    outbox: Batch,
-    router: Router,
-    endpoint: Arc<Endpoint>,
+    /// One on each of the socket's queues. Copies leave by an interface's first, and so stay in order.
+    pub(super) outlets: Vec<Outlet>,
+    /// There is one once there has been an outlet.
+    pub(super) planner: Option<Planner>,
+    pub(super) settings: Settings,
+    /// The outlet that the current call has put packets in.
+    unflushed: Option<usize>,
+    /// Where `send_batch` gathers what it sends in place. `None` only meanwhile.
+    staging: Option<Batch>,
+    /// No event announces room in a TX ring, so after a refusal there is a growing pause until this.
+    blocked_until: Option<Instant>,
+    retry: Retry,
+    kernel: Arc<Kernel>,
+    stall: Arc<Stall>,
     counters: Arc<Counters>,
 }
 
+pub(super) fn would_block<T>(result: &io::Result<T>) -> bool {
+    result.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock)
+}
+
 impl Sender {
-    /// `sockets` has one for each of the socket's queues.
     pub(super) fn new(
-        mut sockets: Vec<Socket<SendOnly>>,
-        endpoint: Arc<Endpoint>,
+        settings: Settings,
+        staging: Batch,
+        kernel: Arc<Kernel>,
+        stall: Arc<Stall>,
         counters: Arc<Counters>,
-    ) -> Result<Self> {
-        sockets.dedup_by_key(|socket| socket.info().ifindex());
-        let socket = sockets.remove(0);
-        Ok(Self {
-            outbox: socket.batch(OUTBOX),
-            socket,
-            standby: sockets,
-            router: Router::new()?,
-            endpoint,
+    ) -> Self {
+        Self {
+            outlets: Vec::new(),
+            planner: None,
+            settings,
+            unflushed: None,
+            staging: Some(staging),
+            blocked_until: None,
+            retry: Retry::default(),
+            kernel,
+            stall,
             counters,
-        })
+        }
     }
 
-    /// Copies and sends datagrams from the front of `datagrams`, and says how many. As with
-    /// `sendmmsg`, an error shows only if it is about the first.
-    pub(super) fn try_send<'a>(
+    /// How long to wait before another try is worth it, if at all.
+    pub(super) fn pause(&mut self) -> Option<Duration> {
+        let left = self.blocked_until?.checked_duration_since(Instant::now());
+        left.filter(|left| !left.is_zero())
+    }
+
+    /// Ends a call that has taken `sent` datagrams, and then met `result`. As with `sendmmsg`, an
+    /// error shows only if it is about the first.
+    #[inline]
+    fn finish(&mut self, sent: usize, result: io::Result<()>) -> io::Result<usize> {
+        let result = self.flush().and(result);
+        if sent > 0 {
+            (self.retry, self.blocked_until) = (Retry::default(), None);
+            return Ok(sent);
+        }
+        // Each of many waiting tasks comes here, and the pause is to grow only once.
+        if would_block(&result) && self.pause().is_none() {
+            self.blocked_until = Some(Instant::now() + self.retry.next_pause());
+        }
+        result.map(|()| 0)
+    }
+
+    /// Copies and sends datagrams from the front of `datagrams`, and says how many.
+    #[inline]
+    pub(in crate::net) fn send<'a>(
         &mut self,
-        datagrams: impl Iterator<Item = (Departure, &'a [u8])>,
+        mut datagrams: impl Iterator<Item = (Departure, &'a [u8])>,
     ) -> io::Result<usize> {
         let mut sent = 0;
-        let result = self.send_counting(datagrams, &mut sent);
-        let flushed = self.empty_outbox(&mut sent);
-        if sent > 0 { Ok(sent) } else { flushed.and(result).map(|()| 0) }
+        let result = datagrams.try_for_each(|(departure, payload)| {
+            let plan = self.plan(&departure, payload.len());
+            self.put(plan, &departure, payload).map(|()| sent += 1)
+        });
+        self.finish(sent, result)
     }
 
-    /// Like [`try_send`](Self::try_send), but all or nothing, since quinn cannot be told that only
-    /// some were sent. It starts only if the TX ring has room for all, or is empty. Any that are then
-    /// left over count as failed.
-    #[cfg(feature = "quinn-0_11")]
-    pub(in crate::net) fn try_send_all<'a>(
-        &mut self,
-        datagrams: impl ExactSizeIterator<Item = (Departure, &'a [u8])>,
-    ) -> io::Result<()> {
-        let (wanted, waiting) = (datagrams.len(), self.socket.info().occupancy().tx);
-        if waiting > 0 && waiting + wanted > super::interface::TX_RING as usize {
-            return Err(io::ErrorKind::WouldBlock.into());
+    /// Sends the marked datagrams, and discards the others. With `WouldBlock`, some are left.
+    #[inline]
+    pub(super) fn send_batch(&mut self, batch: &mut Datagrams) -> io::Result<()> {
+        let Datagrams { frames, notes, spill } = batch;
+        let home = self.outlets.iter().position(|it| it.shares_umem_with(frames) && it.is_active());
+        let mut in_place = home.map(|at| (self.outlets[at].interface, self.outlets[at].room()));
+        // How many datagrams at the front are dealt with. One that failed has been counted.
+        let (mut done, mut is_blocked) = (0, false);
+        if let (true, Some(note)) = (frames.is_empty(), notes.first()) {
+            let payload = &spill.buffer[..spill.len];
+            is_blocked = note.departure.is_some_and(|departure| {
+                let plan = self.plan(&departure, payload.len());
+                would_block(&self.put(plan, &departure, payload))
+            });
+            done = usize::from(!is_blocked);
         }
-        (self.try_send(datagrams)?..wanted).for_each(|_| count(&self.counters.send_failed));
-        Ok(())
-    }
-
-    /// Adds to `sent` as datagrams go. The last of them may still be in the outbox on return.
-    fn send_counting<'a>(
-        &mut self,
-        datagrams: impl Iterator<Item = (Departure, &'a [u8])>,
-        sent: &mut usize,
-    ) -> io::Result<()> {
-        self.outbox.region().check_process()?;
-        let (settings, snapshot) =
-            (self.endpoint.settings.load(), self.endpoint.link().snapshot.load());
-        let room = self.outbox.region().layout.max_packet_len();
-        for (departure, payload) in datagrams {
-            let headers = self.router.headers(
-                (self.endpoint.link(), &snapshot),
-                &settings,
-                &departure,
-                payload.len(),
-            );
-            // The MTU may have been raised past the frames since the bind.
-            let headers = headers.filter(|headers| headers.len() + payload.len() <= room);
-            if self.outbox.is_full() {
-                self.empty_outbox(sent)?;
-            }
-            let last = self.outbox.len();
-            if let Some(headers) = &headers {
-                let len = headers.len() + payload.len();
-                self.socket.try_alloc_unzeroed(&mut self.outbox, 1, len)?;
-            }
-            // With no headers or no free frame, the kernel socket sends it, after the earlier ones. A
-            // wait for a frame might never end, since the caller's own batches may hold them all.
-            let Some((headers, mut packet)) = headers.zip(self.outbox.get_mut(last)) else {
-                self.empty_outbox(sent)?;
-                via_kernel(&self.endpoint, &self.counters, &departure, payload)?;
-                *sent += 1;
-                continue;
+        let mut staging = self.staging.take().expect("no call is under way");
+        staging.clear_for(frames.region());
+        let moved = frames.move_if(&mut staging, |packet| {
+            let Some(departure) = notes[done].departure.as_ref().filter(|_| !is_blocked) else {
+                done += usize::from(!is_blocked);
+                return false;
             };
-            packet[headers.len()..].copy_from_slice(payload);
-            headers.write(&mut packet);
+            let is_moved = match (self.plan(departure, packet.len() - UDP_LEN), &mut in_place) {
+                (Some(plan), Some((interface, 0))) if plan.interface == *interface => {
+                    is_blocked = true;
+                    false
+                }
+                (Some(Plan { interface: to, headers }), Some((interface, room)))
+                    if to == *interface && packet.grow_front(headers.len() - UDP_LEN).is_ok() =>
+                {
+                    headers.write(packet);
+                    *room -= 1;
+                    true
+                }
+                (plan, _) => {
+                    is_blocked = would_block(&self.put(plan, departure, &packet[UDP_LEN..]));
+                    false
+                }
+            };
+            done += usize::from(!is_blocked);
+            is_moved
+        });
+        let mut left_behind = 0..done.saturating_sub(staging.len());
+        frames.retain_mut(|_| left_behind.next().is_none());
+        notes.drain(..done);
+        let result = moved.map_err(io::Error::from).and_then(|_| {
+            let Some(home) = home else { return Ok(()) };
+            self.switch_to(home)?;
+            self.outlets[home].outbox.append(&mut staging)?;
+            Ok(())
+        });
+        count_lost(&self.counters, &mut staging);
+        self.staging = Some(staging);
+        let blocked = || if is_blocked { Err(io::ErrorKind::WouldBlock.into()) } else { Ok(()) };
+        self.finish(done, result.and(blocked())).and_then(|_| blocked())
+    }
+
+    /// Sends `contents` as datagrams of `segment` bytes, all or none, since quinn cannot be told of
+    /// anything between. Any that fail once the first has gone are only counted.
+    #[cfg(feature = "quinn-0_11")]
+    pub(in crate::net) fn send_segments(
+        &mut self,
+        departure: Departure,
+        contents: &[u8],
+        segment: usize,
+    ) -> io::Result<()> {
+        let datagrams = contents.chunks(segment).map(|payload| (departure, payload));
+        let wanted = datagrams.len();
+        let has_zero_copy = self.outlets.iter().any(Outlet::is_zero_copy);
+        let plan = has_zero_copy.then(|| self.plan(&departure, segment.min(contents.len())));
+        match plan.flatten().and_then(|plan| self.outlet_on(plan.interface)) {
+            Some(at) if self.outlets[at].room() < wanted => {
+                let result = self.switch_to(at).and(Err(io::ErrorKind::WouldBlock.into()));
+                return self.finish(0, result).map(drop);
+            }
+            Some(_) => {}
+            // In copy mode each packet costs the kernel a buffer, and its own segmentation only one.
+            // Single datagrams go that way too, or they would overtake the others.
+            None => {
+                let segment = u16::try_from(segment).ok().filter(|_| wanted > 1);
+                let result = self.kernel.send(&departure, self.settings.class, contents, segment);
+                // A route that cannot segment refuses.
+                if result.is_ok() || would_block(&result) {
+                    let sent = if result.is_ok() { wanted } else { 0 };
+                    count(&self.counters.sent_via_kernel, sent);
+                    return self.finish(sent, result).map(drop);
+                }
+            }
         }
+        let unsent = wanted - self.send(datagrams)?;
+        count(&self.counters.send_failed, unsent);
         Ok(())
     }
 
-    /// Sends the outbox and adds to `sent`. Packets that find no room in the TX ring are discarded
-    /// and not counted, so that the caller offers those datagrams again.
-    fn empty_outbox(&mut self, sent: &mut usize) -> io::Result<()> {
-        self.follow_bond();
-        let waiting = self.outbox.len();
-        let result = transmit(&mut self.socket, &self.endpoint, &mut self.outbox);
-        if result.as_ref().err().is_none_or(|error| error.kind() == io::ErrorKind::WouldBlock) {
-            *sent += waiting - self.outbox.len();
+    #[inline]
+    fn plan(&mut self, departure: &Departure, len: usize) -> Option<Plan> {
+        let has_error = &self.kernel.has_error;
+        if has_error.load(Ordering::Relaxed) && has_error.swap(false, Ordering::Relaxed) {
+            return None;
         }
-        self.outbox.clear();
+        self.planner.as_mut()?.plan(&self.settings, departure, len)
+    }
+
+    #[inline]
+    fn outlet_on(&self, interface: u32) -> Option<usize> {
+        let first = |is_good: fn(&Outlet) -> bool| {
+            self.outlets.iter().position(|it| it.interface == interface && is_good(it))
+        };
+        first(Outlet::is_active).or_else(|| first(|_| true))
+    }
+
+    /// Copies a datagram to an outbox, or else sends it through the kernel after the earlier ones.
+    #[inline]
+    fn put(&mut self, plan: Option<Plan>, departure: &Departure, payload: &[u8]) -> io::Result<()> {
+        let result = self.put_uncounted(plan, departure, payload);
+        if result.is_err() && !would_block(&result) {
+            count(&self.counters.send_failed, 1);
+        }
         result
     }
 
-    /// Turns the datagrams that are to go into whole packets, and discards the others. Those for the
-    /// kernel socket leave at once, or are counted as failed.
     #[inline]
-    pub(super) fn add_headers(&mut self, batch: &mut Datagrams) -> io::Result<()> {
-        self.outbox.region().check_same(batch.frames.region())?;
-        let Some(first) = batch.notes.first() else { return Ok(()) };
-        let (endpoint, counters) = (&*self.endpoint, &*self.counters);
-        let send_or_drop = |departure: &Departure, payload: &[u8]| {
-            let result = via_kernel(endpoint, counters, departure, payload);
-            if result.is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock) {
-                count(&counters.send_failed);
+    fn put_uncounted(
+        &mut self,
+        plan: Option<Plan>,
+        departure: &Departure,
+        payload: &[u8],
+    ) -> io::Result<()> {
+        if let Some(Plan { interface, headers }) = plan
+            && let Some(at) = self.outlet_on(interface)
+        {
+            self.switch_to(at)?;
+            if self.outlets[at].room() == 0 {
+                self.flush()?;
+                self.unflushed = Some(at);
             }
-        };
-        // A note with no frame is that of a datagram from the kernel socket, which goes back that
-        // way.
-        if let Some(departure) = first.departure.filter(|_| batch.frames.is_empty()) {
-            send_or_drop(&departure, &batch.spill.buffer[..batch.spill.len]);
+            if self.outlets[at].room() == 0 {
+                return Err(io::ErrorKind::WouldBlock.into());
+            }
+            // A wait for a frame might never end, since the caller's own batches may hold them all.
+            if self.outlets[at].copy(&headers, payload)? {
+                return Ok(());
+            }
         }
-        let (settings, snapshot) = (endpoint.settings.load(), endpoint.link().snapshot.load());
-        let mut departures = batch.notes.drain(..).map(|note| note.departure);
-        batch.frames.retain_mut(|packet| {
-            let Some(departure) = departures.next().flatten() else { return false };
-            match self.router.headers(
-                (endpoint.link(), &snapshot),
-                &settings,
-                &departure,
-                packet.len() - UDP_LEN,
-            ) {
-                Some(headers) if packet.grow_front(headers.len() - UDP_LEN).is_ok() => {
-                    headers.write(packet);
-                    true
-                }
-                _ => {
-                    send_or_drop(&departure, &packet[UDP_LEN..]);
-                    false
-                }
-            }
-        });
+        self.flush()?;
+        self.kernel.send(departure, self.settings.class, payload, None)?;
+        count(&self.counters.sent_via_kernel, 1);
         Ok(())
     }
 
-    /// Sends whole packets. With `WouldBlock`, some are left in `packets`.
-    pub(super) fn transmit(&mut self, packets: &mut Batch) -> io::Result<()> {
-        self.follow_bond();
-        transmit(&mut self.socket, &self.endpoint, packets)
-    }
-
-    /// A socket on a member that the bond does not use sends too, but copies each packet.
     #[inline]
-    fn follow_bond(&mut self) {
-        let is_idle =
-            |socket: &Socket<SendOnly>| socket.info().device_queue().idle_member().is_some();
-        if is_idle(&self.socket)
-            && let Some(active) = self.standby.iter_mut().find(|socket| !is_idle(socket))
-        {
-            std::mem::swap(&mut self.socket, active);
+    fn switch_to(&mut self, outlet: usize) -> io::Result<()> {
+        let flushed = if self.unflushed == Some(outlet) { Ok(()) } else { self.flush() };
+        self.unflushed = Some(outlet);
+        flushed
+    }
+
+    #[inline]
+    fn flush(&mut self) -> io::Result<()> {
+        let Some(outlet) = self.unflushed.take().map(|at| &mut self.outlets[at]) else {
+            return Ok(());
+        };
+        let is_stalled =
+            outlet.flush().inspect_err(|_| count_lost(&self.counters, &mut outlet.outbox))?;
+        if is_stalled && !self.stall.is_set.swap(true, Ordering::Relaxed) {
+            let _ = self.stall.event.write(1);
         }
+        Ok(())
+    }
+
+    /// For the watcher's thread. It says whether packets are still left.
+    pub(super) fn go_on(&mut self) -> bool {
+        let stalled = self.outlets.iter_mut().filter_map(|it| it.flush().ok());
+        stalled.fold(false, |any, is_stalled| any | is_stalled)
     }
 }
 
-/// If the device is busy or down, the watcher's thread goes on kicking: a UDP socket has no `flush`.
 #[inline]
-fn transmit(
-    socket: &mut Socket<SendOnly>,
-    endpoint: &Endpoint,
-    packets: &mut Batch,
-) -> io::Result<()> {
-    if !packets.is_empty() && socket.send_some(packets)?.needs_kick {
-        endpoint.interface().watcher.keep_kicking(&socket.info);
-    }
-    if packets.is_empty() { Ok(()) } else { Err(io::ErrorKind::WouldBlock.into()) }
-}
-
-fn via_kernel(
-    endpoint: &Endpoint,
-    counters: &Counters,
-    departure: &Departure,
-    payload: &[u8],
-) -> io::Result<()> {
-    let result = kernel::send(&endpoint.kernel, departure, payload);
-    match &result {
-        Ok(()) => count(&counters.sent_via_kernel),
-        Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
-        Err(_) => count(&counters.send_failed),
-    }
-    result
-}
-
-impl Drop for Sender {
-    fn drop(&mut self) {
-        let _ = self.socket.flush_timeout(LINGER);
+fn count_lost(counters: &Counters, packets: &mut Batch) {
+    if !packets.is_empty() {
+        count(&counters.send_failed, packets.len());
+        packets.clear();
     }
 }

@@ -1,28 +1,82 @@
 //! The state of the kernel socket, as far as the fast path must follow it.
 
-use std::net::{IpAddr, SocketAddr};
+use std::io;
+use std::net::{IpAddr, SocketAddr, UdpSocket};
+use std::os::fd::AsFd;
 
-/// A copy of what was set on the kernel socket, so that reading it takes no system call.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Settings {
+use libc::{IPPROTO_IP, IPPROTO_IPV6, IPPROTO_UDP, SOL_SOCKET};
+use nix::sys::stat::fstat;
+
+use crate::sys::xsk;
+
+const SO_BINDTOIFINDEX: i32 = 62;
+/// `IPV6_PREFER_SRC_PUBTMP_DEFAULT | IPV6_PREFER_SRC_HOME`.
+const USUAL_PREFERENCES: u32 = 0x500;
+
+/// Options that the fast path cannot follow: the level, the number, the usual value, and the name.
+const RARE: [(i32, i32, u32, &str); 15] = [
+    (SOL_SOCKET, libc::SO_DONTROUTE, 0, "SO_DONTROUTE"),
+    (SOL_SOCKET, libc::SO_NO_CHECK, 0, "SO_NO_CHECK"),
+    (IPPROTO_IP, libc::IP_OPTIONS, 0, "IP_OPTIONS"),
+    (IPPROTO_IP, libc::IP_UNICAST_IF, 0, "IP_UNICAST_IF"),
+    (IPPROTO_IPV6, libc::IPV6_HOPOPTS, 0, "IPV6_HOPOPTS"),
+    (IPPROTO_IPV6, libc::IPV6_DSTOPTS, 0, "IPV6_DSTOPTS"),
+    (IPPROTO_IPV6, libc::IPV6_RTHDR, 0, "IPV6_RTHDR"),
+    (IPPROTO_IPV6, libc::IPV6_UNICAST_IF, 0, "IPV6_UNICAST_IF"),
+    (IPPROTO_IPV6, libc::IPV6_FLOWINFO_SEND, 0, "IPV6_FLOWINFO_SEND"),
+    (IPPROTO_IPV6, libc::IPV6_ADDR_PREFERENCES, USUAL_PREFERENCES, "IPV6_ADDR_PREFERENCES"),
+    (IPPROTO_UDP, 1, 0, "UDP_CORK"),
+    (IPPROTO_UDP, 100, 0, "UDP_ENCAP"),
+    (IPPROTO_UDP, 101, 0, "UDP_NO_CHECK6_TX"),
+    (IPPROTO_UDP, 102, 0, "UDP_NO_CHECK6_RX"),
+    (IPPROTO_UDP, 103, 0, "UDP_SEGMENT"),
+];
+
+/// What decides which datagrams are the socket's.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) struct Listener {
     /// As `getsockname` gives it: the port is never 0, and an IPv6 socket may have a mapped address.
     pub(super) local: SocketAddr,
-    /// Set by `connect`.
+    /// The end of its range of ports, which begins with that of `local`.
+    pub(super) last_port: u16,
     pub(super) peer: Option<SocketAddr>,
     /// `IPV6_V6ONLY`, and false on an IPv4 socket.
-    pub(super) v6_only: bool,
-    /// Set by `set_ttl`. It overrides the hop limit of a route.
-    pub(super) ttl: Option<u8>,
-    /// The kernel's defaults at the time of the bind: for IPv4, then IPv6.
-    pub(super) default_ttl: [u8; 2],
+    pub(super) only_v6: bool,
+    /// The index of the interface that it is bound to, or 0.
+    pub(super) device: u32,
+    /// What it has that keeps it off the fast path.
+    pub(super) obstacle: Option<&'static str>,
 }
 
-impl Settings {
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Ttl {
+    OfRoute,
+    Own(u8),
+    /// The kernel reports the host's default both if that was set and if nothing was.
+    Either(u8),
+}
+
+/// A copy of what is set on the kernel socket, so that reading it takes no system call. Each pair
+/// is for IPv4, then IPv6.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) struct Settings {
+    pub(super) listener: Listener,
+    pub(super) ttl: [Ttl; 2],
+    /// The type of service, and the traffic class.
+    pub(super) class: [u8; 2],
+    /// An `IP_PMTUDISC_` value.
+    pub(super) mtu_discovery: i32,
+    pub(super) has_flow_labels: bool,
+    pub(super) mark: u32,
+    pub(super) user: u32,
+}
+
+impl Listener {
     /// Whether the socket can use the IP version of `address`, which must not be IPv4-mapped.
     #[inline]
     pub(super) fn has_family_of(&self, address: IpAddr) -> bool {
         match self.local.ip().to_canonical() {
-            IpAddr::V6(v6) if v6.is_unspecified() => address.is_ipv6() || !self.v6_only,
+            IpAddr::V6(v6) if v6.is_unspecified() => address.is_ipv6() || !self.only_v6,
             own => own.is_ipv4() == address.is_ipv4(),
         }
     }
@@ -31,5 +85,75 @@ impl Settings {
     pub(super) fn listens_on(&self, address: IpAddr) -> bool {
         let own = self.local.ip().to_canonical();
         own == address || (own.is_unspecified() && self.has_family_of(address))
+    }
+
+    pub(super) fn has_range(&self) -> bool {
+        self.last_port != self.local.port()
+    }
+}
+
+impl Settings {
+    /// Those of a socket on which nothing was set, until they are [read](Self::read).
+    pub(super) fn new(local: SocketAddr, last_port: u16) -> Self {
+        Self {
+            listener: Listener {
+                local,
+                last_port,
+                peer: None,
+                only_v6: false,
+                device: 0,
+                obstacle: None,
+            },
+            ttl: [Ttl::OfRoute; 2],
+            class: [0; 2],
+            mtu_discovery: libc::IP_PMTUDISC_WANT,
+            has_flow_labels: false,
+            mark: 0,
+            user: 0,
+        }
+    }
+
+    /// Reads them anew. What the kernel cannot tell stays as it is. `default_ttl` is that of the
+    /// host, and is given only if someone else may have set one.
+    pub(super) fn read(
+        &self,
+        socket: &UdpSocket,
+        default_ttl: Option<[u8; 2]>,
+    ) -> io::Result<Self> {
+        // An IPv4 socket refuses those of IPv6.
+        let get = |level, name| xsk::get::<u32>(socket.as_fd(), level, name).ok();
+        let number = |level, name| get(level, name).unwrap_or(0);
+        // `getpeername` denies a peer whose port is 0.
+        let portless = self.listener.peer.filter(|peer| peer.port() == 0);
+        let peer = socket.peer_addr().ok().or(portless);
+        let rare = RARE.iter().find(|it| get(it.0, it.1).is_some_and(|value| value != it.2));
+        let obstacle = (rare.map(|it| it.3))
+            .or(xsk::has_filter(socket.as_fd()).then_some("a socket filter"))
+            .or(peer.filter(|peer| peer.port() == 0).map(|_| "a peer with port 0"));
+        let listener = Listener {
+            local: socket.local_addr()?,
+            last_port: self.listener.last_port,
+            peer,
+            only_v6: number(IPPROTO_IPV6, libc::IPV6_V6ONLY) != 0,
+            device: number(SOL_SOCKET, SO_BINDTOIFINDEX),
+            obstacle,
+        };
+        let hops =
+            [number(IPPROTO_IP, libc::IP_TTL), number(IPPROTO_IPV6, libc::IPV6_UNICAST_HOPS)];
+        let ttl = |family: usize| match (hops[family] as u8, default_ttl) {
+            (_, None) => self.ttl[family],
+            (hops, Some(default)) if hops == default[family] => Ttl::Either(hops),
+            (hops, Some(_)) => Ttl::Own(hops),
+        };
+        let class = [number(IPPROTO_IP, libc::IP_TOS), number(IPPROTO_IPV6, libc::IPV6_TCLASS)];
+        Ok(Self {
+            listener,
+            ttl: [0, 1].map(ttl),
+            class: class.map(|class| class as u8),
+            mtu_discovery: number(IPPROTO_IP, libc::IP_MTU_DISCOVER).cast_signed(),
+            has_flow_labels: number(IPPROTO_IPV6, libc::IPV6_AUTOFLOWLABEL) != 0,
+            mark: number(SOL_SOCKET, libc::SO_MARK),
+            user: fstat(socket)?.st_uid,
+        })
     }
 }

@@ -1,38 +1,142 @@
-//! One waker that stands for every task that waits to receive.
+//! One waker that stands for every task or thread that waits for the same thing.
 
+use std::mem;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::task::{Wake, Waker};
 
+use slab::Slab;
+
 use super::lock::unpoisoned;
 
-/// A socket keeps only the latest waker, but any number of tasks may receive on a `UdpSocket`. So the
-/// sockets get this one, which wakes them all.
-#[derive(Debug, Default)]
-pub(super) struct Waiters(Mutex<Vec<Waker>>);
+/// A runtime keeps only the latest waker, but any number of tasks may use a socket. So it gets this
+/// one, which wakes them all.
+#[derive(Debug)]
+pub(super) struct Waiters {
+    pub(super) wake_all: Waker,
+    shared: Arc<Shared>,
+}
 
-impl Waiters {
-    pub(super) fn add(&self, waker: &Waker) {
-        let mut wakers = unpoisoned(self.0.lock());
-        if !wakers.iter().any(|known| known.will_wake(waker)) {
-            wakers.push(waker.clone());
+#[derive(Debug, Default)]
+struct Shared {
+    /// A hint, so that waking nobody takes no lock.
+    has_any: AtomicBool,
+    table: Mutex<Table>,
+}
+
+#[derive(Debug)]
+struct Table {
+    wakers: Slab<Waker>,
+    /// Takes the place of `wakers` while those are woken, so that neither is allocated again.
+    spare: Slab<Waker>,
+    /// Counts the times that all were woken, each of which ends every [`Place`].
+    round: u64,
+    /// Of the latest `poll_` call.
+    polled: Option<Place>,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Place {
+    round: u64,
+    key: usize,
+}
+
+/// One call's place among the waiters, which it leaves when this is dropped.
+#[derive(Debug)]
+pub(in crate::net) struct Ticket<'a> {
+    waiters: &'a Waiters,
+    place: Option<Place>,
+    /// A `poll_` call has nowhere to keep a ticket, so those share one place, as in tokio.
+    is_for_poll: bool,
+}
+
+impl Default for Table {
+    fn default() -> Self {
+        Self {
+            wakers: Slab::with_capacity(4),
+            spare: Slab::with_capacity(4),
+            round: 0,
+            polled: None,
         }
     }
 }
 
-impl Wake for Waiters {
+impl Table {
+    /// The caller drops the waker without the lock, since that can run any code.
+    fn remove(&mut self, place: Option<Place>) -> Option<Waker> {
+        self.wakers.try_remove(place.filter(|place| place.round == self.round)?.key)
+    }
+}
+
+impl Waiters {
+    pub(super) fn new() -> Self {
+        let shared = Arc::<Shared>::default();
+        Self { wake_all: Arc::clone(&shared).into(), shared }
+    }
+
+    #[inline]
+    pub(super) fn ticket(&self) -> Ticket<'_> {
+        Ticket { waiters: self, place: None, is_for_poll: false }
+    }
+
+    #[inline]
+    pub(super) fn for_poll(&self) -> Ticket<'_> {
+        Ticket { waiters: self, place: None, is_for_poll: true }
+    }
+
+    /// For a caller that holds a lock which the waiters held when they entered.
+    #[inline]
+    pub(super) fn wake_any(&self) {
+        if self.shared.has_any.load(Ordering::Relaxed) {
+            self.wake_all.wake_by_ref();
+        }
+    }
+}
+
+impl Ticket<'_> {
+    pub(super) fn enter(&mut self, waker: &Waker) {
+        let (shared, waker) = (&self.waiters.shared, waker.clone());
+        let mut table = unpoisoned(shared.table.lock());
+        let earlier = if self.is_for_poll { table.polled } else { self.place };
+        let earlier = table.remove(earlier);
+        let place = Some(Place { round: table.round, key: table.wakers.insert(waker) });
+        *(if self.is_for_poll { &mut table.polled } else { &mut self.place }) = place;
+        shared.has_any.store(true, Ordering::Relaxed);
+        drop((table, earlier));
+    }
+
+    #[inline]
+    pub(super) fn leave(&mut self) {
+        if self.place.is_some() {
+            let mut table = unpoisoned(self.waiters.shared.table.lock());
+            let waker = table.remove(self.place.take());
+            self.waiters.shared.has_any.store(!table.wakers.is_empty(), Ordering::Relaxed);
+            drop((table, waker));
+        }
+    }
+}
+
+impl Drop for Ticket<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        self.leave();
+    }
+}
+
+impl Wake for Shared {
     fn wake(self: Arc<Self>) {
         self.wake_by_ref();
     }
 
     fn wake_by_ref(self: &Arc<Self>) {
-        // A waker can run any code, even `add`, so the lock is released for each. Counting first
-        // keeps a task that adds itself again from making this loop endless.
-        let waiting = unpoisoned(self.0.lock()).len();
-        for _ in 0..waiting {
-            let mut wakers = unpoisoned(self.0.lock());
-            let Some(first) = (!wakers.is_empty()).then(|| wakers.remove(0)) else { return };
-            drop(wakers);
-            first.wake();
-        }
+        let mut table = unpoisoned(self.table.lock());
+        let spare = mem::take(&mut table.spare);
+        let mut wakers = mem::replace(&mut table.wakers, spare);
+        table.round += 1;
+        self.has_any.store(false, Ordering::Relaxed);
+        // A waker can run any code, even `enter`.
+        drop(table);
+        wakers.drain().for_each(Waker::wake);
+        unpoisoned(self.table.lock()).spare = wakers;
     }
 }

@@ -4,15 +4,14 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::ops::Range;
 
-use super::envelope::{Arrival, Ecn};
+use super::envelope::Arrival;
 use crate::checksum::Checksum;
+use crate::packet::ip::{self, UDP};
+use crate::packet::udp::{self, UDP_LEN};
+use crate::packet::{ETHERNET_LEN, ethernet_header};
 
-const ETHERNET_LEN: usize = 14;
 const IPV4_LEN: usize = 20;
 const IPV6_LEN: usize = 40;
-pub(super) const UDP_LEN: usize = 8;
-const UDP: u8 = 17;
-const DONT_FRAGMENT: u8 = 0x40;
 
 /// Why a packet is dropped.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -36,7 +35,9 @@ fn number(bytes: &[u8], at: usize) -> u16 {
 #[inline]
 fn is_martian(source: IpAddr) -> bool {
     match source {
-        IpAddr::V4(v4) => matches!(v4.octets()[0], 0 | 127 | 224..=239) || v4.is_broadcast(),
+        IpAddr::V4(v4) => {
+            v4.is_unspecified() || v4.is_loopback() || v4.is_multicast() || v4.is_broadcast()
+        }
         IpAddr::V6(v6) => v6.is_multicast() || v6.to_bits() <= 1 || v6.to_ipv4_mapped().is_some(),
     }
 }
@@ -62,7 +63,7 @@ pub(super) fn read(packet: &[u8], unfinished: bool) -> Result<(Arrival, Range<us
                 require(ip[0] >> 4 == 6 && ip[6] == UDP, Fault::Malformed)?;
                 let [from, to] = [8, 24].map(|at| Ipv6Addr::from(array::<16>(ip, at)).into());
                 let carried = IPV6_LEN..IPV6_LEN + usize::from(number(ip, 4));
-                (from, to, ip[1] >> 4, ip[7], &ip[8..], carried)
+                (from, to, (number(ip, 0) >> 4) as u8, ip[7], &ip[8..], carried)
             }
             _ => return Err(Fault::Malformed),
         };
@@ -79,81 +80,37 @@ pub(super) fn read(packet: &[u8], unfinished: bool) -> Result<(Arrival, Range<us
         _ => (unfinished && field == pseudo.folded()) || pseudo.add(udp).is_valid(),
     };
     require(is_intact, Fault::BadChecksum)?;
-    let source = (source, number(header, 0)).into();
-    let arrival = Arrival { source, destination, ecn: Ecn::of(class), ttl, to_group: false };
+    let (from, to) = ((source, number(header, 0)), (destination, number(header, 2)));
+    let arrival = Arrival::new(from.into(), to.into(), class, ttl);
     Ok((arrival, start..start + udp.len()))
 }
 
-/// All that goes before a payload. The two addresses are of one family.
+/// All that goes before a payload.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Headers {
-    /// Each of these pairs has the source first, then the destination.
+    /// Each pair has the source first, then the destination.
     pub(super) macs: [[u8; 6]; 2],
-    pub(super) addresses: [IpAddr; 2],
+    pub(super) ip: ip::Header,
     pub(super) ports: [u16; 2],
-    pub(super) ecn: Ecn,
-    pub(super) ttl: u8,
-}
-
-/// The bytes of the IP and UDP headers.
-#[inline]
-pub(super) fn overhead(destination: IpAddr) -> usize {
-    UDP_LEN + if destination.is_ipv4() { IPV4_LEN } else { IPV6_LEN }
 }
 
 impl Headers {
     #[inline]
     pub(super) fn len(&self) -> usize {
-        ETHERNET_LEN + overhead(self.addresses[1])
+        ETHERNET_LEN + self.ip.len() + UDP_LEN
     }
 
     /// Fills the front of `packet`, which has its payload in place.
     #[inline]
     pub(super) fn write(&self, packet: &mut [u8]) {
-        let (front, udp) = packet.split_at_mut(self.len() - UDP_LEN);
-        let (ethernet, ip) = front.split_at_mut(ETHERNET_LEN);
-        ethernet[..6].copy_from_slice(&self.macs[1]);
-        ethernet[6..12].copy_from_slice(&self.macs[0]);
-        let (ecn, udp_len) = (self.ecn as u8, udp.len() as u16);
-        let pseudo = match self.addresses {
-            [IpAddr::V4(from), IpAddr::V4(to)] => {
-                ethernet[12..].copy_from_slice(&[0x08, 0x00]);
-                let [high, low] = (udp_len + IPV4_LEN as u16).to_be_bytes();
-                // The id stays 0, which RFC 6864 allows when Don't Fragment is set.
-                let mut header = [0; IPV4_LEN];
-                header[..10].copy_from_slice(&[
-                    0x45,
-                    ecn,
-                    high,
-                    low,
-                    0,
-                    0,
-                    DONT_FRAGMENT,
-                    0,
-                    self.ttl,
-                    UDP,
-                ]);
-                header[12..16].copy_from_slice(&from.octets());
-                header[16..].copy_from_slice(&to.octets());
-                ip.copy_from_slice(&header);
-                ip[10..12].copy_from_slice(&Checksum::default().add(&header).finish());
-                Checksum::pseudo_header(&header[12..], UDP, udp.len())
-            }
-            [IpAddr::V6(from), IpAddr::V6(to)] => {
-                ethernet[12..].copy_from_slice(&[0x86, 0xdd]);
-                let [high, low] = udp_len.to_be_bytes();
-                ip[..8].copy_from_slice(&[0x60, ecn << 4, 0, 0, high, low, UDP, self.ttl]);
-                ip[8..24].copy_from_slice(&from.octets());
-                ip[24..40].copy_from_slice(&to.octets());
-                Checksum::pseudo_header(&ip[8..40], UDP, udp.len())
-            }
-            _ => unreachable!("a route has one family"),
-        };
-        let [from, to] = self.ports;
-        let sum = pseudo.add_number(from).add_number(to).add_number(udp_len).add(&udp[UDP_LEN..]);
-        let header =
-            [from.to_be_bytes(), to.to_be_bytes(), udp_len.to_be_bytes(), sum.finish_nonzero()];
-        udp[..UDP_LEN].copy_from_slice(header.as_flattened());
+        let (ethernet, ip) = packet.split_at_mut(ETHERNET_LEN);
+        ethernet.copy_from_slice(&ethernet_header(
+            self.macs[0],
+            self.macs[1],
+            self.ip.ether_type(),
+        ));
+        self.ip.write(ip);
+        udp::write_header(&mut ip[self.ip.len()..], self.ip.addresses, self.ports);
     }
 }
 
@@ -170,8 +127,9 @@ mod tests {
             true => [(); 2].map(|()| Ipv4Addr::from(rng.u32(1 << 24..127 << 24)).into()),
             false => [(); 2].map(|()| Ipv6Addr::from(rng.u128(1 << 125..1 << 126)).into()),
         };
-        let (ports, ecn) = ([rng.u16(..), rng.u16(..)], Ecn::of(rng.u8(..)));
-        let headers = Headers { macs: [[2; 6], [4; 6]], addresses, ports, ecn, ttl: rng.u8(..) };
+        let ip = ip::Header::new(addresses[0], addresses[1], UDP).unwrap();
+        let ip = ip.traffic_class(rng.u8(..)).ttl(rng.u8(..));
+        let headers = Headers { macs: [[2; 6], [4; 6]], ip, ports: [rng.u16(..), rng.u16(..)] };
         let longest = if rng.bool() { 9 } else { 1500 };
         let mut packet = vec![0; headers.len() + rng.usize(..longest)];
         rng.fill(&mut packet);
@@ -212,10 +170,11 @@ mod tests {
             assert_eq!(second_opinion(&packet), Some(&packet[headers.len()..]));
             let (arrival, udp) = read(&packet, false).unwrap();
             assert_eq!(udp, headers.len() - UDP_LEN..packet.len());
-            assert_eq!([arrival.source.ip(), arrival.destination], headers.addresses);
+            let ip = ip::Header::new(arrival.source.ip(), arrival.destination, UDP).unwrap();
+            let ip = ip.traffic_class(arrival.dscp << 2 | arrival.ecn as u8).ttl(arrival.ttl);
             assert_eq!(
-                (arrival.source.port(), arrival.ecn, arrival.ttl),
-                (headers.ports[0], headers.ecn, headers.ttl)
+                (ip, [arrival.source.port(), arrival.destination_port]),
+                (headers.ip, headers.ports)
             );
         }
     }
@@ -236,7 +195,7 @@ mod tests {
                 }
             }
             // Half of them get past the IPv4 header's checksum, to reach the checks behind it.
-            if rng.bool() && headers.addresses[0].is_ipv4() && packet.len() >= 34 {
+            if rng.bool() && headers.ip.addresses[0].is_ipv4() && packet.len() >= 34 {
                 packet[24..26].fill(0);
                 let sum = Checksum::default().add(&packet[14..34]).finish();
                 packet[24..26].copy_from_slice(&sum);
@@ -254,7 +213,7 @@ mod tests {
         for _ in 0..100 {
             let (headers, mut packet) = sample(&mut rng);
             let udp = headers.len() - UDP_LEN;
-            let addresses = if headers.addresses[0].is_ipv4() { 26..udp } else { 22..udp };
+            let addresses = if headers.ip.addresses[0].is_ipv4() { 26..udp } else { 22..udp };
             let seed =
                 Checksum::pseudo_header(&packet[addresses], UDP, packet.len() - udp).folded();
             packet[udp + 6..][..2].copy_from_slice(&seed);

@@ -4,5 +4,5 @@ mod editor;
 mod header;
 
 pub use editor::Editor;
-pub(super) use header::{MIXED_FAMILIES, TOO_LONG};
 pub use header::{Header, TCP, UDP};
+pub(super) use header::{MIXED_FAMILIES, TOO_LONG};

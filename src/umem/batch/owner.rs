@@ -154,7 +154,7 @@ impl<F: Framing> Batch<F> {
     }
 
     #[inline]
-    pub(crate) fn region(&self) -> &Region {
+    pub(crate) fn region(&self) -> &Arc<Region> {
         &self.region
     }
 

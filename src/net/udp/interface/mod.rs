@@ -1,13 +1,10 @@
-//! The one `Port` that the UDP sockets of a process share on an interface, and the thread that keeps
-//! its filter and its view of the kernel's tables up to date.
+//! The one `Port` that the UDP sockets of a process share on an interface, and its filter.
 
-mod link;
+mod opening;
 mod rings;
 mod shared;
-mod watcher;
+mod steering;
 
-pub(super) use link::{Link, Snapshot};
-pub(super) use rings::MAX_BATCH;
-#[cfg(feature = "quinn-0_11")]
-pub(super) use rings::TX_RING;
-pub(super) use shared::{Interface, InterfaceOptions, OPERATION, Slot};
+pub(super) use opening::{InterfaceOptions, OPERATION};
+pub(super) use rings::{MAX_BATCH, TX_RING};
+pub(super) use shared::{Interface, Slot};

@@ -1,8 +1,8 @@
 //! The sizes of the rings on each queue, and how its frames are shared among the UDP sockets.
 
 use crate::bind::SocketOptions;
+use crate::device::Device;
 use crate::socket::Socket;
-use crate::umem::Umem;
 
 /// The default size of each RX ring.
 const DEFAULT_DEPTH: u32 = 512;
@@ -15,15 +15,28 @@ pub(crate) const TX_RING: u32 = 256;
 /// traffic needs them too.
 const FILL_MARGIN: u32 = 64;
 
+/// An interface with more queues than this gets fewer frames for each.
+const FEW_QUEUES: usize = 8;
+/// Enough for seven sockets with a depth of 128.
+const FRAMES_AMONG_MANY: u32 = 2560;
+
+/// The most frames that each of `queues` gets by default. Traffic spreads over them, so each of many
+/// needs less room for it.
+pub(super) fn most_default_frames(device: &Device, queues: usize) -> u32 {
+    let for_driver = device.rings().map_or(0, |rings| rings.rx).saturating_mul(4) / 3;
+    if queues <= FEW_QUEUES { u32::MAX } else { FRAMES_AMONG_MANY + for_driver }
+}
+
 /// For the socket that only holds a queue's fill and completion rings for those that join. It never
 /// receives, hence the RX ring of one slot. The completion ring has room for every frame, so that no
 /// sender waits for another to reap.
-pub(super) fn of_first(frames_per_queue: u32, umem: &Umem) -> SocketOptions {
+pub(super) fn of_first(frames: u32) -> SocketOptions {
     SocketOptions::new()
         .rx_ring(1)
         .tx_ring(TX_RING)
-        .fill_frames(frames_per_queue - frames_per_queue / 4)
-        .comp_ring((umem.frames() as u32).next_power_of_two())
+        .fill_frames(frames - frames / 4)
+        .comp_ring(frames.next_power_of_two())
+        .drop_oversize(true)
 }
 
 /// How many of the receive frames of the queue of `first` its sockets may hold, together.
@@ -48,12 +61,13 @@ pub(super) fn of_joining(rx_budget: u32, depth: Option<u32>) -> (SocketOptions, 
 mod tests {
     use super::*;
     use crate::bind::{MemoryKernel, Profile};
+    use crate::umem::Umem;
 
     /// Four UDP sockets on one queue: one stalls, and the others echo bursts.
     fn echo_beside_a_stalled_reader(profile: &Profile, frames: u32) {
         let umem = Umem::builder().frames(frames).build().unwrap();
         let (mut kernel, queues) =
-            MemoryKernel::with_profile(profile, &umem, &of_first(frames, &umem)).unwrap();
+            MemoryKernel::with_profile(profile, &umem, &of_first(frames)).unwrap();
         let mut first = Socket::new(queues).unwrap();
         let (options, held) = of_joining(rx_budget(&first), None);
         assert!(4 * held <= rx_budget(&first), "{profile} has no room with {frames} frames");
@@ -97,7 +111,7 @@ mod tests {
     #[test]
     fn every_driver_serves_udp_sockets_down_to_the_smallest_default() {
         for profile in Profile::ALL {
-            [64, 1536, 8192]
+            [64, 1536, FRAMES_AMONG_MANY, 8192]
                 .into_iter()
                 .for_each(|frames| echo_beside_a_stalled_reader(profile, frames));
         }
@@ -107,7 +121,7 @@ mod tests {
     fn a_burst_from_every_socket_overruns_no_driver() {
         for profile in Profile::ALL {
             let umem = Umem::builder().build().unwrap();
-            let options = of_first(umem.frames() as u32, &umem);
+            let options = of_first(umem.frames() as u32);
             let (mut kernel, queues) =
                 MemoryKernel::with_profile(profile, &umem, &options).unwrap();
             let mut first = Socket::new(queues).unwrap();

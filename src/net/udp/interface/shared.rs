@@ -5,54 +5,46 @@
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, Weak};
+use std::time::Duration;
 
-use super::link::Link;
+use super::opening::{FRAME_ROOM, InterfaceOptions, MAX_SOCKETS, OPERATION};
 use super::rings;
-use super::watcher::Watcher;
+use super::steering::Steering;
 use crate::device::Device;
 use crate::error::{Error, ErrorKind, Result};
-use crate::filter::Filter;
 use crate::net::udp::lock::unpoisoned;
-use crate::net::udp::settings::Settings;
+use crate::net::udp::settings::Listener;
 use crate::port::{Mode, Port};
+use crate::retry;
+use crate::route::Reader;
 use crate::socket::Socket;
+use crate::sys::xsk::{self, QueueAddress, QueueState};
 use crate::umem::Umem;
-use crate::want::{Fallback, Want};
+use crate::want::{Fallback, FallbackKind};
 
-pub(crate) const OPERATION: &str = "bind a UDP socket";
+/// How long a bind waits for the interface's earlier port, if that is closing.
+const CLOSE_WAIT: Duration = Duration::from_secs(10);
 
-/// Each queue has 64 keys in the socket map, and the first is for the `Port`'s own socket.
-const MAX_SOCKETS: u8 = 63;
-
-/// The open interfaces, by network namespace and interface index.
-type Registry = BTreeMap<(Option<u64>, u32), Weak<Interface>>;
+/// The open interfaces, by network namespace and interface index, each with its [`Interface::open`].
+type Registry = BTreeMap<(Option<u64>, u32), (Weak<Interface>, Weak<()>)>;
 static OPEN: Mutex<Registry> = Mutex::new(BTreeMap::new());
-
-/// What the first socket on an interface chooses for all of them.
-#[derive(Clone, Debug)]
-pub(crate) struct InterfaceOptions {
-    pub(crate) native: Want,
-    pub(crate) zero_copy: Want,
-    /// `None` is the UMEM's default.
-    pub(crate) frames_per_queue: Option<u32>,
-}
 
 /// An open interface. It closes with its last [`Slot`].
 #[derive(Debug)]
 pub(crate) struct Interface {
-    /// First, so that the thread has ended before the port closes.
-    pub(crate) watcher: Watcher,
-    pub(crate) link: Arc<Link>,
-    /// A single UMEM for all queues, so that a datagram can be answered in place whichever queue it came on.
-    pub(crate) umem: Umem,
+    pub(crate) steering: Steering,
     pub(crate) mode: Mode,
-    pub(crate) fallbacks: Vec<Fallback>,
+    fallbacks: Vec<Fallback>,
     /// How many of a queue's receive frames its sockets may hold, together.
     rx_budget: u32,
     /// What further sockets join. Its own get no packets, and keep each queue's fill and completion rings.
-    port: Arc<Mutex<Port>>,
+    port: Mutex<Port>,
+    /// That of the first queue, which tells of a fork.
+    umem: Umem,
     /// By slot, the most frames of each queue that its socket can hold. The sum is at most `rx_budget`.
     reserved: Mutex<BTreeMap<u8, u32>>,
+    /// Last, so that it outlasts the port.
+    open: Arc<()>,
 }
 
 /// One UDP socket's slot in the socket map, the same on every queue. Dropping it frees the slot.
@@ -66,69 +58,82 @@ pub(crate) struct Slot {
 impl Interface {
     /// The interface if this process has it open, or else a new one with `wanted`.
     pub(crate) fn get(device: &Device, wanted: &InterfaceOptions) -> Result<Arc<Self>> {
-        let (mut open, key) = (unpoisoned(OPEN.lock()), (device.namespace(), device.index()));
-        open.retain(|_, interface| interface.strong_count() > 0);
-        if let Some(interface) = open.get(&key).and_then(Weak::upgrade) {
-            return interface.check_mode(wanted).map(|()| interface);
+        let (mut all, key) = (unpoisoned(OPEN.lock()), (device.namespace(), device.index()));
+        if let Some((interface, open)) = all.get(&key) {
+            if let Some(interface) = interface.upgrade().filter(|it| !it.is_gone()) {
+                return wanted.check_mode(interface.mode).map(|()| interface);
+            }
+            // If it left the namespace and is back, its sockets' threads are letting go of it.
+            retry::until(CLOSE_WAIT, || open.strong_count() == 0, |&is_closed| is_closed);
         }
+        all.retain(|_, (_, open)| open.strong_count() > 0);
         let interface = Arc::new(Self::open(device, wanted)?);
-        open.insert(key, Arc::downgrade(&interface));
+        all.insert(key, (Arc::downgrade(&interface), Arc::downgrade(&interface.open)));
         Ok(interface)
     }
 
+    /// Whether [`get`](Self::get) has a chance. Trying in vain could reset the NIC.
+    pub(crate) fn may_be_free(device: &Device) -> bool {
+        let key = (device.namespace(), device.index());
+        let is_ours = unpoisoned(OPEN.lock()).get(&key).is_some_and(|it| it.1.strong_count() > 0);
+        let is_free = |device: &Device| {
+            let state = |queue| xsk::probe_queue(&QueueAddress::here(device.index(), queue));
+            device.program_id().is_none()
+                && (0..device.rx_queues()).all(|queue| state(queue) != QueueState::Bound)
+        };
+        is_ours || is_free(device) && device.bindable_members().iter().flatten().all(is_free)
+    }
+
     fn open(device: &Device, wanted: &InterfaceOptions) -> Result<Self> {
-        let mut port = Port::builder(device.name(), Filter::none())
-            .native(wanted.native)
-            .zero_copy(wanted.zero_copy);
-        port.spare_slots = MAX_SOCKETS.into();
-        let port = port.open_sized(|port, queues| {
-            let umem = Umem::builder().near(device.numa_node());
-            let per_queue =
-                wanted.frames_per_queue.map_or_else(|| umem.default_frames(queues), Ok)?;
-            let umem = umem.frames(per_queue.saturating_mul(queues as u32)).build()?;
-            Ok(port.options(rings::of_first(per_queue, &umem)).shared_umem(&umem))
-        });
-        // The remedy has settings of a `Port` too, which a UDP socket lacks.
-        let port = port.map_err(|error| error.without_remedy(", or use multi-buffer"))?;
-        let program = port.program().expect("a port that receives has a program");
-        let link = Arc::new(Link::new(device, Arc::clone(program)));
-        let (umem, mode) = (port.sockets()[0].umem(), port.mode());
-        let fallbacks = port.fallbacks().to_vec();
-        let rx_budget = port.sockets().iter().map(rings::rx_budget).min().unwrap_or(0);
-        let port = Arc::new(Mutex::new(port));
+        if !device.is_ethernet {
+            let remedy = "name the NIC; datagrams on other interfaces are delivered too";
+            return Err(Error::invalid(OPERATION, "it is not an Ethernet interface", remedy));
+        }
+        let (port, fallbacks) = wanted.open(device)?;
+        let program = Arc::clone(port.program().expect("a port that receives has a program"));
         Ok(Self {
-            watcher: Watcher::start(Arc::clone(&link), Arc::clone(&port))?,
-            link,
-            umem,
-            mode,
-            fallbacks,
-            rx_budget,
-            port,
+            steering: Steering::new(device.index(), program, FRAME_ROOM, Reader::new()?),
+            mode: port.mode(),
+            fallbacks: fallbacks
+                .into_iter()
+                .filter(|it| it.kind() != FallbackKind::CompiledFilter)
+                .collect(),
+            rx_budget: port.sockets().iter().map(rings::rx_budget).min().unwrap_or(0),
+            umem: port.sockets()[0].umem(),
+            port: port.into(),
             reserved: Mutex::default(),
+            open: Arc::default(),
         })
     }
 
-    /// Fails if the mode lacks what `wanted` requires, or has what it forbids.
-    fn check_mode(&self, wanted: &InterfaceOptions) -> Result<()> {
-        let allows = |want, has| want != if has { Want::Never } else { Want::Required };
-        if allows(wanted.native, self.mode >= Mode::Native)
-            && allows(wanted.zero_copy, self.mode == Mode::ZeroCopy)
-        {
-            return Ok(());
-        }
-        let reason = format!("other sockets of this process have it open in {} mode", self.mode);
-        Err(Error::invalid(OPERATION, reason, "give all of them the same settings"))
+    /// Whether it was deleted or has left the namespace. Asking also wakes a driver that went to sleep
+    /// for lack of frames.
+    pub(crate) fn is_gone(&self) -> bool {
+        unpoisoned(self.port.lock())
+            .sockets()
+            .iter()
+            .any(|first| first.info().check_device().is_err())
+    }
+
+    pub(crate) fn fallbacks(&self) -> Vec<Fallback> {
+        let of_program = self.steering.program.fallbacks().iter();
+        let form = of_program.filter(|it| it.kind() == FallbackKind::CompiledFilter);
+        let mut all: Vec<_> = self.fallbacks.iter().chain(form).cloned().collect();
+        let receiving = |why| format!("{why}, so the kernel socket does the receiving");
+        all.extend(
+            self.steering
+                .obstacle()
+                .map(|why| Fallback::new(FallbackKind::FastPath, receiving(why))),
+        );
+        all.extend(unpoisoned(self.steering.routes.lock()).fallbacks());
+        all
     }
 
     /// Gives a UDP socket a free slot, and an AF_XDP socket on each queue with an RX ring of `depth`.
-    pub(crate) fn claim_slot(
-        self: Arc<Self>,
-        settings: Settings,
-        depth: Option<u32>,
-    ) -> Result<(Slot, Vec<Socket>)> {
+    /// They get no packets until [`Slot::register`].
+    pub(crate) fn claim_slot(self: Arc<Self>, depth: Option<u32>) -> Result<(Slot, Vec<Socket>)> {
         let mut reserved = unpoisoned(self.reserved.lock());
         let (options, held) = rings::of_joining(self.rx_budget, depth);
-        options.validate()?;
         let left = self.rx_budget - reserved.values().sum::<u32>();
         let slot = (1..=MAX_SOCKETS).find(|slot| !reserved.contains_key(slot));
         let Some(slot) = slot.filter(|_| held <= left) else {
@@ -145,32 +150,27 @@ impl Interface {
         let sockets = joined.collect::<Result<Vec<_>>>()?;
         reserved.insert(slot, held);
         drop((port, reserved));
-
-        // From here on, an error frees the slot again.
-        let claimed = Slot { interface: self, number: slot };
-        let link = &claimed.interface.link;
-        // The filter goes first. It may still have the rule of the slot's previous socket, which
-        // would send that socket's datagrams to the new one.
-        link.read_addresses()?;
-        link.assign(slot, settings);
-        link.install()?;
-        sockets.iter().try_for_each(|socket| link.program.register_slot(socket, slot.into()))?;
-        Ok((claimed, sockets))
+        Ok((Slot { interface: self, number: slot }, sockets))
     }
 }
 
 impl Slot {
-    /// Has the filter follow `settings`: before it returns if `waits`, and else soon, through the
-    /// watcher's thread. That also keeps trying after a failure.
-    pub(crate) fn steer(&self, settings: Settings, waits: bool) {
-        let Interface { link, watcher, umem, .. } = &*self.interface;
-        // A forked child would put its stale copy of the rules into the parent's program.
-        if !umem.region.is_inherited() {
-            link.assign(self.number, settings);
-            if !waits || link.install().is_err() {
-                watcher.update_filter();
-            }
-        }
+    /// Has the datagrams for `listener` go to `sockets`.
+    pub(crate) fn register(&self, listener: Listener, sockets: &[Socket]) -> Result<()> {
+        let steering = &self.interface.steering;
+        // The caller may just have added the address that it binds to.
+        let routes = unpoisoned(steering.routes.lock()).clone();
+        routes.refresh();
+        // The filter goes first. It may still have the rule of the slot's previous socket, which
+        // would send that socket's datagrams to the new one.
+        self.assign(listener);
+        steering.update(true)?;
+        sockets.iter().try_for_each(|it| steering.program.register_slot(it, self.number.into()))
+    }
+
+    /// It holds from the filter's next update on.
+    pub(crate) fn assign(&self, listener: Listener) {
+        self.interface.steering.assign(self.number, listener);
     }
 }
 
@@ -178,7 +178,7 @@ impl Drop for Slot {
     fn drop(&mut self) {
         // A forked child has only the forking thread, so a lock that another held never opens there.
         if !self.interface.umem.region.is_inherited() {
-            self.interface.link.forget(self.number);
+            self.interface.steering.forget(self.number);
             unpoisoned(self.interface.reserved.lock()).remove(&self.number);
         }
     }

@@ -1,0 +1,92 @@
+//! Checking an interface's settings, and opening its port.
+
+use super::rings;
+use crate::device::{Device, LINK_OVERHEAD};
+use crate::error::{Error, Result};
+use crate::filter::Filter;
+use crate::port::{Mode, Port};
+use crate::umem::Umem;
+use crate::want::{Fallback, FallbackKind, Want};
+
+pub(crate) const OPERATION: &str = "bind a UDP socket";
+
+/// Each queue has 64 keys in the socket map, and the first is for the `Port`'s own socket.
+pub(super) const MAX_SOCKETS: u8 = 63;
+/// The room in a frame of 4096 bytes, of which XDP reserves 256.
+pub(super) const FRAME_ROOM: usize = 3840;
+/// The most frames of a queue, and so its greatest depth.
+const MOST_FRAMES: u32 = 1 << 24;
+
+/// What a socket wants of an interface. The first one there chooses all but the depth for the others.
+#[derive(Clone, Debug)]
+pub(crate) struct InterfaceOptions {
+    pub(crate) native: Want,
+    pub(crate) zero_copy: Want,
+    pub(crate) frames_per_queue: Option<u32>,
+    pub(crate) queue_depth: Option<u32>,
+}
+
+impl InterfaceOptions {
+    /// Refuses what can work on no interface.
+    pub(crate) fn validate(&self) -> Result<()> {
+        if let Some(depth) =
+            self.queue_depth.filter(|&it| !it.is_power_of_two() || it > MOST_FRAMES)
+        {
+            let remedy = format!("choose a power of two up to {MOST_FRAMES}");
+            return Err(Error::invalid(OPERATION, format!("queue_depth is {depth}"), remedy));
+        }
+        if let Some(frames) = self.frames_per_queue.filter(|it| !(1..=MOST_FRAMES).contains(it)) {
+            let remedy = format!("choose 1 to {MOST_FRAMES}");
+            return Err(Error::invalid(OPERATION, format!("frames_per_queue is {frames}"), remedy));
+        }
+        Ok(())
+    }
+
+    /// Fails if `mode` lacks what they require, or has what they forbid.
+    pub(super) fn check_mode(&self, mode: Mode) -> Result<()> {
+        let allows = |want, has| want != if has { Want::Never } else { Want::Required };
+        if allows(self.native, mode >= Mode::Native)
+            && allows(self.zero_copy, mode == Mode::ZeroCopy)
+        {
+            return Ok(());
+        }
+        let reason = format!("other sockets of this process have it open in {mode} mode");
+        Err(Error::invalid(OPERATION, reason, "give all of them the same settings"))
+    }
+
+    /// The port takes no packets yet.
+    pub(super) fn open(&self, device: &Device) -> Result<(Port, Vec<Fallback>)> {
+        let (mut zero_copy, mut fallbacks) = (self.zero_copy, Vec::new());
+        let has_long_packets = device.mtu() as usize + LINK_OVERHEAD > FRAME_ROOM;
+        // The NIC would put the host's own long packets in our frames too.
+        if has_long_packets && zero_copy == Want::Preferred {
+            let reason =
+                format!("a packet may not fit a frame; {}", device.frame_mtu_remedy(FRAME_ROOM));
+            fallbacks.push(Fallback::new(FallbackKind::ZeroCopy, reason));
+            zero_copy = Want::Never;
+        }
+        let mut port =
+            Port::builder(device.name(), Filter::none()).native(self.native).zero_copy(zero_copy);
+        (port.spare_slots, port.for_host) = (MAX_SOCKETS.into(), Some(has_long_packets));
+        // Each queue has a UMEM of its own, since the kernel keeps a record of every frame for each
+        // queue that a UMEM serves.
+        let port = port.open_sized(|port, queues| {
+            let most =
+                self.queue_depth.map_or(rings::most_default_frames(device, queues), |_| u32::MAX);
+            let by_default = || Umem::builder().default_frames(queues).map(|it| it.min(most));
+            let frames = self.frames_per_queue.map_or_else(by_default, Ok)?;
+            Ok(port.options(rings::of_first(frames)).umem(Umem::builder().frames(frames)))
+        })?;
+        fallbacks.extend_from_slice(port.fallbacks());
+        if !port.program().is_some_and(|program| program.passes_stripped_tags()) {
+            fallbacks.extend(stripped_tags(device));
+        }
+        Ok((port, fallbacks))
+    }
+}
+
+fn stripped_tags(device: &Device) -> Option<Fallback> {
+    let offload = device.interfering_offloads().ok()?.into_iter().find(|it| it.name == "rxvlan")?;
+    let reason = format!("datagrams from any VLAN count as the interface's own, since {offload}");
+    Some(Fallback::new(FallbackKind::RxVlanTag, reason))
+}

@@ -1,0 +1,128 @@
+//! The filter that takes each socket's datagrams to its slot, and leaves the rest to the kernel.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+use std::sync::{Arc, Mutex};
+
+use crate::error::Result;
+use crate::filter::{Action, Filter, Match};
+use crate::net::udp::lock::unpoisoned;
+use crate::net::udp::settings::Listener;
+use crate::packet::ETHERNET_LEN;
+use crate::program::Program;
+use crate::route::{Reader, Tables};
+
+/// The length field of IPv6 leaves this much of the packet out.
+const IPV6_LEN: u16 = 40;
+
+/// What the filter depends on, besides the sockets.
+#[derive(Debug, PartialEq)]
+struct Host {
+    mac: [u8; 6],
+    /// Of an IP packet. A longer one does not fit a frame, or was merged from several.
+    longest: u16,
+    /// Those for which the kernel would take a datagram here.
+    local: Vec<IpAddr>,
+    own_ipv4: Vec<IpAddr>,
+}
+
+type Listeners = BTreeMap<u8, Listener>;
+
+#[derive(Debug)]
+pub(crate) struct Steering {
+    pub(crate) index: u32,
+    pub(crate) program: Arc<Program>,
+    /// The longest packet that a frame takes.
+    room: usize,
+    pub(crate) routes: Mutex<Reader>,
+    /// By slot.
+    listeners: Mutex<Listeners>,
+    /// What the program's filter was made for. It stays locked for the whole of an update, so that an
+    /// older filter never replaces a newer one.
+    installed: Mutex<Option<(Option<Host>, Listeners)>>,
+}
+
+impl Steering {
+    pub(super) fn new(index: u32, program: Arc<Program>, room: usize, routes: Reader) -> Self {
+        let (listeners, installed) = Default::default();
+        Self { index, program, room, routes: routes.into(), listeners, installed }
+    }
+
+    /// From the next update on, the datagrams for `listener` go to `slot`.
+    pub(super) fn assign(&self, slot: u8, listener: Listener) {
+        unpoisoned(self.listeners.lock()).insert(slot, listener);
+    }
+
+    /// The slot's rule stays until the next change. That is harmless: the program passes a packet to
+    /// the kernel when its slot is empty.
+    pub(super) fn forget(&self, slot: u8) {
+        unpoisoned(self.listeners.lock()).remove(&slot);
+    }
+
+    /// Why the host's settings keep every datagram off the fast path, if they do.
+    pub(super) fn obstacle(&self) -> Option<&'static str> {
+        let routes = unpoisoned(self.routes.lock());
+        let tables = routes.tables();
+        tables.local_addresses(self.index, tables.host.link(self.index)?).err()
+    }
+
+    fn host(&self, tables: &Tables) -> Option<Host> {
+        let link = tables.host.link(self.index)?;
+        Some(Host {
+            mac: link.mac?,
+            longest: (link.mtu as usize).min(self.room - ETHERNET_LEN) as u16,
+            local: tables.local_addresses(self.index, link).ok()?,
+            own_ipv4: tables.own_ipv4_addresses(),
+        })
+    }
+
+    /// Has the filter follow the host and the sockets. Only a thread with capabilities gets it
+    /// compiled, and with `anew` one does so even if nothing has changed.
+    pub(crate) fn update(&self, anew: bool) -> Result<()> {
+        let mut installed = unpoisoned(self.installed.lock());
+        let host = self.host(&unpoisoned(self.routes.lock()).tables());
+        let listeners = unpoisoned(self.listeners.lock()).clone();
+        let is_current = installed.as_ref().is_some_and(|(old_host, old)| {
+            *old_host == host && listeners.iter().all(|(slot, it)| old.get(slot) == Some(it))
+        });
+        if anew || !is_current {
+            // After a failure, the next update tries again.
+            *installed = None;
+            let filter = host.as_ref().map_or_else(Filter::none, |it| self.filter(it, &listeners));
+            self.program.set_filter(&filter)?;
+            *installed = Some((host, listeners));
+        }
+        Ok(())
+    }
+
+    fn filter(&self, host: &Host, listeners: &Listeners) -> Filter {
+        let fits = |version: Match, most: u16| version.and(Match::ip_length_below(most + 1));
+        let fits = fits(Match::ipv4(), host.longest)
+            .or(fits(Match::ipv6(), host.longest.saturating_sub(IPV6_LEN)));
+        let ours = Match::destination_mac(host.mac).and(Match::untagged());
+        let plain = ours.and(Match::udp()).and(!Match::ip_options()).and(fits);
+        // A packet with one of the host's own addresses as its source is likely forged. The kernel's
+        // `accept_local` setting decides about it.
+        let for_kernel = (!plain).or(Match::source(host.own_ipv4.iter().copied()));
+        let mut listeners: Vec<_> = listeners.iter().collect();
+        listeners.retain(|(_, it)| [0, self.index].contains(&it.device));
+        // With `SO_REUSEADDR` several can match, and the kernel takes the most particular.
+        listeners.sort_by_key(|(_, it)| {
+            (it.local.ip().is_unspecified(), it.peer.is_none(), it.device == 0)
+        });
+        let mut filter = Filter::none().rule(for_kernel, Action::Pass);
+        for (&slot, listener) in listeners {
+            let heard = host.local.iter().copied().filter(|&address| listener.listens_on(address));
+            let ports = Match::destination_ports(listener.local.port()..=listener.last_port);
+            let mut to_it = ports.and(Match::destination(heard));
+            if let Some(peer) = listener.peer {
+                to_it = to_it
+                    .and(Match::source_ports([peer.port()]))
+                    .and(Match::source([peer.ip().to_canonical()]));
+            }
+            let action = listener.obstacle.map_or(Action::Slot(slot.into()), |_| Action::Pass);
+            filter = filter.rule(to_it, action);
+        }
+        filter
+    }
+}

@@ -1,0 +1,89 @@
+//! One kernel socket for each port.
+
+use std::io;
+use std::net::{SocketAddr, UdpSocket};
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
+use nix::sys::socket::{setsockopt, sockopt};
+use rustix::net::{AddressFamily, SocketFlags, SocketType, bind, socket_with};
+
+use crate::sys::xsk;
+
+const SO_MEMINFO: i32 = 55;
+
+#[derive(Debug)]
+pub(crate) struct Kernel {
+    /// In the order of their ports, which have no gap. There is at least one, and none blocks.
+    pub(crate) sockets: Vec<UdpSocket>,
+    pub(super) first_port: u16,
+    /// Has an event for each new datagram or error, with the socket's index. Unlike the socket, it
+    /// does not stay ready for an error queue that nobody reads.
+    pub(crate) events: Arc<Epoll>,
+    /// Set when an ICMP error may wait, which the next send is to report.
+    pub(crate) has_error: AtomicBool,
+}
+
+impl Kernel {
+    /// Binds a socket to each port from that of `address` to `last_port`.
+    pub(crate) fn bind(
+        address: SocketAddr,
+        last_port: u16,
+        only_v6: Option<bool>,
+    ) -> io::Result<Self> {
+        let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
+        let bind_one = |port| {
+            let socket = socket_with(family, SocketType::DGRAM, SocketFlags::CLOEXEC, None)?;
+            if let Some(only_v6) = only_v6.filter(|_| address.is_ipv6()) {
+                setsockopt(&socket, sockopt::Ipv6V6Only, &only_v6)?;
+            }
+            let mut address = address;
+            address.set_port(port);
+            bind(&socket, &address)?;
+            Ok(socket.into())
+        };
+        Self::new((address.port()..=last_port).map(bind_one).collect::<io::Result<_>>()?)
+    }
+
+    /// Has bound sockets report all that an `Arrival` has.
+    pub(crate) fn new(sockets: Vec<UdpSocket>) -> io::Result<Self> {
+        let (events, local) =
+            (Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?, sockets[0].local_addr()?);
+        for (socket, index) in sockets.iter().zip(0..) {
+            socket.set_nonblocking(true)?;
+            // An IPv6 socket takes these too, for its IPv4 traffic.
+            setsockopt(socket, sockopt::Ipv4PacketInfo, &true)?;
+            setsockopt(socket, sockopt::IpRecvTos, &true)?;
+            setsockopt(socket, sockopt::Ipv4RecvTtl, &true)?;
+            if local.is_ipv6() {
+                setsockopt(socket, sockopt::Ipv6RecvPacketInfo, &true)?;
+                setsockopt(socket, sockopt::Ipv6RecvTClass, &true)?;
+                setsockopt(socket, sockopt::Ipv6RecvHopLimit, &true)?;
+            }
+            events
+                .add(socket, EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, index))?;
+        }
+        let (first_port, has_error) = (local.port(), false.into());
+        Ok(Self { sockets, first_port, events: Arc::new(events), has_error })
+    }
+
+    /// The one whose options count for the fast path.
+    pub(crate) fn first(&self) -> &UdpSocket {
+        &self.sockets[0]
+    }
+
+    pub(crate) fn last_port(&self) -> u16 {
+        self.first_port + (self.sockets.len() - 1) as u16
+    }
+
+    /// How many datagrams the kernel has dropped on their way into these sockets.
+    pub(crate) fn drops(&self) -> io::Result<u64> {
+        let of = |socket: &UdpSocket| {
+            let [.., drops] = xsk::get::<[u32; 9]>(socket.as_fd(), libc::SOL_SOCKET, SO_MEMINFO)?;
+            Ok(u64::from(drops))
+        };
+        self.sockets.iter().map(of).sum()
+    }
+}

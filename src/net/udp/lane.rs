@@ -1,0 +1,127 @@
+//! One socket's share of an endpoint: a receiver and a sender on some of the queues.
+
+use std::io;
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::Duration;
+
+use super::datagrams::Datagrams;
+use super::inlet::Inlet;
+use super::interface::MAX_BATCH;
+use super::kernel::Kernel;
+use super::lock::unpoisoned;
+use super::outlet::Outlet;
+use super::planner::Planner;
+use super::receiver::Receiver;
+use super::sender::{Sender, Stall};
+use super::settings::Settings;
+use super::statistics::{Counters, UdpStatistics, count};
+use super::waiters::Waiters;
+use crate::error::Result;
+use crate::route::Reader;
+use crate::socket::Socket;
+use crate::umem::Umem;
+
+const INBOX: usize = 64;
+
+#[derive(Debug)]
+pub(super) struct Lane {
+    receiver: Mutex<Receiver>,
+    sender: Mutex<Sender>,
+    /// Those who wait to receive. They enter while they hold `receiver`.
+    pub(super) readers: Arc<Waiters>,
+    pub(super) writers: Waiters,
+    counters: Arc<Counters>,
+}
+
+impl Lane {
+    /// `home` is the UMEM of batches that have had no packet yet.
+    pub(super) fn new(
+        settings: Settings,
+        delay: Duration,
+        home: &Umem,
+        kernel: &Arc<Kernel>,
+        stall: &Arc<Stall>,
+    ) -> Self {
+        let (readers, counters) = (Arc::new(Waiters::new()), Arc::<Counters>::default());
+        let (inbox, staging) = (Datagrams::new(home.batch(INBOX)), home.batch(MAX_BATCH as usize));
+        let receiver = Receiver::new(
+            settings.listener,
+            inbox,
+            delay,
+            kernel.clone(),
+            readers.clone(),
+            counters.clone(),
+        );
+        let sender =
+            Sender::new(settings, staging, kernel.clone(), stall.clone(), counters.clone());
+        Self {
+            receiver: receiver.into(),
+            sender: sender.into(),
+            readers,
+            writers: Waiters::new(),
+            counters,
+        }
+    }
+
+    #[inline]
+    pub(super) fn receiver(&self) -> MutexGuard<'_, Receiver> {
+        unpoisoned(self.receiver.lock())
+    }
+
+    #[inline]
+    pub(super) fn sender(&self) -> MutexGuard<'_, Sender> {
+        unpoisoned(self.sender.lock())
+    }
+
+    pub(super) fn set_settings(&self, settings: Settings) {
+        self.receiver().sources.set_listener(settings.listener);
+        self.sender().settings = settings;
+    }
+
+    /// Does what can fail of [`attach`](Self::attach).
+    pub(super) fn prepare(&self) -> Result<()> {
+        if self.sender().planner.is_none() {
+            let (planner, routes) = (Planner::new()?, Reader::new()?);
+            self.receiver().sources.routes = Some(routes);
+            self.sender().planner = Some(planner);
+        }
+        Ok(())
+    }
+
+    /// Takes `sockets`, which are on the interface with this index.
+    pub(super) fn attach(&self, sockets: Vec<Socket>, interface: u32, unfinished_checksums: bool) {
+        let (receiving, sending): (Vec<_>, Vec<_>) = sockets.into_iter().map(Socket::split).unzip();
+        let inlets =
+            receiving.into_iter().map(|it| Inlet::new(it, interface, unfinished_checksums));
+        self.receiver().sources.change_inlets(|all| all.extend(inlets));
+        self.sender().outlets.extend(sending.into_iter().map(|it| Outlet::new(it, interface)));
+    }
+
+    /// Closes its sockets on the interfaces for which `is_lost` holds. That takes a while, so no lock is
+    /// held meanwhile.
+    pub(super) fn detach(&self, is_lost: impl Fn(u32) -> bool) {
+        let outlets: Vec<_> =
+            self.sender().outlets.extract_if(.., |it| is_lost(it.interface)).collect();
+        outlets.into_iter().for_each(|outlet| outlet.close(&self.counters));
+        let remove =
+            |all: &mut Vec<Inlet>| all.extract_if(.., |it| is_lost(it.interface)).collect();
+        let inlets: Vec<_> = self.receiver().sources.change_inlets(remove);
+        for info in inlets.iter().map(|inlet| inlet.socket.info()) {
+            let last = info.statistics().unwrap_or_default();
+            let dropped = (last.rx_ring_full + last.rx_dropped) as usize;
+            count(&self.counters.overflowed, dropped + info.occupancy().rx);
+            count(&self.counters.send_failed, last.tx_dropped as usize);
+        }
+    }
+
+    pub(super) fn statistics(&self) -> io::Result<UdpStatistics> {
+        let watchlist = Arc::clone(&self.receiver().sources.watchlist);
+        let mut all = self.counters.read();
+        for socket in &watchlist.sockets {
+            let statistics = socket.statistics()?;
+            all.overflowed += statistics.rx_ring_full + statistics.rx_dropped;
+            all.send_failed += statistics.tx_dropped;
+        }
+        Ok(all)
+    }
+}

@@ -1,0 +1,196 @@
+//! The socket itself, and what can be asked of it.
+
+use std::io;
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
+use std::sync::{Arc, MutexGuard};
+
+use crate::net::udp::datagrams::Datagrams;
+use crate::net::udp::endpoint::Endpoint;
+use crate::net::udp::envelope::Departure;
+use crate::net::udp::interface::MAX_BATCH;
+use crate::net::udp::lane::Lane;
+use crate::net::udp::receiver::Receiver;
+use crate::net::udp::sender::Sender;
+use crate::net::udp::statistics::UdpStatistics;
+use crate::net::udp::waiting::Waiting;
+use crate::net::udp::watcher::Watcher;
+use crate::port::Mode;
+use crate::want::Fallback;
+
+/// A UDP socket whose datagrams bypass the kernel's network stack on the interfaces that you name.
+///
+/// Name it by how it waits: `UdpSocket` on tokio, with the `net` feature;
+/// [`BlockingUdpSocket`](crate::net::BlockingUdpSocket) on plain threads; or
+/// [`LocalUdpSocket`](crate::net::LocalUdpSocket) on the executor.
+///
+/// An ordinary socket behind it reserves the port, and carries whatever the fast path does not. **The
+/// fast path skips the firewall, IPsec and traffic control.**
+///
+/// Share it between tasks or threads with an `Arc`; they take a short lock for each call. It receives
+/// on every queue of the NIC. It sends replies in place on the queue that they came on, and the rest
+/// on queue 0. To use several cores, see [`bind_each_queue`](crate::net::UdpBuilder::bind_each_queue).
+///
+/// Dropping the socket blocks: for up to 100 ms while datagrams are still leaving, for some
+/// milliseconds for each queue, and for longer if it is the last on its interface, which then closes.
+#[derive(Debug)]
+pub struct Udp<W: Waiting> {
+    pub(super) driver: W,
+    /// Before `endpoint`, so that the thread has ended when that closes.
+    _watcher: Arc<Watcher>,
+    pub(super) endpoint: Arc<Endpoint>,
+    /// An index into the endpoint's lanes.
+    lane: usize,
+}
+
+pub(in crate::net::udp) fn no_address() -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidInput, "the name has no address")
+}
+
+impl<W: Waiting> Udp<W> {
+    /// One for each lane of `endpoint`.
+    pub(in crate::net::udp) fn all_of(endpoint: Endpoint) -> io::Result<Vec<Self>> {
+        let endpoint = Arc::new(endpoint);
+        let watcher = Arc::new(Watcher::start(&endpoint)?);
+        let socket = |lane| Self {
+            driver: W::default(),
+            _watcher: watcher.clone(),
+            endpoint: endpoint.clone(),
+            lane,
+        };
+        Ok((0..endpoint.lanes.len()).map(socket).collect())
+    }
+
+    #[inline]
+    pub(super) fn lane(&self) -> &Lane {
+        &self.endpoint.lanes[self.lane]
+    }
+
+    #[inline]
+    pub(super) fn receiver(&self) -> io::Result<MutexGuard<'_, Receiver>> {
+        self.endpoint.catch_up().map(|()| self.lane().receiver())
+    }
+
+    #[inline]
+    pub(in crate::net) fn sender(&self) -> io::Result<MutexGuard<'_, Sender>> {
+        self.endpoint.catch_up().map(|()| self.lane().sender())
+    }
+
+    pub(super) fn connect_to(&self, addresses: &[SocketAddr]) -> io::Result<()> {
+        self.endpoint.change(|socket, settings| {
+            let connect = |address: &SocketAddr| socket.connect(address).map(|()| Some(*address));
+            let next = |earlier: io::Result<_>, address| earlier.or_else(|_| connect(address));
+            settings.listener.peer = addresses.iter().fold(Err(no_address()), next)?;
+            Ok(())
+        })
+    }
+
+    #[inline]
+    pub(super) fn to_peer(&self) -> io::Result<Departure> {
+        let peer = self.sender()?.settings.listener.peer.ok_or(io::ErrorKind::NotConnected)?;
+        let mut departure = Departure::to(peer);
+        departure.is_to_peer = true;
+        Ok(departure)
+    }
+
+    /// The address and port that it is bound to. Of a range of ports, it has the first.
+    ///
+    /// # Errors
+    ///
+    /// None. It returns a `Result` because other sockets do.
+    pub fn local_addr(&self) -> io::Result<SocketAddr> {
+        self.endpoint.kernel.first().local_addr()
+    }
+
+    /// The peer that it is connected to.
+    ///
+    /// # Errors
+    ///
+    /// `NotConnected` if there is none.
+    pub fn peer_addr(&self) -> io::Result<SocketAddr> {
+        self.endpoint.kernel.first().peer_addr()
+    }
+
+    /// The slowest mode among the interfaces on which it has a fast path now, or [`Mode::Kernel`] if
+    /// there is none.
+    pub fn mode(&self) -> Mode {
+        self.endpoint.mode()
+    }
+
+    /// The preferred features that it does without now, and why.
+    pub fn fallbacks(&self) -> &[Fallback] {
+        self.endpoint.fallbacks()
+    }
+
+    /// Reads the counters, with a system call for each queue and each port.
+    ///
+    /// # Errors
+    ///
+    /// If the kernel refuses the call.
+    ///
+    /// # Examples
+    ///
+    /// ```no_run
+    /// # fn example(socket: xskit::net::UdpSocket) -> Result<(), Box<dyn std::error::Error>> {
+    /// let statistics = socket.statistics()?;
+    /// if statistics.overflowed > 0 {
+    ///     eprintln!("{} datagrams were not read in time", statistics.overflowed);
+    /// }
+    /// # Ok(()) }
+    /// ```
+    pub fn statistics(&self) -> io::Result<UdpStatistics> {
+        let mut all = self.lane().statistics()?;
+        if self.lane == 0 {
+            all.overflowed += self.endpoint.kernel.drops()?;
+        }
+        Ok(all)
+    }
+
+    /// Room for `capacity` datagrams, from 1 to 256, for any socket. This allocates.
+    ///
+    /// # Examples
+    ///
+    /// Many datagrams at a time cost less for each.
+    ///
+    /// ```no_run
+    /// # async fn serve(socket: xskit::net::UdpSocket) -> std::io::Result<()> {
+    /// let mut batch = socket.batch(64);
+    /// loop {
+    ///     socket.recv_batch(&mut batch).await?;
+    ///     for mut datagram in batch.iter_mut() {
+    ///         datagram.make_ascii_uppercase();
+    ///         datagram.reply();
+    ///     }
+    ///     socket.send_batch(&mut batch).await?;
+    /// }
+    /// # }
+    /// ```
+    pub fn batch(&self, capacity: usize) -> Datagrams {
+        Datagrams::new(self.endpoint.home.batch(capacity.min(MAX_BATCH as usize)))
+    }
+}
+
+impl<W: Waiting> Drop for Udp<W> {
+    fn drop(&mut self) {
+        self.endpoint.close(self.lane);
+    }
+}
+
+/// The ordinary socket behind this one, for setting options. They hold on the fast path from the next
+/// call on, or within a second if you keep the descriptor and set them later. That next call costs
+/// some 30 system calls.
+///
+/// Do not read from it or wait on it: it gets few of the datagrams. Of a range of ports it is the first
+/// one's, and the others' kernel sockets keep their options.
+impl<W: Waiting> AsFd for Udp<W> {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.endpoint.lend().as_fd()
+    }
+}
+
+/// The descriptor that [`AsFd`] gives.
+impl<W: Waiting> AsRawFd for Udp<W> {
+    fn as_raw_fd(&self) -> RawFd {
+        self.as_fd().as_raw_fd()
+    }
+}

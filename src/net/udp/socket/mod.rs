@@ -1,0 +1,24 @@
+//! The socket that applications use.
+
+pub(super) mod base;
+mod blocking;
+#[cfg(feature = "net")]
+mod framed;
+mod futures;
+mod local;
+mod nonblocking;
+mod options;
+mod polling;
+mod sleeper;
+#[cfg(feature = "net")]
+mod tokio;
+
+pub use base::Udp;
+pub use blocking::{BlockingUdpSocket, OnThreads};
+#[cfg(feature = "net")]
+pub use framed::UdpFramed;
+pub use local::{LocalUdpSocket, OnExecutor};
+pub use options::MtuDiscovery;
+
+#[cfg(feature = "net")]
+pub use self::tokio::{OnTokio, UdpSocket, UdpSocketBuilder};
