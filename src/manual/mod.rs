@@ -79,6 +79,8 @@ pub mod files {
     listings! { "no_run":
         balancer = "examples/load_balancer/balancer.rs",
         bridge = "examples/bridge.rs",
+        dns = "examples/dns_server/server.rs",
+        dns_server = "examples/dns_server/main.rs",
         drop_capabilities = "examples/drop_capabilities.rs",
         four_rings = "examples/four_rings.rs",
         hand_over = "examples/hand_over.rs",
