@@ -10,9 +10,9 @@ BUILD_PACKAGES=(gcc make libc6-dev pkg-config libelf-dev zlib1g-dev clang)
 # The tests download from an example with curl, and run the commands that errors advise.
 GUEST_TOOLS=(bpftool curl ethtool iproute2 libcap2-bin util-linux)
 
-# They also compare filters with libpcap.
+# They also compare filters with libpcap, and ask the DNS example with dig and dnsperf.
 # shellcheck disable=SC2034
-TEST_PACKAGES=("${BUILD_PACKAGES[@]}" "${GUEST_TOOLS[@]}" libpcap-dev netbase)
+TEST_PACKAGES=("${BUILD_PACKAGES[@]}" "${GUEST_TOOLS[@]}" bind9-dnsutils dnsperf libpcap-dev netbase)
 
 # What building the benchmark's peers needs. xsk-rs builds a libxdp of its own.
 # shellcheck disable=SC2034

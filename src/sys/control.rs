@@ -8,7 +8,7 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 use std::ptr;
 
 use nix::errno::Errno;
-use nix::sys::socket::{SockaddrLike, SockaddrStorage};
+use nix::sys::socket::{MsgFlags, SockaddrLike, SockaddrStorage, sendto};
 
 const HEADER: usize = size_of::<libc::cmsghdr>();
 
@@ -61,6 +61,10 @@ pub(crate) fn send(
     controls: &Controls,
 ) -> nix::Result<()> {
     let to = to.map(SockaddrStorage::from);
+    if let (Some(to), 0) = (&to, controls.len) {
+        // The kernel has less to copy.
+        return sendto(fd.as_raw_fd(), payload, to, MsgFlags::MSG_DONTWAIT).map(drop);
+    }
     let mut part =
         libc::iovec { iov_base: payload.as_ptr().cast_mut().cast(), iov_len: payload.len() };
     // SAFETY: it has only numbers and pointers, for which zero is valid.

@@ -30,6 +30,7 @@ mod privilege;
 mod probe;
 mod process;
 mod remedies;
+mod route;
 mod selftest;
 mod sharing;
 mod smoltcp;

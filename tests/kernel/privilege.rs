@@ -24,7 +24,7 @@ const INVALID: ErrorKind = ErrorKind::InvalidInput;
 in_every_mode!(a_passed_socket_gets_the_best_mode_with_no_capability);
 
 /// Capabilities belong to a thread, so this leaves the other tests theirs.
-fn powerless<T>(work: impl FnOnce() -> T) -> T {
+pub fn powerless<T>(work: impl FnOnce() -> T) -> T {
     let before = caps::read(None, CapSet::Effective).unwrap();
     caps::clear(None, CapSet::Effective).unwrap();
     let result = work();

@@ -292,11 +292,11 @@ fn a_udp_socket_keeps_its_queue_when_its_first_receive_finds_no_descriptor() {
         Rig::with(Mode::Native, |rig| {
             let builder = crate::net::builder(rig).coalesce(Duration::from_micros(200));
             let socket = builder.bind((rig.near.ipv4(), PORT).into()).unwrap();
-            rig.client().send(b"ping").unwrap();
             crate::net::run(async {
                 let receive = async || socket.recv_from(&mut [0; 8]).await;
                 let starved = with_descriptor_limit(0, || receive().now_or_never());
                 assert!(starved.unwrap().unwrap_err().to_string().contains("ulimit -n"));
+                rig.client().send(b"ping").unwrap();
                 let (len, _) = tokio::time::timeout(PATIENCE, receive()).await.unwrap().unwrap();
                 assert_eq!((len, socket.statistics().unwrap().received_via_kernel), (4, 0));
             });

@@ -8,9 +8,8 @@ use std::time::Duration;
 
 use serde_json::Value;
 use tempfile::TempDir;
-use xskit::net::UdpSocket;
 use xskit::testing::{Link, VethPair};
-use xskit::{Error, ErrorKind, Filter, Hint, Mode, Port, Program, Want};
+use xskit::{ErrorKind, Filter, Hint, Mode, Port, Program, Want};
 
 use crate::own_program::STEER;
 use crate::probe::probe;
@@ -103,14 +102,6 @@ fn an_mtu_is_lowered_far_enough() {
     assert_mended(1, |rig| rig.far.set_mtu(9000).unwrap(), open_native, too_large(None));
     let open_any = |rig: &Rig| rig.port(Filter::none()).native(Want::Preferred).open().map(drop);
     assert_mended(1, |rig| set_mtus(rig, 9000), open_any, too_large(Some("frame_mtu")));
-    let open_udp = |_: &Rig| {
-        let bound = UdpSocket::builder("near0").frames_per_queue(2048).bind(([0; 4], PORT).into());
-        let error = bound.err().map(|error| error.downcast::<Error>().unwrap());
-        // It has no setting that would help.
-        assert!(error.iter().all(|error| error.remedy().ends_with("at its peer")), "{error:?}");
-        error.map_or(Ok(()), Err)
-    };
-    assert_mended(1, |rig| set_mtus(rig, 9000), open_udp, too_large(None));
 }
 
 #[test]

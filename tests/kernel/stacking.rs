@@ -169,6 +169,40 @@ fn a_vlan_device_works() {
 }
 
 #[test]
+fn a_vlan_that_the_host_is_not_on_is_ignored_or_else_the_remedy_is_named() {
+    for (mode, is_stripped) in [(Mode::Native, true), (Mode::Generic, true), (Mode::Generic, false)]
+    {
+        Rig::with(mode, |rig| {
+            let lines = [
+                "link add top0 link far0 type vlan id 10",
+                "link set top0 up",
+                "route add 198.18.0.1 dev top0",
+            ];
+            if let Err(complaint) = lines
+                .iter()
+                .try_for_each(|it| try_command(rig.far.namespace(), &format!("ip {it}")))
+            {
+                return skip(format!("{complaint}; scripts/test-kernels runs it"));
+            }
+            ip(&rig.far, "neighbour add 198.18.0.1 lladdr 02:00:00:00:00:01 dev top0");
+            if !is_stripped {
+                try_command(rig.far.namespace(), "ethtool -K far0 txvlan off").unwrap();
+            }
+            let socket = crate::net::builder(rig).bind((rig.near.ipv4(), PORT).into()).unwrap();
+            let fallback =
+                socket.fallbacks().iter().find(|it| it.kind() == FallbackKind::RxVlanTag);
+            fallback.filter(|_| is_stripped).inspect(|it| crate::remedies::apply(rig, it.reason()));
+            let client = kernel_socket(&rig.far, (rig.far.ipv4(), 0).into());
+            client.send_to(b"tagged", (rig.near.ipv4(), PORT)).unwrap();
+            ip(&rig.far, "route del 198.18.0.1 dev top0");
+            client.send_to(b"plain", (rig.near.ipv4(), PORT)).unwrap();
+            assert_eq!(run(crate::net::next(&socket)).0, b"plain");
+            assert_eq!(via_kernel(&socket).0, 0);
+        });
+    }
+}
+
+#[test]
 fn a_macvlan_device_works() {
     works_on(&["link add top0 link low0 type macvlan mode bridge"], |_| {});
 }

@@ -6,8 +6,14 @@ use super::source::{code, group_length};
 ///
 /// `testing` is not here: its in-memory kernel plays the kernel's side of the rings, and so needs
 /// entry points in the lowest layers that no other build should have.
-const FEATURES: [(&str, &str); 4] =
-    [("net", "net"), ("smoltcp-0_14", "net"), ("quinn-0_11", "net"), ("tokio", "tokio")];
+const FEATURES: [(&str, &str); 6] = [
+    ("route", "route"),
+    ("udp", "net"),
+    ("net", "net"),
+    ("smoltcp-0_14", "net"),
+    ("quinn-0_11", "net"),
+    ("tokio", "tokio"),
+];
 
 /// `Stream` and `Sink` are implemented for the socket of every runtime, and the feature `tokio` is
 /// what brings in the crates that define them.

@@ -140,6 +140,10 @@ impl<W: Waiting> UdpBuilder<W> {
     /// Lets datagrams wait for up to `delay` when many come, so that one wake-up serves them all; see
     /// [`Socket::coalesce`]. The default is 100 µs, which starts to hold at 20,000 datagrams a second,
     /// and zero switches it off. The [queue's depth](Self::queue_depth) is its RX ring.
+    ///
+    /// Under such traffic, what is sent while more datagrams wait to be read one by one can also wait
+    /// for that long, so that one system call sends it all. If the reader stops, it leaves within a few
+    /// milliseconds, or when the socket is dropped.
     pub fn coalesce(mut self, delay: Duration) -> Self {
         self.choices.delay = delay;
         self

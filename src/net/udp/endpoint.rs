@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 
 use super::history::History;
-use super::interface::{Interface, InterfaceOptions};
+use super::interface::{Interface, InterfaceOptions, MAX_BATCH};
 use super::kernel::Kernel;
 use super::lane::Lane;
 use super::lock::unpoisoned;
@@ -40,7 +40,8 @@ pub(super) struct Endpoint {
     state: Mutex<State>,
     pub(super) kernel: Arc<Kernel>,
     pub(super) choices: Choices,
-    /// A UMEM that is never bound. Empty batches belong to it, and it tells of a fork.
+    /// A UMEM whose frames are never touched, with enough of them for the largest batch. New batches
+    /// belong to it, and it tells of a fork.
     pub(super) home: Umem,
     /// Set when the user gets the descriptor, until the settings have been read again.
     is_lent: AtomicBool,
@@ -88,7 +89,7 @@ impl Endpoint {
             (Arc::new(kernel), Arc::new(Stall { is_set: false.into(), event: event()? }));
         let settings = Settings::new(kernel.first().local_addr()?, kernel.last_port());
         let (settings, home) =
-            (settings.read(kernel.first(), None)?, Umem::builder().frames(1).build()?);
+            (settings.read(kernel.first(), None)?, Umem::builder().frames(MAX_BATCH).build()?);
         let paths = names.iter().map(|name| Path::new(name)).collect();
         let endpoint = Self {
             lanes: (0..lanes)

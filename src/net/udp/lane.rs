@@ -1,6 +1,7 @@
 //! One socket's share of an endpoint: a receiver and a sender on some of the queues.
 
 use std::io;
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
@@ -10,6 +11,7 @@ use super::interface::MAX_BATCH;
 use super::kernel::Kernel;
 use super::lock::unpoisoned;
 use super::outlet::Outlet;
+use super::pace::Burst;
 use super::planner::Planner;
 use super::receiver::Receiver;
 use super::sender::{Sender, Stall};
@@ -31,6 +33,7 @@ pub(super) struct Lane {
     pub(super) readers: Arc<Waiters>,
     pub(super) writers: Waiters,
     counters: Arc<Counters>,
+    burst: Arc<Burst>,
 }
 
 impl Lane {
@@ -43,28 +46,41 @@ impl Lane {
         stall: &Arc<Stall>,
     ) -> Self {
         let (readers, counters) = (Arc::new(Waiters::new()), Arc::<Counters>::default());
+        let burst = Arc::<Burst>::default();
         let (inbox, staging) = (Datagrams::new(home.batch(INBOX)), home.batch(MAX_BATCH as usize));
         let receiver = Receiver::new(
             settings.listener,
             inbox,
-            delay,
+            (delay, burst.clone()),
             kernel.clone(),
             readers.clone(),
             counters.clone(),
         );
-        let sender =
-            Sender::new(settings, staging, kernel.clone(), stall.clone(), counters.clone());
+        let sender = Sender::new(
+            settings,
+            staging,
+            (delay, burst.clone()),
+            kernel.clone(),
+            stall.clone(),
+            counters.clone(),
+        );
         Self {
             receiver: receiver.into(),
             sender: sender.into(),
             readers,
             writers: Waiters::new(),
             counters,
+            burst,
         }
     }
 
     #[inline]
     pub(super) fn receiver(&self) -> MutexGuard<'_, Receiver> {
+        let Burst { goes_on, has_held_replies } = &*self.burst;
+        if has_held_replies.load(Ordering::Relaxed) && !goes_on.load(Ordering::Relaxed) {
+            // A failure is counted.
+            let _ = self.sender().flush();
+        }
         unpoisoned(self.receiver.lock())
     }
 
@@ -94,14 +110,16 @@ impl Lane {
         let inlets =
             receiving.into_iter().map(|it| Inlet::new(it, interface, unfinished_checksums));
         self.receiver().sources.change_inlets(|all| all.extend(inlets));
-        self.sender().outlets.extend(sending.into_iter().map(|it| Outlet::new(it, interface)));
+        let outlets = sending.into_iter().map(|it| Outlet::new(it, interface));
+        self.sender().change_outlets(|all| all.extend(outlets));
     }
 
     /// Closes its sockets on the interfaces for which `is_lost` holds. That takes a while, so no lock is
     /// held meanwhile.
     pub(super) fn detach(&self, is_lost: impl Fn(u32) -> bool) {
-        let outlets: Vec<_> =
-            self.sender().outlets.extract_if(.., |it| is_lost(it.interface)).collect();
+        let remove =
+            |all: &mut Vec<Outlet>| all.extract_if(.., |it| is_lost(it.interface)).collect();
+        let outlets: Vec<_> = self.sender().change_outlets(remove);
         outlets.into_iter().for_each(|outlet| outlet.close(&self.counters));
         let remove =
             |all: &mut Vec<Inlet>| all.extract_if(.., |it| is_lost(it.interface)).collect();

@@ -15,6 +15,7 @@ mod kernel;
 mod lane;
 mod lock;
 mod outlet;
+mod pace;
 mod path;
 mod planner;
 mod receiver;

@@ -16,7 +16,7 @@ const LINGER: Duration = Duration::from_millis(100);
 #[derive(Debug)]
 pub(super) struct Outlet {
     /// Packets that count as sent, and are not yet in the TX ring. Only as many come here as that has
-    /// room for, so some are left between calls only if sockets share the ring.
+    /// room for, so a flush leaves some only if sockets share the ring.
     pub(super) outbox: Batch,
     socket: Socket<SendOnly>,
     /// The index that routes name, which for a bond's member is that of the bond.

@@ -1,20 +1,22 @@
 //! Receiving from a socket's queues and from its kernel socket, in turns.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::sync::atomic::Ordering;
+use std::time::Duration;
 use std::{io, mem};
 
 use super::datagrams::{Datagrams, Note};
 use super::envelope::Arrival;
 use super::inlet::Inlet;
 use super::kernel::{Kernel, Turns};
+use super::pace::{Burst, Pace};
 use super::settings::Listener;
 use super::statistics::{Counters, count};
 use super::waiters::Waiters;
 use crate::async_socket::{Until, Watchlist};
 use crate::error::{ErrorKind, Fixed};
 use crate::route::Reader;
-use crate::socket::{Coalescer, Retry};
+use crate::socket::Retry;
 use crate::umem::Packet;
 
 /// A receiver that never waits looks at the kernel sockets once in this many batches.
@@ -45,6 +47,7 @@ pub(in crate::net) struct Receiver {
     inbox: Datagrams,
     /// How many datagrams at the front of the inbox were given out.
     read: usize,
+    burst: Arc<Burst>,
 }
 
 /// Where datagrams come from: an AF_XDP socket on each queue, and the kernel sockets.
@@ -60,11 +63,9 @@ pub(super) struct Sources {
     /// Beyond that it means 0.
     next_source: usize,
     turns: Turns,
-    /// Both wrap around.
+    /// It wraps around.
     batches: u32,
-    packets: u32,
-    delay: Duration,
-    coalescer: Option<Coalescer>,
+    pub(super) pace: Pace,
     retry: Retry,
     /// One that was met while only looking whether there is something to receive.
     pub(super) error: Option<io::Error>,
@@ -79,7 +80,7 @@ impl Receiver {
     pub(super) fn new(
         listener: Listener,
         inbox: Datagrams,
-        delay: Duration,
+        (delay, burst): (Duration, Arc<Burst>),
         kernel: Arc<Kernel>,
         waiters: Arc<Waiters>,
         counters: Arc<Counters>,
@@ -92,9 +93,7 @@ impl Receiver {
             next_source: 0,
             turns: Turns::new(&kernel),
             batches: 0,
-            packets: 0,
-            delay,
-            coalescer: None,
+            pace: Pace::new(delay, 0, 0),
             retry: Retry::default(),
             error: None,
             is_dead: false,
@@ -102,7 +101,7 @@ impl Receiver {
             waiters,
             counters,
         };
-        Self { sources, inbox, read: 0 }
+        Self { sources, inbox, read: 0, burst }
     }
 
     /// The next datagram, which stays until [`advance`](Self::advance).
@@ -118,6 +117,8 @@ impl Receiver {
     #[inline]
     pub(in crate::net) fn advance(&mut self) {
         self.read += 1;
+        let goes_on = self.sources.pace.is_dense && self.read < self.inbox.len();
+        self.burst.goes_on.store(goes_on, Ordering::Relaxed);
     }
 
     /// Whether [`peek`](Self::peek) has a datagram at hand.
@@ -136,7 +137,9 @@ impl Receiver {
         let Some((payload, &arrival)) = self.peek()? else { return Ok(None) };
         let len = payload.len().min(buffer.len());
         buffer[..len].copy_from_slice(&payload[..len]);
-        self.read += usize::from(takes);
+        if takes {
+            self.advance();
+        }
         Ok(Some((len, arrival)))
     }
 
@@ -166,6 +169,7 @@ impl Receiver {
 
     #[cold]
     fn move_inbox(&mut self, batch: &mut Datagrams) -> io::Result<()> {
+        self.burst.goes_on.store(false, Ordering::Relaxed);
         batch.notes.clear();
         batch.frames.clear_for(self.inbox.frames.region());
         let moved = if self.inbox.frames.is_empty() {
@@ -193,8 +197,7 @@ impl Sources {
         let result = change(&mut self.inlets);
         let sockets: Vec<_> = self.inlets.iter().map(|it| Arc::clone(&it.socket.info)).collect();
         let room = sockets.iter().map(|socket| socket.rx_room()).min();
-        self.coalescer =
-            room.and_then(|room| Coalescer::new(self.delay, room, self.packets, Instant::now()));
+        self.pace = Pace::new(self.pace.delay(), sockets.len(), room.unwrap_or(0));
         self.watchlist = Watchlist::new(sockets, Arc::clone(&self.kernel.events));
         self.waiters.wake_any();
         result
@@ -222,6 +225,9 @@ impl Sources {
         if self.watchlist.take_event() || self.batches.is_multiple_of(BATCHES_PER_LOOK) {
             self.turns.look(&self.kernel);
         }
+        if self.pace.is_resting() {
+            return self.fetch_from_kernel(batch);
+        }
         let (mut empty, mut dropped) = (0, 0);
         while empty <= self.inlets.len() && dropped < MOST_DROPS {
             let source = if self.next_source > self.inlets.len() { 0 } else { self.next_source };
@@ -233,10 +239,12 @@ impl Sources {
                 (Some(_), _) => 0,
                 (None, _) => self.fetch_from_kernel(batch).map(|()| 0)?,
             };
-            self.packets = self.packets.wrapping_add(packets as u32);
+            if source < self.inlets.len() {
+                self.pace.note(packets, packets == batch.frames.capacity());
+            }
             if !batch.is_empty() {
                 self.retry = Retry::default();
-                // No event will tell them of the rest of the batch, or of the kernel's next datagram.
+                // No event will tell them of the rest of the batch.
                 self.waiters.wake_any();
                 return Ok(());
             }
@@ -248,7 +256,11 @@ impl Sources {
     #[inline]
     fn fetch_from_kernel(&mut self, batch: &mut Datagrams) -> io::Result<()> {
         let received = self.turns.recv(&self.kernel, &mut batch.spill.buffer);
-        if let Some((len, arrival)) = received.inspect_err(|_| self.waiters.wake_any())? {
+        if !matches!(received, Ok(None)) {
+            // No event will tell them of the next datagram.
+            self.waiters.wake_any();
+        }
+        if let Some((len, arrival)) = received? {
             count(&self.counters.received_via_kernel, 1);
             batch.spill.len = len;
             batch.notes.push(Note { arrival, departure: None });
@@ -258,8 +270,7 @@ impl Sources {
 
     /// How to wait, now that nothing was found.
     pub(super) fn until(&mut self) -> Until {
-        let nap = self.coalescer.as_mut().and_then(|it| it.nap(self.packets, Instant::now()));
-        if let Some(nap) = nap {
+        if let Some(nap) = self.pace.nap() {
             Until::Nap(nap)
         } else if self.inlets.iter().any(|inlet| inlet.socket.info.is_readable()) {
             // An event may not come again for packets that were left behind bad ones.

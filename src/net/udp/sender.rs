@@ -11,6 +11,7 @@ use super::datagrams::Datagrams;
 use super::envelope::Departure;
 use super::kernel::Kernel;
 use super::outlet::Outlet;
+use super::pace::Burst;
 use super::planner::{Plan, Planner};
 use super::settings::Settings;
 use super::statistics::{Counters, count};
@@ -18,22 +19,38 @@ use crate::packet::udp::UDP_LEN;
 use crate::socket::Retry;
 use crate::umem::Batch;
 
-/// Has the watcher's thread go on sending while a device is busy or down: a UDP socket has no `flush`.
+/// Has the watcher's thread send what is left, as when a device is busy or down: a UDP socket has no
+/// `flush`.
 #[derive(Debug)]
 pub(super) struct Stall {
     pub(super) is_set: AtomicBool,
     pub(super) event: EventFd,
 }
 
+impl Stall {
+    #[inline]
+    fn raise(&self) {
+        if !self.is_set.load(Ordering::Relaxed) && !self.is_set.swap(true, Ordering::Relaxed) {
+            let _ = self.event.write(1);
+        }
+    }
+}
+
 #[derive(Debug)]
 pub(in crate::net) struct Sender {
     /// One on each of the socket's queues. Copies leave by an interface's first, and so stay in order.
-    pub(super) outlets: Vec<Outlet>,
+    outlets: Vec<Outlet>,
     /// There is one once there has been an outlet.
     pub(super) planner: Option<Planner>,
     pub(super) settings: Settings,
-    /// The outlet that the current call has put packets in.
+    /// The outlet that packets were put in since the last flush.
     unflushed: Option<usize>,
+    /// Since when those are held back for the rest of a burst, which is for `delay` at most.
+    held_since: Option<Instant>,
+    /// Whether any were since the watcher's thread last looked.
+    has_held: bool,
+    delay: Duration,
+    burst: Arc<Burst>,
     /// Where `send_batch` gathers what it sends in place. `None` only meanwhile.
     staging: Option<Batch>,
     /// No event announces room in a TX ring, so after a refusal there is a growing pause until this.
@@ -52,6 +69,7 @@ impl Sender {
     pub(super) fn new(
         settings: Settings,
         staging: Batch,
+        (delay, burst): (Duration, Arc<Burst>),
         kernel: Arc<Kernel>,
         stall: Arc<Stall>,
         counters: Arc<Counters>,
@@ -61,6 +79,10 @@ impl Sender {
             planner: None,
             settings,
             unflushed: None,
+            held_since: None,
+            has_held: false,
+            delay,
+            burst,
             staging: Some(staging),
             blocked_until: None,
             retry: Retry::default(),
@@ -68,6 +90,12 @@ impl Sender {
             stall,
             counters,
         }
+    }
+
+    /// Has `change` add or remove outlets.
+    pub(super) fn change_outlets<T>(&mut self, change: impl FnOnce(&mut Vec<Outlet>) -> T) -> T {
+        let _ = self.flush();
+        change(&mut self.outlets)
     }
 
     /// How long to wait before another try is worth it, if at all.
@@ -80,7 +108,8 @@ impl Sender {
     /// error shows only if it is about the first.
     #[inline]
     fn finish(&mut self, sent: usize, result: io::Result<()>) -> io::Result<usize> {
-        let result = self.flush().and(result);
+        let result =
+            if result.is_ok() && self.holds_back() { result } else { self.flush().and(result) };
         if sent > 0 {
             (self.retry, self.blocked_until) = (Retry::default(), None);
             return Ok(sent);
@@ -90,6 +119,20 @@ impl Sender {
             self.blocked_until = Some(Instant::now() + self.retry.next_pause());
         }
         result.map(|()| 0)
+    }
+
+    /// Whether the packets can wait for further replies. The next receive that finds the burst over
+    /// sends them, and so does the watcher's thread.
+    #[inline]
+    fn holds_back(&mut self) -> bool {
+        if self.unflushed.is_none() || !self.burst.goes_on.load(Ordering::Relaxed) {
+            return false;
+        }
+        let now = Instant::now();
+        self.has_held = true;
+        self.burst.has_held_replies.store(true, Ordering::Relaxed);
+        self.stall.raise();
+        now - *self.held_since.get_or_insert(now) < self.delay
     }
 
     /// Copies and sends datagrams from the front of `datagrams`, and says how many.
@@ -265,22 +308,26 @@ impl Sender {
     }
 
     #[inline]
-    fn flush(&mut self) -> io::Result<()> {
+    pub(super) fn flush(&mut self) -> io::Result<()> {
+        if self.held_since.take().is_some() {
+            self.burst.has_held_replies.store(false, Ordering::Relaxed);
+        }
         let Some(outlet) = self.unflushed.take().map(|at| &mut self.outlets[at]) else {
             return Ok(());
         };
         let is_stalled =
             outlet.flush().inspect_err(|_| count_lost(&self.counters, &mut outlet.outbox))?;
-        if is_stalled && !self.stall.is_set.swap(true, Ordering::Relaxed) {
-            let _ = self.stall.event.write(1);
+        if is_stalled {
+            self.stall.raise();
         }
         Ok(())
     }
 
-    /// For the watcher's thread. It says whether packets are still left.
+    /// For the watcher's thread. It says whether that is to come again soon.
     pub(super) fn go_on(&mut self) -> bool {
+        let _ = self.flush();
         let stalled = self.outlets.iter_mut().filter_map(|it| it.flush().ok());
-        stalled.fold(false, |any, is_stalled| any | is_stalled)
+        stalled.fold(std::mem::take(&mut self.has_held), |any, is_stalled| any | is_stalled)
     }
 }
 

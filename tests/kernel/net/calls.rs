@@ -106,8 +106,18 @@ fn many_datagrams_leave_in_order_whichever_way_each_goes() {
     });
 }
 
-/// The ECN bits and the TTL of the next datagram.
-fn marks(client: &std::net::UdpSocket) -> Vec<i32> {
+pub fn hear_marks(client: &std::net::UdpSocket) {
+    if client.local_addr().unwrap().is_ipv4() {
+        setsockopt(client, sockopt::IpRecvTos, &true).unwrap();
+        setsockopt(client, sockopt::Ipv4RecvTtl, &true).unwrap();
+    } else {
+        setsockopt(client, sockopt::Ipv6RecvTClass, &true).unwrap();
+        setsockopt(client, sockopt::Ipv6RecvHopLimit, &true).unwrap();
+    }
+}
+
+/// The type of service and the TTL of the next datagram, the lower first.
+pub fn marks(client: &std::net::UdpSocket) -> Vec<i32> {
     let (mut buffer, mut control) = ([0; 9000], vec![0; 256]);
     let mut parts = [IoSliceMut::new(&mut buffer)];
     let message =
@@ -140,29 +150,21 @@ fn ecn_ttl_and_addresses_are_the_same_on_both_paths() {
             // Being connected, it hears only answers from the address that it wrote to.
             let client = kernel_socket(&rig.far, (far, 0).into());
             client.connect((own, PORT)).unwrap();
+            let own_marks = socket2::SockRef::from(&client);
             if far.is_ipv4() {
-                setsockopt(&client, sockopt::Ipv4Tos, &0xb9)
-                    .and(setsockopt(&client, sockopt::Ipv4Ttl, &9))
-                    .unwrap();
-                setsockopt(&client, sockopt::IpRecvTos, &true)
-                    .and(setsockopt(&client, sockopt::Ipv4RecvTtl, &true))
-                    .unwrap();
+                own_marks.set_tos_v4(0xb9).and(own_marks.set_ttl_v4(9)).unwrap();
             } else {
-                setsockopt(&client, sockopt::Ipv6TClass, &0xb9)
-                    .and(setsockopt(&client, sockopt::Ipv6Ttl, &9))
-                    .unwrap();
-                setsockopt(&client, sockopt::Ipv6RecvTClass, &true)
-                    .and(setsockopt(&client, sockopt::Ipv6RecvHopLimit, &true))
-                    .unwrap();
+                own_marks.set_tclass_v6(0xb9).and(own_marks.set_unicast_hops_v6(9)).unwrap();
             }
+            hear_marks(&client);
             let mut arrivals = Vec::new();
             for (len, slow) in [(100, 0), (5000, 1)] {
                 let before = via_kernel(&socket);
                 client.send(&vec![1; len]).unwrap();
                 let (payload, arrival) = next(&socket).await;
                 assert_eq!(
-                    (arrival.destination.to_canonical(), arrival.ecn, arrival.ttl),
-                    (own, Ecn::Ect1, 9)
+                    (arrival.destination.to_canonical(), arrival.dscp, arrival.ecn, arrival.ttl),
+                    (own, 46, Ecn::Ect1, 9)
                 );
                 arrivals.push(arrival);
 

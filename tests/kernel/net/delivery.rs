@@ -59,7 +59,9 @@ fn a_bind_that_cannot_work_says_why() {
             (UdpSocket::builder("absent0"), "no such interface"),
             (UdpSocket::builder("lo"), "not an Ethernet interface"),
             (builder(rig).native(Want::Never), "open in native mode"),
-            (builder(rig).queue_depth(100), "power of two"),
+            (builder(rig).queue_depth(100), "queue_depth is 100"),
+            (builder(rig).frames_per_queue(0), "frames_per_queue is 0"),
+            (builder(rig).last_port(9), "from 0 to 9"),
             (builder(rig).queue_depth(2048), "lower `queue_depth`"),
         ] {
             let error = builder.bind(any).unwrap_err();
@@ -97,7 +99,8 @@ fn what_reaches_the_kernel_is_delivered_too() {
             let len = from.recv(&mut echo).unwrap();
             assert_eq!(&echo[..len], payload);
         }
-        assert_eq!(via_kernel(&socket), (4, 4));
+        // The answer to the broadcast is plain unicast.
+        assert_eq!(via_kernel(&socket), (4, 3));
         let error =
             socket.send_to(&vec![0; 65508], client.local_addr().unwrap()).await.unwrap_err();
         assert_eq!(error.raw_os_error(), Some(libc::EMSGSIZE));

@@ -2,14 +2,19 @@
 
 mod calls;
 mod delivery;
+mod dns;
+mod dropin;
+mod interfaces;
 mod quic;
 mod resources;
-mod routes;
+pub mod routes;
+mod twins;
+mod waiting;
 
 use std::net::SocketAddr;
 use std::time::Instant;
 
-use xskit::net::{Arrival, UdpSocket, UdpSocketBuilder};
+use xskit::net::{Arrival, Udp, UdpBuilder, UdpSocket, UdpSocketBuilder, Waiting};
 use xskit::testing::{Link, VethPair};
 use xskit::{Mode, Want};
 
@@ -26,8 +31,12 @@ fn with_both_families(test: impl AsyncFnOnce(&Rig)) {
 }
 
 pub fn builder(rig: &Rig) -> UdpSocketBuilder {
+    builder_of(rig)
+}
+
+fn builder_of<W: Waiting>(rig: &Rig) -> UdpBuilder<W> {
     let want = |on| if on { Want::Required } else { Want::Never };
-    UdpSocket::builder(rig.near.name())
+    Udp::builder(rig.near.name())
         .native(want(rig.mode != Mode::Generic))
         .zero_copy(want(rig.mode == Mode::ZeroCopy))
         .frames_per_queue(2048)
@@ -48,7 +57,7 @@ pub async fn next(socket: &UdpSocket) -> (Vec<u8>, Arrival) {
 }
 
 /// How many datagrams came, and how many left, through the kernel socket.
-pub fn via_kernel(socket: &UdpSocket) -> (u64, u64) {
+pub fn via_kernel(socket: &Udp<impl Waiting>) -> (u64, u64) {
     let statistics = socket.statistics().unwrap();
     (statistics.received_via_kernel, statistics.sent_via_kernel)
 }
@@ -71,7 +80,7 @@ fn canonical(address: SocketAddr) -> SocketAddr {
 }
 
 /// Changes a setting of the namespace of `link`.
-fn sysctl(link: &Link, name: &str, value: &str) {
+pub fn sysctl(link: &Link, name: &str, value: &str) {
     link.namespace()
         .run(|| std::fs::write(format!("/proc/sys/net/{name}"), value))
         .unwrap()

@@ -87,6 +87,7 @@ fn a_hundred_megabytes_go_each_way_intact(rig: &Rig) {
     });
     assert!(ours.stats().path.current_mtu > 1400, "path MTU discovery got nowhere");
     let counted = socket.get_ref().statistics().unwrap();
-    assert_eq!((counted.received_via_kernel, counted.sent_via_kernel), (0, 0));
+    let is_zero_copy = rig.mode == xskit::Mode::ZeroCopy;
+    assert_eq!((counted.received_via_kernel, counted.sent_via_kernel == 0), (0, is_zero_copy));
     assert_eq!((counted.bad_checksum, counted.malformed), (0, 0));
 }

@@ -1,6 +1,7 @@
 //! What the socket needs, and how it does with less: frames, allocations and capabilities.
 
 use std::net::SocketAddr;
+use std::time::Duration;
 
 use futures_util::FutureExt;
 use tokio::time::timeout;
@@ -51,62 +52,53 @@ fn sockets_that_close_unread_leave_the_kernel_its_frames() {
     });
 }
 
-/// Repeats `round` until it counts no allocation. The caches start cold and expire every second, so
-/// some rounds do allocate.
-async fn assert_settles(mut round: impl FnMut() -> usize) {
-    for _ in 0..100 {
-        if round() == 0 {
-            return;
-        }
-        tokio::task::yield_now().await;
-    }
-    panic!("every round allocated");
-}
-
 fn at_once<T>(call: impl Future<Output = std::io::Result<T>>) -> T {
     tokio::task::unconstrained(call).now_or_never().expect("it need not wait").unwrap()
 }
 
 #[test]
-fn known_destinations_cost_no_allocation() {
+fn new_destinations_cost_no_allocation_on_either_path() {
     with_both_families(async |rig| {
         ip(&rig.near, &format!("route add 10.0.0.0/8 via {}", rig.far.ipv4()));
-        let (socket, client, mut random) = (bind(rig), rig.client(), fastrand::Rng::with_seed(1));
+        let socket = builder(rig).coalesce(Duration::ZERO).bind(([0; 8], PORT).into()).unwrap();
+        let (client, mut random) = (rig.client(), fastrand::Rng::with_seed(1));
         let mut any = || SocketAddr::from(([10, random.u8(..), random.u8(..), random.u8(..)], 9));
-        let many: Vec<_> = (0..300).map(|_| Departure::to(any())).collect();
-        let send = || many.iter().for_each(|&to| _ = at_once(socket.send_with(b"x", to)));
-        assert_settles(|| allocations_in(send)).await;
+        let send = || (0..3000).for_each(|_| _ = at_once(socket.send_to(b"x", any())));
+        assert_eq!(allocations_in(send), 0);
 
         let mut batch = socket.batch(8);
-        let mut echo = || {
+        (0..9).for_each(|_| _ = client.send(b"x").unwrap());
+        // The ping takes the same queue, so the datagrams have come when it is answered.
+        rig.assert_ping_works();
+        let echo = || {
             let (_, peer) = at_once(socket.recv_from(&mut [0; 8]));
             at_once(socket.send_to(b"x", peer));
             assert_eq!(at_once(socket.recv_batch(&mut batch)), 8);
             batch.iter_mut().for_each(|mut datagram| datagram.reply());
             at_once(socket.send_batch(&mut batch));
         };
-        assert_settles(|| {
-            (0..9).for_each(|_| _ = client.send(b"x").unwrap());
-            // The ping takes the same queue, so the datagrams have come when it is answered.
-            rig.assert_ping_works();
-            allocations_in(&mut echo)
-        })
-        .await;
-        assert_eq!(via_kernel(&socket), (0, 0));
+        assert_eq!((allocations_in(echo), via_kernel(&socket)), (0, (0, 0)));
+
+        let to_itself = || {
+            at_once(socket.send_with(b"x", Departure::to(([127, 0, 0, 1], PORT).into()).ttl(3)));
+            while socket.try_recv(&mut []).is_err() {}
+        };
+        assert_eq!((allocations_in(to_itself), via_kernel(&socket)), (0, (1, 1)));
     });
 }
 
 #[test]
-fn the_sockets_thread_has_no_capability_and_still_follows_addresses() {
+fn the_sockets_threads_have_no_capability_and_still_follow_addresses() {
     in_own_process(|| {
         with_both_families(async |rig| {
             let socket = bind(rig);
             let statuses = std::fs::read_dir("/proc/self/task").unwrap();
-            let status = statuses
+            let ours: Vec<_> = statuses
                 .filter_map(|task| std::fs::read_to_string(task.ok()?.path().join("status")).ok())
-                .find(|status| status.contains("xskit-routes"))
-                .unwrap();
-            assert!(status.contains("CapPrm:\t0000000000000000"), "{status}");
+                .filter(|status| status.contains("xskit-"))
+                .collect();
+            let is_powerless = |status: &String| status.contains("CapPrm:\t0000000000000000");
+            assert!(ours.len() == 2 && ours.iter().all(is_powerless), "{ours:?}");
 
             let (added, client) = ([198, 18, 0, 9].into(), rig.client());
             rig.near.add_address(added).and(rig.far.set_neighbour(added, rig.near.mac())).unwrap();

@@ -13,7 +13,7 @@ use crate::rig::{PATIENCE, PORT, Rig, datagram, kernel_socket, numbered};
 
 /// A second link from the namespace of `from`, with the host 2 of 10.`net`.0 and 2001:db8:`net`::
 /// at its far end, whose default route is back.
-fn branch(from: &Link, net: u8) -> VethPair {
+pub fn branch(from: &Link, net: u8) -> VethPair {
     let name = format!("up{net}");
     let veth = VethPair::builder()
         .ipv4(false)
@@ -37,12 +37,12 @@ fn branch(from: &Link, net: u8) -> VethPair {
     veth
 }
 
-fn beyond(net: u8, host: u8) -> [IpAddr; 2] {
+pub fn beyond(net: u8, host: u8) -> [IpAddr; 2] {
     [[10, net, 0, host].into(), [0x2001, 0xdb8, net.into(), 0, 0, 0, 0, host.into()].into()]
 }
 
 /// Makes the far end a router to network 1.
-fn behind_router(rig: &Rig) -> VethPair {
+pub fn behind_router(rig: &Rig) -> VethPair {
     sysctl(&rig.far, "ipv4/ip_forward", "1");
     sysctl(&rig.far, "ipv6/conf/all/forwarding", "1");
     ip(&rig.near, &format!("route add 10.1.0.0/24 via {}", rig.far.ipv4()));

@@ -55,6 +55,7 @@ impl<W: Waiting> Udp<W> {
         mut take: impl FnMut(&mut Receiver) -> io::Result<Option<T>>,
     ) -> io::Result<T> {
         let mut receiver = self.receiver()?;
+        receiver.sources.pace.end_rest();
         if let Some(taken) = take(&mut receiver)? {
             return Ok(taken);
         }

@@ -1,0 +1,188 @@
+//! How the socket waits: on threads, on the executor and on tokio.
+
+use std::collections::BTreeSet;
+use std::future::poll_fn;
+use std::io::ErrorKind;
+use std::pin::pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::thread;
+use std::time::Duration;
+
+use socket2::SockRef;
+use xskit::executor::{Executor, Wait};
+use xskit::net::{BlockingUdpSocket, Departure, LocalUdpSocket};
+
+use super::{bind, builder_of, run, sysctl, via_kernel, with_both_families};
+use crate::rig::{PATIENCE, PORT, Rig, datagram, kernel_socket, numbered, scaled, wait_until};
+
+in_every_mode!(
+    threads_share_a_socket,
+    the_executor_serves_in_each_way,
+    sending_needs_no_timer_of_tokio
+);
+
+/// Sends by both paths, and gives what comes back.
+fn ask_both_ways(rig: &Rig, each: u32) -> BTreeSet<Vec<u8>> {
+    let local = kernel_socket(&rig.near, ([127, 0, 0, 1], 0).into());
+    local.connect(("127.0.0.1", PORT)).unwrap();
+    let clients = [rig.client(), local];
+    (0..2 * each)
+        .for_each(|number| _ = clients[number as usize % 2].send(&numbered(number)).unwrap());
+    (0..2 * each).map(|number| datagram(&clients[number as usize % 2])).collect()
+}
+
+fn threads_share_a_socket(rig: &Rig) {
+    let socket: BlockingUdpSocket = builder_of(rig).bind(([0; 4], PORT).into()).unwrap();
+    socket.set_read_timeout(Some(Duration::from_millis(10))).unwrap();
+    assert_eq!(socket.recv(&mut []).unwrap_err().kind(), ErrorKind::WouldBlock);
+    assert_eq!(
+        socket.set_read_timeout(Some(Duration::ZERO)).unwrap_err().kind(),
+        ErrorKind::InvalidInput
+    );
+    socket.set_read_timeout(Some(PATIENCE)).unwrap();
+    let rounds = scaled(100);
+    for _ in 0..rounds {
+        thread::scope(|scope| {
+            // Each thread takes one datagram and ends, so each must be woken.
+            for _ in 0..6 {
+                scope.spawn(|| {
+                    let mut buffer = [0; 2048];
+                    let (len, peer) = socket.recv_from(&mut buffer).unwrap();
+                    socket.send_to(&buffer[..len], peer).unwrap();
+                });
+            }
+            assert_eq!(ask_both_ways(rig, 3), (0..6).map(numbered).collect());
+        });
+    }
+    assert_eq!(via_kernel(&socket), (3 * u64::from(rounds), 3 * u64::from(rounds)));
+}
+
+fn the_executor_serves_in_each_way(rig: &Rig) {
+    let socket: LocalUdpSocket = builder_of(rig).bind(([0; 4], PORT).into()).unwrap();
+    let echo = async || -> std::io::Result<()> {
+        let mut batch = socket.batch(8);
+        loop {
+            socket.recv_batch(&mut batch).await?;
+            batch.iter_mut().for_each(|mut datagram| datagram.reply());
+            socket.send_batch(&mut batch).await?;
+        }
+    };
+    for wait in [Wait::Coalesce, Wait::Sleep, Wait::Adaptive, Wait::Spin, Wait::BusyPoll] {
+        let executor = Executor::new().wait(wait).drain(PATIENCE);
+        let handle = executor.handle();
+        thread::scope(|scope| {
+            let worker = scope.spawn(|| executor.block_on(echo()));
+            (0..3)
+                .for_each(|_| assert_eq!(ask_both_ways(rig, 20), (0..40).map(numbered).collect()));
+            handle.stop();
+            let ended = xskit::Error::from(worker.join().unwrap().unwrap().unwrap_err());
+            assert_eq!(ended.kind(), xskit::ErrorKind::Stopped);
+        });
+    }
+    assert_eq!(via_kernel(&socket), (300, 300));
+    let error = run(socket.recv(&mut [])).unwrap_err();
+    assert!(error.to_string().contains("no executor runs here"), "{error}");
+}
+
+fn without_timers() -> tokio::runtime::Runtime {
+    tokio::runtime::Builder::new_current_thread().enable_io().build().unwrap()
+}
+
+/// In zero-copy mode the TX ring fills.
+fn sending_needs_no_timer_of_tokio(rig: &Rig) {
+    let (socket, client) = (bind(rig), rig.client());
+    let (payload, mut sent) = ([7; 1000], 0);
+    let datagrams = vec![(&payload[..], Departure::to(client.local_addr().unwrap())); 4000];
+    while sent < datagrams.len() {
+        sent += without_timers().block_on(socket.send_many(&datagrams[sent..])).unwrap();
+    }
+    assert_eq!(datagram(&client), payload);
+    assert_eq!(via_kernel(&socket), (0, 0));
+}
+
+#[test]
+fn senders_wait_for_room_in_the_kernel_socket() {
+    with_both_families(async |rig| {
+        let (socket, listener) =
+            (Arc::new(bind(rig)), kernel_socket(&rig.far, ([0; 4], PORT).into()));
+        // Datagrams for a neighbour that does not answer use up the send buffer.
+        sysctl(&rig.near, "ipv4/neigh/near0/mcast_solicit", "600");
+        SockRef::from(&*socket).set_send_buffer_size(8000).unwrap();
+        let to = ([198, 18, 0, 7], PORT).into();
+        let taken = std::iter::from_fn(|| socket.try_send_to(b"early", to).ok()).take(1000).count();
+        assert!(taken < 1000);
+        let sending = thread::spawn(move || {
+            without_timers().block_on(async {
+                let send =
+                    async |socket: Arc<xskit::net::UdpSocket>| socket.send_to(b"late", to).await;
+                let tasks: tokio::task::JoinSet<_> =
+                    std::iter::repeat_n(socket, 20).map(send).collect();
+                assert!(tasks.join_all().await.iter().all(Result::is_ok));
+            });
+        });
+        thread::sleep(Duration::from_millis(100));
+        assert!(!sending.is_finished());
+        rig.far.add_address(to.ip()).unwrap();
+        let late = (0..taken + 20).filter(|_| datagram(&listener) == b"late").count();
+        assert_eq!((late, sending.join().unwrap()), (20, ()));
+    });
+}
+
+#[test]
+fn ten_thousand_waiting_tasks_are_left_alone() {
+    with_both_families(async |rig| {
+        const TASKS: usize = 10_000;
+        let (socket, polls) = (Arc::new(bind(rig)), Arc::new(AtomicUsize::new(0)));
+        let wait = async |(socket, polls): (Arc<xskit::net::UdpSocket>, Arc<AtomicUsize>)| {
+            let mut receiving = pin!(socket.recv(&mut []));
+            poll_fn(|cx| (polls.fetch_add(1, Relaxed), receiving.as_mut().poll(cx)).1).await
+        };
+        let each = std::iter::repeat_n((socket, Arc::clone(&polls)), TASKS);
+        let mut tasks: tokio::task::JoinSet<_> = each.map(wait).collect();
+        while polls.load(Relaxed) < TASKS {
+            tokio::task::yield_now().await;
+        }
+        // Longer than any interval of the socket's own thread.
+        tokio::time::sleep(Duration::from_millis(1500)).await;
+        assert_eq!(polls.load(Relaxed), TASKS);
+        rig.client().send(b"one").unwrap();
+        tokio::time::timeout(PATIENCE, tasks.join_next()).await.unwrap().unwrap().unwrap().unwrap();
+    });
+}
+
+#[test]
+fn a_reply_leaves_though_the_rest_of_its_burst_is_never_read() {
+    with_both_families(async |rig| {
+        let builder = builder_of(rig).queue_depth(256).coalesce(Duration::from_millis(100));
+        let socket: BlockingUdpSocket = builder.bind(([0; 4], PORT).into()).unwrap();
+        let client = rig.client();
+        (0..100).for_each(|number| _ = client.send(&numbered(number)).unwrap());
+        rig.assert_ping_works();
+        let answer =
+            |word: &[u8]| socket.send_to(word, socket.recv_from(&mut []).unwrap().1).unwrap();
+        answer(b"by the thread");
+        assert_eq!(datagram(&client), b"by the thread");
+        answer(b"by the drop");
+        drop(socket);
+        assert_eq!(datagram(&client), b"by the drop");
+    });
+}
+
+#[test]
+fn every_datagram_is_delivered_or_counted() {
+    with_both_families(async |rig| {
+        let socket = super::builder(rig).queue_depth(64).bind(([0; 4], PORT).into()).unwrap();
+        SockRef::from(&socket).set_recv_buffer_size(10_000).unwrap();
+        let (client, local) = (rig.client(), kernel_socket(&rig.near, ([127, 0, 0, 1], 0).into()));
+        for _ in 0..200 {
+            client.send(b"fast").and(local.send_to(b"slow", ("127.0.0.1", PORT))).unwrap();
+        }
+        let mut delivered = 0;
+        wait_until("all are accounted for", || {
+            delivered += std::iter::from_fn(|| socket.try_recv(&mut []).ok()).count() as u64;
+            delivered + socket.statistics().unwrap().overflowed == 400
+        });
+        assert!((65..200).contains(&delivered), "{delivered}");
+    });
+}
