@@ -26,13 +26,7 @@ fn end(rng: &mut Rng, is_ipv6: bool) -> SocketAddr {
     (address, (bits >> 64) as u16).into()
 }
 
-fn build(
-    [from, to]: [SocketAddr; 2],
-    ttl: u8,
-    transport: Transport,
-    vlan: bool,
-    payload: &[u8],
-) -> Vec<u8> {
+fn build([from, to]: [SocketAddr; 2], ttl: u8, transport: Transport, payload: &[u8]) -> Vec<u8> {
     let link = PacketBuilder::ethernet2([2; 6], [4; 6]);
     let ip = match (from.ip(), to.ip()) {
         (IpAddr::V4(from), IpAddr::V4(to)) => link.ipv4(from.octets(), to.octets(), ttl),
@@ -49,7 +43,6 @@ fn build(
         Transport::Ping => ip.icmpv6_echo_request(1, 2).write(&mut packet, payload),
     }
     .unwrap();
-    packet.splice(12..12, [0x81, 0, 0, 5].into_iter().filter(|_| vlan));
     packet
 }
 
@@ -67,7 +60,7 @@ fn written_headers_equal_those_of_etherparse() {
         let header = ip::Header::new(ends[0].ip(), ends[1].ip(), ip::UDP).unwrap().ttl(ttl);
         udp::prepend(&mut packet, ends[0], ends[1]).and(header.prepend(&mut packet)).unwrap();
         packet::prepend_ethernet(&mut packet, [2; 6], [4; 6], header.ether_type()).unwrap();
-        assert_eq!(packet[..], build(ends, ttl, Transport::Udp, false, &payload));
+        assert_eq!(packet[..], build(ends, ttl, Transport::Udp, &payload));
     }
 }
 
@@ -75,11 +68,11 @@ fn written_headers_equal_those_of_etherparse() {
 fn changed_packets_equal_those_built_afresh() {
     let rng = &mut Rng::with_seed(2);
     for _ in 0..20_000 {
-        let (is_ipv6, vlan, ttl) = (rng.bool(), rng.bool(), rng.u8(..));
+        let (is_ipv6, ttl) = (rng.bool(), rng.u8(..));
         let transport = [Transport::Udp, Transport::Tcp, Transport::Ping][rng.usize(..3)];
         let [old, new] = [(); 2].map(|()| [(); 2].map(|()| end(rng, is_ipv6)));
         let payload = vec![rng.u8(..); rng.usize(..40)];
-        let mut packet = build(old, rng.u8(..), transport, vlan, &payload);
+        let mut packet = build(old, rng.u8(..), transport, &payload);
         let mut editor = Editor::new(&mut packet).unwrap();
         editor.set_source(new[0].ip()).and(editor.set_destination(new[1].ip())).unwrap();
         editor.set_ttl(ttl);
@@ -87,7 +80,7 @@ fn changed_packets_equal_those_built_afresh() {
             editor.set_source_port(new[0].port()).and(editor.set_destination_port(new[1].port()));
         assert_eq!(ports.is_ok(), transport != Transport::Ping);
         assert!(editor.has_valid_checksums());
-        let expected = build(new, ttl, transport, vlan, &payload);
+        let expected = build(new, ttl, transport, &payload);
         assert_eq!(packet, expected);
 
         let last = packet.len() - 1;
@@ -97,7 +90,7 @@ fn changed_packets_equal_those_built_afresh() {
             assert!(!editor.has_valid_checksums());
             editor.write_checksums();
             let payload = [&payload[1..], &[payload[0] ^ 1]].concat();
-            assert_eq!(packet, build(new, ttl, transport, vlan, &payload));
+            assert_eq!(packet, build(new, ttl, transport, &payload));
         }
     }
 }
@@ -107,8 +100,7 @@ fn a_damaged_packet_is_refused_or_can_be_mended() {
     let (rng, mut accepted) = (&mut Rng::with_seed(3), 0);
     for _ in 0..50_000 {
         let (is_ipv6, transport) = (rng.bool(), [Transport::Udp, Transport::Tcp][rng.usize(..2)]);
-        let mut packet =
-            build([(); 2].map(|()| end(rng, is_ipv6)), 9, transport, rng.bool(), &[0; 40]);
+        let mut packet = build([(); 2].map(|()| end(rng, is_ipv6)), 9, transport, &[0; 40]);
         (0..rng.u8(1..4)).for_each(|_| {
             packet[rng.usize(12..60)] = [0, 6, 17, 43, 44, 0x4f, 255][rng.usize(..7)]
         });

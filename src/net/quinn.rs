@@ -22,8 +22,10 @@ use ::quinn::{AsyncUdpSocket, UdpPoller};
 
 use super::{Departure, Ecn, MtuDiscovery, UdpSocket};
 
-/// The most datagrams in one of quinn's `Transmit`s or buffers, as with the kernel's GSO and GRO.
+/// The most datagrams in one of quinn's `Transmit`s, as with the kernel's GSO.
 const SEGMENTS: usize = 64;
+/// The most in one of its receive buffers. It copies each buffer, which should stay in the cache.
+const RECEIVE_SEGMENTS: usize = 16;
 
 /// A [`UdpSocket`] as quinn's `AsyncUdpSocket`, with ECN, path MTU discovery and batched sending.
 ///
@@ -126,7 +128,7 @@ impl AsyncUdpSocket for QuinnSocket {
     }
 
     fn max_receive_segments(&self) -> usize {
-        SEGMENTS
+        RECEIVE_SEGMENTS
     }
 
     fn may_fragment(&self) -> bool {

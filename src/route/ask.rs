@@ -11,6 +11,7 @@ use netlink_sys::protocols::NETLINK_ROUTE;
 
 use super::fib::no_route;
 use super::flow::{Answer, Flow, Hop, NoRoute};
+use super::host::is_link_local;
 use super::parse::{self, HEADER};
 use crate::packet::ip::{TCP, UDP};
 use crate::sys::netlink::{self, attribute, attribute_u32};
@@ -30,6 +31,11 @@ impl Asker {
     }
 
     pub(super) fn ask(&self, flow: &Flow) -> Answer {
+        // Given an IPv6 source, the kernel takes the interface for a mere preference.
+        let has_ipv6_source = flow.source.is_some_and(|source| source.is_ipv6());
+        if flow.output != 0 && has_ipv6_source && !is_link_local(flow.destination) {
+            return Err(NoRoute::NeedsKernel);
+        }
         let answer = netlink::ask(&self.0, RouteNetlinkMessage::GetRoute(request(flow)), 0);
         let answer = answer.map_err(|_| NoRoute::Unreachable)?;
         let (header, list) = answer.split_first_chunk::<HEADER>().ok_or(NoRoute::Unreachable)?;

@@ -180,6 +180,13 @@ impl Fib {
         Some((bits, &routes.first()?.1))
     }
 
+    pub(super) fn ipv4_prefixes(&self, table: u32) -> impl Iterator<Item = Prefix> {
+        let keys = self.tables.get(&table).into_iter().flat_map(|table| table.v4.keys());
+        keys.filter_map(|(address, bits)| {
+            Prefix::new(Ipv4Addr::from_bits(address).into(), bits).ok()
+        })
+    }
+
     pub(super) fn len(&self) -> usize {
         self.tables.values().map(|table| table.v4.len() + table.v6.len()).sum()
     }

@@ -34,6 +34,15 @@ pub(crate) struct Link {
     pub(super) addresses: Vec<Address>,
 }
 
+impl Link {
+    /// Whether `rp_filter` wants the route back to lead out of this very link.
+    #[inline]
+    pub(super) fn is_strict(&self) -> bool {
+        self.rp_filter == 1
+            || self.rp_filter != 0 && !self.addresses.iter().any(|it| it.own.is_ipv4())
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct Ipv6 {
     pub(super) hop_limit: u8,

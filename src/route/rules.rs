@@ -123,6 +123,13 @@ impl Rule {
         !self.is_understood || self.selectors.iter().any(does)
     }
 
+    /// Whether it makes the kernel read the protocol and the ports of packets that come in.
+    #[inline]
+    pub(super) fn has_packets_dissected(&self) -> bool {
+        let needs = |it: &Selector| matches!(it, Selector::Protocol(_) | Selector::Ports(..));
+        self.selectors.iter().any(needs) && !self.selectors.contains(&Selector::Input(LOOPBACK))
+    }
+
     /// `None` if only the kernel can tell.
     #[inline]
     pub(super) fn matches(&self, flow: &Flow) -> Option<bool> {

@@ -11,6 +11,7 @@ use super::flow::{Answer, Flow, Hop, NoRoute, Route};
 use super::host::{Host, Link, is_link_local};
 use super::neighbours::{Neighbour, Neighbours, NextHop};
 use super::rules::{self, Action, Rule, Rules};
+use crate::filter::Prefix;
 
 /// What the kernel has learnt of one destination from ICMP.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -119,6 +120,8 @@ impl Tables {
             let Some((bits, target)) = self.fib.lookup(table, flow.destination) else { continue };
             let is_suppressed = rule.suppressed_bits.is_some_and(|most| bits <= most);
             match target {
+                // A flow that is bound to an interface may pass over it.
+                Target::Throw if flow.output != 0 => return None,
                 Target::Throw => {}
                 // IPv4 and IPv6 differ in whether they suppress a route that refuses.
                 Target::Nowhere(NoRoute::Unreachable) if is_suppressed => return None,
@@ -264,20 +267,31 @@ impl Tables {
         Ok(local)
     }
 
-    /// Every address that a packet from the wire should not have as its source, in order.
-    pub(crate) fn own_ipv4_addresses(&self) -> Vec<IpAddr> {
-        let mut own: Vec<_> = self.host.addresses.iter().copied().filter(IpAddr::is_ipv4).collect();
-        own.sort_unstable();
-        own
+    /// The IPv4 sources that the kernel may refuse whatever `rp_filter` is, in order: the host's own,
+    /// and those of broadcasts. If the copy cannot do the work of `rp_filter` on `link`, it says why.
+    pub(crate) fn suspect_sources(&self, link: &Link) -> Result<Vec<Prefix>, &'static str> {
+        let has_odd_rule = self.rules[0].iter().any(|rule| !rule.is_understood);
+        if link.rp_filter != 0 && has_odd_rule {
+            return Err("`rp_filter` is on and a rule has a `tos`, or a rarer selector");
+        } else if link.is_strict() && self.fib.obstacles().next().is_some() {
+            return Err("`rp_filter` is strict and a route has several next hops, or the like");
+        }
+        let own = self.host.addresses.iter().filter(|it| it.is_ipv4()).map(|&it| it.into());
+        let mut all: Vec<Prefix> = self.fib.ipv4_prefixes(rules::LOCAL).chain(own).collect();
+        all.sort_unstable_by_key(|prefix| (prefix.address(), prefix.bits()));
+        all.dedup();
+        Ok(all)
     }
 
     /// Whether `rp_filter` would drop an IPv4 packet that came in on the link `index`, given the flow
-    /// of an answer to it. Where only the kernel can tell, it passes.
+    /// of an answer to it. While the copy is in doubt, it passes.
     #[inline]
-    pub(crate) fn fails_rp_filter(&self, index: u32, link: &Link, answer: &Flow) -> bool {
-        let is_strict = || link.rp_filter == 1 || !link.addresses.iter().any(|it| it.own.is_ipv4());
-        match self.walk(answer).filter(|_| self.doubts.is_empty()) {
-            Some(Target::Unicast(route)) => route.interface != index && is_strict(),
+    pub(crate) fn fails_rp_filter(&self, index: u32, link: &Link, mut answer: Flow) -> bool {
+        if !self.rules[0].iter().any(Rule::has_packets_dissected) {
+            answer = answer.transport(0, 0, 0);
+        }
+        match self.walk(&answer).filter(|_| self.doubts.is_empty()) {
+            Some(Target::Unicast(route)) => route.interface != index && link.is_strict(),
             Some(Target::Nowhere(reason)) => *reason == NoRoute::Unreachable,
             _ => false,
         }

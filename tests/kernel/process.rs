@@ -294,7 +294,7 @@ fn a_udp_socket_keeps_its_queue_when_its_first_receive_finds_no_descriptor() {
             let socket = builder.bind((rig.near.ipv4(), PORT).into()).unwrap();
             crate::net::run(async {
                 let receive = async || socket.recv_from(&mut [0; 8]).await;
-                let starved = with_descriptor_limit(0, || receive().now_or_never());
+                let starved = with_descriptor_limit(4, || receive().now_or_never());
                 assert!(starved.unwrap().unwrap_err().to_string().contains("ulimit -n"));
                 rig.client().send(b"ping").unwrap();
                 let (len, _) = tokio::time::timeout(PATIENCE, receive()).await.unwrap().unwrap();

@@ -33,7 +33,7 @@ fn batch(lines: impl Iterator<Item = String>) -> String {
 #[track_caller]
 fn assert_agrees(router: &mut Router, all: &[IpAddr], forwarded: Option<(IpAddr, u32)>) -> usize {
     let from = forwarded.map_or(String::new(), |(source, _)| format!(" from {source} iif near0"));
-    let output = batch(all.iter().map(|to| format!("route get {to}{from}")));
+    let output = batch(all.iter().map(|to| format!("route get {to}{from} ipproto udp")));
     let answers: Vec<Value> =
         output.lines().filter_map(|line| serde_json::from_str(line).ok()).collect();
     let address = |value: &Value| value.as_str().map(|text| text.parse::<IpAddr>().unwrap());
@@ -41,7 +41,7 @@ fn assert_agrees(router: &mut Router, all: &[IpAddr], forwarded: Option<(IpAddr,
     for &to in all {
         let theirs = answers.iter().map(|it| &it[0]).find(|it| address(&it["dst"]) == Some(to));
         let theirs = theirs.map(|it| {
-            let source = address(&it["from"]).or(address(&it["prefsrc"]));
+            let source = address(&it["prefsrc"]).or(address(&it["from"]));
             (address(&it["gateway"]).unwrap_or(to), source.unwrap())
         });
         let flow =

@@ -1,5 +1,6 @@
 //! Where packets come in on one queue, and how they become datagrams.
 
+use std::hint::black_box;
 use std::net::{IpAddr, SocketAddr, SocketAddrV6};
 use std::sync::Arc;
 
@@ -11,6 +12,8 @@ use super::wire::{self, Fault};
 use crate::packet::ip::UDP;
 use crate::route::{Flow, Reader};
 use crate::socket::{RecvOnly, Socket};
+
+const CACHE_LINE: usize = 64;
 
 #[derive(Debug)]
 pub(super) struct Inlet {
@@ -66,13 +69,17 @@ impl Inlet {
         if packets == 0 {
             return 0;
         }
+        // Another core or the NIC wrote them. Reads that do not depend on each other miss the cache
+        // together.
+        let lines = batch.frames.iter().flat_map(|packet| packet.iter().step_by(CACHE_LINE));
+        black_box(lines.fold(0, |all, byte| all | byte));
         let tables = routes.tables();
         let filtering = tables.host.link(self.interface).filter(|link| link.rp_filter != 0);
         let fails_rp_filter = |arrival: &Arrival| {
             filtering.filter(|_| arrival.source.is_ipv4()).is_some_and(|link| {
                 let answer = Flow::to(arrival.source.ip()).source(arrival.destination);
                 let answer = answer.transport(UDP, arrival.destination_port, arrival.source.port());
-                tables.fails_rp_filter(self.interface, link, &answer.dscp(arrival.dscp))
+                tables.fails_rp_filter(self.interface, link, answer.dscp(arrival.dscp))
             })
         };
         batch.frames.retain_mut(|packet| {

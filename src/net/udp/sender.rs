@@ -246,8 +246,7 @@ impl Sender {
 
     #[inline]
     fn plan(&mut self, departure: &Departure, len: usize) -> Option<Plan> {
-        let has_error = &self.kernel.has_error;
-        if has_error.load(Ordering::Relaxed) && has_error.swap(false, Ordering::Relaxed) {
+        if self.kernel.has_error() {
             return None;
         }
         self.planner.as_mut()?.plan(&self.settings, departure, len)
@@ -297,6 +296,10 @@ impl Sender {
         self.flush()?;
         self.kernel.send(departure, self.settings.class, payload, None)?;
         count(&self.counters.sent_via_kernel, 1);
+        // A refusal from this host itself has come already.
+        if self.settings.listener.peer.is_some() {
+            self.kernel.may_have_error.store(true, Ordering::Relaxed);
+        }
         Ok(())
     }
 

@@ -52,7 +52,8 @@ pub(super) struct Listener {
 pub(super) enum Ttl {
     OfRoute,
     Own(u8),
-    /// The kernel reports the host's default both if that was set and if nothing was.
+    /// The kernel reports the host's default both if that was set and if nothing was. For a
+    /// connected IPv6 socket, that of its route takes the default's place.
     Either(u8),
 }
 
@@ -142,7 +143,9 @@ impl Settings {
             [number(IPPROTO_IP, libc::IP_TTL), number(IPPROTO_IPV6, libc::IPV6_UNICAST_HOPS)];
         let ttl = |family: usize| match (hops[family] as u8, default_ttl) {
             (_, None) => self.ttl[family],
+            (hops, _) if self.ttl[family] == Ttl::Own(hops) => Ttl::Own(hops),
             (hops, Some(default)) if hops == default[family] => Ttl::Either(hops),
+            (hops, _) if family == 1 && peer.is_some() => Ttl::Either(hops),
             (hops, Some(_)) => Ttl::Own(hops),
         };
         let class = [number(IPPROTO_IP, libc::IP_TOS), number(IPPROTO_IPV6, libc::IPV6_TCLASS)];

@@ -104,7 +104,7 @@ fn watch(
             let _ = privilege::drop_for_this_thread();
         }
         if has(ERROR) {
-            endpoint.kernel.has_error.store(true, Ordering::Relaxed);
+            endpoint.kernel.may_have_error.store(true, Ordering::Relaxed);
         }
         if has(NEWS) || last.elapsed() >= INTERVAL {
             endpoint.maintain();

@@ -30,15 +30,14 @@ fn number(bytes: &[u8], at: usize) -> u16 {
     u16::from_be_bytes(array(bytes, at))
 }
 
-/// Whether `source` cannot be that of a packet from the wire: unspecified, loopback, multicast,
-/// broadcast or IPv4-mapped.
+/// Whether `source` is one that the kernel refuses in a packet from the wire.
 #[inline]
 fn is_martian(source: IpAddr) -> bool {
     match source {
         IpAddr::V4(v4) => {
             v4.is_unspecified() || v4.is_loopback() || v4.is_multicast() || v4.is_broadcast()
         }
-        IpAddr::V6(v6) => v6.is_multicast() || v6.to_bits() <= 1 || v6.to_ipv4_mapped().is_some(),
+        IpAddr::V6(v6) => v6.is_multicast() || v6.is_loopback(),
     }
 }
 

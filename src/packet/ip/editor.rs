@@ -250,7 +250,8 @@ impl<'a> Editor<'a> {
         let mut payload = &self.bytes[self.payload.clone()];
         if let (UDP, [_, _, _, _, high, low, ..]) = (self.protocol, payload) {
             // UDP has a length of its own, which may be the shorter.
-            payload = payload.get(..u16::from_be_bytes([*high, *low]).into()).unwrap_or(payload);
+            let own = payload.get(..u16::from_be_bytes([*high, *low]).into());
+            payload = own.filter(|own| own.len() >= 8).unwrap_or(payload);
         }
         let pseudo = Checksum::between(self.addresses, self.protocol, payload.len());
         if self.protocol == ICMP { Checksum::default() } else { pseudo }.add(payload)

@@ -188,13 +188,13 @@ fn a_stalled_socket_does_not_starve_the_others(rig: &Rig) {
 fn bad_packets_are_dropped_and_counted(rig: &Rig) {
     let (socket, good) = (bind(rig), rig.inbound(&[5; 30]));
     let with = |at: usize, byte| [&good[..at], &[byte], &good[at + 1..]].concat();
-    let from_loopback = Endpoint { address: ([127, 0, 0, 1], 9).into(), ..rig.far.endpoint(9) };
+    let from_a_group = Endpoint { address: ([224, 0, 0, 1], 9).into(), ..rig.far.endpoint(9) };
     let corrupt = [with(50, 6), with(22, 1)];
     let malformed = [
         good[..good.len() - 1].to_vec(),
         with(39, 7),
         with(39, 39),
-        udp::build(from_loopback, rig.near.endpoint(PORT), &[0; 30]).unwrap(),
+        udp::build(from_a_group, rig.near.endpoint(PORT), &[0; 30]).unwrap(),
     ];
     let padded = [&good[..], &[9; 20]].concat();
     rig.inject(&[&corrupt[..], &malformed, &[padded]].concat());

@@ -114,8 +114,9 @@ fn senders_wait_for_room_in_the_kernel_socket() {
         assert!(taken < 1000);
         let sending = thread::spawn(move || {
             without_timers().block_on(async {
-                let send =
-                    async |socket: Arc<xskit::net::UdpSocket>| socket.send_to(b"late", to).await;
+                let send = |socket: Arc<xskit::net::UdpSocket>| async move {
+                    socket.send_to(b"late", to).await
+                };
                 let tasks: tokio::task::JoinSet<_> =
                     std::iter::repeat_n(socket, 20).map(send).collect();
                 assert!(tasks.join_all().await.iter().all(Result::is_ok));

@@ -119,12 +119,7 @@ impl Interface {
         let of_program = self.steering.program.fallbacks().iter();
         let form = of_program.filter(|it| it.kind() == FallbackKind::CompiledFilter);
         let mut all: Vec<_> = self.fallbacks.iter().chain(form).cloned().collect();
-        let receiving = |why| format!("{why}, so the kernel socket does the receiving");
-        all.extend(
-            self.steering
-                .obstacle()
-                .map(|why| Fallback::new(FallbackKind::FastPath, receiving(why))),
-        );
+        all.extend(self.steering.obstacle().map(|why| Fallback::new(FallbackKind::FastPath, why)));
         all.extend(unpoisoned(self.steering.routes.lock()).fallbacks());
         all
     }

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use std::sync::{Arc, Mutex};
 
 use crate::error::Result;
-use crate::filter::{Action, Filter, Match};
+use crate::filter::{Action, Filter, Match, Prefix};
 use crate::net::udp::lock::unpoisoned;
 use crate::net::udp::settings::Listener;
 use crate::packet::ETHERNET_LEN;
@@ -23,7 +23,8 @@ struct Host {
     longest: u16,
     /// Those for which the kernel would take a datagram here.
     local: Vec<IpAddr>,
-    own_ipv4: Vec<IpAddr>,
+    /// Sources that are likely forged. The kernel decides, by `accept_local` among others.
+    suspect: Vec<Prefix>,
 }
 
 type Listeners = BTreeMap<u8, Listener>;
@@ -59,20 +60,26 @@ impl Steering {
         unpoisoned(self.listeners.lock()).remove(&slot);
     }
 
-    /// Why the host's settings keep every datagram off the fast path, if they do.
-    pub(super) fn obstacle(&self) -> Option<&'static str> {
+    /// Why the host's settings keep incoming datagrams off the fast path, if they do.
+    pub(super) fn obstacle(&self) -> Option<String> {
         let routes = unpoisoned(self.routes.lock());
         let tables = routes.tables();
-        tables.local_addresses(self.index, tables.host.link(self.index)?).err()
+        let link = tables.host.link(self.index)?;
+        let all = tables.local_addresses(self.index, link).err().map(|why| (why, "everything"));
+        let (why, what) = all.or_else(|| Some((tables.suspect_sources(link).err()?, "IPv4")))?;
+        Some(format!("{why}, so the kernel socket receives {what}"))
     }
 
     fn host(&self, tables: &Tables) -> Option<Host> {
         let link = tables.host.link(self.index)?;
+        let suspect = tables.suspect_sources(link);
+        let mut local = tables.local_addresses(self.index, link).ok()?;
+        local.retain(|address| address.is_ipv6() || suspect.is_ok());
         Some(Host {
             mac: link.mac?,
             longest: (link.mtu as usize).min(self.room - ETHERNET_LEN) as u16,
-            local: tables.local_addresses(self.index, link).ok()?,
-            own_ipv4: tables.own_ipv4_addresses(),
+            local,
+            suspect: suspect.unwrap_or_default(),
         })
     }
 
@@ -101,9 +108,7 @@ impl Steering {
             .or(fits(Match::ipv6(), host.longest.saturating_sub(IPV6_LEN)));
         let ours = Match::destination_mac(host.mac).and(Match::untagged());
         let plain = ours.and(Match::udp()).and(!Match::ip_options()).and(fits);
-        // A packet with one of the host's own addresses as its source is likely forged. The kernel's
-        // `accept_local` setting decides about it.
-        let for_kernel = (!plain).or(Match::source(host.own_ipv4.iter().copied()));
+        let for_kernel = (!plain).or(Match::source(host.suspect.iter().copied()));
         let mut listeners: Vec<_> = listeners.iter().collect();
         listeners.retain(|(_, it)| [0, self.index].contains(&it.device));
         // With `SO_REUSEADDR` several can match, and the kernel takes the most particular.

@@ -4,8 +4,10 @@ use std::io;
 use std::net::{SocketAddr, UdpSocket};
 use std::os::fd::AsFd;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
 
+use nix::poll::PollFlags;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 use nix::sys::socket::{setsockopt, sockopt};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, bind, socket_with};
@@ -22,8 +24,8 @@ pub(crate) struct Kernel {
     /// Has an event for each new datagram or error, with the socket's index. Unlike the socket, it
     /// does not stay ready for an error queue that nobody reads.
     pub(crate) events: Arc<Epoll>,
-    /// Set when an ICMP error may wait, which the next send is to report.
-    pub(crate) has_error: AtomicBool,
+    /// Set when an ICMP error may have come since the last look.
+    pub(crate) may_have_error: AtomicBool,
 }
 
 impl Kernel {
@@ -65,8 +67,8 @@ impl Kernel {
             events
                 .add(socket, EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, index))?;
         }
-        let (first_port, has_error) = (local.port(), false.into());
-        Ok(Self { sockets, first_port, events: Arc::new(events), has_error })
+        let (first_port, may_have_error) = (local.port(), false.into());
+        Ok(Self { sockets, first_port, events: Arc::new(events), may_have_error })
     }
 
     /// The one whose options count for the fast path.
@@ -76,6 +78,19 @@ impl Kernel {
 
     pub(crate) fn last_port(&self) -> u16 {
         self.first_port + (self.sockets.len() - 1) as u16
+    }
+
+    /// Whether an ICMP error waits, which the next send is to report.
+    #[inline]
+    pub(crate) fn has_error(&self) -> bool {
+        let flag = &self.may_have_error;
+        if !flag.load(Relaxed) || !flag.swap(false, Relaxed) {
+            return false;
+        }
+        // A send that fails for another reason leaves it there.
+        let has = xsk::poll(self.first().as_fd(), PollFlags::POLLERR, Duration::ZERO) == Ok(true);
+        flag.fetch_or(has, Relaxed);
+        has
     }
 
     /// How many datagrams the kernel has dropped on their way into these sockets.

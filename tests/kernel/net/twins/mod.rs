@@ -181,6 +181,8 @@ fn compare(seed: u64, world: &World, rig: &Rig) -> [[u64; 2]; 2] {
         ip(far, "address flush dev far0");
         sysctl(far, "ipv6/conf/far0/disable_ipv6", "1");
     }
+    // With this on, a connected kernel socket skips `rp_filter` once one packet has passed.
+    sysctl(&rig.near, "ipv4/udp_early_demux", "0");
     // An address stays tentative for the whole test.
     sysctl(&rig.near, "ipv6/conf/near0/accept_dad", "1");
     sysctl(&rig.near, "ipv6/conf/near0/dad_transmits", "600");
@@ -209,7 +211,8 @@ fn compare(seed: u64, world: &World, rig: &Rig) -> [[u64; 2]; 2] {
         return [[0; 2]; 2];
     };
     let World { mtu, is_native, commands, sysctls, address, options, peer, .. } = world;
-    let settings = (mtu, is_native, commands, sysctls, address, options, peer);
+    let settings =
+        (mtu, is_native, &commands[world::BASE.lines().count()..], sysctls, address, options, peer);
     for (ours, theirs) in story(world, socket, &wires).0.iter().zip(expected) {
         assert!(ours == theirs, "seed {seed}\n  ours: {ours}\nkernel: {theirs}\n{settings:?}");
     }

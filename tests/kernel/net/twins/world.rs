@@ -8,7 +8,7 @@ use libc::{IPPROTO_IP, IPPROTO_IPV6, SOL_SOCKET};
 use crate::rig::PORT;
 
 /// Every world has these. `near0` has 198.18.0.1 and 2001:2::1 already.
-const BASE: &str = "\
+pub const BASE: &str = "\
 address add 198.18.0.9/24 dev near0
 address add 2001:2::9/64 dev near0 nodad
 address add fe80::9/64 dev near0 nodad
@@ -64,7 +64,8 @@ const ODDITIES: [&str; 6] = [
     "link set near0 address 02:00:00:00:09:09",
 ];
 
-const SYSCTLS: [(&str, &[&str]); 13] = [
+const SYSCTLS: [(&str, &[&str]); 14] = [
+    ("ipv4/conf/near0/route_localnet", &["1"]),
     ("ipv4/ip_no_pmtu_disc", &["1"]),
     ("ipv4/ip_default_ttl", &["77"]),
     ("ipv4/fib_multipath_hash_policy", &["1"]),
@@ -194,20 +195,16 @@ fn remote(rng: &mut Rng, is_ipv6: bool) -> SocketAddr {
 }
 
 fn fill(template: &str, is_ipv6: bool, net: u8) -> String {
+    let networks = [format!("10.{net}.0.0/16"), format!("2001:db8:{net}::/48")];
     let values = match is_ipv6 {
-        true => {
-            [&format!("2001:db8:{net}::/48"), "2001:2::9", "2001:2::2", "2001:2::3", "2001:3::2"]
-        }
-        false => {
-            [&format!("10.{net}.0.0/16"), "198.18.0.9", "198.18.0.2", "198.18.0.3", "198.19.0.2"]
-        }
-    }
-    .map(str::to_owned);
+        false => [&networks[0], "198.18.0.9", "198.18.0.2", "198.18.0.3", "198.19.0.2"],
+        true => [&networks[1], "2001:2::9", "2001:2::2", "2001:2::3", "2001:3::2"],
+    };
     let names = ["{net}", "{second}", "{gateway}", "{other}", "{beyond}"];
     names
         .iter()
         .zip(values)
-        .fold(template.to_owned(), |text, (name, value)| text.replace(name, &value))
+        .fold(template.to_owned(), |text, (name, value)| text.replace(name, value))
 }
 
 impl World {
@@ -289,9 +286,15 @@ impl World {
                 !own.is_unspecified() && own.is_ipv6() == from.is_ipv6() && !one_in(rng, 4);
             let others = if one_in(rng, 12) { &ODD[..] } else { &OWN };
             let to = if is_to_own { own } else { address_of(rng, others, from.is_ipv6()) };
-            use Twist::*;
-            let twists = [OtherMac, Vlan(0), Vlan(5), NoChecksum, BadChecksum, Padded];
-            let twist = if one_in(rng, 4) { pick(rng, &twists) } else { None };
+            let twists = [
+                Twist::OtherMac,
+                Twist::Vlan(0),
+                Twist::Vlan(5),
+                Twist::NoChecksum,
+                Twist::BadChecksum,
+                Twist::Padded,
+            ];
+            let twist = if one_in(rng, 4) { pick(rng, &twists) } else { Twist::None };
             let len = len(rng).min(mtu as usize - 48).min(3700 + usize::from(rng.bool()) * 5000);
             Incoming { link: usize::from(one_in(rng, 5)), from, to: (to, PORT).into(), len, twist }
         };
