@@ -28,7 +28,8 @@
 //!
 //! | Layer | Types |
 //! |---|---|
-//! | UDP, TCP and QUIC | `net`, with the features `net`, `smoltcp-0_14` and `quinn-0_11` |
+//! | UDP, TCP and QUIC | `net`, with the features `udp`, `net`, `smoltcp-0_14` and `quinn-0_11` |
+//! | Next hops | `route`, with the feature `route` |
 //! | Driving sockets | [`executor`], [`AsyncSocket`], and `tokio` with the feature of that name |
 //! | A whole interface | [`Port`] |
 //! | One queue of it, refilled and reaped for you | [`Socket`] |

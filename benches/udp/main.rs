@@ -12,12 +12,15 @@ mod rig;
 #[path = "../common/turns.rs"]
 mod turns;
 
+/// It is given the number of rounds, and the server's core.
+type Part = fn(usize, usize);
+
 fn main() {
     let cores = match rig::cores() {
         Ok(cores) => cores,
         Err(why) => return eprintln!("SKIPPED the UDP benchmark: {why}"),
     };
-    let parts: [(&str, fn(usize, usize)); 4] = [
+    let parts: [(&str, Part); 4] = [
         ("calls", echo::calls),
         ("clients", echo::clients),
         ("dns", dns::run),

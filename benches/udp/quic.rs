@@ -10,7 +10,7 @@ use xskit::net::UdpSocket;
 use xskit::net::quinn::QuinnSocket;
 use xskit::testing::VethPair;
 
-use crate::rig::{PORT, Server, cpu, runtime};
+use crate::rig::{PORT, Server, command, cpu, runtime};
 use crate::turns::median;
 
 const WARM_UP: Duration = Duration::from_millis(200);
@@ -41,9 +41,15 @@ async fn stream(connection: &Connection, sends: bool, mut moved: impl FnMut(usiz
 }
 
 /// Megabytes for each CPU-second of the server, the same for both ends together, and for each second.
-fn measure(core: usize, is_ours: bool, server_sends: bool) -> [f64; 3] {
+fn measure(core: usize, is_ours: bool, server_sends: bool, is_wire: bool) -> [f64; 3] {
     let (veth, (server_config, client_config)) = (VethPair::builder().build().unwrap(), configs());
     let _inside = veth.near().namespace().enter().unwrap();
+    if is_wire {
+        // As on a cable, the datagrams come one by one, and the receiver may merge them again.
+        let peer = || command("ethtool -K far0 tx-udp-segmentation off");
+        veth.far().namespace().run(peer).unwrap();
+        command("ethtool -K near0 gro on");
+    }
     let address = (veth.near().ipv4(), PORT).into();
     let _server = Server::start(core, move |duty| {
         runtime().block_on(async {
@@ -94,9 +100,14 @@ pub fn run(rounds: usize, core: usize) {
         "| QUIC | MB a CPU-second, quinn's socket | xskit's | Ratio | With the peer's CPU | Of MB a second |"
     );
     println!("|---|---|---|---|---|---|");
-    for (name, sends) in [("sending", true), ("receiving", false)] {
-        let all: Vec<_> =
-            (0..rounds).map(|_| [false, true].map(|ours| measure(core, ours, sends))).collect();
+    for (name, sends, is_wire) in [
+        ("sending", true, false),
+        ("receiving", false, false),
+        ("receiving, segmented", false, true),
+    ] {
+        let all: Vec<_> = (0..rounds)
+            .map(|_| [false, true].map(|ours| measure(core, ours, sends, is_wire)))
+            .collect();
         let [theirs, ours] = [0, 1].map(|at| median(all.iter().map(|it| it[at][0])));
         let [own, both, speed] =
             [0, 1, 2].map(|at| median(all.iter().map(|it| it[1][at] / it[0][at])));

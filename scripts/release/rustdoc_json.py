@@ -3,6 +3,7 @@
 Items go by their public paths, so files may move. What an addition would break is on one line: the
 variants of an exhaustive enum, the fields of a struct that users can build, the required items of a
 trait that they can implement. Everything else has a line of its own, so that additions pass.
+An alias that fills in a struct's parameters is listed as a struct too, with what applies to it.
 """
 
 from collections.abc import Iterable, Iterator
@@ -32,6 +33,9 @@ class Crate:
         self.doc = doc
         self.foreign_crates: set[str] = set()
         self.self_type = "Self"
+        # While an alias is listed as a struct: the parameters that it fills in, and each such alias.
+        self.filled_in: dict[str, Json] = {}
+        self.aliases: dict[str, str] = {}
         self.paths: dict[int, list[str]] = {}
         self.foreign_exports: list[tuple[str, int]] = []
         self.visit(doc["root"], "xskit")
@@ -76,7 +80,8 @@ class Crate:
         return f"{crate}::{name}"
 
     def path(self, path: Json) -> str:
-        return self.name(path["id"]) + self.arguments(path["args"])
+        text = self.name(path["id"]) + self.arguments(path["args"])
+        return self.aliases.get(text, text)
 
     def arguments(self, arguments: Json) -> str:
         if arguments is None:
@@ -110,6 +115,8 @@ class Crate:
                 return self.path(path)
             case "generic", "Self":
                 return self.self_type
+            case "generic", name if name in self.filled_in:
+                return self.type(self.filled_in[name])
             case "generic" | "primitive", name:
                 return str(name)
             case "tuple", types:
@@ -154,7 +161,7 @@ class Crate:
                 clauses |= {f"{name}: {other}" for other in inner["outlives"]}
             elif kind == "const":
                 name = f"const {name}: {self.type(inner['type'])}"
-            elif inner["is_synthetic"]:
+            elif inner["is_synthetic"] or name in self.filled_in:
                 continue
             else:
                 clauses |= {f"{name}: {self.bound(bound)}" for bound in inner["bounds"]}
@@ -163,7 +170,7 @@ class Crate:
         for kind, inner in map(variant_of, generics["where_predicates"]):
             if kind == "lifetime_predicate":
                 clauses |= {f"{inner['lifetime']}: {other}" for other in inner["outlives"]}
-            else:
+            elif inner["type"].get("generic") not in self.filled_in:
                 clauses |= {f"{self.type(inner['type'])}: {self.bound(b)}" for b in inner["bounds"]}
         return listed("<", parameters, ">"), listed(" where ", sorted(clauses))
 
@@ -178,6 +185,57 @@ class Crate:
         for item in self.doc["index"].values():
             if item["crate_id"] == 0 and "impl" in item["inner"]:
                 yield from self.implementation(item["inner"]["impl"])
+        yield from self.aliased_structs()
+
+    def aliased_structs(self) -> Iterator[str]:
+        targets = {}
+        for id, (path, *_) in self.paths.items():
+            alias = self.item(id)["inner"].get("type_alias")
+            target = alias and not alias["generics"]["params"] and alias["type"].get("resolved_path")
+            if target and target["id"] in self.paths and "struct" in self.item(target["id"])["inner"]:
+                targets[path] = target
+        self.aliases = {self.path(target): path for path, target in targets.items()}
+        for path, target in targets.items():
+            yield f"{path}: struct"
+            for id in self.item(target["id"])["inner"]["struct"]["impls"]:
+                impl = self.item(id)["inner"]["impl"]
+                if not impl["blanket_impl"] and self.fill_in(impl, target):
+                    yield from self.implementation(impl)
+                self.filled_in = {}
+        self.aliases = {}
+
+    def fill_in(self, impl: Json, target: Json) -> bool:
+        """Gives the parameters of `impl` the arguments of `target`, and says whether it then applies."""
+        own = impl["for"].get("resolved_path", {})
+        if own.get("id") != target["id"] or not own["args"] or not target["args"]:
+            return False
+        both = (each["args"]["angle_bracketed"]["args"] for each in (own, target))
+        for parameter, argument in zip(*both):
+            if name := parameter.get("type", {}).get("generic"):
+                self.filled_in[name] = argument["type"]
+            elif self.term(parameter) != self.term(argument):
+                return False
+        generics = impl["generics"]
+        clauses = [(each["name"], each["kind"].get("type", {})) for each in generics["params"]]
+        for _, inner in map(variant_of, generics["where_predicates"]):
+            clauses.append((inner.get("type", {}).get("generic"), inner))
+        return all(
+            self.implements(self.filled_in[name], bound)
+            for name, clause in clauses
+            if name in self.filled_in
+            for bound in clause["bounds"]
+        )
+
+    def implements(self, type: Json, bound: Json) -> bool:
+        """Whether `type` is a struct of this crate that has the trait with no condition."""
+        id = type.get("resolved_path", {}).get("id")
+        ids = self.item(id)["inner"].get("struct", {}).get("impls", []) if id in self.paths else []
+        return any(
+            impl["trait"]
+            and self.path(impl["trait"]) == self.bound(bound)
+            and not (impl["is_negative"] or impl["generics"]["where_predicates"])
+            for impl in (self.item(each)["inner"]["impl"] for each in ids)
+        )
 
     def describe(self, item: Json, path: str) -> Iterator[str]:
         kind, inner = variant_of(item["inner"])

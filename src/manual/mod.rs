@@ -27,13 +27,14 @@ pub mod start {
     }
 }
 
-/// One task on each page: UDP, TCP, async, your own XDP program, deploying, tuning and debugging.
+/// One task on each page: UDP, TCP, routing, async, your own XDP program, deploying, tuning and debugging.
 pub mod how_to {
     pages! {
         capture = "how-to/capture.md",
         deployment = "how-to/deployment.md",
         driving = "how-to/driving.md",
         own_program = "how-to/own-program.md",
+        routing = "how-to/routing.md",
         smoltcp = "how-to/smoltcp.md",
         troubleshooting = "how-to/troubleshooting.md",
         tuning = "how-to/tuning.md",

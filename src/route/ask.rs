@@ -23,20 +23,25 @@ const RTA_DPORT: u16 = 29;
 
 /// A routing socket that stays open, and so stays in the namespace where it was made.
 #[derive(Debug)]
-pub(super) struct Asker(Socket);
+pub(super) struct Asker {
+    socket: Socket,
+    /// A forked child could read its parent's answers, and the parent the child's.
+    process: u32,
+}
 
 impl Asker {
     pub(super) fn new() -> io::Result<Self> {
-        netlink::connect(NETLINK_ROUTE).map(Self)
+        netlink::connect(NETLINK_ROUTE).map(|socket| Self { socket, process: std::process::id() })
     }
 
     pub(super) fn ask(&self, flow: &Flow) -> Answer {
         // Given an IPv6 source, the kernel takes the interface for a mere preference.
         let has_ipv6_source = flow.source.is_some_and(|source| source.is_ipv6());
-        if flow.output != 0 && has_ipv6_source && !is_link_local(flow.destination) {
+        let is_lax = flow.output != 0 && has_ipv6_source && !is_link_local(flow.destination);
+        if is_lax || self.process != std::process::id() {
             return Err(NoRoute::NeedsKernel);
         }
-        let answer = netlink::ask(&self.0, RouteNetlinkMessage::GetRoute(request(flow)), 0);
+        let answer = netlink::ask(&self.socket, RouteNetlinkMessage::GetRoute(request(flow)), 0);
         let answer = answer.map_err(|_| NoRoute::Unreachable)?;
         let (header, list) = answer.split_first_chunk::<HEADER>().ok_or(NoRoute::Unreachable)?;
         let route_type = header[7];

@@ -58,6 +58,8 @@ pub(super) struct Requests {
     /// Each is dropped once the copy has everything that happened before it was put here.
     pub(super) refreshes: Mutex<Vec<mpsc::Sender<()>>>,
     pub(super) to_solicit: ArrayQueue<NextHop>,
+    /// Whether the thread has been woken for those.
+    pub(super) is_soliciting: AtomicBool,
     /// Written when links, addresses, rules or the local table have changed.
     pub(super) subscribers: Mutex<Vec<Weak<EventFd>>>,
 }
@@ -96,6 +98,7 @@ impl Follower {
             stop: false.into(),
             refreshes: Mutex::default(),
             to_solicit: ArrayQueue::new(64),
+            is_soliciting: false.into(),
             subscribers: Mutex::default(),
         };
         let mut follower = Self {
@@ -126,7 +129,7 @@ impl Follower {
             // A failure, such as a lack of descriptors, is tried again at a later turn.
             let result = if waiting.is_empty() { self.turn(false) } else { self.refresh() };
             drop(waiting);
-            if self.reload.is_none() {
+            if self.reload.is_none() || result.is_err() {
                 thread::sleep(if has_heard { ICMP_BREATH } else { BREATH });
                 self.wait(result.is_err());
             }
@@ -178,11 +181,12 @@ impl Follower {
             self.solicited.clear();
             self.tables.append(Change::Second);
         }
-        let dumped = self.dump_outdated(is_urgent);
+        let dumped = self.dump_outdated(is_urgent).and(self.advance_reload());
         self.publish();
         let is_tangled = self.published().fib.is_tangled;
         self.outdated.routes |= is_tangled && self.reload.is_none();
         self.follow_exceptions(is_poll);
+        self.requests.is_soliciting.store(false, Ordering::SeqCst);
         for next_hop in std::iter::from_fn(|| self.requests.to_solicit.pop()).take(64) {
             if self.solicited.insert(next_hop) {
                 let _ = neighbours::solicit(next_hop);
@@ -266,6 +270,10 @@ impl Follower {
         if self.outdated.routes && routes && self.reload.is_none() {
             (self.reload, self.outdated.routes) = (Some(Reload::start()?), false);
         }
+        Ok(())
+    }
+
+    fn advance_reload(&mut self) -> io::Result<()> {
         let Some(mut reload) = self.reload.take() else { return Ok(()) };
         if reload.advance().inspect_err(|_| self.outdated.routes = true)? {
             self.paces[2] = Pace::after(reload.started);

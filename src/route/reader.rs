@@ -106,7 +106,9 @@ impl Reader {
     /// Has `event` written whenever links, addresses, rules or the local table have changed.
     pub(crate) fn subscribe(&self, event: &Arc<EventFd>) {
         let subscribers = &self.shared.requests.subscribers;
-        subscribers.lock().unwrap_or_else(PoisonError::into_inner).push(Arc::downgrade(event));
+        let mut all = subscribers.lock().unwrap_or_else(PoisonError::into_inner);
+        all.retain(|other| other.strong_count() > 0 && other.as_ptr() != Arc::as_ptr(event));
+        all.push(Arc::downgrade(event));
     }
 
     pub(super) fn hears_icmp(&self) -> bool {
@@ -116,8 +118,8 @@ impl Reader {
     /// Has the kernel resolve or confirm a neighbour soon. Only the first of a run costs a system call.
     #[cold]
     pub(super) fn solicit(&self, next_hop: NextHop) {
-        let Requests { to_solicit, wakeup, .. } = &*self.shared.requests;
-        if to_solicit.push(next_hop).is_ok() && to_solicit.len() <= 1 {
+        let Requests { to_solicit, is_soliciting, wakeup, .. } = &*self.shared.requests;
+        if to_solicit.push(next_hop).is_ok() && !is_soliciting.swap(true, Ordering::SeqCst) {
             let _ = wakeup.write(1);
         }
     }

@@ -17,7 +17,8 @@ const ANSWERS: usize = 3584;
 ///
 /// The routers of a process share one copy for each network namespace, and a thread with no
 /// capabilities that keeps it current: within milliseconds for what the kernel announces, and within
-/// a second for the rest, such as a sysctl. In a forked child the copy stands still.
+/// a second for the rest, such as a sysctl. In a forked child the copy stands still and the kernel
+/// cannot be asked, so make a new router there.
 ///
 /// Where the copy cannot tell, as with several next hops, the kernel is asked and its answer kept for
 /// up to a second. [`fallbacks`](Self::fallbacks) says when that is so.

@@ -85,8 +85,10 @@ impl Endpoint {
         }
         let lanes = if each_queue { lanes } else { 1 };
         let event = || EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK);
-        let (kernel, stall) =
-            (Arc::new(kernel), Arc::new(Stall { is_set: false.into(), event: event()? }));
+        let (kernel, stall) = (
+            Arc::new(kernel),
+            Arc::new(Stall { is_set: false.into(), is_unattended: false.into(), event: event()? }),
+        );
         let settings = Settings::new(kernel.first().local_addr()?, kernel.last_port());
         let (settings, home) =
             (settings.read(kernel.first(), None)?, Umem::builder().frames(MAX_BATCH).build()?);
@@ -94,7 +96,7 @@ impl Endpoint {
         let endpoint = Self {
             lanes: (0..lanes)
                 .map(|_| Lane::new(settings, choices.delay, &home, &kernel, &stall))
-                .collect(),
+                .collect::<io::Result<_>>()?,
             state: Mutex::new(State { settings, paths, is_open: vec![true; lanes] }),
             kernel,
             choices,
@@ -114,6 +116,11 @@ impl Endpoint {
             }
         }
         Ok(endpoint)
+    }
+
+    /// A forked child has only the forking thread, so a lock that another held never opens there.
+    pub(super) fn is_inherited(&self) -> bool {
+        self.home.region.is_inherited()
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
@@ -150,8 +157,7 @@ impl Endpoint {
 
     /// For a socket that is dropped.
     pub(super) fn close(&self, lane: usize) {
-        // A forked child has only the forking thread, so a lock that another held never opens there.
-        if !self.home.region.is_inherited() {
+        if !self.is_inherited() {
             self.state().is_open[lane] = false;
             self.lanes[lane].receiver().discard_inbox();
             self.lanes[lane].detach(|_| true);
@@ -221,12 +227,19 @@ impl Endpoint {
                     self.detach(path, interface.steering.index)
                 }
                 Some(interface) => _ = interface.steering.update(false),
-                None if is_due && path::find(&name).is_ok_and(|it| Interface::may_be_free(&it)) => {
-                    let _ = self.attach(path, path::open(&name, &self.choices.options));
-                }
+                None if is_due => self.try_again(path, &name),
                 None => {}
             }
         }
+    }
+
+    fn try_again(&self, path: usize, name: &str) {
+        self.stall.is_unattended.store(true, Ordering::Relaxed);
+        self.lanes.iter().for_each(|lane| _ = lane.sender().flush());
+        if path::find(name).is_ok_and(|device| Interface::may_be_free(&device)) {
+            let _ = self.attach(path, path::open(name, &self.choices.options));
+        }
+        self.stall.is_unattended.store(false, Ordering::Relaxed);
     }
 
     fn detach(&self, path: usize, index: u32) {
@@ -248,10 +261,16 @@ impl Endpoint {
     }
 
     pub(super) fn mode(&self) -> Mode {
+        if self.is_inherited() {
+            return Mode::Kernel;
+        }
         self.state().interfaces().map(|interface| interface.mode).min().unwrap_or(Mode::Kernel)
     }
 
     pub(super) fn fallbacks(&self) -> &[Fallback] {
+        if self.is_inherited() {
+            return &[];
+        }
         let _ = self.catch_up();
         let (state, mut all) = (self.state(), Vec::new());
         let obstacle = state.settings.listener.obstacle.filter(|_| !state.paths.is_empty());

@@ -3,7 +3,7 @@
 use std::io;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex, MutexGuard};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::datagrams::Datagrams;
 use super::inlet::Inlet;
@@ -24,6 +24,8 @@ use crate::socket::Socket;
 use crate::umem::Umem;
 
 const INBOX: usize = 64;
+/// How long a socket that closes waits for the driver to take its last packets.
+const LINGER: Duration = Duration::from_millis(100);
 
 #[derive(Debug)]
 pub(super) struct Lane {
@@ -44,7 +46,7 @@ impl Lane {
         home: &Umem,
         kernel: &Arc<Kernel>,
         stall: &Arc<Stall>,
-    ) -> Self {
+    ) -> io::Result<Self> {
         let (readers, counters) = (Arc::new(Waiters::new()), Arc::<Counters>::default());
         let burst = Arc::<Burst>::default();
         let (inbox, staging) = (Datagrams::new(home.batch(INBOX)), home.batch(MAX_BATCH as usize));
@@ -55,7 +57,7 @@ impl Lane {
             kernel.clone(),
             readers.clone(),
             counters.clone(),
-        );
+        )?;
         let sender = Sender::new(
             settings,
             staging,
@@ -64,14 +66,14 @@ impl Lane {
             stall.clone(),
             counters.clone(),
         );
-        Self {
+        Ok(Self {
             receiver: receiver.into(),
             sender: sender.into(),
             readers,
             writers: Waiters::new(),
             counters,
             burst,
-        }
+        })
     }
 
     #[inline]
@@ -120,7 +122,8 @@ impl Lane {
         let remove =
             |all: &mut Vec<Outlet>| all.extract_if(.., |it| is_lost(it.interface)).collect();
         let outlets: Vec<_> = self.sender().change_outlets(remove);
-        outlets.into_iter().for_each(|outlet| outlet.close(&self.counters));
+        let deadline = Instant::now() + LINGER;
+        outlets.into_iter().for_each(|outlet| outlet.close(deadline, &self.counters));
         let remove =
             |all: &mut Vec<Inlet>| all.extract_if(.., |it| is_lost(it.interface)).collect();
         let inlets: Vec<_> = self.receiver().sources.change_inlets(remove);
@@ -132,10 +135,11 @@ impl Lane {
         }
     }
 
-    pub(super) fn statistics(&self) -> io::Result<UdpStatistics> {
-        let watchlist = Arc::clone(&self.receiver().sources.watchlist);
+    /// A forked child cannot take a lock, and so leaves the rings out.
+    pub(super) fn statistics(&self, is_inherited: bool) -> io::Result<UdpStatistics> {
+        let watchlist = (!is_inherited).then(|| Arc::clone(&self.receiver().sources.watchlist));
         let mut all = self.counters.read();
-        for socket in &watchlist.sockets {
+        for socket in watchlist.iter().flat_map(|list| &list.sockets) {
             let statistics = socket.statistics()?;
             all.overflowed += statistics.rx_ring_full + statistics.rx_dropped;
             all.send_failed += statistics.tx_dropped;

@@ -2,8 +2,8 @@
 
 use std::sync::{LockResult, PoisonError};
 
-/// No user code runs under the UDP socket's locks, so a user's panic cannot leave their data half
-/// changed.
+/// The only user code that runs under the UDP socket's locks is a waker's or a `BufMut`'s. Their data
+/// is whole at those moments, so a panic leaves nothing half changed.
 pub(super) fn unpoisoned<T>(result: LockResult<T>) -> T {
     result.unwrap_or_else(PoisonError::into_inner)
 }

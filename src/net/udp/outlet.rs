@@ -1,7 +1,7 @@
 //! Where packets leave on one queue.
 
 use std::ptr;
-use std::time::Duration;
+use std::time::Instant;
 
 use super::interface::TX_RING;
 use super::statistics::{Counters, count};
@@ -9,9 +9,6 @@ use super::wire::Headers;
 use crate::error::Result;
 use crate::socket::{SendOnly, Socket};
 use crate::umem::Batch;
-
-/// How long a socket that closes waits for the driver to take its last packets.
-const LINGER: Duration = Duration::from_millis(100);
 
 #[derive(Debug)]
 pub(super) struct Outlet {
@@ -70,9 +67,10 @@ impl Outlet {
         Ok(self.socket.send_some(&mut self.outbox)?.needs_kick || !self.outbox.is_empty())
     }
 
-    /// Gives the driver a moment, and counts what is lost.
-    pub(super) fn close(mut self, counters: &Counters) {
-        let _ = self.flush().and_then(|_| self.socket.flush_timeout(LINGER));
+    /// Gives the driver until `deadline`, and counts what is lost.
+    pub(super) fn close(mut self, deadline: Instant, counters: &Counters) {
+        let left = deadline.saturating_duration_since(Instant::now());
+        let _ = self.flush().and_then(|_| self.socket.flush_timeout(left));
         count(&counters.send_failed, self.outbox.len() + self.socket.info.occupancy().tx);
     }
 }

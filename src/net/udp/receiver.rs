@@ -56,7 +56,7 @@ pub(super) struct Sources {
     inlets: Vec<Inlet>,
     /// There is one once there has been an inlet.
     pub(super) routes: Option<Reader>,
-    /// The sockets of `inlets`, and the events of `kernel`.
+    /// The sockets of `inlets`, and the events of `turns`.
     pub(super) watchlist: Arc<Watchlist>,
     listener: Listener,
     /// The source to ask first: an index into `inlets`, or their number for the kernel sockets.
@@ -84,14 +84,15 @@ impl Receiver {
         kernel: Arc<Kernel>,
         waiters: Arc<Waiters>,
         counters: Arc<Counters>,
-    ) -> Self {
+    ) -> io::Result<Self> {
+        let turns = Turns::new(&kernel)?;
         let sources = Sources {
             inlets: Vec::new(),
             routes: None,
-            watchlist: Watchlist::new(Vec::new(), Arc::clone(&kernel.events)),
+            watchlist: Watchlist::new(Vec::new(), Arc::clone(&turns.events)),
             listener,
             next_source: 0,
-            turns: Turns::new(&kernel),
+            turns,
             batches: 0,
             pace: Pace::new(delay, 0, 0),
             retry: Retry::default(),
@@ -101,7 +102,7 @@ impl Receiver {
             waiters,
             counters,
         };
-        Self { sources, inbox, read: 0, burst }
+        Ok(Self { sources, inbox, read: 0, burst })
     }
 
     /// The next datagram, which stays until [`advance`](Self::advance).
@@ -198,7 +199,7 @@ impl Sources {
         let sockets: Vec<_> = self.inlets.iter().map(|it| Arc::clone(&it.socket.info)).collect();
         let room = sockets.iter().map(|socket| socket.rx_room()).min();
         self.pace = Pace::new(self.pace.delay(), sockets.len(), room.unwrap_or(0));
-        self.watchlist = Watchlist::new(sockets, Arc::clone(&self.kernel.events));
+        self.watchlist = Watchlist::new(sockets, Arc::clone(&self.turns.events));
         self.waiters.wake_any();
         result
     }
@@ -223,7 +224,7 @@ impl Sources {
         }
         self.batches = self.batches.wrapping_add(1);
         if self.watchlist.take_event() || self.batches.is_multiple_of(BATCHES_PER_LOOK) {
-            self.turns.look(&self.kernel);
+            self.turns.look();
         }
         if self.pace.is_resting() {
             return self.fetch_from_kernel(batch);

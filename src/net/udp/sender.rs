@@ -24,6 +24,8 @@ use crate::umem::Batch;
 #[derive(Debug)]
 pub(super) struct Stall {
     pub(super) is_set: AtomicBool,
+    /// Set while that thread does what may take seconds.
+    pub(super) is_unattended: AtomicBool,
     pub(super) event: EventFd,
 }
 
@@ -105,11 +107,12 @@ impl Sender {
     }
 
     /// Ends a call that has taken `sent` datagrams, and then met `result`. As with `sendmmsg`, an
-    /// error shows only if it is about the first.
+    /// error shows only if it is about the first, or if those that were taken are lost too.
     #[inline]
     fn finish(&mut self, sent: usize, result: io::Result<()>) -> io::Result<usize> {
-        let result =
-            if result.is_ok() && self.holds_back() { result } else { self.flush().and(result) };
+        if result.is_err() || !self.holds_back() {
+            self.flush()?;
+        }
         if sent > 0 {
             (self.retry, self.blocked_until) = (Retry::default(), None);
             return Ok(sent);
@@ -125,7 +128,10 @@ impl Sender {
     /// sends them, and so does the watcher's thread.
     #[inline]
     fn holds_back(&mut self) -> bool {
-        if self.unflushed.is_none() || !self.burst.goes_on.load(Ordering::Relaxed) {
+        if self.unflushed.is_none()
+            || !self.burst.goes_on.load(Ordering::Relaxed)
+            || self.stall.is_unattended.load(Ordering::Relaxed)
+        {
             return false;
         }
         let now = Instant::now();
@@ -239,9 +245,17 @@ impl Sender {
                 }
             }
         }
-        let unsent = wanted - self.send(datagrams)?;
-        count(&self.counters.send_failed, unsent);
-        Ok(())
+        let mut sent = 0;
+        for (departure, payload) in datagrams {
+            let plan = self.plan(&departure, payload.len());
+            let result = self.put_uncounted(plan, &departure, payload);
+            if sent == 0 && would_block(&result) {
+                return self.finish(0, result).map(drop);
+            }
+            sent += usize::from(result.is_ok());
+        }
+        count(&self.counters.send_failed, wanted - sent);
+        self.finish(sent, Ok(())).map(drop)
     }
 
     #[inline]

@@ -171,6 +171,19 @@ fn a_reply_leaves_though_the_rest_of_its_burst_is_never_read() {
 }
 
 #[test]
+fn the_kernel_sockets_datagrams_go_to_whichever_asks() {
+    Rig::with_veth(xskit::testing::VethPair::builder().queues(2), xskit::Mode::Native, |rig| {
+        let sockets = super::builder(rig).bind_each_queue(([0; 4], PORT).into()).unwrap();
+        let local = kernel_socket(&rig.near, ([127, 0, 0, 1], 0).into());
+        (0..2)
+            .for_each(|number| _ = local.send_to(&numbered(number), ("127.0.0.1", PORT)).unwrap());
+        for (socket, number) in sockets.iter().zip(0..) {
+            assert_eq!(run(super::next(socket)).0, numbered(number));
+        }
+    });
+}
+
+#[test]
 fn every_datagram_is_delivered_or_counted() {
     with_both_families(async |rig| {
         let socket = super::builder(rig).queue_depth(64).bind(([0; 4], PORT).into()).unwrap();

@@ -3,12 +3,10 @@
 use std::io;
 use std::net::{SocketAddr, UdpSocket};
 use std::os::fd::AsFd;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use nix::poll::PollFlags;
-use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 use nix::sys::socket::{setsockopt, sockopt};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, bind, socket_with};
 
@@ -21,9 +19,6 @@ pub(crate) struct Kernel {
     /// In the order of their ports, which have no gap. There is at least one, and none blocks.
     pub(crate) sockets: Vec<UdpSocket>,
     pub(super) first_port: u16,
-    /// Has an event for each new datagram or error, with the socket's index. Unlike the socket, it
-    /// does not stay ready for an error queue that nobody reads.
-    pub(crate) events: Arc<Epoll>,
     /// Set when an ICMP error may have come since the last look.
     pub(crate) may_have_error: AtomicBool,
 }
@@ -51,10 +46,11 @@ impl Kernel {
 
     /// Has bound sockets report all that an `Arrival` has.
     pub(crate) fn new(sockets: Vec<UdpSocket>) -> io::Result<Self> {
-        let (events, local) =
-            (Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?, sockets[0].local_addr()?);
-        for (socket, index) in sockets.iter().zip(0..) {
+        let local = sockets[0].local_addr()?;
+        for socket in &sockets {
             socket.set_nonblocking(true)?;
+            // It would merge datagrams, and no call here could tell where they part.
+            setsockopt(socket, sockopt::UdpGroSegment, &false)?;
             // An IPv6 socket takes these too, for its IPv4 traffic.
             setsockopt(socket, sockopt::Ipv4PacketInfo, &true)?;
             setsockopt(socket, sockopt::IpRecvTos, &true)?;
@@ -64,11 +60,9 @@ impl Kernel {
                 setsockopt(socket, sockopt::Ipv6RecvTClass, &true)?;
                 setsockopt(socket, sockopt::Ipv6RecvHopLimit, &true)?;
             }
-            events
-                .add(socket, EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, index))?;
         }
         let (first_port, may_have_error) = (local.port(), false.into());
-        Ok(Self { sockets, first_port, events: Arc::new(events), may_have_error })
+        Ok(Self { sockets, first_port, may_have_error })
     }
 
     /// The one whose options count for the fast path.

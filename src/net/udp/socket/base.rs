@@ -139,7 +139,7 @@ impl<W: Waiting> Udp<W> {
     /// # Ok(()) }
     /// ```
     pub fn statistics(&self) -> io::Result<UdpStatistics> {
-        let mut all = self.lane().statistics()?;
+        let mut all = self.lane().statistics(self.endpoint.is_inherited())?;
         if self.lane == 0 {
             all.overflowed += self.endpoint.kernel.drops()?;
         }

@@ -110,7 +110,9 @@ impl BlockingUdpSocket {
     }
 
     /// Makes the first of `addresses` that works the socket's peer. [`send`](Self::send) goes to it,
-    /// and from now on only its datagrams come in. The first call takes some milliseconds.
+    /// and from now on only its datagrams come in. Those that wait already stay.
+    ///
+    /// The first call takes some milliseconds.
     pub fn connect(&self, addresses: impl ToSocketAddrs) -> io::Result<()> {
         self.connect_to(&addresses.to_socket_addrs()?.collect::<Vec<_>>())
     }

@@ -81,7 +81,9 @@ impl Driver for OnExecutor {
 
 impl LocalUdpSocket {
     /// Makes `peer` the socket's peer. [`send`](Self::send) goes to it, and from now on only its
-    /// datagrams come in. The first call blocks for some milliseconds, to load a program for the new
+    /// datagrams come in. Those that wait already stay.
+    ///
+    /// The first call blocks for some milliseconds, to load a program for the new
     /// filter.
     ///
     /// # Errors

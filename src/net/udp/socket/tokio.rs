@@ -107,7 +107,7 @@ impl UdpSocket {
     }
 
     /// Makes the first of `addresses` that works the socket's peer. [`send`](Self::send) goes to it,
-    /// and from now on only its datagrams are received.
+    /// and from now on only its datagrams come in. Those that wait already stay, as in the kernel.
     ///
     /// The first call blocks for some milliseconds, like a bind, to load a program for the new filter.
     /// Later ones do not, and leave the slower general program as a [fallback](Self::fallbacks).
