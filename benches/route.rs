@@ -15,6 +15,7 @@ use turns::median;
 use xskit::route::{Flow, Router};
 use xskit::testing::VethPair;
 
+/// As in peers/fib_lookup.bpf.c.
 const NETWORKS: u32 = 1_000_000;
 
 fn network(number: u32) -> Ipv4Addr {
@@ -27,11 +28,10 @@ fn ip(lines: impl IntoIterator<Item = String>) {
     assert!(Command::new("ip").arg("-batch").arg(file.path()).status().unwrap().success());
 }
 
-fn load_program(ifindex: u32) -> libbpf_rs::Result<Object> {
+fn load_program() -> libbpf_rs::Result<Object> {
     let headers = format!("-I/usr/include/{}-linux-gnu", std::env::consts::ARCH);
     let mut clang = Command::new("clang");
     clang.args(["-O2", "-g", "-target", "bpf", &headers, "-o", "-"]);
-    clang.args([format!("-DIFINDEX={ifindex}"), format!("-DNETWORKS={NETWORKS}")]);
     let built = clang.args(["-c", "benches/peers/fib_lookup.bpf.c"]).output().expect("clang runs");
     assert!(built.status.success(), "{}", String::from_utf8_lossy(&built.stderr));
     ObjectBuilder::default().open_memory(&built.stdout)?.load()
@@ -72,7 +72,7 @@ fn main() {
     let (_inside, gateway) = (veth.near().namespace().enter().unwrap(), veth.far().ipv4());
     // `bpf_fib_lookup` demands it.
     std::fs::write("/proc/sys/net/ipv4/ip_forward", "1").unwrap();
-    let object = load_program(veth.near().device().unwrap().index());
+    let object = load_program();
     let mut object =
         object.inspect_err(|error| eprintln!("SKIPPED `bpf_fib_lookup`: {error}")).ok();
     ip([format!("route add default via {gateway}")]);

@@ -6,6 +6,9 @@
 #include <bpf/bpf_helpers.h>
 
 #define AF_INET 2
+#define NETWORKS 1000000
+// The first interface after `lo`.
+#define IFINDEX 2
 
 // The destination is in one of the first NETWORKS /24 networks from 16.0.0.0 on.
 SEC("xdp")
