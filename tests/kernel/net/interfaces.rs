@@ -46,7 +46,7 @@ async fn echo(socket: &UdpSocket, client: &std::net::UdpSocket, len: usize) -> b
 #[test]
 fn with_no_capability_a_preferred_fast_path_is_done_without() {
     with_both_families(async |rig| {
-        let required = powerless(|| builder(rig).bind(([0; 4], PORT).into()));
+        let required = powerless(|| builder(rig).bind(([0; 4], 0).into()));
         assert_eq!(required.unwrap_err().kind(), ErrorKind::PermissionDenied);
         let socket = powerless(|| preferring(rig));
         assert_does_without(&socket, "CAP_");
@@ -63,7 +63,7 @@ fn a_busy_interface_is_taken_once_it_is_free() {
     with_both_families(async |rig| {
         let (other, client) = (rig.port(Filter::none()).open().unwrap(), rig.client());
         assert_eq!(
-            builder(rig).bind(([0; 4], PORT).into()).unwrap_err().kind(),
+            builder(rig).bind(([0; 4], 0).into()).unwrap_err().kind(),
             ErrorKind::ResourceBusy
         );
         let socket = preferring(rig);
@@ -206,7 +206,7 @@ fn the_kernels_memory_is_at_most_two_mebibytes_a_queue() {
         // The counts are of the whole machine, where other tests come and go.
         let is_small = |_| {
             let before = kibibytes();
-            let _socket = UdpSocket::builder(rig.near.name()).bind(([0; 4], PORT).into()).unwrap();
+            let _socket = UdpSocket::builder(rig.near.name()).bind(([0; 4], 0).into()).unwrap();
             (1..2048 * queues).contains(&kibibytes().saturating_sub(before))
         };
         assert!((0..10).any(is_small));

@@ -22,11 +22,15 @@ in_every_mode!(
     sending_needs_no_timer_of_tokio
 );
 
-/// Sends by both paths, and gives what comes back.
-fn ask_both_ways(rig: &Rig, each: u32) -> BTreeSet<Vec<u8>> {
+/// One for each path.
+fn clients(rig: &Rig) -> [std::net::UdpSocket; 2] {
     let local = kernel_socket(&rig.near, ([127, 0, 0, 1], 0).into());
     local.connect(("127.0.0.1", PORT)).unwrap();
-    let clients = [rig.client(), local];
+    [rig.client(), local]
+}
+
+/// Gives what comes back.
+fn ask_both_ways(clients: &[std::net::UdpSocket; 2], each: u32) -> BTreeSet<Vec<u8>> {
     (0..2 * each)
         .for_each(|number| _ = clients[number as usize % 2].send(&numbered(number)).unwrap());
     (0..2 * each).map(|number| datagram(&clients[number as usize % 2])).collect()
@@ -41,7 +45,7 @@ fn threads_share_a_socket(rig: &Rig) {
         ErrorKind::InvalidInput
     );
     socket.set_read_timeout(Some(PATIENCE)).unwrap();
-    let rounds = scaled(100);
+    let (rounds, clients) = (scaled(100), clients(rig));
     for _ in 0..rounds {
         thread::scope(|scope| {
             // Each thread takes one datagram and ends, so each must be woken.
@@ -52,7 +56,7 @@ fn threads_share_a_socket(rig: &Rig) {
                     socket.send_to(&buffer[..len], peer).unwrap();
                 });
             }
-            assert_eq!(ask_both_ways(rig, 3), (0..6).map(numbered).collect());
+            assert_eq!(ask_both_ways(&clients, 3), (0..6).map(numbered).collect());
         });
     }
     assert_eq!(via_kernel(&socket), (3 * u64::from(rounds), 3 * u64::from(rounds)));
@@ -68,14 +72,15 @@ fn the_executor_serves_in_each_way(rig: &Rig) {
             socket.send_batch(&mut batch).await?;
         }
     };
+    let clients = clients(rig);
     for wait in [Wait::Coalesce, Wait::Sleep, Wait::Adaptive, Wait::Spin, Wait::BusyPoll] {
         let executor = Executor::new().wait(wait).drain(PATIENCE);
         let handle = executor.handle();
         thread::scope(|scope| {
             let worker = scope.spawn(|| executor.block_on(echo()));
-            (0..3)
-                .for_each(|_| assert_eq!(ask_both_ways(rig, 20), (0..40).map(numbered).collect()));
+            let asked = scope.spawn(|| [(); 3].map(|()| ask_both_ways(&clients, 20))).join();
             handle.stop();
+            assert_eq!(asked.unwrap(), [(); 3].map(|()| (0..40).map(numbered).collect()));
             let ended = xskit::Error::from(worker.join().unwrap().unwrap().unwrap_err());
             assert_eq!(ended.kind(), xskit::ErrorKind::Stopped);
         });

@@ -19,7 +19,7 @@ use xskit::testing::VethPair;
 use xskit::{Mode, Want};
 
 use super::{ip, sysctl};
-use crate::rig::{Rig, scaled};
+use crate::rig::{Rig, scaled, wait_until};
 
 trait Twin: AsFd {
     fn connect(&self, peer: SocketAddr) -> io::Result<()>;
@@ -199,6 +199,12 @@ fn compare(seed: u64, world: &World, rig: &Rig) -> [[u64; 2]; 2] {
             .map(|(far, near, own)| (Wire::new(far, own), near.device().unwrap().mac().unwrap()));
 
     let theirs = UdpSocket::bind(world.address).map(|socket| story(world, &socket, &wires));
+    // Another test's child process can hold a copy of that socket for a moment.
+    wait_until("the port is free", || {
+        let table =
+            |name| std::fs::read_to_string(format!("/proc/thread-self/net/{name}")).unwrap();
+        ["udp", "udp6"].map(table).iter().all(|it| it.lines().count() == 1)
+    });
     let builder = BlockingUdpSocket::builder("near0").also_on("near1").frames_per_queue(512);
     let ours = builder
         .native(if world.is_native { Want::Preferred } else { Want::Never })
