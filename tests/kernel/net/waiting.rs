@@ -13,7 +13,7 @@ use socket2::SockRef;
 use xskit::executor::{Executor, Wait};
 use xskit::net::{BlockingUdpSocket, Departure, LocalUdpSocket};
 
-use super::{bind, builder_of, run, sysctl, via_kernel, with_both_families};
+use super::{bind, builder_of, ip, run, sysctl, via_kernel, with_both_families};
 use crate::rig::{PATIENCE, PORT, Rig, datagram, kernel_socket, numbered, scaled, wait_until};
 
 in_every_mode!(
@@ -24,6 +24,8 @@ in_every_mode!(
 
 /// One for each path.
 fn clients(rig: &Rig) -> [std::net::UdpSocket; 2] {
+    // It is down beside a guest's NICs.
+    ip(&rig.near, "link set lo up");
     let local = kernel_socket(&rig.near, ([127, 0, 0, 1], 0).into());
     local.connect(("127.0.0.1", PORT)).unwrap();
     [rig.client(), local]
