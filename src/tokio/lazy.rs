@@ -77,7 +77,7 @@ impl ListWait {
         if self.list.as_ptr() != Arc::as_ptr(list) {
             (self.list, self.gate) = (Arc::downgrade(list), Lazy::default());
         }
-        // A copy, since epoll takes each descriptor once, and several lists can have this one.
+        // A copy, since tokio must own what it watches.
         if self.others.take_event(cx, || list.others.0.try_clone().map(Descriptor::Other))? {
             list.note_event();
             return Poll::Ready(Ok(()));

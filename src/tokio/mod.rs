@@ -145,7 +145,7 @@ impl Tokio {
         Poll::Pending
     }
 
-    /// Ready after an event on the gate, which waits `until` then.
+    /// Ready after an event on the gate. `until` says what is to cause one.
     fn poll_event(&mut self, cx: &mut Context<'_>, until: Until) -> Poll<Result<()>> {
         let Some(async_fd) = &mut self.async_fd else { return Poll::Pending };
         // Cleared before the caller looks at the ring again, so a later packet makes a new edge.

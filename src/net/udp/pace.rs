@@ -17,8 +17,8 @@ pub(super) struct Burst {
     pub(super) has_held_replies: AtomicBool,
 }
 
-/// A server that needs as long for a lone datagram as the next takes to come never finds its ring
-/// empty. So it rests as soon as every ring has given less than a full batch.
+/// If the next datagram comes while a server answers the last, its ring is never empty, and it would
+/// never nap. So it rests, which is a nap that begins once every ring has given less than a full batch.
 #[derive(Debug)]
 pub(super) struct Pace {
     delay: Duration,
