@@ -6,7 +6,7 @@ use std::process::Command;
 
 type Result = std::result::Result<(), Box<dyn std::error::Error>>;
 
-const OBJECTS: [&str; 2] = ["xskit", "hints"];
+const OBJECTS: [&str; 4] = ["xskit", "hints", "dispatcher", "top"];
 
 fn main() -> Result {
     println!("cargo::rerun-if-changed=bpf");

@@ -34,7 +34,9 @@ struct verdict {
 struct table {
 	struct step steps[MAX_STEPS];
 	struct verdict verdicts[MAX_VERDICTS];
-	__u64 start;
+	__u32 start;
+	// For src/program/running.rs, which reads the maps from another process.
+	__u32 verdicts_used;
 };
 
 // One is in use while the other is written.

@@ -7,8 +7,9 @@ cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit 1
 # shellcheck disable=SC2034
 BUILD_PACKAGES=(gcc make libc6-dev pkg-config libelf-dev zlib1g-dev clang)
 
-# The tests download from an example with curl, and run the commands that errors advise.
-GUEST_TOOLS=(bpftool curl ethtool iproute2 libcap2-bin util-linux)
+# The tests download from an example with curl, run the commands that errors advise, and share a
+# chain with xdp-filter.
+GUEST_TOOLS=(bpftool curl ethtool iproute2 libcap2-bin util-linux xdp-tools)
 
 # They also compare filters with libpcap, and ask the DNS example with dig and dnsperf.
 # shellcheck disable=SC2034

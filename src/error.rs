@@ -58,7 +58,8 @@ pub enum ErrorKind {
     Forked,
     /// The call did not finish in time.
     TimedOut,
-    /// The [executor](crate::executor) was told to stop.
+    /// The [executor](crate::executor) was told to stop; or the socket was taken over or drained, and has
+    /// given all that it held.
     Stopped,
     /// Anything else; see [`Error::raw_os_error`] and [`Error::other`].
     Other,

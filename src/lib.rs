@@ -35,6 +35,7 @@
 //! | One queue of it, refilled and reaped for you | [`Socket`] |
 //! | Steering | [`Program`], [`Filter`], [`Match`], [`DryRun`]; or [your own](manual::how_to::own_program), with [`CustomProgram`] and [`SocketMap`] |
 //! | The four rings | [`Binding`], [`FillQueue`], [`RxQueue`], [`TxQueue`], [`CompQueue`] |
+//! | Seeing inside | [`Counters`], [`dump`], [`RunningFilter`] |
 //! | Memory | [`Umem`], [`Batch`], [`Packet`], [`Frame`] |
 //!
 //! # Ownership
@@ -49,13 +50,18 @@
 
 mod async_socket;
 mod bind;
+mod channel;
 mod checksum;
+mod counters;
 mod device;
+pub mod dump;
 mod error;
 pub mod executor;
 mod filter;
 #[cfg(any(doc, doctest))]
 pub mod manual;
+#[cfg(feature = "metrics-0_25")]
+mod metrics;
 #[cfg(any(feature = "udp", feature = "smoltcp-0_14"))]
 pub mod net;
 pub mod packet;
@@ -70,22 +76,25 @@ pub mod route;
 mod simd;
 mod socket;
 mod sys;
+mod takeover;
 #[cfg(feature = "testing")]
 pub mod testing;
 #[cfg(feature = "tokio")]
 pub mod tokio;
+mod trace;
 mod umem;
 mod want;
 
 pub use async_socket::{AsyncSocket, Runtime};
 pub use bind::{Binding, SocketOptions, UnboundSocket};
+pub use counters::{Counters, Counts, Drops};
 pub use device::{Device, Features, Membership, Offload, Pitfall, ProgramMode};
 pub use error::{Error, ErrorKind, Refused, Result};
 pub use filter::{Action, Filter, Match, Prefix};
 pub use port::{Mode, Port, PortBuilder};
 pub use program::{
-    CustomProgram, CustomProgramBuilder, DryRun, FilterStatistics, Program, ProgramBuilder,
-    SocketMap, Verdict,
+    Classifier, CustomProgram, CustomProgramBuilder, DryRun, FilterStatistics, Program,
+    ProgramBuilder, RunningFilter, SocketMap, Verdict,
 };
 pub use queue::{
     CompQueue, FillQueue, Kick, Occupancy, Queues, RxQueue, SocketInfo, Statistics, TxQueue,

@@ -4,33 +4,27 @@
 //! [drop them all](drop_capabilities), or never have them, and be [sent](send_descriptors) a
 //! [`SocketMap`](crate::SocketMap) and [`UnboundSocket`](crate::UnboundSocket)s by one that does.
 
-use std::io::{self, IoSlice, IoSliceMut};
-use std::mem::MaybeUninit;
-use std::os::fd::{BorrowedFd, OwnedFd};
+use std::io::{self, IoSlice};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Mutex, PoisonError, Weak, mpsc};
+use std::thread::{self, JoinHandle};
 use std::time::Duration;
 use std::{fs, mem};
 
 use nix::sys::eventfd::EventFd;
-use rustix::io::{Errno, retry_on_intr};
-use rustix::net::{
-    self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer,
-    SendAncillaryMessage, SendFlags,
-};
+use rustix::io::Errno;
+use rustix::net::ReturnFlags;
 use rustix::thread::{self as credentials, CapabilitySet, CapabilitySets};
 
 use crate::error::{Error, ErrorKind, Result};
 use crate::retry;
+use crate::sys::rights::{self, MOST_DESCRIPTORS};
 
 const DROP: &str = "drop capabilities";
 const SEND: &str = "send descriptors";
 const RECEIVE: &str = "receive descriptors";
-/// The kernel's `SCM_MAX_FD`.
-const MOST_DESCRIPTORS: usize = 253;
-/// With room for the credentials that `SO_PASSCRED` adds.
-const CONTROL_BYTES: usize = rustix::cmsg_space!(ScmRights(MOST_DESCRIPTORS), ScmCredentials(1));
 /// How long to wait for other threads to go. `/proc` lists a thread for a moment after it is joined.
 const EXIT_WAIT: Duration = Duration::from_millis(200);
 /// A [`Holder`] may be opening an interface, which can take ten seconds.
@@ -100,6 +94,21 @@ impl Holder {
         }
         retry::until(HOLDER_WAIT, || all.iter().all(|it| it.strong_count() == 0), |&done| done);
     }
+}
+
+/// Starts a thread, and returns once that has no capability: the user may call [`drop_capabilities`] next.
+pub(crate) fn spawn_powerless(
+    name: &str,
+    work: impl FnOnce() + Send + 'static,
+) -> io::Result<JoinHandle<()>> {
+    let (starting, started) = mpsc::channel::<()>();
+    let thread = thread::Builder::new().name(name.to_owned()).spawn(move || {
+        let _ = drop_for_this_thread();
+        drop(starting);
+        work();
+    })?;
+    let _ = started.recv();
+    Ok(thread)
 }
 
 /// Empties every capability set of the calling thread, for good.
@@ -172,16 +181,11 @@ fn explain_proc(error: io::Error) -> Error {
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 pub fn send_descriptors(stream: &UnixStream, descriptors: &[BorrowedFd<'_>]) -> Result<()> {
-    let mut space = [MaybeUninit::uninit(); CONTROL_BYTES];
-    let mut control = SendAncillaryBuffer::new(&mut space);
-    if !(1..=MOST_DESCRIPTORS).contains(&descriptors.len())
-        || !control.push(SendAncillaryMessage::ScmRights(descriptors))
-    {
+    if !(1..=MOST_DESCRIPTORS).contains(&descriptors.len()) {
         let reason = format!("there are {}", descriptors.len());
         return Err(Error::invalid(SEND, reason, "send 1 to 253 at a time"));
     }
-    retry_on_intr(|| net::sendmsg(stream, &[IoSlice::new(&[0])], &mut control, SendFlags::NOSIGNAL))
-        .map(drop)
+    rights::send(stream.as_fd(), &[IoSlice::new(&[0])], descriptors)
         .map_err(|errno| explain(SEND, errno))
 }
 
@@ -205,23 +209,8 @@ pub fn send_descriptors(stream: &UnixStream, descriptors: &[BorrowedFd<'_>]) -> 
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 pub fn receive_descriptors(stream: &UnixStream) -> Result<Vec<OwnedFd>> {
-    let mut space = [MaybeUninit::uninit(); CONTROL_BYTES];
-    let mut control = RecvAncillaryBuffer::new(&mut space);
-    let message = retry_on_intr(|| {
-        net::recvmsg(
-            stream,
-            &mut [IoSliceMut::new(&mut [0])],
-            &mut control,
-            RecvFlags::CMSG_CLOEXEC,
-        )
-    })
-    .map_err(|errno| explain(RECEIVE, errno))?;
-    let mut descriptors = Vec::new();
-    for part in control.drain() {
-        if let RecvAncillaryMessage::ScmRights(rights) = part {
-            descriptors.extend(rights);
-        }
-    }
+    let (message, descriptors) =
+        rights::receive(stream.as_fd(), &mut [0]).map_err(|errno| explain(RECEIVE, errno))?;
     if message.bytes == 0 {
         Err(explain(RECEIVE, Errno::PIPE))
     } else if message.flags.contains(ReturnFlags::CTRUNC) {

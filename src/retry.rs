@@ -3,7 +3,8 @@
 use std::thread;
 use std::time::{Duration, Instant};
 
-const PAUSE: Duration = Duration::from_millis(4);
+const SHORTEST_PAUSE: Duration = Duration::from_micros(250);
+const LONGEST_PAUSE: Duration = Duration::from_millis(4);
 
 /// Calls `step` until `is_final` accepts its result or `patience` is used up, and gives the last
 /// result. It calls `step` at least once.
@@ -18,6 +19,7 @@ pub(crate) fn until<T>(
         if is_final(&result) || start.elapsed() >= patience {
             return result;
         }
-        thread::sleep(PAUSE);
+        // Packets may be lost meanwhile, so it oversleeps by a few percent only.
+        thread::sleep((start.elapsed() / 32).clamp(SHORTEST_PAUSE, LONGEST_PAUSE));
     }
 }

@@ -1,5 +1,7 @@
 //! Making a socket and binding it to a device queue.
 
+use rustix::thread::CapabilitySet;
+
 use super::attempt::Attempt;
 use super::diagnose;
 use super::mode::{self, Request};
@@ -10,7 +12,8 @@ use crate::device::Device;
 use crate::error::ErrorKind;
 use crate::error::{Error, Result};
 use crate::queue::{CompQueue, Ends, FillQueue, Queues, RxQueue, SocketInfo, TxQueue};
-use crate::umem::{Framing, Umem};
+use crate::sys::process;
+use crate::umem::{Framing, Layout, Umem};
 
 /// A device queue to bind a socket to, and that socket's settings.
 ///
@@ -108,6 +111,24 @@ impl Binding {
         self.bind(umem, Directions::Tx).map(|ends| ends.comp.zip(ends.tx).expect("bound to send"))
     }
 
+    /// Finds what would keep a socket that receives from binding once the queue is free.
+    pub(crate) fn check_receiving<F: Framing>(
+        &self,
+        device: &Device,
+        umem: &Umem<F>,
+    ) -> Result<()> {
+        self.check(device, &umem.region.layout, Directions::Rx)?;
+        if process::has(CapabilitySet::NET_RAW) { Ok(()) } else { UnboundSocket::new().map(drop) }
+    }
+
+    fn check(&self, device: &Device, layout: &Layout, directions: Directions) -> Result<()> {
+        diagnose::check_queue(device, self.queue, directions)?;
+        if directions.receives() && !self.options.drop_oversize {
+            diagnose::check_mtu(device, layout)?;
+        }
+        Ok(())
+    }
+
     fn bind<F: Framing>(&self, umem: &Umem<F>, directions: Directions) -> Result<Ends<F>> {
         let Self { interface, queue, options, socket } = self;
         let (region, passed) = (&umem.region, socket.as_ref());
@@ -115,10 +136,7 @@ impl Binding {
             options.validate()?;
             region.check_process()?;
             let device = &Device::query(interface)?;
-            diagnose::check_queue(device, *queue, directions)?;
-            if directions.receives() && !options.drop_oversize {
-                diagnose::check_mtu(device, &region.layout)?;
-            }
+            self.check(device, &region.layout, directions)?;
             mode::bind_in_best_mode(
                 options,
                 (device, *queue),

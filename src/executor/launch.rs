@@ -135,10 +135,17 @@ pub(super) fn on_pinned_threads<D: Direction, F: Framing>(
     )?;
 
     first_error.into_result()?;
-    Ok(Report {
+    let report = Report {
         workers: executor.handle.statistics(),
         sockets: infos.iter().map(|socket| socket.statistics()).collect::<Result<_>>()?,
         unsent: infos.iter().map(|socket| socket.occupancy().tx).sum(),
         fallbacks: executor.handle.fallbacks(),
-    })
+    };
+    // Each close waits for an RCU grace period, and a process that takes over waits for them all.
+    thread::scope(|scope| {
+        infos
+            .into_iter()
+            .for_each(|socket| _ = thread::Builder::new().spawn_scoped(scope, || drop(socket)));
+    });
+    Ok(report)
 }

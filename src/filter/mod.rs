@@ -16,9 +16,9 @@ mod syntax;
 mod table;
 
 pub use action::Action;
-pub(crate) use compile::{Hints, Target};
+pub(crate) use compile::{Hints, Interpreter, Target, by_queue};
 pub use matching::Match;
 pub use prefix::Prefix;
 pub use rules::Filter;
 pub(crate) use set::Set;
-pub(crate) use table::{MAX_VERDICTS, Verdict};
+pub(crate) use table::{MAX_VERDICTS, Verdict, actions_in};

@@ -134,11 +134,30 @@ impl Filter {
             table.extend(verdict.map(u32::to_ne_bytes).as_flattened());
         }
         table.resize(MAX_STEPS * STEP_BYTES + MAX_VERDICTS * VERDICT_BYTES, 0);
-        // Last comes `start`. If that is a verdict, the program does not parse packets at all.
+        // Next comes `start`. If that is a verdict, the program does not parse packets at all.
         let takes_all = self.rules.first().is_some_and(|(first, _)| *first == Match::all());
-        table.extend((if takes_all { decided(0) } else { step_at(0) } as u64).to_ne_bytes());
+        let start = if takes_all { decided(0) } else { step_at(0) };
+        table.extend([start, verdicts.len()].map(|it| (it as u32).to_ne_bytes()).as_flattened());
         table
     }
+}
+
+/// The action of each rule in a `struct table`, and last the default one. Empty if it does not say.
+pub(crate) fn actions_in(table: &[u8], interface: impl Fn(u32) -> String) -> Vec<Action> {
+    let (words, _) = table.get(MAX_STEPS * STEP_BYTES..).unwrap_or_default().as_chunks();
+    let words: Vec<_> = words.iter().copied().map(u32::from_ne_bytes).collect();
+    let Some((verdicts, &[_, used])) = words.split_at_checked(2 * MAX_VERDICTS) else {
+        return Vec::new();
+    };
+    let action = |verdict: &[u32; 2]| match *verdict {
+        [1, 0] => Action::Socket,
+        [1, slot] => Action::Slot(slot - 1),
+        [2, _] => Action::Drop,
+        [3, _] => Action::Reflect,
+        [4, ifindex] => Action::Redirect(interface(ifindex)),
+        _ => Action::Pass,
+    };
+    verdicts.as_chunks().0.iter().take(used as usize).map(action).collect()
 }
 
 /// Appends one `struct step`. `targets` are where it jumps if the test holds, and if it does not.

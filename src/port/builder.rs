@@ -5,13 +5,13 @@ use std::sync::Arc;
 use super::opened::Port;
 use crate::bind::SocketOptions;
 use crate::filter::Filter;
-use crate::program::{CustomProgramBuilder, SocketMap};
+use crate::program::{CustomProgramBuilder, Sharing, SocketMap};
 use crate::umem::{Framing, Hint, MultiBuffer, SingleBuffer, Umem, UmemBuilder};
 use crate::want::Want;
 
 /// What brings packets to a port's sockets.
 #[derive(Clone, Debug)]
-pub(super) enum Steering {
+pub(crate) enum Steering {
     Bundled(Filter),
     Custom(CustomProgramBuilder),
     /// A program that someone else attaches.
@@ -46,6 +46,10 @@ pub struct PortBuilder<F: Framing = SingleBuffer> {
     /// If set, the argument of [`ProgramBuilder::for_host`](crate::ProgramBuilder::for_host).
     pub(crate) for_host: Option<bool>,
     pub(super) hints: Vec<Hint>,
+    pub(crate) sharing: Sharing,
+    pub(super) is_replaceable: bool,
+    pub(super) takes_over: bool,
+    pub(super) is_dumpable: bool,
     pub(super) shared_umem: Option<Umem<F>>,
 }
 
@@ -87,7 +91,7 @@ impl Port {
 }
 
 impl PortBuilder {
-    fn new(interface: &str, steering: Steering) -> Self {
+    pub(crate) fn new(interface: &str, steering: Steering) -> Self {
         Self {
             interface: interface.to_owned(),
             steering,
@@ -100,6 +104,10 @@ impl PortBuilder {
             spare_slots: 0,
             for_host: None,
             hints: Vec::new(),
+            sharing: Sharing::default(),
+            is_replaceable: false,
+            takes_over: false,
+            is_dumpable: false,
             shared_umem: None,
         }
     }
@@ -131,6 +139,10 @@ impl<F: Framing> PortBuilder<F> {
             spare_slots: self.spare_slots,
             for_host: self.for_host,
             hints: self.hints.clone(),
+            sharing: self.sharing.clone(),
+            is_replaceable: self.is_replaceable,
+            takes_over: self.takes_over,
+            is_dumpable: self.is_dumpable,
             shared_umem,
         }
     }
@@ -184,6 +196,40 @@ impl<F: Framing> PortBuilder<F> {
         queues.sort_unstable();
         queues.dedup();
         self.queues = Some(queues);
+        self
+    }
+
+    /// Lets a process of the same user, or of root, [take over](Self::take_over) a port that receives.
+    /// Off by default.
+    ///
+    /// Its sockets then give what they hold, and fail with [`Stopped`](crate::ErrorKind::Stopped), which
+    /// ends an executor's run normally. Flush and drop them at once, and each on its own thread if there are
+    /// many: packets are lost until all are closed.
+    pub fn replaceable(mut self, on: bool) -> Self {
+        self.is_replaceable = on;
+        self
+    }
+
+    /// If a [replaceable](Self::replaceable) port has the interface, and the same first queue, opening
+    /// [takes its place](crate::manual::how_to::restarts#a-port). The interface is never without a program.
+    /// Off by default.
+    pub fn take_over(mut self, on: bool) -> Self {
+        self.takes_over = on;
+        self
+    }
+
+    /// Lets processes of the same user, or of root, see the port's packets with `xskit dump`. That costs
+    /// nothing until one does. Off by default.
+    pub fn dumpable(mut self, on: bool) -> Self {
+        self.is_dumpable = on;
+        self
+    }
+
+    /// Has the bundled program start [libxdp's chain](crate::manual::how_to::sharing#in-libxdps-chain), so
+    /// that programs such as `xdp-filter` can be loaded later. A chain that is there already is always
+    /// joined. Both need `CAP_SYS_ADMIN`.
+    pub fn start_chain(mut self, on: bool) -> Self {
+        self.sharing.starts_chain = on;
         self
     }
 

@@ -3,6 +3,8 @@
 use std::fmt;
 use std::sync::Arc;
 
+use super::program_counts::ProgramCounts;
+use crate::counters::Counters;
 use crate::program::{Attached, CustomProgram, Fallbacks, Program};
 use crate::socket::{Direction, Duplex, Socket};
 use crate::umem::{Framing, SingleBuffer};
@@ -66,6 +68,7 @@ pub struct Port<D: Direction = Duplex, F: Framing = SingleBuffer> {
     /// Whether the program that feeds the sockets runs in the driver, whoever attached it.
     pub(super) is_native: bool,
     pub(super) fallbacks: Fallbacks,
+    pub(super) program_counts: Arc<ProgramCounts>,
 }
 
 impl<D: Direction, F: Framing> Port<D, F> {
@@ -94,6 +97,13 @@ impl<D: Direction, F: Framing> Port<D, F> {
     /// The preferred features that the port does without, and why.
     pub fn fallbacks(&self) -> &[Fallback] {
         self.fallbacks.of(self.program().map(|program| program.form()).unwrap_or_default())
+    }
+
+    /// A handle on the counters of all its sockets and of its filter, for any thread. Packets, bytes and
+    /// wake-ups count from the first call on, which costs a few instructions for each packet.
+    pub fn counters(&self) -> Counters {
+        let of_program = Counters::of(Arc::<ProgramCounts>::clone(&self.program_counts));
+        self.sockets.iter().map(|socket| socket.info().counters()).chain([of_program]).collect()
     }
 
     /// The bundled program. A port from [`builder`](Port::builder) has it, unless it

@@ -3,16 +3,20 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::bond;
 use super::builder::{PortBuilder, Steering};
 use super::opened::Port;
+use super::program_counts::ProgramCounts;
+use super::{bond, succession, watch};
 use crate::bind::{self, Binding, SocketOptions};
 use crate::device::{Device, ProgramMode, Quirk};
+use crate::dump;
 use crate::error::{Error, ErrorKind, Result};
 use crate::filter::Filter;
 use crate::program::{Attached, Fallbacks, Program, ProgramBuilder, check_sockets_per_queue};
 use crate::queue::BondMember;
-use crate::socket::{Direction, Duplex, RecvOnly, SendOnly, Socket};
+use crate::socket::{Direction, Duplex, Kept, RecvOnly, SendOnly, Socket};
+use crate::takeover::Predecessor;
+use crate::trace;
 #[cfg(doc)]
 use crate::umem::UmemBuilder;
 use crate::umem::{Framing, Umem};
@@ -75,7 +79,7 @@ impl<F: Framing> PortBuilder<F> {
         let (device, _) = self.check()?;
         let targets = [self.target(device.clone(), Device::tx_queues, None)];
         let bind = |builder: &Self| {
-            builder.bind(&targets, |binding, umem| Socket::sender(binding.tx(umem)?))
+            builder.bind(&targets, None, |binding, umem| Socket::sender(binding.tx(umem)?))
         };
         let mut sockets = bind(self)?;
         let zero_copy = sockets.iter().any(|socket| socket.info().is_zero_copy());
@@ -101,7 +105,7 @@ impl<F: Framing> PortBuilder<F> {
             }
         }
         let is_native = program.is_some();
-        finish(&device, sockets, program, is_native, fallbacks)
+        self.finish(&device, sockets, program, is_native, fallbacks)
     }
 
     fn open_receiving<D: Direction>(
@@ -110,17 +114,46 @@ impl<F: Framing> PortBuilder<F> {
         bind: &impl Fn(&Binding, &Umem<F>) -> Result<Socket<D, F>>,
     ) -> Result<Port<D, F>> {
         let (device, native) = self.check()?;
+        let offer =
+            self.takes_over.then(|| succession::find(&device, self.first_queue())).transpose()?;
+        let Some(offer) = offer.flatten() else {
+            return self.open_on(&device, native, None, size, bind);
+        };
+        let mut builder = self.clone();
+        builder.sharing.inherited = offer.links;
+        let port = builder.open_on(&device, native, Some(&offer.from), size, bind)?;
+        let process = offer.from.process();
+        trace::info(
+            "took_over",
+            device.name(),
+            format_args!("it has taken over from process {process}"),
+        );
+        Ok(port)
+    }
+
+    fn first_queue(&self) -> u32 {
+        self.queues.iter().flatten().next().copied().unwrap_or(0)
+    }
+
+    fn open_on<D: Direction>(
+        &self,
+        device: &Device,
+        native: Want,
+        old: Option<&Predecessor>,
+        size: &impl Fn(Self, usize) -> Result<Self>,
+        bind: &impl Fn(&Binding, &Umem<F>) -> Result<Socket<D, F>>,
+    ) -> Result<Port<D, F>> {
         let mut fallbacks = Vec::new();
-        let members = self.members_to_bind(&device, native)?;
+        let members = self.members_to_bind(device, native)?;
         if let (Steering::Bundled(filter), [_, ..]) = (&self.steering, &members[..]) {
             let required = native == Want::Required;
             let builder =
                 if required { self.clone() } else { self.clone().zero_copy(Want::Required) };
-            let opened = bond::follow(&device, &members).and_then(|states| {
+            let opened = bond::follow(device, &members).and_then(|states| {
                 let program = self.bundled(filter, Want::Required).attach_to_members(&members)?;
                 let members = members.iter().zip(states.into_iter().map(Some));
                 let program = Some(Attached::Bundled(Arc::new(program)));
-                builder.bind_under(program, &device, members, size, bind, Vec::new())
+                builder.bind_under((program, old), device, members, size, bind, Vec::new())
             });
             match opened {
                 Err(error) if !required && error.kind() != ErrorKind::Busy => {
@@ -132,8 +165,8 @@ impl<F: Framing> PortBuilder<F> {
             }
         }
         // The program comes first, since the sockets' mode depends on where it runs.
-        let program = self.attach(&device, native)?;
-        self.bind_under(program, &device, [(&device, None)].into_iter(), size, bind, fallbacks)
+        let program = self.attach(device, native)?;
+        self.bind_under((program, old), device, [(device, None)].into_iter(), size, bind, fallbacks)
     }
 
     /// The members of a bond, if it is worth binding those instead.
@@ -150,6 +183,8 @@ impl<F: Framing> PortBuilder<F> {
                 && self.wants_zero_copy() != Want::Required
         };
         let is_worth_it = match native {
+            // The process before has found that it is not.
+            _ if self.sharing.inherited.on(device).is_some() => false,
             Want::Never => false,
             Want::Required => true,
             Want::Preferred => {
@@ -163,7 +198,7 @@ impl<F: Framing> PortBuilder<F> {
     /// Binds `interfaces`, which are `device` or its members, and has `program` feed their sockets.
     fn bind_under<'a, D: Direction>(
         &self,
-        program: Option<Attached>,
+        (program, old): (Option<Attached>, Option<&Predecessor>),
         device: &Device,
         interfaces: impl Iterator<Item = (&'a Device, Option<Arc<BondMember>>)>,
         size: &impl Fn(Self, usize) -> Result<Self>,
@@ -184,28 +219,32 @@ impl<F: Framing> PortBuilder<F> {
             ));
         }
         let queues = targets.iter().map(|target| target.queues.len()).sum();
-        let sockets = size(self.clone(), queues)?.bind(&targets, bind)?;
+        let sockets = size(self.clone(), queues)?.bind(&targets, old, bind)?;
         for (socket, slot) in sockets.iter().zip((0..self.sockets_per_queue).cycle()) {
             let key = socket.info().queue() * self.sockets_per_queue + slot;
             match (&program, &self.steering) {
                 (Some(Attached::Bundled(program)), _) => program.register_slot(socket, slot)?,
                 (Some(Attached::Custom(program)), _) => program.socket_map().insert(key, socket)?,
+                // The key is for a socket that joins later.
+                (None, Steering::Map(_)) if self.spare_slots > 0 => {}
                 (None, Steering::Map(map)) => map.insert(key, socket)?,
                 (None, _) => unreachable!("only a port over a map attaches no program"),
             }
         }
+        program.iter().try_for_each(Attached::activate)?;
         let found_native = device.program_mode() == Some(ProgramMode::Native);
         let is_native = program.as_ref().map_or(found_native, Attached::is_native);
         fallbacks.extend(program.iter().flat_map(Attached::fallbacks).cloned());
-        finish(device, sockets, program, is_native, fallbacks)
+        self.finish(device, sockets, program, is_native, fallbacks)
     }
 
     fn bundled(&self, filter: &Filter, native: Want) -> ProgramBuilder {
-        let program = Program::builder(filter.clone())
+        let mut program = Program::builder(filter.clone())
             .native(native)
             .multi_buffer(F::MULTI)
             .sockets_per_queue(self.sockets_per_queue + self.spare_slots)
             .hints(self.hints.iter().copied());
+        program.sharing = Some(self.sharing.clone());
         self.for_host.into_iter().fold(program, ProgramBuilder::for_host)
     }
 
@@ -223,8 +262,17 @@ impl<F: Framing> PortBuilder<F> {
                     "have yours write a struct, and name it to `UmemBuilder::rx_metadata`",
                 );
             }
+            _ if self.sharing.starts_chain => {
+                return refuse(
+                    "only the bundled program starts a chain",
+                    "load yours with `xdp-loader`, and use its pinned map",
+                );
+            }
             Steering::Custom(program) => {
-                let program = program.clone().native(native).attach(&self.interface)?;
+                let program = program
+                    .clone()
+                    .native(native)
+                    .attach_sharing(&self.interface, &self.sharing)?;
                 Some(Attached::Custom(Arc::new(program)))
             }
             Steering::Map(_) => match (native, device.program_mode()) {
@@ -281,13 +329,15 @@ impl<F: Framing> PortBuilder<F> {
         Target { device, queues, bond_member }
     }
 
+    /// With `old`, it asks that process for the queues at the last moment.
     fn bind<D: Direction>(
         &self,
         targets: &[Target],
+        old: Option<&Predecessor>,
         bind: impl Fn(&Binding, &Umem<F>) -> Result<Socket<D, F>>,
     ) -> Result<Vec<Socket<D, F>>> {
         let umems = targets.iter().map(|target| target.queues.len()).sum();
-        let mut sockets = Vec::new();
+        let mut planned = Vec::new();
         for Target { device, queues, bond_member } in targets {
             let mut own_umem = self.umem.clone().near(device.numa_node());
             if !self.hints.is_empty() {
@@ -296,50 +346,103 @@ impl<F: Framing> PortBuilder<F> {
             let mut options = self.socket_options();
             options.bond_member.clone_from(bond_member);
             for &queue in queues {
-                let umem =
-                    self.shared_umem.clone().map_or_else(|| own_umem.build_one_of(umems), Ok);
-                let umem = umem.map_err(|error| error.on_queue(device.name(), queue))?;
-                let first = sockets.len();
-                sockets.push(bind(
-                    &Binding::new(device.name(), queue).options(options.clone()),
-                    &umem,
-                )?);
-                for _ in 1..self.sockets_per_queue {
-                    let joined = sockets[first].join(&options)?;
-                    sockets.push(joined);
-                }
+                let located = |error: Error| error.on_queue(device.name(), queue);
+                let umem = self
+                    .shared_umem
+                    .clone()
+                    .map_or_else(|| own_umem.build_one_of(umems), Ok)
+                    .map_err(located)?;
+                let binding = Binding::new(device.name(), queue).options(options.clone());
+                old.map_or(Ok(()), |_| binding.check_receiving(device, &umem)).map_err(located)?;
+                planned.push((binding, options.clone(), umem));
+            }
+        }
+        if let Some(old) = old {
+            old.release().map_err(|error| error.on(&self.interface))?;
+        }
+        let mut sockets = Vec::new();
+        for (binding, options, umem) in planned {
+            let first = sockets.len();
+            sockets.push(bind(&binding, &umem)?);
+            for _ in 1..self.sockets_per_queue {
+                let joined = sockets[first].join(&options)?;
+                sockets.push(joined);
             }
         }
         Ok(sockets)
     }
-}
 
-/// Gathers the sockets' fallbacks, and waits for the link. `device` is the interface as it was before
-/// anything was attached or bound.
-fn finish<D: Direction, F: Framing>(
-    device: &Device,
-    mut sockets: Vec<Socket<D, F>>,
-    program: Option<Attached>,
-    is_native: bool,
-    mut fallbacks: Vec<Fallback>,
-) -> Result<Port<D, F>> {
-    for socket in &mut sockets {
-        for fallback in [socket.info().fallbacks(), socket.umem().fallbacks()].concat() {
-            if !fallbacks.contains(&fallback) {
-                fallbacks.push(fallback);
+    /// What the sockets keep alive together.
+    fn keep<D: Direction>(
+        &self,
+        device: &Device,
+        sockets: &[Socket<D, F>],
+        program: Option<Attached>,
+    ) -> Result<Kept> {
+        let dump = self
+            .is_dumpable
+            .then(|| dump::Offer::new(device.name(), device.index()))
+            .transpose()?;
+        dump.iter().for_each(|dump| sockets.iter().for_each(|socket| dump.add(&socket.info)));
+        let offer = || {
+            let sockets = sockets.iter().map(|socket| Arc::downgrade(&socket.info)).collect();
+            succession::offer(
+                device,
+                self.first_queue(),
+                sockets,
+                program.iter().map(Attached::links).collect(),
+            )
+        };
+        let succession = (self.is_replaceable && sockets.iter().all(Socket::receives))
+            .then(offer)
+            .transpose()?;
+        Ok(Kept { _succession: succession, dump, program })
+    }
+
+    /// Gathers the sockets' fallbacks, and waits for the link. `device` is the interface as it was before
+    /// anything was attached or bound.
+    fn finish<D: Direction>(
+        &self,
+        device: &Device,
+        mut sockets: Vec<Socket<D, F>>,
+        program: Option<Attached>,
+        is_native: bool,
+        mut fallbacks: Vec<Fallback>,
+    ) -> Result<Port<D, F>> {
+        let kept = Arc::new(self.keep(device, &sockets, program.clone())?);
+        for socket in &mut sockets {
+            for fallback in [socket.info().fallbacks(), socket.umem().fallbacks()].concat() {
+                if !fallbacks.contains(&fallback) {
+                    fallbacks.push(fallback);
+                }
+            }
+            socket.keep(Arc::clone(&kept));
+        }
+        // A NIC that is up but had no carrier may be recovering from an earlier program's detach, so it is
+        // waited for too. A software interface has no link to negotiate.
+        if device.has_carrier() || (device.is_up() && !device.is_software()) {
+            match device.wait_for_carrier(CARRIER_WAIT) {
+                Err(error) if error.kind() == ErrorKind::TimedOut => {
+                    fallbacks.push(Fallback::new(FallbackKind::Link, error.reason()));
+                }
+                result => result?,
             }
         }
-        program.iter().for_each(|program| socket.keep(program.clone()));
-    }
-    // A NIC that is up but had no carrier may be recovering from an earlier program's detach, so it is
-    // waited for too. A software interface has no link to negotiate.
-    if device.has_carrier() || (device.is_up() && !device.is_software()) {
-        match device.wait_for_carrier(CARRIER_WAIT) {
-            Err(error) if error.kind() == ErrorKind::TimedOut => {
-                fallbacks.push(Fallback::new(FallbackKind::Link, error.reason()));
-            }
-            result => result?,
+        let bundled = program.as_ref().and_then(Attached::bundled).map(Arc::downgrade);
+        let program_counts = Arc::new(ProgramCounts::new(bundled.unwrap_or_default(), &fallbacks));
+        let port = Port {
+            sockets,
+            program,
+            is_native,
+            fallbacks: Fallbacks::new(&fallbacks),
+            program_counts,
+        };
+        if trace::is_on() {
+            let (mode, count) = (port.mode(), port.sockets.len() / self.sockets_per_queue as usize);
+            trace::info("mode", device.name(), format_args!("{mode} mode; queues: {count}"));
+            trace::fallbacks(device.name(), &[], port.fallbacks());
+            watch::trace_link(device, port.sockets.iter().map(|socket| socket.info.device_queue()));
         }
+        Ok(port)
     }
-    Ok(Port { sockets, program, is_native, fallbacks: Fallbacks::new(&fallbacks) })
 }

@@ -1,36 +1,45 @@
 //! Attaching a loaded program in the best mode, and explaining a refusal.
 
-use std::os::fd::{BorrowedFd, OwnedFd};
 use std::time::Duration;
 
 use nix::errno::Errno;
 
-use crate::device::{Device, Quirk, STANDARD_MTU};
+use crate::channel::{Announcement, Name};
+use crate::device::{Device, ProgramMode, Quirk, STANDARD_MTU};
 use crate::error::{Error, ErrorKind, Result};
 use crate::retry;
 use crate::sys::bpf;
+use crate::sys::bpf_program::Loaded;
 use crate::want::{Fallback, FallbackKind, Want};
 
-const OPERATION: &str = "attach the XDP program";
+pub(super) const OPERATION: &str = "attach the XDP program";
 /// The link of a process that has just died can outlast it for a moment.
 const RELEASE_WAIT: Duration = Duration::from_millis(200);
 
+/// Where a program has come to run.
 #[derive(Debug)]
-pub(super) struct Link {
-    /// Closing it detaches the program.
-    pub(super) fd: OwnedFd,
+pub(super) struct Placed {
     pub(super) native: bool,
     pub(super) fallbacks: Vec<Fallback>,
 }
 
-pub(super) fn attach(program: BorrowedFd<'_>, device: &Device, native: Want) -> Result<Link> {
+pub(super) fn flags(native: bool) -> u32 {
+    if native { bpf::XDP_FLAGS_DRV_MODE } else { bpf::XDP_FLAGS_SKB_MODE }
+}
+
+/// For an interface with no program. `attach` is given the flags of a mode.
+pub(super) fn in_best_mode<T>(
+    device: &Device,
+    native: Want,
+    attach: impl Fn(u32) -> nix::Result<T>,
+) -> Result<(T, Placed)> {
     let why = match native {
-        Want::Never => return link(program, device, false),
-        Want::Required => return link(program, device, true),
+        Want::Never => return in_mode(device, false, attach),
+        Want::Required => return in_mode(device, true, attach),
         Want::Preferred if device.has(Quirk::PassesProgramDown) => {
             device.effect_of(Quirk::PassesProgramDown).to_owned()
         }
-        Want::Preferred => match link(program, device, true) {
+        Want::Preferred => match in_mode(device, true, &attach) {
             Err(error)
                 if !matches!(error.kind(), ErrorKind::Busy | ErrorKind::PermissionDenied) =>
             {
@@ -39,20 +48,23 @@ pub(super) fn attach(program: BorrowedFd<'_>, device: &Device, native: Want) -> 
             result => return result,
         },
     };
-    let mut link = link(program, device, false)?;
-    link.fallbacks.insert(0, Fallback::new(FallbackKind::NativeXdp, why));
-    Ok(link)
+    let (attached, mut placed) = in_mode(device, false, attach)?;
+    placed.fallbacks.insert(0, Fallback::new(FallbackKind::NativeXdp, why));
+    Ok((attached, placed))
 }
 
-fn link(program: BorrowedFd<'_>, device: &Device, native: bool) -> Result<Link> {
-    let flags = if native { bpf::XDP_FLAGS_DRV_MODE } else { bpf::XDP_FLAGS_SKB_MODE };
+fn in_mode<T>(
+    device: &Device,
+    native: bool,
+    attach: impl Fn(u32) -> nix::Result<T>,
+) -> Result<(T, Placed)> {
     let mut merging = if native { Vec::new() } else { device.merging_offloads() };
-    let fd = retry::until(
+    let attached = retry::until(
         RELEASE_WAIT,
-        || bpf::link_xdp(program, device.index(), flags),
-        |linked| !matches!(linked, Err(Errno::EBUSY | Errno::EEXIST)),
+        || attach(flags(native)),
+        |attached| !matches!(attached, Err(Errno::EBUSY | Errno::EEXIST)),
     );
-    let fd = fd.map_err(|errno| explain(errno, device, native).errno(errno))?;
+    let attached = attached.map_err(|errno| explain(errno, device, native).errno(errno))?;
     merging.retain(|offload| !device.merging_offloads().contains(offload));
     let switched_off = |offload| {
         let reason = format!(
@@ -62,7 +74,35 @@ fn link(program: BorrowedFd<'_>, device: &Device, native: bool) -> Result<Link> 
         );
         Fallback::new(FallbackKind::MergingOffloads, reason)
     };
-    Ok(Link { fd, native, fallbacks: merging.into_iter().map(switched_off).collect() })
+    Ok((attached, Placed { native, fallbacks: merging.into_iter().map(switched_off).collect() }))
+}
+
+/// For a program that takes the place of the interface's own, or runs under it, and so has its mode.
+pub(super) fn in_present_mode(device: &Device, native: Want) -> Result<Placed> {
+    let is_native = Device::query(device.name())?.program_mode() == Some(ProgramMode::Native);
+    let mode = if is_native { "native" } else { "generic" };
+    let reason = format!("the program that is there already runs in {mode} mode");
+    if native == if is_native { Want::Never } else { Want::Required } {
+        let remedy = "allow that mode, or stop whatever else uses XDP on the interface first";
+        return Err(Error::new(ErrorKind::Unsupported, OPERATION, reason, remedy));
+    }
+    let fallback = Fallback::new(FallbackKind::NativeXdp, reason);
+    let fallback = (native == Want::Preferred && !is_native).then_some(fallback);
+    Ok(Placed { native: is_native, fallbacks: fallback.into_iter().collect() })
+}
+
+fn topic(device: &Device) -> String {
+    format!("program/{}", device.index())
+}
+
+/// Tells other processes that the program on `device` is xskit's. A sandbox may forbid that.
+pub(super) fn announce(device: &Device) -> Option<Announcement> {
+    Announcement::new(&topic(device)).ok()
+}
+
+/// A process that says it has attached the bundled program to `device`.
+pub(crate) fn process_on(device: &Device) -> Option<u32> {
+    Name::all(&topic(device)).ok()?.first().map(|name| name.process)
 }
 
 fn explain(errno: Errno, device: &Device, native: bool) -> Error {
@@ -82,9 +122,27 @@ fn explain_busy(device: &Device) -> Error {
     // The kernel also refuses if a bond above has a program.
     let master = now.master().ok().flatten().filter(|_| now.program_id().is_none());
     let held = master.as_ref().unwrap_or(&now);
-    let which = held.program_id().map_or_else(String::new, |id| format!(" (id {id})"));
+    let loaded = held.program_id().map(|id| (id, Loaded::by_id(id)));
+    let mut which = match &loaded {
+        Some((id, Ok(Loaded { name, .. }))) => format!(" ({name}, id {id})"),
+        Some((id, Err(_))) => format!(" (id {id})"),
+        None => String::new(),
+    };
+    let beside = if let Some(process) = process_on(held) {
+        which += &format!(", of xskit in process {process},");
+        "give each process queues of its own, or take over from it"
+    } else if let Some((_, Err(Errno::EPERM))) = loaded {
+        "if it is libxdp's dispatcher, run with CAP_SYS_ADMIN to join its chain"
+    } else {
+        "have it redirect to an XSKMAP and give xskit that `SocketMap`, or load it into libxdp's chain"
+    };
     let reason = format!("another XDP program{which} is attached, and xskit never replaces one");
-    Error::new(ErrorKind::Busy, OPERATION, reason, held.program_remedy())
+    Error::new(
+        ErrorKind::Busy,
+        OPERATION,
+        reason,
+        format!("{}; or {beside}", held.program_remedy()),
+    )
 }
 
 /// Drivers disagree on their errnos, so this goes by the settings that they are known to refuse.

@@ -4,6 +4,8 @@ use std::sync::Arc;
 
 use super::bundled::Program;
 use super::custom::CustomProgram;
+use super::links::Links;
+use crate::error::Result;
 use crate::want::Fallback;
 
 #[derive(Clone, Debug)]
@@ -21,6 +23,20 @@ impl Attached {
         match self {
             Self::Bundled(program) => program.is_native(),
             Self::Custom(program) => program.is_native(),
+        }
+    }
+
+    pub(crate) fn activate(&self) -> Result<()> {
+        match self {
+            Self::Bundled(program) => program.activate(),
+            Self::Custom(program) => program.activate(),
+        }
+    }
+
+    pub(crate) fn links(&self) -> Links {
+        match self {
+            Self::Bundled(program) => program.links(),
+            Self::Custom(program) => program.links(),
         }
     }
 

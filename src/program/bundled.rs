@@ -8,13 +8,16 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use crossbeam_utils::atomic::AtomicCell;
 
 use super::form::{Fallbacks, Form};
+use super::hook::{Sharing, Way};
+use super::links::Links;
 use super::rules::{FilterStatistics, Rules};
 use super::socket_map::SocketMap;
-use super::{attach, hints, load};
+use super::{hints, load};
 use crate::device::{Device, ProgramMode, Quirk};
 use crate::error::{Error, ErrorKind, Result};
 use crate::filter::{Action, Filter, Match};
 use crate::queue::SocketInfo;
+use crate::trace;
 use crate::umem::Hint;
 use crate::want::{Fallback, Want};
 
@@ -62,6 +65,8 @@ pub struct ProgramBuilder {
     filter: Filter,
     native: Want,
     settings: load::Settings,
+    /// Only a port has it, since that [activates](Program::activate) the program once it has its queues.
+    pub(crate) sharing: Option<Sharing>,
 }
 
 impl ProgramBuilder {
@@ -129,30 +134,39 @@ impl ProgramBuilder {
     }
 
     fn attach_one(&self, interface: &str, is_for_bond: bool) -> Result<Program> {
-        let may_ask_driver = self.settings.untagged_only && self.native != Want::Never;
-        let device = may_ask_driver.then(|| Device::query(interface)).transpose()?;
-        if let Some(function) = device.as_ref().and_then(hints::tag_function) {
-            match self.attach_with(interface, is_for_bond, Some(function)) {
+        let located = |error: Error| error.on(interface);
+        let filter = &*fit_for(&self.filter, is_for_bond).map_err(located)?;
+        check_sockets_per_queue(self.settings.sockets_per_queue)
+            .and_then(|()| filter.check())
+            .map_err(located)?;
+        let device = Device::query(interface)?;
+        let way =
+            self.sharing.as_ref().map_or(Ok(Way::Link), |it| it.way(&device)).map_err(located)?;
+        let attach =
+            |tag_function| self.attach_with(&device, filter, is_for_bond, way, tag_function);
+        let may_ask_driver =
+            self.settings.untagged_only && self.native != Want::Never && way == Way::Link;
+        if let Some(function) = may_ask_driver.then(|| hints::tag_function(&device)).flatten() {
+            match attach(Some(function)) {
                 Err(error) if error.kind() != ErrorKind::Busy => {}
                 result => return result,
             }
         }
-        self.attach_with(interface, is_for_bond, None)
+        attach(None)
     }
 
     fn attach_with(
         &self,
-        interface: &str,
+        device: &Device,
+        filter: &Filter,
         is_for_bond: bool,
+        way: Way,
         tag_function: Option<u32>,
     ) -> Result<Program> {
-        let filter = &*fit_for(&self.filter, is_for_bond).map_err(|error| error.on(interface))?;
-        let checked =
-            check_sockets_per_queue(self.settings.sockets_per_queue).and_then(|()| filter.check());
-        checked.map_err(|error| error.on(interface))?;
-        let device = Device::query(interface)?;
-        let settings = load::Settings { untagged_only: tag_function.is_some(), ..self.settings };
-        let located = |error: Error| error.on(interface);
+        let settings =
+            load::Settings { untagged_only: tag_function.is_some(), way, ..self.settings };
+        let device = device.clone();
+        let located = |error: Error| error.on(device.name());
         let (mut functions, mut fallbacks) =
             settings.hints.check(&device, self.native).map_err(located)?;
         functions.untagged_only = tag_function;
@@ -160,17 +174,17 @@ impl ProgramBuilder {
         let socket_map = SocketMap::duplicate(rules.sockets.as_fd()).map_err(located)?;
         set_filter(&mut rules, &device, true, &settings, filter)?;
         let native = if settings.needs_driver() { Want::Required } else { self.native };
-        let link = attach::attach(rules.entry.program(), &device, native).map_err(located)?;
-        rules.entry.keep_link(link.fd);
+        let sharing = self.sharing.clone().unwrap_or_default();
+        let placed = rules.entry.attach(&device, native, (way, &sharing)).map_err(located)?;
         // Only now is it sure that the driver plays no part.
-        if !link.native && rules.entry.form() == Form::DriverResets {
+        if !placed.native && rules.entry.form() == Form::DriverResets {
             set_filter(&mut rules, &device, false, &settings, filter)?;
         }
-        fallbacks.extend(link.fallbacks);
+        fallbacks.extend(placed.fallbacks);
         Ok(Program {
             form: rules.entry.form().into(),
             rules: rules.into(),
-            is_native: link.native,
+            is_native: placed.native,
             socket_map,
             device,
             settings,
@@ -184,7 +198,12 @@ impl ProgramBuilder {
 impl Program {
     /// Starts from the default settings.
     pub fn builder(filter: Filter) -> ProgramBuilder {
-        ProgramBuilder { filter, native: Want::Preferred, settings: load::Settings::default() }
+        ProgramBuilder {
+            filter,
+            native: Want::Preferred,
+            settings: load::Settings::default(),
+            sharing: None,
+        }
     }
 
     /// Sends the matching packets of a socket's queue to that socket, until it closes. `socket` is
@@ -268,6 +287,16 @@ impl Program {
         self.settings.untagged_only && self.others.iter().all(Self::passes_stripped_tags)
     }
 
+    /// Has packets come to it, if they still go to the program of another process.
+    pub(crate) fn activate(&self) -> Result<()> {
+        self.rules().entry.activate().map_err(|error| error.on(self.device.name()))?;
+        self.others.iter().try_for_each(Self::activate)
+    }
+
+    pub(crate) fn links(&self) -> Links {
+        iter::once(self).chain(&self.others).map(|each| each.rules().entry.links()).collect()
+    }
+
     fn rules(&self) -> MutexGuard<'_, Rules> {
         self.rules.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -293,7 +322,9 @@ impl Program {
         let own =
             fit_for(filter, self.is_for_bond).map_err(|error| error.on(self.device.name()))?;
         set_filter(&mut rules, &self.device, self.is_native, &self.settings, &own)?;
-        self.form.store(rules.entry.form());
+        let [before, now] = [self.form.swap(rules.entry.form()), rules.entry.form()]
+            .map(|it| self.fallbacks.of(it));
+        trace::fallbacks(self.device.name(), before, now);
         self.others.iter().try_for_each(|other| other.set_filter(filter))
     }
 
@@ -354,7 +385,9 @@ fn set_filter(
     };
     let verdicts =
         filter.check().and_then(|()| filter.verdicts(settings.sockets_per_queue, ifindex));
-    let may_compile = if is_native && !device.has(Quirk::SwapsInPlace) {
+    let may_compile = if settings.way == Way::Chain {
+        Err(Form::Chained)
+    } else if settings.way == Way::Link && is_native && !device.has(Quirk::SwapsInPlace) {
         Err(Form::DriverResets)
     } else if settings.needs_driver() && ifindex(device.name()).ok() != Some(device.index()) {
         // The kernel would tie the program to whichever device has that index here.

@@ -3,14 +3,19 @@
 use std::ffi::OsStr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::{fmt, fs};
 
 use libbpf_rs::{MapCore, MapType, ObjectBuilder, OpenObject, ProgramType};
 
+use super::attach::Placed;
+use super::hook::{Hook, Sharing, Way};
+use super::links::Links;
 use super::socket_map::SocketMap;
-use super::{attach, hints, libbpf};
+use super::{hints, libbpf};
 use crate::device::Device;
 use crate::error::{Error, ErrorKind, Result};
+use crate::sys::bpf::XdpOptions;
 use crate::want::{Fallback, Want};
 
 const OPERATION: &str = "load your XDP program";
@@ -31,7 +36,8 @@ const OPERATION: &str = "load your XDP program";
 /// ```
 #[derive(Debug)]
 pub struct CustomProgram {
-    link: attach::Link,
+    hook: Mutex<Hook>,
+    placed: Placed,
     loaded: Loaded,
 }
 
@@ -80,12 +86,24 @@ impl CustomProgram {
 
     /// Whether the program runs in the driver.
     pub fn is_native(&self) -> bool {
-        self.link.native
+        self.placed.native
     }
 
     /// The preferred features that the program does without.
     pub fn fallbacks(&self) -> &[Fallback] {
-        &self.link.fallbacks
+        &self.placed.fallbacks
+    }
+
+    fn hook(&self) -> MutexGuard<'_, Hook> {
+        self.hook.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(super) fn activate(&self) -> Result<()> {
+        self.hook().activate(self.loaded.program.as_fd())
+    }
+
+    pub(super) fn links(&self) -> Links {
+        self.hook().links()
     }
 }
 
@@ -132,11 +150,21 @@ impl CustomProgramBuilder {
     /// in doubt, or if the verifier rejects it; libbpf then prints the log to standard error.
     /// Otherwise as for [`ProgramBuilder::attach`](crate::ProgramBuilder::attach).
     pub fn attach(&self, interface: &str) -> Result<CustomProgram> {
+        self.attach_sharing(interface, &Sharing::default())
+    }
+
+    /// Of `sharing`, only the inherited links count.
+    pub(crate) fn attach_sharing(
+        &self,
+        interface: &str,
+        sharing: &Sharing,
+    ) -> Result<CustomProgram> {
         let device = Device::query(interface)?;
         let loaded = self.load(&device).map_err(|error| error.on(interface))?;
-        let link = attach::attach(loaded.program.as_fd(), &device, self.native)
+        let program = (loaded.program.as_fd(), XdpOptions { multi_buffer: false, bound_to: None });
+        let (hook, placed) = Hook::new(program, &device, self.native, (Way::Link, sharing))
             .map_err(|error| error.on(interface))?;
-        Ok(CustomProgram { link, loaded })
+        Ok(CustomProgram { hook: hook.into(), placed, loaded })
     }
 
     fn load(&self, device: &Device) -> Result<Loaded> {

@@ -11,10 +11,11 @@ pub(crate) enum Form {
     Refused,
     DriverResets,
     OtherNamespace,
+    Chained,
 }
 
 /// Why the general program serves, in the order of [`Form`].
-const REASONS: [Option<&str>; 5] = [
+const REASONS: [Option<&str>; 6] = [
     None,
     Some(
         "the filter was changed without CAP_BPF and CAP_NET_ADMIN, so the slower general program \
@@ -32,6 +33,7 @@ const REASONS: [Option<&str>; 5] = [
         "the filter was changed where the interface's name does not lead to it, as in another \
          network namespace, so the slower general program serves it",
     ),
+    Some("in libxdp's chain, the slower general program serves every filter"),
 ];
 
 /// A list of fallbacks for each [`Form`], since the form changes while a list may be borrowed.

@@ -9,6 +9,10 @@ use crate::sys::process;
 
 pub(super) const LOAD: &str = "load the XDP program";
 
+/// libelf reads an object in place, and wants it aligned.
+#[repr(C, align(8))]
+pub(super) struct Aligned<T: ?Sized>(pub(super) T);
+
 /// The key of a map with one entry.
 pub(super) const ONLY_KEY: [u8; 4] = [0; 4];
 

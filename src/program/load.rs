@@ -1,21 +1,20 @@
 //! Loading the general program and its maps into the kernel.
 
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, AsRawFd};
 
-use libbpf_rs::ObjectBuilder;
+use libbpf_rs::{ObjectBuilder, ProgramAttachType, ProgramType};
 
+use super::chain;
+use super::dispatcher::{self, Dispatcher};
 use super::entry::Entry;
 use super::hints::Wanted;
-use super::libbpf::{LOAD, check_capabilities, explain, missing};
+use super::hook::Way;
+use super::libbpf::{Aligned, LOAD, check_capabilities, explain, missing};
 use super::rules::Rules;
 use crate::device::Device;
-use crate::error::Result;
+use crate::error::{Error, ErrorKind, Result};
 use crate::filter::Hints;
 use crate::sys::bpf::XdpOptions;
-
-/// libelf reads the object in place, and wants it aligned.
-#[repr(C, align(8))]
-struct Aligned<T: ?Sized>(T);
 
 static OBJECT: &Aligned<[u8]> = &Aligned(*include_bytes!(concat!(env!("OUT_DIR"), "/xskit.bpf.o")));
 
@@ -34,6 +33,7 @@ pub(super) struct Settings {
     pub(super) sees_fragments: bool,
     /// Whether it leaves a packet to the kernel if the NIC has stripped its tag. It then writes no hints.
     pub(super) untagged_only: bool,
+    pub(super) way: Way,
 }
 
 impl Settings {
@@ -51,6 +51,7 @@ impl Default for Settings {
             hints: Wanted::default(),
             sees_fragments: false,
             untagged_only: false,
+            way: Way::Link,
         }
     }
 }
@@ -64,16 +65,35 @@ pub(super) fn load(
 ) -> Result<Rules> {
     check_capabilities()?;
     crate::sys::bpf::keep_memlock_limit();
-    load_object(settings, functions, device).map_err(|error| explain(LOAD, &error))
+    let refusal = |reason: &str, remedy| {
+        Error::new(ErrorKind::Unsupported, dispatcher::OPERATION, reason, remedy)
+    };
+    if settings.way == Way::Chain && !settings.hints.is_empty() {
+        return Err(refusal(
+            "a program there can write no hints",
+            "do without them, or without the chain",
+        ));
+    }
+    let chain = (settings.way == Way::Chain).then(chain::stand_in).transpose()?;
+    load_object(settings, functions, device, chain.as_ref()).map_err(|error| {
+        match explain(LOAD, &error) {
+            error if chain.is_some() && error.kind() == ErrorKind::PermissionDenied => {
+                refusal("this kernel refuses extension programs", "do without the chain")
+            }
+            error => error,
+        }
+    })
 }
 
 fn load_object(
     settings: &Settings,
     functions: Hints,
     device: Option<&Device>,
+    chain: Option<&Dispatcher>,
 ) -> libbpf_rs::Result<Rules> {
     let Settings { sockets_per_queue, hints, .. } = *settings;
     let (bytes, name) = match (settings.untagged_only, hints.is_empty()) {
+        _ if chain.is_some() => (OBJECT, chain::ENTRY.to_owned()),
         (true, _) => (HINTS_OBJECT, "xskit_untagged".to_owned()),
         (false, true) => (OBJECT, "xskit".to_owned()),
         (false, false) => (HINTS_OBJECT, hints.entry()),
@@ -85,7 +105,14 @@ fn load_object(
     for mut program in object.progs_mut() {
         program.set_autoload(program.name() == name);
         program.set_ifindex(bound_to.unwrap_or(0));
-        program.set_flags(options.flags());
+        let Some(chain) = chain else {
+            program.set_flags(options.flags());
+            continue;
+        };
+        program.set_prog_type(ProgramType::Ext);
+        // An extension has none, and this one's number is 0.
+        program.set_attach_type(ProgramAttachType::CgroupInetIngress);
+        program.set_attach_target(chain.as_fd().as_raw_fd(), Some("prog0".to_owned()))?;
     }
     let queues = device.map_or(1, |device| device.rx_queues().max(device.max_queues()));
     for mut map in object.maps_mut().filter(|map| map.name() == "sockets") {

@@ -150,7 +150,9 @@ impl Rules {
 
         let target = self.target(spare);
         let compile = || filter.compile(verdicts, &set_id, &target);
-        let Err(why) = may_compile.and_then(|()| self.entry.switch_to_compiled(compile)) else {
+        let Err(why) =
+            may_compile.and_then(|()| self.entry.switch_to_compiled(compile, self.tables.as_fd()))
+        else {
             return Ok(());
         };
         // This can fail only while a compiled program serves, which has not seen the new settings.
@@ -244,7 +246,11 @@ fn id_of(loaded: &[(Arc<Set>, u32)], wanted: &Arc<Set>) -> Option<u32> {
 }
 
 /// The first `count` counters of an entry.
-fn sum_over_cpus(map: &MapHandle, key: u32, count: usize) -> libbpf_rs::Result<Vec<u64>> {
+pub(super) fn sum_over_cpus(
+    map: &MapHandle,
+    key: u32,
+    count: usize,
+) -> libbpf_rs::Result<Vec<u64>> {
     let mut sums = vec![0; count];
     for of_cpu in map.lookup_percpu(&key.to_ne_bytes(), MapFlags::ANY)?.iter().flatten() {
         for (sum, bytes) in sums.iter_mut().zip(of_cpu.as_chunks().0) {

@@ -12,7 +12,7 @@ use nix::errno::Errno;
 use crate::device::{Device, ProgramMode, Quirk};
 use crate::error::{Error, ErrorKind, Result};
 use crate::queue::{MapEntry, SocketInfo};
-use crate::sys::bpf_map::{self, XskMap};
+use crate::sys::bpf_map::{self, FdMap};
 
 const OPEN: &str = "open a socket map";
 const INSERT: &str = "register a socket";
@@ -35,7 +35,7 @@ const REMOVE: &str = "unregister a socket";
 /// # Ok::<(), xskit::Error>(())
 /// ```
 pub struct SocketMap {
-    map: Arc<XskMap>,
+    map: Arc<FdMap>,
     /// The object file that the map came from, where xskit loaded it.
     object: Option<Vec<u8>>,
     /// Whether xskit loaded the map, in this process.
@@ -56,7 +56,7 @@ impl SocketMap {
     /// [`ErrorKind::InvalidInput`] if it is not an `XSKMAP`, and [`ErrorKind::PermissionDenied`] if
     /// the `bpf` system call is forbidden.
     pub fn from_fd(fd: OwnedFd) -> Result<Self> {
-        match XskMap::new(fd) {
+        match FdMap::new(fd, libbpf_rs::MapType::Xskmap) {
             Ok(Some(map)) => Ok(Self { map: map.into(), object: None, is_own: false }),
             Err(error) if error.kind() == libbpf_rs::ErrorKind::PermissionDenied => {
                 Err(explain(OPEN, Errno::EPERM))

@@ -31,12 +31,13 @@ impl BondMember {
 }
 
 /// Sends packets of up to `max_pieces` from the front of `batch`, and frees their frames. It says how
-/// many, and how many of those the interface dropped.
+/// many, and how many of those the interface dropped. `observe` sees each at the front, and its pieces.
 #[cold]
 pub(super) fn send<F: Framing>(
     via: &PacketSocket,
     batch: &mut Batch<F>,
     max_pieces: usize,
+    observe: impl Fn(&Batch<F>, usize),
 ) -> Result<(usize, u64)> {
     // Checksums are computed here, and other requests come to nothing.
     let offloads = TxOffloads { checksum: false, timestamp: true, launch_time: true };
@@ -59,6 +60,7 @@ pub(super) fn send<F: Framing>(
             Err(Errno::EAGAIN | Errno::EINTR) => break,
             Err(_) => dropped += 1,
         }
+        observe(batch, packet.len());
         batch.drop_pieces(packet);
         sent += 1;
     }

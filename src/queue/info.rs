@@ -1,21 +1,25 @@
 //! One bound socket: what its queues share, and what can be asked about it.
 
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::time::Duration;
 use std::{mem, thread};
 
 use super::device_queue::{Backend, DeviceQueue, Sending};
+use super::duties::{Duties, Duty};
 use super::map_entry::MapEntry;
 use super::statistics::{Occupancy, Statistics};
+use super::tally::{OpenTally, Tally};
+use super::tap::Tap;
+use crate::counters::Counters;
 use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::retry;
 use crate::ring::{RawSocket, RingMemory};
-use crate::sys::bpf_map::XskMap;
+use crate::sys::bpf_map::FdMap;
 use crate::sys::xsk;
-use crate::umem::{Region, TxOffloads, TxTimestamp};
+use crate::umem::{Batch, Framing, Region, TxOffloads, TxTimestamp};
 use crate::want::Fallback;
 
 /// Far longer than a NAPI poll takes. It stands in where the kernel will not wait for one to end.
@@ -45,12 +49,16 @@ pub struct SocketInfo {
     pub(crate) region: Arc<Region>,
     pub(super) sending: Sending,
     shares_registration: bool,
-    fallbacks: Vec<Fallback>,
+    pub(crate) duties: Duties,
+    tally: OpenTally,
+    /// Set if its packets may be dumped.
+    pub(crate) tap: OnceLock<Arc<Tap>>,
     /// The XSKMAP entries that xskit has put the socket in.
     map_entries: Mutex<Vec<Arc<MapEntry>>>,
     /// Whether its `RxQueue` has been dropped.
     rx_is_closed: AtomicBool,
-    pub(super) tx_dropped: AtomicU64,
+    /// Whether it has been [withdrawn](Self::withdraw).
+    is_withdrawn: AtomicBool,
     /// Whether system calls on the socket run the driver's NAPI loop instead of waking it.
     pub(super) prefers_busy_poll: AtomicBool,
     /// Last, so that it is dropped after the references above.
@@ -83,16 +91,19 @@ impl SocketInfo {
             device_queue.add_socket(&socket);
         }
         let uses_first = socket.tx.is_some() && device_queue.shared_tx.is_some();
+        let of_kernel = device_queue.stand_in().is_none().then(|| Arc::clone(&socket));
         Self {
+            tally: OpenTally::new(of_kernel, Arc::clone(device_queue.region()), fallbacks),
             sender: Arc::clone(if uses_first { first } else { &socket }),
             socket,
             region: Arc::clone(device_queue.region()),
             sending,
             shares_registration,
-            fallbacks,
+            duties: Duties::default(),
+            tap: OnceLock::new(),
             map_entries: Mutex::default(),
             rx_is_closed: false.into(),
-            tx_dropped: 0.into(),
+            is_withdrawn: false.into(),
             prefers_busy_poll: false.into(),
             device_queue: ReclaimOnDrop(device_queue),
         }
@@ -152,7 +163,43 @@ impl SocketInfo {
 
     /// The preferred features that this socket does without.
     pub fn fallbacks(&self) -> &[Fallback] {
-        &self.fallbacks
+        &self.tally().fallbacks
+    }
+
+    /// A handle on its counters, for any thread. Packets, bytes and wake-ups count from the first call on,
+    /// which costs a few instructions for each packet.
+    ///
+    /// ```
+    /// use xskit::{SocketOptions, Umem, testing::MemoryKernel};
+    ///
+    /// let umem = Umem::builder().frames(64).build()?;
+    /// let (mut kernel, (_fill, _comp, mut rx, _tx)) = MemoryKernel::new(&umem, &SocketOptions::new())?;
+    /// let counters = rx.info().counters();
+    /// kernel.deliver(b"ping");
+    /// rx.recv(&mut umem.batch(8))?;
+    /// assert_eq!(counters.read().rx_bytes, 4);
+    /// # Ok::<(), xskit::Error>(())
+    /// ```
+    pub fn counters(&self) -> Counters {
+        self.duties.set(Duty::Count, true);
+        Counters::of(Arc::<Tally>::clone(self.tally()))
+    }
+
+    #[inline]
+    pub(crate) fn tally(&self) -> &Arc<Tally> {
+        &self.tally.0
+    }
+
+    /// Counts and copies the packets in the first `pieces` of `batch`, as far as anyone has asked.
+    pub(super) fn observe<F: Framing>(&self, batch: &Batch<F>, pieces: usize, is_outgoing: bool) {
+        let packets = batch.packets_in(pieces);
+        if packets > 0 && self.duties.has(Duty::Count) {
+            let traffic = if is_outgoing { &self.tally().sent } else { &self.tally().received };
+            traffic.add(packets, batch.descs()[..pieces].iter().map(|it| it.len as usize).sum());
+        }
+        if let Some(tap) = self.tap.get().filter(|_| packets > 0 && self.duties.has(Duty::Copy)) {
+            tap.copy(self.queue(), is_outgoing, || batch.packets().take(packets));
+        }
     }
 
     /// Reads the counters, with one system call.
@@ -168,16 +215,8 @@ impl SocketInfo {
         }
         let kernel = xsk::statistics(self.as_fd())
             .map_err(|errno| self.locate(Error::os("read statistics", errno)))?;
-        Ok(Statistics {
-            rx_dropped: kernel.rx_dropped,
-            rx_ring_full: kernel.rx_ring_full.unwrap_or(0),
-            rx_fill_empty: kernel.rx_fill_ring_empty_descs.unwrap_or(0),
-            rx_invalid: kernel.rx_invalid_descs,
-            tx_dropped: self.tx_dropped.load(Ordering::Relaxed),
-            tx_invalid: kernel.tx_invalid_descs,
-            tx_ring_empty: kernel.tx_ring_empty_descs.unwrap_or(0),
-            spurious_completions,
-        })
+        let tx_dropped = self.tally().tx_dropped.load(Ordering::Relaxed);
+        Ok(Statistics { tx_dropped, spurious_completions, ..Statistics::of_kernel(&kernel) })
     }
 
     /// How full the rings are. In a forked child they count as empty.
@@ -270,7 +309,7 @@ impl SocketInfo {
     /// Puts the socket in `map`, and remembers that for when it closes.
     pub(crate) fn enter_map(
         &self,
-        map: &Arc<XskMap>,
+        map: &Arc<FdMap>,
         key: u32,
         is_own_map: bool,
     ) -> nix::Result<()> {
@@ -279,6 +318,23 @@ impl SocketInfo {
         entries.retain(|earlier| earlier.is_current());
         entries.push(entry);
         Ok(())
+    }
+
+    fn take_map_entries(&self) -> Vec<Arc<MapEntry>> {
+        mem::take(&mut *self.map_entries.lock().unwrap_or_else(PoisonError::into_inner))
+    }
+
+    /// Takes it out of its XSKMAPs, and says whether the kernel agreed. A last packet may still come.
+    pub(crate) fn leave_maps(&self) -> bool {
+        self.take_map_entries().iter().fold(true, |all, entry| all & entry.delete())
+    }
+
+    /// Takes `sockets` out of their XSKMAPs for good, and returns when no further packet can reach them.
+    #[allow(dead_code, reason = "only the UDP socket asks")]
+    pub(crate) fn withdraw(sockets: &[Arc<Self>]) {
+        let left: Vec<_> = sockets.iter().filter(|socket| socket.leave_maps()).collect();
+        await_packets_in_progress();
+        left.iter().for_each(|socket| socket.is_withdrawn.store(true, Ordering::Relaxed));
     }
 
     /// Stops packets from reaching the socket, and returns its unread ones to the pool.
@@ -296,11 +352,13 @@ impl SocketInfo {
     /// Takes a socket that nobody reads out of its XSKMAPs, so that it uses up no frames that others
     /// need. A lone receiver has no others, and is left for the kernel to remove.
     pub(crate) fn leave_maps_if_closed(&self) {
-        if !self.rx_is_closed.load(Ordering::Relaxed) || !self.device_queue().shares_fill_ring() {
+        if !self.rx_is_closed.load(Ordering::Relaxed)
+            || self.is_withdrawn.load(Ordering::Relaxed)
+            || !self.device_queue().shares_fill_ring()
+        {
             return;
         }
-        let entries =
-            mem::take(&mut *self.map_entries.lock().unwrap_or_else(PoisonError::into_inner));
+        let entries = self.take_map_entries();
         let mut has_left = !entries.is_empty();
         for entry in &entries {
             // Only packets that keep coming show that a key of someone else's map is still ours.
@@ -328,6 +386,12 @@ impl SocketInfo {
 fn await_packets_in_progress() {
     if !xsk::await_packets_in_progress() {
         thread::sleep(NAPI_POLL_WAIT);
+    }
+}
+
+impl AsRef<Self> for SocketInfo {
+    fn as_ref(&self) -> &Self {
+        self
     }
 }
 

@@ -84,6 +84,7 @@ impl SocketInfo {
             // The new frames must be visible before the flag is read, or both sides could sleep.
             fence(Ordering::SeqCst);
             if device_queue.fill().needs_wakeup() && device_queue.fill().occupied() > 0 {
+                self.tally().note_kick();
                 self.wake_rx()?;
             }
         }
@@ -141,10 +142,11 @@ impl SocketInfo {
         let (mut unseen, budget) = (remaining(), self.sending.budget.max(DEFAULT_TX_BUDGET));
         while remaining() > 0 {
             let before = progress();
+            self.tally().note_kick();
             match xsk::kick_tx(socket.as_fd()) {
                 // The device dropped one packet, and the others are still in the ring.
                 Err(Errno::EBUSY) => {
-                    self.tx_dropped.fetch_add(1, Ordering::Relaxed);
+                    self.tally().tx_dropped.fetch_add(1, Ordering::Relaxed);
                 }
                 Ok(()) | Err(Errno::EAGAIN) if progress() != before => {}
                 Err(Errno::EAGAIN) if unseen >= budget => unseen -= budget,
@@ -167,6 +169,7 @@ impl SocketInfo {
         let busy_polling = self.prefers_busy_poll.load(Ordering::Relaxed);
         if !device_queue.registration().need_wakeup || busy_polling || tx.needs_wakeup() {
             let before = tx.consumed();
+            self.tally().note_kick();
             match device_queue
                 .stand_in()
                 .map_or_else(|| xsk::kick_tx(socket.as_fd()), StandIn::kick)

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::os::fd::BorrowedFd;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
-use crate::sys::bpf_map::XskMap;
+use crate::sys::bpf_map::FdMap;
 
 /// By map id and key, the entry that this process made last. An XSKMAP cannot be read from user
 /// space, so only this keeps a closing socket from removing the one that has replaced it.
@@ -21,7 +21,7 @@ fn latest() -> MutexGuard<'static, Latest> {
 /// A key of an XSKMAP that a socket was put under.
 #[derive(Debug)]
 pub(crate) struct MapEntry {
-    map: Arc<XskMap>,
+    map: Arc<FdMap>,
     key: u32,
     /// Whether xskit loaded the map. In anyone else's, the key may have been given to another socket.
     pub(super) is_own_map: bool,
@@ -29,7 +29,7 @@ pub(crate) struct MapEntry {
 
 impl MapEntry {
     pub(super) fn insert(
-        map: &Arc<XskMap>,
+        map: &Arc<FdMap>,
         key: u32,
         is_own_map: bool,
         socket: BorrowedFd<'_>,
@@ -42,7 +42,7 @@ impl MapEntry {
     }
 
     /// Empties `key`, whichever socket is there.
-    pub(crate) fn remove(map: &XskMap, key: u32) -> nix::Result<()> {
+    pub(crate) fn remove(map: &FdMap, key: u32) -> nix::Result<()> {
         let mut latest = latest();
         map.delete(key).map(|()| _ = latest.remove(&(map.id(), key)))
     }

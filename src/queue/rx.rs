@@ -5,6 +5,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
 use super::detour;
+use super::duties::Duty;
 use super::info::SocketInfo;
 use crate::error::{ErrorKind, Fixed, Result};
 use crate::ring::Consumer;
@@ -32,6 +33,13 @@ const OVERWRITTEN: Fixed = Fixed {
     remedy: "use copy mode, or a kernel with \"xsk: respect tailroom for ZC setups\"",
 };
 
+const REPLACED: Fixed = Fixed {
+    kind: ErrorKind::Stopped,
+    operation: "receive",
+    reason: "another process is taking over the port",
+    remedy: "flush and drop all of its sockets, which that process waits for",
+};
+
 /// Yields the packets that an XDP program redirected to this socket.
 ///
 /// Its descriptor is readable while packets wait. Dropping it returns the unread ones to the pool.
@@ -51,8 +59,6 @@ const OVERWRITTEN: Fixed = Fixed {
 pub struct RxQueue<F: Framing = SingleBuffer> {
     ring: Consumer<Desc>,
     pub(crate) info: Arc<SocketInfo>,
-    /// Whether packets go to the user as they are, so that `inspect` has nothing to do.
-    is_plain: bool,
     framing: PhantomData<F>,
 }
 
@@ -62,7 +68,8 @@ impl<F: Framing> RxQueue<F> {
         let is_plain = info.region.rx_format().is_none()
             && !device_queue.receiving.overwrites_tail
             && device_queue.location.bond_member.is_none();
-        Self { ring, info, is_plain, framing: PhantomData }
+        info.duties.set(Duty::Inspect, !is_plain);
+        Self { ring, info, framing: PhantomData }
     }
 
     /// Moves waiting packets into the empty `batch`, and says how many. It never blocks.
@@ -93,14 +100,27 @@ impl<F: Framing> RxQueue<F> {
         if count == 0 {
             self.info.kick_fill()?;
         }
-        if !self.is_plain {
-            self.inspect(batch)?;
+        if self.info.duties.any_on_receiving() {
+            self.do_duties(batch)?;
         }
         Ok(batch.len())
     }
 
-    /// Keeps the metadata of new packets, and drops those that the user must not get.
     #[inline(never)]
+    fn do_duties(&self, batch: &mut Batch<F>) -> Result<()> {
+        let duties = &self.info.duties;
+        if duties.has(Duty::End) && batch.is_empty() && !self.info.is_readable() {
+            return Err(REPLACED.error());
+        }
+        if duties.has(Duty::Count) {
+            self.info.tally().note_receive(batch.is_empty());
+        }
+        let inspected = if duties.has(Duty::Inspect) { self.inspect(batch) } else { Ok(()) };
+        self.info.observe(batch, batch.frames(), false);
+        inspected
+    }
+
+    /// Keeps the metadata of new packets, and drops those that the user must not get.
     fn inspect(&self, batch: &mut Batch<F>) -> Result<()> {
         let (device_queue, layout) = (self.info.device_queue(), self.info.region.layout);
         if self.info.region.rx_format().is_some() {

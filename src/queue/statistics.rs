@@ -2,6 +2,8 @@
 
 use std::iter::Sum;
 
+use rustix::net::xdp::XdpStatistics;
+
 /// A socket's counters since it was bound. Those of several sockets can be summed.
 ///
 /// ```no_run
@@ -37,6 +39,20 @@ pub struct Statistics {
     /// each was caught, a frame may have been reused while the NIC still read it. Counted on the
     /// first socket of the queue, modulo 2^32.
     pub spurious_completions: u64,
+}
+
+impl Statistics {
+    pub(super) fn of_kernel(kernel: &XdpStatistics) -> Self {
+        Self {
+            rx_dropped: kernel.rx_dropped,
+            rx_ring_full: kernel.rx_ring_full.unwrap_or(0),
+            rx_fill_empty: kernel.rx_fill_ring_empty_descs.unwrap_or(0),
+            rx_invalid: kernel.rx_invalid_descs,
+            tx_invalid: kernel.tx_invalid_descs,
+            tx_ring_empty: kernel.tx_ring_empty_descs.unwrap_or(0),
+            ..Self::default()
+        }
+    }
 }
 
 /// The kernel counts `rx_fill_empty` once for a device queue, so each of its sockets repeats it.

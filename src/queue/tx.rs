@@ -8,6 +8,7 @@ use std::sync::{Arc, Mutex};
 use super::comp::CompQueue;
 use super::detour;
 use super::device_queue::Sending;
+use super::duties::Duty;
 use super::info::SocketInfo;
 use super::kick::Kick;
 use crate::error::{ErrorKind, Fixed, Result};
@@ -57,8 +58,6 @@ pub struct TxQueue<F: Framing = SingleBuffer> {
     /// Absent if the senders of the device queue share one.
     ring: Option<Producer<Desc>>,
     pub(crate) info: Arc<SocketInfo>,
-    /// Whether packets can go into the ring as they are, so that `prepare` has nothing to do.
-    is_plain: bool,
     framing: PhantomData<F>,
 }
 
@@ -70,7 +69,8 @@ impl<F: Framing> TxQueue<F> {
             && info.device_queue().location.bond_member.is_none()
             && info.device_queue().detour().is_none()
             && info.is_first();
-        Self { ring, info, is_plain, framing: PhantomData }
+        info.duties.set(Duty::Prepare, !is_plain);
+        Self { ring, info, framing: PhantomData }
     }
 
     /// Moves packets from the front of `batch` into the ring, and says how many. If the ring fills
@@ -90,7 +90,7 @@ impl<F: Framing> TxQueue<F> {
     pub(crate) fn send_up_to(&mut self, batch: &mut Batch<F>, max: usize) -> Result<usize> {
         self.info.region.check_same(batch.region())?;
         match &mut self.ring {
-            Some(ring) => Self::put(ring, &self.info, self.is_plain, batch, max),
+            Some(ring) => Self::put(ring, &self.info, batch, max),
             None => self.put_in_shared_ring(batch, max),
         }
     }
@@ -113,14 +113,13 @@ impl<F: Framing> TxQueue<F> {
         else {
             return Ok(0);
         };
-        Self::put(&mut ring, &self.info, self.is_plain, batch, max)
+        Self::put(&mut ring, &self.info, batch, max)
     }
 
     #[inline(always)]
     fn put(
         ring: &mut Producer<Desc>,
         info: &SocketInfo,
-        is_plain: bool,
         batch: &mut Batch<F>,
         max: usize,
     ) -> Result<usize> {
@@ -133,11 +132,14 @@ impl<F: Framing> TxQueue<F> {
             ring.free(wanted)
         };
         let mut fitting = batch.whole_packets_within(free);
-        if F::MULTI || !is_plain {
+        if F::MULTI || info.duties.any_on_sending() {
             if let Some(via) = info.device_queue().detour() {
                 Self::check_first_packet(info, batch)?;
-                let (sent, dropped) = detour::send(via, batch, info.max_tx_pieces())?;
-                info.tx_dropped.fetch_add(dropped, Ordering::Relaxed);
+                let (sent, dropped) =
+                    detour::send(via, batch, info.max_tx_pieces(), |batch, pieces| {
+                        info.observe(batch, pieces, true)
+                    })?;
+                info.tally().tx_dropped.fetch_add(dropped, Ordering::Relaxed);
                 return Ok(sent);
             }
             fitting = Self::prepare(info, batch, fitting)?;
@@ -180,6 +182,7 @@ impl<F: Framing> TxQueue<F> {
         if !info.is_first() && info.device_queue().shared_tx.is_none() {
             info.device_queue().sent_by_joined.fetch_add(ready as u32, Ordering::Relaxed);
         }
+        info.observe(batch, ready, true);
         Ok(ready)
     }
 

@@ -3,6 +3,7 @@
 mod blocking;
 mod coalesce;
 mod direction;
+mod kept;
 mod nonblocking;
 mod refill;
 mod retry;
@@ -14,6 +15,7 @@ pub(crate) use blocking::STOPPED;
 pub(crate) use coalesce::Coalescer;
 pub(crate) use coalesce::Nap;
 pub use direction::{Direction, Duplex, Receives, RecvOnly, SendOnly, Sends};
+pub(crate) use kept::Kept;
 pub(crate) use nonblocking::Sent;
 pub(crate) use retry::{HEALTH_INTERVAL, Retry};
 pub use state::Socket;

@@ -4,11 +4,11 @@ use std::time::{Duration, Instant};
 
 use super::coalesce::Nap;
 use super::direction::{Direction, Receives, Sends};
-use super::retry::{HEALTH_INTERVAL, Retry};
+use super::retry::{ALERT_INTERVAL, HEALTH_INTERVAL, Retry};
 use super::shareable::Shareable;
 use super::state::{Inbound, Socket};
 use crate::error::Result;
-use crate::queue::{CompQueue, Kick};
+use crate::queue::{CompQueue, Duty, Kick};
 use crate::umem::{Batch, Contents, Framing};
 
 /// What one try at sending achieved.
@@ -58,7 +58,8 @@ impl<D: Direction, F: Framing> Socket<D, F> {
 
     /// How long a receiver may sleep without an event.
     pub(crate) fn idle_pause(&self, retry: &mut Retry) -> Duration {
-        if self.needs_timer() { retry.next_pause() } else { HEALTH_INTERVAL }
+        let pause = if self.needs_timer() { retry.next_pause() } else { HEALTH_INTERVAL };
+        if self.info.duties.has(Duty::StayAlert) { pause.min(ALERT_INTERVAL) } else { pause }
     }
 }
 
@@ -87,6 +88,7 @@ impl<D: Receives, F: Framing> Socket<D, F> {
     /// [`BatchNotEmpty`](crate::ErrorKind::BatchNotEmpty) or
     /// [`ForeignUmem`](crate::ErrorKind::ForeignUmem), which lose no packet.
     /// [`DeviceGone`](crate::ErrorKind::DeviceGone) comes within 65,536 calls of a deletion.
+    /// [`Stopped`](crate::ErrorKind::Stopped) once its port is [taken over](crate::PortBuilder::replaceable).
     #[inline(always)]
     pub fn try_recv(&mut self, batch: &mut Batch<F>) -> Result<usize> {
         let Some(inbound) = &mut self.inbound else { return Ok(0) };

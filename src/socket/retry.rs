@@ -5,6 +5,8 @@ use std::time::Duration;
 
 /// How often an idle waiter asks whether its device still exists.
 pub(crate) const HEALTH_INTERVAL: Duration = Duration::from_millis(250);
+/// The longest sleep of a receiver that may be told to end. Nothing can wake it for that.
+pub(super) const ALERT_INTERVAL: Duration = Duration::from_millis(1);
 
 const FIRST_PAUSE: Duration = Duration::from_micros(20);
 const LONGEST_PAUSE: Duration = Duration::from_millis(10);

@@ -8,11 +8,12 @@ use std::time::{Duration, Instant};
 
 use super::coalesce::Coalescer;
 use super::direction::{Direction, Duplex, RecvOnly, SendOnly};
+use super::kept::Kept;
 use super::refill::Refill;
 use super::shareable::Shareable;
 use crate::bind::{self, Directions, SocketOptions};
 use crate::error::{Error, Result};
-use crate::program::{Attached, Program};
+use crate::program::Program;
 use crate::queue::{CompQueue, Ends, FillQueue, Queues, RxQueue, SocketInfo, TxQueue};
 use crate::umem::{Batch, Framing, SingleBuffer, Umem};
 
@@ -70,8 +71,8 @@ pub struct Socket<D: Direction = Duplex, F: Framing = SingleBuffer> {
     pub(super) allocated_since_send: bool,
     /// Once this is set, blocking calls give up.
     pub(super) abort: Option<Arc<AtomicBool>>,
-    /// The program of the socket's port, which stays attached while any of its sockets lives.
-    program: Option<Attached>,
+    /// Present if the socket is one of a port's.
+    kept: Option<Arc<Kept>>,
     direction: PhantomData<D>,
 }
 
@@ -137,8 +138,8 @@ impl<F: Framing> Socket<Duplex, F> {
         let (for_recv, for_send) = (self.completions.share(), self.completions);
         let mut recv = Socket::assemble(self.inbound, None, for_recv, Arc::clone(&self.info));
         let mut send = Socket::assemble(None, self.tx, for_send, self.info);
-        recv.program.clone_from(&self.program);
-        send.program = self.program;
+        recv.kept.clone_from(&self.kept);
+        send.kept = self.kept;
         (recv, send)
     }
 }
@@ -184,7 +185,7 @@ impl<D: Direction, F: Framing> Socket<D, F> {
             allocated_since_send: false,
             abort: None,
             single,
-            program: None,
+            kept: None,
             direction: PhantomData,
         }
     }
@@ -228,7 +229,8 @@ impl<D: Direction, F: Framing> Socket<D, F> {
             coalescer: None,
         });
         let mut joined = Self::assemble(inbound, tx, self.completions.share(), info);
-        joined.program.clone_from(&self.program);
+        joined.kept.clone_from(&self.kept);
+        self.kept.iter().flat_map(|kept| &kept.dump).for_each(|dump| dump.add(&joined.info));
         Ok(joined)
     }
 
@@ -264,9 +266,8 @@ impl<D: Direction, F: Framing> Socket<D, F> {
         }
     }
 
-    /// Keeps `program` attached for as long as the socket lives.
-    pub(crate) fn keep(&mut self, program: Attached) {
-        self.program = Some(program);
+    pub(crate) fn keep(&mut self, kept: Arc<Kept>) {
+        self.kept = Some(kept);
     }
 
     /// Has blocking calls fail with [`ErrorKind::Stopped`](crate::ErrorKind::Stopped) once `flag`
@@ -276,7 +277,7 @@ impl<D: Direction, F: Framing> Socket<D, F> {
     }
 
     pub(crate) fn program(&self) -> Option<Arc<Program>> {
-        self.program.as_ref().and_then(Attached::bundled).cloned()
+        self.kept.as_ref()?.program.as_ref()?.bundled().cloned()
     }
 
     pub(crate) fn receives(&self) -> bool {

@@ -1,5 +1,6 @@
 //! The BPF calls that libbpf-rs does not wrap, or not for a bare descriptor.
 
+use std::ffi::CStr;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
 use libbpf_rs::{MapHandle, MapType, libbpf_sys};
@@ -19,6 +20,18 @@ pub(crate) fn keep_memlock_limit() {
     ONCE.call_once(|| _ = unsafe { libbpf_sys::libbpf_set_memlock_rlim(0) });
 }
 
+/// Keeps libbpf from printing during `call`, in any thread.
+pub(crate) fn quietly<T>(call: impl FnOnce() -> T) -> T {
+    static TURN: std::sync::Mutex<()> = std::sync::Mutex::new(());
+    let _turn = TURN.lock();
+    // SAFETY: the call only swaps a function pointer, which may be null.
+    let printer = unsafe { libbpf_sys::libbpf_set_print(None) };
+    let result = call();
+    // SAFETY: it is the one that libbpf had before.
+    unsafe { libbpf_sys::libbpf_set_print(printer) };
+    result
+}
+
 /// What two XDP programs must agree on for one to replace the other.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct XdpOptions {
@@ -34,8 +47,12 @@ impl XdpOptions {
     }
 }
 
-/// Loads an XDP program under the name and licence of the bundled one.
-pub(crate) fn load_xdp(code: &[libbpf_sys::bpf_insn], wanted: XdpOptions) -> nix::Result<OwnedFd> {
+/// Loads an XDP program under the licence of the bundled one.
+pub(crate) fn load_xdp(
+    name: &CStr,
+    code: &[libbpf_sys::bpf_insn],
+    wanted: XdpOptions,
+) -> nix::Result<OwnedFd> {
     let mut options = std::mem::MaybeUninit::<libbpf_sys::bpf_prog_load_opts>::zeroed();
     let options = options.as_mut_ptr();
     // SAFETY: `options` points to a zeroed struct, which is valid. It, the two C strings and the
@@ -47,7 +64,7 @@ pub(crate) fn load_xdp(code: &[libbpf_sys::bpf_insn], wanted: XdpOptions) -> nix
         (*options).prog_ifindex = wanted.bound_to.unwrap_or(0);
         libbpf_sys::bpf_prog_load(
             libbpf_sys::BPF_PROG_TYPE_XDP,
-            c"xskit".as_ptr(),
+            name.as_ptr(),
             c"Dual MIT/GPL".as_ptr(),
             code.as_ptr(),
             code.len() as _,
@@ -58,15 +75,65 @@ pub(crate) fn load_xdp(code: &[libbpf_sys::bpf_insn], wanted: XdpOptions) -> nix
     Ok(unsafe { OwnedFd::from_raw_fd(program) })
 }
 
-/// Replaces the program of a link in one step: each packet meets one or the other.
-pub(crate) fn update_link(link: BorrowedFd<'_>, program: BorrowedFd<'_>) -> nix::Result<()> {
-    let (link, program) = (link.as_raw_fd(), program.as_raw_fd());
-    // SAFETY: the options may be null, and there is no other pointer.
-    check(unsafe { libbpf_sys::bpf_link_update(link, program, std::ptr::null()) }).map(drop)
+/// Replaces the program of a link in one step: each packet meets one or the other. With `only_for`, it
+/// gives `EPERM` unless the link has that program.
+pub(crate) fn update_link(
+    link: BorrowedFd<'_>,
+    program: BorrowedFd<'_>,
+    only_for: Option<BorrowedFd<'_>>,
+) -> nix::Result<()> {
+    let mut options = std::mem::MaybeUninit::<libbpf_sys::bpf_link_update_opts>::zeroed();
+    let options = options.as_mut_ptr();
+    // SAFETY: `options` points to a zeroed struct, which is valid, and outlives the call.
+    let status = unsafe {
+        (*options).sz = size_of::<libbpf_sys::bpf_link_update_opts>() as _;
+        (*options).flags = only_for.map_or(0, |_| libbpf_sys::BPF_F_REPLACE);
+        (*options).old_prog_fd = only_for.map_or(0, |old| old.as_raw_fd() as u32);
+        libbpf_sys::bpf_link_update(link.as_raw_fd(), program.as_raw_fd(), options)
+    };
+    check(status).map(drop)
+}
+
+/// Attaches `new` through netlink, so that it outlasts the process, if the interface has `old`.
+pub(crate) fn swap_xdp(
+    ifindex: u32,
+    flags: u32,
+    old: Option<BorrowedFd<'_>>,
+    new: Option<BorrowedFd<'_>>,
+) -> nix::Result<()> {
+    let [old, new] = [old, new].map(|program| program.map_or(-1, |it| it.as_raw_fd()));
+    let mut options = std::mem::MaybeUninit::<libbpf_sys::bpf_xdp_attach_opts>::zeroed();
+    let options = options.as_mut_ptr();
+    // SAFETY: `options` points to a zeroed struct, which is valid, and outlives the call.
+    let status = unsafe {
+        (*options).sz = size_of::<libbpf_sys::bpf_xdp_attach_opts>() as _;
+        (*options).old_prog_fd = old;
+        libbpf_sys::bpf_xdp_attach(ifindex as i32, new, flags, options)
+    };
+    check(status).map(drop)
 }
 
 /// Attaches an XDP program in the mode that `flags` names, until the returned link is closed.
 pub(crate) fn link_xdp(program: BorrowedFd<'_>, ifindex: u32, flags: u32) -> nix::Result<OwnedFd> {
+    create_link(program, ifindex as i32, libbpf_sys::BPF_XDP, flags, 0)
+}
+
+/// Has `extension` run in the place of the function of `target` that has this BTF id.
+pub(crate) fn link_extension(
+    extension: BorrowedFd<'_>,
+    target: BorrowedFd<'_>,
+    function: u32,
+) -> nix::Result<OwnedFd> {
+    create_link(extension, target.as_raw_fd(), 0, 0, function)
+}
+
+fn create_link(
+    program: BorrowedFd<'_>,
+    target: i32,
+    kind: u32,
+    flags: u32,
+    function: u32,
+) -> nix::Result<OwnedFd> {
     // libbpf refuses options with any stray byte, so the padding must be zero too.
     let mut options = std::mem::MaybeUninit::<libbpf_sys::bpf_link_create_opts>::zeroed();
     let options = options.as_mut_ptr();
@@ -74,12 +141,8 @@ pub(crate) fn link_xdp(program: BorrowedFd<'_>, ifindex: u32, flags: u32) -> nix
     let link = check(unsafe {
         (*options).sz = size_of::<libbpf_sys::bpf_link_create_opts>() as _;
         (*options).flags = flags;
-        libbpf_sys::bpf_link_create(
-            program.as_raw_fd(),
-            ifindex as i32,
-            libbpf_sys::BPF_XDP,
-            options,
-        )
+        (*options).target_btf_id = function;
+        libbpf_sys::bpf_link_create(program.as_raw_fd(), target, kind, options)
     })?;
     // SAFETY: the descriptor is new, so nothing else owns it.
     Ok(unsafe { OwnedFd::from_raw_fd(link) })

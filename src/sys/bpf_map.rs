@@ -7,9 +7,9 @@ use libbpf_rs::{MapInfo, MapType, libbpf_sys};
 
 use super::bpf::check;
 
-/// An `XSKMAP`, and so a map whose keys and values are four bytes long.
+/// An `XSKMAP` or a `PROG_ARRAY`: descriptors by number, so that keys and values are four bytes long.
 #[derive(Debug)]
-pub(crate) struct XskMap {
+pub(crate) struct FdMap {
     fd: OwnedFd,
     id: u32,
     entries: u32,
@@ -23,14 +23,18 @@ pub(crate) fn open_pinned(path: &CStr) -> nix::Result<OwnedFd> {
     Ok(unsafe { OwnedFd::from_raw_fd(fd) })
 }
 
-impl XskMap {
-    /// `None` if `fd` is not an `XSKMAP`. Fails with libbpf's error if the kernel will not describe `fd`.
-    pub(crate) fn new(fd: OwnedFd) -> libbpf_rs::Result<Option<Self>> {
+pub(crate) fn pin(object: BorrowedFd<'_>, path: &CStr) -> nix::Result<()> {
+    // SAFETY: `path` is a C string that outlives the call.
+    check(unsafe { libbpf_sys::bpf_obj_pin(object.as_raw_fd(), path.as_ptr()) }).map(drop)
+}
+
+impl FdMap {
+    /// `None` if `fd` is no map of this `kind`. Fails with libbpf's error if the kernel will not describe `fd`.
+    pub(crate) fn new(fd: OwnedFd, kind: MapType) -> libbpf_rs::Result<Option<Self>> {
         let map = MapInfo::new(fd.as_fd())?;
-        // A program or a link answers this call too, and its type can have the number of `XSKMAP`.
+        // A program or a link answers this call too, and its type can have the same number.
         // The sizes tell them apart, and `update` and `delete` rely on them.
-        let fits =
-            map.map_type() == MapType::Xskmap && (map.info.key_size, map.info.value_size) == (4, 4);
+        let fits = map.map_type() == kind && (map.info.key_size, map.info.value_size) == (4, 4);
         Ok(fits.then_some(Self { fd, id: map.info.id, entries: map.info.max_entries }))
     }
 
@@ -47,8 +51,8 @@ impl XskMap {
         self.entries
     }
 
-    pub(crate) fn update(&self, key: u32, socket: BorrowedFd<'_>) -> nix::Result<()> {
-        let (map, value) = (self.fd.as_raw_fd(), socket.as_raw_fd());
+    pub(crate) fn update(&self, key: u32, value: BorrowedFd<'_>) -> nix::Result<()> {
+        let (map, value) = (self.fd.as_raw_fd(), value.as_raw_fd());
         let (key, value) = ((&raw const key).cast(), (&raw const value).cast());
         let flags = libbpf_sys::BPF_ANY.into();
         // SAFETY: the kernel reads four bytes of each, as `new` found.

@@ -5,6 +5,7 @@
 pub(crate) mod abi;
 pub(crate) mod bpf;
 pub(crate) mod bpf_map;
+pub(crate) mod bpf_program;
 pub(crate) mod control;
 pub(crate) mod cpu;
 pub(crate) mod ethtool;
@@ -13,5 +14,6 @@ pub(crate) mod membership;
 pub(crate) mod netlink;
 pub(crate) mod packet_socket;
 pub(crate) mod process;
+pub(crate) mod rights;
 pub(crate) mod sysfs;
 pub(crate) mod xsk;

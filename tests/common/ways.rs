@@ -46,7 +46,7 @@ async fn echo<R: Runtime>(mut socket: AsyncSocket<R>) -> xskit::Result<()> {
 
 impl Way {
     /// Echoes until [`LAST`] comes.
-    fn echo(self, mut socket: Socket) -> xskit::Result<()> {
+    pub fn echo(self, mut socket: Socket) -> xskit::Result<()> {
         let on_tokio = |mut builder: tokio::runtime::Builder, socket| {
             let task = async {
                 tokio::spawn(echo(xskit::tokio::AsyncSocket::new(socket)?)).await.unwrap()

@@ -1,10 +1,12 @@
 //! The examples, run as a user would.
 
 use std::io::{BufRead, BufReader};
+use std::os::fd::AsFd;
 use std::path::PathBuf;
-use std::process::{Child, Command, Stdio};
+use std::process::{Child, Command, ExitStatus, Stdio};
 use std::time::Duration;
 
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::signal::{Signal, kill};
 use nix::sys::wait::{WaitPidFlag, waitpid};
 use nix::unistd::Pid;
@@ -18,16 +20,34 @@ pub struct Example(Child);
 
 impl Example {
     pub fn spawn<'a>(name: &str, arguments: impl IntoIterator<Item = &'a str>) -> Option<Self> {
+        Some(Self::of(Command::new(Self::path(name)?).args(arguments)))
+    }
+
+    pub fn of(command: &mut Command) -> Self {
+        Self(command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap())
+    }
+
+    pub fn path(name: &str) -> Option<PathBuf> {
         // Cargo has no variable for an example's path, and builds examples only for a whole run.
         let path = PathBuf::from(env!("CARGO_BIN_EXE_xskit")).with_file_name("examples").join(name);
         if !path.exists() {
             skip("the examples are not built; run all tests, or `cargo build --examples`");
-            return None;
         }
-        let mut command = Command::new(path);
-        Some(Self(
-            command.args(arguments).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap(),
-        ))
+        path.exists().then_some(path)
+    }
+
+    pub fn status(&mut self) -> Option<ExitStatus> {
+        self.0.try_wait().unwrap()
+    }
+
+    /// Waits for it to exit, and gives the rest of its standard output and of its messages.
+    #[track_caller]
+    pub fn finish(mut self, code: i32) -> (String, String) {
+        wait_until("it exits", || self.status().is_some());
+        let out = std::io::read_to_string(self.0.stdout.take().unwrap()).unwrap();
+        let messages = std::io::read_to_string(self.0.stderr.take().unwrap()).unwrap();
+        assert_eq!(self.status().unwrap().code(), Some(code), "{messages}");
+        (out, messages)
     }
 
     /// Returns once the example takes packets.
@@ -55,9 +75,16 @@ impl Example {
         }
     }
 
-    pub fn first_message(&mut self) -> String {
+    pub fn has_message(&self) -> bool {
+        let mut fds = [PollFd::new(self.0.stderr.as_ref().unwrap().as_fd(), PollFlags::POLLIN)];
+        poll(&mut fds, PollTimeout::ZERO).unwrap() > 0
+    }
+
+    pub fn next_message(&mut self) -> String {
         let mut line = String::new();
-        BufReader::new(self.0.stderr.as_mut().unwrap()).read_line(&mut line).unwrap();
+        // Byte by byte, so that the later ones stay in the pipe.
+        BufReader::with_capacity(1, self.0.stderr.as_mut().unwrap()).read_line(&mut line).unwrap();
+        assert!(!line.is_empty(), "it has ended: {:?}", self.status());
         line
     }
 }
@@ -82,7 +109,7 @@ pub fn assert_echoes(rig: &Rig, flows: u32) {
 fn tokio_echo_serves_every_queue_spares_arp_and_fails_with_its_device() {
     Rig::with_veth(VethPair::builder().queues(3), Mode::Native, |rig| {
         let Some(mut example) = Example::start("tokio_echo", rig) else { return };
-        assert!(example.first_message().starts_with("echoing"));
+        assert!(example.next_message().starts_with("echoing"));
         assert_echoes(rig, 100);
 
         // This makes the far end forget its neighbour, so the next packet needs ARP.
@@ -95,7 +122,7 @@ fn tokio_echo_serves_every_queue_spares_arp_and_fails_with_its_device() {
         rig.near.delete().unwrap();
         wait_until("the example exits", || example.0.try_wait().unwrap().is_some());
         assert!(!example.0.wait().unwrap().success());
-        assert!(example.first_message().contains("was deleted"));
+        assert!(example.next_message().contains("was deleted"));
     });
 }
 

@@ -250,7 +250,7 @@ fn assert_balances(rig: &Rig, flags: &[&str]) {
     let backends = ["02:00:00:00:02:01", "02:00:00:00:02:02", "02:00:00:00:02:03"];
     let arguments = [&[rig.near.name(), &service], flags, &backends].concat();
     let Some(mut example) = Example::spawn("load_balancer", arguments) else { return };
-    let message = example.first_message();
+    let message = example.next_message();
     assert!(message.starts_with("balancing"), "{message}");
     let options = SocketOptions::new().zero_copy(Want::Never);
     let far = Port::builder(

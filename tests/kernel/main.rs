@@ -20,6 +20,8 @@ mod hints;
 mod jumbo;
 mod leaks;
 mod lifecycle;
+#[path = "../common/load.rs"]
+mod load;
 mod machines;
 mod memory;
 mod metadata;
@@ -29,6 +31,7 @@ mod own_program;
 mod privilege;
 mod probe;
 mod process;
+mod production;
 mod remedies;
 mod route;
 mod selftest;

@@ -25,7 +25,7 @@ fn bound(rig: &Rig) -> Socket {
     socket
 }
 
-fn handle(map: BorrowedFd<'_>) -> MapHandle {
+pub fn handle(map: BorrowedFd<'_>) -> MapHandle {
     MapHandle::from_map_id(MapInfo::new(map).unwrap().info.id).unwrap()
 }
 

@@ -247,7 +247,7 @@ fn dropping_is_for_good_and_names_a_thread_that_kept_its_own() {
 fn the_example_that_drops_capabilities_echoes() {
     Rig::with_veth(VethPair::builder().queues(2), Mode::Native, |rig| {
         let Some(mut example) = Example::start("drop_capabilities", rig) else { return };
-        assert!(example.first_message().starts_with("echoing"));
+        assert!(example.next_message().starts_with("echoing"));
         assert_echoes(rig, 50);
         assert_no_thread_has(example.id(), &["Inh", "Prm", "Eff", "Bnd", "Amb"]);
     });
@@ -258,7 +258,7 @@ fn the_example_that_hands_over_echoes_from_a_powerless_child() {
     Rig::with_veth(VethPair::builder().queues(2), Mode::Native, |rig| {
         let arguments = [rig.near.name(), &PORT.to_string()];
         let Some(mut example) = Example::spawn("hand_over", arguments) else { return };
-        let message = example.first_message();
+        let message = example.next_message();
         let child = message.trim().strip_prefix("echoing on near0 in process ").expect(&message);
         rig.restore_link();
         assert_echoes(rig, 50);

@@ -70,6 +70,22 @@ pub fn in_own_process(test: impl FnOnce()) {
     assert!(output.status.success() && report.contains(" 1 passed"), "{}\n{report}", output.status);
 }
 
+/// For a test that needs a second process: gives the command that starts one, in which this call runs
+/// `other` and gives `None`.
+pub fn second_process(other: impl FnOnce()) -> Option<impl Fn() -> Command> {
+    const MARKER: &str = "XSKIT_SECOND_PROCESS";
+    if env::var_os(MARKER).is_some() {
+        other();
+        return None;
+    }
+    let name = test_name();
+    Some(move || {
+        let mut command = Command::new(env::current_exe().unwrap());
+        command.args(["--exact", &name, "--nocapture"]).env(MARKER, "1");
+        command
+    })
+}
+
 #[track_caller]
 pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
     let start = Instant::now();

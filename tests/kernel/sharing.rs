@@ -220,7 +220,7 @@ fn assert_bridged(left: &Link, right: &Link, count: u32) {
 fn the_bridge_example_survives_one_way_traffic() {
     with_two_links(|left, right| {
         let Some(mut bridge) = Example::spawn("bridge", ["left0", "right0"]) else { return };
-        assert!(bridge.first_message().starts_with("bridging"));
+        assert!(bridge.next_message().starts_with("bridging"));
         assert_bridged(left, right, 17_000);
     });
 }

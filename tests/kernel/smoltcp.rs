@@ -72,7 +72,7 @@ fn curl_downloads_100_mb_intact_over_three_queues() {
         fs::write(&file, &body).unwrap();
         let arguments = [rig.near.name(), &format!("{ADDRESS}/24"), file.to_str().unwrap()];
         let mut example = Example::spawn("http_server", arguments);
-        let message = example.as_mut().map(Example::first_message);
+        let message = example.as_mut().map(Example::next_message);
         fs::remove_file(&file).unwrap();
         let Some(message) = message else { return };
         assert!(message.starts_with("serving"), "{message}");

@@ -8,7 +8,9 @@ mod support;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
-use commands::{capture, completions, demo, l2fwd, probe, replay, rxdrop, selftest, txpush};
+use commands::{
+    capture, completions, demo, dump, l2fwd, probe, replay, rxdrop, selftest, top, txpush,
+};
 use support::args::ReceiveArgs;
 use support::error::{self, Result};
 use support::interrupt::Interrupt;
@@ -35,6 +37,12 @@ enum Command {
     /// Say whether AF_XDP will work here, in which mode, and what to mend
     #[command(after_help = probe::EXAMPLES)]
     Probe(probe::ProbeArgs),
+    /// Show the traffic, drops and rings of any process's AF_XDP sockets
+    #[command(after_help = top::EXAMPLES)]
+    Top(top::TopArgs),
+    /// Print or record what a running xskit process receives and sends
+    #[command(after_help = dump::EXAMPLES)]
+    Dump(dump::DumpArgs),
     /// Receive packets and discard them unread
     #[command(after_help = rxdrop::EXAMPLES)]
     Rxdrop(ReceiveArgs),
@@ -72,6 +80,8 @@ fn run(command: Command) -> Result<()> {
         Command::Probe(args) => probe::run(&args),
         Command::Selftest(args) => selftest::run(&args),
         Command::Completions(args) => completions::run(&args, Cli::command()),
+        Command::Top(args) => top::run(&args, &Interrupt::install()?),
+        Command::Dump(args) => dump::run(&args, &Interrupt::install()?),
         Command::Rxdrop(args) => rxdrop::run(&args, &Interrupt::install()?),
         Command::Txpush(args) => txpush::run(&args, &Interrupt::install()?),
         Command::L2fwd(args) => l2fwd::run(&args, &Interrupt::install()?),

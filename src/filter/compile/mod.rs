@@ -8,9 +8,11 @@
 //! offset. It also avoids the stack, since each store there would get a speculation barrier.
 
 mod assembler;
+mod by_queue;
 mod check;
 mod graph;
 mod hints;
+mod interpreter;
 mod nodes;
 mod parser;
 mod registers;
@@ -20,7 +22,9 @@ use std::sync::Arc;
 
 use libbpf_rs::libbpf_sys::bpf_insn;
 
+pub(crate) use self::by_queue::by_queue;
 use self::graph::Graph;
+pub(crate) use self::interpreter::Interpreter;
 use self::nodes::Emitter;
 pub(crate) use self::target::{Hints, Target};
 use super::table::Verdict;
@@ -39,5 +43,13 @@ impl Filter {
         let mut emitter = Emitter::new(&graph, target);
         parser::emit(&mut emitter);
         emitter.code.finish()
+    }
+
+    /// The same, to be run in this process.
+    pub(crate) fn interpreter(&self) -> Option<Interpreter> {
+        let (sets, verdicts) = (self.sets(), vec![Verdict::Pass; self.actions().count()]);
+        let id = |set: &Arc<Set>| 2 * sets.iter().position(|&it| it == set).unwrap_or(0) as u32;
+        let code = self.compile(&verdicts, &id, &interpreter::TARGET)?;
+        Some(Interpreter::new(code, sets.iter().flat_map(|set| set.keys(id(set)))))
     }
 }

@@ -3,14 +3,18 @@
 use std::io;
 use std::marker::PhantomData;
 use std::net::SocketAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
-use super::endpoint::{Choices, Endpoint};
+use super::choices::Choices;
+use super::endpoint::Endpoint;
 use super::interface::{InterfaceOptions, OPERATION};
 use super::kernel::Kernel;
 use super::socket::base::{Udp, no_address};
+use super::succession;
 use super::waiting::Waiting;
 use crate::error::Error;
+use crate::program::SocketMap;
 #[cfg(doc)]
 use crate::socket::Socket;
 use crate::want::Want;
@@ -22,20 +26,22 @@ impl<W: Waiting> Udp<W> {
     /// Starts from the default settings, for a socket whose fast path is on `interface`. For a member of
     /// a bond or a bridge it is on that, as a fallback says.
     pub fn builder(interface: &str) -> UdpBuilder<W> {
-        let options = InterfaceOptions {
-            native: Want::Preferred,
-            zero_copy: Want::Preferred,
-            frames_per_queue: None,
-            queue_depth: None,
-        };
         let choices = Choices {
             interfaces: vec![interface.to_owned()],
-            fast_path: Want::Required,
-            options,
+            fast_path: None,
+            options: InterfaceOptions::default(),
             delay: DEFAULT_DELAY,
             unfinished_checksums: None,
+            is_replaceable: false,
+            is_dumpable: false,
         };
-        UdpBuilder { choices, only_v6: None, last_port: None, waiting: PhantomData }
+        UdpBuilder {
+            choices,
+            only_v6: None,
+            last_port: None,
+            takes_over: false,
+            waiting: PhantomData,
+        }
     }
 
     /// Gives an ordinary socket a fast path on `interface`, with the default settings.
@@ -68,6 +74,7 @@ pub struct UdpBuilder<W: Waiting> {
     choices: Choices,
     only_v6: Option<bool>,
     last_port: Option<u16>,
+    takes_over: bool,
     waiting: PhantomData<fn() -> W>,
 }
 
@@ -78,14 +85,65 @@ impl<W: Waiting> Clone for UdpBuilder<W> {
 }
 
 impl<W: Waiting> UdpBuilder<W> {
-    /// Whether it uses AF_XDP at all. Required by default.
+    /// Whether it uses AF_XDP at all. By default that is required, except that the socket works through the
+    /// kernel for as long as another process has the queues.
     ///
     /// Where a preferred fast path cannot be had, the socket works through the kernel, and its
     /// [fallbacks](Udp::fallbacks) say why. If the interface is only busy or missing, the socket takes
     /// it within seconds of its becoming free. For that its thread keeps the caller's capabilities, until
     /// [`drop_capabilities`](crate::privilege::drop_capabilities).
     pub fn fast_path(mut self, want: Want) -> Self {
-        self.choices.fast_path = want;
+        self.choices.fast_path = Some(want);
+        self
+    }
+
+    /// Lets a process of the same user, or of root, [take over](Self::take_over). The socket then gives the
+    /// datagrams that it holds, and fails with `ConnectionAborted`, as after [`drain`](Udp::drain). Off by default.
+    ///
+    /// Its thread keeps the caller's capabilities until
+    /// [`drop_capabilities`](crate::privilege::drop_capabilities), to take the fast path back if that process fails.
+    pub fn replaceable(mut self, on: bool) -> Self {
+        self.choices.is_replaceable = on;
+        self
+    }
+
+    /// If a [replaceable](Self::replaceable) socket has the address, the bind
+    /// [takes its place](crate::manual::how_to::restarts) and loses no datagram. The old socket goes on serving
+    /// until this one first receives or sends, and goes on for good if this one is dropped before that. Off by default.
+    ///
+    /// While the old process has other sockets on the interface, this one works through the kernel, even if
+    /// its fast path is required.
+    pub fn take_over(mut self, on: bool) -> Self {
+        self.takes_over = on;
+        self
+    }
+
+    /// Lets processes of the same user, or of root, see the packets of its fast path with `xskit dump`. That
+    /// costs nothing until one does. Off by default.
+    pub fn dumpable(mut self, on: bool) -> Self {
+        self.choices.is_dumpable = on;
+        self
+    }
+
+    /// Has the fast path on these queues alone, and leaves the others to
+    /// [further processes](crate::manual::how_to::sharing#queues-of-their-own) that name theirs too. Its
+    /// datagrams on those come through the kernel.
+    pub fn queues(mut self, queues: impl IntoIterator<Item = u32>) -> Self {
+        let queues: std::collections::BTreeSet<_> = queues.into_iter().collect();
+        self.choices.options.queues = Some(queues.into_iter().collect());
+        self
+    }
+
+    /// Attaches no program, and gets what [another loader's](crate::manual::how_to::sharing#under-another-loaders-program)
+    /// redirects to `map`, where each queue's key is its number. This is for one socket on one interface.
+    pub fn socket_map(mut self, map: SocketMap) -> Self {
+        self.choices.options.map = Some(Arc::new(map));
+        self
+    }
+
+    /// As [`PortBuilder::start_chain`](crate::PortBuilder::start_chain).
+    pub fn start_chain(mut self, on: bool) -> Self {
+        self.choices.options.starts_chain = on;
         self
     }
 
@@ -164,7 +222,8 @@ impl<W: Waiting> UdpBuilder<W> {
     ///
     /// What binding an ordinary socket gives, such as `AddrInUse`. Otherwise an [`Error`] inside the
     /// `io::Error`: one of [`PortBuilder::open`](crate::PortBuilder::open), or
-    /// [`ResourceLimit`](crate::ErrorKind::ResourceLimit) if the interface has no room for it.
+    /// [`ResourceLimit`](crate::ErrorKind::ResourceLimit) if the interface has no room for it. Taking over
+    /// from another user gives `PermissionDenied`.
     ///
     /// # Examples
     ///
@@ -207,13 +266,40 @@ impl<W: Waiting> UdpBuilder<W> {
     /// # Ok::<(), std::io::Error>(())
     /// ```
     pub fn adopt(&self, socket: std::net::UdpSocket) -> io::Result<Udp<W>> {
-        if socket.local_addr()?.port() == 0 {
+        Ok(Udp::all_of(self.open_with(socket, false)?)?.remove(0))
+    }
+
+    /// Like [`adopt`](Self::adopt), with a socket for each queue as from [`bind_each_queue`](Self::bind_each_queue).
+    ///
+    /// # Errors
+    ///
+    /// As for [`adopt`](Self::adopt).
+    pub fn adopt_each_queue(&self, socket: std::net::UdpSocket) -> io::Result<Vec<Udp<W>>> {
+        Udp::all_of(self.open_with(socket, true)?)
+    }
+
+    fn open_with(&self, socket: std::net::UdpSocket, each_queue: bool) -> io::Result<Endpoint> {
+        self.validate()?;
+        let address = socket.local_addr()?;
+        if address.port() == 0 {
             return Err(Error::invalid(OPERATION, "the socket has no port", "bind it first").into());
         }
-        let endpoint = Endpoint::new(Kernel::new(vec![socket])?, self.choices.clone(), false)?;
+        let offer =
+            self.takes_over.then(|| succession::find(address, address.port())).transpose()?;
+        let old = offer.flatten().map(|offer| (offer.from, offer.links));
+        let endpoint =
+            Endpoint::new(Kernel::new(vec![socket])?, self.choices.clone(), each_queue, old)?;
         // Its owner may have set any option.
         endpoint.lend();
-        Ok(Udp::all_of(endpoint)?.remove(0))
+        Ok(endpoint)
+    }
+
+    fn validate(&self) -> crate::error::Result<()> {
+        if self.choices.options.map.is_some() && self.choices.interfaces.len() > 1 {
+            let reason = "a socket map serves one interface";
+            return Err(Error::invalid(OPERATION, reason, "do without `also_on`"));
+        }
+        self.choices.options.validate()
     }
 
     /// Binds a socket for each queue, to run on a core each. The NIC spreads flows over them.
@@ -258,6 +344,15 @@ impl<W: Waiting> UdpBuilder<W> {
             let remedy = "give the address a port from 1 to `last_port`";
             return Err(Error::invalid(OPERATION, reason, remedy).into());
         }
-        Endpoint::new(Kernel::bind(address, last, self.only_v6)?, self.choices.clone(), each_queue)
+        self.validate()?;
+        let (kernel, old) = if self.takes_over {
+            succession::take_or_bind(address, last, self.only_v6)?
+        } else {
+            (Kernel::bind(address, last, self.only_v6)?, None)
+        };
+        if self.choices.is_replaceable && old.is_none() {
+            kernel.enlarge();
+        }
+        Endpoint::new(kernel, self.choices.clone(), each_queue, old)
     }
 }

@@ -1,35 +1,32 @@
 //! What the sockets of one address share: the kernel sockets, their settings, and the fast paths.
 
-use std::io;
 use std::net::UdpSocket;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
-use std::time::{Duration, Instant};
+use std::time::Instant;
+use std::{io, mem};
 
 use nix::sys::eventfd::{EfdFlags, EventFd};
 
+use super::choices::Choices;
 use super::history::History;
-use super::interface::{Interface, InterfaceOptions, MAX_BATCH};
+use super::interface::{Interface, MAX_BATCH, OPERATION, Slot};
 use super::kernel::Kernel;
 use super::lane::Lane;
 use super::lock::unpoisoned;
 use super::path::{self, Opened, Path};
 use super::sender::Stall;
 use super::settings::Settings;
-use crate::error::Result;
+use super::state::{Phase, State};
+use super::statistics::EndpointCounts;
+use crate::error::{Error, ErrorKind, Result};
 use crate::port::Mode;
+use crate::program::Links;
+use crate::queue::SocketInfo;
+use crate::takeover::Predecessor;
 use crate::umem::Umem;
-use crate::want::{Fallback, FallbackKind, Want};
-
-/// What a builder has chosen for the fast path.
-#[derive(Clone, Debug)]
-pub(super) struct Choices {
-    pub(super) interfaces: Vec<String>,
-    pub(super) fast_path: Want,
-    pub(super) options: InterfaceOptions,
-    pub(super) delay: Duration,
-    pub(super) unfinished_checksums: Option<bool>,
-}
+use crate::want::Fallback;
+use crate::{dump, trace};
 
 /// One bound address. With `bind_each_queue`, several sockets share it.
 #[derive(Debug)]
@@ -38,48 +35,55 @@ pub(super) struct Endpoint {
     pub(super) lanes: Vec<Lane>,
     /// Held for the whole of a change, so that two of them cannot undo each other.
     state: Mutex<State>,
+    /// Held while the queues are let go, so that receiving does not end before their rings are emptied.
+    pub(super) leaving: Mutex<()>,
     pub(super) kernel: Arc<Kernel>,
     pub(super) choices: Choices,
     /// A UMEM whose frames are never touched, with enough of them for the largest batch. New batches
     /// belong to it, and it tells of a fork.
     pub(super) home: Umem,
-    /// Set when the user gets the descriptor, until the settings have been read again.
-    is_lent: AtomicBool,
-    /// Whether that has ever happened.
+    /// Set while the next use of a lane must first read the settings again, or finish a take-over.
+    is_behind: AtomicBool,
+    /// Whether anyone else has ever had the descriptor.
     was_lent: AtomicBool,
     /// Has the watcher's thread call [`maintain`](Self::maintain).
     pub(super) news: Arc<EventFd>,
     pub(super) stall: Arc<Stall>,
+    pub(super) counts: Arc<EndpointCounts>,
     history: History,
 }
 
-#[derive(Debug)]
-struct State {
-    /// Each lane has a copy.
-    settings: Settings,
-    paths: Vec<Path>,
-    /// By lane, whether its socket still lives.
-    is_open: Vec<bool>,
-}
-
-impl State {
-    fn interfaces(&self) -> impl Iterator<Item = &Arc<Interface>> {
-        self.paths.iter().filter_map(|path| Some(&path.slot.as_ref()?.interface))
-    }
-}
-
 impl Endpoint {
-    /// With `each_queue` it has a lane for each queue, and otherwise one.
-    pub(super) fn new(kernel: Kernel, choices: Choices, each_queue: bool) -> io::Result<Self> {
-        choices.options.validate()?;
-        let names = if choices.fast_path == Want::Never { &[][..] } else { &choices.interfaces };
+    /// With `each_queue` it has a lane for each queue, and otherwise one. `old` is the process to take over
+    /// from, with the links of its programs.
+    pub(super) fn new(
+        kernel: Kernel,
+        choices: Choices,
+        each_queue: bool,
+        old: Option<(Predecessor, Links)>,
+    ) -> io::Result<Self> {
+        let (old, inherited) = old.unzip();
+        let (inherited, takes_over) = (inherited.unwrap_or_default(), old.is_some());
+        let kept = old.as_ref().map_or(Ok(Vec::new()), Predecessor::release)?;
         let (mut opened, mut lanes) = (Vec::new(), 1);
-        for name in names {
-            let result = match path::open(name, &choices.options) {
-                Err(error) if choices.fast_path == Want::Required => return Err(error.into()),
-                result => result,
+        for name in choices.fast_interfaces() {
+            let device = path::find(name);
+            let result = match (&old, &device) {
+                (Some(old), Ok(device)) if kept.contains(&device.index()) => {
+                    let reason = format!("process {} has other sockets there", old.process());
+                    let error =
+                        Error::new(ErrorKind::Busy, OPERATION, reason, "take those over too");
+                    Err(error.on(device.name()))
+                }
+                _ => match path::open(name, &choices.options, &inherited) {
+                    Err(error) if !choices.tolerates(&error, takes_over) => {
+                        return Err(error.into());
+                    }
+                    result => result,
+                },
             };
-            let expected = || path::find(name).map_or(1, |device| device.rx_queues() as usize);
+            let all = || device.map_or(1, |device| device.rx_queues() as usize);
+            let expected = || choices.options.queues.as_ref().map_or_else(all, Vec::len);
             lanes = result.as_ref().map_or_else(|_| expected(), |it| it.sockets.len()).max(lanes);
             opened.push(result);
         }
@@ -92,29 +96,38 @@ impl Endpoint {
         let settings = Settings::new(kernel.first().local_addr()?, kernel.last_port());
         let (settings, home) =
             (settings.read(kernel.first(), None)?, Umem::builder().frames(MAX_BATCH).build()?);
-        let paths = names.iter().map(|name| Path::new(name)).collect();
+        let paths = choices
+            .fast_interfaces()
+            .iter()
+            .map(|name| Path::new(name, inherited.clone()))
+            .collect();
+        let phase = old.map_or(Phase::Serving, Phase::TakingOver);
         let endpoint = Self {
             lanes: (0..lanes)
                 .map(|_| Lane::new(settings, choices.delay, &home, &kernel, &stall))
                 .collect::<io::Result<_>>()?,
-            state: Mutex::new(State { settings, paths, is_open: vec![true; lanes] }),
+            state: Mutex::new(State { settings, paths, is_open: vec![true; lanes], phase }),
+            leaving: Mutex::default(),
             kernel,
             choices,
             home,
-            is_lent: false.into(),
-            was_lent: false.into(),
+            is_behind: takes_over.into(),
+            was_lent: takes_over.into(),
             news: Arc::new(event()?),
             stall,
+            counts: Arc::default(),
             history: History::default(),
         };
         for (at, opened) in opened.into_iter().enumerate() {
+            let has_failed = opened.is_err();
             match endpoint.attach(at, opened) {
-                Err(error) if endpoint.choices.fast_path == Want::Required => {
+                Err(error) if !has_failed && !endpoint.choices.only_prefers_fast_path() => {
                     return Err(error.into());
                 }
                 _ => {}
             }
         }
+        endpoint.publish();
         Ok(endpoint)
     }
 
@@ -123,18 +136,20 @@ impl Endpoint {
         self.home.region.is_inherited()
     }
 
-    fn state(&self) -> MutexGuard<'_, State> {
+    pub(super) fn state(&self) -> MutexGuard<'_, State> {
         unpoisoned(self.state.lock())
     }
 
     /// Puts the path with this number to use, or notes why not.
     fn attach(&self, path: usize, opened: Result<Opened>) -> Result<()> {
         let mut state = self.state();
-        let registered = opened.and_then(|opened| {
-            self.lanes.iter().try_for_each(Lane::prepare)?;
-            opened.slot.register(state.settings.listener, &opened.sockets)?;
-            Ok(opened)
-        });
+        if !state.wants_queues() {
+            // Closing takes a while.
+            drop(state);
+            return Ok(());
+        }
+        let registered =
+            opened.and_then(|opened| self.register(&mut state, path, &opened).map(|()| opened));
         let Opened { sockets, slot, leaves_checksums, instead } =
             registered.inspect_err(|error| state.paths[path].fail(error))?;
         let (steering, mut shares) = (&slot.interface.steering, Vec::new());
@@ -148,26 +163,40 @@ impl Endpoint {
         for (at, share) in shares.into_iter().enumerate().filter(|&(at, _)| state.is_open[at]) {
             self.lanes[at].attach(share, steering.index, unfinished);
         }
-        let path = &mut state.paths[path];
-        (path.slot, path.note, path.next_try) = (Some(slot), instead, None);
+        state.paths[path].begin(slot, instead);
         // The TTL may only now be known.
-        self.is_lent.store(self.was_lent.load(Ordering::Relaxed), Ordering::Relaxed);
+        self.is_behind.fetch_or(self.was_lent.load(Ordering::Relaxed), Ordering::Relaxed);
         Ok(())
+    }
+
+    /// Does what can fail of [`attach`](Self::attach).
+    fn register(&self, state: &mut State, path: usize, opened: &Opened) -> Result<()> {
+        let (path, index) = (&mut state.paths[path], opened.slot.interface.steering.index);
+        let sockets: Vec<_> =
+            opened.sockets.iter().map(|socket| Arc::clone(&socket.info)).collect();
+        path.sockets = sockets.iter().map(Arc::downgrade).collect();
+        self.lanes.iter().try_for_each(Lane::prepare)?;
+        if self.choices.is_dumpable && path.dump.as_ref().is_none_or(|&(known, _)| known != index) {
+            path.dump = Some((index, dump::Offer::new(&path.name, index)?));
+        }
+        path.dump.iter().for_each(|(_, dump)| sockets.iter().for_each(|socket| dump.add(socket)));
+        opened.slot.steer(state.settings.listener)?;
+        if matches!(state.phase, Phase::Serving) { opened.slot.register(&sockets) } else { Ok(()) }
     }
 
     /// For a socket that is dropped.
     pub(super) fn close(&self, lane: usize) {
         if !self.is_inherited() {
             self.state().is_open[lane] = false;
-            self.lanes[lane].receiver().discard_inbox();
             self.lanes[lane].detach(|_| true);
+            self.lanes[lane].receiver().discard_inbox();
         }
     }
 
     /// The first kernel socket, for a user who may change it.
     pub(super) fn lend(&self) -> &UdpSocket {
         self.was_lent.store(true, Ordering::Relaxed);
-        self.is_lent.store(true, Ordering::Relaxed);
+        self.is_behind.store(true, Ordering::Relaxed);
         self.kernel.first()
     }
 
@@ -175,7 +204,35 @@ impl Endpoint {
     #[inline]
     pub(super) fn catch_up(&self) -> io::Result<()> {
         self.home.region.check_process()?;
-        if self.is_lent.load(Ordering::Relaxed) { self.change(|_, _| Ok(())) } else { Ok(()) }
+        if self.is_behind.load(Ordering::Relaxed) { self.do_what_is_due() } else { Ok(()) }
+    }
+
+    #[cold]
+    fn do_what_is_due(&self) -> io::Result<()> {
+        let mut state = self.state();
+        match mem::replace(&mut state.phase, Phase::Serving) {
+            Phase::TakingOver(old) => {
+                for path in 0..state.paths.len() {
+                    let sockets = state.paths[path].sockets();
+                    let failure =
+                        state.paths[path].slot.as_ref().and_then(|it| it.register(&sockets).err());
+                    failure.inspect(|error| state.paths[path].fail(error));
+                }
+                let (process, address) = (old.process(), state.settings.listener.local);
+                old.commit();
+                self.tell(
+                    "took_over",
+                    format_args!("it has taken over {address} from process {process}"),
+                );
+            }
+            phase => state.phase = phase,
+        }
+        drop(state);
+        self.change(|_, _| Ok(()))
+    }
+
+    pub(super) fn tell(&self, event: &'static str, message: std::fmt::Arguments<'_>) {
+        trace::info(event, &self.choices.interfaces[0], message);
     }
 
     /// Runs `change` on each kernel socket, and has the fast path follow. It is to note in the
@@ -189,7 +246,7 @@ impl Endpoint {
         let mut state = self.state();
         let (old, mut new) = (state.settings, state.settings);
         let result = self.kernel.sockets.iter().try_for_each(|socket| change(socket, &mut new));
-        self.is_lent.store(false, Ordering::Relaxed);
+        self.is_behind.store(matches!(state.phase, Phase::TakingOver(_)), Ordering::Relaxed);
         let any = state.interfaces().next().filter(|_| self.was_lent.load(Ordering::Relaxed));
         let default_ttl =
             any.map(|it| unpoisoned(it.steering.routes.lock()).tables().host.default_ttl);
@@ -216,48 +273,89 @@ impl Endpoint {
     pub(super) fn maintain(&self) {
         // A failure, such as a lack of descriptors, is tried again at the next call.
         let _ = self.change(|_, _| Ok(()));
-        for path in 0..self.choices.interfaces.len() {
-            let state = self.state();
-            let Some(Path { name, slot, next_try, .. }) = state.paths.get(path) else { return };
+        for path in 0..self.choices.fast_interfaces().len() {
+            let mut state = self.state();
+            // Leaving libxdp's chain takes this thread's capabilities.
+            if matches!(state.phase, Phase::Replaced) {
+                state.paths[path].forget_program();
+            }
+            let Path { slot, next_try, .. } = &state.paths[path];
             let interface = slot.as_ref().map(|slot| Arc::clone(&slot.interface));
-            let (name, is_due) = (name.clone(), next_try.is_some_and(|at| at <= Instant::now()));
+            let is_due = state.wants_queues() && next_try.is_some_and(|at| at <= Instant::now());
             drop(state);
             match interface {
-                Some(interface) if interface.is_gone() => {
-                    self.detach(path, interface.steering.index)
-                }
+                Some(interface) if interface.is_gone() => self.lose(path),
                 Some(interface) => _ = interface.steering.update(false),
-                None if is_due => self.try_again(path, &name),
+                None if is_due => self.try_again(path),
                 None => {}
             }
         }
+        self.publish();
     }
 
-    fn try_again(&self, path: usize, name: &str) {
+    /// Brings the counters up to date, and tells a subscriber of the fallbacks that have changed.
+    pub(super) fn publish(&self) {
+        let state = self.state();
+        let (now, mut before) = (state.fallbacks(), unpoisoned(self.counts.fallbacks.lock()));
+        if state.wants_queues() {
+            // An interface has told of its own as it opened.
+            let of_socket = |all: &[Fallback]| -> Vec<_> {
+                all.iter().filter(|it| is_of_socket(it)).cloned().collect()
+            };
+            trace::fallbacks(&self.choices.interfaces[0], &of_socket(&before), &of_socket(&now));
+        }
+        *before = now;
+        if Arc::strong_count(&self.counts) > 1 {
+            self.counts.kernel_drops.fetch_max(self.kernel.drops().unwrap_or(0), Ordering::Relaxed);
+        }
+    }
+
+    fn try_again(&self, path: usize) {
+        let (name, inherited) = (&self.choices.interfaces[path], self.state().paths[path].links());
+        let options = &self.choices.options;
         self.stall.is_unattended.store(true, Ordering::Relaxed);
         self.lanes.iter().for_each(|lane| _ = lane.sender().flush());
-        if path::find(name).is_ok_and(|device| Interface::may_be_free(&device)) {
-            let _ = self.attach(path, path::open(name, &self.choices.options));
+        if path::find(name).is_ok_and(|device| Interface::may_be_free(&device, options, &inherited))
+        {
+            let _ = self.attach(path, path::open(name, options, &inherited));
         }
         self.stall.is_unattended.store(false, Ordering::Relaxed);
     }
 
-    fn detach(&self, path: usize, index: u32) {
-        let is_required = self.choices.fast_path == Want::Required;
-        let mut state = self.state();
-        let slot = state.paths[path].lose(!is_required);
-        let is_dead = is_required && state.interfaces().next().is_none();
-        drop(state);
-        for lane in &self.lanes {
-            lane.receiver().sources.is_dead = is_dead;
-            lane.detach(|interface| interface == index);
+    /// For a path whose interface is gone.
+    fn lose(&self, path: usize) {
+        let (mut state, tries_again) = (self.state(), self.choices.only_prefers_fast_path());
+        let path = &mut state.paths[path];
+        let reason = format!("{} was deleted, or moved to another network namespace", path.name);
+        let (Some(slot), sockets) = (path.give_up(&reason), path.sockets()) else { return };
+        path.forget_program();
+        if tries_again {
+            path.try_soon();
         }
-        drop(slot);
+        let is_dead = !tries_again && state.interfaces().next().is_none();
+        drop(state);
+        self.lanes.iter().for_each(|lane| lane.receiver().sources.is_dead = is_dead);
+        self.leave(slot, sockets);
+    }
+
+    /// Closes the `sockets` of `slot`, and loses none of their datagrams. Later ones go to the kernel.
+    pub(super) fn leave(&self, slot: Slot, sockets: Vec<Arc<SocketInfo>>) {
+        slot.close(sockets);
+        self.lanes
+            .iter()
+            .for_each(|lane| lane.detach(|interface| interface == slot.interface.steering.index));
+    }
+
+    /// Whether its watcher may have to open an interface, which takes capabilities.
+    pub(super) fn may_open_later(&self) -> bool {
+        self.choices.only_prefers_fast_path()
+            || self.choices.is_replaceable
+            || self.state().paths.iter().any(|path| path.next_try.is_some())
     }
 
     /// Whether this thread may use the programs' maps.
     pub(super) fn can_change_filters(&self) -> bool {
-        self.state().interfaces().all(|it| it.steering.program.statistics().is_ok())
+        self.state().interfaces().filter_map(|it| it.program()).all(|it| it.statistics().is_ok())
     }
 
     pub(super) fn mode(&self) -> Mode {
@@ -271,17 +369,14 @@ impl Endpoint {
         if self.is_inherited() {
             return &[];
         }
-        let _ = self.catch_up();
-        let (state, mut all) = (self.state(), Vec::new());
-        let obstacle = state.settings.listener.obstacle.filter(|_| !state.paths.is_empty());
-        let obstacle = obstacle
-            .map(|it| Fallback::new(FallbackKind::FastPath, format!("the socket has {it}")));
-        let notes = state.paths.iter().filter_map(|path| path.note.clone()).chain(obstacle);
-        for fallback in notes.chain(state.interfaces().flat_map(|it| it.fallbacks())) {
-            if !all.contains(&fallback) {
-                all.push(fallback);
-            }
+        if self.is_behind.load(Ordering::Relaxed) {
+            let _ = self.change(|_, _| Ok(()));
         }
-        self.history.keep(&all)
+        self.history.keep(&self.state().fallbacks())
     }
+}
+
+fn is_of_socket(fallback: &Fallback) -> bool {
+    use crate::want::FallbackKind::*;
+    matches!(fallback.kind(), FastPath | NamedInterface | RouteCopy | PathMtu | RxVlanTag)
 }

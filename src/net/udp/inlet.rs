@@ -7,9 +7,10 @@ use std::sync::Arc;
 use super::datagrams::{Datagrams, Note};
 use super::envelope::Arrival;
 use super::settings::Listener;
-use super::statistics::{Counters, count};
+use super::statistics::{LaneCounts, count};
 use super::wire::{self, Fault};
 use crate::packet::ip::UDP;
+use crate::packet::udp::UDP_LEN;
 use crate::route::{Flow, Reader};
 use crate::socket::{RecvOnly, Socket};
 
@@ -59,7 +60,7 @@ impl Inlet {
         batch: &mut Datagrams,
         listener: &Listener,
         routes: &Reader,
-        counters: &Counters,
+        counters: &LaneCounts,
     ) -> usize {
         batch.frames.clear_for(&self.socket.info.region);
         // The only error left is that the device is gone, which the watcher's thread deals with.
@@ -82,6 +83,7 @@ impl Inlet {
                 tables.fails_rp_filter(self.interface, link, answer.dscp(arrival.dscp))
             })
         };
+        let mut bytes = 0;
         batch.frames.retain_mut(|packet| {
             let is_admitted = self.admitted > 0;
             self.admitted -= usize::from(is_admitted);
@@ -89,11 +91,12 @@ impl Inlet {
                 Err(Fault::Malformed) => &counters.malformed,
                 Err(Fault::BadChecksum) => &counters.bad_checksum,
                 Ok((arrival, _)) if fails_rp_filter(&arrival) => &counters.rejected,
-                // The filter takes a moment to follow a `connect`.
+                // The filter takes a moment to follow a `connect`, and another loader's may take anything.
                 Ok((arrival, _)) if !is_admitted && is_stranger(listener, &arrival) => {
                     &counters.rejected
                 }
                 Ok((arrival, udp)) => {
+                    bytes += udp.len() - UDP_LEN;
                     // Neither can fail: the range lies within the packet, and is not empty.
                     let _ = packet.resize_unzeroed(udp.end).and(packet.shrink_front(udp.start));
                     let arrival = as_seen_by(listener, arrival, self.interface);
@@ -104,16 +107,18 @@ impl Inlet {
             count(counter, 1);
             false
         });
+        counters.received.add(batch.len(), bytes);
         packets
     }
 }
 
 #[inline]
 fn is_stranger(listener: &Listener, arrival: &Arrival) -> bool {
-    listener.peer.is_some_and(|peer| {
-        SocketAddr::new(peer.ip().to_canonical(), peer.port()) != arrival.source
-            || !listener.listens_on(arrival.destination)
-    })
+    let is_other =
+        |peer: SocketAddr| SocketAddr::new(peer.ip().to_canonical(), peer.port()) != arrival.source;
+    !(listener.local.port()..=listener.last_port).contains(&arrival.destination_port)
+        || !listener.listens_on(arrival.destination)
+        || listener.peer.is_some_and(is_other)
 }
 
 #[inline]

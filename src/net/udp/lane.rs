@@ -16,7 +16,7 @@ use super::planner::Planner;
 use super::receiver::Receiver;
 use super::sender::{Sender, Stall};
 use super::settings::Settings;
-use super::statistics::{Counters, UdpStatistics, count};
+use super::statistics::LaneCounts;
 use super::waiters::Waiters;
 use crate::error::Result;
 use crate::route::Reader;
@@ -34,7 +34,7 @@ pub(super) struct Lane {
     /// Those who wait to receive. They enter while they hold `receiver`.
     pub(super) readers: Arc<Waiters>,
     pub(super) writers: Waiters,
-    counters: Arc<Counters>,
+    pub(super) counters: Arc<LaneCounts>,
     burst: Arc<Burst>,
 }
 
@@ -47,7 +47,7 @@ impl Lane {
         kernel: &Arc<Kernel>,
         stall: &Arc<Stall>,
     ) -> io::Result<Self> {
-        let (readers, counters) = (Arc::new(Waiters::new()), Arc::<Counters>::default());
+        let (readers, counters) = (Arc::new(Waiters::new()), Arc::<LaneCounts>::default());
         let burst = Arc::<Burst>::default();
         let (inbox, staging) = (Datagrams::new(home.batch(INBOX)), home.batch(MAX_BATCH as usize));
         let receiver = Receiver::new(
@@ -108,6 +108,8 @@ impl Lane {
 
     /// Takes `sockets`, which are on the interface with this index.
     pub(super) fn attach(&self, sockets: Vec<Socket>, interface: u32, unfinished_checksums: bool) {
+        unpoisoned(self.counters.sockets.lock())
+            .extend(sockets.iter().map(|it| Arc::clone(it.info.tally())));
         let (receiving, sending): (Vec<_>, Vec<_>) = sockets.into_iter().map(Socket::split).unzip();
         let inlets =
             receiving.into_iter().map(|it| Inlet::new(it, interface, unfinished_checksums));
@@ -116,34 +118,15 @@ impl Lane {
         self.sender().change_outlets(|all| all.extend(outlets));
     }
 
-    /// Closes its sockets on the interfaces for which `is_lost` holds. That takes a while, so no lock is
-    /// held meanwhile.
+    /// Closes its sockets on the interfaces for which `is_lost` holds. What they have received can still
+    /// be read. Closing takes a while, so no lock is held meanwhile.
     pub(super) fn detach(&self, is_lost: impl Fn(u32) -> bool) {
         let remove =
             |all: &mut Vec<Outlet>| all.extract_if(.., |it| is_lost(it.interface)).collect();
         let outlets: Vec<_> = self.sender().change_outlets(remove);
         let deadline = Instant::now() + LINGER;
         outlets.into_iter().for_each(|outlet| outlet.close(deadline, &self.counters));
-        let remove =
-            |all: &mut Vec<Inlet>| all.extract_if(.., |it| is_lost(it.interface)).collect();
-        let inlets: Vec<_> = self.receiver().sources.change_inlets(remove);
-        for info in inlets.iter().map(|inlet| inlet.socket.info()) {
-            let last = info.statistics().unwrap_or_default();
-            let dropped = (last.rx_ring_full + last.rx_dropped) as usize;
-            count(&self.counters.overflowed, dropped + info.occupancy().rx);
-            count(&self.counters.send_failed, last.tx_dropped as usize);
-        }
-    }
-
-    /// A forked child cannot take a lock, and so leaves the rings out.
-    pub(super) fn statistics(&self, is_inherited: bool) -> io::Result<UdpStatistics> {
-        let watchlist = (!is_inherited).then(|| Arc::clone(&self.receiver().sources.watchlist));
-        let mut all = self.counters.read();
-        for socket in watchlist.iter().flat_map(|list| &list.sockets) {
-            let statistics = socket.statistics()?;
-            all.overflowed += statistics.rx_ring_full + statistics.rx_dropped;
-            all.send_failed += statistics.tx_dropped;
-        }
-        Ok(all)
+        let inlets = self.receiver().take_inlets(is_lost);
+        drop(inlets);
     }
 }

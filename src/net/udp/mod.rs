@@ -5,6 +5,7 @@
 //! slot on each `Interface`, which all the sockets of the process share.
 
 mod builder;
+mod choices;
 mod datagrams;
 mod endpoint;
 mod envelope;
@@ -22,7 +23,9 @@ mod receiver;
 mod sender;
 mod settings;
 mod socket;
+mod state;
 mod statistics;
+mod succession;
 mod waiters;
 mod waiting;
 mod watcher;

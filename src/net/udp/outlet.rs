@@ -4,7 +4,7 @@ use std::ptr;
 use std::time::Instant;
 
 use super::interface::TX_RING;
-use super::statistics::{Counters, count};
+use super::statistics::{LaneCounts, count};
 use super::wire::Headers;
 use crate::error::Result;
 use crate::socket::{SendOnly, Socket};
@@ -68,7 +68,7 @@ impl Outlet {
     }
 
     /// Gives the driver until `deadline`, and counts what is lost.
-    pub(super) fn close(mut self, deadline: Instant, counters: &Counters) {
+    pub(super) fn close(mut self, deadline: Instant, counters: &LaneCounts) {
         let left = deadline.saturating_duration_since(Instant::now());
         let _ = self.flush().and_then(|_| self.socket.flush_timeout(left));
         count(&counters.send_failed, self.outbox.len() + self.socket.info.occupancy().tx);

@@ -1,10 +1,14 @@
 //! One socket's fast path on one interface.
 
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use super::interface::{Interface, InterfaceOptions, Slot};
 use crate::device::{Device, Quirk};
+use crate::dump;
 use crate::error::{Error, ErrorKind, Result};
+use crate::program::{self, Links, Program};
+use crate::queue::SocketInfo;
 use crate::socket::Socket;
 use crate::want::{Fallback, FallbackKind};
 
@@ -28,11 +32,19 @@ pub(super) struct Path {
     pub(super) name: String,
     /// `Some` while it is in use.
     pub(super) slot: Option<Slot>,
+    /// The lanes have them.
+    pub(super) sockets: Vec<Weak<SocketInfo>>,
     /// Why it is not in use; or else [`Opened::instead`].
     pub(super) note: Option<Fallback>,
     /// When to try next, if that can help.
     pub(super) next_try: Option<Instant>,
     pause: Duration,
+    /// For the next try, so that the interface is never without a program.
+    pub(super) inherited: Links,
+    /// Its program since it was [given up](Self::give_up). Detaching would reset many NICs.
+    pub(super) kept: Option<Arc<Program>>,
+    /// With the index of the interface that it is for.
+    pub(super) dump: Option<(u32, dump::Offer)>,
 }
 
 /// Datagrams are addressed and routed to a bond or a bridge, and never to its member.
@@ -44,10 +56,10 @@ pub(super) fn find(name: &str) -> Result<Device> {
     Ok(device)
 }
 
-pub(super) fn open(name: &str, options: &InterfaceOptions) -> Result<Opened> {
+pub(super) fn open(name: &str, options: &InterfaceOptions, inherited: &Links) -> Result<Opened> {
     let (named, device) = (Device::query(name)?, find(name)?);
-    let claimed =
-        Interface::get(&device, options).and_then(|it| it.claim_slot(options.queue_depth));
+    let claimed = Interface::get(&device, options, inherited)
+        .and_then(|it| it.claim_slot(options.queue_depth));
     let locate =
         |error: Error| if error.interface().is_some() { error } else { error.on(device.name()) };
     let (slot, sockets) = claimed.map_err(locate)?;
@@ -58,9 +70,49 @@ pub(super) fn open(name: &str, options: &InterfaceOptions) -> Result<Opened> {
     Ok(Opened { sockets, slot, leaves_checksums: device.has(Quirk::LeavesChecksums), instead })
 }
 
+/// Whether `error` says only that another process has the queues, and not that a foreign program is attached.
+pub(super) fn is_taken(error: &Error) -> bool {
+    let is_ours_or_none =
+        |it: Device| it.program_id().is_none() || program::process_on(&it).is_some();
+    error.kind() == ErrorKind::Busy
+        && (error.queue().is_some()
+            || error.interface().is_some_and(|it| Device::query(it).is_ok_and(is_ours_or_none)))
+}
+
 impl Path {
-    pub(super) fn new(name: &str) -> Self {
-        Self { name: name.to_owned(), slot: None, note: None, next_try: None, pause: FIRST_PAUSE }
+    pub(super) fn new(name: &str, inherited: Links) -> Self {
+        let (slot, sockets, note, next_try, kept, dump) = Default::default();
+        Self {
+            name: name.to_owned(),
+            slot,
+            sockets,
+            note,
+            next_try,
+            pause: FIRST_PAUSE,
+            inherited,
+            kept,
+            dump,
+        }
+    }
+
+    pub(super) fn sockets(&self) -> Vec<Arc<SocketInfo>> {
+        self.sockets.iter().filter_map(Weak::upgrade).collect()
+    }
+
+    pub(super) fn links(&self) -> Links {
+        let in_use = self.slot.as_ref().and_then(|slot| slot.interface.program());
+        in_use
+            .or(self.kept.as_ref())
+            .map_or_else(|| self.inherited.clone(), |program| program.links())
+    }
+
+    pub(super) fn begin(&mut self, slot: Slot, note: Option<Fallback>) {
+        (self.slot, self.note, self.next_try, self.pause) = (Some(slot), note, None, FIRST_PAUSE);
+        self.forget_program();
+    }
+
+    pub(super) fn forget_program(&mut self) {
+        (self.inherited, self.kept) = Default::default();
     }
 
     /// Notes why it could not be opened. Only what others hold, or what is missing, may come by itself.
@@ -70,13 +122,21 @@ impl Path {
         self.note = Some(Fallback::new(FallbackKind::FastPath, error.to_string()));
         self.next_try = may_mend.then(|| Instant::now() + self.pause / 2);
         self.pause = (2 * self.pause).min(LONGEST_PAUSE);
+        // A link that is of no use would keep other processes off the interface.
+        if !may_mend {
+            self.forget_program();
+        }
     }
 
-    /// Gives up the slot of an interface that is gone.
-    pub(super) fn lose(&mut self, tries_again: bool) -> Option<Slot> {
-        let reason = format!("{} was deleted, or moved to another network namespace", self.name);
-        self.note = Some(Fallback::new(FallbackKind::FastPath, reason));
-        (self.next_try, self.pause) = (tries_again.then(Instant::now), FIRST_PAUSE);
-        self.slot.take()
+    /// Takes the slot out, but keeps the program attached.
+    pub(super) fn give_up(&mut self, reason: &str) -> Option<Slot> {
+        (self.note, self.next_try) = (Some(Fallback::new(FallbackKind::FastPath, reason)), None);
+        let slot = self.slot.take()?;
+        self.kept = slot.interface.program().cloned();
+        Some(slot)
+    }
+
+    pub(super) fn try_soon(&mut self) {
+        (self.next_try, self.pause) = (Some(Instant::now()), FIRST_PAUSE);
     }
 }

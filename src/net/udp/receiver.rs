@@ -1,5 +1,6 @@
 //! Receiving from a socket's queues and from its kernel socket, in turns.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
@@ -11,7 +12,7 @@ use super::inlet::Inlet;
 use super::kernel::{Kernel, Turns};
 use super::pace::{Burst, Pace};
 use super::settings::Listener;
-use super::statistics::{Counters, count};
+use super::statistics::{LaneCounts, count};
 use super::waiters::Waiters;
 use crate::async_socket::{Until, Watchlist};
 use crate::error::{ErrorKind, Fixed};
@@ -40,6 +41,13 @@ const GONE: Fixed = Fixed {
     remedy: "bind again when it is back, or bind with `fast_path(Want::Preferred)`",
 };
 
+const STOPPED: Fixed = Fixed {
+    kind: ErrorKind::Stopped,
+    operation: "receive",
+    reason: "the socket was drained or taken over, and has given all that it held",
+    remedy: "send the last answers, and drop it",
+};
+
 #[derive(Debug)]
 pub(in crate::net) struct Receiver {
     pub(super) sources: Sources,
@@ -47,6 +55,8 @@ pub(in crate::net) struct Receiver {
     inbox: Datagrams,
     /// How many datagrams at the front of the inbox were given out.
     read: usize,
+    /// What was in the rings of sockets that have closed. Each becomes the inbox in turn.
+    leftovers: VecDeque<Datagrams>,
     burst: Arc<Burst>,
 }
 
@@ -71,9 +81,13 @@ pub(super) struct Sources {
     pub(super) error: Option<io::Error>,
     /// Set once a socket that requires its fast path has lost it.
     pub(super) is_dead: bool,
+    /// Set once receiving is to end: how many more datagrams may come from the kernel sockets.
+    allowance: Option<usize>,
+    /// Whether it has waited since it last got a datagram.
+    has_waited: bool,
     kernel: Arc<Kernel>,
     waiters: Arc<Waiters>,
-    counters: Arc<Counters>,
+    counters: Arc<LaneCounts>,
 }
 
 impl Receiver {
@@ -83,7 +97,7 @@ impl Receiver {
         (delay, burst): (Duration, Arc<Burst>),
         kernel: Arc<Kernel>,
         waiters: Arc<Waiters>,
-        counters: Arc<Counters>,
+        counters: Arc<LaneCounts>,
     ) -> io::Result<Self> {
         let turns = Turns::new(&kernel)?;
         let sources = Sources {
@@ -98,17 +112,49 @@ impl Receiver {
             retry: Retry::default(),
             error: None,
             is_dead: false,
+            allowance: None,
+            has_waited: false,
             kernel,
             waiters,
             counters,
         };
-        Ok(Self { sources, inbox, read: 0, burst })
+        Ok(Self { sources, inbox, read: 0, leftovers: VecDeque::new(), burst })
+    }
+
+    /// Whether the inbox has a datagram, if need be from the leftovers.
+    #[inline]
+    fn has_unread(&mut self) -> bool {
+        if self.read == self.inbox.len() {
+            let Some(next) = self.leftovers.pop_front() else { return false };
+            (self.inbox, self.read) = (next, 0);
+        }
+        true
+    }
+
+    /// Removes the inlets on the interfaces for which `is_lost` holds, and keeps their datagrams.
+    pub(super) fn take_inlets(&mut self, is_lost: impl Fn(u32) -> bool) -> Vec<Inlet> {
+        let remove =
+            |all: &mut Vec<Inlet>| all.extract_if(.., |it| is_lost(it.interface)).collect();
+        let mut inlets: Vec<_> = self.sources.change_inlets(remove);
+        let Sources { routes: Some(routes), listener, counters, .. } = &self.sources else {
+            return inlets;
+        };
+        for inlet in &mut inlets {
+            // Only what waits now, in case packets still come.
+            let capacity = self.inbox.frames.capacity();
+            for _ in 0..inlet.socket.info.occupancy().rx.div_ceil(capacity) {
+                let mut batch = Datagrams::new(inlet.socket.batch(capacity));
+                inlet.recv(&mut batch, listener, routes, counters);
+                self.leftovers.extend(Some(batch).filter(|batch| !batch.is_empty()));
+            }
+        }
+        inlets
     }
 
     /// The next datagram, which stays until [`advance`](Self::advance).
     #[inline]
     pub(in crate::net) fn peek(&mut self) -> io::Result<Option<(&[u8], &Arrival)>> {
-        if self.read == self.inbox.len() {
+        if !self.has_unread() {
             self.read = 0;
             self.sources.fetch(&mut self.inbox)?;
         }
@@ -160,7 +206,7 @@ impl Receiver {
         if batch.has_unsent() {
             return Err(UNSENT.error().into());
         }
-        if self.read == self.inbox.len() {
+        if !self.has_unread() {
             self.sources.fetch(batch)?;
         } else {
             self.move_inbox(batch)?;
@@ -187,6 +233,7 @@ impl Receiver {
 
     /// Gives the inbox's frames back, read or not.
     pub(super) fn discard_inbox(&mut self) {
+        self.leftovers.clear();
         self.inbox.clear();
         self.read = 0;
     }
@@ -202,6 +249,12 @@ impl Sources {
         self.watchlist = Watchlist::new(sockets, Arc::clone(&self.turns.events));
         self.waiters.wake_any();
         result
+    }
+
+    /// Has receiving fail once the kernel sockets are empty, or have given `allowance` more datagrams.
+    pub(super) fn end(&mut self, allowance: usize) {
+        self.allowance.get_or_insert(allowance);
+        self.change_inlets(|_| {});
     }
 
     pub(super) fn set_listener(&mut self, listener: Listener) {
@@ -245,17 +298,36 @@ impl Sources {
             }
             if !batch.is_empty() {
                 self.retry = Retry::default();
+                if mem::take(&mut self.has_waited) {
+                    count(&self.counters.wakeups, 1);
+                }
                 // No event will tell them of the rest of the batch.
                 self.waiters.wake_any();
                 return Ok(());
             }
             (empty, dropped) = (if packets == 0 { empty + 1 } else { 0 }, dropped + packets);
         }
-        if self.is_dead { Err(GONE.error().into()) } else { Ok(()) }
+        match &mut self.allowance {
+            Some(allowance) => {
+                *allowance = 0;
+                self.waiters.wake_any();
+                Err(STOPPED.error().into())
+            }
+            None if self.is_dead => Err(GONE.error().into()),
+            None => Ok(()),
+        }
     }
 
     #[inline]
     fn fetch_from_kernel(&mut self, batch: &mut Datagrams) -> io::Result<()> {
+        match &mut self.allowance {
+            Some(0) => return Ok(()),
+            Some(allowance) => {
+                *allowance -= 1;
+                self.turns.look();
+            }
+            None => {}
+        }
         let received = self.turns.recv(&self.kernel, &mut batch.spill.buffer);
         if !matches!(received, Ok(None)) {
             // No event will tell them of the next datagram.
@@ -263,6 +335,7 @@ impl Sources {
         }
         if let Some((len, arrival)) = received? {
             count(&self.counters.received_via_kernel, 1);
+            self.counters.received.add(1, len);
             batch.spill.len = len;
             batch.notes.push(Note { arrival, departure: None });
         }
@@ -271,6 +344,7 @@ impl Sources {
 
     /// How to wait, now that nothing was found.
     pub(super) fn until(&mut self) -> Until {
+        self.has_waited = true;
         if let Some(nap) = self.pace.nap() {
             Until::Nap(nap)
         } else if self.inlets.iter().any(|inlet| inlet.socket.info.is_readable()) {

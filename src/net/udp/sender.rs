@@ -14,7 +14,7 @@ use super::outlet::Outlet;
 use super::pace::Burst;
 use super::planner::{Plan, Planner};
 use super::settings::Settings;
-use super::statistics::{Counters, count};
+use super::statistics::{LaneCounts, count};
 use crate::packet::udp::UDP_LEN;
 use crate::socket::Retry;
 use crate::umem::Batch;
@@ -60,7 +60,7 @@ pub(in crate::net) struct Sender {
     retry: Retry,
     kernel: Arc<Kernel>,
     stall: Arc<Stall>,
-    counters: Arc<Counters>,
+    counters: Arc<LaneCounts>,
 }
 
 pub(super) fn would_block<T>(result: &io::Result<T>) -> bool {
@@ -74,7 +74,7 @@ impl Sender {
         (delay, burst): (Duration, Arc<Burst>),
         kernel: Arc<Kernel>,
         stall: Arc<Stall>,
-        counters: Arc<Counters>,
+        counters: Arc<LaneCounts>,
     ) -> Self {
         Self {
             outlets: Vec::new(),
@@ -187,6 +187,7 @@ impl Sender {
                     if to == *interface && packet.grow_front(headers.len() - UDP_LEN).is_ok() =>
                 {
                     headers.write(packet);
+                    self.counters.sent.add(1, packet.len() - headers.len());
                     *room -= 1;
                     true
                 }
@@ -241,6 +242,7 @@ impl Sender {
                 if result.is_ok() || would_block(&result) {
                     let sent = if result.is_ok() { wanted } else { 0 };
                     count(&self.counters.sent_via_kernel, sent);
+                    self.counters.sent.add(sent, if result.is_ok() { contents.len() } else { 0 });
                     return self.finish(sent, result).map(drop);
                 }
             }
@@ -304,12 +306,14 @@ impl Sender {
             }
             // A wait for a frame might never end, since the caller's own batches may hold them all.
             if self.outlets[at].copy(&headers, payload)? {
+                self.counters.sent.add(1, payload.len());
                 return Ok(());
             }
         }
         self.flush()?;
         self.kernel.send(departure, self.settings.class, payload, None)?;
         count(&self.counters.sent_via_kernel, 1);
+        self.counters.sent.add(1, payload.len());
         // A refusal from this host itself has come already.
         if self.settings.listener.peer.is_some() {
             self.kernel.may_have_error.store(true, Ordering::Relaxed);
@@ -349,7 +353,7 @@ impl Sender {
 }
 
 #[inline]
-fn count_lost(counters: &Counters, packets: &mut Batch) {
+fn count_lost(counters: &LaneCounts, packets: &mut Batch) {
     if !packets.is_empty() {
         count(&counters.send_failed, packets.len());
         packets.clear();

@@ -83,6 +83,7 @@ impl Listener {
     }
 
     /// Whether datagrams to `address`, one of the host's and not IPv4-mapped, are for this socket.
+    #[inline]
     pub(super) fn listens_on(&self, address: IpAddr) -> bool {
         let own = self.local.ip().to_canonical();
         own == address || (own.is_unspecified() && self.has_family_of(address))

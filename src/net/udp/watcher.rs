@@ -12,7 +12,6 @@ use rustix::thread::{CapabilitySet, CapabilitySets, capabilities, set_capabiliti
 
 use super::endpoint::Endpoint;
 use crate::privilege::{self, Holder};
-use crate::want::Want;
 
 /// How often it looks unasked. The kernel does not announce a socket's options or a free interface.
 const INTERVAL: Duration = Duration::from_secs(1);
@@ -52,7 +51,7 @@ impl Watcher {
         let thread = thread::Builder::new().name("xskit-udp".to_owned()).spawn(move || {
             // It keeps its capabilities if it may have to open an interface later. Before Linux 5.19,
             // using a BPF map can need one too.
-            let is_dropped = endpoint.choices.fast_path != Want::Preferred
+            let is_dropped = !endpoint.may_open_later()
                 && drop_capabilities_if(|| endpoint.can_change_filters());
             let (holder, weak) = ((!is_dropped).then_some(holder), Arc::downgrade(&endpoint));
             drop((endpoint, starting));

@@ -7,7 +7,9 @@ mod packets;
 mod rules;
 
 use caps::Capability::{CAP_BPF, CAP_PERFMON, CAP_SYS_ADMIN};
-use xskit::{DryRun, ErrorKind, Fallback, FallbackKind, Filter, Match, Program, Result, Verdict};
+use xskit::{
+    Classifier, DryRun, ErrorKind, Fallback, FallbackKind, Filter, Match, Program, Result, Verdict,
+};
 
 pub use self::packets::Sample;
 use crate::rig::skip;
@@ -23,10 +25,11 @@ pub fn set_general(program: &Program, filter: &Filter) {
     assert!(!is_compiled(program.fallbacks()));
 }
 
-/// A dry run of each form of the program, which must agree on everything.
+/// A dry run of each form of the program, and the interpreter, which must agree on everything.
 struct BothForms {
     compiled: DryRun,
     general: DryRun,
+    classifier: Classifier,
 }
 
 impl BothForms {
@@ -37,7 +40,7 @@ impl BothForms {
         assert_eq!(compiled.is_ok(), general.is_ok());
         assert!(is_compiled(self.compiled.fallbacks()), "{filter:?}");
         assert!(general.is_err() || !is_compiled(self.general.fallbacks()));
-        compiled
+        compiled.map(|()| self.classifier = Classifier::new(filter).unwrap())
     }
 
     fn verdict(&mut self, packet: &[u8]) -> Result<Verdict> {
@@ -47,14 +50,20 @@ impl BothForms {
             self.general.verdict(packet).as_ref().ok(),
             "{packet:02x?}"
         );
-        compiled
+        compiled.inspect(|verdict| {
+            assert_eq!(*verdict, self.classifier.verdict(packet), "{packet:02x?}")
+        })
     }
 }
 
 /// Runs `test` with the programs loaded, where that is allowed.
 fn with_dry_run(test: impl FnOnce(&mut BothForms)) {
     match [(); 2].map(|()| DryRun::new(&Filter::none())) {
-        [Ok(compiled), Ok(general)] => test(&mut BothForms { compiled, general }),
+        [Ok(compiled), Ok(general)] => test(&mut BothForms {
+            compiled,
+            general,
+            classifier: Classifier::new(&Filter::none()).unwrap(),
+        }),
         [Err(error), _] | [_, Err(error)] => {
             let may_skip = std::env::var_os("XSKIT_REQUIRE_KERNEL").is_none();
             assert!(may_skip && error.kind() == ErrorKind::PermissionDenied, "{error}");

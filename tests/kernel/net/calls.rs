@@ -83,7 +83,7 @@ fn batches_reply_in_place(rig: &Rig) {
 
 fn the_example_echoes(rig: &Rig) {
     let Some(mut example) = Example::spawn("udp_server", [rig.near.name(), "7777"]) else { return };
-    assert!(example.first_message().contains("echoing"));
+    assert!(example.next_message().contains("echoing"));
     assert_echoes(rig, 20);
 }
 

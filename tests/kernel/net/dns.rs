@@ -24,7 +24,7 @@ fn the_example_answers_alike_on_either_socket() {
         for (interface, words) in [(None, "tokio's socket"), (Some("near0"), "native mode")] {
             let arguments = [zone, "0.0.0.0:53"].into_iter().chain(interface);
             let Some(mut server) = Example::spawn("dns_server", arguments) else { return };
-            assert!(server.first_message().contains(words));
+            assert!(server.next_message().contains(words));
             let own = rig.near.ipv4();
             assert_eq!(
                 ask(format!("dig +short +timeout=30 @{own} www.example.com AAAA")),

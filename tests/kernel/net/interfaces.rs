@@ -63,7 +63,7 @@ fn a_busy_interface_is_taken_once_it_is_free() {
     with_both_families(async |rig| {
         let (other, client) = (rig.port(Filter::none()).open().unwrap(), rig.client());
         assert_eq!(
-            builder(rig).bind(([0; 4], 0).into()).unwrap_err().kind(),
+            builder(rig).fast_path(Want::Required).bind(([0; 4], 0).into()).unwrap_err().kind(),
             ErrorKind::ResourceBusy
         );
         let socket = preferring(rig);

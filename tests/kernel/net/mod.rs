@@ -34,7 +34,7 @@ pub fn builder(rig: &Rig) -> UdpSocketBuilder {
     builder_of(rig)
 }
 
-fn builder_of<W: Waiting>(rig: &Rig) -> UdpBuilder<W> {
+pub fn builder_of<W: Waiting>(rig: &Rig) -> UdpBuilder<W> {
     let want = |on| if on { Want::Required } else { Want::Never };
     Udp::builder(rig.near.name())
         .native(want(rig.mode != Mode::Generic))

@@ -3,9 +3,11 @@
 pub mod capture;
 pub mod completions;
 pub mod demo;
+pub mod dump;
 pub mod l2fwd;
 pub mod probe;
 pub mod replay;
 pub mod rxdrop;
 pub mod selftest;
+pub mod top;
 pub mod txpush;

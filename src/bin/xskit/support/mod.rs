@@ -10,6 +10,7 @@ pub mod interrupt;
 pub mod pace;
 pub mod port;
 pub mod receive;
+pub mod recording;
 pub mod report;
 pub mod retry;
 pub mod watch;

@@ -1,10 +1,13 @@
 //! Checking an interface's settings, and opening its port.
 
+use std::sync::Arc;
+
 use super::rings;
 use crate::device::{Device, LINK_OVERHEAD};
 use crate::error::{Error, Result};
 use crate::filter::Filter;
-use crate::port::{Mode, Port};
+use crate::port::{Mode, Port, PortBuilder, Steering};
+use crate::program::{Links, Sharing, SocketMap};
 use crate::umem::Umem;
 use crate::want::{Fallback, FallbackKind, Want};
 
@@ -18,12 +21,17 @@ pub(super) const FRAME_ROOM: usize = 3840;
 const MOST_FRAMES: u32 = 1 << 24;
 
 /// What a socket wants of an interface. The first one there chooses all but the depth for the others.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct InterfaceOptions {
     pub(crate) native: Want,
     pub(crate) zero_copy: Want,
     pub(crate) frames_per_queue: Option<u32>,
     pub(crate) queue_depth: Option<u32>,
+    /// In order, each once. The default is all.
+    pub(crate) queues: Option<Vec<u32>>,
+    pub(crate) starts_chain: bool,
+    /// That of a program which someone else attaches.
+    pub(crate) map: Option<Arc<SocketMap>>,
 }
 
 impl InterfaceOptions {
@@ -39,7 +47,42 @@ impl InterfaceOptions {
             let remedy = format!("choose 1 to {MOST_FRAMES}");
             return Err(Error::invalid(OPERATION, format!("frames_per_queue is {frames}"), remedy));
         }
+        if self.queues.as_ref().is_some_and(Vec::is_empty) {
+            return Err(Error::invalid(
+                OPERATION,
+                "the list of queues is empty",
+                "name at least one",
+            ));
+        }
         Ok(())
+    }
+
+    pub(super) fn sharing(&self, inherited: &Links) -> Sharing {
+        Sharing {
+            inherited: inherited.clone(),
+            queues: self.queues.clone(),
+            starts_chain: self.starts_chain,
+        }
+    }
+
+    /// Fails unless the socket can join an interface that was opened with `first`.
+    pub(super) fn check_beside(&self, first: &Self) -> Result<()> {
+        let (reason, remedy) = if self.map.is_some() || first.map.is_some() {
+            (
+                "under another loader's program a process can have only one",
+                "bind a range with `last_port`",
+            )
+        } else if self.queues.is_some() && self.queues != first.queues
+            || self.starts_chain && !first.starts_chain
+        {
+            (
+                "other sockets of this process have it open with other `queues` or no `start_chain`",
+                "give all of them the same settings",
+            )
+        } else {
+            return Ok(());
+        };
+        Err(Error::invalid(OPERATION, reason, remedy))
     }
 
     /// Fails if `mode` lacks what they require, or has what they forbid.
@@ -55,7 +98,7 @@ impl InterfaceOptions {
     }
 
     /// The port takes no packets yet.
-    pub(super) fn open(&self, device: &Device) -> Result<(Port, Vec<Fallback>)> {
+    pub(super) fn open(&self, device: &Device, inherited: &Links) -> Result<(Port, Vec<Fallback>)> {
         let (mut zero_copy, mut fallbacks) = (self.zero_copy, Vec::new());
         let has_long_packets = device.mtu() as usize + LINK_OVERHEAD > FRAME_ROOM;
         // The NIC would put the host's own long packets in our frames too.
@@ -65,8 +108,12 @@ impl InterfaceOptions {
             fallbacks.push(Fallback::new(FallbackKind::ZeroCopy, reason));
             zero_copy = Want::Never;
         }
-        let mut port =
-            Port::builder(device.name(), Filter::none()).native(self.native).zero_copy(zero_copy);
+        let steering =
+            self.map.clone().map_or_else(|| Steering::Bundled(Filter::none()), Steering::Map);
+        let port =
+            PortBuilder::new(device.name(), steering).native(self.native).zero_copy(zero_copy);
+        let mut port = self.queues.clone().into_iter().fold(port, PortBuilder::queues);
+        port.sharing = self.sharing(inherited);
         (port.spare_slots, port.for_host) = (MAX_SOCKETS.into(), Some(has_long_packets));
         // Each queue has a UMEM of its own, since the kernel keeps a record of every frame for each
         // queue that a UMEM serves.

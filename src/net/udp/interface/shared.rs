@@ -9,12 +9,14 @@ use std::time::Duration;
 
 use super::opening::{FRAME_ROOM, InterfaceOptions, MAX_SOCKETS, OPERATION};
 use super::rings;
-use super::steering::Steering;
+use super::steering::{Steering, Target};
 use crate::device::Device;
 use crate::error::{Error, ErrorKind, Result};
 use crate::net::udp::lock::unpoisoned;
 use crate::net::udp::settings::Listener;
 use crate::port::{Mode, Port};
+use crate::program::{Links, Program};
+use crate::queue::SocketInfo;
 use crate::retry;
 use crate::route::Reader;
 use crate::socket::Socket;
@@ -34,6 +36,7 @@ static OPEN: Mutex<Registry> = Mutex::new(BTreeMap::new());
 pub(crate) struct Interface {
     pub(crate) steering: Steering,
     pub(crate) mode: Mode,
+    options: InterfaceOptions,
     fallbacks: Vec<Fallback>,
     /// How many of a queue's receive frames its sockets may hold, together.
     rx_budget: u32,
@@ -57,43 +60,56 @@ pub(crate) struct Slot {
 
 impl Interface {
     /// The interface if this process has it open, or else a new one with `wanted`.
-    pub(crate) fn get(device: &Device, wanted: &InterfaceOptions) -> Result<Arc<Self>> {
+    pub(crate) fn get(
+        device: &Device,
+        wanted: &InterfaceOptions,
+        inherited: &Links,
+    ) -> Result<Arc<Self>> {
         let (mut all, key) = (unpoisoned(OPEN.lock()), (device.namespace(), device.index()));
         if let Some((interface, open)) = all.get(&key) {
             if let Some(interface) = interface.upgrade().filter(|it| !it.is_gone()) {
+                wanted.check_beside(&interface.options)?;
                 return wanted.check_mode(interface.mode).map(|()| interface);
             }
             // If it left the namespace and is back, its sockets' threads are letting go of it.
             retry::until(CLOSE_WAIT, || open.strong_count() == 0, |&is_closed| is_closed);
         }
         all.retain(|_, (_, open)| open.strong_count() > 0);
-        let interface = Arc::new(Self::open(device, wanted)?);
+        let interface = Arc::new(Self::open(device, wanted, inherited)?);
         all.insert(key, (Arc::downgrade(&interface), Arc::downgrade(&interface.open)));
         Ok(interface)
     }
 
     /// Whether [`get`](Self::get) has a chance. Trying in vain could reset the NIC.
-    pub(crate) fn may_be_free(device: &Device) -> bool {
+    pub(crate) fn may_be_free(
+        device: &Device,
+        wanted: &InterfaceOptions,
+        inherited: &Links,
+    ) -> bool {
         let key = (device.namespace(), device.index());
         let is_ours = unpoisoned(OPEN.lock()).get(&key).is_some_and(|it| it.1.strong_count() > 0);
         let is_free = |device: &Device| {
             let state = |queue| xsk::probe_queue(&QueueAddress::here(device.index(), queue));
-            device.program_id().is_none()
-                && (0..device.rx_queues()).all(|queue| state(queue) != QueueState::Bound)
+            let queues = wanted.queues.clone().unwrap_or_else(|| (0..device.rx_queues()).collect());
+            (wanted.map.is_some() || wanted.sharing(inherited).finds_room_on(device))
+                && queues.into_iter().all(|queue| state(queue) != QueueState::Bound)
         };
         is_ours || is_free(device) && device.bindable_members().iter().flatten().all(is_free)
     }
 
-    fn open(device: &Device, wanted: &InterfaceOptions) -> Result<Self> {
+    fn open(device: &Device, wanted: &InterfaceOptions, inherited: &Links) -> Result<Self> {
         if !device.is_ethernet {
             let remedy = "name the NIC; datagrams on other interfaces are delivered too";
             return Err(Error::invalid(OPERATION, "it is not an Ethernet interface", remedy));
         }
-        let (port, fallbacks) = wanted.open(device)?;
-        let program = Arc::clone(port.program().expect("a port that receives has a program"));
+        let (port, fallbacks) = wanted.open(device, inherited)?;
+        let of_port = || Target::Program(Arc::clone(port.program().expect("it has one, or a map")));
+        let target =
+            wanted.map.clone().map_or_else(of_port, |map| Target::Map(map, Mutex::default()));
         Ok(Self {
-            steering: Steering::new(device.index(), program, FRAME_ROOM, Reader::new()?),
+            steering: Steering::new(device.index(), target, FRAME_ROOM, Reader::new()?),
             mode: port.mode(),
+            options: wanted.clone(),
             fallbacks: fallbacks
                 .into_iter()
                 .filter(|it| it.kind() != FallbackKind::CompiledFilter)
@@ -115,8 +131,12 @@ impl Interface {
             .any(|first| first.info().check_device().is_err())
     }
 
+    pub(crate) fn program(&self) -> Option<&Arc<Program>> {
+        self.steering.program()
+    }
+
     pub(crate) fn fallbacks(&self) -> Vec<Fallback> {
-        let of_program = self.steering.program.fallbacks().iter();
+        let of_program = self.program().into_iter().flat_map(|program| program.fallbacks());
         let form = of_program.filter(|it| it.kind() == FallbackKind::CompiledFilter);
         let mut all: Vec<_> = self.fallbacks.iter().chain(form).cloned().collect();
         all.extend(self.steering.obstacle().map(|why| Fallback::new(FallbackKind::FastPath, why)));
@@ -150,17 +170,31 @@ impl Interface {
 }
 
 impl Slot {
-    /// Has the datagrams for `listener` go to `sockets`.
-    pub(crate) fn register(&self, listener: Listener, sockets: &[Socket]) -> Result<()> {
+    /// Has the datagrams for `listener` go to this slot. While that is empty, the kernel gets them.
+    pub(crate) fn steer(&self, listener: Listener) -> Result<()> {
         let steering = &self.interface.steering;
         // The caller may just have added the address that it binds to.
         let routes = unpoisoned(steering.routes.lock()).clone();
         routes.refresh();
-        // The filter goes first. It may still have the rule of the slot's previous socket, which
-        // would send that socket's datagrams to the new one.
         self.assign(listener);
-        steering.update(true)?;
-        sockets.iter().try_for_each(|it| steering.program.register_slot(it, self.number.into()))
+        steering.update(true)
+    }
+
+    /// Puts `sockets` in the slot. [`steer`](Self::steer) goes first: the filter may still have the rule of
+    /// the slot's previous socket, which would send that socket's datagrams to these.
+    pub(crate) fn register(&self, sockets: &[Arc<SocketInfo>]) -> Result<()> {
+        self.interface.steering.register(self.number, sockets)
+    }
+
+    /// Takes its `sockets` out, and returns when no further packet can reach them.
+    pub(crate) fn close(&self, sockets: Vec<Arc<SocketInfo>>) {
+        self.interface.steering.unregister();
+        SocketInfo::withdraw(&sockets);
+    }
+
+    /// Whether other sockets have the interface open too.
+    pub(crate) fn has_others(&self) -> bool {
+        unpoisoned(self.interface.reserved.lock()).len() > 1
     }
 
     /// It holds from the filter's next update on.

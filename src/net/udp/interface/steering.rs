@@ -2,14 +2,15 @@
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 
 use crate::error::Result;
 use crate::filter::{Action, Filter, Match, Prefix};
 use crate::net::udp::lock::unpoisoned;
 use crate::net::udp::settings::Listener;
 use crate::packet::ETHERNET_LEN;
-use crate::program::Program;
+use crate::program::{Program, SocketMap};
+use crate::queue::SocketInfo;
 use crate::route::{Reader, Tables};
 
 /// The length field of IPv6 leaves this much of the packet out.
@@ -30,9 +31,17 @@ struct Host {
 type Listeners = BTreeMap<u8, Listener>;
 
 #[derive(Debug)]
+pub(super) enum Target {
+    Program(Arc<Program>),
+    /// Another loader's program chooses the packets, for one slot. Its sockets are in the map only while
+    /// a filter of ours would send them something.
+    Map(Arc<SocketMap>, Mutex<Vec<Weak<SocketInfo>>>),
+}
+
+#[derive(Debug)]
 pub(crate) struct Steering {
     pub(crate) index: u32,
-    pub(crate) program: Arc<Program>,
+    target: Target,
     /// The longest packet that a frame takes.
     room: usize,
     pub(crate) routes: Mutex<Reader>,
@@ -44,9 +53,32 @@ pub(crate) struct Steering {
 }
 
 impl Steering {
-    pub(super) fn new(index: u32, program: Arc<Program>, room: usize, routes: Reader) -> Self {
+    pub(super) fn new(index: u32, target: Target, room: usize, routes: Reader) -> Self {
         let (listeners, installed) = Default::default();
-        Self { index, program, room, routes: routes.into(), listeners, installed }
+        Self { index, target, room, routes: routes.into(), listeners, installed }
+    }
+
+    pub(super) fn program(&self) -> Option<&Arc<Program>> {
+        if let Target::Program(program) = &self.target { Some(program) } else { None }
+    }
+
+    pub(super) fn register(&self, slot: u8, sockets: &[Arc<SocketInfo>]) -> Result<()> {
+        match &self.target {
+            Target::Program(program) => {
+                sockets.iter().try_for_each(|it| program.register_slot(&**it, slot.into()))
+            }
+            Target::Map(_, known) => {
+                *unpoisoned(known.lock()) = sockets.iter().map(Arc::downgrade).collect();
+                self.update(true)
+            }
+        }
+    }
+
+    /// Keeps an update from putting the sockets back in another loader's map.
+    pub(super) fn unregister(&self) {
+        if let Target::Map(_, sockets) = &self.target {
+            unpoisoned(sockets.lock()).clear();
+        }
     }
 
     /// From the next update on, the datagrams for `listener` go to `slot`.
@@ -95,8 +127,22 @@ impl Steering {
         if anew || !is_current {
             // After a failure, the next update tries again.
             *installed = None;
-            let filter = host.as_ref().map_or_else(Filter::none, |it| self.filter(it, &listeners));
-            self.program.set_filter(&filter)?;
+            match &self.target {
+                Target::Program(program) => {
+                    program.set_filter(
+                        &host.as_ref().map_or_else(Filter::none, |it| self.filter(it, &listeners)),
+                    )?;
+                }
+                Target::Map(map, sockets) => {
+                    let listens = |it: &Listener| {
+                        it.obstacle.is_none() && [0, self.index].contains(&it.device)
+                    };
+                    let is_open = host.is_some() && listeners.values().any(listens);
+                    for socket in unpoisoned(sockets.lock()).iter().filter_map(Weak::upgrade) {
+                        if is_open { map.register(&*socket)? } else { _ = socket.leave_maps() }
+                    }
+                }
+            }
             *installed = Some((host, listeners));
         }
         Ok(())

@@ -7,12 +7,16 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use nix::poll::PollFlags;
-use nix::sys::socket::{setsockopt, sockopt};
+use nix::sys::socket::{getsockopt, setsockopt, sockopt};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, bind, socket_with};
 
 use crate::sys::xsk;
 
 const SO_MEMINFO: i32 = 55;
+/// The kernel doubles it. That is room for some thousands of datagrams, as the rings have.
+const BRIDGE_BUFFER: usize = 2 << 20;
+/// The kernel charges at least this much of the receive buffer for a datagram.
+const LEAST_CHARGE: usize = 256;
 
 #[derive(Debug)]
 pub(crate) struct Kernel {
@@ -21,6 +25,8 @@ pub(crate) struct Kernel {
     pub(super) first_port: u16,
     /// Set when an ICMP error may have come since the last look.
     pub(crate) may_have_error: AtomicBool,
+    /// What the sockets had dropped before they were ours.
+    earlier_drops: Vec<u32>,
 }
 
 impl Kernel {
@@ -62,7 +68,8 @@ impl Kernel {
             }
         }
         let (first_port, may_have_error) = (local.port(), false.into());
-        Ok(Self { sockets, first_port, may_have_error })
+        let earlier_drops = sockets.iter().map(drops_of).collect::<io::Result<_>>()?;
+        Ok(Self { sockets, first_port, may_have_error, earlier_drops })
     }
 
     /// The one whose options count for the fast path.
@@ -89,10 +96,28 @@ impl Kernel {
 
     /// How many datagrams the kernel has dropped on their way into these sockets.
     pub(crate) fn drops(&self) -> io::Result<u64> {
-        let of = |socket: &UdpSocket| {
-            let [.., drops] = xsk::get::<[u32; 9]>(socket.as_fd(), libc::SOL_SOCKET, SO_MEMINFO)?;
-            Ok(u64::from(drops))
-        };
+        let since = |(socket, &earlier)| Ok(u64::from(drops_of(socket)?.wrapping_sub(earlier)));
+        self.sockets.iter().zip(&self.earlier_drops).map(since).sum()
+    }
+
+    /// For sockets that carry everything during a take-over. Without `CAP_NET_ADMIN` they get `rmem_max`.
+    pub(crate) fn enlarge(&self) {
+        for socket in &self.sockets {
+            if getsockopt(socket, sockopt::RcvBuf).is_ok_and(|bytes| bytes < 2 * BRIDGE_BUFFER) {
+                let _ = setsockopt(socket, sockopt::RcvBufForce, &BRIDGE_BUFFER)
+                    .or_else(|_| setsockopt(socket, sockopt::RcvBuf, &BRIDGE_BUFFER));
+            }
+        }
+    }
+
+    /// No fewer than the datagrams that wait.
+    pub(crate) fn most_waiting(&self) -> usize {
+        let of = |socket| getsockopt(socket, sockopt::RcvBuf).unwrap_or(0) / LEAST_CHARGE + 1;
         self.sockets.iter().map(of).sum()
     }
+}
+
+fn drops_of(socket: &UdpSocket) -> io::Result<u32> {
+    let [.., drops] = xsk::get::<[u32; 9]>(socket.as_fd(), libc::SOL_SOCKET, SO_MEMINFO)?;
+    Ok(drops)
 }

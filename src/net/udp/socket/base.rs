@@ -5,6 +5,8 @@ use std::net::SocketAddr;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::sync::{Arc, MutexGuard};
 
+use crate::channel::Server;
+use crate::counters::Counters;
 use crate::net::udp::datagrams::Datagrams;
 use crate::net::udp::endpoint::Endpoint;
 use crate::net::udp::envelope::Departure;
@@ -12,7 +14,8 @@ use crate::net::udp::interface::MAX_BATCH;
 use crate::net::udp::lane::Lane;
 use crate::net::udp::receiver::Receiver;
 use crate::net::udp::sender::Sender;
-use crate::net::udp::statistics::UdpStatistics;
+use crate::net::udp::statistics::{EndpointCounts, LaneCounts, UdpStatistics};
+use crate::net::udp::succession;
 use crate::net::udp::waiting::Waiting;
 use crate::net::udp::watcher::Watcher;
 use crate::port::Mode;
@@ -36,7 +39,8 @@ use crate::want::Fallback;
 #[derive(Debug)]
 pub struct Udp<W: Waiting> {
     pub(super) driver: W,
-    /// Before `endpoint`, so that the thread has ended when that closes.
+    /// These two come before `endpoint`, so that their threads have ended when that closes.
+    _succession: Option<Arc<Server>>,
     _watcher: Arc<Watcher>,
     pub(super) endpoint: Arc<Endpoint>,
     /// An index into the endpoint's lanes.
@@ -52,7 +56,10 @@ impl<W: Waiting> Udp<W> {
     pub(in crate::net::udp) fn all_of(endpoint: Endpoint) -> io::Result<Vec<Self>> {
         let endpoint = Arc::new(endpoint);
         let watcher = Arc::new(Watcher::start(&endpoint)?);
+        let succession = endpoint.choices.is_replaceable.then(|| succession::offer(&endpoint));
+        let succession = succession.transpose()?.map(Arc::new);
         let socket = |lane| Self {
+            _succession: succession.clone(),
             driver: W::default(),
             _watcher: watcher.clone(),
             endpoint: endpoint.clone(),
@@ -139,11 +146,41 @@ impl<W: Waiting> Udp<W> {
     /// # Ok(()) }
     /// ```
     pub fn statistics(&self) -> io::Result<UdpStatistics> {
-        let mut all = self.lane().statistics(self.endpoint.is_inherited())?;
+        let mut all = self.lane().counters.statistics(self.endpoint.is_inherited());
         if self.lane == 0 {
             all.overflowed += self.endpoint.kernel.drops()?;
         }
         Ok(all)
+    }
+
+    /// A handle on its counters, for any thread. They run from the bind. Collect those of
+    /// [`bind_each_queue`](crate::net::UdpBuilder::bind_each_queue) to add them up.
+    pub fn counters(&self) -> Counters {
+        let own = Counters::of(Arc::<LaneCounts>::clone(&self.lane().counters));
+        [own, Counters::of(Arc::<EndpointCounts>::clone(&self.endpoint.counts))]
+            .into_iter()
+            .collect()
+    }
+
+    /// Ends receiving without losing what has come, as for SIGTERM. This socket, and the others of its
+    /// [`bind_each_queue`](crate::net::UdpBuilder::bind_each_queue), give the datagrams that they hold, and
+    /// then fail with `ConnectionAborted`. They can still send, through the kernel.
+    ///
+    /// It blocks for some tens of milliseconds for each queue. Other threads can receive meanwhile.
+    ///
+    /// # Examples
+    ///
+    /// ```no_run
+    /// # fn example(socket: xskit::net::BlockingUdpSocket) -> std::io::Result<()> {
+    /// socket.drain();
+    /// let mut buffer = [0; 1500];
+    /// while let Ok((len, peer)) = socket.recv_from(&mut buffer) {
+    ///     socket.send_to(&buffer[..len], peer)?;
+    /// }
+    /// # Ok(()) }
+    /// ```
+    pub fn drain(&self) {
+        self.endpoint.drain();
     }
 
     /// Room for `capacity` datagrams, from 1 to 256, for any socket. This allocates.

@@ -8,10 +8,10 @@ use xskit::executor::{Executor, Report};
 use xskit::{Batch, Framing, Port, RecvOnly};
 
 use super::CaptureArgs;
-use super::arrival::{Arrival, now};
 use crate::support::backlog::Producer;
 use crate::support::counter::Counter;
 use crate::support::interrupt::Interrupt;
+use crate::support::recording::{Arrival, now};
 use crate::support::watch::Watch;
 
 pub struct Receiver<'a> {
@@ -22,7 +22,7 @@ pub struct Receiver<'a> {
 
 impl<'a> Receiver<'a> {
     pub fn new(args: &'a CaptureArgs) -> Self {
-        Self { args, taken: Counter::new(args.count), overflow: AtomicU64::new(0) }
+        Self { args, taken: Counter::new(args.record.count), overflow: AtomicU64::new(0) }
     }
 
     /// Packets that went into a backlog.
@@ -52,7 +52,7 @@ impl<'a> Receiver<'a> {
         };
         // With `--count 0` no packet need come to end the run.
         stop_at_limit();
-        let duration = self.args.duration;
+        let duration = self.args.record.duration;
         Watch { interrupt, duration, show: &mut || {}, stop: &|| workers.stop() }.run(|| {
             executor.run(port, |_| {
                 let producer = producers.lock().unwrap_or_else(PoisonError::into_inner).pop();
@@ -68,12 +68,12 @@ impl<'a> Receiver<'a> {
 
     /// Copies all of `batch` into the backlog, or drops all of it if there is no room.
     fn store<F: Framing>(&self, batch: &Batch<F>, producer: &mut Producer<Arrival>) {
-        let (time, snaplen) = (now(), self.args.snaplen as usize);
+        let (time, snaplen) = (now(), self.args.record.snaplen as usize);
         let lengths = || batch.packets().map(|pieces| pieces.map(<[u8]>::len).sum::<usize>());
         if producer.has_room(batch.len(), lengths().map(|len| len.min(snaplen)).sum()) {
             let packets = batch.packets().zip(lengths());
             for (pieces, len) in packets.take(self.taken.add(batch.len())) {
-                producer.push(Arrival { time, len: len as u32 }, pieces, snaplen);
+                producer.push(Arrival { time, len: len as u32, direction: None }, pieces, snaplen);
             }
         } else if self.taken.remaining() > 0 {
             self.overflow.fetch_add(batch.len() as u64, Ordering::Relaxed);

@@ -9,6 +9,15 @@ pub struct Arrival {
     pub time: Duration,
     /// On the wire, before `--snaplen` cut it.
     pub len: u32,
+    /// Known where packets go both ways.
+    pub direction: Option<Direction>,
+}
+
+/// The numbers are those of pcapng's `epb_flags`.
+#[derive(Clone, Copy, Debug)]
+pub enum Direction {
+    In = 1,
+    Out = 2,
 }
 
 /// The time since the Unix epoch.

@@ -5,7 +5,7 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 use etherparse::{ArpOperation, ArpPacketSlice, LaxNetSlice, LaxSlicedPacket, TransportSlice};
 
-use super::arrival::Arrival;
+use super::arrival::{Arrival, Direction};
 
 pub struct Line<'a> {
     pub arrival: Arrival,
@@ -14,10 +14,15 @@ pub struct Line<'a> {
 
 impl Display for Line<'_> {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        let Arrival { time, len } = self.arrival;
+        let Arrival { time, len, direction } = self.arrival;
         let seconds = time.as_secs();
         let (hour, minute, second) = (seconds / 3600 % 24, seconds / 60 % 60, seconds % 60);
         write!(f, "{hour:02}:{minute:02}:{second:02}.{:09} ", time.subsec_nanos())?;
+        f.write_str(match direction {
+            Some(Direction::In) => "in  ",
+            Some(Direction::Out) => "out ",
+            None => "",
+        })?;
         describe(f, self.bytes)?;
         write!(f, ", {len} bytes")
     }
@@ -97,7 +102,7 @@ mod tests {
     use super::*;
 
     fn line(bytes: &[u8]) -> String {
-        let arrival = Arrival { time: Duration::new(86_400 + 3723, 45), len: 99 };
+        let arrival = Arrival { time: Duration::new(86_400 + 3723, 45), len: 99, direction: None };
         Line { arrival, bytes }.to_string()
     }
 

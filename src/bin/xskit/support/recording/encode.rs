@@ -8,7 +8,7 @@ use std::time::Duration;
 use pcap_file::DataLink;
 use pcap_file::pcap::{PcapHeader, PcapPacket, PcapTsResolution, PcapWriter};
 use pcap_file::pcapng::PcapNgWriter;
-use pcap_file::pcapng::blocks::enhanced_packet::EnhancedPacketBlock;
+use pcap_file::pcapng::blocks::enhanced_packet::{EnhancedPacketBlock, EnhancedPacketOption};
 use pcap_file::pcapng::blocks::interface_description::{
     InterfaceDescriptionBlock, InterfaceDescriptionOption, InterfaceTsResolution,
 };
@@ -105,7 +105,9 @@ impl Encoder {
                     timestamp: arrival.time,
                     original_len: arrival.len,
                     data: bytes.into(),
-                    options: Vec::new(),
+                    options: Vec::from_iter(
+                        arrival.direction.map(|it| EnhancedPacketOption::Flags(it as u32)),
+                    ),
                 };
                 writer.write_pcapng_block(block).map(drop).map_err(io::Error::other)
             }
@@ -145,7 +147,9 @@ mod tests {
             let time = Duration::new(1_700_000_000, 123_456_789);
             let mut encoder = Encoder::new(format, "eth0", 100).unwrap();
             for len in 97..=100 {
-                encoder.packet(Arrival { time, len: 1500 }, &vec![len as u8; len]).unwrap();
+                encoder
+                    .packet(Arrival { time, len: 1500, direction: None }, &vec![len as u8; len])
+                    .unwrap();
             }
             encoder.statistics(Summary { start: time, end: time, dropped: Some(3) }, 4).unwrap();
             let mut file = tempfile::NamedTempFile::new().unwrap();

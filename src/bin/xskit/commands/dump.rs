@@ -1,0 +1,126 @@
+//! `xskit dump`: copies of what other xskit processes receive and send.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant, SystemTime};
+
+use clap::Args;
+use xskit::dump::{Copied, Listener, Process};
+use xskit::{Action, Classifier, Filter};
+
+use crate::support::args::parse_filter;
+use crate::support::backlog;
+use crate::support::error::Result;
+use crate::support::interrupt::Interrupt;
+use crate::support::recording::{
+    Arrival, BACKLOG_BYTES, Direction, RecordArgs, Summary, Target, now,
+};
+use crate::support::report::note;
+use crate::support::retry::TICK;
+
+pub const EXAMPLES: &str = "\
+The processes keep their packets. Each must have called `dumpable(true)`, and be yours unless you are
+root. What a UDP socket sends or receives through the kernel is seen by tcpdump instead.
+
+Examples:
+  xskit dump -i eth0 --filter 'udp port 53' --count 10
+  xskit dump -i eth0 -w server.pcapng
+  xskit dump -i eth0 -w - | wireshark -k -i -";
+
+/// How long it goes on reading at the end, for the copies that are still on their way.
+const LAST_WAIT: Duration = Duration::from_millis(50);
+
+#[derive(Debug, Args)]
+pub struct DumpArgs {
+    /// The network interface
+    #[arg(short, long, value_name = "IFACE")]
+    interface: String,
+    /// What to show, in tcpdump's syntax, such as 'udp port 53' [default: all]
+    #[arg(long, value_name = "EXPR", value_parser = parse_filter)]
+    filter: Option<Filter>,
+    #[command(flatten)]
+    record: RecordArgs,
+}
+
+pub fn run(args: &DumpArgs, interrupt: &Interrupt) -> Result<()> {
+    let DumpArgs { interface, filter, record } = args;
+    let classifier = filter.as_ref().map(Classifier::new).transpose()?;
+    let mut listener = Listener::connect(interface)?;
+    let Some(target) = Target::open(record, interrupt)? else { return Ok(()) };
+    let ((mut producer, consumer), is_stopped) =
+        (backlog::new(BACKLOG_BYTES), Arc::new(AtomicBool::new(false)));
+    let stop = Arc::clone(&is_stopped);
+    let output = target
+        .start(vec![consumer], (interface, record), move || stop.store(true, Ordering::Relaxed))?;
+
+    let (start, began, snaplen) = (now(), Instant::now(), record.snaplen as usize);
+    let (mut wanted, mut overflow, mut heard) = (record.count.unwrap_or(u64::MAX), 0, Vec::new());
+    let mut ends_at = record.duration.and_then(|duration| began.checked_add(duration));
+    while ends_at.is_none_or(|end| Instant::now() < end) && !is_stopped.load(Ordering::Relaxed) {
+        heard = tell_of_changes(interface, &heard, listener.processes());
+        if wanted == 0 {
+            break;
+        }
+        if interrupt.is_set() {
+            ends_at = ends_at.into_iter().chain([Instant::now() + LAST_WAIT]).min();
+        }
+        let keep = |packet: Copied<'_>| {
+            if wanted == 0
+                || classifier
+                    .as_ref()
+                    .is_some_and(|it| it.verdict(packet.bytes).action != Action::Socket)
+            {
+                return;
+            }
+            if producer.has_room(1, packet.bytes.len().min(snaplen)) {
+                producer.push(arrival_of(&packet), [packet.bytes], snaplen);
+                wanted -= 1;
+            } else {
+                overflow += 1;
+            }
+        };
+        if let Err(error) = listener.recv(TICK, keep) {
+            note(format_args!("xskit: {error}"));
+        }
+    }
+    let (lost, seconds) = (listener.lost(), began.elapsed().as_secs_f64());
+    drop((listener, producer));
+
+    let dropped = lost.saturating_add(overflow);
+    let finished =
+        output.finish(Summary { start, end: now(), dropped: Some(dropped) }, interrupt)?;
+    note(format_args!(
+        "dump: {} packets in {seconds:.2} s, {dropped} copies lost",
+        finished.written
+    ));
+    for (count, fate) in [
+        (
+            lost,
+            "were not made, since this process fell behind; not all may have matched the filter",
+        ),
+        (overflow, "were dropped because the output fell behind; try --snaplen or --filter"),
+    ] {
+        if count > 0 {
+            note(format_args!("  {count} {fate}"));
+        }
+    }
+    finished.into_result()
+}
+
+fn arrival_of(packet: &Copied<'_>) -> Arrival {
+    Arrival {
+        time: packet.time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default(),
+        len: packet.len as u32,
+        direction: Some(if packet.is_outgoing { Direction::Out } else { Direction::In }),
+    }
+}
+
+fn tell_of_changes(interface: &str, before: &[Process], now: Vec<Process>) -> Vec<Process> {
+    for Process { id, user, .. } in now.iter().filter(|it| !before.contains(it)) {
+        note(format_args!("dump on {interface}: listening to process {id} of user {user}"));
+    }
+    for Process { id, .. } in before.iter().filter(|it| !now.contains(it)) {
+        note(format_args!("dump on {interface}: process {id} has closed its sockets"));
+    }
+    now
+}

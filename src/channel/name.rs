@@ -1,0 +1,51 @@
+//! Announcing a topic, and finding those who have.
+
+use std::collections::BTreeSet;
+use std::hash::{BuildHasher, RandomState};
+use std::os::fd::OwnedFd;
+use std::{fs, io};
+
+use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType, bind, socket_with};
+
+/// Stands for as long as it lives.
+#[derive(Debug)]
+pub(crate) struct Announcement(pub(super) OwnedFd);
+
+/// Someone's announcement.
+#[derive(Clone, Debug, Eq, Ord, PartialEq, PartialOrd)]
+pub(crate) struct Name {
+    pub(super) text: String,
+    /// As that process claims, and in its own PID namespace.
+    pub(crate) process: u32,
+}
+
+pub(super) fn socket(flags: SocketFlags) -> io::Result<OwnedFd> {
+    Ok(socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC | flags, None)?)
+}
+
+impl Announcement {
+    pub(crate) fn new(topic: &str) -> io::Result<Self> {
+        // Nobody can take a name in advance if it cannot be guessed.
+        let nonce = RandomState::new().hash_one(()) as u32;
+        let name = format!("xskit/{topic}/{}-{nonce:08x}", std::process::id());
+        let socket = socket(SocketFlags::empty())?;
+        bind(&socket, &SocketAddrUnix::new_abstract_name(name.as_bytes())?)?;
+        Ok(Self(socket))
+    }
+}
+
+impl Name {
+    /// Those of `topic` in this thread's network namespace.
+    pub(crate) fn all(topic: &str) -> io::Result<BTreeSet<Self>> {
+        let table = fs::read("/proc/thread-self/net/unix").map_err(|error| {
+            io::Error::new(error.kind(), format!("/proc does not list the Unix sockets: {error}"))
+        })?;
+        let prefix = format!("xskit/{topic}/");
+        let parse = |line: &str| {
+            let (_, text) = line.split_once(" @")?;
+            let process = text.strip_prefix(&prefix)?.split_once('-')?.0.parse().ok()?;
+            Some(Self { text: text.to_owned(), process })
+        };
+        Ok(String::from_utf8_lossy(&table).lines().filter_map(parse).collect())
+    }
+}

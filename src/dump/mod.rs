@@ -1,0 +1,9 @@
+//! Watching the packets of another process, which goes on undisturbed. `xskit dump` is built on this.
+//!
+//! That process must be [dumpable](crate::PortBuilder::dumpable), and be this one's user unless that is root.
+
+mod listener;
+mod offer;
+
+pub use listener::{Copied, Listener, Process};
+pub(crate) use offer::Offer;

@@ -1,0 +1,38 @@
+//! What a builder has chosen.
+
+use std::time::Duration;
+
+use super::interface::InterfaceOptions;
+use super::path;
+use crate::error::Error;
+use crate::want::Want;
+
+#[derive(Clone, Debug)]
+pub(super) struct Choices {
+    pub(super) interfaces: Vec<String>,
+    /// By default it is required, unless another process has the queues.
+    pub(super) fast_path: Option<Want>,
+    pub(super) options: InterfaceOptions,
+    pub(super) delay: Duration,
+    pub(super) unfinished_checksums: Option<bool>,
+    pub(super) is_replaceable: bool,
+    pub(super) is_dumpable: bool,
+}
+
+impl Choices {
+    /// The interfaces that are to have a fast path.
+    pub(super) fn fast_interfaces(&self) -> &[String] {
+        if self.fast_path == Some(Want::Never) { &[] } else { &self.interfaces }
+    }
+
+    pub(super) fn only_prefers_fast_path(&self) -> bool {
+        self.fast_path == Some(Want::Preferred)
+    }
+
+    /// Whether a bind goes on through the kernel after `error`. In a take-over it does, so that a third
+    /// process which has seized the queues cannot make it fail.
+    pub(super) fn tolerates(&self, error: &Error, takes_over: bool) -> bool {
+        self.only_prefers_fast_path()
+            || (self.fast_path.is_none() || takes_over) && path::is_taken(error)
+    }
+}

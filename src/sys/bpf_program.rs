@@ -1,0 +1,82 @@
+//! Asking about a BPF program or link that someone else may have made.
+
+use std::ffi::CStr;
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+
+use libbpf_rs::libbpf_sys as sys;
+
+use super::bpf::check;
+
+/// The kernel's `MAX_USED_MAPS`.
+const MOST_MAPS: usize = 64;
+
+#[derive(Debug)]
+pub(crate) struct Loaded {
+    pub(crate) fd: OwnedFd,
+    pub(crate) id: u32,
+    /// The kernel allows letters, digits, `_` and `.`.
+    pub(crate) name: String,
+    pub(crate) map_ids: Vec<u32>,
+}
+
+impl Loaded {
+    /// Needs `CAP_SYS_ADMIN`.
+    pub(crate) fn by_id(id: u32) -> nix::Result<Self> {
+        // SAFETY: the call takes no pointer, and the descriptor is new, so nothing else owns it.
+        Self::new(unsafe { OwnedFd::from_raw_fd(check(sys::bpf_prog_get_fd_by_id(id))?) })
+    }
+
+    pub(crate) fn new(fd: OwnedFd) -> nix::Result<Self> {
+        let mut maps = [0_u32; MOST_MAPS];
+        let mut info = MaybeUninit::<sys::bpf_prog_info>::zeroed();
+        let mut len = size_of::<sys::bpf_prog_info>() as u32;
+        // SAFETY: zeros are a valid struct. The kernel writes at most `len` bytes to it, and `MOST_MAPS`
+        // ids to `maps`. No map or link reads a pointer and a length from those two fields.
+        let info = unsafe {
+            (*info.as_mut_ptr()).nr_map_ids = MOST_MAPS as u32;
+            (*info.as_mut_ptr()).map_ids = maps.as_mut_ptr().expose_provenance() as u64;
+            check(sys::bpf_obj_get_info_by_fd(
+                fd.as_raw_fd(),
+                info.as_mut_ptr().cast(),
+                &raw mut len,
+            ))?;
+            info.assume_init()
+        };
+        let name = info.name.map(|letter| letter.to_ne_bytes()[0]);
+        let name = CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into();
+        let map_ids = maps.into_iter().take(info.nr_map_ids as usize).collect();
+        Ok(Self { fd, id: info.id, name, map_ids })
+    }
+}
+
+impl AsFd for Loaded {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.fd.as_fd()
+    }
+}
+
+/// The interface of an XDP link, or 0 once that is gone. `None` if `link` is something else.
+pub(crate) fn interface_of(link: BorrowedFd<'_>) -> Option<u32> {
+    let mut info = MaybeUninit::<sys::bpf_link_info>::zeroed();
+    let mut len = size_of::<sys::bpf_link_info>() as u32;
+    // SAFETY: zeros are a valid struct and hold no pointer, the kernel writes at most `len` bytes to it,
+    // and every member of its union is plain numbers.
+    unsafe {
+        check(sys::bpf_obj_get_info_by_fd(
+            link.as_raw_fd(),
+            info.as_mut_ptr().cast(),
+            &raw mut len,
+        ))
+        .ok()?;
+        let info = info.assume_init();
+        (info.type_ == sys::BPF_LINK_TYPE_XDP).then_some(info.__bindgen_anon_1.xdp.ifindex)
+    }
+}
+
+/// Lists `map` among those of `program`, which does not use it.
+pub(crate) fn bind_map(program: BorrowedFd<'_>, map: BorrowedFd<'_>) -> nix::Result<()> {
+    // SAFETY: the options may be null, and there is no other pointer.
+    check(unsafe { sys::bpf_prog_bind_map(program.as_raw_fd(), map.as_raw_fd(), std::ptr::null()) })
+        .map(drop)
+}

@@ -1,0 +1,35 @@
+//! Events for the `tracing` crate. Without the feature of that name they come to nothing.
+
+#![cfg_attr(not(feature = "tracing"), expect(unused_variables))]
+
+use std::fmt::Arguments;
+
+use crate::want::Fallback;
+
+/// Whether a subscriber listens.
+pub(crate) fn is_on() -> bool {
+    #[cfg(feature = "tracing")]
+    return tracing::enabled!(target: "xskit", tracing::Level::WARN);
+    #[cfg(not(feature = "tracing"))]
+    false
+}
+
+pub(crate) fn info(event: &'static str, interface: &str, message: Arguments<'_>) {
+    #[cfg(feature = "tracing")]
+    tracing::info!(target: "xskit", event, interface, "{message}");
+}
+
+pub(crate) fn warn(event: &'static str, interface: &str, message: Arguments<'_>) {
+    #[cfg(feature = "tracing")]
+    tracing::warn!(target: "xskit", event, interface, "{message}");
+}
+
+/// Tells of the fallbacks that have begun and ended.
+pub(crate) fn fallbacks(interface: &str, before: &[Fallback], now: &[Fallback]) {
+    for fallback in now.iter().filter(|it| !before.contains(it)) {
+        warn("fallback", interface, format_args!("{fallback}"));
+    }
+    for fallback in before.iter().filter(|old| now.iter().all(|it| it.kind() != old.kind())) {
+        info("fallback_ended", interface, format_args!("it has {} now", fallback.feature()));
+    }
+}

@@ -1,0 +1,102 @@
+//! In libxdp's chain, beside `xdp-filter`.
+
+use std::fs;
+use std::process::Command;
+use std::time::Duration;
+
+use nix::mount::{MsFlags, mount};
+use nix::sched::{CloneFlags, unshare};
+use xskit::{Action, ErrorKind, Filter, RunningFilter};
+
+use super::restarts::while_attached;
+use super::*;
+use crate::examples::assert_echoes;
+use crate::rig::{kernel_socket, second_process, skip, try_command};
+
+const BLOCKED: u16 = 4444;
+
+/// Gives this thread, and what it starts, a BPF file system of their own where libxdp looks.
+fn mount_own_bpffs() {
+    const NONE: Option<&str> = None;
+    unshare(CloneFlags::CLONE_NEWNS).unwrap();
+    mount(NONE, "/", NONE, MsFlags::MS_REC | MsFlags::MS_PRIVATE, NONE).unwrap();
+    mount(Some("bpf"), "/sys/fs/bpf", Some("bpf"), MsFlags::empty(), NONE).unwrap();
+}
+
+fn drop_everything_until_killed() {
+    let port = xskit::Port::builder("near0", Filter::none().otherwise(Action::Drop));
+    let _port = port.umem(xskit::Umem::builder().frames(512)).open().unwrap();
+    eprintln!("dropping");
+    thread::sleep(crate::rig::PATIENCE * 10);
+}
+
+/// The names of the programs in the chain, as libxdp lists them.
+fn members() -> Vec<String> {
+    let status = Command::new("/usr/sbin/xdp-loader").args(["status", "near0"]).output().unwrap();
+    let lines = String::from_utf8(status.stdout).unwrap();
+    lines
+        .lines()
+        .filter_map(|line| Some(line.strip_prefix(" =>")?.split_whitespace().nth(1)?.to_owned()))
+        .collect()
+}
+
+fn is_answered_from(rig: &Rig, port: u16) -> bool {
+    let client = kernel_socket(&rig.far, (rig.far.ipv4(), port).into());
+    client.send_to(b"?", (rig.near.ipv4(), PORT)).unwrap();
+    // Those take the same queue, and come later.
+    assert_echoes(rig, 2);
+    client.set_read_timeout(Some(Duration::from_millis(1))).unwrap();
+    client.recv(&mut [0; 8]).is_ok()
+}
+
+#[test]
+fn xdp_filter_comes_before_and_after_and_a_killed_member_does_no_harm() {
+    let Some(dropper) = second_process(drop_everything_until_killed) else { return };
+    with_queues(1, |rig| {
+        mount_own_bpffs();
+        let run = |line: &str| try_command(rig.near.namespace(), line).unwrap();
+        let load_filter = || {
+            run("xdp-filter load near0 --features udp");
+            run(&format!("xdp-filter port {BLOCKED} --mode src"));
+        };
+        let first = match builder(rig).start_chain(true).bind(any(PORT)).map_err(xskit::Error::from)
+        {
+            Err(error)
+                if error.kind() == ErrorKind::Unsupported
+                    && error.reason().contains("extension") =>
+            {
+                return skip(error);
+            }
+            bound => Echo::on(bound.unwrap()),
+        };
+        let both = ["xdpfilt_alw_udp", "xskit_chained"];
+        while_attached(rig, || {
+            assert!(is_answered_from(rig, BLOCKED));
+            load_filter();
+            assert!(members() == both && !is_answered_from(rig, BLOCKED), "{:?}", members());
+            drop(first);
+            assert_eq!(members(), both[..1]);
+
+            let mut dropper = Example::of(&mut dropper());
+            assert_eq!(dropper.next_message(), "dropping\n");
+            drop(dropper);
+            rig.assert_ping_works();
+            assert_eq!(members(), both);
+        });
+
+        // It finds the chain unasked, and removes what was left there.
+        let (old, load) = (Echo::start(&builder(rig)), load(rig, PORT));
+        assert!(members() == both && !is_answered_from(rig, BLOCKED), "{:?}", members());
+        let new = Echo::start(&builder(rig));
+        old.await_end();
+        new.await_fast_path();
+        assert_eq!(RunningFilter::all_on(&rig.near.device().unwrap()).unwrap().len(), 1);
+        run("xdp-filter unload near0");
+        assert!(members() == both[1..] && is_answered_from(rig, BLOCKED), "{:?}", members());
+        new.await_fast_path();
+        assert_flawless(load);
+        drop(new);
+        assert_eq!(rig.near.device().unwrap().program_id(), None);
+        assert_eq!(fs::read_dir("/sys/fs/bpf/xdp").unwrap().count(), 0);
+    });
+}

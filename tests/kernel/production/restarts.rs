@@ -1,0 +1,253 @@
+//! A UDP socket that takes over from another.
+
+use std::io::ErrorKind;
+use std::net::UdpSocket;
+use std::os::fd::{AsFd, OwnedFd};
+use std::process::Command;
+use std::thread;
+use std::time::Duration;
+
+use nix::sys::signal::Signal;
+use xskit::{Mode, Want};
+
+use super::*;
+use crate::privilege::powerless;
+use crate::rig::{datagram, kernel_socket, numbered};
+
+in_every_mode!(the_program_stays_and_nothing_is_answered_twice);
+
+/// Fails if the near end is found without a program meanwhile.
+pub fn while_attached<T>(rig: &Rig, work: impl FnOnce() -> T) -> T {
+    let (link, (stop, stopped)) = (rig.near.clone(), std::sync::mpsc::channel::<()>());
+    let watcher = thread::spawn(move || {
+        while stopped
+            .recv_timeout(Duration::from_millis(2))
+            .is_err_and(|it| it == std::sync::mpsc::RecvTimeoutError::Timeout)
+        {
+            assert!(link.device().unwrap().program_id().is_some(), "the program was detached");
+        }
+    });
+    let result = work();
+    drop(stop);
+    watcher.join().unwrap();
+    result
+}
+
+#[test]
+fn a_hundred_take_overs_under_load_lose_and_repeat_nothing() {
+    with_queues(2, |rig| {
+        let Some(mut old) = udp_server(rig, PORT, &[], Mode::Native) else { return };
+        let load = load(rig, PORT);
+        let last = while_attached(rig, || {
+            for _ in 0..scaled(100) {
+                let new = udp_server(rig, PORT, &["--take-over"], Mode::Native).unwrap();
+                std::mem::replace(&mut old, new).finish(0);
+                load.await_answers(20);
+            }
+            old
+        });
+        assert_flawless(load);
+        last.signal(Signal::SIGTERM);
+        last.finish(0);
+        assert_eq!(rig.near.device().unwrap().program_id(), None);
+    });
+}
+
+fn the_program_stays_and_nothing_is_answered_twice(rig: &Rig) {
+    let mut old = Echo::start(&builder(rig));
+    let window = if rig.mode == Mode::ZeroCopy { u64::MAX } else { 100 };
+    let load = Load::start(&rig.far, (rig.near.ipv4(), PORT).into(), scaled(5000), window);
+    let (rounds, new) = while_attached(rig, || {
+        let rounds = 2;
+        for _ in 0..rounds {
+            old.await_fast_path();
+            let new = Echo::start(&builder(rig));
+            assert_eq!(new.socket.mode(), rig.mode);
+            std::mem::replace(&mut old, new).await_end();
+        }
+        (rounds, old)
+    });
+    new.await_fast_path();
+    let outcome = load.finish();
+    // Past the capture, since the manual quotes it.
+    let line = format!("\n{rounds} take-overs in {} mode: {outcome:?}\n", rig.mode);
+    std::io::Write::write_all(&mut std::io::stderr(), line.as_bytes()).unwrap();
+    assert!(
+        outcome.repeated == 0 && (outcome.lost == 0 || rig.mode == Mode::ZeroCopy),
+        "{outcome:?}"
+    );
+}
+
+#[test]
+fn the_old_socket_goes_on_and_has_its_fast_path_back_if_the_new_one_never_starts() {
+    with_queues(2, |rig| {
+        let (old, load) = (Echo::start(&builder(rig)), load(rig, PORT));
+        while_attached(rig, || {
+            // It fails after the old one has let go.
+            let error = powerless(|| builder(rig).bind(any(PORT))).unwrap_err();
+            assert_eq!(error.kind(), ErrorKind::PermissionDenied);
+            old.await_fast_path();
+
+            let slow_to_start = builder(rig).bind(any(PORT)).unwrap();
+            assert_eq!((slow_to_start.mode(), old.socket.mode()), (Mode::Native, Mode::Kernel));
+            assert!(lacks_fast_path(old.socket.fallbacks(), "is taking over"));
+            // More than its rings would hold.
+            load.await_answers(scaled(1500).into());
+            drop(slow_to_start);
+            old.await_fast_path();
+        });
+        assert!(!lacks_fast_path(old.socket.fallbacks(), ""));
+        assert_flawless(load);
+    });
+}
+
+#[test]
+fn whichever_process_is_killed_at_whichever_moment_the_other_serves() {
+    with_queues(2, |rig| {
+        let Some(mut survivor) = udp_server(rig, PORT, &["--take-over"], Mode::Native) else {
+            return;
+        };
+        let load = Load::start(&rig.far, (rig.near.ipv4(), PORT).into(), 1000, u64::MAX);
+        let (port, start) = (PORT.to_string(), std::time::Instant::now());
+        let spawn = || Example::spawn("udp_server", ["near0", &port, "--take-over"]).unwrap();
+        let timed = spawn();
+        std::mem::replace(&mut survivor, timed).finish(0);
+        let whole = start.elapsed();
+        for (tenths, kills_new) in [0, 1, 3, 6].into_iter().flat_map(|it| [(it, true), (it, false)])
+        {
+            let new = spawn();
+            thread::sleep(whole * tenths / 10);
+            new.signal(Signal::SIGSTOP);
+            // Once it has greeted, it may have taken over.
+            if kills_new && !new.has_message() {
+                drop(new);
+            } else {
+                drop(std::mem::replace(&mut survivor, new));
+                survivor.signal(Signal::SIGCONT);
+            }
+            let counted = || {
+                let filters = xskit::RunningFilter::all_on(&rig.near.device().unwrap()).unwrap();
+                filters.first().map_or(0, |it| {
+                    it.hits.get(1).map_or(0, |hits| hits.saturating_sub(it.unclaimed))
+                })
+            };
+            wait_until("a fast path is back", || {
+                let before = counted();
+                load.await_answers(40);
+                counted() >= before + 20
+            });
+            assert_eq!(survivor.status(), None);
+        }
+        assert_eq!(load.finish().repeated, 0);
+    });
+}
+
+#[test]
+fn a_reader_that_is_behind_keeps_what_was_in_its_rings() {
+    with_queues(1, |rig| {
+        let (old, client) = (builder(rig).queue_depth(512).bind(any(PORT)).unwrap(), rig.client());
+        (0..300).for_each(|number| _ = client.send(&numbered(number)).unwrap());
+        rig.assert_ping_works();
+        let new = builder(rig).bind(any(PORT)).unwrap();
+        assert_eq!(new.try_recv(&mut []).unwrap_err().kind(), ErrorKind::WouldBlock);
+        let mut batch = old.batch(7);
+        while old.recv_batch(&mut batch).is_ok() {
+            batch.iter_mut().for_each(|mut datagram| datagram.reply());
+            old.send_batch(&mut batch).unwrap();
+        }
+        (0..300).for_each(|number| assert_eq!(datagram(&client), numbered(number)));
+        assert!(old.recv(&mut []).unwrap_err().to_string().contains("taken over"));
+    });
+}
+
+#[test]
+fn on_sigterm_the_server_answers_what_it_holds_on_both_paths() {
+    with_queues(1, |rig| {
+        let Some(server) = udp_server(rig, PORT, &[], Mode::Native) else { return };
+        let clients = [rig.client(), kernel_socket(&rig.near, ([127, 0, 0, 1], 0).into())];
+        clients[1].connect(("127.0.0.1", PORT)).unwrap();
+        server.signal(Signal::SIGSTOP);
+        clients
+            .iter()
+            .for_each(|client| (0..200).for_each(|it| _ = client.send(&numbered(it)).unwrap()));
+        rig.assert_ping_works();
+        server.signal(Signal::SIGTERM);
+        server.signal(Signal::SIGCONT);
+        server.finish(0);
+        for client in &clients {
+            let mut answers: Vec<_> = (0..200).map(|_| datagram(client)).collect();
+            answers.sort();
+            assert!(answers.into_iter().eq((0..200).map(numbered)));
+        }
+    });
+}
+
+#[test]
+fn the_addresses_of_one_interface_are_taken_one_by_one_and_so_is_a_range() {
+    with_queues(2, |rig| {
+        let ranged = builder(rig).last_port(PORT + 300);
+        let bind =
+            || [builder(rig).fast_path(Want::Required).bind(any(PORT)), ranged.bind(any(PORT + 1))];
+        let old = bind().map(|socket| Echo::on(socket.unwrap()));
+        let loads = [load(rig, PORT), load(rig, PORT + 300)];
+        let _new = while_attached(rig, || {
+            let new = bind().map(|socket| Echo::on(socket.unwrap()));
+            old.into_iter().for_each(Echo::await_end);
+            new.iter().for_each(Echo::await_fast_path);
+            new
+        });
+        loads.into_iter().for_each(assert_flawless);
+    });
+}
+
+#[test]
+fn a_take_over_that_cannot_be_says_why_and_disturbs_nothing() {
+    with_queues(1, |rig| {
+        let (old, load) = (Echo::start(&builder(rig).only_v6(false)), load(rig, PORT));
+        let refusal = |result: std::io::Result<BlockingUdpSocket>, kind, words| {
+            let error = result.unwrap_err();
+            assert!(error.kind() == kind && error.to_string().contains(words), "{error}");
+        };
+        refusal(builder(rig).take_over(false).bind(any(PORT)), ErrorKind::AddrInUse, "in use");
+        refusal(
+            builder(rig).last_port(PORT + 1).bind(any(PORT)),
+            ErrorKind::AddrInUse,
+            "`replaceable(true)`",
+        );
+        refusal(builder(rig).only_v6(true).bind(any(PORT)), ErrorKind::InvalidInput, "only_v6");
+        let builder = builder(rig);
+        refusal(as_nobody(|| builder.bind(any(PORT))), ErrorKind::PermissionDenied, "another user");
+        assert_eq!(old.socket.statistics().unwrap().received_via_kernel, 0);
+        refusal(builder.native(Want::Never).bind(any(PORT)), ErrorKind::Unsupported, "native mode");
+        old.await_fast_path();
+        assert_flawless(load);
+    });
+}
+
+/// This plays systemd, which keeps the socket across restarts.
+#[test]
+fn an_activated_socket_loses_nothing_in_a_restart_or_a_take_over() {
+    with_queues(2, |rig| {
+        let Some(path) = Example::path("udp_server") else { return };
+        let socket = UdpSocket::bind(any(PORT)).unwrap();
+        let activate = |flag: &str| {
+            let script =
+                format!("exec 3<&0; LISTEN_FDS=1 LISTEN_PID=$$ exec \"$0\" near0 1 {flag}");
+            let passed: OwnedFd = socket.as_fd().try_clone_to_owned().unwrap();
+            let mut server =
+                Example::of(Command::new("sh").args(["-c", &script]).arg(&path).stdin(passed));
+            assert!(server.next_message().contains("native mode"));
+            server
+        };
+        let (first, load) = (activate(""), load(rig, PORT));
+        load.await_answers(100);
+        first.signal(Signal::SIGTERM);
+        first.finish(0);
+        let second = activate("");
+        load.await_answers(100);
+        let _third = activate("--take-over");
+        second.finish(0);
+        load.await_answers(100);
+        assert_flawless(load);
+    });
+}
