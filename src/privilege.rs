@@ -64,15 +64,14 @@ pub fn drop_capabilities() -> Result<()> {
 pub(crate) struct Holder {
     process: u32,
     is_asked: AtomicBool,
-    wakeup: Arc<EventFd>,
+    wakeup: Option<Arc<EventFd>>,
 }
 
 static HOLDERS: Mutex<Vec<Weak<Holder>>> = Mutex::new(Vec::new());
 
-#[allow(dead_code, reason = "only the UDP socket asks")]
 impl Holder {
-    /// `wakeup` is written when it [is asked](Self::is_asked).
-    pub(crate) fn new(wakeup: Arc<EventFd>) -> Arc<Self> {
+    /// `wakeup` is written when it [is asked](Self::is_asked). Without one the thread must look by itself.
+    pub(crate) fn new(wakeup: Option<Arc<EventFd>>) -> Arc<Self> {
         let holder = Arc::new(Self { process: std::process::id(), is_asked: false.into(), wakeup });
         let mut all = HOLDERS.lock().unwrap_or_else(PoisonError::into_inner);
         all.retain(|other| other.strong_count() > 0);
@@ -90,7 +89,7 @@ impl Holder {
         all.retain(|it| it.upgrade().is_some_and(|holder| holder.process == std::process::id()));
         for holder in all.iter().filter_map(Weak::upgrade) {
             holder.is_asked.store(true, Ordering::Relaxed);
-            let _ = holder.wakeup.write(1);
+            holder.wakeup.iter().for_each(|wakeup| _ = wakeup.write(1));
         }
         retry::until(HOLDER_WAIT, || all.iter().all(|it| it.strong_count() == 0), |&done| done);
     }

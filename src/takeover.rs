@@ -14,8 +14,8 @@
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::time::Duration;
 
-use crate::channel::{Fault, Kind, Name, PATIENCE, Peer};
-use crate::error::{Error, ErrorKind, Result};
+use crate::channel::{self, Answer, Fault, Kind, PATIENCE, Peer};
+use crate::error::{Error, Result};
 use crate::program::Links;
 use crate::retry;
 
@@ -36,33 +36,27 @@ pub(crate) struct Offer<T> {
 }
 
 impl Predecessor {
-    /// `None` if no process offers `topic`. `check` gets up to `most` sockets, and refuses them with `None`.
+    /// `check` gets up to `most` sockets, and refuses them with `None`. Without an offer it gives the reason,
+    /// if a process has given one.
     pub(crate) fn find<T>(
         topic: &str,
         most: usize,
         check: impl Fn(Vec<OwnedFd>) -> Option<T>,
-    ) -> Result<Option<Offer<T>>> {
-        let hear = |peer: Peer| {
-            let sockets = check(peer.expect_descriptors(most)?).ok_or(Fault::Garbled)?;
-            let links =
-                Links::received(peer.expect_descriptors(MOST_LINKS)?).ok_or(Fault::Garbled)?;
+    ) -> Result<Offer<T>, Option<Error>> {
+        let hear = |peer: Peer, deadline| {
+            let sockets = check(peer.expect_descriptors(most, deadline)?).ok_or(Fault::Garbled)?;
+            let links = Links::received(peer.expect_descriptors(MOST_LINKS, deadline)?)
+                .ok_or(Fault::Garbled)?;
             Ok(Offer { from: Self(peer), sockets, links })
         };
-        let look = || {
-            let mut refusal = None;
-            for name in Name::all(topic).map_err(|error| Error::io(OPERATION, &error))? {
-                match Peer::connect(&name).and_then(hear) {
-                    Ok(offer) => return Ok(Some(offer)),
-                    Err(Fault::Gone) => {}
-                    Err(fault) => refusal = Some(fault.explain(OPERATION, name.process)),
-                }
-            }
-            refusal.map_or(Ok(None), Err)
-        };
         // Another take-over may be under way.
-        retry::until(PATIENCE, look, |found| {
-            !found.as_ref().is_err_and(|it| it.kind() == ErrorKind::Busy)
-        })
+        let is_final = |answer: &_| !matches!(answer, Ok(Answer::Refused(Fault::Busy, _)));
+        match retry::until(PATIENCE, || channel::ask(topic, hear), is_final) {
+            Ok(Answer::Given(offer)) => Ok(offer),
+            Ok(Answer::Refused(fault, process)) => Err(Some(fault.explain(OPERATION, process))),
+            Ok(Answer::Nobody) => Err(None),
+            Err(error) => Err(Some(Error::io(OPERATION, &error))),
+        }
     }
 
     pub(crate) fn process(&self) -> u32 {

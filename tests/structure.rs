@@ -113,7 +113,7 @@ fn public_types_keep_their_auto_traits() {
         }};
     }
     are!(Sync: Error, Refused<Frame>, Umem, Batch, Batch<MultiBuffer>, Frame, FillQueue, CompQueue, RxQueue, TxQueue);
-    are!(Sync: Socket, Port, Program, CustomProgram, SocketMap, DryRun, UnboundSocket, Membership, executor::Executor);
+    are!(Sync: Socket, Port, Program, CustomProgram, SocketMap, DryRun, UnboundSocket, Membership, executor::Executor, Counters, Classifier, dump::Listener);
     are!(Sync: tokio::AsyncSocket, net::UdpSocket, net::BlockingUdpSocket, net::LocalUdpSocket, net::Datagrams, testing::MemoryKernel, net::smoltcp::PortDevice);
-    are!(Clone: UmemBuilder, SocketOptions, Binding, PortBuilder, ProgramBuilder, Filter, Match, Device, executor::Handle);
+    are!(Clone: UmemBuilder, SocketOptions, Binding, PortBuilder, ProgramBuilder, Filter, Match, Device, executor::Handle, Counters);
 }

@@ -31,6 +31,7 @@ RUNS = [
     ("", "l2fwd -i near0 --filter all --duration 0.1 --mode native"),
     ("", "txpush -i near0 --count 1"),
     ("", "replay -i near0 -"),
+    ("", "top -i near0 --once --interval 0.01"),
     ("", "demo"),
     ("", "selftest"),
 ]

@@ -6,8 +6,10 @@
 
 mod name;
 mod peer;
+mod search;
 mod server;
 
 pub(crate) use name::{Announcement, Name};
 pub(crate) use peer::{Fault, Kind, MOST_BYTES, PATIENCE, Peer};
+pub(crate) use search::{Answer, ask};
 pub(crate) use server::Server;

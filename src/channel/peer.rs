@@ -189,10 +189,15 @@ impl Peer {
         self.send_with(Kind::Descriptors, &[0], rest)
     }
 
-    pub(crate) fn expect_descriptors(&self, most: usize) -> Result<Vec<OwnedFd>, Fault> {
+    pub(crate) fn expect_descriptors(
+        &self,
+        most: usize,
+        deadline: Instant,
+    ) -> Result<Vec<OwnedFd>, Fault> {
         let mut all = Vec::new();
         loop {
-            let (body, more) = self.receive(Kind::Descriptors, PATIENCE)?;
+            let (body, more) = self
+                .receive(Kind::Descriptors, deadline.saturating_duration_since(Instant::now()))?;
             let is_full = more.len() == MOST_DESCRIPTORS;
             all.extend(more);
             match body[..] {

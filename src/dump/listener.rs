@@ -83,8 +83,12 @@ impl Listener {
         let (device, (connections, tried)) = (Device::query(interface)?, Default::default());
         let mut this = Self { device, connections, tried, next_look: Instant::now(), lost: 0 };
         let mut outcome = this.look();
+        let deadline = Instant::now() + PATIENCE;
         for at in (0..this.connections.len()).rev() {
-            outcome = outcome.and(this.read(at, PATIENCE, &mut |_| {}).map(drop));
+            outcome = outcome.and(
+                this.read(at, deadline.saturating_duration_since(Instant::now()), &mut |_| {})
+                    .map(drop),
+            );
         }
         if this.connections.is_empty() {
             outcome?;

@@ -4,12 +4,12 @@
 //! none, and is sent once the sockets are copying.
 
 use std::sync::atomic::Ordering;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use crate::channel::{Fault, Kind, MOST_BYTES, Peer, Server};
 use crate::error::{Error, Result};
-use crate::queue::{Backlog, CHUNK_BYTES, Duty, MOST_LISTENERS, SocketInfo, Tap};
+use crate::queue::{Backlog, CHUNK_BYTES, Duty, MOST_LISTENERS, Roster, SocketInfo, Tap};
 use crate::trace;
 
 /// How often a listener's thread looks for copies, so that no socket need wake it.
@@ -29,8 +29,9 @@ pub(crate) struct Offer {
 #[derive(Debug, Default)]
 struct Shared {
     tap: Arc<Tap>,
-    /// Locked while a listener comes or goes.
-    sockets: Mutex<Vec<Weak<SocketInfo>>>,
+    sockets: Roster,
+    /// Held while a socket is added, and while a listener comes or goes.
+    changing: Mutex<()>,
 }
 
 impl Offer {
@@ -46,21 +47,17 @@ impl Offer {
 
     pub(crate) fn add(&self, socket: &Arc<SocketInfo>) {
         socket.tap.get_or_init(|| Arc::clone(&self.shared.tap));
-        let mut sockets = self.shared.sockets();
-        sockets.push(Arc::downgrade(socket));
+        let _turn = self.shared.changing.lock();
+        self.shared.sockets.add(socket);
         socket.duties.set(Duty::Copy, self.shared.tap.has_listener());
     }
 }
 
 impl Shared {
-    fn sockets(&self) -> MutexGuard<'_, Vec<Weak<SocketInfo>>> {
-        self.sockets.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     fn change_listeners<T>(&self, change: impl FnOnce() -> T) -> T {
-        let (sockets, result) = (self.sockets(), change());
+        let (_turn, result) = (self.changing.lock(), change());
         let is_heard = self.tap.has_listener();
-        sockets.iter().filter_map(Weak::upgrade).for_each(|it| it.duties.set(Duty::Copy, is_heard));
+        self.sockets.for_each(|it| it.duties.set(Duty::Copy, is_heard));
         result
     }
 

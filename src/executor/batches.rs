@@ -7,7 +7,8 @@ use std::time::Duration;
 use super::context::WorkerContext;
 use super::handle::Shared;
 use super::idle::Idler;
-use crate::error::Result;
+use crate::error::{Error, ErrorKind, Result};
+use crate::queue::Duty;
 use crate::socket::{HEALTH_INTERVAL, Nap, Receives, Retry, Socket};
 use crate::umem::{Batch, Framing};
 
@@ -20,6 +21,10 @@ struct Receiver<D: Receives, F: Framing> {
 }
 
 impl<D: Receives, F: Framing> Receiver<D, F> {
+    fn is_replaced(&self, error: &Error) -> bool {
+        error.kind() == ErrorKind::Stopped && self.socket.info.duties.has(Duty::End)
+    }
+
     /// Handles batches until none waits, they come to `limit` packets, or `stop` is set. It says
     /// whether there was one. Not inlined, so that `handler` has one call site and is.
     #[inline(never)]
@@ -81,10 +86,14 @@ pub(super) fn serve<D: Receives, F: Framing>(
     // A lone socket has none to take turns with.
     let turn = if receivers.len() == 1 { isize::MAX } else { 1 };
 
-    while !context.handle.is_stopping() {
+    'serving: while !context.handle.is_stopping() {
         let mut had_work = false;
         for receiver in &mut receivers {
-            had_work |= receiver.handle_batches(context, (turn, stopping), &mut handler)?;
+            match receiver.handle_batches(context, (turn, stopping), &mut handler) {
+                // Its port is being taken over, and the other sockets may still hold packets.
+                Err(error) if receiver.is_replaced(&error) => break 'serving,
+                result => had_work |= result?,
+            }
         }
         if had_work {
             idler.note_work();
@@ -97,7 +106,10 @@ pub(super) fn serve<D: Receives, F: Framing>(
     // Only what waits now is drained, so that a flood cannot hold up the stop.
     for receiver in &mut receivers {
         if let waiting @ 1.. = receiver.socket.info().occupancy().rx as isize {
-            receiver.handle_batches(context, (waiting, aborting), &mut handler)?;
+            let drained = receiver.handle_batches(context, (waiting, aborting), &mut handler);
+            drained.or_else(
+                |error| if receiver.is_replaced(&error) { Ok(false) } else { Err(error) },
+            )?;
         }
     }
     Ok(())

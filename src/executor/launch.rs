@@ -13,7 +13,7 @@ use super::supervisor::Supervisor;
 use super::wait::Wait;
 use super::waker::WorkerWaker;
 use crate::error::{Error, Result};
-use crate::socket::{Direction, Socket};
+use crate::socket::{Direction, Socket, close_together};
 use crate::umem::Framing;
 
 /// Who finds out that a device was deleted, which wakes no socket.
@@ -83,9 +83,9 @@ pub(super) fn on_pinned_threads<D: Direction, F: Framing>(
 ) -> Result<Report> {
     let sockets: Vec<_> = sockets.into_iter().collect();
     let infos: Vec<_> = sockets.iter().map(|socket| Arc::clone(&socket.info)).collect();
-    // A worker drops its sockets, and with them the XDP program, before it finishes sending. Some
-    // zero-copy drivers send only while a program is attached, so these keep it.
-    let _programs: Vec<_> = sockets.iter().filter_map(Socket::program).collect();
+    // A worker drops its sockets before it finishes sending. Some zero-copy drivers send only while a
+    // program is attached, and a process that takes over is not to bind before these have closed.
+    let _kept: Vec<_> = sockets.iter().filter_map(Socket::kept).collect();
     let cores = match (&executor.cores, infos.first()) {
         (_, None) => {
             return Err(Error::invalid(OPERATION, "there are no sockets", "pass at least one"));
@@ -141,11 +141,6 @@ pub(super) fn on_pinned_threads<D: Direction, F: Framing>(
         unsent: infos.iter().map(|socket| socket.occupancy().tx).sum(),
         fallbacks: executor.handle.fallbacks(),
     };
-    // Each close waits for an RCU grace period, and a process that takes over waits for them all.
-    thread::scope(|scope| {
-        infos
-            .into_iter()
-            .for_each(|socket| _ = thread::Builder::new().spawn_scoped(scope, || drop(socket)));
-    });
+    close_together(infos);
     Ok(report)
 }

@@ -27,14 +27,17 @@ pub mod start {
     }
 }
 
-/// One task on each page: UDP, TCP, routing, async, your own XDP program, deploying, tuning and debugging.
+/// One task on each page: UDP, TCP, routing, async, your own XDP program, deploying, restarting, tuning and debugging.
 pub mod how_to {
     pages! {
         capture = "how-to/capture.md",
         deployment = "how-to/deployment.md",
         driving = "how-to/driving.md",
+        monitoring = "how-to/monitoring.md",
         own_program = "how-to/own-program.md",
+        restarts = "how-to/restarts.md",
         routing = "how-to/routing.md",
+        sharing = "how-to/sharing.md",
         smoltcp = "how-to/smoltcp.md",
         troubleshooting = "how-to/troubleshooting.md",
         tuning = "how-to/tuning.md",
@@ -90,6 +93,7 @@ pub mod files {
         own_program = "examples/own_program/main.rs",
         pipeline = "examples/pipeline.rs",
         priority = "examples/priority.rs",
+        prometheus = "examples/prometheus.rs",
         receive = "examples/receive.rs",
         tokio_echo = "examples/tokio_echo.rs",
         udp_server = "examples/udp_server.rs",

@@ -6,6 +6,7 @@ use std::sync::{Arc, Weak};
 use super::watch;
 use crate::device::{Device, Stacking};
 use crate::error::{Error, Result};
+use crate::privilege;
 use crate::queue::BondMember;
 use crate::sys::packet_socket::PacketSocket;
 
@@ -24,7 +25,9 @@ pub(super) fn follow(bond: &Device, members: &[Device]) -> Result<Vec<Arc<BondMe
         update(bond, &followed);
         followed.iter().any(|(_, state)| state.strong_count() > 0)
     };
-    watch::links("xskit-bond", look).map_err(failed)?;
+    watch::links(look)
+        .and_then(|work| privilege::spawn_powerless("xskit-bond", work))
+        .map_err(failed)?;
     Ok(states)
 }
 

@@ -63,7 +63,7 @@ impl fmt::Display for Mode {
 /// ```
 #[derive(Debug)]
 pub struct Port<D: Direction = Duplex, F: Framing = SingleBuffer> {
-    pub(super) sockets: Vec<Socket<D, F>>,
+    pub(crate) sockets: Vec<Socket<D, F>>,
     pub(super) program: Option<Attached>,
     /// Whether the program that feeds the sockets runs in the driver, whoever attached it.
     pub(super) is_native: bool,

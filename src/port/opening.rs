@@ -13,7 +13,7 @@ use crate::dump;
 use crate::error::{Error, ErrorKind, Result};
 use crate::filter::Filter;
 use crate::program::{Attached, Fallbacks, Program, ProgramBuilder, check_sockets_per_queue};
-use crate::queue::BondMember;
+use crate::queue::{BondMember, Roster};
 use crate::socket::{Direction, Duplex, Kept, RecvOnly, SendOnly, Socket};
 use crate::takeover::Predecessor;
 use crate::trace;
@@ -114,10 +114,23 @@ impl<F: Framing> PortBuilder<F> {
         bind: &impl Fn(&Binding, &Umem<F>) -> Result<Socket<D, F>>,
     ) -> Result<Port<D, F>> {
         let (device, native) = self.check()?;
-        let offer =
-            self.takes_over.then(|| succession::find(&device, self.first_queue())).transpose()?;
-        let Some(offer) = offer.flatten() else {
-            return self.open_on(&device, native, None, size, bind);
+        let is_in_use = || {
+            Ok::<_, Error>(device.program_id().is_some() || !device.bindable_members()?.is_empty())
+        };
+        let offer = match self.takes_over && is_in_use()? {
+            true => succession::find(&device, self.first_queue()),
+            false => Err(None),
+        };
+        let offer = match offer {
+            Ok(offer) => offer,
+            Err(refusal) => {
+                let explains = |error: &Error| {
+                    matches!(error.kind(), ErrorKind::Busy | ErrorKind::PermissionDenied)
+                };
+                let opened = self.open_on(&device, native, None, size, bind);
+                return opened
+                    .map_err(|error| refusal.filter(|_| explains(&error)).unwrap_or(error));
+            }
         };
         let mut builder = self.clone();
         builder.sharing.inherited = offer.links;
@@ -358,6 +371,7 @@ impl<F: Framing> PortBuilder<F> {
             }
         }
         if let Some(old) = old {
+            planned.iter().for_each(|(_, _, umem)| umem.region.prefault());
             old.release().map_err(|error| error.on(&self.interface))?;
         }
         let mut sockets = Vec::new();
@@ -373,30 +387,16 @@ impl<F: Framing> PortBuilder<F> {
     }
 
     /// What the sockets keep alive together.
-    fn keep<D: Direction>(
-        &self,
-        device: &Device,
-        sockets: &[Socket<D, F>],
-        program: Option<Attached>,
-    ) -> Result<Kept> {
-        let dump = self
-            .is_dumpable
-            .then(|| dump::Offer::new(device.name(), device.index()))
-            .transpose()?;
-        dump.iter().for_each(|dump| sockets.iter().for_each(|socket| dump.add(&socket.info)));
+    fn keep(&self, device: &Device, receives: bool, program: Option<Attached>) -> Result<Kept> {
+        let dump = self.is_dumpable.then(|| dump::Offer::new(device.name(), device.index()));
         let offer = || {
-            let sockets = sockets.iter().map(|socket| Arc::downgrade(&socket.info)).collect();
-            succession::offer(
-                device,
-                self.first_queue(),
-                sockets,
-                program.iter().map(Attached::links).collect(),
-            )
+            let (roster, links) =
+                (Roster::default(), program.iter().map(Attached::links).collect());
+            succession::offer(device, self.first_queue(), roster.clone(), links)
+                .map(|server| (server, roster))
         };
-        let succession = (self.is_replaceable && sockets.iter().all(Socket::receives))
-            .then(offer)
-            .transpose()?;
-        Ok(Kept { _succession: succession, dump, program })
+        let succession = (self.is_replaceable && receives).then(offer).transpose()?;
+        Ok(Kept { succession, dump: dump.transpose()?, _program: program })
     }
 
     /// Gathers the sockets' fallbacks, and waits for the link. `device` is the interface as it was before
@@ -409,7 +409,8 @@ impl<F: Framing> PortBuilder<F> {
         is_native: bool,
         mut fallbacks: Vec<Fallback>,
     ) -> Result<Port<D, F>> {
-        let kept = Arc::new(self.keep(device, &sockets, program.clone())?);
+        let kept =
+            Arc::new(self.keep(device, sockets.iter().all(Socket::receives), program.clone())?);
         for socket in &mut sockets {
             for fallback in [socket.info().fallbacks(), socket.umem().fallbacks()].concat() {
                 if !fallbacks.contains(&fallback) {

@@ -3,14 +3,13 @@
 //! A queue has one UMEM at a time, so the old sockets must close before the new ones bind. The new process
 //! first does all else that is slow or can fail.
 
-use std::sync::Weak;
 use std::time::{Duration, Instant};
 
 use crate::channel::{Peer, Server};
 use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::program::Links;
-use crate::queue::{Duty, SocketInfo};
+use crate::queue::{Duty, Roster};
 use crate::socket::HEALTH_INTERVAL;
 use crate::takeover::{Offer, Predecessor, Successor};
 use crate::trace;
@@ -22,16 +21,16 @@ fn topic(device: &Device, first_queue: u32) -> String {
     format!("port/{}/{first_queue}", device.index())
 }
 
-pub(super) fn find(device: &Device, first_queue: u32) -> Result<Option<Offer<()>>> {
-    Predecessor::find(&topic(device, first_queue), 0, |_| Some(()))
-        .map_err(|error| error.on(device.name()))
+pub(super) fn find(device: &Device, first_queue: u32) -> Result<Offer<()>, Option<Error>> {
+    let found = Predecessor::find(&topic(device, first_queue), 0, |_| Some(()));
+    found.map_err(|refusal| refusal.map(|error| error.on(device.name())))
 }
 
 /// The new process goes on when the server is dropped, and so that must live as long as the sockets.
 pub(super) fn offer(
     device: &Device,
     first_queue: u32,
-    sockets: Vec<Weak<SocketInfo>>,
+    sockets: Roster,
     links: Links,
 ) -> Result<Server> {
     let name = device.name().to_owned();
@@ -40,15 +39,12 @@ pub(super) fn offer(
         .map_err(|error| Error::io("offer a port for taking over", &error).on(device.name()))
 }
 
-fn hand_over(peer: &Peer, interface: &str, sockets: &[Weak<SocketInfo>], links: &Links) {
-    let for_each = |act: &dyn Fn(&SocketInfo)| {
-        sockets.iter().filter_map(Weak::upgrade).for_each(|it| act(&it))
-    };
+fn hand_over(peer: &Peer, interface: &str, sockets: &Roster, links: &Links) {
     let (successor, process, start) = (Successor(peer), peer.process, Instant::now());
-    for_each(&|socket| socket.duties.set(Duty::StayAlert, true));
+    sockets.for_each(|socket| socket.duties.set(Duty::StayAlert, true));
     let is_asked = successor.offer(&[], links).and_then(|()| successor.await_request()).is_ok();
     if !is_asked || peer.has_spoken(ALERT_TIME.saturating_sub(start.elapsed())) {
-        for_each(&|socket| socket.duties.set(Duty::StayAlert, false));
+        sockets.for_each(|socket| socket.duties.set(Duty::StayAlert, false));
         return trace::warn(
             "take_over_failed",
             interface,
@@ -56,7 +52,7 @@ fn hand_over(peer: &Peer, interface: &str, sockets: &[Weak<SocketInfo>], links: 
         );
     }
     trace::info("replaced", interface, format_args!("process {process} takes over the port"));
-    for_each(&|socket| {
+    sockets.for_each(|socket| {
         socket.leave_maps();
         socket.duties.set(Duty::End, true);
     });

@@ -1,14 +1,14 @@
 //! Following the state of interfaces on a thread.
 
-use std::io;
 use std::os::fd::AsFd;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
+use std::{io, thread};
 
 use nix::poll::PollFlags;
 
 use crate::device::Device;
-use crate::privilege;
+use crate::privilege::{self, Holder};
 use crate::queue::DeviceQueue;
 use crate::sys::netlink::Notifications;
 use crate::sys::xsk;
@@ -17,21 +17,17 @@ use crate::trace;
 /// How often the thread looks unasked, and so how soon it ends after the last socket.
 const INTERVAL: Duration = Duration::from_millis(250);
 
-/// Calls `look` now, and then on a new thread whenever a link may have changed, until it says to end.
-pub(super) fn links(
-    thread: &str,
-    mut look: impl FnMut() -> bool + Send + 'static,
-) -> io::Result<()> {
+/// Gives the work of a thread that calls `look` whenever a link may have changed, until that says to end.
+pub(super) fn links(mut look: impl FnMut() -> bool) -> io::Result<impl FnOnce()> {
     let events = Notifications::of(&[libc::RTNLGRP_LINK])?;
     let mut goes_on = look();
-    let run = move || {
+    Ok(move || {
         while goes_on {
             let _ = xsk::poll(events.as_fd(), PollFlags::POLLIN, INTERVAL);
             events.drain(|_| {});
             goes_on = look();
         }
-    };
-    privilege::spawn_powerless(thread, run).map(drop)
+    })
 }
 
 /// Tells a subscriber when `device` goes down and comes up, for as long as any of `queues` is bound.
@@ -39,7 +35,12 @@ pub(super) fn trace_link<'a>(device: &Device, queues: impl Iterator<Item = &'a A
     let (name, queues) =
         (device.name().to_owned(), queues.map(Arc::downgrade).collect::<Vec<Weak<_>>>());
     let mut last = None;
-    let _ = links("xskit-link", move || {
+    // Nobody has asked for this thread, and glibc aborts a `setuid` that fails in one without capabilities.
+    let mut holder = Some(Holder::new(None));
+    let work = links(move || {
+        if let Some(_asked) = holder.take_if(|holder| holder.is_asked()) {
+            let _ = privilege::drop_for_this_thread();
+        }
         let fault = match Device::query(&name) {
             Err(error) => Some(error.reason().to_owned()),
             Ok(now) if !now.is_up() => Some("it is switched off".to_owned()),
@@ -54,4 +55,5 @@ pub(super) fn trace_link<'a>(device: &Device, queues: impl Iterator<Item = &'a A
         last = fault;
         is_in_use
     });
+    let _ = work.and_then(|work| thread::Builder::new().name("xskit-link".to_owned()).spawn(work));
 }

@@ -1,7 +1,7 @@
 //! Sharing an interface among processes that each have queues of their own.
 //!
-//! The attached program only looks the packet's queue up in a table of programs. Each process holds the link
-//! and the table, and gives both to the next that asks. It enters its own program for the queues that it
+//! The attached program only looks the packet's queue up in a table of programs. Each process holds the link,
+//! that program and the table, and gives them to the next that asks. It enters its own program for the queues that it
 //! has bound. An entry outlasts its process, and then finds no socket and passes everything.
 
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
@@ -12,7 +12,7 @@ use libbpf_rs::{MapHandle, MapType, libbpf_sys};
 use super::attach::{self, OPERATION, Placed};
 use super::libbpf::explain;
 use super::links::Links;
-use crate::channel::{Fault, Name, Peer, Server};
+use crate::channel::{self, Answer, Fault, Name, Peer, Server};
 use crate::device::Device;
 use crate::error::{Error, ErrorKind, Result};
 use crate::filter;
@@ -32,6 +32,8 @@ pub(super) struct QueueTable {
 #[derive(Debug)]
 struct Shared {
     link: Arc<OwnedFd>,
+    /// The program for the link.
+    root: OwnedFd,
     programs: FdMap,
 }
 
@@ -66,7 +68,11 @@ impl QueueTable {
         let shared = Arc::new(shared);
         let offered = Arc::clone(&shared);
         let serve = move |peer: &Peer| {
-            let _ = peer.send_descriptors(&[offered.link.as_fd(), offered.programs.fd().as_fd()]);
+            let _ = peer.send_descriptors(&[
+                offered.link.as_fd(),
+                offered.root.as_fd(),
+                offered.programs.fd().as_fd(),
+            ]);
         };
         let server = Server::start(&topic(device), MOST_CLIENTS, serve);
         Ok((
@@ -76,7 +82,10 @@ impl QueueTable {
     }
 
     pub(super) fn enter(&self, queues: &[u32], program: BorrowedFd<'_>) -> nix::Result<()> {
-        queues.iter().try_for_each(|&queue| self.shared.programs.update(queue, program))
+        let Shared { link, root, programs } = &*self.shared;
+        queues.iter().try_for_each(|&queue| programs.update(queue, program))?;
+        // After a take-over, or a failed one, the link can have another. If not, the driver sees nothing.
+        bpf::update_link(link.as_fd(), root.as_fd(), None)
     }
 
     pub(super) fn link(&self) -> &Arc<OwnedFd> {
@@ -86,24 +95,24 @@ impl QueueTable {
 
 impl Shared {
     fn ask(device: &Device) -> Result<Option<Self>> {
-        let ask = |name: &Name| {
-            let descriptors = Peer::connect(name)?.expect_descriptors(2)?;
-            let [link, programs] = descriptors.try_into().map_err(|_| Fault::Garbled)?;
+        let hear = |peer: Peer, deadline| {
+            let descriptors = peer.expect_descriptors(3, deadline)?;
+            let [link, root, programs] = descriptors.try_into().map_err(|_| Fault::Garbled)?;
             let link = Links::received(vec![link]).and_then(|links| links.on(device).cloned());
             let programs = FdMap::new(programs, MapType::ProgArray).ok().flatten();
-            link.zip(programs).map(|(link, programs)| Self { link, programs }).ok_or(Fault::Garbled)
+            link.zip(programs)
+                .map(|(link, programs)| Self { link, root, programs })
+                .ok_or(Fault::Garbled)
         };
-        let mut refusal = None;
-        for name in Name::all(&topic(device)).map_err(|error| Error::io(OPERATION, &error))? {
-            match ask(&name) {
-                Ok(shared) => return Ok(Some(shared)),
-                Err(Fault::Gone) => {}
-                Err(fault) => refusal = Some(fault.explain(OPERATION, name.process)),
-            }
-        }
-        // Anyone can announce a table, so a refusal counts only if there is a program.
-        let Some(refusal) = refusal.filter(|_| device.program_id().is_some()) else {
+        if Device::query(device.name())?.program_id().is_none() {
             return Ok(None);
+        }
+        let refusal = match channel::ask(&topic(device), hear)
+            .map_err(|error| Error::io(OPERATION, &error))?
+        {
+            Answer::Given(shared) => return Ok(Some(shared)),
+            Answer::Refused(fault, process) => fault.explain(OPERATION, process),
+            Answer::Nobody => return Ok(None),
         };
         let reason = format!("it is shared by queue, and {}", refusal.reason());
         Err(Error::new(ErrorKind::Busy, OPERATION, reason, refusal.remedy()))
@@ -130,11 +139,10 @@ impl Shared {
         let root = bpf::load_xdp(NAME, &code, options).map_err(failed)?;
         if let Some(link) = inherited.on(device) {
             let placed = attach::in_present_mode(device, native)?;
-            bpf::update_link(link.as_fd(), root.as_fd(), None).map_err(failed)?;
-            return Ok((Self { link: Arc::clone(link), programs }, placed));
+            return Ok((Self { link: Arc::clone(link), root, programs }, placed));
         }
         let link = |flags| bpf::link_xdp(root.as_fd(), device.index(), flags);
         let (link, placed) = attach::in_best_mode(device, native, link)?;
-        Ok((Self { link: Arc::new(link), programs }, placed))
+        Ok((Self { link: Arc::new(link), root, programs }, placed))
     }
 }

@@ -16,6 +16,7 @@ mod info;
 mod kick;
 mod map_entry;
 mod miscount;
+mod roster;
 mod rx;
 mod statistics;
 mod tally;
@@ -34,6 +35,7 @@ pub use info::SocketInfo;
 pub use kick::Kick;
 pub(crate) use map_entry::MapEntry;
 pub(crate) use miscount::UNWRITTEN;
+pub(crate) use roster::Roster;
 pub use rx::RxQueue;
 pub use statistics::{Occupancy, Statistics};
 #[allow(unused_imports, reason = "only the UDP socket asks")]

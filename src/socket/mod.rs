@@ -1,6 +1,7 @@
 //! A socket whose queues look after each other.
 
 mod blocking;
+mod closing;
 mod coalesce;
 mod direction;
 mod kept;
@@ -11,6 +12,7 @@ mod shareable;
 mod state;
 
 pub(crate) use blocking::STOPPED;
+pub(crate) use closing::close_together;
 #[allow(unused_imports, reason = "only the UDP socket asks")]
 pub(crate) use coalesce::Coalescer;
 pub(crate) use coalesce::Nap;

@@ -13,7 +13,6 @@ use super::refill::Refill;
 use super::shareable::Shareable;
 use crate::bind::{self, Directions, SocketOptions};
 use crate::error::{Error, Result};
-use crate::program::Program;
 use crate::queue::{CompQueue, Ends, FillQueue, Queues, RxQueue, SocketInfo, TxQueue};
 use crate::umem::{Batch, Framing, SingleBuffer, Umem};
 
@@ -229,8 +228,7 @@ impl<D: Direction, F: Framing> Socket<D, F> {
             coalescer: None,
         });
         let mut joined = Self::assemble(inbound, tx, self.completions.share(), info);
-        joined.kept.clone_from(&self.kept);
-        self.kept.iter().flat_map(|kept| &kept.dump).for_each(|dump| dump.add(&joined.info));
+        self.kept.iter().for_each(|kept| joined.keep(Arc::clone(kept)));
         Ok(joined)
     }
 
@@ -267,6 +265,7 @@ impl<D: Direction, F: Framing> Socket<D, F> {
     }
 
     pub(crate) fn keep(&mut self, kept: Arc<Kept>) {
+        kept.add(&self.info);
         self.kept = Some(kept);
     }
 
@@ -276,8 +275,8 @@ impl<D: Direction, F: Framing> Socket<D, F> {
         self.abort = Some(flag);
     }
 
-    pub(crate) fn program(&self) -> Option<Arc<Program>> {
-        self.kept.as_ref()?.program.as_ref()?.bundled().cloned()
+    pub(crate) fn kept(&self) -> Option<Arc<Kept>> {
+        self.kept.clone()
     }
 
     pub(crate) fn receives(&self) -> bool {

@@ -177,6 +177,10 @@ impl Mapping {
 
 impl Drop for Mapping {
     fn drop(&mut self) {
+        // A ring's mapping can be what closes its socket, which takes an RCU grace period. So that is done
+        // without the lock, and the range stays ours meanwhile.
+        // SAFETY: as for the unmapping below.
+        let _ = unsafe { make_inaccessible(self.base.as_ptr().cast(), self.len) };
         let mut ranges = lock_ranges();
         ranges.remove(&self.base.addr().get());
         // SAFETY: the range is ours, and whatever points into it keeps `self` alive.
@@ -188,6 +192,17 @@ impl Drop for Mapping {
 fn map_anonymous(len: NonZeroUsize, flags: MapFlags) -> nix::Result<NonNull<c_void>> {
     // SAFETY: the kernel picks the address, so nothing is replaced.
     unsafe { mman::mmap_anonymous(None, len, READ_WRITE, flags) }
+}
+
+/// Says whether it could.
+///
+/// # Safety
+///
+/// The range is that of a [`Mapping`], whose contents nothing needs any more.
+unsafe fn make_inaccessible(base: *mut c_void, len: usize) -> bool {
+    let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE | libc::MAP_FIXED;
+    // SAFETY: by the contract.
+    unsafe { libc::mmap(base, len, libc::PROT_NONE, flags, -1, 0) != libc::MAP_FAILED }
 }
 
 fn lock_ranges() -> MutexGuard<'static, Ranges> {
@@ -225,11 +240,10 @@ extern "C" fn after_fork_in_parent() {
 extern "C" fn after_fork_in_child() {
     FORK_DEPTH.fetch_add(1, Ordering::Relaxed);
     let Some(ranges) = take_held_ranges() else { return };
-    let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE | libc::MAP_FIXED;
     for (&base, &len) in ranges.iter() {
         let base = ptr::without_provenance_mut(base);
         // SAFETY: the range is one of ours, and a later touch faults instead of reading stale data.
-        if unsafe { libc::mmap(base, len, libc::PROT_NONE, flags, -1, 0) } == libc::MAP_FAILED {
+        if !unsafe { make_inaccessible(base, len) } {
             std::process::abort();
         }
     }

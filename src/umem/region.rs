@@ -131,6 +131,11 @@ impl Region {
         self.memory.mapping.is_inherited()
     }
 
+    /// Does the slowest part of registering it now, where the kernel can.
+    pub(crate) fn prefault(&self) {
+        let _ = self.memory.mapping.prefault();
+    }
+
     /// Refuses use in a forked child, where the memory and the rings are out of reach.
     #[inline]
     pub(crate) fn check_process(&self) -> Result<()> {

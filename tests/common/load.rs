@@ -11,8 +11,6 @@ use xskit::testing::Link;
 
 /// Enough for every queue to get some.
 const FLOWS: usize = 32;
-/// An answer that has not come after this much silence is lost.
-const SILENCE: Duration = Duration::from_secs(3);
 
 #[derive(Debug, Default, PartialEq)]
 pub struct Outcome {
@@ -41,12 +39,14 @@ impl Load {
         let for_thread = Arc::clone(&shared);
         let thread = thread::spawn(move || {
             let ((stop, answered), start) = (&*for_thread, Instant::now());
+            // An answer that has not come after this much silence is lost. With a window, none should be.
+            let silence = Duration::from_secs(if window == u64::MAX { 1 } else { 10 });
             let (mut answers, mut number) = (Vec::<u64>::new(), [0; 8]);
             let (mut last_news, mut due, mut last_turn) = (start, 0.0, start);
             loop {
                 let is_over = stop.load(Relaxed) || start.elapsed().as_secs() > 600;
                 let waiting = |answers: &[u64]| answers.len() as u64 - answered.load(Relaxed);
-                if is_over && (waiting(&answers) == 0 || last_news.elapsed() > SILENCE) {
+                if is_over && (waiting(&answers) == 0 || last_news.elapsed() > silence) {
                     let repeated = answers.iter().map(|count| count.saturating_sub(1)).sum();
                     return Outcome {
                         sent: answers.len() as u64,

@@ -6,7 +6,9 @@ use super::source::{code, group_length};
 ///
 /// `testing` is not here: its in-memory kernel plays the kernel's side of the rings, and so needs
 /// entry points in the lowest layers that no other build should have.
-const FEATURES: [(&str, &str); 6] = [
+const FEATURES: [(&str, &str); 8] = [
+    ("metrics-0_25", "metrics"),
+    ("tracing", "trace"),
     ("route", "route"),
     ("udp", "net"),
     ("net", "net"),

@@ -284,8 +284,8 @@ impl<W: Waiting> UdpBuilder<W> {
         if address.port() == 0 {
             return Err(Error::invalid(OPERATION, "the socket has no port", "bind it first").into());
         }
-        let offer =
-            self.takes_over.then(|| succession::find(address, address.port())).transpose()?;
+        // It has the address already, so without an offer it can still serve.
+        let offer = self.takes_over.then(|| succession::find(address, address.port()).ok());
         let old = offer.flatten().map(|offer| (offer.from, offer.links));
         let endpoint =
             Endpoint::new(Kernel::new(vec![socket])?, self.choices.clone(), each_queue, old)?;

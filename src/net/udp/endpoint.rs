@@ -12,7 +12,7 @@ use super::choices::Choices;
 use super::history::History;
 use super::interface::{Interface, MAX_BATCH, OPERATION, Slot};
 use super::kernel::Kernel;
-use super::lane::Lane;
+use super::lane::{self, Lane};
 use super::lock::unpoisoned;
 use super::path::{self, Opened, Path};
 use super::sender::Stall;
@@ -188,7 +188,7 @@ impl Endpoint {
     pub(super) fn close(&self, lane: usize) {
         if !self.is_inherited() {
             self.state().is_open[lane] = false;
-            self.lanes[lane].detach(|_| true);
+            lane::close(self.lanes[lane].detach(|_| true));
             self.lanes[lane].receiver().discard_inbox();
         }
     }
@@ -332,7 +332,7 @@ impl Endpoint {
         if tries_again {
             path.try_soon();
         }
-        let is_dead = !tries_again && state.interfaces().next().is_none();
+        let is_dead = state.paths.iter().all(|path| path.slot.is_none() && path.next_try.is_none());
         drop(state);
         self.lanes.iter().for_each(|lane| lane.receiver().sources.is_dead = is_dead);
         self.leave(slot, sockets);
@@ -341,9 +341,8 @@ impl Endpoint {
     /// Closes the `sockets` of `slot`, and loses none of their datagrams. Later ones go to the kernel.
     pub(super) fn leave(&self, slot: Slot, sockets: Vec<Arc<SocketInfo>>) {
         slot.close(sockets);
-        self.lanes
-            .iter()
-            .for_each(|lane| lane.detach(|interface| interface == slot.interface.steering.index));
+        let index = slot.interface.steering.index;
+        lane::close(self.lanes.iter().flat_map(|lane| lane.detach(|it| it == index)).collect());
     }
 
     /// Whether its watcher may have to open an interface, which takes capabilities.

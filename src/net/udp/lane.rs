@@ -19,8 +19,9 @@ use super::settings::Settings;
 use super::statistics::LaneCounts;
 use super::waiters::Waiters;
 use crate::error::Result;
+use crate::retry;
 use crate::route::Reader;
-use crate::socket::Socket;
+use crate::socket::{Socket, close_together};
 use crate::umem::Umem;
 
 const INBOX: usize = 64;
@@ -118,15 +119,27 @@ impl Lane {
         self.sender().change_outlets(|all| all.extend(outlets));
     }
 
-    /// Closes its sockets on the interfaces for which `is_lost` holds. What they have received can still
-    /// be read. Closing takes a while, so no lock is held meanwhile.
-    pub(super) fn detach(&self, is_lost: impl Fn(u32) -> bool) {
+    /// Gives up its sockets on the interfaces for which `is_lost` holds, for the caller to [`close`]. What
+    /// they have received can still be read.
+    pub(super) fn detach(&self, is_lost: impl Fn(u32) -> bool) -> Vec<Inlet> {
         let remove =
             |all: &mut Vec<Outlet>| all.extract_if(.., |it| is_lost(it.interface)).collect();
         let outlets: Vec<_> = self.sender().change_outlets(remove);
         let deadline = Instant::now() + LINGER;
         outlets.into_iter().for_each(|outlet| outlet.close(deadline, &self.counters));
-        let inlets = self.receiver().take_inlets(is_lost);
-        drop(inlets);
+        self.receiver().take_inlets(is_lost)
     }
+}
+
+/// That takes a while, so it must not fall to a thread that has just waited on the sockets, and could
+/// be reading the kernel's.
+pub(super) fn close(inlets: Vec<Inlet>) {
+    let sockets: Vec<_> = inlets.iter().map(|inlet| Arc::clone(&inlet.socket.info)).collect();
+    close_together(inlets);
+    retry::until(
+        LINGER,
+        || sockets.iter().all(|it| Arc::strong_count(it) == 1),
+        |&is_last| is_last,
+    );
+    close_together(sockets);
 }

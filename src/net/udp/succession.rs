@@ -19,6 +19,7 @@ use super::state::Phase;
 use crate::channel::{Peer, Server};
 use crate::error::{Error, Result};
 use crate::program::Links;
+use crate::sys::xsk;
 use crate::takeover::{OPERATION, Offer, Predecessor, Successor};
 use crate::{retry, trace};
 
@@ -31,17 +32,22 @@ fn topic(address: SocketAddr, last_port: u16) -> String {
 }
 
 /// The process that offers these ports, if there is one. It goes on undisturbed.
-pub(super) fn find(address: SocketAddr, last_port: u16) -> Result<Option<Offer<Vec<UdpSocket>>>> {
+pub(super) fn find(
+    address: SocketAddr,
+    last_port: u16,
+) -> Result<Offer<Vec<UdpSocket>>, Option<Error>> {
     let ports = address.port()..=last_port;
     let check = |(descriptor, port): (OwnedFd, u16)| {
         let is_udp = sockopt::socket_protocol(&descriptor) == Ok(Some(ipproto::UDP));
+        // Anyone can have any port in a namespace of their own. Before Linux 5.14 there is no telling.
+        let is_elsewhere = xsk::is_in_this_namespace(descriptor.as_fd()) == Ok(false);
         let socket = UdpSocket::from(descriptor);
         let is_here = |own: SocketAddr| {
             own.port() == port && own.is_ipv4() == address.is_ipv4()
             // Connecting gives a socket an address of its own.
             && (own.ip() == address.ip() || address.ip().is_unspecified())
         };
-        (is_udp && socket.local_addr().is_ok_and(is_here)).then_some(socket)
+        (is_udp && !is_elsewhere && socket.local_addr().is_ok_and(is_here)).then_some(socket)
     };
     Predecessor::find(&topic(address, last_port), ports.len(), |descriptors| {
         let is_whole = descriptors.len() == ports.len();
@@ -64,9 +70,13 @@ pub(super) fn take_or_bind(
         result.as_ref().is_err_and(|it| it.kind() == io::ErrorKind::AddrInUse)
     };
     let attempt = || {
-        let Some(Offer { from, sockets, links }) = find(address, last_port)? else {
-            return Ok((Kernel::bind(address, last_port, only_v6)?, None));
+        // While the ports are free, whatever anyone offers is beside the point.
+        let failure = match Kernel::bind(address, last_port, only_v6) {
+            Ok(kernel) => return Ok((kernel, None)),
+            Err(error) => error,
         };
+        let Offer { from, sockets, links } =
+            find(address, last_port).map_err(|refusal| refusal.map_or(failure, Into::into))?;
         if only_v6
             .zip(sockopt::ipv6_v6only(&sockets[0]).ok())
             .is_some_and(|(wanted, has)| wanted != has)
@@ -77,7 +87,9 @@ pub(super) fn take_or_bind(
                 Error::invalid(OPERATION, reason, "stop that process first, this once").into()
             );
         }
-        Ok((Kernel::new(sockets)?, Some((from, links))))
+        let mut kernel = Kernel::new(sockets)?;
+        kernel.bound_to = address;
+        Ok((kernel, Some((from, links))))
     };
     let result = retry::until(EXIT_WAIT, attempt, |result| !is_in_use(result));
     if !is_in_use(&result) {
@@ -90,10 +102,8 @@ pub(super) fn take_or_bind(
 
 /// Lets other processes take over for as long as the server lives.
 pub(super) fn offer(endpoint: &Arc<Endpoint>) -> io::Result<Server> {
-    let (topic, endpoint) = (
-        topic(endpoint.kernel.first().local_addr()?, endpoint.kernel.last_port()),
-        Arc::downgrade(endpoint),
-    );
+    let (topic, endpoint) =
+        (topic(endpoint.kernel.bound_to, endpoint.kernel.last_port()), Arc::downgrade(endpoint));
     let server = Server::start(&topic, 1, move |peer| _ = hand_over(&endpoint, peer));
     Ok(server.map_err(|error| Error::io("offer a socket for taking over", &error))?)
 }

@@ -46,7 +46,7 @@ impl Watcher {
             events.add(socket, edge(EpollFlags::EPOLLERR, ERROR))?;
         }
         let (stop, news) = (Arc::<AtomicBool>::default(), Arc::clone(&endpoint.news));
-        let (stopped, holder) = (Arc::clone(&stop), Holder::new(Arc::clone(&news)));
+        let (stopped, holder) = (Arc::clone(&stop), Holder::new(Some(Arc::clone(&news))));
         let (endpoint, (starting, started)) = (Arc::clone(endpoint), mpsc::channel::<()>());
         let thread = thread::Builder::new().name("xskit-udp".to_owned()).spawn(move || {
             // It keeps its capabilities if it may have to open an interface later. Before Linux 5.19,

@@ -102,3 +102,27 @@ fn the_old_sockets_give_what_they_hold_and_a_program_of_ones_own_can_follow() {
         assert!(new.mode() == Mode::Native && rig.near.device().unwrap().program_id().is_some());
     });
 }
+
+#[test]
+fn one_worker_answers_what_each_of_its_sockets_holds_and_a_joined_socket_ends_too() {
+    with_queues(3, |rig| {
+        let mut old = port(rig).open().unwrap();
+        let mut joined = old.sockets_mut()[0].join(&rig.options()).unwrap();
+        let counters = old.counters();
+        let ask = || {
+            crate::rig::kernel_socket(&rig.far, (rig.far.ipv4(), 0).into())
+                .send_to(&[0; 18], (rig.near.ipv4(), PORT))
+                .unwrap()
+        };
+        (0..60).for_each(|_| _ = ask());
+        let builder = port(rig);
+        let opening = thread::spawn(move || builder.open().map(drop));
+        let mut batch = joined.batch(1);
+        assert_fails(joined.recv_timeout(&mut batch, PATIENCE), ErrorKind::Stopped, &[]);
+        // The one that is empty comes first.
+        let executor = Executor::new().cores([nix::sched::sched_getcpu().unwrap()]);
+        executor.run([joined].into_iter().chain(old), |_| echo).unwrap();
+        assert_eq!(counters.read().tx_packets, 60);
+        opening.join().unwrap().unwrap();
+    });
+}

@@ -97,6 +97,12 @@ fn the_old_socket_goes_on_and_has_its_fast_path_back_if_the_new_one_never_starts
             old.await_fast_path();
         });
         assert!(!lacks_fast_path(old.socket.fallbacks(), ""));
+
+        // The same where the failed one has put its own program in the place of the table of queues.
+        let by_queue = Echo::start(&builder(rig).queues([0, 1]));
+        old.await_end();
+        drop(builder(rig).bind(any(PORT)).unwrap());
+        by_queue.await_fast_path();
         assert_flawless(load);
     });
 }
@@ -249,5 +255,19 @@ fn an_activated_socket_loses_nothing_in_a_restart_or_a_take_over() {
         second.finish(0);
         load.await_answers(100);
         assert_flawless(load);
+    });
+}
+
+#[test]
+fn a_connected_socket_is_taken_over_again_and_again_with_its_peer() {
+    with_queues(1, |rig| {
+        let (first, client) = (builder(rig).bind(([0; 4], PORT).into()).unwrap(), rig.client());
+        first.connect(client.local_addr().unwrap()).unwrap();
+        let _all = [b"second", b"third!"].map(|payload| {
+            let next = builder(rig).bind(([0; 4], PORT).into()).unwrap();
+            next.send(payload).unwrap();
+            assert_eq!(datagram(&client), payload);
+            next
+        });
     });
 }

@@ -94,19 +94,29 @@ fn what_a_server_sends_is_checked() {
         let udp = |port| Some(std::net::UdpSocket::bind(any(port)).unwrap().into());
         let file = || Some(fs::File::open("/dev/null").unwrap().into());
         let (last, more, garbled): (&[u8], &[u8], _) = (&[1, 3, 0], &[1, 3, 1], "does not allow");
-        for (messages, descriptor, words) in [
+        let elsewhere = rig.far.namespace().run(|| udp(PORT + 5)).unwrap();
+        let cases = [
             (&[&[9, 3, 0][..]][..], None, "version 9"),
             (&[last], None, garbled),
             (&[more], udp(1), garbled),
             (&[last], file(), garbled),
             (&[last], udp(2), garbled),
             (&[&[1; 70_000]], None, garbled),
-        ] {
-            let poser = pose_as(&format!("udp/::%0/{PORT}+{PORT}"), messages, descriptor);
-            let error = builder(rig).bind(any(PORT)).unwrap_err();
+            (&[last, last], elsewhere, garbled),
+        ];
+        // A port for each, since a child process of another test may hold the last one for a moment.
+        for ((messages, descriptor, words), port) in cases.into_iter().zip(PORT - 1..) {
+            let _taken = std::net::UdpSocket::bind(any(port)).unwrap();
+            let poser = pose_as(&format!("udp/::%0/{port}+{port}"), messages, descriptor);
+            let error = builder(rig).bind(any(port)).unwrap_err();
             assert!(error.to_string().contains(words), "{error}");
             poser.join().unwrap();
         }
+
+        let poser = pose_as("udp/::%0/9+9", &[], None);
+        builder(rig).bind(any(9)).expect("an offer is beside the point while the port is free");
+        drop(connect_to("udp/::%0/9+9"));
+        poser.join().unwrap();
 
         let copies = |lost: u64, len: u32, kept: u16, bytes: &[u8]| {
             [

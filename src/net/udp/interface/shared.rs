@@ -19,7 +19,7 @@ use crate::program::{Links, Program};
 use crate::queue::SocketInfo;
 use crate::retry;
 use crate::route::Reader;
-use crate::socket::Socket;
+use crate::socket::{Socket, close_together};
 use crate::sys::xsk::{self, QueueAddress, QueueState};
 use crate::umem::Umem;
 use crate::want::{Fallback, FallbackKind};
@@ -166,6 +166,14 @@ impl Interface {
         reserved.insert(slot, held);
         drop((port, reserved));
         Ok((Slot { interface: self, number: slot }, sockets))
+    }
+}
+
+impl Drop for Interface {
+    fn drop(&mut self) {
+        if !self.umem.region.is_inherited() {
+            close_together(std::mem::take(&mut unpoisoned(self.port.get_mut()).sockets));
+        }
     }
 }
 

@@ -23,6 +23,8 @@ pub(crate) struct Kernel {
     /// In the order of their ports, which have no gap. There is at least one, and none blocks.
     pub(crate) sockets: Vec<UdpSocket>,
     pub(super) first_port: u16,
+    /// The address of the first, as it was before any `connect`.
+    pub(crate) bound_to: SocketAddr,
     /// Set when an ICMP error may have come since the last look.
     pub(crate) may_have_error: AtomicBool,
     /// What the sockets had dropped before they were ours.
@@ -69,7 +71,7 @@ impl Kernel {
         }
         let (first_port, may_have_error) = (local.port(), false.into());
         let earlier_drops = sockets.iter().map(drops_of).collect::<io::Result<_>>()?;
-        Ok(Self { sockets, first_port, may_have_error, earlier_drops })
+        Ok(Self { sockets, first_port, bound_to: local, may_have_error, earlier_drops })
     }
 
     /// The one whose options count for the fast path.

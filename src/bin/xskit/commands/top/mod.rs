@@ -30,6 +30,9 @@ Examples:
   xskit top -i eth0 --interval 0.2
   xskit top -i eth0 --once --json";
 
+/// A terminal is not left blank for longer.
+const FIRST_WAIT: Duration = Duration::from_millis(200);
+
 #[derive(Debug, Args)]
 pub struct TopArgs {
     /// Show this interface alone [default: all that have an AF_XDP socket or an XDP program]
@@ -51,7 +54,9 @@ pub fn run(args: &TopArgs, interrupt: &Interrupt) -> Result<()> {
     let is_live = !args.once && !args.json && io::stdout().is_terminal();
     let (mut before, mut screen) = (surveyor.survey()?, None);
     loop {
-        let is_due = || (before.time.elapsed() >= args.interval).then_some(());
+        let interval =
+            if is_live && screen.is_none() { args.interval.min(FIRST_WAIT) } else { args.interval };
+        let is_due = || (before.time.elapsed() >= interval).then_some(());
         if retry(TICK.min(args.interval / 20), is_due, || interrupt.is_set()).is_none()
             || interrupt.is_set()
         {

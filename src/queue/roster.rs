@@ -1,0 +1,25 @@
+//! A list of sockets that keeps none of them open.
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+
+use super::info::SocketInfo;
+
+/// Clones share it.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Roster(Arc<Mutex<Vec<Weak<SocketInfo>>>>);
+
+impl Roster {
+    fn lock(&self) -> MutexGuard<'_, Vec<Weak<SocketInfo>>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(crate) fn add(&self, socket: &Arc<SocketInfo>) {
+        let mut all = self.lock();
+        all.retain(|known| known.strong_count() > 0);
+        all.push(Arc::downgrade(socket));
+    }
+
+    pub(crate) fn for_each(&self, act: impl Fn(&SocketInfo)) {
+        self.lock().iter().filter_map(Weak::upgrade).for_each(|socket| act(&socket));
+    }
+}
