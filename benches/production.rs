@@ -36,11 +36,16 @@ struct Server {
 fn on_udp_socket(takes_over: bool) -> Server {
     let builder = BlockingUdpSocket::builder("near0").replaceable(true).take_over(takes_over);
     let socket = Arc::new(builder.bind(([0; 4], PORT).into()).unwrap());
-    let to_stop = Arc::downgrade(&socket);
+    let (to_stop, counters) = (Arc::downgrade(&socket), socket.counters());
     let thread = thread::spawn(move || {
         let mut buffer = [0; 64];
         while let Ok((len, peer)) = socket.recv_from(&mut buffer) {
             socket.send_to(&buffer[..len], peer).unwrap();
+        }
+        // A loss that shows here is that of a reader that fell behind.
+        let drops = counters.read().drops;
+        if drops.total() > 0 {
+            eprintln!("{drops:?}");
         }
     });
     Server { stop: Box::new(move || to_stop.upgrade().iter().for_each(|it| it.drain())), thread }
@@ -144,7 +149,11 @@ fn send(veth: &VethPair, len: usize, watched: Watched) -> f64 {
     thread::scope(|scope| {
         if let Some(listener) = listener.as_mut().filter(|_| watched == Watched::ListenerReads) {
             scope.spawn(|| {
-                while !is_done.load(Ordering::Relaxed) && listener.recv(SETTLE, |_| {}).is_ok() {}
+                while !is_done.load(Ordering::Relaxed) {
+                    if listener.recv(SETTLE, |_| {}).is_err() {
+                        break;
+                    }
+                }
             });
         }
         let (socket, cpu) = (&mut port.sockets_mut()[0], || {

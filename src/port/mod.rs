@@ -5,6 +5,7 @@ mod builder;
 mod opened;
 mod opening;
 mod program_counts;
+mod sockets;
 mod succession;
 mod watch;
 

@@ -113,7 +113,10 @@ fn hand_over(endpoint: &Weak<Endpoint>, peer: &Peer) -> Option<()> {
     let state = endpoint.state();
     match state.phase {
         Phase::Replaced => return None,
-        Phase::TakingOver(_) => return Some(successor.put_off()),
+        Phase::TakingOver(_) => {
+            successor.put_off();
+            return None;
+        }
         _ => {}
     }
     let (links, address): (Links, _) =

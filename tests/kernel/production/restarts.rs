@@ -53,24 +53,41 @@ fn a_hundred_take_overs_under_load_lose_and_repeat_nothing() {
     });
 }
 
+/// The datagrams for which this namespace's kernel sockets had no room.
+fn receive_buffer_errors() -> u64 {
+    let snmp = std::fs::read_to_string("/proc/thread-self/net/snmp").unwrap();
+    let mut udp = snmp.lines().filter(|line| line.starts_with("Udp:")).map(str::split_whitespace);
+    let mut pairs = udp.next().unwrap().zip(udp.next().unwrap());
+    pairs.find(|&(name, _)| name == "RcvbufErrors").unwrap().1.parse().unwrap()
+}
+
 fn the_program_stays_and_nothing_is_answered_twice(rig: &Rig) {
+    const ROUNDS: u32 = 2;
     let mut old = Echo::start(&builder(rig));
+    // What a driver loses would use up a window.
     let window = if rig.mode == Mode::ZeroCopy { u64::MAX } else { 100 };
     let load = Load::start(&rig.far, (rig.near.ipv4(), PORT).into(), scaled(5000), window);
-    let (rounds, new) = while_attached(rig, || {
-        let rounds = 2;
-        for _ in 0..rounds {
+    let mut counters = vec![old.socket.counters()];
+    let new = while_attached(rig, || {
+        for _ in 0..ROUNDS {
             old.await_fast_path();
             let new = Echo::start(&builder(rig));
+            counters.push(new.socket.counters());
             assert_eq!(new.socket.mode(), rig.mode);
             std::mem::replace(&mut old, new).await_end();
         }
-        (rounds, old)
+        old
     });
     new.await_fast_path();
     let outcome = load.finish();
+    // An emulated CPU can fall behind. That is counted, and the rest of the loss is the driver's.
+    let overflowed = counters.iter().map(|it| it.read().drops.rx_ring_full).sum::<u64>()
+        + receive_buffer_errors();
     // Past the capture, since the manual quotes it.
-    let line = format!("\n{rounds} take-overs in {} mode: {outcome:?}\n", rig.mode);
+    let line = format!(
+        "\n{ROUNDS} take-overs in {} mode: {outcome:?}, {overflowed} overflowed\n",
+        rig.mode
+    );
     std::io::Write::write_all(&mut std::io::stderr(), line.as_bytes()).unwrap();
     assert!(
         outcome.repeated == 0 && (outcome.lost == 0 || rig.mode == Mode::ZeroCopy),
