@@ -9,14 +9,15 @@ use super::program_counts::ProgramCounts;
 use super::{succession, watch};
 use crate::bind::{Binding, SocketOptions};
 use crate::device::Device;
+use crate::dump;
 use crate::error::{Error, ErrorKind, Result};
 use crate::program::{Attached, Fallbacks};
 use crate::queue::{BondMember, Roster};
 use crate::socket::{Direction, Kept, Socket};
 use crate::takeover::Predecessor;
+use crate::trace;
 use crate::umem::{Framing, Umem};
 use crate::want::{Fallback, FallbackKind, Want};
-use crate::{dump, trace};
 
 /// Attaching resets many NICs, and a copper link takes seconds to negotiate.
 pub(super) const CARRIER_WAIT: Duration = Duration::from_secs(10);

@@ -119,7 +119,8 @@ mod tests {
         Cli::command().debug_assert();
         for command in Cli::command().get_subcommands() {
             let help = command.get_after_help().map(ToString::to_string).unwrap_or_default();
-            let examples: Vec<_> = help.lines().map(words).filter(|all| !all.is_empty()).collect();
+            let lines = help.lines().skip_while(|&line| line != "Examples:");
+            let examples: Vec<_> = lines.map(words).filter(|all| !all.is_empty()).collect();
             assert!(!examples.is_empty(), "{} has no example", command.get_name());
             for example in examples {
                 Cli::try_parse_from(&example)

@@ -19,14 +19,15 @@ use super::sender::Stall;
 use super::settings::Settings;
 use super::state::{Phase, State};
 use super::statistics::EndpointCounts;
+use crate::dump;
 use crate::error::{Error, ErrorKind, Result};
 use crate::port::Mode;
 use crate::program::Links;
 use crate::queue::SocketInfo;
 use crate::takeover::Predecessor;
+use crate::trace;
 use crate::umem::Umem;
 use crate::want::Fallback;
-use crate::{dump, trace};
 
 /// One bound address. With `bind_each_queue`, several sockets share it.
 #[derive(Debug)]

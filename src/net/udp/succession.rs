@@ -19,9 +19,10 @@ use super::state::Phase;
 use crate::channel::{Peer, Server};
 use crate::error::{Error, Result};
 use crate::program::Links;
+use crate::retry;
 use crate::sys::xsk;
 use crate::takeover::{OPERATION, Offer, Predecessor, Successor};
-use crate::{retry, trace};
+use crate::trace;
 
 /// How long a process that was killed may take to let go of its ports.
 const EXIT_WAIT: Duration = Duration::from_secs(2);
