@@ -186,6 +186,8 @@ fn a_port_opens_every_queue_under_a_program_or_a_map() {
         assert_eq!(port.mode(), Mode::Native);
         assert_every_queue_receives(rig, &mut port, program.map("ports").unwrap());
         drop((port, program));
+        // A child that another test has just forked may still hold the link.
+        wait_until("the program is gone", || !attached());
         let unattached = builder.native(Want::Required).open();
         assert_fails(unattached, ErrorKind::InvalidInput, &["no program is attached"]);
     });
