@@ -202,7 +202,8 @@ fn the_tool_names_its_own_flag_for_a_large_mtu() {
 fn public_copy() -> TempDir {
     let tool = Path::new(env!("CARGO_BIN_EXE_xskit"));
     let directory = tempfile::tempdir_in(tool.parent().unwrap()).unwrap();
-    fs::copy(tool, directory.path().join("xskit")).unwrap();
+    // Not from this process: a child that another test forks would keep the file busy.
+    assert!(Command::new("cp").arg(tool).arg(directory.path()).status().unwrap().success());
     fs::set_permissions(&directory, fs::Permissions::from_mode(0o755)).unwrap();
     directory
 }
