@@ -240,7 +240,7 @@ fn what_cannot_be_delivered_is_refused_with_its_cause() {
             let cause = if has_functions { "no native XDP" } else { "Linux 6.3" };
             assert_fails(on_loopback, ErrorKind::Unsupported, &[cause]);
         }
-        assert_eq!(rig.near.device().unwrap().program_id(), None);
+        rig.await_no_program();
     });
 }
 

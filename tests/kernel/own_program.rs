@@ -49,7 +49,7 @@ fn an_object_is_attached_and_steers_until_it_is_dropped(rig: &Rig) {
     assert_eq!(ports.lookup(&key, MapFlags::ANY).unwrap().unwrap(), 2_u64.to_ne_bytes());
 
     drop(program);
-    assert_eq!(rig.near.device().unwrap().program_id(), None);
+    rig.await_no_program();
 }
 
 #[test]
@@ -172,7 +172,7 @@ fn a_port_opens_every_queue_under_a_program_or_a_map() {
         let last = port.into_iter().last();
         assert!(attached());
         drop(last);
-        wait_until("the program is gone", || !attached());
+        rig.await_no_program();
 
         let generic = Port::with_program(name, steer.clone().native(Want::Never));
         assert_eq!(generic.umem(rig.umem()).open().unwrap().mode(), Mode::Generic);
@@ -186,8 +186,7 @@ fn a_port_opens_every_queue_under_a_program_or_a_map() {
         assert_eq!(port.mode(), Mode::Native);
         assert_every_queue_receives(rig, &mut port, program.map("ports").unwrap());
         drop((port, program));
-        // A child that another test has just forked may still hold the link.
-        wait_until("the program is gone", || !attached());
+        rig.await_no_program();
         let unattached = builder.native(Want::Required).open();
         assert_fails(unattached, ErrorKind::InvalidInput, &["no program is attached"]);
     });

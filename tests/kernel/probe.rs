@@ -34,7 +34,7 @@ fn a_bind_shows_the_mode_and_leaves_nothing(rig: &Rig) {
     assert!(near["ready"] == true && near["bound"] == true, "{report:#}");
     assert_eq!(near["mode"], rig.mode.to_string());
     assert_eq!(near["features"]["zero_copy"]["available"], rig.mode == Mode::ZeroCopy);
-    assert_eq!(rig.near.device().unwrap().program_id(), None);
+    rig.await_no_program();
 
     let port = || rig.port(Filter::none()).queues([0]).options(SocketOptions::new());
     let has = |name: &str| report["features"][name]["available"].as_bool();

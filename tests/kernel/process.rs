@@ -311,7 +311,7 @@ fn opening_names_the_descriptor_limit_wherever_it_strikes() {
             let flood = rig.flood();
             // With the defaults, a shortage could also be mistaken for a reason to fall back.
             let builder = Port::builder("near0", Filter::udp_port(PORT)).umem(rig.umem());
-            let nothing_attached = || assert_eq!(rig.near.device().unwrap().program_id(), None);
+            let nothing_attached = || rig.await_no_program();
             let mut port = starve_of_descriptors(nothing_attached, |()| builder.open());
             assert_eq!((port.mode(), port.sockets().len()), (Mode::Native, 2));
             let _flood = renew(rig, flood);

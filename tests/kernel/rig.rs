@@ -246,6 +246,12 @@ impl Rig {
         self.near.device().unwrap().wait_for_carrier(PATIENCE).unwrap();
     }
 
+    /// It waits, since a child that another test has just forked holds a dropped program's link until its exec.
+    #[track_caller]
+    pub fn await_no_program(&self) {
+        wait_until("no program is attached", || self.near.device().unwrap().program_id().is_none());
+    }
+
     /// Pings the near end's kernel from the far end.
     pub fn assert_ping_works(&self) {
         const ECHO_REQUEST: [u8; 8] = [8, 0, 0xf7, 0xff, 0, 0, 0, 0];

@@ -28,7 +28,7 @@ fn the_port_is_reserved_and_all_is_given_back() {
         rig.client().send(b"for the kernel again").unwrap();
         assert_eq!(datagram(&local), b"for the kernel again");
         drop(other);
-        assert_eq!(rig.near.device().unwrap().program_id(), None);
+        rig.await_no_program();
     });
 }
 

@@ -96,7 +96,7 @@ fn xdp_filter_comes_before_and_after_and_a_killed_member_does_no_harm() {
         new.await_fast_path();
         assert_flawless(load);
         drop(new);
-        assert_eq!(rig.near.device().unwrap().program_id(), None);
+        rig.await_no_program();
         assert_eq!(fs::read_dir("/sys/fs/bpf/xdp").unwrap().count(), 0);
     });
 }

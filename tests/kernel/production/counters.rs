@@ -41,7 +41,7 @@ fn a_ports_counters_are_read_while_the_executor_has_it_and_outlast_it() {
         assert_echoes(rig, 50);
         handle.stop();
         running.join().unwrap().unwrap();
-        assert_eq!(rig.near.device().unwrap().program_id(), None);
+        rig.await_no_program();
 
         let (counts, bytes) = (counters.read(), 64 * 60 + 50 * HEADERS as u64 + bytes_of(50));
         assert_eq!(

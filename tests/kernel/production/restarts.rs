@@ -49,7 +49,7 @@ fn a_hundred_take_overs_under_load_lose_and_repeat_nothing() {
         assert_flawless(load);
         last.signal(Signal::SIGTERM);
         last.finish(0);
-        assert_eq!(rig.near.device().unwrap().program_id(), None);
+        rig.await_no_program();
     });
 }
 
