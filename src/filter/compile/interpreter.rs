@@ -10,6 +10,7 @@ use libbpf_rs::libbpf_sys::{self as sys, bpf_insn};
 use super::assembler::{If, Op};
 use super::registers::context;
 use super::target::{Hints, Target};
+use crate::filter::prefix::mask;
 
 const AREA: u32 = 24;
 const PACKET: u64 = 1 << AREA;
@@ -46,7 +47,7 @@ fn member(key: &[u8; 24]) -> (u32, u32, u128) {
 }
 
 fn prefix(address: u128, bits: u32) -> u128 {
-    address & !u128::MAX.checked_shr(bits).unwrap_or(0)
+    address & mask(bits as u8)
 }
 
 fn width(code: u32) -> usize {
