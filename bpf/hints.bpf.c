@@ -6,8 +6,8 @@
 #include "steer.h"
 #include "xskit_metadata.h"
 
-// src/umem/hints.rs has the same values, and the same struct.
-enum { HASH = 1, TIMESTAMP = 2, VLAN = 4, HEADERS = 8, PROTOCOL = 16 };
+// src/umem/metadata/hints.rs has the same values, and the same struct.
+enum { HASH = 1, TIMESTAMP = 2, VLAN = 4, HEADERS = 8, PROTOCOL = 16, ARRIVAL = 32 };
 
 struct xskit_hints {
 	__u64 timestamp;
@@ -28,7 +28,8 @@ extern int bpf_xdp_metadata_rx_timestamp(const struct xdp_md *ctx, __u64 *timest
 extern int bpf_xdp_metadata_rx_vlan_tag(const struct xdp_md *ctx, __be16 *tpid,
 					__u16 *tci) __ksym __weak;
 
-static __always_inline void write_hints(struct xdp_md *ctx, const struct headers *found, int wanted)
+static __always_inline void write_hints(struct xdp_md *ctx, const struct headers *found, int wanted,
+					__u32 own)
 {
 	struct xskit_hints hints = {};
 	enum xdp_rss_hash_type hash_type = XDP_RSS_TYPE_NONE;
@@ -45,13 +46,16 @@ static __always_inline void write_hints(struct xdp_md *ctx, const struct headers
 	if (wanted & TIMESTAMP && !bpf_xdp_metadata_rx_timestamp(ctx, &timestamp) && timestamp) {
 		hints.timestamp = timestamp;
 		hints.present |= TIMESTAMP;
+	} else if (own & ARRIVAL) {
+		hints.timestamp = bpf_ktime_get_ns();
+		hints.present |= ARRIVAL;
 	}
 	if (wanted & VLAN && !bpf_xdp_metadata_rx_vlan_tag(ctx, &tpid, &tci)) {
 		hints.vlan_tpid = read_be16((const __u8 *)&tpid);
 		hints.vlan_tci = tci;
 		hints.present |= VLAN;
 	}
-	if (wanted & HEADERS && found->l3_offset) {
+	if (own & HEADERS && found->l3_offset) {
 		hints.ether_type = found->ether_type;
 		hints.network_offset = found->l3_offset;
 		hints.transport_offset = found->l4_offset;
@@ -63,14 +67,20 @@ static __always_inline void write_hints(struct xdp_md *ctx, const struct headers
 
 static __always_inline int steer_with_hints(struct xdp_md *ctx, int wanted)
 {
+	__u32 zero = 0;
+	const struct settings *chosen = bpf_map_lookup_elem(&settings, &zero);
+
+	if (!chosen)
+		return XDP_PASS;
 	struct headers found = {};
-	int action = steer(ctx, &found, wanted & HEADERS);
+	__u32 own = chosen->hints;
+	int action = steer(ctx, &found, own & HEADERS);
 
 	if (action != FOR_SOCKET)
 		return action;
 	action = to_socket(ctx, &found);
 	if (action == XDP_REDIRECT)
-		write_hints(ctx, &found, wanted);
+		write_hints(ctx, &found, wanted, own);
 	return action;
 }
 
@@ -90,14 +100,13 @@ SEC("xdp") int xskit_untagged(struct xdp_md *ctx)
 	return to_socket(ctx, &found);
 }
 
-// A program for each set of hints, so that one that was not asked for costs not even a branch.
+// A program for each set of the driver's hints, since a kernel refuses a call to a function it lacks.
 #define PROGRAM(wanted)                                                                            \
 	SEC("xdp") int xskit_hints_##wanted(struct xdp_md *ctx)                                    \
 	{                                                                                          \
 		return steer_with_hints(ctx, wanted);                                              \
 	}
 
-PROGRAM(1) PROGRAM(2) PROGRAM(3) PROGRAM(4) PROGRAM(5) PROGRAM(6) PROGRAM(7) PROGRAM(8)
-PROGRAM(9) PROGRAM(10) PROGRAM(11) PROGRAM(12) PROGRAM(13) PROGRAM(14) PROGRAM(15)
+PROGRAM(0) PROGRAM(1) PROGRAM(2) PROGRAM(3) PROGRAM(4) PROGRAM(5) PROGRAM(6) PROGRAM(7)
 
 char LICENSE[] SEC("license") = "Dual MIT/GPL";

@@ -36,6 +36,8 @@ union address {
 	__u16 halves[8];
 };
 
+enum { STACK_DEPTH = 4 };
+
 // What was not found is zero. Numbers are in host order.
 struct headers {
 	// The next five fields in one word, for the rules to test at once. `has_options` is its top bit.
@@ -57,6 +59,8 @@ struct headers {
 	__u16 slot;
 	// The length field of the IP header, in network order.
 	__u16 ip_length;
+	// Not of the packet: the numbers of the formula that is being worked out, the top first.
+	__u32 stack[STACK_DEPTH];
 };
 
 static __always_inline __u16 read_be16(const __u8 *bytes)

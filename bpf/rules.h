@@ -6,13 +6,13 @@
 // does not. They only jump forward, so the walk ends.
 #pragma once
 
-#include "parse.h"
+#include "formula.h"
 
 enum { MAX_STEPS = 1024, MAX_VERDICTS = 1024, MAX_PREFIXES = 1000000 };
 // A position from this one on is no step, but this plus the number of a verdict.
 enum { DECIDED = MAX_STEPS };
 enum { NOTHING, SOURCE, DESTINATION, SOURCE_MAC, DESTINATION_MAC, SOURCE_PORT, DESTINATION_PORT };
-enum { IP_LENGTH = DESTINATION_PORT + 1 };
+enum { IP_LENGTH = DESTINATION_PORT + 1, OPERATION };
 
 // One cache line.
 struct step {
@@ -22,7 +22,11 @@ struct step {
 	__u16 subject;
 	// If so, the subject is looked up in the set `value.words[0]`, or for IPv6 in the one after.
 	__u16 in_set;
-	union address mask, value;
+	union address mask;
+	union {
+		union address value;
+		struct operation operation;
+	};
 };
 
 struct verdict {
@@ -62,7 +66,7 @@ struct {
 } sets SEC(".maps");
 
 // `position` is the table's number times MAX_STEPS, plus the step's.
-__noinline int subject_holds(const struct headers *found, __u32 position)
+__noinline int subject_holds(struct xdp_md *ctx, struct headers *found, __u32 position)
 {
 	__u32 generation = position / MAX_STEPS;
 	const struct table *table = bpf_map_lookup_elem(&tables, &generation);
@@ -87,6 +91,8 @@ __noinline int subject_holds(const struct headers *found, __u32 position)
 		TAKE(destination_mac)
 	} else if (step->subject == IP_LENGTH) {
 		return (found->ip_length & step->mask.halves[0]) == step->value.halves[0];
+	} else if (step->subject == OPERATION) {
+		return operate(ctx, found, &step->operation);
 	}
 #undef TAKE
 	if (!step->in_set) {
@@ -120,8 +126,8 @@ __noinline int subject_holds(const struct headers *found, __u32 position)
 	return 1;
 }
 
-static __always_inline __u32 take_step(const struct headers *found, const struct table *table,
-				       __u32 generation, __u32 at)
+static __always_inline __u32 take_step(struct xdp_md *ctx, struct headers *found,
+				       const struct table *table, __u32 generation, __u32 at)
 {
 	// Old kernels lose the range of `at`, and must see it masked.
 	barrier_var(at);
@@ -133,7 +139,7 @@ static __always_inline __u32 take_step(const struct headers *found, const struct
 	if ((found->summary & step->summary_mask) != step->summary ||
 	    past_destination > step->destination_port_span || past_source > step->source_port_span)
 		return step->if_false;
-	if (step->subject != NOTHING && !subject_holds(found, generation * MAX_STEPS + at))
+	if (step->subject != NOTHING && !subject_holds(ctx, found, generation * MAX_STEPS + at))
 		return step->if_false;
 	return step->if_true;
 }
@@ -147,28 +153,28 @@ static __always_inline __u32 take_step(const struct headers *found, const struct
 	ADVANCE(next) ADVANCE(next) ADVANCE(next) ADVANCE(next)                                    \
 	ADVANCE(next) ADVANCE(next) ADVANCE(next) ADVANCE(next)
 
-__noinline int take_8_steps(const struct headers *found, __u32 generation, __u32 at)
+__noinline int take_8_steps(struct xdp_md *ctx, struct headers *found, __u32 generation, __u32 at)
 {
 	__u32 key = generation;
 	const struct table *table = bpf_map_lookup_elem(&tables, &key);
 
 	if (!found || !table)
 		return DECIDED;
-	ADVANCE_8_TIMES(take_step(found, table, generation, at))
+	ADVANCE_8_TIMES(take_step(ctx, found, table, generation, at))
 	return at;
 }
 
-__noinline int take_128_steps(const struct headers *found, __u32 generation, __u32 at)
+__noinline int take_128_steps(struct xdp_md *ctx, struct headers *found, __u32 generation, __u32 at)
 {
-	ADVANCE_8_TIMES(take_8_steps(found, generation, at))
-	ADVANCE_8_TIMES(take_8_steps(found, generation, at))
+	ADVANCE_8_TIMES(take_8_steps(ctx, found, generation, at))
+	ADVANCE_8_TIMES(take_8_steps(ctx, found, generation, at))
 	return at;
 }
 
-static __always_inline __u32 walk(const struct headers *found, __u32 generation, __u32 at)
+static __always_inline __u32 walk(struct xdp_md *ctx, struct headers *found, __u32 generation, __u32 at)
 {
 	// Most filters are done after these.
-	ADVANCE(take_8_steps(found, generation, at))
-	ADVANCE_8_TIMES(take_128_steps(found, generation, at))
+	ADVANCE(take_8_steps(ctx, found, generation, at))
+	ADVANCE_8_TIMES(take_128_steps(ctx, found, generation, at))
 	return at;
 }

@@ -15,6 +15,8 @@ struct settings {
 	__u32 sockets_per_queue;
 	// 0 and 1. A compiled program points its lookups here, and so needs no key on its stack.
 	__u32 keys[2];
+	// Those of hints.bpf.c that need no driver, if they are to be written.
+	__u32 hints;
 };
 
 // A map and not globals: libbpf probes once for globals, and if descriptors are short just then, it
@@ -133,7 +135,7 @@ static __always_inline int steer(struct xdp_md *ctx, struct headers *found, int 
 	if (always_parse || at < DECIDED || chosen->sockets_per_queue > 1)
 		parse(ctx, found);
 	if (at < DECIDED)
-		at = walk(found, generation, at);
+		at = walk(ctx, found, generation, at);
 	barrier_var(at);
 	at %= MAX_VERDICTS;
 	counted->packets[at] += 1;

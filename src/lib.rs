@@ -90,7 +90,7 @@ pub use bind::{Binding, SocketOptions, UnboundSocket};
 pub use counters::{Counters, Counts, Drops};
 pub use device::{Device, Features, Membership, Offload, Pitfall, ProgramMode};
 pub use error::{Error, ErrorKind, Refused, Result};
-pub use filter::{Action, Filter, Match, Prefix};
+pub use filter::{Action, Bits, Filter, Layer, Match, Prefix};
 pub use port::{Mode, Port, PortBuilder};
 pub use program::{
     Classifier, CustomProgram, CustomProgramBuilder, DryRun, FilterStatistics, Program,

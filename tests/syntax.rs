@@ -26,7 +26,8 @@ fn an_error_points_at_the_word() {
         ("", "the end at column 1"),
         ("udp and", "the end at column 8"),
         ("udp port", "the end at column 9"),
-        ("udp port domain", "`domain` at column 10"),
+        ("udp port nonesuch", "`nonesuch` at column 10 is not a port in /etc/services"),
+        ("ip proto nonesuch", "`nonesuch` at column 10 is not an IP protocol in /etc/protocols"),
         ("port 65536", "`65536` at column 6"),
         ("portrange 1-x", "`1-x` at column 11"),
         ("host example.com", "`example.com` at column 6"),
@@ -35,8 +36,31 @@ fn an_error_points_at_the_word() {
         ("net 10.0.0.0/33", "`33` at column 14"),
         ("ip6 host 10.0.0.1", "`10.0.0.1` at column 10"),
         ("tcp host 10.0.0.1", "`tcp` at column 1"),
-        ("tcp[13] & 2 != 0", "`[` at column 4"),
-        ("port 53 or greater 100", "`greater` at column 12"),
+        ("tcp[13] & 2", "the end at column 12 is where a comparison must be"),
+        ("(tcp[13] & 2) and ip", "`)` at column 13 is where a comparison must be"),
+        ("tcp[13 = 2", "`=` at column 8"),
+        ("tcp[0:3] = 2", "`3` at column 7 is not a size"),
+        ("tcp[13] = tcp-nonesuch", "`tcp-nonesuch` at column 11 is not a number"),
+        ("ip[12:4] = 10.0.0.1", "`10.0.0.1` at column 12 is not a number"),
+        ("dns[2] = 0", "`dns` at column 1 has no bytes"),
+        ("len / (2 - 2) = 1", "`/` at column 5 divides by 0"),
+        ("len << 32 = 1", "`<<` at column 5 shifts"),
+        ("len = 4294967296", "`4294967296` at column 7"),
+        (
+            "len = len + (len + (len + len))",
+            "`len` at column 1 starts a comparison that keeps over 4",
+        ),
+        ("greater", "the end at column 8"),
+        (
+            "port 53 or inbound",
+            "`inbound` at column 12 is a word of tcpdump that xskit does not take",
+        ),
+        ("http", "`http` at column 1 does not start a condition"),
+        ("mpls and arp", "`arp` at column 10 cannot come after `mpls`"),
+        ("pppoes or vlan", "`vlan` at column 11 cannot come after `pppoes`"),
+        ("ip6 protochain 43", "`43` at column 16 is an extension header"),
+        ("iso proto 0x81", "`iso` at column 1 has protocols"),
+        ("mpls 1048576", "`1048576` at column 6"),
         ("udp or 53", "`53` at column 8"),
         ("udp tcp", "`tcp` at column 5"),
         ("é or (udp", "`é` at column 1"),
@@ -45,8 +69,9 @@ fn an_error_points_at_the_word() {
         ("vlan 4096", "`4096` at column 6"),
         ("vlan 1 or vlan 2 or vlan 3", "`vlan` at column 21"),
         ("ether host 1:2:3", "`1:2:3` at column 12"),
-        ("ether proto 0x8100", "`0x8100` at column 13"),
-        ("ip broadcast", "`broadcast` at column 4"),
+        ("ether host 192.168.100.100", "`192.168.100.100` at column 12"),
+        ("ether proto 1000", "`1000` at column 13"),
+        ("ip6 broadcast", "`broadcast` at column 5"),
     ] {
         let error = parse(expression).unwrap_err();
         assert_eq!(error.kind(), ErrorKind::InvalidInput);
@@ -57,11 +82,42 @@ fn an_error_points_at_the_word() {
 
 #[test]
 fn a_huge_expression_is_refused_without_overflowing_the_stack() {
-    for (repeated, words) in
-        [("(", "deep"), ("not ", "deep"), ("port (", "deep"), ("port 1 or ", "1024 tests")]
-    {
-        let error = parse(&(repeated.repeat(100_000) + "udp")).unwrap_err();
+    for (repeated, end, words) in [
+        ("(", "udp", "deep"),
+        ("not ", "udp", "deep"),
+        ("port (", "1", "deep"),
+        ("ip[", "0", "deep"),
+        ("-", "1 = 1", "deep"),
+        ("len ^ ", "1 = 1", "deep"),
+        ("port 1 or ", "udp", "1024 tests"),
+        ("len + ", "1 = 1", "1024 tests"),
+    ] {
+        let error = parse(&(repeated.repeat(6000) + end)).unwrap_err();
         assert!(error.reason().contains(words), "{error}");
+    }
+}
+
+#[test]
+fn an_expression_may_have_64_kib_and_no_more() {
+    let longest = "udp and ".repeat(8191) + "udp     ";
+    assert_eq!(parse(&longest).unwrap(), parse("udp").unwrap());
+    let error = parse(&(longest + " ")).unwrap_err();
+    assert_eq!(error.reason(), "it has 65537 bytes, and the limit is 65536");
+}
+
+#[test]
+fn each_way_to_write_a_thing_gives_the_same() {
+    for (plain, other) in [
+        ("udp port 53", "udp port DOMAIN"),
+        ("tcp port 22 or 80", "port ssh or \\www"),
+        ("tcp portrange 21-23", "portrange ftp-telnet"),
+        ("ip proto 47", "ip protochain gre"),
+        ("ether src 2:0:5e:0:53:1", "ether src 0200.5e00.5301"),
+        ("ether src 2:0:5e:0:53:1", "ether src 02-00-5E-00-53-01"),
+        ("tcp[13] & 18 = 2", "tcp[tcpflags]&(tcp-syn|tcp-ack)==tcp-syn"),
+        ("len - 14 > ip[2:2] - 20", "length-14>ip[2:2]-20"),
+    ] {
+        assert_eq!(parse(other).unwrap(), parse(plain).unwrap(), "{other}");
     }
 }
 
@@ -81,6 +137,7 @@ fn word() -> impl Strategy<Value = String> {
     prop_oneof![
         4 => "and|or|not|&&|!|\\(|\\)|src|dst|host|net|mask|port|portrange|proto|vlan|/",
         2 => "ether|ip|ip6|arp|tcp|udp|icmp|all|multicast|broadcast|\\\\udp",
+        3 => "len|less|mpls|pppoes|stp|esp|domain|tcp-syn|(ip|udp|ether)\\[|\\]|[-+*%^&|:<=>]|<<|!=",
         3 => "[0-9]{1,6}|0x[0-9a-f]{0,5}|[0-9]{1,3}([.:-][0-9]{0,3}){1,6}|[0-9a-f]{0,4}::",
         1 => "\\PC{0,4}",
     ]

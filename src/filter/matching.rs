@@ -1,12 +1,13 @@
 //! Conditions on packets, and combining them.
 
 use std::net::IpAddr;
-use std::ops::{Not, RangeInclusive};
+use std::ops::{Bound, Not, RangeBounds, RangeInclusive};
 use std::sync::Arc;
 
+use super::formula::{Formula, Operator};
 use super::prefix::{left_aligned, mask};
 use super::step::{Comparison, End, Field, MAX_STEPS, Next, Step, Test, found};
-use super::{Prefix, Set};
+use super::{Bits, Layer, Prefix, Set};
 
 /// Up to this many prefixes or port ranges get a step each. More are cheaper as one [`Set`].
 const LONGEST_SCAN: usize = 4;
@@ -31,15 +32,9 @@ pub(super) const MAX_VLAN: u16 = 4095;
 ///
 /// # tcpdump's syntax
 ///
-/// `parse` reads the everyday part of it, in any letter case:
-///
-/// - `ip`, `ip6`, `arp`, `rarp`, `tcp`, `udp`, `sctp`, `icmp`, `icmp6`, `igmp`
-/// - `host`, `net`, `port` and `portrange`, after an optional protocol and `src` or `dst`
-/// - `ether host`, `ether src`, `ether dst`, `broadcast`, `multicast`
-/// - `ether proto`, `ip proto`, `ip6 proto`, `proto`
-/// - `vlan`, with or without an id
-/// - `and`, `or`, `not`, their symbols, and brackets
-/// - `all`, which tcpdump lacks
+/// `parse` reads it in any letter case: protocols, addresses, ports by number or name, `vlan`, `mpls`,
+/// `pppoes`, lengths, and arithmetic on bytes such as `tcp[tcpflags] & tcp-syn != 0`.
+/// [Filters](crate::manual::reference::filters#tcpdumps-syntax) lists the words, and the few differences.
 ///
 /// As in tcpdump, and unlike the methods, an expression looks behind a tag only after the word
 /// `vlan`; and `and` binds no tighter than `or`.
@@ -249,6 +244,76 @@ impl Match {
         Self::numbers(found::ICMP, End::Source, types.into_iter().map(u16::from).collect())
     }
 
+    /// The packet has these bits, and they have this value. It needs Linux 5.18.
+    ///
+    /// Only the packet's end bounds a read, so on a short packet it may see Ethernet's padding.
+    ///
+    /// ```
+    /// use xskit::{Bits, Layer, Match};
+    ///
+    /// let first_byte = Bits::u8(Layer::Transport, 8);
+    /// let quic_long_header = Match::udp().and(Match::equals(first_byte.masked(0xc0), 0xc0));
+    /// ```
+    pub fn equals(bits: Bits, value: u32) -> Self {
+        Self::within(bits, value..=value)
+    }
+
+    /// Like [`equals`](Self::equals), for a range of values.
+    ///
+    /// ```
+    /// use xskit::{Bits, Layer, Match};
+    ///
+    /// let about_to_expire = Match::ipv4().and(Match::within(Bits::u8(Layer::Network, 8), ..2));
+    /// ```
+    pub fn within(bits: Bits, range: impl RangeBounds<u32>) -> Self {
+        let read = Formula::read(bits.layer, bits.offset, bits.bytes);
+        let number = if bits.mask == u32::MAX { read } else { read.then(Operator::And, bits.mask) };
+        Self::number_within(number, range)
+    }
+
+    /// The packet's length is in this range. It counts the Ethernet header and not the frame check
+    /// sequence, and needs Linux 5.18.
+    ///
+    /// ```
+    /// use xskit::Match;
+    ///
+    /// let may_start_quic = Match::udp().and(Match::length(1242..));
+    /// ```
+    pub fn length(range: impl RangeBounds<u32>) -> Self {
+        Self::number_within(Formula::length(), range)
+    }
+
+    pub(super) fn number_within(number: Formula, range: impl RangeBounds<u32>) -> Self {
+        let first = match range.start_bound() {
+            Bound::Included(&first) => Some(first),
+            Bound::Excluded(before) => before.checked_add(1),
+            Bound::Unbounded => Some(0),
+        };
+        let last = match range.end_bound() {
+            Bound::Included(&last) => Some(last),
+            Bound::Excluded(after) => after.checked_sub(1),
+            Bound::Unbounded => Some(u32::MAX),
+        };
+        Self::holds(match first.zip(last).filter(|(first, last)| first <= last) {
+            None => 0.into(),
+            Some((first, last)) if first == last => number.then(Operator::Equal, first),
+            // A number below `first` wraps around to a high one.
+            Some((first, last)) => {
+                number.then(Operator::Subtract, first).then(Operator::AtMost, last - first)
+            }
+        })
+    }
+
+    /// `formula` ends in a comparison.
+    pub(super) fn holds(formula: Formula) -> Self {
+        let flags = if formula.reads(Layer::Transport) { found::IP } else { 0 };
+        match formula.constant() {
+            Some(0) => !Self::all(),
+            Some(_) => Self::all(),
+            None => Self::of(Test::formula(formula).requiring(flags)),
+        }
+    }
+
     /// Both match.
     ///
     /// ```
@@ -291,7 +356,7 @@ impl Match {
     fn then_if(mut self, answer: bool, other: Self) -> Self {
         let len = self.steps.len();
         self.invalid = self.invalid.or(other.invalid);
-        if len + other.steps.len() > MAX_STEPS {
+        if self.cost() + other.cost() > MAX_STEPS {
             self.invalid = self.invalid.or(Some(Invalid::TooLong));
         }
         // It can never be loaded, so drop the steps: each later call would walk all of them.
@@ -307,6 +372,11 @@ impl Match {
         }
         self.steps.extend(other.steps);
         self
+    }
+
+    /// How many of the general program's steps it takes.
+    pub(super) fn cost(&self) -> usize {
+        self.steps.iter().map(|step| step.test.cost()).sum()
     }
 
     fn any_of(tests: impl Iterator<Item = Test>) -> Self {

@@ -21,7 +21,8 @@ use crate::error::{Error, Result};
 /// ```
 ///
 /// A filter holds up to 1023 rules, 1024 tests and 1,000,000 prefixes. Most rules are one or two
-/// tests, and a list of prefixes or ports counts as no more than four. Loading a larger one fails.
+/// tests, and a list of prefixes or ports counts as no more than four. In a comparison of bytes each read
+/// and each operator is one. Loading a larger filter fails.
 #[derive(Clone, Debug, Eq, PartialEq)]
 #[must_use]
 pub struct Filter {

@@ -4,6 +4,7 @@ use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use super::Set;
+use super::formula::Formula;
 
 /// `MAX_STEPS` of bpf/rules.h: the steps of all of a filter's rules together.
 pub(super) const MAX_STEPS: usize = 1024;
@@ -74,6 +75,14 @@ pub(super) enum Comparison {
     In(Arc<Set>),
 }
 
+/// The one costly check that a step has room for.
+#[derive(Clone, Debug, Eq, PartialEq)]
+pub(super) enum Subject {
+    Field(Field, End, Comparison),
+    /// It ends in a comparison.
+    Formula(Formula),
+}
+
 /// Three checks, all of which a packet must pass: of the summary, the ports and the subject.
 #[derive(Clone, Debug, Eq, PartialEq)]
 pub(super) struct Test {
@@ -82,8 +91,7 @@ pub(super) struct Test {
     pub(super) summary: u64,
     /// Indexed by [`End`]. Neither range is empty.
     pub(super) ports: [RangeInclusive<u16>; 2],
-    /// The one address or set lookup that a step has room for.
-    pub(super) subject: Option<(Field, End, Comparison)>,
+    pub(super) subject: Option<Subject>,
 }
 
 impl Test {
@@ -125,7 +133,19 @@ impl Test {
     }
 
     pub(super) fn subject(field: Field, end: End, comparison: Comparison) -> Self {
-        Self { subject: Some((field, end, comparison)), ..Self::ALWAYS }
+        Self { subject: Some(Subject::Field(field, end, comparison)), ..Self::ALWAYS }
+    }
+
+    pub(super) fn formula(formula: Formula) -> Self {
+        Self { subject: Some(Subject::Formula(formula)), ..Self::ALWAYS }
+    }
+
+    /// How many of the general program's steps it takes.
+    pub(super) fn cost(&self) -> usize {
+        match &self.subject {
+            Some(Subject::Formula(formula)) => formula.operations().len(),
+            _ => 1,
+        }
     }
 
     /// Also demands these [`found`] flags.

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::matching::{Invalid, MAX_VLAN};
-use super::step::{Comparison, MAX_STEPS, Next, Step, Test};
+use super::step::{Comparison, MAX_STEPS, Next, Step, Subject, Test};
 use super::{Action, Filter, Match, Set};
 use crate::error::{Error, Result};
 
@@ -12,6 +12,7 @@ const OPERATION: &str = "load a filter";
 pub(crate) const MAX_VERDICTS: usize = 1024;
 const MAX_PREFIXES: usize = 1_000_000;
 const STEP_BYTES: usize = 64;
+const OPERATION_SUBJECT: u16 = 8;
 const VERDICT_BYTES: usize = 8;
 const USE_LISTS: &str =
     "give many addresses to one `Match::source` or `destination`, and many ports to one `*_ports`";
@@ -50,7 +51,7 @@ impl Filter {
                 None => {}
             }
         }
-        if self.steps().count() > MAX_STEPS {
+        if self.cost() > MAX_STEPS {
             return too_many("tests", MAX_STEPS);
         }
         let prefixes: usize = self.sets().iter().map(|set| set.len()).sum();
@@ -66,11 +67,20 @@ impl Filter {
         self.rules.iter().flat_map(|(matching, _)| &matching.steps)
     }
 
+    fn cost(&self) -> usize {
+        self.rules.iter().map(|(matching, _)| matching.cost()).sum()
+    }
+
+    /// Whether it reads bytes by their offset, or lengths.
+    pub(crate) fn has_formula(&self) -> bool {
+        self.steps().any(|step| matches!(step.test.subject, Some(Subject::Formula(_))))
+    }
+
     /// Each different set, once.
     pub(crate) fn sets(&self) -> Vec<&Arc<Set>> {
         let mut sets = Vec::new();
         for step in self.steps() {
-            if let Some((_, _, Comparison::In(set))) = &step.test.subject
+            if let Some(Subject::Field(_, _, Comparison::In(set))) = &step.test.subject
                 && !sets.contains(&set)
             {
                 sets.push(set);
@@ -106,19 +116,22 @@ impl Filter {
         // A jump to `MAX_STEPS` or beyond ends the walk, and names a verdict: one for each rule,
         // and a last one for packets that match none.
         let decided = |verdict| MAX_STEPS + verdict;
-        let (mut table, total) = (Vec::new(), self.steps().count());
+        let (mut table, total) = (Vec::new(), self.cost());
         // Past the last step, no rule has matched.
         let step_at = |at| if at < total { at } else { decided(self.rules.len()) };
         for (number, (matching, _)) in self.rules.iter().enumerate() {
-            let next_rule = table.len() / STEP_BYTES + matching.steps.len();
-            for step in &matching.steps {
-                let here = table.len() / STEP_BYTES;
+            // Where each of its steps starts in the table, and last where the next rule does.
+            let mut starts = vec![table.len() / STEP_BYTES];
+            for (index, step) in matching.steps.iter().enumerate() {
+                starts.push(starts[index] + step.test.cost());
+            }
+            for (index, step) in matching.steps.iter().enumerate() {
                 let targets = [step.if_true, step.if_false].map(|next| match next {
-                    Next::Ahead(places) => here + places,
+                    Next::Ahead(places) => starts[index + places],
                     Next::Answer(true) => decided(number),
-                    Next::Answer(false) => step_at(next_rule),
+                    Next::Answer(false) => step_at(starts[matching.steps.len()]),
                 });
-                write_step(&mut table, &step.test, targets, &set_id);
+                write_test(&mut table, &step.test, targets, &set_id);
             }
         }
         table.resize(MAX_STEPS * STEP_BYTES, 0);
@@ -160,29 +173,43 @@ pub(crate) fn actions_in(table: &[u8], interface: impl Fn(u32) -> String) -> Vec
     verdicts.as_chunks().0.iter().take(used as usize).map(action).collect()
 }
 
-/// Appends one `struct step`. `targets` are where it jumps if the test holds, and if it does not.
-fn write_step(
+/// Appends the steps of a test. `targets` are where they jump if it holds, and if it does not.
+fn write_test(
     table: &mut Vec<u8>,
     test: &Test,
     targets: [usize; 2],
     set_id: impl Fn(&Arc<Set>) -> u32,
 ) {
-    let (subject, in_set, mask, value) = match &test.subject {
-        None => (0, false, [0; 16], [0; 16]),
-        Some((field, end, comparison)) => {
+    let bytes = |words: [u32; 4]| std::array::from_fn(|at| words[at / 4].to_ne_bytes()[at % 4]);
+    match &test.subject {
+        None => write_step(table, test, targets, (0, false, [0; 16], [0; 16])),
+        Some(Subject::Field(field, end, comparison)) => {
             let subject = *field as u16 + *end as u16;
-            match comparison {
+            let subject = match comparison {
                 Comparison::Masked { mask, value } => {
                     (subject, false, mask.to_be_bytes(), value.to_be_bytes())
                 }
-                Comparison::In(set) => {
-                    let mut value = [0; 16];
-                    value[..4].copy_from_slice(&set_id(set).to_ne_bytes());
-                    (subject, true, [0; 16], value)
-                }
+                Comparison::In(set) => (subject, true, [0; 16], bytes([set_id(set), 0, 0, 0])),
+            };
+            write_step(table, test, targets, subject);
+        }
+        Some(Subject::Formula(formula)) => {
+            for (later, operation) in (0..test.cost()).rev().zip(formula.operations()) {
+                let next = if later == 0 { targets[0] } else { table.len() / STEP_BYTES + 1 };
+                let subject = (OPERATION_SUBJECT, false, [0; 16], bytes(operation.words()));
+                write_step(table, test, [next, targets[1]], subject);
             }
         }
-    };
+    }
+}
+
+/// Appends one `struct step`.
+fn write_step(
+    table: &mut Vec<u8>,
+    test: &Test,
+    targets: [usize; 2],
+    (subject, in_set, mask, value): (u16, bool, [u8; 16], [u8; 16]),
+) {
     let ports = test.ports.iter().flat_map(|range| [*range.start(), range.end() - range.start()]);
     let numbers = ports.chain(targets.map(|at| at as u16)).chain([subject, in_set.into()]);
     table.extend([test.summary_mask, test.summary].map(u64::to_ne_bytes).as_flattened());

@@ -96,7 +96,7 @@ impl ProgramBuilder {
     /// Has each packet come with these [`Hints`](crate::Hints). None by default. The sockets' UMEMs
     /// must [keep them](crate::UmemBuilder::rx_hints).
     ///
-    /// Any but [`Hint::Headers`] makes native mode required. One that the driver is known to lack
+    /// Any but [`Hint::Headers`] and [`Hint::Arrival`] makes native mode required. One that the driver is known to lack
     /// is among the [fallbacks](Program::fallbacks), and reads as `None`.
     pub fn hints(mut self, hints: impl IntoIterator<Item = Hint>) -> Self {
         self.settings.hints = hints::Wanted::new(hints);

@@ -10,8 +10,10 @@ use crate::want::Fallback;
 
 const OPERATION: &str = "try a filter";
 const ETHERNET_LEN: usize = 14;
-/// More than the program ever reads, and less than the kernel takes.
-const LONGEST_TRIED: usize = 1024;
+/// The most that any MTU lets in.
+const LONGEST_TRIED: usize = ETHERNET_LEN + u16::MAX as usize;
+/// Beyond all headers. A kernel that cannot read further takes no more than a page either.
+const HEADERS: usize = 1024;
 
 /// Shows what a [`Filter`] would do with a packet, by running the real XDP program on it in the
 /// kernel. Nothing is attached, and nothing is sent.
@@ -91,7 +93,8 @@ impl DryRun {
             let remedy = "give at least the 14 of an Ethernet header";
             return Err(Error::new(ErrorKind::InvalidLength, OPERATION, reason, remedy));
         }
-        bpf::test_run(self.rules.entry.program(), &packet[..packet.len().min(LONGEST_TRIED)])
+        let longest = if self.rules.reads_bytes { LONGEST_TRIED } else { HEADERS };
+        bpf::test_run(self.rules.entry.program(), &packet[..packet.len().min(longest)])
             .map_err(|errno| Error::os(OPERATION, errno))?;
         let before = std::mem::replace(&mut self.counted, self.rules.statistics()?);
         let rule = self.counted.rules.iter().zip(&before.rules).position(|(now, then)| now != then);

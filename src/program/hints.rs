@@ -67,9 +67,9 @@ impl Wanted {
         self.of_driver().next().is_some()
     }
 
-    /// The function in `bpf/hints.bpf.c` that writes just these hints.
+    /// The function in `bpf/hints.bpf.c` that asks the driver for just these hints.
     pub(super) fn entry(self) -> String {
-        format!("xskit_hints_{}", self.0)
+        format!("xskit_hints_{}", Self::new(self.of_driver().map(|one| one.hint)).0)
     }
 
     /// Refuses what could not be loaded. Otherwise it finds the kernel's functions, and lists the
@@ -83,7 +83,7 @@ impl Wanted {
             return Err(Error::invalid(
                 OPERATION,
                 reason,
-                "allow it, or ask only for `Hint::Headers`",
+                "allow it, or ask only for `Hint::Headers` and `Hint::Arrival`",
             ));
         }
         super::libbpf::check_capabilities()?;
@@ -94,7 +94,7 @@ impl Wanted {
         let driver = device.the_driver();
         if self.needs_driver() && !features.native {
             let reason = format!("{driver} has no native XDP, and so gives no hints");
-            return Err(unsupported(reason, "ask only for `Hint::Headers`"));
+            return Err(unsupported(reason, "ask only for `Hint::Headers` and `Hint::Arrival`"));
         }
         let missing = self.of_driver().filter(|one| (one.offered)(&features) == Some(false));
         let fallback =
@@ -119,8 +119,15 @@ impl Wanted {
             };
             wants(*hint).then(find).transpose()
         });
-        let (headers, untagged_only) = (wants(Hint::Headers), None);
-        Ok(Hints { hash: hash?, timestamp: timestamp?, vlan: vlan?, headers, untagged_only })
+        let (headers, arrival) = (wants(Hint::Headers), wants(Hint::Arrival));
+        Ok(Hints {
+            hash: hash?,
+            timestamp: timestamp?,
+            vlan: vlan?,
+            headers,
+            arrival,
+            untagged_only: None,
+        })
     }
 }
 

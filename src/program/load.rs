@@ -10,6 +10,7 @@ use super::entry::Entry;
 use super::hints::Wanted;
 use super::hook::Way;
 use super::libbpf::{Aligned, LOAD, check_capabilities, explain, missing};
+use super::reading;
 use super::rules::Rules;
 use crate::device::Device;
 use crate::error::{Error, ErrorKind, Result};
@@ -101,7 +102,9 @@ fn load_object(
     let multi_buffer = settings.multi_buffer || settings.sees_fragments;
     let bound_to = device.map(Device::index).filter(|_| settings.needs_driver());
     let (name, options) = (name.as_str(), XdpOptions { multi_buffer, bound_to });
-    let mut object = ObjectBuilder::default().open_memory(&bytes.0)?;
+    let reads_bytes = reading::is_possible();
+    let bytes = reading::loadable(&bytes.0, reads_bytes);
+    let mut object = ObjectBuilder::default().open_memory(&bytes)?;
     for mut program in object.progs_mut() {
         program.set_autoload(program.name() == name);
         program.set_ifindex(bound_to.unwrap_or(0));
@@ -122,5 +125,5 @@ fn load_object(
 
     let general = object.progs().find(|program| program.name() == name).ok_or_else(missing)?;
     let entry = Entry::new(general.as_fd().try_clone_to_owned()?, options);
-    Rules::new(&object, entry, sockets_per_queue, functions)
+    Rules::new(&object, entry, sockets_per_queue, functions, reads_bytes)
 }

@@ -16,6 +16,7 @@ mod libbpf;
 mod links;
 mod load;
 mod queue_table;
+mod reading;
 mod rules;
 mod running;
 mod socket_map;

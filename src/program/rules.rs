@@ -8,8 +8,10 @@ use libbpf_rs::{MapCore, MapFlags, MapHandle, Object};
 use super::entry::Entry;
 use super::form::Form;
 use super::libbpf::{ONLY_KEY, explain, map};
+use super::reading;
 use crate::error::Result;
 use crate::filter::{Action, Filter, Hints, MAX_VERDICTS, Set, Target, Verdict};
+use crate::umem::Hint;
 
 const OPERATION: &str = "load a filter";
 
@@ -56,6 +58,8 @@ pub(super) struct Rules {
     barrier: MapHandle,
     sockets_per_queue: u32,
     hints: Hints,
+    /// Whether this kernel can work out formulas.
+    pub(super) reads_bytes: bool,
     /// Which of the two tables is in use: 0 or 1.
     generation: u32,
     /// The action of each rule in that table, and then the default one. Each has a counter in `hits`.
@@ -75,6 +79,7 @@ impl Rules {
         entry: Entry,
         sockets_per_queue: u32,
         hints: Hints,
+        reads_bytes: bool,
     ) -> libbpf_rs::Result<Self> {
         let settings = map(object, "settings")?;
         Ok(Self {
@@ -88,6 +93,7 @@ impl Rules {
             unclaimed: map(object, "unclaimed")?,
             sockets_per_queue,
             hints,
+            reads_bytes,
             generation: 0,
             actions: Vec::new(),
             retiring: Vec::new(),
@@ -105,6 +111,7 @@ impl Rules {
         verdicts: &[Verdict],
         may_compile: Result<(), Form>,
     ) -> Result<()> {
+        reading::check(OPERATION, filter, self.reads_bytes)?;
         self.retire().map_err(|error| explain(OPERATION, &error))?;
         let (wanted, known) = (filter.sets(), self.loaded_sets.len());
         for &set in &wanted {
@@ -165,7 +172,9 @@ impl Rules {
     fn write_settings(&self, generation: u32) -> libbpf_rs::Result<()> {
         // The kernel does not update an array entry atomically. But only one byte differs from the
         // old value, so a packet sees either the old settings or the new.
-        let settings = [generation, self.sockets_per_queue, 0, 1].map(u32::to_ne_bytes);
+        let bit = |is_wanted: bool, hint: Hint| if is_wanted { hint.bit().into() } else { 0 };
+        let hints = bit(self.hints.headers, Hint::Headers) | bit(self.hints.arrival, Hint::Arrival);
+        let settings = [generation, self.sockets_per_queue, 0, 1, hints].map(u32::to_ne_bytes);
         self.settings.update(&ONLY_KEY, settings.as_flattened(), MapFlags::ANY)
     }
 

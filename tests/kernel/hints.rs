@@ -21,7 +21,7 @@ use crate::filters::{Sample, is_compiled, set_general};
 use crate::rig::{PATIENCE, PORT, Rig, datagram, kernel_socket, numbered, skip};
 use crate::startup::{assert_fails, without};
 
-const ALL: [Hint; 4] = [Hint::Hash, Hint::Timestamp, Hint::Vlan, Hint::Headers];
+const ALL: [Hint; 5] = [Hint::Hash, Hint::Timestamp, Hint::Vlan, Hint::Headers, Hint::Arrival];
 
 in_every_mode!(
     headers_are_found_and_a_hinted_packet_can_be_sent,
@@ -29,7 +29,7 @@ in_every_mode!(
 );
 in_driver_modes!(what_the_driver_lacks_is_none_and_needs_no_further_capability);
 
-fn allows_metadata() -> bool {
+pub fn allows_metadata() -> bool {
     ProgramType::Xdp.is_helper_supported(BPF_FUNC_xdp_adjust_meta).unwrap()
 }
 
@@ -66,6 +66,10 @@ fn open_in_form(port: PortBuilder, filter: &Filter, compiled: bool) -> Option<So
         set_general(port.program().unwrap(), filter);
     }
     port.into_iter().next()
+}
+
+fn monotonic() -> u64 {
+    std::time::Duration::from(nix::time::ClockId::CLOCK_MONOTONIC.now().unwrap()).as_nanos() as u64
 }
 
 fn next_hints(socket: &mut Socket) -> Hints {
@@ -184,15 +188,20 @@ fn each_set_of_hints_brings_the_drivers_values_and_no_others() {
             return;
         }
         let (client, _offload) = (rig.client(), offload(rig));
-        for set in 0..32 {
+        // Each set of the driver's hints in each form, with the other two in changing company.
+        for turn in 0..32 {
+            let set = turn & 15 | (turn ^ turn >> 3 ^ turn >> 4) << 4 & 16;
             let asked: Vec<Hint> =
-                (0..4).filter(|at| set >> at & 1 == 1).map(|at| ALL[at]).collect();
+                (0..5).filter(|at| set >> at & 1 == 1).map(|at| ALL[at]).collect();
             let (port, filter) = (port().hints(asked.clone()), Filter::udp_port(PORT));
-            let mut socket = open_in_form(port, &filter, set < 16).unwrap();
+            let mut socket = open_in_form(port, &filter, turn < 16).unwrap();
             // The frames come round with and without a tag.
             for len in (0..40).map(|number| 60 + number / 3) {
+                let before = monotonic();
                 client.send(&vec![0; len - 42]).unwrap();
                 let hints = next_hints(&mut socket);
+                let is_between = hints.arrival.map(|it| (before..=monotonic()).contains(&it));
+                assert_eq!(is_between, asked.contains(&Hint::Arrival).then_some(true));
                 let has_tag = asked.contains(&Hint::Vlan) && len % 2 == 0;
                 assert_eq!(
                     hints.hash,

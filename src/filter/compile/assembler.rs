@@ -35,11 +35,15 @@ impl From<u32> for Operand {
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Op {
     Add = 0x00,
+    Subtract = 0x10,
     Multiply = 0x20,
+    Divide = 0x30,
     Or = 0x40,
     And = 0x50,
     ShiftLeft = 0x60,
     ShiftRight = 0x70,
+    Remainder = 0x90,
+    Xor = 0xa0,
     Move = 0xb0,
 }
 
@@ -53,6 +57,7 @@ pub(super) enum If {
     Shares = 0x40,
     Unequal = 0x50,
     Below = 0xa0,
+    AtMost = 0xb0,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -168,7 +173,7 @@ impl Assembler {
         self.aim_last_at(to);
     }
 
-    pub(super) fn jump32(&mut self, left: Register, is: If, right: u32, to: Label) {
+    pub(super) fn jump32(&mut self, left: Register, is: If, right: impl Into<Operand>, to: Label) {
         self.binary(sys::BPF_JMP32 | is as u32, left, right.into());
         self.aim_last_at(to);
     }

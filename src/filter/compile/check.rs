@@ -4,8 +4,9 @@ use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use super::registers::word;
-use crate::filter::Set;
-use crate::filter::step::{Comparison, End, Field, Test, found, summary};
+use crate::filter::formula::Formula;
+use crate::filter::step::{Comparison, End, Field, Subject, Test, found, summary};
+use crate::filter::{Layer, Set};
 
 /// Which header follows the tags, whole. Each family has its addresses in another place.
 #[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
@@ -65,6 +66,8 @@ pub(super) mod needs {
     pub const PROTOCOL: u8 = 4;
     /// It has looked for options, fragments and ports.
     pub const TRANSPORT: u8 = 8;
+    /// It has noted where the transport header starts. This goes with `TRANSPORT`.
+    pub const OFFSET: u8 = 16;
     /// Any of these is in the register `FOUND`.
     pub const FOUND: u8 = TAGS | PROTOCOL | TRANSPORT;
 }
@@ -114,6 +117,11 @@ pub(super) enum Check {
         set: u32,
         end: End,
     },
+    /// The formula is true. Without IP options, its transport header is `header_len` behind the network's.
+    Holds {
+        formula: Formula,
+        header_len: i16,
+    },
 }
 
 /// A check, and whether it holds.
@@ -133,6 +141,12 @@ impl Check {
             Self::Within(Value { place: Place::Link { .. }, .. }, _) => 0,
             Self::Within(Value { place: Place::Network { .. }, .. }, _)
             | Self::AddressIn { .. } => needs::NETWORK,
+            Self::Holds { formula, .. } => {
+                let of =
+                    |layer, needs| if formula.reads(layer) { needs::NETWORK | needs } else { 0 };
+                of(Layer::Network, needs::TAGS)
+                    | of(Layer::Transport, needs::TRANSPORT | needs::OFFSET)
+            }
             Self::Flag(_) | Self::Within(..) | Self::PortIn { .. } => needs::TRANSPORT,
         }
     }
@@ -209,7 +223,15 @@ pub(super) fn demands(
             demand(Check::Within(Value::port(end), first.into()..=last.into()));
         }
     }
-    let Some((field, end, comparison)) = &test.subject else { return Some(demands) };
+    let (field, end, comparison) = match &test.subject {
+        None => return Some(demands),
+        Some(Subject::Formula(formula)) => {
+            let header_len = if formula.reads(Layer::Transport) { family.header_len() } else { 0 };
+            demand(Check::Holds { formula: formula.clone(), header_len });
+            return Some(demands);
+        }
+        Some(Subject::Field(field, end, comparison)) => (field, end, comparison),
+    };
     let (at, len) = match field {
         Field::Mac => ([6, 0][*end as usize], 6),
         Field::IpLength => (if family == Family::Ipv4 { 2 } else { 4 }, 2),

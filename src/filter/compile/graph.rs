@@ -62,7 +62,8 @@ impl Graph {
         set_id: &dyn Fn(&Arc<Set>) -> u32,
         target: &Target,
     ) -> Self {
-        let for_hints = if target.hints.headers { needs::NETWORK | needs::FOUND } else { 0 };
+        let for_hints =
+            if target.hints.headers { needs::NETWORK | needs::FOUND | needs::OFFSET } else { 0 };
         let mut graph = Self { for_hints, ..Self::default() };
         for family in Family::ALL {
             let decide = |graph: &mut Self, number: usize| {
@@ -158,6 +159,10 @@ impl Graph {
 
     pub(super) fn needs(&self, id: Id) -> u8 {
         self.nodes[id].1
+    }
+
+    pub(super) fn reads_transport_offset(&self) -> bool {
+        self.roots.iter().any(|&root| self.needs(root) & needs::OFFSET != 0)
     }
 
     /// For each node, how many of those that can run lead to it.

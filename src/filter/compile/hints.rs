@@ -55,6 +55,16 @@ pub(super) fn emit(code: &mut Assembler, wanted: Hints) {
         code.op(Op::Or, BITS, u32::from(hint.bit()));
         code.place(absent);
     }
+    if wanted.arrival {
+        let stamped = code.label();
+        if wanted.timestamp.is_some() {
+            code.jump32(BITS, If::Shares, u32::from(Hint::Timestamp.bit()), stamped);
+        }
+        code.call(sys::BPF_FUNC_ktime_get_ns);
+        code.store(R0, 8, STACK, timestamp);
+        code.op(Op::Or, BITS, u32::from(Hint::Arrival.bit()));
+        code.place(stamped);
+    }
     if wanted.headers {
         code.load(READ_ETHER_TYPE, 2, NETWORK, -2);
     }
@@ -72,12 +82,12 @@ pub(super) fn emit(code: &mut Assembler, wanted: Hints) {
     code.set(R0, 0);
     (0..MARKER).step_by(8).for_each(|at| code.store(R0, 8, R2, at));
     let copies = [
-        (wanted.timestamp, timestamp, TIMESTAMP, 8),
-        (wanted.hash, hash, HASH, 4),
-        (wanted.vlan, tpid, VLAN_TPID, 2),
-        (wanted.vlan, tci, VLAN_TCI, 2),
+        (wanted.timestamp.is_some() || wanted.arrival, timestamp, TIMESTAMP, 8),
+        (wanted.hash.is_some(), hash, HASH, 4),
+        (wanted.vlan.is_some(), tpid, VLAN_TPID, 2),
+        (wanted.vlan.is_some(), tci, VLAN_TCI, 2),
     ];
-    for (_, slot, field, bytes) in copies.into_iter().filter(|(wanted, ..)| wanted.is_some()) {
+    for (_, slot, field, bytes) in copies.into_iter().filter(|&(is_wanted, ..)| is_wanted) {
         code.load(R0, bytes, STACK, slot);
         if field == VLAN_TPID {
             code.swap_order(R0, 2);

@@ -28,7 +28,14 @@ pub(super) const TARGET: Target = Target {
     unclaimed: 0,
     generation: 0,
     sockets_per_queue: 1,
-    hints: Hints { hash: None, timestamp: None, vlan: None, headers: false, untagged_only: None },
+    hints: Hints {
+        hash: None,
+        timestamp: None,
+        vlan: None,
+        headers: false,
+        arrival: false,
+        untagged_only: None,
+    },
 };
 
 #[derive(Debug)]
@@ -73,6 +80,10 @@ fn calculate(op: u32, left: u64, right: u64) -> u64 {
     match () {
         () if is(Op::Add) => left.wrapping_add(right),
         () if is(Op::Multiply) => left.wrapping_mul(right),
+        () if is(Op::Subtract) => left.wrapping_sub(right),
+        () if is(Op::Divide) => left / right,
+        () if is(Op::Remainder) => left % right,
+        () if is(Op::Xor) => left ^ right,
         () if is(Op::Or) => left | right,
         () if is(Op::And) => left & right,
         () if is(Op::ShiftLeft) => left << right,
@@ -91,6 +102,7 @@ fn holds(op: u32, left: u64, right: u64) -> bool {
         () if is(If::Above) => left > right,
         () if is(If::AtLeast) => left >= right,
         () if is(If::Below) => left < right,
+        () if is(If::AtMost) => left <= right,
         () if is(If::Shares) => left & right != 0,
         () => unreachable!("the assembler has no jump {op:#x}"),
     }
@@ -136,6 +148,7 @@ impl Interpreter {
                 (sys::BPF_LDX, _) => {
                     registers[to] = match place(source) {
                         (PACKET, offset) => number(packet.get(offset..offset + width(code))?),
+                        (STACK, offset) => number(&stack[offset..][..width(code)]),
                         (CONTEXT, _) if instruction.off == context::DATA => PACKET,
                         (CONTEXT, _) if instruction.off == context::DATA_END => {
                             PACKET + packet.len() as u64
@@ -154,6 +167,15 @@ impl Interpreter {
                     registers[to] = calculate(op, left & mask, right & mask) & mask;
                 }
                 (_, sys::BPF_EXIT) => return None,
+                (_, sys::BPF_CALL) if right == sys::BPF_FUNC_xdp_get_buff_len.into() => {
+                    registers[0] = packet.len() as u64;
+                }
+                (_, sys::BPF_CALL) if right == sys::BPF_FUNC_xdp_load_bytes.into() => {
+                    let [from, to, len] = [2, 3, 4].map(|at| split(registers[at]).1);
+                    let bytes = packet.get(from..from + len).filter(|_| from <= u16::MAX.into());
+                    bytes.inspect(|bytes| stack[to..][..len].copy_from_slice(bytes));
+                    registers[0] = bytes.is_none().into();
+                }
                 (_, sys::BPF_CALL) if registers[1] == TARGET.hits as u64 => registers[0] = HITS,
                 (_, sys::BPF_CALL) => {
                     registers[0] =

@@ -2,11 +2,12 @@
 //!
 //! It does what the general program in bpf/ does with the filter's table, and uses the same maps.
 //! `graph` makes the rules a graph of single checks. `parser` emits code that reads only the headers
-//! which that graph looks at, and `nodes` the code of the graph itself.
+//! which that graph looks at, and `nodes` the code of the graph itself, with `arithmetic` for formulas.
 //!
 //! The verifier must take the program without `CAP_PERFMON`, so it has no loop and no variable
 //! offset. It also avoids the stack, since each store there would get a speculation barrier.
 
+mod arithmetic;
 mod assembler;
 mod by_queue;
 mod check;

@@ -7,9 +7,9 @@ use libbpf_rs::libbpf_sys as sys;
 use super::assembler::{Assembler, If, Label, Op, Register};
 use super::check::{Check, Family, Place, Value};
 use super::graph::{Graph, Id, Node};
-use super::hints;
 use super::registers::{CONTEXT, FOUND, HITS, NETWORK, R0, R1, R2, R3, R4, STACK, context, word};
 use super::target::Target;
+use super::{arithmetic, hints};
 use crate::filter::step::{End, found};
 
 /// Where `struct settings` has the numbers 0 and 1, for lookups to point to.
@@ -130,6 +130,10 @@ impl<'a> Emitter<'a> {
             Check::PortIn { set, end } => {
                 self.read(Value::port(end), self.give_up);
                 self.look_up_number(set, 16, yes, no);
+            }
+            Check::Holds { ref formula, header_len } => {
+                let [yes, no] = [yes, no].map(|id| self.label_of(id));
+                arithmetic::emit(&mut self.code, formula, header_len, [yes, no]);
             }
         }
     }

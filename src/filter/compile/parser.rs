@@ -13,7 +13,7 @@ use crate::filter::step::found;
 
 const PACKET_END: Register = R2;
 const PROTOCOL: Register = R3;
-/// For the hint of headers, in its place in `FOUND`.
+/// In its place in `FOUND`, if the graph reads it.
 const TRANSPORT_OFFSET: Register = R4;
 /// The first four bytes of the header that `PROTOCOL` names, in host order.
 const FIRST_WORD: Register = R5;
@@ -155,7 +155,7 @@ impl Parser<'_, '_> {
         if !self.needs(shape, needs::PROTOCOL | needs::TRANSPORT) || !shape.family.is_ip() {
             return self.leave(shape);
         }
-        if self.0.target.hints.headers {
+        if self.0.graph.reads_transport_offset() {
             self.0.code.set(TRANSPORT_OFFSET, 0);
         }
         if shape.family == Family::Ipv4 { self.ipv4(shape) } else { self.ipv6(shape) }
@@ -168,7 +168,7 @@ impl Parser<'_, '_> {
         }
         let [fragment, options, after_options, cut] = [(); 4].map(|()| self.0.code.label());
         self.0.code.load(R0, 2, NETWORK, 6);
-        self.0.code.jump32(R0, If::Shares, 0x3fff_u16.to_be().into(), fragment);
+        self.0.code.jump32(R0, If::Shares, u32::from(0x3fff_u16.to_be()), fragment);
         self.0.code.load(R1, 1, NETWORK, 0);
         self.0.code.op32(Op::And, R1, 0x0f);
         self.0.code.jump32(R1, If::Unequal, 5, options);
@@ -256,7 +256,7 @@ impl Parser<'_, '_> {
     }
 
     fn note_transport_offset(&mut self, shape: Shape, at: i16) {
-        if self.0.target.hints.headers {
+        if self.0.graph.reads_transport_offset() {
             let offset = ETHERNET_LEN + TAG_LEN * i16::from(shape.tags) + at;
             self.0.code.set(TRANSPORT_OFFSET, i32::from(offset) << word::TRANSPORT_OFFSET);
         }
@@ -313,7 +313,7 @@ impl Parser<'_, '_> {
             }
             None => code.set(FOUND, flags),
         }
-        if is_deep && self.0.target.hints.headers {
+        if is_deep && self.0.graph.reads_transport_offset() {
             code.op(Op::Or, FOUND, TRANSPORT_OFFSET);
         }
         self.0.enter(entry);

@@ -25,7 +25,7 @@ pub(super) mod word {
     pub const FLAGS: u8 = 8;
     /// One bit: there are IP options, or it is a fragment.
     pub const OPTIONS: u8 = 16;
-    /// Nine bits, counted from the start of the packet. Only for the hint of headers.
+    /// Nine bits, counted from the start of the packet. Only if the hints or a formula need it.
     pub const TRANSPORT_OFFSET: u8 = 17;
     pub const DESTINATION_PORT: u8 = 32;
     /// Or the ICMP type.

@@ -23,6 +23,7 @@ pub(crate) struct Hints {
     pub(crate) timestamp: Option<u32>,
     pub(crate) vlan: Option<u32>,
     pub(crate) headers: bool,
+    pub(crate) arrival: bool,
     /// No hint: the function of `vlan`, if a packet whose tag was stripped goes to the kernel.
     pub(crate) untagged_only: Option<u32>,
 }

@@ -3,40 +3,78 @@
 //! The terms are those of pcap-filter(7). An expression joins *primitives*, such as
 //! `udp dst port 53`, and a primitive is *qualifiers* (protocol, direction and kind) and a value.
 
+mod names;
 mod primitive;
+mod protocol;
+mod relation;
+mod scope;
 mod value;
 mod words;
 
 use std::str::FromStr;
 
-use primitive::{Direction, Kind, Protocol, Qualifiers};
+use names::Lists;
+use primitive::{Direction, Kind, Qualifiers};
+use protocol::Protocol;
+use scope::Scope;
 use words::{Word, Words};
 
 use super::Match;
 use super::matching::MAX_VLAN;
-use super::step::{MAX_STEPS, Test, found};
+use super::step::MAX_STEPS;
 use crate::error::{Error, Result};
 
-const MAX_NESTING: usize = 64;
-const KNOWN: &str = "use host, net, port, portrange, proto, vlan or a protocol such as udp, joined \
-                     by and, or, not and brackets";
+/// Room for as many IPv6 addresses as a filter has tests.
+const MAX_BYTES: usize = 64 << 10;
+const MAX_LABEL: u32 = (1 << 20) - 1;
+const USE_LISTS: &str = "give long lists to `Match::source` and its like";
+const KNOWN: &str = "use host, net, port, portrange, proto, vlan, a protocol such as udp, or a comparison \
+                     such as `len > 100`, joined by and, or, not and brackets";
+
+/// The words of tcpdump that are left out, and what to write in their place.
+const LEFT_OUT: [(&[&str], &str); 6] = [
+    (
+        &["inbound", "outbound", "ifindex", "on", "ifname"],
+        "leave it out, or tell directions by `src` and `dst`",
+    ),
+    (&["gateway"], "write `ether host MAC and not host ADDRESS`"),
+    (&["geneve", "vxlan"], "name its UDP port, and look inside with `udp[N]`"),
+    (
+        &["aarp", "atalk", "clnp", "decnet", "esis", "ipx", "lat", "mopdl", "moprc", "sca"],
+        "give its number to `ether proto`",
+    ),
+    (
+        &["csnp", "es-is", "iih", "l1", "l2", "lsp", "psnp", "snp"],
+        "write `iso`, and compare `ether[N]`",
+    ),
+    (
+        &["dir", "fddi", "radio", "slip", "subtype", "tr", "type", "wlan"],
+        "XDP sees only Ethernet; use `ether`",
+    ),
+];
 
 /// Reads [tcpdump's syntax](Match#tcpdumps-syntax). An error names the word at fault, and its column.
+/// An expression may have up to 64 KiB.
 ///
 /// ```
 /// use xskit::Match;
 ///
 /// let dns: Match = "udp dst port 53 and not src net 10.0.0.0/8".parse()?;
 ///
-/// let error = "udp port domain".parse::<Match>().unwrap_err();
-/// assert_eq!(error.reason(), "`domain` at column 10 is not a port");
+/// let error = "udp port 65536".parse::<Match>().unwrap_err();
+/// assert_eq!(error.reason(), "`65536` at column 10 is not a port");
 /// # Ok::<(), xskit::Error>(())
 /// ```
 impl FromStr for Match {
     type Err = Error;
 
     fn from_str(expression: &str) -> Result<Self> {
-        let mut parser = Parser { words: Words::new(expression), qualifiers: None, tags: 0 };
+        if expression.len() > MAX_BYTES {
+            let reason = format!("it has {} bytes, and the limit is {MAX_BYTES}", expression.len());
+            return Err(Error::invalid("parse a filter", reason, USE_LISTS));
+        }
+        let (qualifiers, scope, lists) = Default::default();
+        let mut parser = Parser { words: Words::new(expression), qualifiers, scope, lists };
         let matching = parser.expression(0)?;
         match parser.words.next() {
             word if word.is_end() => Ok(matching),
@@ -49,16 +87,19 @@ impl FromStr for Match {
 struct Parser<'a> {
     words: Words<'a>,
     /// Those of the last primitive, which a bare value inherits, as in `port 53 or 80`.
-    qualifiers: Option<Qualifiers>,
-    /// Each `vlan` makes all later words look behind one more tag.
-    tags: u8,
+    qualifiers: Option<Qualifiers<'a>>,
+    scope: Scope,
+    lists: Lists,
 }
 
 impl<'a> Parser<'a> {
     fn expression(&mut self, nesting: usize) -> Result<Match> {
-        let mut matching = self.term(nesting)?;
+        let (mut word, mut matching) = (self.words.peek(0), self.term(nesting)?);
         loop {
-            let word = self.words.peek(0);
+            if matching.invalid.is_some() {
+                return Err(word.error(format!("takes it past {MAX_STEPS} tests"), USE_LISTS));
+            }
+            word = self.words.peek(0);
             let join = if self.words.take(&["and", "&&"]) {
                 Match::and
             } else if self.words.take(&["or", "||"]) {
@@ -67,20 +108,18 @@ impl<'a> Parser<'a> {
                 return Ok(matching);
             };
             matching = join(matching, self.term(nesting)?);
-            if matching.invalid.is_some() {
-                let remedy = "give long lists to `Match::source` and its like";
-                return Err(word.error(format!("takes it past {MAX_STEPS} tests"), remedy));
-            }
         }
     }
 
     fn term(&mut self, nesting: usize) -> Result<Match> {
         let word = self.words.peek(0);
-        if nesting > MAX_NESTING {
-            return Err(word.error(format!("is over {MAX_NESTING} levels deep"), "flatten it"));
-        }
+        word.check_nesting(nesting)?;
         if self.words.take(&["not", "!"]) {
             return Ok(!self.term(nesting + 1)?);
+        }
+        if relation::is_next(&self.words, self.qualifiers.is_some()) {
+            self.qualifiers = None;
+            return relation::read(&mut self.words, self.scope, nesting);
         }
         if self.words.take(&["("]) {
             let outer = self.qualifiers;
@@ -103,7 +142,7 @@ impl<'a> Parser<'a> {
         if self.words.peek(0).is_any(&["(", "not", "!"]) {
             return self.term(nesting + 1);
         }
-        qualifiers.apply(&mut self.words, self.tags)
+        qualifiers.apply(&mut self.words, self.scope, &self.lists)
     }
 
     /// Reads `src`, `dst`, `src or dst` or `src and dst`.
@@ -126,40 +165,47 @@ impl<'a> Parser<'a> {
         let inherited = self.qualifiers.take();
         let word = self.words.peek(0);
         if self.words.take(&["broadcast", "multicast"]) {
-            return primitive::broadcast_or_multicast(word, protocol, self.tags);
+            return primitive::broadcast_or_multicast(word, protocol, self.scope);
         }
         if let Some(protocol) = protocol {
-            return protocol.alone(first, self.tags);
+            return protocol.matching(first, self.scope);
         }
         if self.words.take(&["all"]) {
             return Ok(Match::all());
         }
+        if self.words.take(&["less"]) {
+            return Ok(Match::length(..=value::number(self.words.next(), "length", u32::MAX)?));
+        }
+        if self.words.take(&["greater"]) {
+            return Ok(Match::length(value::number(self.words.next(), "length", u32::MAX)?..));
+        }
         if self.words.take(&["vlan"]) {
-            return self.vlan(word);
+            let id = self.optional_number("VLAN id", MAX_VLAN.into())?;
+            return self.scope.enter_vlan(word, id.map(|id| id as u16));
+        }
+        if self.words.take(&["mpls"]) {
+            let label = self.optional_number("label", MAX_LABEL)?;
+            return self.scope.enter_mpls(word, label);
+        }
+        if self.words.take(&["pppoes"]) {
+            let session = self.optional_number("session id", u16::MAX.into())?;
+            return self.scope.enter_pppoe(word, session);
+        }
+        if let Some((_, remedy)) = LEFT_OUT.iter().find(|(words, _)| word.is_any(words)) {
+            return Err(word.error("is a word of tcpdump that xskit does not take", *remedy));
         }
         match inherited {
             _ if word.is_end() => Err(word.error("comes too soon", "add a condition, or `all`")),
-            Some(qualifiers) if word.may_be_value() => {
+            Some(qualifiers) if word.may_be_value() && !word.is_any(&["and", "or"]) => {
                 self.qualifiers = inherited;
-                qualifiers.apply(&mut self.words, self.tags)
+                qualifiers.apply(&mut self.words, self.scope, &self.lists)
             }
-            _ => Err(word.error("is not supported here", KNOWN)),
+            _ => Err(word.error("does not start a condition", KNOWN)),
         }
     }
 
-    fn vlan(&mut self, word: Word<'a>) -> Result<Match> {
-        let depth = self.tags;
-        if depth == 2 {
-            let remedy = "each `vlan` looks one tag deeper, so list ids with `Match::vlan` instead";
-            return Err(word.error("would be a third tag, and two are read", remedy));
-        }
-        self.tags += 1;
-        Ok(Match::of(
-            if self.words.peek(0).text.starts_with(|first: char| first.is_ascii_digit()) {
-                Test::vlan(depth, value::number(self.words.next(), "VLAN id", MAX_VLAN)?)
-            } else {
-                Test::ALWAYS.requiring(found::TAG << depth)
-            },
-        ))
+    fn optional_number(&mut self, what: &str, most: u32) -> Result<Option<u32>> {
+        let word = self.words.take_as(|word| word.is_number().then_some(word));
+        word.map(|word| value::number(word, what, most)).transpose()
     }
 }

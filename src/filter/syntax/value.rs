@@ -1,37 +1,71 @@
 //! The numbers and addresses in an expression.
 
+use std::fmt::Display;
 use std::net::{IpAddr, Ipv4Addr};
 use std::ops::RangeInclusive;
 
+use super::names::{Lists, SERVICES};
 use super::words::{Word, Words};
 use crate::error::Result;
 use crate::filter::prefix::{left_aligned, mask};
 
 /// Decimal, or as in C, hexadecimal after `0x` and octal after `0`.
-pub(super) fn number(word: Word<'_>, what: &str, most: u16) -> Result<u16> {
+pub(super) fn number<T>(word: Word<'_>, what: &str, most: T) -> Result<T>
+where
+    T: TryFrom<u32> + PartialOrd + Display,
+{
     let parsed = match word.text.to_ascii_lowercase().as_str() {
-        hex if hex.starts_with("0x") => u16::from_str_radix(&hex[2..], 16),
-        octal if octal.starts_with('0') => u16::from_str_radix(octal, 8),
+        hex if hex.starts_with("0x") => u32::from_str_radix(&hex[2..], 16),
+        octal if octal.starts_with('0') => u32::from_str_radix(octal, 8),
         decimal => decimal.parse(),
     };
-    let remedy = || format!("give a number from 0 to {most}; names are not looked up");
-    let in_range = parsed.ok().filter(|&number| number <= most);
-    in_range.ok_or_else(|| word.error(format!("is not a {what}"), remedy()))
+    let in_range = parsed.ok().and_then(|it| T::try_from(it).ok()).filter(|number| *number <= most);
+    in_range.ok_or_else(|| {
+        word.error(format!("is not a {what}"), format!("give a number from 0 to {most}"))
+    })
 }
 
-/// Both ends are decimal, and may come in either order.
-pub(super) fn port_range(word: Word<'_>) -> Result<RangeInclusive<u16>> {
+/// With the only IP protocol that has it, if it is a name and that is so.
+pub(super) fn port(word: Word<'_>, lists: &Lists) -> Result<(u16, Option<u8>)> {
+    match number(word, "port", u16::MAX) {
+        Err(error) if word.may_be_value() => {
+            lists.port(word).ok_or_else(|| match word.is_number() {
+                true => error,
+                false => word.error(format!("is not a port in {SERVICES}"), "give its number"),
+            })
+        }
+        port => Ok((port?, None)),
+    }
+}
+
+/// Both ends are decimal or names, and may come in either order.
+pub(super) fn port_range(
+    word: Word<'_>,
+    lists: &Lists,
+) -> Result<(RangeInclusive<u16>, Option<u8>)> {
     let (one, other) = word.text.split_once('-').unwrap_or((word.text, word.text));
-    match (one.parse::<u16>(), other.parse()) {
-        (Ok(one), Ok(other)) => Ok(one.min(other)..=one.max(other)),
+    let end = |text: &str| {
+        text.parse().map(|port| (port, None)).ok().or_else(|| lists.port(word.part(text)))
+    };
+    match (end(one), end(other)) {
+        (Some((one, of_one)), Some((other, of_other))) => {
+            Ok((one.min(other)..=one.max(other), of_one.filter(|_| of_one == of_other)))
+        }
         _ => Err(word.error("is not a range of ports", "write it as 1024-65535")),
     }
 }
 
+/// Six bytes with `:`, `-` or `.` between, or twelve digits as in `0200.5e00.5301`.
 pub(super) fn mac(word: Word<'_>) -> Result<[u8; 6]> {
-    let byte = |part: &str| u8::from_str_radix(part, 16).ok().filter(|_| part.len() <= 2);
-    let bytes: Option<Vec<u8>> = word.text.split([':', '-']).map(byte).collect();
-    let mac = bytes.and_then(|bytes| bytes.try_into().ok());
+    let parts: Vec<_> = word.text.split([':', '-', '.']).collect();
+    let digits = match parts.len() {
+        6 => parts.iter().map(|part| format!("{part:0>2.3}")).collect(),
+        _ if parts.iter().all(|part| part.len() % 4 == 0) => parts.concat(),
+        _ => String::new(),
+    };
+    let is_whole = digits.len() == 12 && !parts.contains(&"");
+    let mac = u64::from_str_radix(&digits, 16).ok().filter(|_| is_whole);
+    let mac = mac.and_then(|mac| mac.to_be_bytes().last_chunk().copied());
     mac.ok_or_else(|| word.error("is not an Ethernet address", "write it as 02:00:5e:00:53:01"))
 }
 
@@ -39,7 +73,9 @@ pub(super) fn mac(word: Word<'_>) -> Result<[u8; 6]> {
 pub(super) fn host(words: &mut Words<'_>) -> Result<(IpAddr, u128)> {
     let word = words.next();
     let Ok(address) = word.text.parse::<IpAddr>() else {
-        return Err(word.error("is not an IP address", "give one; names are not looked up"));
+        return Err(
+            word.error("is not an IP address", "give one; the names of hosts are not looked up")
+        );
     };
     match words.peek(0) {
         slash if slash.is("/") => Err(slash.error("makes a network", "put `net` before it")),
@@ -57,7 +93,7 @@ pub(super) fn network(words: &mut Words<'_>) -> Result<(IpAddr, u128)> {
         Err(_) => leading_bytes(word.text).ok_or_else(|| unreadable(word))?,
     };
     let mask = if words.take(&["/"]) {
-        mask(number(words.next(), "prefix length", if address.is_ipv4() { 32 } else { 128 })? as u8)
+        mask(number(words.next(), "prefix length", if address.is_ipv4() { 32 } else { 128 })?)
     } else if address.is_ipv4() && words.take(&["mask"]) {
         let word = words.next();
         left_aligned(leading_bytes(word.text).ok_or_else(|| unreadable(word))?.0)

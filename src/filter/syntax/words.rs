@@ -4,6 +4,9 @@ use std::fmt::Display;
 
 use crate::error::Error;
 
+const MAX_NESTING: usize = 64;
+const PAIRS: [&str; 8] = ["&&", "||", "<<", ">>", "<=", ">=", "==", "!="];
+
 /// A keyword, a value or a symbol. Its text is empty at the end of the expression.
 #[derive(Clone, Copy)]
 pub(super) struct Word<'a> {
@@ -25,15 +28,36 @@ impl<'a> Word<'a> {
         keywords.iter().any(|keyword| self.is(keyword))
     }
 
-    /// Whether it looks like a number, an address or an escaped name, and not like a keyword.
+    /// Whether it is a number, an address or a name, and no symbol.
     pub(super) fn may_be_value(&self) -> bool {
-        self.text.starts_with(|first: char| first.is_ascii_digit() || first == '\\')
-            || self.text.contains([':', '.', '-'])
+        self.text.starts_with(|first: char| first.is_alphanumeric() || ":\\".contains(first))
+    }
+
+    pub(super) fn is_number(&self) -> bool {
+        self.text.starts_with(|first: char| first.is_ascii_digit())
+    }
+
+    /// The meaning that `names` give it.
+    pub(super) fn look_up<T: Copy>(&self, names: &[(&str, T)]) -> Option<T> {
+        names.iter().find(|(name, _)| self.is(name)).map(|&(_, meaning)| meaning)
+    }
+
+    /// Without the backslash that tcpdump wants before a name that is also a keyword.
+    pub(super) fn unescaped(self) -> Self {
+        self.part(self.text.trim_start_matches('\\'))
     }
 
     /// A part of this word, which errors then quote alone.
     pub(super) fn part(self, text: &'a str) -> Self {
         if text.is_empty() { self } else { Self { text, ..self } }
+    }
+
+    /// Refuses a word that lies so deep in brackets that reading on could overflow the stack.
+    pub(super) fn check_nesting(&self, nesting: usize) -> Result<(), Error> {
+        if nesting > MAX_NESTING {
+            return Err(self.error(format!("is over {MAX_NESTING} levels deep"), "flatten it"));
+        }
+        Ok(())
     }
 
     /// An error that quotes this word and its column, and goes on with `what`.
@@ -59,12 +83,25 @@ impl<'a> Words<'a> {
     }
 
     pub(super) fn next(&mut self) -> Word<'a> {
-        let in_word = |letter: char| letter.is_alphanumeric() || ".:-_\\".contains(letter);
+        self.cut(|letter, _| letter.is_alphanumeric() || ".:-_\\".contains(letter))
+    }
+
+    /// The next word of a formula, where `:` is a symbol, and so is `-` except in `tcp-syn` and its like.
+    pub(super) fn next_in_formula(&mut self) -> Word<'a> {
+        let has_names =
+            |it: &str| ["tcp", "icmp", "icmp6"].iter().any(|of| of.eq_ignore_ascii_case(it));
+        self.cut(|letter, before| {
+            letter.is_alphanumeric() || "._".contains(letter) || letter == '-' && has_names(before)
+        })
+    }
+
+    /// `in_word` is given a letter, and those of its word before it.
+    fn cut(&mut self, in_word: impl Fn(char, &str) -> bool) -> Word<'a> {
         let rest = self.rest.trim_start();
-        let len = match rest.chars().next() {
-            Some(_) if rest.starts_with("&&") || rest.starts_with("||") => 2,
-            Some(symbol) if !in_word(symbol) => symbol.len_utf8(),
-            _ => rest.find(|letter| !in_word(letter)).unwrap_or(rest.len()),
+        let len = match rest.char_indices().find(|&(at, letter)| !in_word(letter, &rest[..at])) {
+            Some((0, _)) if PAIRS.iter().any(|pair| rest.starts_with(pair)) => 2,
+            Some((0, symbol)) => symbol.len_utf8(),
+            end => end.map_or(rest.len(), |(at, _)| at),
         };
         self.rest = &rest[len..];
         Word { text: &rest[..len], before: &self.expression[..self.expression.len() - rest.len()] }
@@ -74,6 +111,16 @@ impl<'a> Words<'a> {
     pub(super) fn peek(&self, skipped: usize) -> Word<'a> {
         let mut ahead = self.clone();
         (0..skipped).fold(ahead.next(), |_, _| ahead.next())
+    }
+
+    /// What follows the bracket that closes the next word, an opening one.
+    pub(super) fn past_brackets(&self) -> Self {
+        let (mut open, rest) = (0, self.rest.trim_start());
+        let end = rest.find(|letter| {
+            open += i32::from(letter == '(') - i32::from(letter == ')');
+            open == 0
+        });
+        Self { rest: &rest[end.map_or(rest.len(), |at| at + 1)..], ..*self }
     }
 
     /// Moves past the next word if it is one of `keywords`.

@@ -5,7 +5,7 @@ use super::format::Format;
 
 /// Something that the bundled program can report in a packet's [`Hints`].
 ///
-/// All but [`Headers`](Self::Headers) come from the driver, and need native mode.
+/// All but [`Headers`](Self::Headers) and [`Arrival`](Self::Arrival) come from the driver, and need native mode.
 #[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
 #[non_exhaustive]
 pub enum Hint {
@@ -17,6 +17,8 @@ pub enum Hint {
     Vlan,
     /// [`Hints::ether_type`], [`Hints::protocol`] and the two offsets.
     Headers,
+    /// [`Hints::arrival`].
+    Arrival,
 }
 
 impl Hint {
@@ -27,6 +29,7 @@ impl Hint {
             Self::Timestamp => 2,
             Self::Vlan => 4,
             Self::Headers => 8,
+            Self::Arrival => 32,
         }
     }
 }
@@ -70,6 +73,9 @@ pub struct Hints {
     pub protocol: Option<u8>,
     /// Where the transport header starts. `None` in a fragment.
     pub transport_offset: Option<usize>,
+    /// When the program saw the packet, in nanoseconds of `CLOCK_MONOTONIC`. There is room for one
+    /// time, so this is `None` in a packet that has a [`timestamp`](Self::timestamp).
+    pub arrival: Option<u64>,
 }
 
 /// An IEEE 802.1Q tag, in the host's byte order.
@@ -117,11 +123,12 @@ impl Hints {
         let bit = |is_there: bool, bit: u8| if is_there { bit } else { 0 };
         let present = bit(self.hash.is_some(), Hint::Hash.bit())
             | bit(self.timestamp.is_some(), Hint::Timestamp.bit())
+            | bit(self.timestamp.is_none() && self.arrival.is_some(), Hint::Arrival.bit())
             | bit(self.vlan.is_some(), Hint::Vlan.bit())
             | bit(self.ether_type.is_some(), Hint::Headers.bit())
             | bit(self.protocol.is_some(), HAS_PROTOCOL);
         let values: [&[u8]; 9] = [
-            &self.timestamp.unwrap_or(0).to_ne_bytes(),
+            &self.timestamp.or(self.arrival).unwrap_or(0).to_ne_bytes(),
             &self.hash.unwrap_or(0).to_ne_bytes(),
             &self.vlan.map_or(0, |tag| tag.tpid).to_ne_bytes(),
             &self.vlan.map_or(0, |tag| tag.tci).to_ne_bytes(),
@@ -171,6 +178,7 @@ impl RawHints {
             network_offset: follow(self.network_offset),
             protocol: has(HAS_PROTOCOL).then_some(self.protocol),
             transport_offset: follow(self.transport_offset),
+            arrival: has(Hint::Arrival.bit()).then_some(self.timestamp),
         }
     }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::net::{IpAddr, Ipv6Addr};
 
 use fastrand::Rng;
-use xskit::{Action, DryRun, Filter, Match, Mode, Prefix};
+use xskit::{Action, Bits, DryRun, Filter, Layer, Match, Mode, Prefix};
 
 use super::oracle::{MACS, PORTS, V4, V6, packet, pick};
 use super::packets::{Sample, TCP, UDP};
@@ -31,7 +31,7 @@ fn ports(rng: &mut Rng) -> Vec<u16> {
 }
 
 fn matching(rng: &mut Rng, depth: u8) -> Match {
-    match rng.u8(..if depth == 0 { 16 } else { 36 }) {
+    match rng.u8(..if depth == 0 { 20 } else { 44 }) {
         0 => Match::ether_type(pick(rng, &[0x0800, 0x86dd, 0x0806, 0x8035, 0x8100, 0x88b5])),
         1 => Match::source_mac(pick(rng, &MACS)),
         2 => Match::destination_mac(pick(rng, &MACS)),
@@ -46,8 +46,18 @@ fn matching(rng: &mut Rng, depth: u8) -> Match {
         12 => Match::source_ports(ports(rng)),
         13 | 14 => Match::destination_ports(ports(rng)),
         15 => Match::icmp_types(some(rng, |rng| pick(rng, &[0, 2, 4, 6, 8, 53, 255]))),
-        16..20 => !matching(rng, depth - 1),
-        20..24 => matching(rng, depth - 1).or(matching(rng, depth - 1)),
+        16 => Match::length(..pick(rng, &[60, 140, 160])),
+        17..20 => {
+            let (layer, at) = (
+                pick(rng, &[Layer::Ethernet, Layer::Network, Layer::Transport]),
+                pick(rng, &[0, 9, 13, 103]),
+            );
+            let bits = pick(rng, &[Bits::u8, Bits::u16, Bits::u32])(layer, at)
+                .masked(pick(rng, &[0xc0, !0]));
+            Match::within(bits, pick(rng, &[0, 2])..=pick(rng, &[2, 0x50, 0x0900_0000]))
+        }
+        20..24 => !matching(rng, depth - 1),
+        24..29 => matching(rng, depth - 1).or(matching(rng, depth - 1)),
         _ => matching(rng, depth - 1).and(matching(rng, depth - 1)),
     }
 }

@@ -1,5 +1,6 @@
 //! Rule filters: in dry runs of the real programs, beside libpcap, and on live traffic.
 
+mod bytes;
 mod forms;
 mod live;
 mod oracle;

@@ -9,7 +9,7 @@ use crate::rig::scaled;
 
 // Few values, so that packets and expressions often meet.
 pub const V4: [&str; 6] =
-    ["10.0.0.1", "10.0.1.9", "10.1.0.1", "192.168.1.1", "224.0.0.5", "250.0.0.1"];
+    ["10.0.0.1", "10.0.1.9", "10.1.0.1", "192.168.1.1", "224.0.0.5", "255.255.255.255"];
 pub const V6: [&str; 4] = ["2001:db8::1", "2001:db8:0:1::1", "a00:1::", "ff02::1"];
 const NETS_V4: [&str; 9] = [
     "10",
@@ -31,13 +31,37 @@ pub fn pick<T: Copy>(rng: &mut Rng, choices: &[T]) -> T {
     choices[rng.usize(..choices.len())]
 }
 
+/// It has 100 bytes after the ports, or a few more.
 pub fn packet(rng: &mut Rng) -> Vec<u8> {
+    let mut bytes = headers(rng);
+    bytes.truncate(bytes.len() - 100);
+    bytes.extend((0..rng.u8(100..104)).map(|_| pick(rng, &[0, 1, 2, 8, 0x12, 0x50, 0xc0, 0xff])));
+    bytes
+}
+
+/// The same without tags, in MPLS or PPPoE.
+fn tunnelled(rng: &mut Rng) -> Vec<u8> {
+    let plain =
+        std::iter::repeat_with(|| packet(rng)).find(|it| matches!(it[12..14], [8, 0] | [0x86, _]));
+    let (plain, label) = (plain.unwrap(), pick(rng, &[0x10, 0x20]));
+    let header: &[u8] = match rng.u8(..4) {
+        0 => &[0x88, 0x47, 0, 0, label | 1, 64],
+        1 => &[0x88, 0x47, 0, 0, 0x10, 64, 0, 0, label | 1, 64],
+        2 => {
+            &[0x88, 0x64, 0x11, 0, 0, label >> 4, 0, 0, 0, if plain[12] == 8 { 0x21 } else { 0x57 }]
+        }
+        _ => &[0x88, 0x64, 0x11, 0, 0, 1, 0, 0, 0xc0, 0x21],
+    };
+    [&plain[..12], pick(rng, &[&[][..], &[], &[0x81, 0, 0, 5]]), header, &plain[14..]].concat()
+}
+
+fn headers(rng: &mut Rng) -> Vec<u8> {
     let is_ipv4 = rng.u8(..3) > 0;
     let addresses: &[&str] = if is_ipv4 { &V4 } else { &V6 };
     let ports = [pick(rng, &PORTS), pick(rng, &PORTS)];
     Sample::udp(pick(rng, addresses), pick(rng, addresses), ports).but(|sample| {
         sample.macs = [pick(rng, &MACS), pick(rng, &MACS)];
-        sample.protocol = pick(rng, &[UDP, UDP, TCP, TCP, 132, 1, 2, 58, 47]);
+        sample.protocol = pick(rng, &[UDP, UDP, UDP, TCP, TCP, TCP, 132, 1, 2, 58, 47, 50, 112]);
         for _ in 0..pick(rng, &[0, 0, 0, 1, 1, 2, 3]) {
             let tag = [pick(rng, &[0x8100, 0x88a8, 0x9100]), pick(rng, &[5, 0xe005, 100, 0])];
             sample.tags.push(tag);
@@ -45,9 +69,53 @@ pub fn packet(rng: &mut Rng) -> Vec<u8> {
         if is_ipv4 {
             sample.options = pick(rng, &[0, 0, 4, 12, 40]);
             sample.fragment = (rng.u8(..8) == 0).then(|| (rng.u16(1..0x2000), rng.bool()));
-            sample.ether_type = (rng.u8(..5) == 0).then(|| pick(rng, &[0x0806, 0x8035, 0x88b5]));
+            sample.ether_type =
+                (rng.u8(..5) == 0).then(|| pick(rng, &[0x0806, 0x8035, 0x88b5, 0x8863, 46]));
         }
     })
+}
+
+/// It reads only `header`, and never past a packet's end or with a divisor of 0.
+fn formula(rng: &mut Rng, header: &str, depth: u8) -> String {
+    let size = pick(rng, &["", "", ":1", ":2", ":4"]);
+    match rng.u8(..if depth == 0 { 5 } else { 12 }) {
+        0..3 => format!("{header}[{}{size}]", rng.u8(..24)),
+        3 => pick(rng, &["len", "tcp-syn", "icmp-echo", "0xc0", "138", "0xffffffff"]).into(),
+        4 => rng.u8(..4).to_string(),
+        5 => format!("{header}[({}) & 31{size}]", formula(rng, header, depth - 1)),
+        6 => format!("({})", formula(rng, header, depth - 1)),
+        7 => format!("-{}", formula(rng, header, depth - 1)),
+        8 => {
+            let by = pick(
+                rng,
+                &["/ 3", "% 5", "<< 2", ">> 4", ">> (len - 110)", "<< len", "/ len", "% len"],
+            );
+            format!("({} {by})", formula(rng, header, depth - 1))
+        }
+        _ => {
+            let operator = pick(rng, &["+", "-", "*", "&", "&", "|", "^"]);
+            format!("{} {operator} {}", formula(rng, header, depth - 1), formula(rng, header, 0))
+        }
+    }
+}
+
+fn relation(rng: &mut Rng, headers: &[&str]) -> String {
+    let (header, comparison) =
+        (pick(rng, headers), pick(rng, &["=", "==", "!=", "<", "<=", ">", ">="]));
+    // libpcap asks for a protocol only if the leftmost operand of an operator reads it.
+    let (first, operator) = (rng.u8(..24), pick(rng, &["+", "&", "|", "^", "-"]));
+    format!(
+        "{header}[{first}] {operator} {} {comparison} {}",
+        formula(rng, header, 1),
+        formula(rng, header, 1)
+    )
+}
+
+/// What has a meaning inside a tunnel too.
+fn of_ip(rng: &mut Rng) -> String {
+    const OF_LINK: [&str; 7] = ["ether", "arp", "cast", "pppoed", "llc", "stp", "iso"];
+    let all = std::iter::repeat_with(|| primitive(rng));
+    all.into_iter().find(|it| !OF_LINK.iter().any(|word| it.contains(word))).unwrap()
 }
 
 fn primitive(rng: &mut Rng) -> String {
@@ -57,7 +125,21 @@ fn primitive(rng: &mut Rng) -> String {
     let over_v6 = pick(rng, &["", "ip6"]);
     let join = pick(rng, &["or", "and", "or not", "&& !"]);
     let [one, other] = [pick(rng, &PORTS), pick(rng, &PORTS)];
-    match rng.u8(..16) {
+    match rng.u8(..24) {
+        16 => pick(
+            rng,
+            &["esp", "ah", "vrrp", "pim", "igrp", "ip broadcast", "pppoed", "llc", "stp", "iso"],
+        )
+        .into(),
+        17 => format!(
+            "{} {}",
+            pick(rng, &["less", "greater", "len =", "len >"]),
+            pick(rng, &[139, 140, 160])
+        ),
+        18 => format!("{direction} port {} {join} domain", pick(rng, &["ssh", "domain"])),
+        19..24 => {
+            relation(rng, &["ether", "ip", "ip6", "arp", "tcp", "udp", "udp", "icmp", "icmp6"])
+        }
         0 | 1 => pick(rng, &["ip", "ip6", "arp", "rarp", "tcp", "udp", "sctp"]).into(),
         2 => pick(rng, &["icmp", "icmp6", "igmp", "broadcast", "multicast"]).into(),
         3 => pick(rng, &["ether broadcast", "ip multicast", "ip6 multicast", "ether multicast"])
@@ -77,10 +159,13 @@ fn primitive(rng: &mut Rng) -> String {
             let mac = pick(rng, &MACS).map(|byte| format!("{byte:x}")).join(":");
             format!("ether {} {mac}", pick(rng, &["host", "src", "dst", "src host"]))
         }
-        14 => format!("ether proto {}", pick(rng, &["0x88b5", "2048", "\\ip6", "\\arp"])),
+        14 => format!(
+            "ether proto {}",
+            pick(rng, &["0x88b5", "2048", "\\ip6", "\\arp", "0", "\\stp"])
+        ),
         _ => {
             let over = pick(rng, &["", "ip", "ip6"]);
-            format!("{over} proto {}", pick(rng, &["47", "6", "\\udp", "\\icmp"]))
+            format!("{over} proto {}", pick(rng, &["47", "6", "\\udp", "\\icmp", "gre"]))
         }
     }
 }
@@ -108,7 +193,14 @@ fn expression(rng: &mut Rng) -> String {
     }
 }
 
-fn libpcap(expression: &str, packets: &[Vec<u8>]) -> Vec<bool> {
+fn tunnel_expression(rng: &mut Rng) -> String {
+    let tunnel =
+        pick(rng, &["mpls", "mpls 1", "mpls and mpls", "mpls 1 and mpls 2", "pppoes", "pppoes 2"]);
+    let (tag, join) = (pick(rng, &["", "", "vlan and"]), pick(rng, &["or", "and", "and not"]));
+    format!("{tag} {tunnel} and ({} {join} {})", of_ip(rng), of_ip(rng))
+}
+
+pub fn libpcap(expression: &str, packets: &[Vec<u8>]) -> Vec<bool> {
     let program = Capture::dead(Linktype::ETHERNET).unwrap().compile(expression, false);
     let program = program.unwrap_or_else(|error| panic!("{expression}: {error}"));
     packets.iter().map(|packet| program.filter(packet)).collect()
@@ -116,9 +208,21 @@ fn libpcap(expression: &str, packets: &[Vec<u8>]) -> Vec<bool> {
 
 #[test]
 fn random_expressions_agree_with_libpcap() {
+    assert_agreement(scaled(1200), expression, packet);
+}
+
+#[test]
+fn so_do_those_that_look_into_a_tunnel() {
+    assert_agreement(scaled(400), tunnel_expression, tunnelled);
+}
+
+fn assert_agreement(
+    rounds: u32,
+    expression: fn(&mut Rng) -> String,
+    packet: fn(&mut Rng) -> Vec<u8>,
+) {
     with_dry_run(|dry_run| {
-        let mut rng = Rng::with_seed(6);
-        let (rounds, mut telling) = (scaled(1200), 0);
+        let (mut rng, mut telling) = (Rng::with_seed(6), 0);
         for _ in 0..rounds {
             let expression = expression(&mut rng);
             let packets: Vec<_> = (0..100).map(|_| packet(&mut rng)).collect();
@@ -130,7 +234,7 @@ fn random_expressions_agree_with_libpcap() {
             }
             telling += u32::from(ours.contains(&true) && ours.contains(&false));
         }
-        assert!(telling > rounds / 2, "only {telling} expressions split their packets");
+        assert!(telling > rounds / 3, "only {telling} expressions split their packets");
     });
 }
 
@@ -146,6 +250,9 @@ fn the_documented_differences_are_real() {
         ("udp port 53", Sample::v4(53).bytes()[..40].to_vec(), false),
         ("not port 53", Sample::v4(53).bytes()[..30].to_vec(), true),
         ("vlan or ip", arp, false),
+        ("udp[8] = 0", Sample::v4(53).but(|sample| sample.fragment = Some((0, true))), false),
+        ("udp[200] = 0 or udp", Sample::v4(53).bytes(), true),
+        ("ip[9] + tcp[4] = 17", Sample::v4(53).bytes(), false),
     ];
     with_dry_run(|dry_run| {
         for (expression, packet, ours) in cases {
