@@ -3,8 +3,6 @@
 use std::net::IpAddr;
 use std::time::Duration;
 
-use netlink_packet_route::RouteNetlinkMessage;
-use netlink_packet_route::link::{LinkAttribute, LinkMessage};
 use nix::errno::Errno;
 use nix::net::if_::if_indextoname;
 
@@ -90,15 +88,10 @@ impl Device {
         if name.is_empty() || name.len() >= libc::IFNAMSIZ || name.contains('\0') {
             return Err(missing());
         }
-        let mut request = LinkMessage::default();
-        request.attributes.push(LinkAttribute::IfName(name.to_owned()));
-        let answer =
-            netlink::route(RouteNetlinkMessage::GetLink(request), 0).map_err(
-                |error| match error.raw_os_error() {
-                    Some(libc::ENODEV) => missing(),
-                    _ => Error::io(OPERATION, &error).on(name),
-                },
-            )?;
+        let answer = netlink::link(0, Some(name)).map_err(|error| match error.raw_os_error() {
+            Some(libc::ENODEV) => missing(),
+            _ => Error::io(OPERATION, &error).on(name),
+        })?;
         let (header, list) = answer.split_first_chunk::<LINK_HEADER>().ok_or_else(missing)?;
         // The second and third words of `struct ifinfomsg` are the index and the flags.
         let (words, _) = header.as_chunks::<4>();

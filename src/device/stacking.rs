@@ -1,7 +1,5 @@
 //! How an interface stands to others: as a bond, as a member of one, or as a bridge's port.
 
-use netlink_packet_route::RouteNetlinkMessage;
-use netlink_packet_route::link::LinkMessage;
 use nix::net::if_::if_nameindex;
 
 use crate::sys::netlink::{self, LINK_HEADER, attribute, attribute_u32};
@@ -56,9 +54,7 @@ impl Stacking {
 
     /// Asks in this thread's network namespace. `None` if there is no such interface, or no answer.
     pub(crate) fn query(index: u32) -> Option<Self> {
-        let mut request = LinkMessage::default();
-        request.header.index = index;
-        let answer = netlink::route(RouteNetlinkMessage::GetLink(request), 0).ok()?;
+        let answer = netlink::link(index, None).ok()?;
         answer.get(LINK_HEADER..).map(Self::parse)
     }
 }

@@ -10,7 +10,6 @@ use netlink_packet_core::{
     NetlinkBuffer, NetlinkDeserializable, NetlinkHeader, NetlinkMessage, NetlinkPayload,
     NetlinkSerializable, NlasIterator,
 };
-use netlink_packet_route::RouteNetlinkMessage;
 use netlink_sys::protocols::{NETLINK_GENERIC, NETLINK_ROUTE};
 use netlink_sys::{Socket, SocketAddr};
 
@@ -31,35 +30,42 @@ impl NetlinkDeserializable for Unparsed {
 /// The length of `struct genlmsghdr`: a command, a version and padding.
 const GENERIC_HEADER: usize = 4;
 
-/// A generic netlink request with one attribute.
-struct Generic {
-    family: u16,
-    command: u8,
-    argument: DefaultNla,
+/// A request with a fixed header and perhaps one attribute.
+struct Request<const HEADER: usize> {
+    kind: u16,
+    header: [u8; HEADER],
+    argument: Option<DefaultNla>,
 }
 
-impl Generic {
-    /// The attributes of the answer.
-    fn ask(self) -> io::Result<Vec<u8>> {
-        let answer = exchange(NETLINK_GENERIC, self, 0)?;
-        Ok(answer.get(GENERIC_HEADER..).unwrap_or_default().to_vec())
-    }
-}
-
-impl NetlinkSerializable for Generic {
+impl<const HEADER: usize> NetlinkSerializable for Request<HEADER> {
     fn message_type(&self) -> u16 {
-        self.family
+        self.kind
     }
 
     fn buffer_len(&self) -> usize {
-        GENERIC_HEADER + self.argument.buffer_len()
+        HEADER + self.argument.as_slice().buffer_len()
     }
 
     fn serialize(&self, buffer: &mut [u8]) {
-        let (header, list) = buffer.split_at_mut(GENERIC_HEADER);
-        header.copy_from_slice(&[self.command, 1, 0, 0]);
-        self.argument.emit(list);
+        let (header, list) = buffer.split_at_mut(HEADER);
+        header.copy_from_slice(&self.header);
+        self.argument.as_slice().emit(list);
     }
+}
+
+/// The attributes of the answer to a request of generic netlink.
+fn generic(family: u16, command: u8, argument: DefaultNla) -> io::Result<Vec<u8>> {
+    let request = Request { kind: family, header: [command, 1, 0, 0], argument: Some(argument) };
+    Ok(exchange(NETLINK_GENERIC, request, 0)?.get(GENERIC_HEADER..).unwrap_or_default().to_vec())
+}
+
+/// The `struct ifinfomsg` and the attributes of the interface with this index, or if that is 0, this name.
+pub(crate) fn link(index: u32, name: Option<&str>) -> io::Result<Vec<u8>> {
+    let mut header = [0; LINK_HEADER];
+    header[4..8].copy_from_slice(&index.to_ne_bytes());
+    let argument =
+        name.map(|name| DefaultNla::new(libc::IFLA_IFNAME, [name.as_bytes(), &[0]].concat()));
+    route(Request { kind: libc::RTM_GETLINK, header, argument }, 0)
 }
 
 /// The id of the generic netlink family `name`, or `None` if this kernel lacks it.
@@ -67,7 +73,7 @@ fn family(name: &CStr) -> io::Result<Option<u16>> {
     let argument =
         DefaultNla::new(libc::CTRL_ATTR_FAMILY_NAME as u16, name.to_bytes_with_nul().to_vec());
     let (family, command) = (libc::GENL_ID_CTRL as u16, libc::CTRL_CMD_GETFAMILY as u8);
-    match (Generic { family, command, argument }).ask() {
+    match generic(family, command, argument) {
         Ok(list) => Ok(fixed(&list, libc::CTRL_ATTR_FAMILY_ID as u16).map(u16::from_ne_bytes)),
         Err(error) if error.raw_os_error() == Some(libc::ENOENT) => Ok(None),
         Err(error) => Err(error),
@@ -80,11 +86,11 @@ pub(crate) fn netdev(index: u32) -> io::Result<Option<Vec<u8>>> {
     const NETDEV_A_DEV_IFINDEX: u16 = 1;
     let Some(family) = family(c"netdev")? else { return Ok(None) };
     let argument = DefaultNla::new(NETDEV_A_DEV_IFINDEX, index.to_ne_bytes().to_vec());
-    Generic { family, command: NETDEV_CMD_DEV_GET, argument }.ask().map(Some)
+    generic(family, NETDEV_CMD_DEV_GET, argument).map(Some)
 }
 
 /// Sends `message` in this thread's network namespace. The answer is empty for an acknowledgement.
-pub(crate) fn route(message: RouteNetlinkMessage, flags: u16) -> io::Result<Vec<u8>> {
+pub(crate) fn route(message: impl NetlinkSerializable, flags: u16) -> io::Result<Vec<u8>> {
     exchange(NETLINK_ROUTE, message, flags)
 }
 

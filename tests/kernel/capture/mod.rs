@@ -1,13 +1,19 @@
 //! `xskit capture` and `xskit replay`. libpcap reads and writes the files.
 
+mod ending;
+mod inputs;
 mod record;
 mod replay;
+mod rotation;
+mod stamps;
 
 use std::io::{BufRead, BufReader, Read};
 use std::path::Path;
 use std::process::{Child, ChildStderr, Command, Stdio};
+use std::time::Duration;
 
 use nix::sys::signal::{Signal, kill};
+use nix::sys::wait::{WaitPidFlag, waitpid};
 use nix::unistd::Pid;
 use xskit::Mode;
 use xskit::testing::Link;
@@ -62,6 +68,21 @@ impl Tool {
         kill(Pid::from_raw(self.child.id() as i32), Signal::SIGINT).unwrap();
     }
 
+    fn peak_kib(&self) -> u64 {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", self.child.id())).unwrap();
+        let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
+        peak.trim().trim_end_matches(" kB").parse().unwrap()
+    }
+
+    /// Runs `work` while the tool is stopped.
+    fn misses(&self, work: impl FnOnce()) {
+        let pid = Pid::from_raw(self.child.id() as i32);
+        kill(pid, Signal::SIGSTOP).unwrap();
+        waitpid(pid, Some(WaitPidFlag::WUNTRACED)).unwrap();
+        work();
+        kill(pid, Signal::SIGCONT).unwrap();
+    }
+
     /// Checks the exit code and the words on standard error, and gives standard output.
     #[track_caller]
     fn ends(&mut self, code: i32, words: &[&str]) -> Vec<u8> {
@@ -88,22 +109,44 @@ impl Drop for Tool {
 /// Every packet of a file that must be whole.
 #[track_caller]
 fn packets_in(path: &Path) -> Vec<Vec<u8>> {
-    let (mut file, mut packets) = (pcap::Capture::from_file(path).unwrap(), Vec::new());
+    records_in(path).into_iter().map(|(_, packet)| packet).collect()
+}
+
+/// The same, with their times.
+#[track_caller]
+fn records_in(path: &Path) -> Vec<(Duration, Vec<u8>)> {
+    let mut file = pcap::Capture::from_file_with_precision(path, pcap::Precision::Nano).unwrap();
+    let mut records = Vec::new();
     loop {
-        match file.next_packet() {
-            Err(pcap::Error::NoMorePackets) => return packets,
-            packet => packets.push(packet.unwrap().to_vec()),
-        }
+        let pcap::Packet { header: pcap::PacketHeader { ts, .. }, data } = match file.next_packet()
+        {
+            Err(pcap::Error::NoMorePackets) => return records,
+            packet => packet.unwrap(),
+        };
+        records.push((Duration::new(ts.tv_sec as u64, ts.tv_usec as u32), data.to_vec()));
     }
 }
 
 fn pcap_of(packets: &[Vec<u8>]) -> Vec<u8> {
+    let records = (1_000_000..).zip(packets).map(|(micros, packet)| (micros, &packet[..], 0));
+    pcap_with(pcap::Linktype::ETHERNET, records)
+}
+
+/// Each record is a time in microseconds, the bytes that were kept, and how many more there were.
+fn pcap_with<'a>(
+    link: pcap::Linktype,
+    records: impl IntoIterator<Item = (i64, &'a [u8], u32)>,
+) -> Vec<u8> {
     let file = tempfile::NamedTempFile::new().unwrap();
-    let dead = pcap::Capture::dead(pcap::Linktype::ETHERNET).unwrap();
-    let mut writer = dead.savefile(file.path()).unwrap();
-    for (number, packet) in packets.iter().enumerate() {
-        let (ts, len) = (libc::timeval { tv_sec: 1, tv_usec: number as _ }, packet.len() as u32);
-        writer.write(&pcap::Packet::new(&pcap::PacketHeader { ts, caplen: len, len }, packet));
+    let mut writer = pcap::Capture::dead(link).unwrap().savefile(file.path()).unwrap();
+    for (micros, packet, cut) in records {
+        let ts =
+            libc::timeval { tv_sec: (micros / 1_000_000) as _, tv_usec: (micros % 1_000_000) as _ };
+        let caplen = packet.len() as u32;
+        writer.write(&pcap::Packet::new(
+            &pcap::PacketHeader { ts, caplen, len: caplen + cut },
+            packet,
+        ));
     }
     drop(writer);
     std::fs::read(file.path()).unwrap()

@@ -6,8 +6,6 @@ use std::path::Path;
 
 use nix::mount::{MsFlags, mount, umount};
 use nix::sched::{CloneFlags, unshare};
-use nix::sys::signal::{Signal, kill};
-use nix::unistd::Pid;
 use pcap_file::pcapng::blocks::interface_statistics::InterfaceStatisticsOption as Statistic;
 use pcap_file::pcapng::{Block, PcapNgReader};
 use tempfile::tempdir;
@@ -20,16 +18,16 @@ use crate::rig::{Rig, in_own_process, kernel_socket, numbered, wait_until};
 
 in_every_mode!(a_file_holds_exactly_the_count);
 
-fn capture(rig: &Rig, directory: &Path, more: &str) -> Tool {
+pub fn capture(rig: &Rig, directory: &Path, more: &str) -> Tool {
     Tool::spawn(rig, directory, &format!("capture {more}"), Some("udp dst port 7777")).ready()
 }
 
-fn traffic(rig: &Rig, count: u32) -> Vec<Vec<u8>> {
+pub fn traffic(rig: &Rig, count: u32) -> Vec<Vec<u8>> {
     (0..count).map(|number| rig.inbound(&numbered(number))).collect()
 }
 
 /// The packets written and dropped, by the statistics block that ends the file.
-fn statistics(path: &Path) -> (u64, u64) {
+pub fn statistics(path: &Path) -> (u64, u64) {
     let (mut reader, mut last) = (PcapNgReader::new(fs::File::open(path).unwrap()).unwrap(), None);
     while let Some(block) = reader.next_block() {
         last = Some(block.unwrap().0.into_owned());
@@ -89,12 +87,10 @@ fn drops_are_counted_in_the_summary_and_the_file() {
     Rig::with(Mode::Generic, |rig| {
         let directory = tempdir().unwrap();
         let mut tool = capture(rig, directory.path(), "-w out");
-        let pid = Pid::from_raw(tool.child.id() as i32);
-        kill(pid, Signal::SIGSTOP).unwrap();
-        nix::sys::wait::waitpid(pid, Some(nix::sys::wait::WaitPidFlag::WUNTRACED)).unwrap();
-        rig.inject(&vec![rig.inbound(&[0; 18]); SENT as usize]);
-        rig.assert_ping_works();
-        kill(pid, Signal::SIGCONT).unwrap();
+        tool.misses(|| {
+            rig.inject(&vec![rig.inbound(&[0; 18]); SENT as usize]);
+            rig.assert_ping_works();
+        });
         tool.interrupt();
         tool.ends(0, &["dropped by the kernel"]);
         let (written, dropped) = statistics(&directory.path().join("out"));

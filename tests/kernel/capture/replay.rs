@@ -15,11 +15,11 @@ use crate::rig::{Rig, datagram, numbered, skip};
 
 in_every_mode!(each_loop_arrives_whole_and_in_order);
 
-fn traffic(rig: &Rig, count: u32) -> Vec<Vec<u8>> {
+pub fn traffic(rig: &Rig, count: u32) -> Vec<Vec<u8>> {
     (0..count).map(|number| rig.outbound(&numbered(number))).collect()
 }
 
-fn sent(summary: &[u8]) -> u64 {
+pub fn sent(summary: &[u8]) -> u64 {
     serde_json::from_slice::<Value>(summary).unwrap()["packets"].as_u64().unwrap()
 }
 
@@ -41,7 +41,12 @@ fn pacing_never_runs_ahead() {
         later[4..8].copy_from_slice(&200_000_u32.to_ne_bytes());
         file.extend(later);
         fs::write(directory.path().join("trace"), file).unwrap();
-        for (more, least) in [("--timing --loop 2", 0.4), ("--pps 20 --loop 5", 0.45)] {
+        for (more, least) in [
+            ("--timing --loop 2", 0.4),
+            ("--speed 0.5", 0.4),
+            ("--pps 20 --loop 5", 0.45),
+            ("--pps 0.8", 1.25),
+        ] {
             let command = format!("replay trace --json {more}");
             let summary = Tool::spawn(rig, directory.path(), &command, None).ends(0, &[]);
             let seconds = serde_json::from_slice::<Value>(&summary).unwrap()["seconds"].as_f64();
@@ -82,9 +87,7 @@ fn memory_does_not_grow_with_the_file() {
         pipe.write_all(&file[..24]).unwrap();
         let mut peak_kib_after = |packets| {
             (0..packets).for_each(|_| pipe.write_all(&file[24..]).unwrap());
-            let status = fs::read_to_string(format!("/proc/{}/status", tool.child.id())).unwrap();
-            let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
-            peak.trim().trim_end_matches(" kB").parse::<u64>().unwrap()
+            tool.peak_kib()
         };
         let (early, late) = (peak_kib_after(PACKETS / 5), peak_kib_after(PACKETS / 5 * 4));
         assert!(late < early + 8192, "56 MB more took it from {early} to {late} KiB");
@@ -101,18 +104,18 @@ fn what_cannot_be_sent_is_named_and_the_rest_goes() {
         packets.insert(1, rig.outbound(&[0; 1473]));
         let mut file = pcap_of(&packets);
         fs::write(directory.path().join("cut"), &file[..file.len() - 1]).unwrap();
-        file[20..24].copy_from_slice(&113_u32.to_ne_bytes());
-        fs::write(directory.path().join("cooked"), &file).unwrap();
+        file[20..24].copy_from_slice(&127_u32.to_ne_bytes());
+        fs::write(directory.path().join("radio"), &file).unwrap();
 
         let replay = |more| Tool::spawn(rig, directory.path(), &format!("replay {more}"), None);
         let words = ["packet 2: its 1515 bytes are too large", "skipped 1", "cut off at packet 4"];
         assert_eq!(sent(&replay("cut --json").ends(1, &words)), 2);
         assert_eq!([datagram(&client), datagram(&client)], [numbered(0), numbered(1)]);
-        replay("cooked").ends(1, &["packet 1", "LINUX_SLL"]);
+        replay("cut radio").ends(1, &["radio: packet 1", "IEEE802_11_RADIOTAP"]);
         replay("absent").ends(1, &["absent: No such file"]);
         replay("cut --pps 5 --timing").ends(2, &["cannot be used"]);
         let mut tool = replay("- --loop 2");
-        tool.child.stdin.take().unwrap().write_all(&file).unwrap();
+        tool.child.stdin.take().unwrap().write_all(&pcap_of(&packets)).unwrap();
         tool.ends(1, &["cannot read a pipe twice"]);
     });
 }

@@ -13,7 +13,7 @@ use crate::support::backlog;
 use crate::support::error::Result;
 use crate::support::interrupt::Interrupt;
 use crate::support::recording::{
-    Arrival, BACKLOG_BYTES, Direction, RecordArgs, Summary, Target, now,
+    Arrival, BACKLOG_BYTES, Direction, Merge, RecordArgs, Summary, Target, now,
 };
 use crate::support::report::note;
 use crate::support::retry::TICK;
@@ -50,8 +50,9 @@ pub fn run(args: &DumpArgs, interrupt: &Interrupt) -> Result<()> {
     let ((mut producer, consumer), is_stopped) =
         (backlog::new(BACKLOG_BYTES), Arc::new(AtomicBool::new(false)));
     let stop = Arc::clone(&is_stopped);
-    let output = target
-        .start(vec![consumer], (interface, record), move || stop.store(true, Ordering::Relaxed))?;
+    let output = target.start(Merge::of_one(consumer), (interface, record), move || {
+        stop.store(true, Ordering::Relaxed)
+    })?;
 
     let (start, began, snaplen) = (now(), Instant::now(), record.snaplen as usize);
     let (mut wanted, mut overflow, mut heard) = (record.count.unwrap_or(u64::MAX), 0, Vec::new());
@@ -110,6 +111,7 @@ pub fn run(args: &DumpArgs, interrupt: &Interrupt) -> Result<()> {
 fn arrival_of(packet: &Copied<'_>) -> Arrival {
     Arrival {
         time: packet.time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default(),
+        taken: Instant::now(),
         len: packet.len as u32,
         direction: Some(if packet.is_outgoing { Direction::Out } else { Direction::In }),
     }

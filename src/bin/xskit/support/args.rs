@@ -11,6 +11,9 @@ use xskit::executor::{Executor, Wait};
 
 use super::port::PortArgs;
 
+/// Locally administered, so that no NIC comes with it.
+pub const DEFAULT_DST_MAC: [u8; 6] = [0x02, 0, 0, 0, 0x01, 0x02];
+
 #[derive(Clone, Copy, Debug, ValueEnum)]
 pub enum WaitMode {
     /// Read the rings in a loop, while the kernel works on another core
@@ -109,4 +112,14 @@ fn parse_cores(text: &str) -> Result<RangeInclusive<u16>, &'static str> {
 
 pub fn parse_filter(text: &str) -> Result<Filter, String> {
     text.parse().map_err(|error: xskit::Error| format!("{}; {}", error.reason(), error.remedy()))
+}
+
+pub fn parse_mac(text: &str) -> Result<[u8; 6], &'static str> {
+    let byte = |pair: &str| {
+        let is_hex = pair.len() == 2 && pair.bytes().all(|digit| digit.is_ascii_hexdigit());
+        u8::from_str_radix(pair, 16).ok().filter(|_| is_hex)
+    };
+    let bytes: Option<Vec<u8>> = text.split([':', '-']).map(byte).collect();
+    let mac = bytes.and_then(|bytes| bytes.try_into().ok());
+    mac.ok_or("give six pairs of hex digits, such as 02:00:5e:10:00:01")
 }

@@ -60,6 +60,21 @@ impl<L> Consumer<L> {
         self.labels.peek().ok().map(|(label, _)| label)
     }
 
+    /// Shows `each` the next labels, up to `most`, and says whether no others will ever come.
+    pub fn peek_many(&mut self, most: usize, each: impl FnMut(&L)) -> bool {
+        let (is_abandoned, waiting) = (self.labels.is_abandoned(), self.labels.slots());
+        let chunk = self.labels.read_chunk(waiting.min(most)).expect("so many are there");
+        let (first, second) = chunk.as_slices();
+        first.iter().chain(second).map(|(label, _)| label).for_each(each);
+        is_abandoned && waiting <= most
+    }
+
+    /// Whether over a quarter of its room is in use.
+    pub fn is_filling(&self) -> bool {
+        self.labels.slots() > self.labels.buffer().capacity() / 4
+            || self.bytes.slots() > self.bytes.buffer().capacity() / 4
+    }
+
     pub fn pop(&mut self) -> Option<(L, &[u8])> {
         let (label, len) = self.labels.pop().ok()?;
         self.packet.resize(len, 0);

@@ -1,27 +1,57 @@
-//! Ctrl-C and SIGTERM, as a flag.
+//! Ctrl-C, and each other signal that would end the process, as a flag.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::{fs, thread};
 
-use signal_hook::consts::{SIGINT, SIGTERM};
+use nix::errno::Errno;
+use nix::sys::signal::Signal::{
+    SIGCHLD, SIGCONT, SIGINT, SIGPIPE, SIGTERM, SIGTSTP, SIGTTIN, SIGTTOU, SIGURG, SIGWINCH,
+    SIGXFSZ,
+};
+use nix::sys::signal::{SigSet, Signal};
+use nix::sys::signalfd::{SfdFlags, SignalFd};
 
 use super::error::Result;
 
-/// Whether Ctrl-C or SIGTERM has come.
+/// These pause the process or do nothing. Rust's runtime has it ignore SIGPIPE.
+const HARMLESS: [Signal; 8] =
+    [SIGCHLD, SIGCONT, SIGPIPE, SIGTSTP, SIGTTIN, SIGTTOU, SIGURG, SIGWINCH];
+
+/// Whether such a signal has come.
 #[derive(Debug)]
 pub struct Interrupt(Arc<AtomicBool>);
 
 impl Interrupt {
-    /// From now on these signals only set the flag, so that a command can finish its output.
+    /// From now on these signals only set the flag, so that a command can finish its output. Threads
+    /// inherit that, so there must be no other yet.
     pub fn install() -> Result<Self> {
-        let flag = Arc::new(AtomicBool::new(false));
-        for signal in [SIGINT, SIGTERM] {
-            signal_hook::flag::register(signal, Arc::clone(&flag))?;
-        }
-        Ok(Self(flag))
+        let (mut signals, ignored) = (SigSet::all(), ignored());
+        // What `nohup` has the process ignore, it still does. A script's `&` does that to SIGINT, unasked.
+        let is_ignored =
+            |it: &Signal| ignored >> (*it as u32 - 1) & 1 == 1 && ![SIGINT, SIGTERM].contains(it);
+        Signal::iterator().filter(is_ignored).chain(HARMLESS).for_each(|it| signals.remove(it));
+        signals.thread_block()?;
+        // A write past `ulimit -f` then fails, and its thread tells of that.
+        SigSet::from(SIGXFSZ).thread_block()?;
+        let (source, flag) =
+            (SignalFd::with_flags(&signals, SfdFlags::SFD_CLOEXEC)?, Arc::default());
+        let this = Self(Arc::clone(&flag));
+        thread::Builder::new().spawn(move || {
+            while matches!(source.read_signal(), Err(Errno::EINTR)) {}
+            flag.store(true, Ordering::Relaxed);
+        })?;
+        Ok(this)
     }
 
     pub fn is_set(&self) -> bool {
         self.0.load(Ordering::Relaxed)
     }
+}
+
+/// A bit for each signal that the process ignores. To ask `sigaction` would be unsafe.
+fn ignored() -> u64 {
+    let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let bits = status.lines().find_map(|line| line.strip_prefix("SigIgn:"));
+    bits.and_then(|bits| u64::from_str_radix(bits.trim(), 16).ok()).unwrap_or(0)
 }

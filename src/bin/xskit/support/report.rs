@@ -21,7 +21,10 @@ pub fn mpps(packets: u64, time: Duration) -> f64 {
 pub fn announce<D: Direction, F: Framing>(workload: &str, interface: &str, port: &Port<D, F>) {
     let queues = port.sockets().len();
     let plural = if queues == 1 { "" } else { "s" };
-    note(format_args!("{workload} on {interface}: {} mode, {queues} queue{plural}", port.mode()));
+    // Generic and native say where a program runs, and sending needs none.
+    let is_copy = port.program().is_none() && port.mode() != Mode::ZeroCopy;
+    let mode = if is_copy { "copy".to_owned() } else { port.mode().to_string() };
+    note(format_args!("{workload} on {interface}: {mode} mode, {queues} queue{plural}"));
     explain(port.fallbacks());
 }
 

@@ -3,6 +3,7 @@
 use clap::Args;
 use xskit::Filter;
 
+use super::clock::Timestamps;
 use crate::support::args::{WaitArgs, parse_filter};
 use crate::support::port::PortArgs;
 use crate::support::recording::RecordArgs;
@@ -14,6 +15,7 @@ them. `xskit dump` watches those of another xskit program.
 Examples:
   xskit capture -i eth1 -w mirror.pcapng
   xskit capture -i eth0 --filter 'udp dst port 7777' --count 10
+  xskit capture -i eth1 -w ring.pcapng --rotate-size 100M --max-files 10
   xskit capture -i eth1 --snaplen 128 -w - | gzip > headers.pcapng.gz";
 
 #[derive(Debug, Args)]
@@ -24,6 +26,9 @@ pub struct CaptureArgs {
     /// but only on an interface without an IP address]
     #[arg(long, value_name = "EXPR", value_parser = parse_filter)]
     pub filter: Option<Filter>,
+    /// Where each packet's time comes from
+    #[arg(long, value_enum, value_name = "CLOCK", default_value_t = Timestamps::Auto)]
+    pub timestamps: Timestamps,
     #[command(flatten)]
     pub record: RecordArgs,
     #[command(flatten)]

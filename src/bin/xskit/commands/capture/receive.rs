@@ -1,28 +1,55 @@
-//! The sockets' side of a capture: each worker copies its packets into a backlog of its own.
+//! The sockets' side of a capture: each socket's packets are copied into a backlog of its own.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Mutex, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use xskit::executor::{Executor, Report};
-use xskit::{Batch, Framing, Port, RecvOnly};
+use xskit::{Batch, Framing, Port, RecvOnly, Socket};
 
 use super::CaptureArgs;
+use super::clock::{Clock, Timestamps};
+use super::drops::{Drops, dropped};
 use crate::support::backlog::Producer;
 use crate::support::counter::Counter;
 use crate::support::interrupt::Interrupt;
-use crate::support::recording::{Arrival, now};
+use crate::support::recording::Arrival;
 use crate::support::watch::Watch;
 
 pub struct Receiver<'a> {
     args: &'a CaptureArgs,
+    timestamps: Timestamps,
+    clock: Clock,
     taken: Counter,
-    overflow: AtomicU64,
+    /// Packets that found their backlog full.
+    pub overflow: AtomicU64,
+    /// Packets that came without the hint that was asked for.
+    pub unstamped: AtomicU64,
+    /// With `--count`, what the kernel dropped before the last packet.
+    dropped_within_count: AtomicU64,
+}
+
+/// What a worker keeps for one of its sockets.
+struct Lane {
+    /// The address of its `SocketInfo`.
+    socket: usize,
+    producer: Producer<Arrival>,
+    drops: Drops,
 }
 
 impl<'a> Receiver<'a> {
-    pub fn new(args: &'a CaptureArgs) -> Self {
-        Self { args, taken: Counter::new(args.record.count), overflow: AtomicU64::new(0) }
+    pub fn new(args: &'a CaptureArgs, timestamps: Timestamps) -> Self {
+        let (taken, (overflow, unstamped, dropped_within_count)) =
+            (Counter::new(args.record.count), Default::default());
+        Self {
+            args,
+            timestamps,
+            clock: Clock::new(),
+            taken,
+            overflow,
+            unstamped,
+            dropped_within_count,
+        }
     }
 
     /// Packets that went into a backlog.
@@ -30,9 +57,12 @@ impl<'a> Receiver<'a> {
         self.taken.packets()
     }
 
-    /// Packets that found their backlog full.
-    pub fn overflow(&self) -> u64 {
-        self.overflow.load(Ordering::Relaxed)
+    /// The packets that are missing from the capture because the kernel dropped them.
+    pub fn dropped_by_kernel(&self, served: &Report) -> u64 {
+        match self.taken.remaining() {
+            0 => self.dropped_within_count.load(Ordering::Relaxed),
+            _ => served.sockets.iter().map(dropped).sum(),
+        }
     }
 
     /// Runs until a limit is reached or `executor` is stopped, and says how long that took. Each
@@ -44,9 +74,10 @@ impl<'a> Receiver<'a> {
         producers: Vec<Producer<Arrival>>,
         interrupt: &Interrupt,
     ) -> (xskit::Result<Report>, Duration) {
-        let (workers, producers) = (&executor.handle(), Mutex::new(producers));
+        let (workers, sockets, producers) =
+            (&executor.handle(), producers.len(), &Mutex::new(producers));
         let stop_at_limit = || {
-            if self.taken.remaining() == 0 {
+            if self.taken.remaining() == 0 || self.lacks_nic_stamps() {
                 workers.stop();
             }
         };
@@ -55,10 +86,29 @@ impl<'a> Receiver<'a> {
         let duration = self.args.record.duration;
         Watch { interrupt, duration, show: &mut || {}, stop: &|| workers.stop() }.run(|| {
             executor.run(port, |_| {
-                let producer = producers.lock().unwrap_or_else(PoisonError::into_inner).pop();
-                let mut producer = producer.expect("there are no more workers than sockets");
-                move |batch: &mut Batch<F>, _: &mut _| {
-                    self.store(batch, &mut producer);
+                let mut lanes = Vec::<Lane>::with_capacity(sockets);
+                move |batch: &mut Batch<F>, socket: &mut Socket<RecvOnly, F>| {
+                    let (info, key) = (socket.info(), std::ptr::from_ref(socket.info()).addr());
+                    // Only a socket's first batch takes the lock.
+                    let index =
+                        lanes.iter().position(|lane| lane.socket == key).unwrap_or_else(|| {
+                            let producer =
+                                producers.lock().unwrap_or_else(PoisonError::into_inner).pop();
+                            lanes.push(Lane {
+                                socket: key,
+                                producer: producer.expect("each socket has one"),
+                                drops: Drops::new(),
+                            });
+                            lanes.len() - 1
+                        });
+                    let lane = &mut lanes[index];
+                    let wanted = self.store(batch, &mut lane.producer);
+                    if self.args.record.count.is_some() {
+                        let (so_far, waiting) =
+                            (info.statistics()?, info.occupancy().rx + batch.len() - wanted);
+                        let more = lane.drops.note(wanted, waiting, &so_far);
+                        self.dropped_within_count.fetch_add(more, Ordering::Relaxed);
+                    }
                     stop_at_limit();
                     Ok(())
                 }
@@ -66,17 +116,40 @@ impl<'a> Receiver<'a> {
         })
     }
 
-    /// Copies all of `batch` into the backlog, or drops all of it if there is no room.
-    fn store<F: Framing>(&self, batch: &Batch<F>, producer: &mut Producer<Arrival>) {
-        let (time, snaplen) = (now(), self.args.record.snaplen as usize);
+    /// Two clocks cannot share a file, so a packet that the NIC has not stamped ends the capture.
+    pub fn lacks_nic_stamps(&self) -> bool {
+        self.timestamps == Timestamps::Nic && self.unstamped.load(Ordering::Relaxed) > 0
+    }
+
+    /// Copies `batch` into the backlog, or drops all of it if there is no room. It says how many of its
+    /// packets were within `--count`.
+    fn store<F: Framing>(&self, batch: &Batch<F>, producer: &mut Producer<Arrival>) -> usize {
+        let (of_batch, taken, snaplen) =
+            (self.clock.now(), Instant::now(), self.args.record.snaplen as usize);
         let lengths = || batch.packets().map(|pieces| pieces.map(<[u8]>::len).sum::<usize>());
-        if producer.has_room(batch.len(), lengths().map(|len| len.min(snaplen)).sum()) {
-            let packets = batch.packets().zip(lengths());
-            for (pieces, len) in packets.take(self.taken.add(batch.len())) {
-                producer.push(Arrival { time, len: len as u32, direction: None }, pieces, snaplen);
+        let times = || batch.hints().map(|hints| self.clock.read(hints));
+        if self.timestamps != Timestamps::Batch
+            && let count @ 1.. = times().filter(Option::is_none).count()
+        {
+            self.unstamped.fetch_add(count as u64, Ordering::Relaxed);
+            if self.lacks_nic_stamps() {
+                return 0;
             }
-        } else if self.taken.remaining() > 0 {
-            self.overflow.fetch_add(batch.len() as u64, Ordering::Relaxed);
         }
+        if !producer.has_room(batch.len(), lengths().map(|len| len.min(snaplen)).sum()) {
+            let wanted = if self.taken.remaining() > 0 { batch.len() } else { 0 };
+            self.overflow.fetch_add(wanted as u64, Ordering::Relaxed);
+            return wanted;
+        }
+        let wanted = self.taken.add(batch.len());
+        for ((pieces, len), time) in batch.packets().zip(lengths()).zip(times()).take(wanted) {
+            let time = time.unwrap_or(of_batch);
+            producer.push(
+                Arrival { time, taken, len: len as u32, direction: None },
+                pieces,
+                snaplen,
+            );
+        }
+        wanted
     }
 }

@@ -1,37 +1,93 @@
 //! The command line of `xskit replay`.
 
-use std::num::NonZeroU64;
 use std::path::PathBuf;
+use std::time::Duration;
 
-use clap::Args;
+use clap::{Args, ValueEnum};
+use xskit::Filter;
 
-use crate::support::pace::parse_pps;
+use crate::support::args::{parse_filter, parse_mac};
+use crate::support::pace::{Rate, parse_pps};
 use crate::support::port::PortArgs;
 
 pub const EXAMPLES: &str = "\
-Packets go out unchanged, and as fast as possible unless --pps or --timing is given.
+Packets go out as fast as possible unless --pps or --timing is given. Those of `tcpdump -i any`, a
+tunnel or a loopback device get an Ethernet header.
 
 Examples:
   xskit replay -i eth1 trace.pcapng --timing
-  xskit replay -i eth1 trace.pcap.gz --pps 50000 --loop 10
-  zstdcat trace.pcap.zst | xskit replay -i eth1 -";
+  xskit replay -i eth1 trace.pcap.zst --pps 50000 --loop 10
+  xskit replay -i eth1 monday.pcap tuesday.pcap --speed 10 --max-gap 0.5 --filter 'port domain'
+  xskit replay -i eth1 any.pcap --dst-mac 02:00:5e:10:00:01 --truncated pad";
+
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
+pub enum Truncated {
+    /// Leave it out, and say so
+    Skip,
+    /// Add zeros up to its length on the wire
+    Pad,
+    /// Send the bytes that were kept
+    Send,
+}
 
 #[derive(Debug, Args)]
 pub struct ReplayArgs {
     #[command(flatten)]
     pub port: PortArgs,
-    /// A pcap or pcapng file, gzipped or not; - is standard input
-    pub file: PathBuf,
-    /// Send this many packets a second, such as 500, 10k or 1.5M
-    #[arg(long, value_name = "N", value_parser = parse_pps, conflicts_with = "timing")]
-    pub pps: Option<NonZeroU64>,
+    /// pcap or pcapng files, compressed or not, in the order to send them; - is standard input
+    #[arg(required = true, value_name = "FILE")]
+    pub files: Vec<PathBuf>,
+    /// Send this many packets a second, such as 0.5, 500, 10k or 1.5M
+    #[arg(long, value_name = "N", value_parser = parse_pps, conflicts_with_all = ["timing", "speed", "max_gap"])]
+    pub pps: Option<Rate>,
     /// Keep the recorded gaps between packets
     #[arg(long)]
-    pub timing: bool,
-    /// Send the file this many times; 0 is until Ctrl-C
+    timing: bool,
+    /// Like --timing, but this many times as fast, such as 2 or 0.5
+    #[arg(long, value_name = "FACTOR", value_parser = parse_speed)]
+    pub speed: Option<f64>,
+    /// Like --timing, but wait no longer than this between two packets
+    #[arg(long, value_name = "SECONDS", value_parser = parse_gap)]
+    pub max_gap: Option<Duration>,
+    /// Send the files this many times; 0 is until Ctrl-C
     #[arg(long = "loop", value_name = "N", default_value_t = 1)]
     pub loops: u64,
     /// Print the summary as one JSON object
     #[arg(long)]
     pub json: bool,
+    #[command(flatten)]
+    pub packets: PacketArgs,
+}
+
+#[derive(Debug, Args)]
+#[command(next_help_heading = "Packets")]
+pub struct PacketArgs {
+    /// What to send, in tcpdump's syntax, such as 'udp dst port 53' [default: all]
+    #[arg(long, value_name = "EXPR", value_parser = parse_filter)]
+    pub filter: Option<Filter>,
+    /// The source Ethernet address [default: an Ethernet capture's own, or else the interface's]
+    #[arg(long, value_name = "MAC", value_parser = parse_mac)]
+    pub src_mac: Option<[u8; 6]>,
+    /// The destination Ethernet address [default: an Ethernet capture's own, or else 02:00:00:00:01:02]
+    #[arg(long, value_name = "MAC", value_parser = parse_mac)]
+    pub dst_mac: Option<[u8; 6]>,
+    /// What to do with a packet that a snap length has cut
+    #[arg(long, value_enum, value_name = "WHAT", default_value_t = Truncated::Skip)]
+    pub truncated: Truncated,
+}
+
+impl ReplayArgs {
+    pub fn keeps_gaps(&self) -> bool {
+        self.timing || self.speed.is_some() || self.max_gap.is_some()
+    }
+}
+
+fn parse_speed(text: &str) -> Result<f64, &'static str> {
+    let speed = text.parse().ok().filter(|speed: &f64| speed.is_finite() && *speed > 0.0);
+    speed.ok_or("give a number above 0, such as 2 or 0.5")
+}
+
+fn parse_gap(text: &str) -> Result<Duration, &'static str> {
+    let gap = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    gap.ok_or("give a number of seconds, such as 0.5")
 }

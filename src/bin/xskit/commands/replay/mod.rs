@@ -1,22 +1,28 @@
-//! `xskit replay`: sending the packets of a capture file.
+//! `xskit replay`: sending the packets of capture files.
 //!
-//! The thread in `source` reads the file into a backlog, and the main thread sends from it in `send`.
+//! The thread in `source` reads each `origin` with `file`, has `frame` make each packet one of Ethernet, and
+//! puts it in a backlog. The main thread sends from that in `send`, when `schedule` says so.
 
 mod args;
 mod file;
+mod frame;
 mod limits;
+mod link;
+mod origin;
 mod schedule;
 mod send;
 mod source;
+mod timeline;
 
-use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 pub use args::{EXAMPLES, ReplayArgs};
+use frame::Framer;
 use indicatif::{ProgressBar, ProgressStyle};
 use limits::Limits;
+use schedule::Schedule;
 use send::Sender;
 use source::Source;
 use xskit::{Device, MultiBuffer, SingleBuffer, Umem};
@@ -41,15 +47,13 @@ pub fn run(args: &ReplayArgs, interrupt: &Interrupt) -> Result<()> {
 }
 
 fn replay<F: Framed>(args: &ReplayArgs, interrupt: &Interrupt) -> Result<()> {
-    let is_stdin = args.file == Path::new("-");
-    let name = if is_stdin { "standard input".into() } else { args.file.display().to_string() };
-    let in_file = |error| format!("{name}: {error}");
     let device = Device::query(&args.port.interface)?;
-    // The file comes first, since binding may reset the NIC.
-    let (path, loops) = (args.file.clone(), args.loops);
-    let opening = Detached::spawn(move || Source::open(&path, loops))?;
+    let framer = Framer::new(&args.packets, device.mac().unwrap_or_default())?;
+    // The files come first, since binding may reset the NIC.
+    let (paths, loops) = (args.files.clone(), args.loops);
+    let opening = Detached::spawn(move || Source::open(&paths, loops, framer))?;
     let Some(source) = opening.wait(|| interrupt.is_set())? else { return Ok(()) };
-    let source = source.map_err(in_file)?;
+    let source = source?;
 
     let mut port = args.port.open_sender::<F>("replay", &device, Umem::builder())?;
     let (mode, socket) = (port.mode(), &mut port.sockets_mut()[0]);
@@ -74,8 +78,15 @@ fn replay<F: Framed>(args: &ReplayArgs, interrupt: &Interrupt) -> Result<()> {
     let show = &mut every(REDRAW, |_| bar.set_position(position.load(Ordering::Relaxed)));
     // The sender looks at `interrupt` itself, so there is nothing to stop.
     let watch = Watch { interrupt, duration: None, show, stop: &|| {} };
-    let (sent, time) = watch.run(|| Sender::new(socket, interrupt, &position).run(consumer, args));
+    let mut schedule = Schedule::new(args);
+    let (sent, time) =
+        watch.run(|| Sender::new(socket, interrupt, &position).run(consumer, &mut schedule));
     bar.finish_and_clear();
+    if let count @ 1.. = schedule.strays() {
+        report::note(format_args!(
+            "  did not wait for {count} of the timestamps, far from those around them"
+        ));
+    }
 
     let summary = Report {
         workload: "replay",
@@ -87,12 +98,12 @@ fn replay<F: Framed>(args: &ReplayArgs, interrupt: &Interrupt) -> Result<()> {
         unclaimed: 0,
     };
     summary.print(args.json)?;
-    let fed = feeding.wait(|| interrupt.is_set())?.unwrap_or(Ok(())).map_err(in_file);
+    let fed = feeding.wait(|| interrupt.is_set())?.unwrap_or(Ok(()));
     match (skipped.load(Ordering::Relaxed), fed) {
-        (0, fed) => Ok(fed?),
+        (0, fed) => fed,
         (count, fed) => {
             let also = fed.err().map_or(String::new(), |error| format!(", and {error}"));
-            Err(format!("skipped {count} of the packets in {name} (see above){also}").into())
+            Err(format!("skipped {count} of the packets (see above){also}").into())
         }
     }
 }
@@ -101,7 +112,7 @@ fn replay<F: Framed>(args: &ReplayArgs, interrupt: &Interrupt) -> Result<()> {
 fn progress_bar(total: Option<u64>) -> Result<ProgressBar> {
     let (bar, template) = match total {
         Some(total) => (ProgressBar::new(total), "{wide_bar} {percent:>3}% {elapsed}, {eta} left"),
-        None => (ProgressBar::no_length(), "{spinner} {bytes} of the file in {elapsed}"),
+        None => (ProgressBar::no_length(), "{spinner} {bytes} read in {elapsed}"),
     };
     Ok(bar.with_style(ProgressStyle::with_template(template)?))
 }

@@ -6,7 +6,6 @@ use std::time::Duration;
 
 use xskit::{Batch, ErrorKind, Framing, Result, SendOnly, Socket};
 
-use super::ReplayArgs;
 use super::schedule::Schedule;
 use super::source::PacketInfo;
 use crate::support::backlog::{Consumer, PAUSE};
@@ -39,13 +38,17 @@ impl<'a, F: Framing> Sender<'a, F> {
     }
 
     /// Sends until the backlog ends or the user interrupts, and says how many packets left.
-    pub fn run(mut self, mut backlog: Consumer<PacketInfo>, args: &ReplayArgs) -> Result<u64> {
-        let mut schedule = None;
+    pub fn run(
+        mut self,
+        mut backlog: Consumer<PacketInfo>,
+        schedule: &mut Schedule,
+    ) -> Result<u64> {
         while !self.interrupt.is_set() {
-            if let Some((info, bytes)) = backlog.pop() {
-                // The clock starts at the first packet, which a pipe may be slow to give.
-                let schedule = schedule.get_or_insert_with(|| Schedule::new(args));
-                if self.await_turn(schedule, &info)? && self.push(bytes)? {
+            if !backlog.is_empty() {
+                if self.await_turn(schedule, &mut backlog)?
+                    && let Some((info, bytes)) = backlog.pop()
+                    && self.push(bytes)?
+                {
                     self.position.store(info.position, Ordering::Relaxed);
                 }
             } else if !self.await_packet(&backlog)? || backlog.has_ended() {
@@ -77,10 +80,14 @@ impl<'a, F: Framing> Sender<'a, F> {
         self.until(PAUSE, |this| Ok(this.send()? && (!backlog.is_empty() || backlog.has_ended())))
     }
 
-    /// Waits until the packet is due. Earlier ones are sent first, so that they are not held up.
-    fn await_turn(&mut self, schedule: &mut Schedule, info: &PacketInfo) -> Result<bool> {
+    /// Waits until the next packet is due. Earlier ones are sent first, so that they are not held up.
+    fn await_turn(
+        &mut self,
+        schedule: &mut Schedule,
+        backlog: &mut Consumer<PacketInfo>,
+    ) -> Result<bool> {
         self.until(NO_PAUSE, |this| {
-            let Some(pause) = schedule.pause(this.queued, info.due) else { return Ok(true) };
+            let Some(pause) = schedule.pause(this.queued, backlog) else { return Ok(true) };
             if !this.batch.is_empty() {
                 this.send()?;
             } else if pause > SLACK {

@@ -4,7 +4,6 @@ mod template;
 
 use std::future::poll_fn;
 use std::mem;
-use std::num::NonZeroU64;
 
 use clap::Args;
 use template::FCS;
@@ -17,7 +16,7 @@ use crate::support::counter::Counter;
 use crate::support::error::{Result, usage};
 use crate::support::framing::{Framed, ONE_FRAME};
 use crate::support::interrupt::Interrupt;
-use crate::support::pace::{Pacer, parse_pps};
+use crate::support::pace::{Pacer, Rate, parse_pps};
 use crate::support::report::{self, Report};
 use crate::support::retry::TICK;
 use crate::support::watch::{Watch, rate_lines};
@@ -32,9 +31,9 @@ Examples:
 pub struct PushArgs {
     #[command(flatten)]
     pub run: RunArgs,
-    /// Packets a second, such as 500, 10k or 1.5M [default: as many as possible]
+    /// Packets a second, such as 0.5, 500, 10k or 1.5M [default: as many as possible]
     #[arg(long, value_name = "N", value_parser = parse_pps)]
-    pub pps: Option<NonZeroU64>,
+    pub pps: Option<Rate>,
     #[command(flatten)]
     pub packets: PacketArgs,
 }

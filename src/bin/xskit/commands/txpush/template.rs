@@ -5,6 +5,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use clap::{Args, value_parser};
 use xskit::packet::udp::{self, Endpoint};
 
+use crate::support::args::{DEFAULT_DST_MAC, parse_mac};
 use crate::support::error::{Result, usage};
 use crate::support::framing::{ETHERNET_HEADER, VLAN_TAG};
 
@@ -13,8 +14,6 @@ pub const FCS: usize = 4;
 const UDP_HEADER: usize = 8;
 const SMALLEST: usize = 64;
 const DISCARD_PORT: u16 = 9;
-/// Locally administered, so that no NIC comes with it.
-const DEFAULT_DST_MAC: [u8; 6] = [0x02, 0, 0, 0, 0x01, 0x02];
 
 #[derive(Clone, Debug, Default, Args)]
 #[command(next_help_heading = "Packets")]
@@ -118,16 +117,6 @@ fn parse_address(text: &str) -> std::result::Result<SocketAddr, &'static str> {
     text.parse().or_else(without_port).map_err(
         |_| "give an IP address and perhaps a port, such as 192.0.2.1:53 or [2001:db8::1]:53",
     )
-}
-
-fn parse_mac(text: &str) -> std::result::Result<[u8; 6], &'static str> {
-    let byte = |pair: &str| {
-        let is_hex = pair.len() == 2 && pair.bytes().all(|digit| digit.is_ascii_hexdigit());
-        u8::from_str_radix(pair, 16).ok().filter(|_| is_hex)
-    };
-    let bytes: Option<Vec<u8>> = text.split([':', '-']).map(byte).collect();
-    let mac = bytes.and_then(|bytes| bytes.try_into().ok());
-    mac.ok_or("give six pairs of hex digits, such as 02:00:5e:10:00:01")
 }
 
 #[cfg(test)]

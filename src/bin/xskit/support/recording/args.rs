@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::builder::{PathBufValueParser, TypedValueParser};
-use clap::{Args, value_parser};
+use clap::{ArgGroup, Args, value_parser};
 
 use super::encode::Format;
 use crate::support::args::parse_seconds;
@@ -13,6 +13,7 @@ use crate::support::args::parse_seconds;
 const MAX_SNAPLEN: u32 = 262_144;
 
 #[derive(Debug, Args)]
+#[command(group(ArgGroup::new("rotation").multiple(true)))]
 pub struct RecordArgs {
     /// Write pcap if FILE ends in .pcap or .cap, else pcapng; - is standard output [default: print
     /// a line for each packet]
@@ -27,6 +28,16 @@ pub struct RecordArgs {
     /// Stop after this many seconds, which may be fractional
     #[arg(long, value_name = "SECONDS", value_parser = parse_seconds)]
     pub duration: Option<Duration>,
+    /// Start another file before this one passes a size, such as 100M or 1GiB. The files are numbered:
+    /// trace-000001.pcapng
+    #[arg(long, value_name = "SIZE", value_parser = parse_size, requires = "write", group = "rotation")]
+    pub rotate_size: Option<u64>,
+    /// Start another file when this one is this many seconds old
+    #[arg(long, value_name = "SECONDS", value_parser = parse_seconds, requires = "write", group = "rotation")]
+    pub rotate_time: Option<Duration>,
+    /// When rotating, keep only this many files, and delete the oldest
+    #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..), requires = "rotation")]
+    pub max_files: Option<u64>,
 }
 
 impl RecordArgs {
@@ -41,6 +52,12 @@ impl RecordArgs {
 
 fn has_extension(path: &std::path::Path, names: &[&str]) -> bool {
     path.extension().is_some_and(|found| names.iter().any(|name| found.eq_ignore_ascii_case(name)))
+}
+
+fn parse_size(text: &str) -> Result<u64, &'static str> {
+    // A bare 100 would be a file for each packet, where tcpdump's -C means 100M.
+    let size = parse_size::parse_size(text).ok().filter(|&size| size >= 1000);
+    size.ok_or("give a size from 1k, with its unit, such as 100M or 1GiB")
 }
 
 fn uncompressed(path: PathBuf) -> Result<PathBuf, &'static str> {

@@ -31,7 +31,7 @@ pub enum Format {
 pub struct Summary {
     pub start: Duration,
     pub end: Duration,
-    /// Unknown if the sockets failed.
+    /// Unknown if the sockets failed, or are still open.
     pub dropped: Option<u64>,
 }
 
@@ -137,6 +137,8 @@ impl Encoder {
 
 #[cfg(test)]
 mod tests {
+    use std::time::Instant;
+
     use pcap::{Capture, Linktype, Precision};
 
     use super::*;
@@ -148,7 +150,10 @@ mod tests {
             let mut encoder = Encoder::new(format, "eth0", 100).unwrap();
             for len in 97..=100 {
                 encoder
-                    .packet(Arrival { time, len: 1500, direction: None }, &vec![len as u8; len])
+                    .packet(
+                        Arrival { time, taken: Instant::now(), len: 1500, direction: None },
+                        &vec![len as u8; len],
+                    )
                     .unwrap();
             }
             encoder.statistics(Summary { start: time, end: time, dropped: Some(3) }, 4).unwrap();

@@ -14,7 +14,7 @@ pub struct Line<'a> {
 
 impl Display for Line<'_> {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        let Arrival { time, len, direction } = self.arrival;
+        let Arrival { time, len, direction, .. } = self.arrival;
         let seconds = time.as_secs();
         let (hour, minute, second) = (seconds / 3600 % 24, seconds / 60 % 60, seconds % 60);
         write!(f, "{hour:02}:{minute:02}:{second:02}.{:09} ", time.subsec_nanos())?;
@@ -102,7 +102,12 @@ mod tests {
     use super::*;
 
     fn line(bytes: &[u8]) -> String {
-        let arrival = Arrival { time: Duration::new(86_400 + 3723, 45), len: 99, direction: None };
+        let arrival = Arrival {
+            taken: std::time::Instant::now(),
+            time: Duration::new(86_400 + 3723, 45),
+            len: 99,
+            direction: None,
+        };
         Line { arrival, bytes }.to_string()
     }
 

@@ -2,22 +2,20 @@
 
 use std::io::{self, ErrorKind, IsTerminal};
 use std::path::Path;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use signal_hook::consts::SIGXFSZ;
-
 use super::args::RecordArgs;
-use super::arrival::Arrival;
 use super::encode::{Encoder, Summary};
+use super::merge::Merge;
+use super::rotation::Rotation;
 use super::sink::Sink;
-use crate::support::backlog::{Consumer, PAUSE};
+use super::writer::Writer;
 use crate::support::detached::Detached;
-use crate::support::error::Result;
+use crate::support::error::{Result, usage};
 use crate::support::interrupt::Interrupt;
 use crate::support::report::note;
-use crate::support::retry::retry;
 
 /// For each source of packets.
 pub const BACKLOG_BYTES: usize = 16 << 20;
@@ -27,6 +25,7 @@ const GRACE: Duration = Duration::from_secs(2);
 /// An output that is open, and still untouched.
 pub struct Target {
     sink: Sink,
+    rotation: Option<Rotation>,
     name: String,
 }
 
@@ -34,7 +33,7 @@ pub struct Output {
     name: String,
     /// The thread waits for this once the backlogs have ended.
     summary: Arc<OnceLock<Summary>>,
-    thread: Detached<io::Result<()>>,
+    thread: Detached<(io::Result<()>, u64)>,
     written: Arc<AtomicU64>,
     /// The output is a regular file, which is always worth waiting for.
     is_regular: bool,
@@ -44,6 +43,8 @@ pub struct Finished {
     name: String,
     /// The packets that are whole in the output.
     pub written: u64,
+    /// As [`Merge::moved`].
+    pub moved: u64,
     /// `None` means that the user would not wait for a slow reader.
     outcome: Option<io::Result<()>>,
 }
@@ -57,32 +58,40 @@ impl Target {
         }
         let name =
             path.as_ref().map_or("standard output".into(), |path| path.display().to_string());
+        let failed = |error| cannot_write(&name, &error);
+        if args.rotate_size.is_some() || args.rotate_time.is_some() {
+            let path =
+                path.ok_or_else(|| usage("standard output cannot be rotated; give -w a file"))?;
+            let mut rotation = Rotation::new(&path, args).map_err(failed)?;
+            let sink = rotation.advance(Sink::create).map_err(failed)?;
+            return Ok(Some(Self { sink, rotation: Some(rotation), name }));
+        }
         let opening = Detached::spawn(move || Sink::open(path.as_deref()))?;
         let Some(sink) = opening.wait(|| interrupt.is_set())? else { return Ok(None) };
-        Ok(Some(Self { sink: sink.map_err(|error| cannot_write(&name, &error))?, name }))
+        Ok(Some(Self { sink: sink.map_err(failed)?, rotation: None, name }))
     }
 
     /// `stop` is called when writing has ended, as after a failure.
     pub fn start(
         self,
-        backlogs: Vec<Consumer<Arrival>>,
+        mut packets: Merge,
         (interface, args): (&str, &RecordArgs),
         stop: impl Fn() + Send + 'static,
     ) -> Result<Output> {
-        // Passing `ulimit -f` would kill the process in mid-packet. With a handler, the write fails.
-        signal_hook::flag::register(SIGXFSZ, Arc::new(AtomicBool::new(false)))?;
-        let (Self { mut sink, name }, summary) = (self, Arc::new(OnceLock::new()));
+        let (Self { sink, rotation, name }, summary) = (self, Arc::new(OnceLock::new()));
         let (format, interface, snaplen) = (args.format(), interface.to_owned(), args.snaplen);
         let (for_thread, is_regular, written) =
             (Arc::clone(&summary), sink.is_regular(), Arc::clone(sink.written()));
         let thread = Detached::spawn(move || {
-            let mut encoder = Encoder::new(format, &interface, snaplen)
-                .and_then(|mut encoder| encoder.drain(|head| sink.begin(head)).map(|()| encoder))
-                .inspect_err(|_| stop())?;
-            let copied = copy(backlogs, &mut encoder, &mut sink);
-            stop();
-            let ended = end(*for_thread.wait(), &mut encoder, &mut sink);
-            copied.and(ended).and(sink.sync())
+            let write = || {
+                let mut writer = Encoder::new(format, &interface, snaplen)
+                    .and_then(|encoder| Writer::begin(encoder, sink, rotation))
+                    .inspect_err(|_| stop())?;
+                let copied = writer.copy(&mut packets);
+                stop();
+                copied.and(writer.end(*for_thread.wait()))
+            };
+            (write(), packets.moved)
         })?;
         Ok(Output { name, summary, thread, written, is_regular })
     }
@@ -98,7 +107,8 @@ impl Output {
                 && interrupt.is_set()
                 && interrupted.get_or_insert_with(Instant::now).elapsed() > GRACE
         })?;
-        Ok(Finished { name: self.name, written: self.written.load(Ordering::Relaxed), outcome })
+        let (written, (outcome, moved)) = (self.written.load(Ordering::Relaxed), outcome.unzip());
+        Ok(Finished { name: self.name, written, moved: moved.unwrap_or(0), outcome })
     }
 }
 
@@ -113,46 +123,6 @@ impl Finished {
             }
             Some(Err(error)) => Err(cannot_write(&self.name, &error).into()),
             None => Err(format!("the reader of {} is too slow; write to a file", self.name).into()),
-        }
-    }
-}
-
-/// Writes the oldest batch that waits in any backlog, again and again until all have ended.
-fn copy(
-    mut backlogs: Vec<Consumer<Arrival>>,
-    encoder: &mut Encoder,
-    sink: &mut Sink,
-) -> io::Result<()> {
-    loop {
-        let waiting = backlogs.iter_mut().filter_map(|each| Some((each.peek()?.time, each)));
-        if let Some((time, backlog)) = waiting.min_by_key(|&(time, _)| time) {
-            while backlog.peek().is_some_and(|next| next.time == time)
-                && let Some((arrival, bytes)) = backlog.pop()
-            {
-                encoder.packet(arrival, bytes)?;
-                encoder.drain(|record| sink.packet(record))?;
-            }
-            continue;
-        }
-        sink.flush()?;
-        let any_waiting = || backlogs.iter().find(|backlog| !backlog.is_empty());
-        if retry(PAUSE, any_waiting, || backlogs.iter().all(Consumer::has_ended)).is_none() {
-            return Ok(());
-        }
-    }
-}
-
-/// Writes the statistics. On a full disk it removes the last packets to make room, because a file
-/// without its drop count would look complete.
-fn end(summary: Summary, encoder: &mut Encoder, sink: &mut Sink) -> io::Result<()> {
-    let mut outcome = Ok(());
-    loop {
-        encoder.statistics(summary, sink.written().load(Ordering::Relaxed))?;
-        let attempt = encoder.drain(|record| sink.write_whole(record));
-        let is_last = attempt.is_ok() || !sink.remove_last_packet()?;
-        outcome = outcome.and(attempt);
-        if is_last {
-            return outcome;
         }
     }
 }

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::fs::{File, OpenOptions};
 use std::io::{self, Seek, SeekFrom, Write};
 use std::os::fd::AsFd;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -20,6 +20,8 @@ pub struct Sink {
     is_regular: bool,
     /// The file was opened by name, and still has its old contents.
     is_stale: bool,
+    /// The file was made here, and is removed again unless it gets its header.
+    unbegun: Option<PathBuf>,
     /// Whole packets that are not yet written.
     pending: Vec<u8>,
     /// The length of each pending packet.
@@ -27,6 +29,10 @@ pub struct Sink {
     /// The lengths of the last packets written, the newest first.
     recent: VecDeque<usize>,
     written: Arc<AtomicU64>,
+    /// How many of those are in earlier files.
+    earlier: u64,
+    /// The bytes that this file has been given.
+    given: u64,
 }
 
 impl Sink {
@@ -37,9 +43,46 @@ impl Sink {
             None => io::stdout().as_fd().try_clone_to_owned()?.into(),
         };
         let is_regular = file.metadata()?.is_file();
-        let (pending, lengths, recent, written) = Default::default();
-        let is_stale = is_regular && path.is_some();
-        Ok(Self { file, is_regular, is_stale, pending, lengths, recent, written })
+        Ok(Self::of(file, is_regular, is_regular && path.is_some(), None))
+    }
+
+    /// Makes a file that is not there yet.
+    pub fn create(path: PathBuf) -> io::Result<Self> {
+        Ok(Self::of(File::create_new(&path)?, true, false, Some(path)))
+    }
+
+    fn of(file: File, is_regular: bool, is_stale: bool, unbegun: Option<PathBuf>) -> Self {
+        let (pending, lengths, recent, written, earlier, given) = Default::default();
+        Self {
+            file,
+            is_regular,
+            is_stale,
+            unbegun,
+            pending,
+            lengths,
+            recent,
+            written,
+            earlier,
+            given,
+        }
+    }
+
+    /// Goes on in a new file, or after an error in this one. Nothing may be pending.
+    pub fn move_to(&mut self, path: PathBuf, header: &[u8]) -> io::Result<()> {
+        let mut next = Self::create(path)?;
+        next.begin(header)?;
+        (next.written, next.earlier) =
+            (Arc::clone(&self.written), self.written.load(Ordering::Relaxed));
+        *self = next;
+        Ok(())
+    }
+
+    pub fn file_len(&self) -> u64 {
+        self.given
+    }
+
+    pub fn packets_in_file(&self) -> u64 {
+        self.written.load(Ordering::Relaxed) - self.earlier
     }
 
     pub fn is_regular(&self) -> bool {
@@ -55,7 +98,7 @@ impl Sink {
         if self.is_stale {
             self.file.set_len(0)?;
         }
-        self.write_whole(header)
+        self.write_whole(header).map(|()| (self.given, self.unbegun) = (header.len() as u64, None))
     }
 
     /// Writes a record that is not a packet, whole or not at all. Nothing may be pending.
@@ -63,6 +106,9 @@ impl Sink {
         let (done, result) = write_counting(&self.file, record);
         if result.is_err() {
             self.cut(done)?;
+        } else {
+            // No packet is at the end any more.
+            self.recent.clear();
         }
         result
     }
@@ -75,6 +121,7 @@ impl Sink {
         }
         self.pending.extend_from_slice(record);
         self.lengths.push(record.len());
+        self.given += record.len() as u64;
         Ok(())
     }
 
@@ -117,6 +164,12 @@ impl Sink {
         end.and_then(|end| self.file.set_len(end)).map_err(|error| {
             io::Error::other(format!("part of a record is left at its end: {error}"))
         })
+    }
+}
+
+impl Drop for Sink {
+    fn drop(&mut self) {
+        self.unbegun.iter().for_each(|path| _ = std::fs::remove_file(path));
     }
 }
 

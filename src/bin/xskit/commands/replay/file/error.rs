@@ -6,8 +6,8 @@ use std::{fmt, io};
 pub enum Fault {
     Empty,
     NotACapture,
-    /// With this program. Only gzip is undone here.
-    Compressed(&'static str),
+    /// The decompressor has failed.
+    Compressed(io::Error),
     Version(u16),
     CutOff,
     /// A record claims this length, which no capture has.
@@ -21,7 +21,7 @@ impl From<io::Error> for Fault {
         match error.kind() {
             io::ErrorKind::UnexpectedEof => Self::CutOff,
             _ if error.raw_os_error().is_some() => Self::Io(error),
-            _ => Self::Damaged("the gzip data is corrupt"),
+            _ => Self::Compressed(error),
         }
     }
 }
@@ -40,11 +40,16 @@ impl fmt::Display for ReadError {
         match &self.fault {
             Fault::Empty => write!(f, "it is empty; give a pcap or pcapng file"),
             Fault::NotACapture => {
-                write!(f, "it is neither pcap nor pcapng; `editcap` converts other formats")
+                write!(
+                    f,
+                    "it is neither pcap nor pcapng, plain or in gzip, zstd, xz, bzip2 or lz4; unpack an \
+                     archive first, and convert other formats with `editcap`"
+                )
             }
-            Fault::Compressed(program) => {
-                write!(f, "it is compressed with {program}; pipe it in from `{program} -dc`")
-            }
+            Fault::Compressed(error) => write!(
+                f,
+                "it cannot be decompressed {place}: {error}; pipe it in from its compressor, or get a fresh copy"
+            ),
             Fault::Version(major) => {
                 write!(f, "its format has the unknown version {major} {place}; try `editcap`")
             }

@@ -1,18 +1,15 @@
-//! A file's bytes, unzipped if need be, in pieces of bounded size.
+//! A file's bytes, decompressed if need be, in pieces of bounded size.
 
-use std::io::{self, BufReader, Cursor, Read};
+use std::io::{self, Cursor, Read};
 
-use flate2::bufread::MultiGzDecoder;
-
+use super::compression::{Bytes, decompressed};
 use super::error::Fault;
 
 /// Four times the largest packet that libpcap writes, which leaves room for options.
 pub const MAX_RECORD: usize = 1 << 20;
-/// Small, so that the progress bar does not run far ahead in a compressed file.
-const GZIP_BUFFER: usize = 4096;
 
 pub struct Input {
-    source: Box<dyn Read + Send>,
+    source: Bytes,
     buffer: Vec<u8>,
 }
 
@@ -20,27 +17,16 @@ impl Input {
     /// Also gives the first four bytes of the capture.
     pub fn new(source: impl Read + Send + 'static) -> Result<(Self, [u8; 4]), Fault> {
         let mut input = Self { source: Box::new(source), buffer: Vec::new() };
-        let mut magic = input.first_word()?.ok_or(Fault::Empty)?;
-        if let [0x1f, 0x8b, ..] = magic {
-            let zipped =
-                BufReader::with_capacity(GZIP_BUFFER, Cursor::new(magic).chain(input.source));
-            let unzipped = BufReader::with_capacity(GZIP_BUFFER, MultiGzDecoder::new(zipped));
-            input.source = Box::new(unzipped);
-            magic = input.first_word()?.ok_or(Fault::Empty)?;
-        }
-        match magic {
-            [0x28, 0xb5, 0x2f, 0xfd] => Err(Fault::Compressed("zstd")),
-            [0x04, 0x22, 0x4d, 0x18] => Err(Fault::Compressed("lz4")),
-            [0xfd, b'7', b'z', b'X'] => Err(Fault::Compressed("xz")),
-            [b'B', b'Z', b'h', _] => Err(Fault::Compressed("bzip2")),
-            _ => Ok((input, magic)),
-        }
+        let magic = input.first_word()?.ok_or(Fault::Empty)?;
+        input.source = decompressed(magic, Cursor::new(magic).chain(input.source));
+        let magic = input.first_word()?.ok_or(Fault::Empty)?;
+        Ok((input, magic))
     }
 
     /// The start of a record, or `None` if the file ends just before it.
     pub fn first_word(&mut self) -> Result<Option<[u8; 4]>, Fault> {
         let mut word = [0; 4];
-        // Not `read_exact`, whose error at the end is also that of a cut-off gzip stream.
+        // Not `read_exact`, whose error at the end is also that of a cut-off compressed stream.
         let count = loop {
             match self.source.read(&mut word) {
                 Ok(0) => return Ok(None),

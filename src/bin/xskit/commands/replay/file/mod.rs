@@ -4,6 +4,7 @@
 //! as an early end of the file, and refuses a packet for a comment that is not UTF-8. pcap-parser
 //! misreads binary timestamp resolutions and big-endian time offsets.
 
+mod compression;
 mod error;
 mod input;
 mod order;
@@ -14,4 +15,4 @@ mod record;
 #[cfg(test)]
 mod tests;
 
-pub use reader::{ETHERNET, Packet, Reader};
+pub use reader::{Packet, Reader};

@@ -15,6 +15,8 @@ const ENHANCED_PACKET: u32 = 6;
 const BYTE_ORDER_MAGIC: u32 = 0x1a2b_3c4d;
 
 const END_OF_OPTIONS: u16 = 0;
+/// `epb_flags`, or `pack_flags` in the obsolete block.
+const PACKET_FLAGS: u16 = 2;
 const IF_TSRESOL: u16 = 9;
 const IF_FCSLEN: u16 = 13;
 const IF_TSOFFSET: u16 = 14;
@@ -90,7 +92,7 @@ impl Section {
         let interface = self.interfaces.get(id as usize);
         let interface = interface.ok_or(Fault::Damaged("its interface is not described"))?;
         let link = interface.link;
-        let record = if kind == SIMPLE_PACKET {
+        let mut record = if kind == SIMPLE_PACKET {
             let len = word(0)? as usize;
             Record { link, time: None, len, start: 4, captured: len.min(interface.snaplen) }
         } else {
@@ -100,6 +102,18 @@ impl Section {
         };
         if record.captured > body.len() - record.start {
             return Err(Fault::Damaged("the packet is longer than its block"));
+        }
+        if kind != SIMPLE_PACKET {
+            // A damaged option is no reason to refuse the packet.
+            let start = record.start + record.captured.next_multiple_of(4);
+            let mut options = options(self.order, body, start).map_while(Result::ok);
+            let flags = options.find(|&(code, _)| code == PACKET_FLAGS);
+            // Bits 5 to 8 are the bytes of frame check sequence, or 0 if the interface's count stands.
+            if let Some(Ok(fcs @ 1..)) =
+                flags.map(|(_, it)| self.order.u32(it, 0).map(|it| it >> 5 & 0xf))
+            {
+                record.link.fcs = fcs as usize;
+            }
         }
         Ok(record)
     }
@@ -116,24 +130,20 @@ impl Interface {
             ticks_per_second: 1_000_000,
             offset_seconds: 0,
         };
-        let mut at = 8;
-        while at < body.len() {
-            let (code, len) = (order.u16(body, at)?, usize::from(order.u16(body, at + 2)?));
-            let value = body[at + 4..].get(..len);
-            match (code, value.ok_or(Fault::Damaged("an option is longer than its block"))?) {
-                (END_OF_OPTIONS, _) => break,
+        for option in options(order, body, 8) {
+            match option? {
                 (IF_TSRESOL, &[power]) => {
                     let base: u128 = if power & 0x80 == 0 { 10 } else { 2 };
                     interface.ticks_per_second = base.saturating_pow((power & 0x7f).into());
                 }
                 // Writers disagree on whether this counts bytes or bits.
-                (IF_FCSLEN, [4 | 32]) => interface.link.fcs = 4,
+                (IF_FCSLEN, &[bits @ 8..=u8::MAX]) => interface.link.fcs = usize::from(bits / 8),
+                (IF_FCSLEN, &[bytes]) => interface.link.fcs = bytes.into(),
                 (IF_TSOFFSET, value) => {
                     interface.offset_seconds = i64::from_le_bytes(order.field(value, 0)?);
                 }
                 _ => {}
             }
-            at += 4 + len.next_multiple_of(4);
         }
         Ok(interface)
     }
@@ -149,6 +159,27 @@ impl Interface {
             time.saturating_add(offset)
         }
     }
+}
+
+/// The code and the value of each option from `at` on. An error repeats for ever.
+fn options(
+    order: Order,
+    body: &[u8],
+    mut at: usize,
+) -> impl Iterator<Item = Result<(u16, &[u8]), Fault>> {
+    let all = std::iter::from_fn(move || {
+        let option = body.get(at..).filter(|rest| !rest.is_empty())?;
+        let mut read = || {
+            let (code, len) = (order.u16(option, 0)?, usize::from(order.u16(option, 2)?));
+            let value = option[4..]
+                .get(..len)
+                .ok_or(Fault::Damaged("an option is longer than its block"))?;
+            at += 4 + len.next_multiple_of(4);
+            Ok((code, value))
+        };
+        Some(read())
+    });
+    all.take_while(|option| !matches!(option, Ok((END_OF_OPTIONS, _))))
 }
 
 fn body_len(order: Order, len: [u8; 4]) -> Result<usize, Fault> {

@@ -8,8 +8,6 @@ use super::input::Input;
 use super::record::Record;
 use super::{pcap, pcapng};
 
-pub const ETHERNET: u16 = 1;
-
 /// A packet as the file has it, less any frame check sequence.
 #[derive(Debug, Eq, PartialEq)]
 pub struct Packet<'a> {

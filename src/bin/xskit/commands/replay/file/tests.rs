@@ -1,10 +1,8 @@
 //! The reader, on files built here byte by byte.
 
 use std::io::{self, Cursor, Read, Write};
+use std::process::Command;
 use std::time::Duration;
-
-use flate2::Compression;
-use flate2::write::GzEncoder;
 
 use super::Reader;
 use super::input::MAX_RECORD;
@@ -97,10 +95,21 @@ fn padded(bytes: &[u8]) -> Vec<u8> {
     bytes
 }
 
+const COMPRESSORS: [&str; 6] = ["gzip", "zstd", "pzstd", "xz", "bzip2", "lz4"];
+
+/// What the program itself makes of `bytes`.
+fn compressed(program: &str, bytes: &[u8]) -> Vec<u8> {
+    let mut file = tempfile::NamedTempFile::new().unwrap();
+    file.write_all(bytes).unwrap();
+    let output = Command::new(program).args(["-1", "-c"]).stdin(file.reopen().unwrap()).output();
+    let output =
+        output.unwrap_or_else(|error| panic!("{program}: {error}; scripts/test installs it"));
+    assert!(output.status.success(), "{output:?}");
+    output.stdout
+}
+
 fn gzip(bytes: &[u8]) -> Vec<u8> {
-    let mut encoder = GzEncoder::new(Vec::new(), Compression::fast());
-    encoder.write_all(bytes).unwrap();
-    encoder.finish().unwrap()
+    compressed("gzip", bytes)
 }
 
 /// Gives one byte at a time, as a pipe may.
@@ -142,15 +151,47 @@ fn pcap_is_read_in_every_variant() {
 }
 
 #[test]
-fn sections_keep_their_own_order_and_interfaces_zipped_or_not() {
+fn sections_keep_their_own_order_and_interfaces_compressed_or_not() {
     let ((big, packets), (little, _)) = (Big.sample(), Little.sample());
     let other = [Big.section(), Big.interface(0, 0, &[]), Big.enhanced(0, 0, b"x")].concat();
     let last = (0, Some(Duration::ZERO), 1, b"x".to_vec());
     let expected = ([packets.clone(), packets, vec![last]].concat(), None);
     let parts = [big.concat(), little.concat(), other];
-    for file in [parts.concat(), gzip(&parts.concat()), parts.map(|part| gzip(&part)).concat()] {
+    let whole = COMPRESSORS.map(|program| compressed(program, &parts.concat()));
+    let joined =
+        COMPRESSORS.map(|program| parts.each_ref().map(|it| compressed(program, it)).concat());
+    for file in whole.into_iter().chain(joined).chain([parts.concat()]) {
         assert_eq!(read(&file), expected);
         assert_eq!(read_from(Trickle(Cursor::new(file))), expected);
+    }
+}
+
+#[test]
+fn a_frame_check_sequence_goes_wherever_it_is_declared() {
+    for order in [Little, Big] {
+        let flags = |fcs: u32| {
+            [order.halves(1, 1), padded(b"!"), order.halves(2, 4), order.words(&[fcs << 5 | 1])]
+                .concat()
+        };
+        let packet = |kind, kept: usize, options: &[u8]| {
+            let head = order.words(&[0, 0, 0, kept as u32, 9]);
+            order.block(kind, &[&head, &padded(&b"frameFCS!"[..kept]), options])
+        };
+        for (declared, block, len, bytes) in [
+            (0, packet(6, 9, &flags(4)), 5, "frame"),
+            (0, packet(2, 9, &flags(4)), 5, "frame"),
+            (0, packet(6, 7, &flags(4)), 5, "frame"),
+            (0, packet(6, 3, &flags(4)), 5, "fra"),
+            (0, packet(6, 9, &flags(0)), 9, "frameFCS!"),
+            (0, packet(6, 9, &order.halves(2, 400)), 9, "frameFCS!"),
+            (4, packet(6, 9, &flags(0)), 5, "frame"),
+            (32, packet(6, 9, &flags(2)), 7, "frameFC"),
+            (16, packet(6, 9, &[]), 7, "frameFC"),
+        ] {
+            let file =
+                [order.section(), order.interface(1, 0, &[(13, &[declared])]), block].concat();
+            assert_eq!(read(&file), (vec![(1, Some(Duration::ZERO), len, bytes.into())], None));
+        }
     }
 }
 
@@ -180,9 +221,12 @@ fn a_cut_anywhere_keeps_the_whole_packets_and_names_the_next() {
                 assert!(error.unwrap().contains(&format!("cut off at packet {};", seen.len() + 1)));
             }
         }
-        let zipped = gzip(&records.concat());
-        for len in 1..zipped.len() {
-            assert!(read(&zipped[..len]).1.unwrap().contains("cut off"), "{len}");
+        for program in ["gzip", "zstd", "xz", "bzip2", "lz4"] {
+            let file = compressed(program, &records.concat());
+            for len in 1..file.len() {
+                let error = read(&file[..len]).1.unwrap_or_default();
+                assert!(error.contains("cut off"), "{program}, {len} of {}: {error}", file.len());
+            }
         }
     }
 }
@@ -195,14 +239,16 @@ fn each_fault_is_named() {
     let huge = [pcap.clone(), Little.words(&[0, 0, u32::MAX, u32::MAX])].concat();
     let mut bad_checksum = gzip(&pcap);
     *bad_checksum.iter_mut().nth_back(5).unwrap() ^= 1;
+    // An xz header that asks for a dictionary of 4 GiB.
+    let greedy = b"\xfd7zXZ\0\0\0\xff\x12\xd9\x41\x02\0\x21\x01\x28\0\0\0\xe6\xa0\x11\xb3".to_vec();
     for (file, words) in [
         (vec![], "is empty"),
         (gzip(b""), "is empty"),
         (b"GIF89a".to_vec(), "neither pcap nor pcapng"),
-        (vec![0x28, 0xb5, 0x2f, 0xfd], "`zstd -dc`"),
+        (greedy, "cannot be decompressed in its header: memory limit"),
         (pcap[..10].to_vec(), "cut off in its header"),
         ([&pcap[..4], &[9; 20]].concat(), "unknown version"),
-        (bad_checksum, "gzip data is corrupt"),
+        (bad_checksum, "cannot be decompressed"),
         (huge, "absurd length of 4294967295 bytes at packet 3"),
         (then(Little.words(&[6, 0xffff_fff0])), "absurd length of 4294967280 bytes at packet 1"),
         (then(Little.words(&[6, 2 << 20])), "absurd length"),
@@ -230,7 +276,8 @@ fn a_block_larger_than_the_buffer_is_skipped() {
 fn mangled_files_give_packets_or_an_error_and_never_a_panic() {
     let mut random = fastrand::Rng::with_seed(9);
     let pcapng = [Big.sample().0, Little.sample().0].concat().concat();
-    let seeds = [gzip(&pcapng), pcapng, Big.pcap(NANO, 1, 20), Little.pcap(PATCHED, 1, 3)];
+    let mut seeds = COMPRESSORS.map(|program| compressed(program, &pcapng)).to_vec();
+    seeds.extend([pcapng, Big.pcap(NANO, 1, 20), Little.pcap(PATCHED, 1, 3)]);
     let (mut accepted, mut refused) = (0, 0);
     for round in 0..20_000 {
         let mut file = seeds[round % seeds.len()].clone();

@@ -1,0 +1,131 @@
+//! However a capture ends, its file is whole and its summary is true.
+
+use std::io::{BufRead, BufReader};
+use std::process::{Command, Stdio};
+
+use tempfile::tempdir;
+use xskit::Mode;
+
+use super::record::{capture, statistics, traffic};
+use super::{Tool, packets_in};
+use crate::rig::{Rig, wait_until};
+
+/// Through the shell, since nix knows no real-time signal.
+fn signal(tool: &Tool, number: i32) {
+    let line = format!("kill -{number} {}", tool.child.id());
+    assert!(Command::new("/bin/sh").args(["-c", &line]).status().unwrap().success());
+}
+
+#[test]
+fn each_signal_that_ends_a_process_ends_a_capture_well() {
+    use libc::{SIGABRT, SIGALRM, SIGHUP, SIGQUIT, SIGSEGV, SIGTERM, SIGUSR1, SIGXCPU};
+    Rig::with(Mode::Native, |rig| {
+        let (directory, packets) = (tempdir().unwrap(), traffic(rig, 3));
+        let path = directory.path().join("out");
+        for number in [
+            SIGHUP,
+            SIGQUIT,
+            SIGTERM,
+            SIGUSR1,
+            SIGALRM,
+            SIGXCPU,
+            SIGABRT,
+            SIGSEGV,
+            libc::SIGRTMAX(),
+        ] {
+            // A harness under `nohup` or `&` would hand its ignored signals down.
+            if number <= SIGQUIT && is_ignored(number) {
+                continue;
+            }
+            let mut tool = capture(rig, directory.path(), "-w out");
+            signal(&tool, libc::SIGWINCH);
+            rig.inject(&packets);
+            rig.assert_ping_works();
+            signal(&tool, number);
+            tool.ends(0, &["capture: 3 packets"]);
+            assert_eq!((&packets_in(&path), statistics(&path)), (&packets, (3, 0)), "{number}");
+        }
+    });
+}
+
+fn is_ignored(number: i32) -> bool {
+    let line = format!("kill -{number} $$");
+    Command::new("/bin/sh").args(["-c", &line]).current_dir("/proc").status().unwrap().success()
+}
+
+#[test]
+fn under_nohup_it_outlasts_its_terminal() {
+    Rig::with(Mode::Native, |rig| {
+        let directory = tempdir().unwrap();
+        let line = format!(
+            "trap '' HUP; exec \"$0\" capture -i {} --filter udp -w out.pcap",
+            rig.near.name()
+        );
+        let mut shell = Command::new("/bin/sh");
+        shell.args(["-c", &line, env!("CARGO_BIN_EXE_xskit")]).current_dir(directory.path());
+        let mut child = shell.stderr(Stdio::piped()).spawn().unwrap();
+        let (mut stderr, mut messages) =
+            (BufReader::new(child.stderr.take().unwrap()), String::new());
+        stderr.read_line(&mut messages).unwrap();
+        let mut tool = Tool { child, stderr, messages };
+        signal(&tool, libc::SIGHUP);
+        // A capture that had taken the signal would have closed its socket by then.
+        std::thread::sleep(std::time::Duration::from_millis(200));
+        rig.inject(&traffic(rig, 1));
+        wait_until("it is written", || {
+            directory.path().join("out.pcap").metadata().unwrap().len() > 24
+        });
+        tool.interrupt();
+        tool.ends(0, &["capture: 1 packet"]);
+    });
+}
+
+#[test]
+fn the_loss_of_its_interface_leaves_a_whole_file() {
+    Rig::with(Mode::Native, |rig| {
+        let (directory, packets) = (tempdir().unwrap(), traffic(rig, 3));
+        let mut tool = capture(rig, directory.path(), "-w out.pcap");
+        rig.inject(&packets);
+        rig.assert_ping_works();
+        assert!(
+            Command::new("ip")
+                .args(["link", "delete", rig.near.name()])
+                .status()
+                .unwrap()
+                .success()
+        );
+        tool.ends(1, &["capture: 3 packets"]);
+        assert_eq!(packets_in(&directory.path().join("out.pcap")), packets);
+    });
+}
+
+#[test]
+fn only_drops_before_the_last_packet_count() {
+    const BURST: usize = 5000;
+    Rig::with(Mode::Generic, |rig| {
+        let directory = tempdir().unwrap();
+        let path = directory.path().join("out");
+        let overrun = |more: &str| {
+            let tool = capture(rig, directory.path(), &format!("-w out {more}"));
+            tool.misses(|| {
+                rig.inject(&vec![rig.inbound(&[0; 18]); BURST]);
+                rig.assert_ping_works();
+            });
+            tool
+        };
+        let mut tool = overrun("");
+        tool.interrupt();
+        tool.ends(0, &["dropped by the kernel"]);
+        let (held, dropped) = statistics(&path);
+        for count in [1, held / 2, held] {
+            overrun(&format!("--count {count}")).ends(0, &[" s, 0 dropped"]);
+            assert_eq!(statistics(&path), (count, 0));
+        }
+
+        let mut tool = overrun(&format!("--count {}", held + 1));
+        wait_until("the ring is empty", || path.metadata().unwrap().len() > held * 92);
+        rig.inject(&traffic(rig, 1));
+        tool.ends(0, &["dropped by the kernel"]);
+        assert_eq!(statistics(&path), (held + 1, dropped));
+    });
+}
