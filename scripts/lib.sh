@@ -3,21 +3,26 @@
 
 cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit 1
 
-# What building the crate needs. Without clang the shipped XDP program is used.
+# What building the crate needs.
 # shellcheck disable=SC2034
-BUILD_PACKAGES=(gcc make libc6-dev pkg-config libelf-dev zlib1g-dev clang)
+BUILD_PACKAGES=(gcc make libc6-dev pkg-config libelf-dev zlib1g-dev)
+
+# With the features `rebuild-bpf` and `vendored`.
+# shellcheck disable=SC2034
+FEATURE_PACKAGES=("${BUILD_PACKAGES[@]}" clang autoconf automake autopoint bison flex gawk)
 
 # The tests download from an example with curl, run the commands that errors advise, and share a
 # chain with xdp-filter.
 GUEST_TOOLS=(bpftool curl ethtool iproute2 libcap2-bin util-linux xdp-tools)
 
-# They also compare filters with libpcap, and ask the DNS example with dig and dnsperf.
+# They also compare filters with libpcap, ask the DNS example with dig and dnsperf, and compress captures.
 # shellcheck disable=SC2034
-TEST_PACKAGES=("${BUILD_PACKAGES[@]}" "${GUEST_TOOLS[@]}" bind9-dnsutils dnsperf libpcap-dev netbase)
+TEST_PACKAGES=("${BUILD_PACKAGES[@]}" "${GUEST_TOOLS[@]}" bind9-dnsutils dnsperf libpcap-dev netbase
+    bzip2 lz4 xz-utils zstd)
 
 # What building the benchmark's peers needs. xsk-rs builds a libxdp of its own.
 # shellcheck disable=SC2034
-PEER_PACKAGES=("${BUILD_PACKAGES[@]}" libbpf-dev libpcap-dev libxdp-dev llvm m4)
+PEER_PACKAGES=("${BUILD_PACKAGES[@]}" clang libbpf-dev libpcap-dev libxdp-dev llvm m4)
 
 # What booting a guest needs.
 # shellcheck disable=SC2034

@@ -5,6 +5,8 @@ mod capture;
 mod cases;
 mod chart;
 mod contestant;
+#[path = "../common/cpu.rs"]
+mod cpu;
 mod load;
 mod ours;
 mod report;

@@ -1,18 +1,18 @@
 //! One measurement of one contestant.
 
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::thread;
 use std::time::{Duration, Instant};
-use std::{fs, thread};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use nix::time::{ClockId, clock_gettime};
-use nix::unistd::{SysconfVar, sysconf};
 use xskit::packet::udp::{self, Endpoint};
 use xskit::testing::Link;
 use xskit::{Action, Filter};
 
 use crate::cases::{Entrant, Job, Program, Workload};
 use crate::contestant::Contestant;
+use crate::cpu::idle_seconds;
 use crate::load;
 use crate::rig::{NEAR_IP, PORT, Rig, stranger};
 
@@ -42,16 +42,6 @@ struct Sample {
     own_cpu: f64,
     harness_cpu: f64,
     idle: f64,
-}
-
-/// The number of cores, and their idle time so far. The kernel measures that exactly, while it only
-/// samples the time of softirqs.
-fn idle_seconds() -> Result<(f64, f64)> {
-    let text = fs::read_to_string("/proc/stat")?;
-    let cores = text.lines().filter(|line| line.starts_with("cpu")).count() - 1;
-    let idle_and_iowait = text.split_whitespace().skip(4).take(2).map(str::parse::<f64>);
-    let ticks_per_second = sysconf(SysconfVar::CLK_TCK)?.context("no clock tick")?;
-    Ok((cores as f64, idle_and_iowait.sum::<Result<f64, _>>()? / ticks_per_second as f64))
 }
 
 fn sample(job: &Job, far: &Link, who: &mut Contestant, offered: &AtomicU64) -> Result<Sample> {
