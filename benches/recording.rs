@@ -12,7 +12,9 @@ use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
+use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::signal::{Signal, kill};
+use nix::sys::time::TimeValLike;
 use nix::unistd::Pid;
 use turns::median;
 use xskit::packet::udp::{self, Endpoint};
@@ -32,8 +34,12 @@ const REPLAYS: [&str; 3] = [
 /// tcpdump hands packets on when a block is full or this old, and loses the rest at Ctrl-C.
 const LAST_BLOCK: Duration = Duration::from_millis(1200);
 
-/// Millions of packets a second, the machine's nanoseconds of CPU for each, and the percentage lost.
-type Figures = [f64; 3];
+/// From a command's first line until it is surely at work.
+const START: Duration = Duration::from_millis(200);
+
+/// Millions of packets a second; the nanoseconds of CPU for each, in the machine and in the command; and the
+/// percentage lost.
+type Figures = [f64; 4];
 
 fn command(line: &str, directory: &Path) -> Command {
     let mut words =
@@ -51,9 +57,16 @@ fn measure(work: impl FnOnce() -> Result<()>) -> Result<(f64, f64)> {
     Ok((seconds, cores * seconds - (cpu::idle_seconds()?.1 - idle)))
 }
 
-fn figures(done: u64, offered: u64, seconds: f64, busy: f64) -> Figures {
+/// The seconds of CPU of all commands that have ended.
+fn commands_seconds() -> Result<f64> {
+    let usage = getrusage(UsageWho::RUSAGE_CHILDREN)?;
+    Ok((usage.user_time() + usage.system_time()).num_microseconds() as f64 / 1e6)
+}
+
+fn figures(done: u64, offered: u64, seconds: f64, busy: f64, own: f64) -> Figures {
     let done = done as f64;
-    [done / seconds / 1e6, busy / done * 1e9, 100.0 * (1.0 - done / offered as f64)]
+    let lost = 100.0 * (1.0 - done / offered as f64);
+    [done / seconds / 1e6, busy / done * 1e9, own / done * 1e9, lost]
 }
 
 fn capture(
@@ -63,9 +76,13 @@ fn capture(
     packet: &[u8],
     count: u64,
 ) -> Result<Figures> {
+    // Else each would first spend its time on emptying the last one's file.
+    let (file, earlier) = (directory.join("file.pcap"), commands_seconds()?);
+    let _ = std::fs::remove_file(&file);
     let mut child = command(line, directory).spawn().context(line.to_owned())?;
     let mut messages = BufReader::new(child.stderr.take().context("no pipe")?);
     messages.read_line(&mut String::new())?;
+    std::thread::sleep(START);
     let mut sending = 0.0;
     let measured = measure(|| {
         let start = Instant::now();
@@ -76,18 +93,19 @@ fn capture(
     });
     kill(Pid::from_raw(child.id() as i32), Signal::SIGINT)?;
     ensure!(child.wait()?.success(), "{line} failed");
-    let written = (directory.join("file.pcap").metadata()?.len() - 24) / (16 + packet.len() as u64);
-    Ok(figures(written.min(count), count, sending, measured?.1))
+    let written = (file.metadata()?.len() - 24) / (16 + packet.len() as u64);
+    Ok(figures(written.min(count), count, sending, measured?.1, commands_seconds()? - earlier))
 }
 
 fn replay(veth: &VethPair, line: &str, directory: &Path, count: u64) -> Result<Figures> {
-    let before = veth.far().received_packets()?;
+    let (before, earlier) = (veth.far().received_packets()?, commands_seconds()?);
     let (seconds, busy) = measure(|| {
         let output = command(line, directory).output().context(line.to_owned())?;
         ensure!(output.status.success(), "{output:?}");
         Ok(())
     })?;
-    Ok(figures((veth.far().received_packets()? - before).min(count), count, seconds, busy))
+    let arrived = (veth.far().received_packets()? - before).min(count);
+    Ok(figures(arrived, count, seconds, busy, commands_seconds()? - earlier))
 }
 
 /// `turn` measures one of `lines`. The ratios are to the first.
@@ -95,14 +113,14 @@ fn compare(lines: [&str; 3], len: usize, turn: impl Fn(&str) -> Result<Figures>)
     let round = |_| lines.into_iter().map(&turn).collect();
     let rounds: Vec<Vec<Figures>> = (0..turns::rounds(9)).map(round).collect::<Result<_>>()?;
     for (at, line) in lines.into_iter().enumerate() {
-        let [mpps, nanos, lost] =
-            [0, 1, 2].map(|it| median(rounds.iter().map(|round| round[at][it])));
+        let [mpps, nanos, own, lost] =
+            [0, 1, 2, 3].map(|it| median(rounds.iter().map(|round| round[at][it])));
         let [rate, cpu] =
             [0, 1].map(|it| median(rounds.iter().map(|round| round[at][it] / round[0][it])));
         let shown = ["-i near0 ", "-Z root ", "--loop 10 ", " -w file.pcap", " file.pcap"];
         let name = shown.iter().fold(line.to_owned(), |name, part| name.replace(part, ""));
         println!(
-            "| {len} | `{name}` | {mpps:.2} | {rate:.2} | {nanos:.0} | {cpu:.2} | {lost:.1} |"
+            "| {len} | `{name}` | {mpps:.2} | {rate:.2} | {nanos:.0} | {cpu:.2} | {own:.0} | {lost:.1} |"
         );
     }
     Ok(())
@@ -112,7 +130,7 @@ fn main() -> Result<()> {
     let (veth, directory) = (VethPair::builder().ipv4(false).build()?, tempfile::tempdir()?);
     let (_inside, directory) = (veth.near().namespace().enter()?, directory.path());
     println!(
-        "| Bytes | Command | Mpps | ÷ xskit | ns of CPU | ÷ xskit | % lost |\n|---|---|---|---|---|---|---|"
+        "| Bytes | Command | Mpps | ÷ xskit | ns of CPU | ÷ xskit | ns in the command | % lost |\n|---|---|---|---|---|---|---|---|"
     );
     for (len, count) in [(60, 1_000_000), (1514, 400_000)] {
         // For another host, as on a mirror port: the stack then spends the least on what tcpdump leaves it.
