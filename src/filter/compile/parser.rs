@@ -188,6 +188,7 @@ impl Parser<'_, '_> {
             }
             self.0.code.goto(cut);
             self.0.code.place(after_options);
+            self.blur_transport_offset();
             self.transport(shape.with(OPTIONS), cut);
         }
         self.0.code.place(cut);
@@ -235,6 +236,7 @@ impl Parser<'_, '_> {
             self.0.code.op32(Op::ShiftRight, PROTOCOL, 24);
             self.leave(shape.with(FRAGMENT));
             self.0.code.place(after_extensions);
+            self.blur_transport_offset();
             self.transport(shape.with(OPTIONS), cut);
         }
         self.0.code.place(cut);
@@ -259,6 +261,15 @@ impl Parser<'_, '_> {
         if self.0.graph.reads_transport_offset() {
             let offset = ETHERNET_LEN + TAG_LEN * i16::from(shape.tags) + at;
             self.0.code.set(TRANSPORT_OFFSET, i32::from(offset) << word::TRANSPORT_OFFSET);
+        }
+    }
+
+    /// Has the verifier forget the offset's value. It would otherwise check all rules again for each of some 80.
+    fn blur_transport_offset(&mut self) {
+        if self.0.graph.reads_transport_offset() {
+            self.0.code.op32(Op::Xor, TRANSPORT_OFFSET, FIRST_WORD);
+            self.0.code.op32(Op::Xor, TRANSPORT_OFFSET, FIRST_WORD);
+            self.0.code.op32(Op::And, TRANSPORT_OFFSET, u32::MAX << word::TRANSPORT_OFFSET);
         }
     }
 

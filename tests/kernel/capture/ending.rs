@@ -106,6 +106,8 @@ fn only_drops_before_the_last_packet_count() {
         let directory = tempdir().unwrap();
         let path = directory.path().join("out");
         let overrun = |more: &str| {
+            // The tool may be stopped before it has emptied the last one.
+            let _ = std::fs::remove_file(&path);
             let tool = capture(rig, directory.path(), &format!("-w out {more}"));
             tool.misses(|| {
                 rig.inject(&vec![rig.inbound(&[0; 18]); BURST]);
