@@ -46,7 +46,10 @@ impl Running {
         let (mut messages, mut first) =
             (BufReader::new(child.stderr.take().unwrap()), String::new());
         messages.read_line(&mut first).unwrap();
-        assert!(first.contains(&format!("{} mode", rig.mode)), "{first}");
+        // Unless it is to be native, a sender in copy mode needs no program.
+        let has_program = workload != "txpush" || rig.mode != Mode::Generic;
+        let mode = if has_program { rig.mode.to_string() } else { "copy".to_owned() };
+        assert!(first.contains(&format!("{mode} mode")), "{first}");
         Self { child: Some(child), _messages: messages }
     }
 
@@ -198,7 +201,7 @@ fn bad_arguments_are_explained() {
             ("txpush -i near0 --queue 3", 1, "1 transmit"),
             ("txpush -i near0 --cores 3-1", 2, "such as 2,4-7"),
             ("txpush -i near0 --cores 1000", 1, "core 1000 does not exist"),
-            ("txpush -i near0 --pps 0", 2, "from 1"),
+            ("txpush -i near0 --pps 0", 2, "above 0"),
             ("txpush -i near0 --dst ::2 --size 64", 2, "at least 66"),
             ("txpush -i near0 --src ::1 --dst 192.0.2.1", 2, "different families"),
             ("txpush -i near0 --flows 65535", 2, "lower port"),

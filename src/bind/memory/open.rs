@@ -86,7 +86,8 @@ impl MemoryKernel {
     /// use xskit::{Socket, SocketOptions, Umem, testing::{MemoryKernel, Profile}};
     ///
     /// for profile in Profile::ALL {
-    ///     let umem = Umem::builder().build()?;
+    ///     // Under a memlock limit the default is fewer frames than some drivers need.
+    ///     let umem = Umem::builder().frames(8192).build()?;
     ///     let (mut kernel, queues) = MemoryKernel::with_profile(profile, &umem, &SocketOptions::new())?;
     ///     let (mut socket, mut batch) = (Socket::new(queues)?, umem.batch(64));
     ///     for _ in 0..10_000 {

@@ -120,7 +120,7 @@ mod tests {
     #[test]
     fn a_burst_from_every_socket_overruns_no_driver() {
         for profile in Profile::ALL {
-            let umem = Umem::builder().build().unwrap();
+            let umem = Umem::builder().frames(8192).build().unwrap();
             let options = of_first(umem.frames() as u32);
             let (mut kernel, queues) =
                 MemoryKernel::with_profile(profile, &umem, &options).unwrap();
