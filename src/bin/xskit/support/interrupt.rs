@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::{fs, thread};
+use std::thread;
 
 use nix::errno::Errno;
 use nix::sys::signal::Signal::{
@@ -13,6 +13,7 @@ use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 
 use super::error::Result;
+use super::status;
 
 /// These pause the process or do nothing. Rust's runtime has it ignore SIGPIPE.
 const HARMLESS: [Signal; 8] =
@@ -26,7 +27,8 @@ impl Interrupt {
     /// From now on these signals only set the flag, so that a command can finish its output. Threads
     /// inherit that, so there must be no other yet.
     pub fn install() -> Result<Self> {
-        let (mut signals, ignored) = (SigSet::all(), ignored());
+        // To ask `sigaction` which are ignored would be unsafe.
+        let (mut signals, ignored) = (SigSet::all(), status::bits("SigIgn:").unwrap_or(0));
         // What `nohup` has the process ignore, it still does. A script's `&` does that to SIGINT, unasked.
         let is_ignored =
             |it: &Signal| ignored >> (*it as u32 - 1) & 1 == 1 && ![SIGINT, SIGTERM].contains(it);
@@ -47,11 +49,4 @@ impl Interrupt {
     pub fn is_set(&self) -> bool {
         self.0.load(Ordering::Relaxed)
     }
-}
-
-/// A bit for each signal that the process ignores. To ask `sigaction` would be unsafe.
-fn ignored() -> u64 {
-    let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
-    let bits = status.lines().find_map(|line| line.strip_prefix("SigIgn:"));
-    bits.and_then(|bits| u64::from_str_radix(bits.trim(), 16).ok()).unwrap_or(0)
 }

@@ -13,4 +13,5 @@ pub mod receive;
 pub mod recording;
 pub mod report;
 pub mod retry;
+pub mod status;
 pub mod watch;

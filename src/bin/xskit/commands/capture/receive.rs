@@ -29,10 +29,9 @@ pub struct Receiver<'a> {
     dropped_within_count: AtomicU64,
 }
 
-/// What a worker keeps for one of its sockets.
+/// What a worker keeps for the socket of one queue.
 struct Lane {
-    /// The address of its `SocketInfo`.
-    socket: usize,
+    queue: u32,
     producer: Producer<Arrival>,
     drops: Drops,
 }
@@ -74,8 +73,13 @@ impl<'a> Receiver<'a> {
         producers: Vec<Producer<Arrival>>,
         interrupt: &Interrupt,
     ) -> (xskit::Result<Report>, Duration) {
-        let (workers, sockets, producers) =
-            (&executor.handle(), producers.len(), &Mutex::new(producers));
+        let (workers, sockets) = (&executor.handle(), producers.len());
+        let lane = |(socket, producer): (&Socket<RecvOnly, F>, _)| Lane {
+            queue: socket.info().queue(),
+            producer,
+            drops: Drops::new(),
+        };
+        let unclaimed = &Mutex::new(Vec::from_iter(port.sockets().iter().zip(producers).map(lane)));
         let stop_at_limit = || {
             if self.taken.remaining() == 0 || self.lacks_nic_stamps() {
                 workers.stop();
@@ -88,20 +92,14 @@ impl<'a> Receiver<'a> {
             executor.run(port, |_| {
                 let mut lanes = Vec::<Lane>::with_capacity(sockets);
                 move |batch: &mut Batch<F>, socket: &mut Socket<RecvOnly, F>| {
-                    let (info, key) = (socket.info(), std::ptr::from_ref(socket.info()).addr());
-                    // Only a socket's first batch takes the lock.
-                    let index =
-                        lanes.iter().position(|lane| lane.socket == key).unwrap_or_else(|| {
-                            let producer =
-                                producers.lock().unwrap_or_else(PoisonError::into_inner).pop();
-                            lanes.push(Lane {
-                                socket: key,
-                                producer: producer.expect("each socket has one"),
-                                drops: Drops::new(),
-                            });
-                            lanes.len() - 1
-                        });
-                    let lane = &mut lanes[index];
+                    let info = socket.info();
+                    let is_its = |lane: &Lane| lane.queue == info.queue();
+                    // A worker learns of a socket with its first batch, and only that takes the lock.
+                    if !lanes.iter().any(is_its) {
+                        let mut all = unclaimed.lock().unwrap_or_else(PoisonError::into_inner);
+                        lanes.extend(all.extract_if(.., |lane| is_its(lane)));
+                    }
+                    let lane = lanes.iter_mut().find(|lane| is_its(lane)).expect("each has one");
                     let wanted = self.store(batch, &mut lane.producer);
                     if self.args.record.count.is_some() {
                         let (so_far, waiting) =

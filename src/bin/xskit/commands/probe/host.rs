@@ -10,6 +10,7 @@ use xskit::{DryRun, Filter, Umem, UnboundSocket};
 use super::answer::{Answer, Answers, Finding, Severity};
 use super::kernel;
 use crate::support::error::Result;
+use crate::support::status;
 
 /// The capabilities that xskit can use.
 const CAPABILITIES: [(&str, CapabilitySet); 5] = [
@@ -99,9 +100,7 @@ impl Host {
 }
 
 fn capabilities() -> Option<Vec<&'static str>> {
-    let status = fs::read_to_string("/proc/self/status").ok()?;
-    let digits = status.lines().find_map(|line| line.strip_prefix("CapEff:"))?;
-    let set = CapabilitySet::from_bits_retain(u64::from_str_radix(digits.trim(), 16).ok()?);
+    let set = CapabilitySet::from_bits_retain(status::bits("CapEff:")?);
     Some(
         CAPABILITIES
             .iter()
