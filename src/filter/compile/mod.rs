@@ -5,7 +5,7 @@
 //! which that graph looks at, and `nodes` the code of the graph itself, with `arithmetic` for formulas.
 //!
 //! The verifier must take the program without `CAP_PERFMON`, so it has no loop and no variable
-//! offset. It also avoids the stack, since each store there would get a speculation barrier.
+//! offset. Formulas aside, it also avoids the stack, since each store there would get a speculation barrier.
 
 mod arithmetic;
 mod assembler;

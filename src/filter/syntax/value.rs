@@ -59,6 +59,7 @@ pub(super) fn port_range(
 pub(super) fn mac(word: Word<'_>) -> Result<[u8; 6]> {
     let parts: Vec<_> = word.text.split([':', '-', '.']).collect();
     let digits = match parts.len() {
+        // A part of three digits or more keeps three, and so fails the count below.
         6 => parts.iter().map(|part| format!("{part:0>2.3}")).collect(),
         _ if parts.iter().all(|part| part.len() % 4 == 0) => parts.concat(),
         _ => String::new(),
