@@ -34,6 +34,7 @@ impl<W: Waiting> Udp<W> {
             unfinished_checksums: None,
             is_replaceable: false,
             is_dumpable: false,
+            bypasses_firewall: false,
         };
         UdpBuilder {
             choices,
@@ -86,14 +87,23 @@ impl<W: Waiting> Clone for UdpBuilder<W> {
 
 impl<W: Waiting> UdpBuilder<W> {
     /// Whether it uses AF_XDP at all. By default that is required, except that the socket works through the
-    /// kernel for as long as another process has the queues.
+    /// kernel for as long as another process has the queues, or [the host's policy](crate::manual::how_to::udp)
+    /// may touch its datagrams. With [`Want::Required`] the bind fails in those cases too.
     ///
     /// Where a preferred fast path cannot be had, the socket works through the kernel, and its
     /// [fallbacks](Udp::fallbacks) say why. If the interface is only busy or missing, the socket takes
-    /// it within seconds of its becoming free. For that its thread keeps the caller's capabilities, until
+    /// it within seconds of its becoming free. For that its thread keeps all the caller's capabilities, until
     /// [`drop_capabilities`](crate::privilege::drop_capabilities).
     pub fn fast_path(mut self, want: Want) -> Self {
         self.choices.fast_path = Some(want);
+        self
+    }
+
+    /// Keeps the fast path whatever the host's firewall, NAT, traffic control and cgroup programs would do
+    /// to its datagrams. IPsec still holds, and the few datagrams that go through the kernel socket still
+    /// meet every rule. Off by default.
+    pub fn bypass_firewall(mut self, on: bool) -> Self {
+        self.choices.bypasses_firewall = on;
         self
     }
 

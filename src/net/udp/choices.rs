@@ -17,6 +17,7 @@ pub(super) struct Choices {
     pub(super) unfinished_checksums: Option<bool>,
     pub(super) is_replaceable: bool,
     pub(super) is_dumpable: bool,
+    pub(super) bypasses_firewall: bool,
 }
 
 impl Choices {
