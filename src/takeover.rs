@@ -14,7 +14,7 @@
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::time::Duration;
 
-use crate::channel::{self, Answer, Fault, Kind, PATIENCE, Peer};
+use crate::channel::{self, Answer, Fault, Kind, Others, PATIENCE, Peer};
 use crate::error::{Error, Result};
 use crate::program::Links;
 use crate::retry;
@@ -37,9 +37,10 @@ pub(crate) struct Offer<T> {
 
 impl Predecessor {
     /// `check` gets up to `most` sockets, and refuses them with `None`. Without an offer it gives the reason,
-    /// if a process has given one.
+    /// if a process has given one. Only offers of this process's user and of `other_user` count.
     pub(crate) fn find<T>(
         topic: &str,
+        other_user: Option<u32>,
         most: usize,
         check: impl Fn(Vec<OwnedFd>) -> Option<T>,
     ) -> Result<Offer<T>, Option<Error>> {
@@ -51,7 +52,8 @@ impl Predecessor {
         };
         // Another take-over may be under way.
         let is_final = |answer: &_| !matches!(answer, Ok(Answer::Refused(Fault::Busy, _)));
-        match retry::until(PATIENCE, || channel::ask(topic, hear), is_final) {
+        let ask = || channel::ask(topic, Others::Named(other_user), hear);
+        match retry::until(PATIENCE, ask, is_final) {
             Ok(Answer::Given(offer)) => Ok(offer),
             Ok(Answer::Refused(fault, process)) => Err(Some(fault.explain(OPERATION, process))),
             Ok(Answer::Nobody) => Err(None),

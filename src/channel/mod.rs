@@ -3,13 +3,18 @@
 //! Each offer is a `SOCK_SEQPACKET` socket with the abstract name `xskit/TOPIC/PROCESS-NONCE`. Such a name
 //! belongs to the network namespace, needs no directory, and vanishes with its process. Anyone may bind or
 //! connect to one, so each end checks the other's user, and takes nothing that it reads on trust.
+//!
+//! Between processes of one user, the server starts with the topic's first message. Between different users
+//! it starts with a proof of its capabilities, and the client answers with its own.
 
 mod name;
 mod peer;
+mod proof;
 mod search;
 mod server;
 
 pub(crate) use name::{Announcement, Name};
-pub(crate) use peer::{Fault, Kind, MOST_BYTES, PATIENCE, Peer};
-pub(crate) use search::{Answer, ask};
+pub(crate) use peer::{Fault, Kind, MOST_BYTES, PATIENCE, Peer, Standing};
+pub(crate) use proof::Capability;
+pub(crate) use search::{Answer, Others, ask};
 pub(crate) use server::Server;

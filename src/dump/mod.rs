@@ -1,9 +1,12 @@
 //! Watching the packets of another process, which goes on undisturbed. `xskit dump` is built on this.
 //!
-//! That process must be [dumpable](crate::PortBuilder::dumpable), and be this one's user unless that is root.
+//! That process must be [dumpable](crate::PortBuilder::dumpable), and be this one's user unless that is root
+//! with `CAP_NET_RAW`.
 
+mod connection;
 mod listener;
 mod offer;
 
-pub use listener::{Copied, Listener, Process};
+pub use connection::Copied;
+pub use listener::{Listener, Process};
 pub(crate) use offer::Offer;

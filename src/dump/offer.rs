@@ -1,19 +1,22 @@
 //! The side of the process that has the packets.
 //!
 //! Each message of [`Kind::Copies`] has the number of copies lost so far, and then records. The first has
-//! none, and is sent once the sockets are copying.
+//! none, and is sent once the sockets are copying. A listener that shuts its end down gets the rest, and
+//! then the end of the connection.
 
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use crate::channel::{Fault, Kind, MOST_BYTES, Peer, Server};
+use crate::channel::{Capability, Fault, Kind, MOST_BYTES, Peer, Server};
 use crate::error::{Error, Result};
-use crate::queue::{Backlog, CHUNK_BYTES, Duty, MOST_LISTENERS, Roster, SocketInfo, Tap};
+use crate::queue::{Backlog, CHUNK_BYTES, Duty, MOST_LISTENERS, Record, Roster, SocketInfo, Tap};
 use crate::trace;
 
 /// How often a listener's thread looks for copies, so that no socket need wake it.
 const INTERVAL: Duration = Duration::from_millis(2);
+/// The length of the count of lost copies, with which each message begins.
+const COUNT_BYTES: usize = size_of::<u64>();
 
 pub(super) fn topic(ifindex: u32) -> String {
     format!("dump/{ifindex}")
@@ -32,6 +35,8 @@ struct Shared {
     sockets: Roster,
     /// Held while a socket is added, and while a listener comes or goes.
     changing: Mutex<()>,
+    /// From then on no listener is waited for.
+    is_closing: AtomicBool,
 }
 
 impl Offer {
@@ -39,7 +44,9 @@ impl Offer {
         let shared = Arc::<Shared>::default();
         let (served, name) = (Arc::clone(&shared), interface.to_owned());
         let server =
-            Server::start(&topic(ifindex), MOST_LISTENERS, move |peer| served.serve(peer, &name));
+            Server::start(&topic(ifindex), MOST_LISTENERS, Capability::NetRaw, move |peer| {
+                served.serve(peer, &name)
+            });
         let server =
             server.map_err(|error| Error::io("offer packets for dumping", &error).on(interface))?;
         Ok(Self { shared, _server: server })
@@ -50,6 +57,12 @@ impl Offer {
         let _turn = self.shared.changing.lock();
         self.shared.sockets.add(socket);
         socket.duties.set(Duty::Copy, self.shared.tap.has_listener());
+    }
+}
+
+impl Drop for Offer {
+    fn drop(&mut self) {
+        self.shared.is_closing.store(true, Ordering::Relaxed);
     }
 }
 
@@ -65,7 +78,7 @@ impl Shared {
         let Some(backlog) = self.change_listeners(|| self.tap.open()) else { return };
         let Peer { process, user, .. } = peer;
         trace::info("dump", interface, format_args!("process {process} of user {user} listens"));
-        let _ = forward(backlog, peer);
+        let _ = self.forward(backlog, peer);
         let lost = backlog.lost.load(Ordering::Relaxed);
         self.change_listeners(|| backlog.close());
         trace::info(
@@ -74,26 +87,61 @@ impl Shared {
             format_args!("process {process} has lost {lost} copies"),
         );
     }
-}
 
-/// While the listener does not read, this waits, and the backlog fills.
-fn forward(backlog: &Backlog, peer: &Peer) -> Result<(), Fault> {
-    let (mut body, mut told, mut is_over) = (Vec::with_capacity(MOST_BYTES), 0_u64, false);
-    peer.send(Kind::Copies, &told.to_le_bytes())?;
-    loop {
-        let lost = backlog.lost.load(Ordering::Relaxed);
-        body.clear();
-        body.extend(lost.to_le_bytes());
-        while body.len() + CHUNK_BYTES <= MOST_BYTES && backlog.read(&mut body) {}
-        if std::mem::replace(&mut told, lost) != lost || body.len() > size_of_val(&lost) {
-            peer.send(Kind::Copies, &body)?;
-        }
-        if body.len() + CHUNK_BYTES <= MOST_BYTES {
-            if is_over {
+    /// While the listener does not read, this waits, and the backlog fills.
+    fn forward(&self, backlog: &Backlog, peer: &Peer) -> Result<(), Fault> {
+        let mut body = Vec::with_capacity(MOST_BYTES);
+        let mut told = 0_u64;
+        let mut is_over = false;
+        peer.send(Kind::Copies, &told.to_le_bytes())?;
+        loop {
+            let lost = backlog.lost.load(Ordering::Relaxed);
+            body.clear();
+            body.extend(lost.to_le_bytes());
+            while body.len() + CHUNK_BYTES <= MOST_BYTES && backlog.read(&mut body) {}
+            if lost != told || body.len() > COUNT_BYTES {
+                match self.send_until_closing(peer, &body) {
+                    Err(Fault::Busy) => return count_the_rest(backlog, peer, body),
+                    result => result?,
+                }
+                told = lost;
+            }
+            let has_caught_up = body.len() + CHUNK_BYTES <= MOST_BYTES;
+            if is_over && has_caught_up {
                 return Ok(());
             }
-            // A listener has nothing to say, so it has gone, or the sockets have.
-            is_over = peer.has_spoken(INTERVAL);
+            // A listener has nothing to say, so it is ending, or the sockets are.
+            let pause = if has_caught_up { INTERVAL } else { Duration::ZERO };
+            if !is_over && peer.has_spoken(pause) {
+                backlog.stop();
+                is_over = true;
+            }
         }
     }
+
+    fn send_until_closing(&self, peer: &Peer, body: &[u8]) -> Result<(), Fault> {
+        loop {
+            match peer.send_within(Kind::Copies, body, INTERVAL) {
+                Err(Fault::Busy) if !self.is_closing.load(Ordering::Relaxed) => {}
+                result => return result,
+            }
+        }
+    }
+}
+
+/// Tells the listener that the copies of the message `unsent` are lost, with all that are behind them.
+fn count_the_rest(backlog: &Backlog, peer: &Peer, mut unsent: Vec<u8>) -> Result<(), Fault> {
+    backlog.stop();
+    unsent.drain(..COUNT_BYTES);
+    loop {
+        let mut records = &unsent[..];
+        while Record::read(&mut records).is_some() {
+            backlog.lost.fetch_add(1, Ordering::Relaxed);
+        }
+        unsent.clear();
+        if !backlog.read(&mut unsent) {
+            break;
+        }
+    }
+    peer.send_last(Kind::Copies, &backlog.lost.load(Ordering::Relaxed).to_le_bytes())
 }

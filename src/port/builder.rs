@@ -49,6 +49,8 @@ pub struct PortBuilder<F: Framing = SingleBuffer> {
     pub(crate) sharing: Sharing,
     pub(super) is_replaceable: bool,
     pub(super) takes_over: bool,
+    /// The user besides this process's own whose offer is taken.
+    pub(super) other_user: Option<u32>,
     pub(super) is_dumpable: bool,
     pub(super) shared_umem: Option<Umem<F>>,
 }
@@ -107,6 +109,7 @@ impl PortBuilder {
             sharing: Sharing::default(),
             is_replaceable: false,
             takes_over: false,
+            other_user: None,
             is_dumpable: false,
             shared_umem: None,
         }
@@ -142,6 +145,7 @@ impl<F: Framing> PortBuilder<F> {
             sharing: self.sharing.clone(),
             is_replaceable: self.is_replaceable,
             takes_over: self.takes_over,
+            other_user: self.other_user,
             is_dumpable: self.is_dumpable,
             shared_umem,
         }
@@ -199,7 +203,7 @@ impl<F: Framing> PortBuilder<F> {
         self
     }
 
-    /// Lets a process of the same user, or of root, [take over](Self::take_over) a port that receives.
+    /// Lets a process of the same user, or of root with `CAP_NET_ADMIN`, [take over](Self::take_over) a port that receives.
     /// Off by default.
     ///
     /// Its sockets then give what they hold, and fail with [`Stopped`](crate::ErrorKind::Stopped), which
@@ -210,15 +214,25 @@ impl<F: Framing> PortBuilder<F> {
         self
     }
 
-    /// If a [replaceable](Self::replaceable) port has the interface, and the same first queue, opening
-    /// [takes its place](crate::manual::how_to::restarts#a-port). The interface is never without a program.
-    /// Off by default.
+    /// If a [replaceable](Self::replaceable) port of the same user has the interface, and the same first
+    /// queue, opening [takes its place](crate::manual::how_to::restarts#a-port). The interface is never
+    /// without a program. Off by default.
     pub fn take_over(mut self, on: bool) -> Self {
         self.takes_over = on;
         self
     }
 
-    /// Lets processes of the same user, or of root, see the port's packets with `xskit dump`. That costs
+    /// Switches [`take_over`](Self::take_over) on, and also accepts a port of the user with this id. The
+    /// caller must be root, with `CAP_NET_ADMIN`.
+    ///
+    /// Name only a user whom you trust: the old process can keep the link that attaches the program.
+    pub fn take_over_from(mut self, user: u32) -> Self {
+        self.takes_over = true;
+        self.other_user = Some(user);
+        self
+    }
+
+    /// Lets processes of the same user, or of root with `CAP_NET_RAW`, see the port's packets with `xskit dump`. That costs
     /// nothing until one does. Off by default.
     pub fn dumpable(mut self, on: bool) -> Self {
         self.is_dumpable = on;

@@ -107,7 +107,7 @@ impl<F: Framing> PortBuilder<F> {
             Ok::<_, Error>(device.program_id().is_some() || !device.bindable_members()?.is_empty())
         };
         let offer = match self.takes_over && is_in_use()? {
-            true => succession::find(&device, self.first_queue()),
+            true => succession::find(&device, self.first_queue(), self.other_user),
             false => Err(None),
         };
         let offer = match offer {

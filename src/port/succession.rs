@@ -5,7 +5,7 @@
 
 use std::time::{Duration, Instant};
 
-use crate::channel::{Peer, Server};
+use crate::channel::{Capability, Peer, Server};
 use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::program::Links;
@@ -21,8 +21,12 @@ fn topic(device: &Device, first_queue: u32) -> String {
     format!("port/{}/{first_queue}", device.index())
 }
 
-pub(super) fn find(device: &Device, first_queue: u32) -> Result<Offer<()>, Option<Error>> {
-    let found = Predecessor::find(&topic(device, first_queue), 0, |_| Some(()));
+pub(super) fn find(
+    device: &Device,
+    first_queue: u32,
+    other_user: Option<u32>,
+) -> Result<Offer<()>, Option<Error>> {
+    let found = Predecessor::find(&topic(device, first_queue), other_user, 0, |_| Some(()));
     found.map_err(|refusal| refusal.map(|error| error.on(device.name())))
 }
 
@@ -35,7 +39,7 @@ pub(super) fn offer(
 ) -> Result<Server> {
     let name = device.name().to_owned();
     let serve = move |peer: &Peer| hand_over(peer, &name, &sockets, &links);
-    Server::start(&topic(device, first_queue), 1, serve)
+    Server::start(&topic(device, first_queue), 1, Capability::NetAdmin, serve)
         .map_err(|error| Error::io("offer a port for taking over", &error).on(device.name()))
 }
 

@@ -12,7 +12,7 @@ use libbpf_rs::{MapHandle, MapType, libbpf_sys};
 use super::attach::{self, OPERATION, Placed};
 use super::libbpf::explain;
 use super::links::Links;
-use crate::channel::{self, Answer, Fault, Name, Peer, Server};
+use crate::channel::{self, Answer, Capability, Fault, Name, Others, Peer, Server};
 use crate::device::Device;
 use crate::error::{Error, ErrorKind, Result};
 use crate::filter;
@@ -74,7 +74,7 @@ impl QueueTable {
                 offered.programs.fd().as_fd(),
             ]);
         };
-        let server = Server::start(&topic(device), MOST_CLIENTS, serve);
+        let server = Server::start(&topic(device), MOST_CLIENTS, Capability::NetAdmin, serve);
         Ok((
             Self { shared, _server: server.map_err(|error| Error::io(OPERATION, &error))? },
             placed,
@@ -107,7 +107,8 @@ impl Shared {
         if Device::query(device.name())?.program_id().is_none() {
             return Ok(None);
         }
-        let refusal = match channel::ask(&topic(device), hear)
+        // Whoever can send the link of the device decides about its packets already.
+        let refusal = match channel::ask(&topic(device), Others::Any, hear)
             .map_err(|error| Error::io(OPERATION, &error))?
         {
             Answer::Given(shared) => return Ok(Some(shared)),

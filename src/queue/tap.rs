@@ -60,6 +60,8 @@ impl Record {
 #[derive(Debug)]
 pub(crate) struct Backlog {
     is_taken: AtomicBool,
+    /// Whether sockets write to it. Its listener can still have it afterwards.
+    is_open: AtomicBool,
     free: ArrayQueue<Vec<u8>>,
     /// Twice as large as it need be, so that a push never waits for a pop that is under way.
     full: ArrayQueue<Vec<u8>>,
@@ -76,16 +78,19 @@ impl Tap {
     pub(crate) fn open(&self) -> Option<&Backlog> {
         let new = || Backlog {
             is_taken: false.into(),
+            is_open: false.into(),
             free: ArrayQueue::new(CHUNKS),
             full: ArrayQueue::new(2 * CHUNKS),
             lost: 0.into(),
         };
-        let backlog = self.0.iter().map(|place| place.get_or_init(new)).find(|it| !it.is_open())?;
+        let mut backlogs = self.0.iter().map(|place| place.get_or_init(new));
+        let backlog = backlogs.find(|backlog| !backlog.is_taken.load(Ordering::Relaxed))?;
         backlog.close();
         // Written once, so that no socket meets a page fault.
         (0..CHUNKS).for_each(|_| backlog.give_back(vec![1; CHUNK_BYTES]));
         backlog.lost.store(0, Ordering::Relaxed);
-        backlog.is_taken.store(true, Ordering::Release);
+        backlog.is_taken.store(true, Ordering::Relaxed);
+        backlog.is_open.store(true, Ordering::Release);
         Some(backlog)
     }
 
@@ -109,7 +114,7 @@ impl Tap {
 
 impl Backlog {
     fn is_open(&self) -> bool {
-        self.is_taken.load(Ordering::Acquire)
+        self.is_open.load(Ordering::Acquire)
     }
 
     fn write<'a>(&self, blank: Record, mut packets: impl Iterator<Item = Iter<'a>>) {
@@ -148,8 +153,14 @@ impl Backlog {
         let _ = self.free.push(chunk);
     }
 
+    /// Takes no further copies, and keeps those that it has.
+    pub(crate) fn stop(&self) {
+        self.is_open.store(false, Ordering::Relaxed);
+    }
+
     /// Frees the chunks. One that a socket has just now is freed by the next call.
     pub(crate) fn close(&self) {
+        self.stop();
         self.is_taken.store(false, Ordering::Relaxed);
         while self.free.pop().or_else(|| self.full.pop()).is_some() {}
     }

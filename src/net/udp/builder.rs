@@ -41,6 +41,7 @@ impl<W: Waiting> Udp<W> {
             only_v6: None,
             last_port: None,
             takes_over: false,
+            other_user: None,
             waiting: PhantomData,
         }
     }
@@ -76,6 +77,8 @@ pub struct UdpBuilder<W: Waiting> {
     only_v6: Option<bool>,
     last_port: Option<u16>,
     takes_over: bool,
+    /// The user besides this process's own whose offer is taken.
+    other_user: Option<u32>,
     waiting: PhantomData<fn() -> W>,
 }
 
@@ -107,7 +110,7 @@ impl<W: Waiting> UdpBuilder<W> {
         self
     }
 
-    /// Lets a process of the same user, or of root, [take over](Self::take_over). The socket then gives the
+    /// Lets a process of the same user, or of root with `CAP_NET_ADMIN`, [take over](Self::take_over). The socket then gives the
     /// datagrams that it holds, and fails with `ConnectionAborted`, as after [`drain`](Udp::drain). Off by default.
     ///
     /// Its thread keeps the caller's capabilities until
@@ -117,7 +120,7 @@ impl<W: Waiting> UdpBuilder<W> {
         self
     }
 
-    /// If a [replaceable](Self::replaceable) socket has the address, the bind
+    /// If a [replaceable](Self::replaceable) socket of the same user has the address, the bind
     /// [takes its place](crate::manual::how_to::restarts) and loses no datagram. The old socket goes on serving
     /// until this one first receives or sends, and goes on for good if this one is dropped before that. Off by default.
     ///
@@ -128,7 +131,18 @@ impl<W: Waiting> UdpBuilder<W> {
         self
     }
 
-    /// Lets processes of the same user, or of root, see the packets of its fast path with `xskit dump`. That
+    /// Switches [`take_over`](Self::take_over) on, and also accepts a socket of the user with this id. The
+    /// caller must be root, with `CAP_NET_ADMIN`.
+    ///
+    /// Name only a user whom you trust: the old process can keep a copy of the kernel socket, and go on
+    /// receiving and sending on it.
+    pub fn take_over_from(mut self, user: u32) -> Self {
+        self.takes_over = true;
+        self.other_user = Some(user);
+        self
+    }
+
+    /// Lets processes of the same user, or of root with `CAP_NET_RAW`, see the packets of its fast path with `xskit dump`. That
     /// costs nothing until one does. Off by default.
     pub fn dumpable(mut self, on: bool) -> Self {
         self.choices.is_dumpable = on;
@@ -233,7 +247,7 @@ impl<W: Waiting> UdpBuilder<W> {
     /// What binding an ordinary socket gives, such as `AddrInUse`. Otherwise an [`Error`] inside the
     /// `io::Error`: one of [`PortBuilder::open`](crate::PortBuilder::open), or
     /// [`ResourceLimit`](crate::ErrorKind::ResourceLimit) if the interface has no room for it. Taking over
-    /// from another user gives `PermissionDenied`.
+    /// from another user gives `PermissionDenied`, unless [`take_over_from`](Self::take_over_from) names that user.
     ///
     /// # Examples
     ///
@@ -295,7 +309,9 @@ impl<W: Waiting> UdpBuilder<W> {
             return Err(Error::invalid(OPERATION, "the socket has no port", "bind it first").into());
         }
         // It has the address already, so without an offer it can still serve.
-        let offer = self.takes_over.then(|| succession::find(address, address.port()).ok());
+        let offer = self
+            .takes_over
+            .then(|| succession::find(address, address.port(), self.other_user).ok());
         let old = offer.flatten().map(|offer| (offer.from, offer.links));
         let endpoint =
             Endpoint::new(Kernel::new(vec![socket])?, self.choices.clone(), each_queue, old)?;
@@ -356,7 +372,7 @@ impl<W: Waiting> UdpBuilder<W> {
         }
         self.validate()?;
         let (kernel, old) = if self.takes_over {
-            succession::take_or_bind(address, last, self.only_v6)?
+            succession::take_or_bind(address, last, self.only_v6, self.other_user)?
         } else {
             (Kernel::bind(address, last, self.only_v6)?, None)
         };

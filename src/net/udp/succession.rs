@@ -16,7 +16,7 @@ use super::kernel::Kernel;
 use super::lock::unpoisoned;
 use super::path::Path;
 use super::state::Phase;
-use crate::channel::{Peer, Server};
+use crate::channel::{Capability, Peer, Server};
 use crate::error::{Error, Result};
 use crate::program::Links;
 use crate::retry;
@@ -36,6 +36,7 @@ fn topic(address: SocketAddr, last_port: u16) -> String {
 pub(super) fn find(
     address: SocketAddr,
     last_port: u16,
+    other_user: Option<u32>,
 ) -> Result<Offer<Vec<UdpSocket>>, Option<Error>> {
     let ports = address.port()..=last_port;
     let check = |(descriptor, port): (OwnedFd, u16)| {
@@ -50,7 +51,7 @@ pub(super) fn find(
         };
         (is_udp && !is_elsewhere && socket.local_addr().is_ok_and(is_here)).then_some(socket)
     };
-    Predecessor::find(&topic(address, last_port), ports.len(), |descriptors| {
+    Predecessor::find(&topic(address, last_port), other_user, ports.len(), |descriptors| {
         let is_whole = descriptors.len() == ports.len();
         descriptors
             .into_iter()
@@ -66,6 +67,7 @@ pub(super) fn take_or_bind(
     address: SocketAddr,
     last_port: u16,
     only_v6: Option<bool>,
+    other_user: Option<u32>,
 ) -> io::Result<(Kernel, Option<(Predecessor, Links)>)> {
     let is_in_use = |result: &io::Result<_>| {
         result.as_ref().is_err_and(|it| it.kind() == io::ErrorKind::AddrInUse)
@@ -76,8 +78,8 @@ pub(super) fn take_or_bind(
             Ok(kernel) => return Ok((kernel, None)),
             Err(error) => error,
         };
-        let Offer { from, sockets, links } =
-            find(address, last_port).map_err(|refusal| refusal.map_or(failure, Into::into))?;
+        let Offer { from, sockets, links } = find(address, last_port, other_user)
+            .map_err(|refusal| refusal.map_or(failure, Into::into))?;
         if only_v6
             .zip(sockopt::ipv6_v6only(&sockets[0]).ok())
             .is_some_and(|(wanted, has)| wanted != has)
@@ -105,7 +107,8 @@ pub(super) fn take_or_bind(
 pub(super) fn offer(endpoint: &Arc<Endpoint>) -> io::Result<Server> {
     let (topic, endpoint) =
         (topic(endpoint.kernel.bound_to, endpoint.kernel.last_port()), Arc::downgrade(endpoint));
-    let server = Server::start(&topic, 1, move |peer| _ = hand_over(&endpoint, peer));
+    let server =
+        Server::start(&topic, 1, Capability::NetAdmin, move |peer| _ = hand_over(&endpoint, peer));
     Ok(server.map_err(|error| Error::io("offer a socket for taking over", &error))?)
 }
 

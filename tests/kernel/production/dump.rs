@@ -1,6 +1,6 @@
 //! Copies of a live process's packets.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use nix::sys::signal::Signal;
 use xskit::dump::Listener;
@@ -141,5 +141,65 @@ fn the_tool_filters_follows_a_take_over_and_writes_what_libpcap_reads() {
                 numbered(number)
             );
         }
+    });
+}
+
+#[test]
+fn a_listener_that_is_behind_when_the_port_closes_has_each_packet_or_its_count() {
+    with_queues(1, |rig| {
+        let mut port = rig.port(Filter::none()).dumpable(true).open().unwrap();
+        let mut listener = Listener::connect("near0").unwrap();
+        // More than the connection holds, and less than the process keeps for a listener.
+        let count = 900;
+        let packet = rig.outbound(&[0; 1400]);
+        for _ in 0..count {
+            port.sockets_mut()[0].send_one(&packet).unwrap();
+        }
+        drop(port);
+        let mut seen = 0;
+        wait_until("the process has gone", || {
+            seen += listener.recv(Duration::ZERO, |_| {}).unwrap() as u64;
+            listener.processes().is_empty()
+        });
+        assert_eq!(seen + listener.lost(), count);
+    });
+}
+
+#[test]
+fn a_dump_that_ends_while_it_is_behind_has_each_packet_written_or_counted() {
+    with_queues(1, |rig| {
+        let mut port = rig.port(Filter::none()).dumpable(true).open().unwrap();
+        let directory = tempfile::tempdir().unwrap();
+        let file = directory.path().join("behind.pcapng");
+        let mut duration = Duration::from_secs(1);
+        // Its time is to run out while it is stopped. A busy machine needs a longer one for that.
+        let dump = loop {
+            let start = Instant::now();
+            let line = format!("dump -i near0 --duration {}", duration.as_secs());
+            let mut dump = Example::of(xskit(&line).arg("-w").arg(&file));
+            assert!(dump.next_message().contains("listening to process"));
+            dump.signal(Signal::SIGSTOP);
+            if start.elapsed() < duration / 2 {
+                break dump;
+            }
+            duration *= 2;
+        };
+        let count = 3000;
+        let packet = rig.outbound(&[0; 1400]);
+        for _ in 0..count {
+            port.sockets_mut()[0].send_one(&packet).unwrap();
+        }
+        thread::sleep(duration);
+        dump.signal(Signal::SIGCONT);
+
+        let (_, summary) = dump.finish(0);
+        let (before, _) = summary.split_once(" copies lost").unwrap();
+        let lost: u64 = before.rsplit(' ').next().unwrap().parse().unwrap();
+        let mut capture = pcap::Capture::from_file(&file).unwrap();
+        let mut written = 0;
+        while capture.next_packet().is_ok() {
+            written += 1;
+        }
+        assert_eq!(written + lost, count, "{summary}");
     });
 }

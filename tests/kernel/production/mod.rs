@@ -8,6 +8,7 @@ mod restarts;
 mod sharing;
 mod strangers;
 mod top;
+mod trust;
 
 use std::io::ErrorKind;
 use std::net::SocketAddr;

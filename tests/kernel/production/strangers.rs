@@ -5,6 +5,7 @@ use std::io::{IoSlice, Read};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 
+use nix::errno::Errno;
 use nix::sys::socket::*;
 use xskit::dump::Listener;
 
@@ -18,7 +19,7 @@ fn seqpacket() -> OwnedFd {
 }
 
 /// Connects to the one offer of the test's namespace that begins with `topic`.
-fn connect_to(topic: &str) -> UnixStream {
+pub fn connect_to(topic: &str) -> UnixStream {
     let table = fs::read_to_string("/proc/thread-self/net/unix").unwrap();
     let mut names = table.lines().filter_map(|line| Some(line.split_once(" @")?.1));
     let name = names.find(|name| name.starts_with(&format!("xskit/{topic}/"))).unwrap();
@@ -28,28 +29,54 @@ fn connect_to(topic: &str) -> UnixStream {
     stream
 }
 
+/// Answers a server with a proof that shows no capability, and gives the kind of each of its messages.
+pub fn kinds_after_empty_proof(mut stream: UnixStream) -> Vec<u8> {
+    let (proof, _) = UnixStream::pair().unwrap();
+    let rights = [ControlMessage::ScmRights(&[proof.as_raw_fd()])];
+    let parts = [IoSlice::new(&[1, 8])];
+    let _ = sendmsg::<()>(stream.as_raw_fd(), &parts, &rights, MsgFlags::MSG_NOSIGNAL, None);
+    let mut kinds = Vec::new();
+    let mut message = [0; 8];
+    loop {
+        match stream.read(&mut message) {
+            Ok(0) => return kinds,
+            Ok(_) => kinds.push(message[1]),
+            // The server has left the proof unread. What it sent is still there.
+            Err(error) => assert_eq!(error.kind(), ErrorKind::ConnectionReset),
+        }
+    }
+}
+
+/// Listens under `name`, and accepts nobody.
+pub fn announce(name: &str) -> OwnedFd {
+    let listener = seqpacket();
+    let address = UnixAddr::new_abstract(format!("xskit/{name}").as_bytes()).unwrap();
+    bind(listener.as_raw_fd(), &address).unwrap();
+    listen(&listener, Backlog::new(8).unwrap()).unwrap();
+    listener
+}
+
 /// Offers `topic`, and sends the first client `messages`, the first of them with `descriptor`.
-fn pose_as(topic: &str, messages: &[&[u8]], descriptor: Option<OwnedFd>) -> JoinHandle<()> {
-    let (listener, name) = (seqpacket(), format!("xskit/{topic}/1-0"));
-    bind(listener.as_raw_fd(), &UnixAddr::new_abstract(name.as_bytes()).unwrap()).unwrap();
-    listen(&listener, Backlog::new(1).unwrap()).unwrap();
+pub fn pose_as(topic: &str, messages: &[&[u8]], descriptor: Option<OwnedFd>) -> JoinHandle<()> {
+    // A child process of another test may hold an earlier name for a moment.
+    let listener = announce(&format!("{topic}/1-{}", fastrand::u32(..)));
     let messages: Vec<_> = messages.iter().map(|message| message.to_vec()).collect();
     thread::spawn(move || {
         let mut stream = UnixStream::from(rustix::net::accept(&listener).unwrap());
+        // Later clients are refused, even while such a child has the socket.
+        shutdown(listener.as_raw_fd(), Shutdown::Both).unwrap();
         let mut fds: Vec<_> = descriptor.iter().map(AsRawFd::as_raw_fd).collect();
         for message in messages {
             let rights = [ControlMessage::ScmRights(&fds)];
-            sendmsg::<()>(
-                stream.as_raw_fd(),
-                &[IoSlice::new(&message)],
-                &rights,
-                MsgFlags::MSG_NOSIGNAL,
-                None,
-            )
-            .unwrap();
-            fds.clear();
+            let parts = [IoSlice::new(&message)];
+            match sendmsg::<()>(stream.as_raw_fd(), &parts, &rights, MsgFlags::MSG_NOSIGNAL, None) {
+                Ok(_) => fds.clear(),
+                // The client hangs up at the first message that it does not accept.
+                Err(Errno::EPIPE | Errno::ECONNRESET) => return,
+                Err(errno) => panic!("{errno}"),
+            }
         }
-        let _ = stream.read(&mut [0]);
+        while stream.read(&mut [0]).is_ok_and(|len| len > 0) {}
     })
 }
 

@@ -1,5 +1,6 @@
 //! `xskit dump`: copies of what other xskit processes receive and send.
 
+use std::cell::Cell;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant, SystemTime};
@@ -20,15 +21,15 @@ use crate::support::retry::TICK;
 
 pub const EXAMPLES: &str = "\
 The processes keep their packets. Each must have called `dumpable(true)`, and be yours unless you are
-root. What a UDP socket sends or receives through the kernel is seen by tcpdump instead.
+root with CAP_NET_RAW. What a UDP socket sends or receives through the kernel is seen by tcpdump instead.
 
 Examples:
   xskit dump -i eth0 --filter 'udp port 53' --count 10
   xskit dump -i eth0 -w server.pcapng
   xskit dump -i eth0 -w - | wireshark -k -i -";
 
-/// How long it goes on reading at the end, for the copies that are still on their way.
-const LAST_WAIT: Duration = Duration::from_millis(50);
+/// How long each process has at the end to send the copies that are still on their way.
+const LAST_WAIT: Duration = Duration::from_secs(5);
 
 #[derive(Debug, Args)]
 pub struct DumpArgs {
@@ -55,37 +56,46 @@ pub fn run(args: &DumpArgs, interrupt: &Interrupt) -> Result<()> {
     })?;
 
     let (start, began, snaplen) = (now(), Instant::now(), record.snaplen as usize);
-    let (mut wanted, mut overflow, mut heard) = (record.count.unwrap_or(u64::MAX), 0, Vec::new());
-    let mut ends_at = record.duration.and_then(|duration| began.checked_add(duration));
-    while ends_at.is_none_or(|end| Instant::now() < end) && !is_stopped.load(Ordering::Relaxed) {
+    let ends_at = record.duration.and_then(|duration| began.checked_add(duration));
+    let wanted = Cell::new(record.count.unwrap_or(u64::MAX));
+    let mut overflow = 0;
+    let mut keep = |packet: Copied<'_>| {
+        let is_filtered_out = classifier
+            .as_ref()
+            .is_some_and(|classifier| classifier.verdict(packet.bytes).action != Action::Socket);
+        if wanted.get() == 0 || is_filtered_out {
+            return;
+        }
+        if producer.has_room(1, packet.bytes.len().min(snaplen)) {
+            producer.push(arrival_of(&packet), [packet.bytes], snaplen);
+            wanted.set(wanted.get() - 1);
+        } else {
+            overflow += 1;
+        }
+    };
+    let mut heard = Vec::new();
+    loop {
         heard = tell_of_changes(interface, &heard, listener.processes());
-        if wanted == 0 {
+        if wanted.get() == 0 || is_stopped.load(Ordering::Relaxed) {
             break;
         }
-        if interrupt.is_set() {
-            ends_at = ends_at.into_iter().chain([Instant::now() + LAST_WAIT]).min();
-        }
-        let keep = |packet: Copied<'_>| {
-            if wanted == 0
-                || classifier
-                    .as_ref()
-                    .is_some_and(|it| it.verdict(packet.bytes).action != Action::Socket)
-            {
-                return;
-            }
-            if producer.has_room(1, packet.bytes.len().min(snaplen)) {
-                producer.push(arrival_of(&packet), [packet.bytes], snaplen);
-                wanted -= 1;
-            } else {
-                overflow += 1;
-            }
+        let is_last = interrupt.is_set() || ends_at.is_some_and(|end| Instant::now() >= end);
+        let outcome = if is_last {
+            listener.finish(LAST_WAIT, &mut keep)
+        } else {
+            listener.recv(TICK, &mut keep).map(drop)
         };
-        if let Err(error) = listener.recv(TICK, keep) {
+        if let Err(error) = outcome {
             note(format_args!("xskit: {error}"));
         }
+        if is_last {
+            break;
+        }
     }
-    let (lost, seconds) = (listener.lost(), began.elapsed().as_secs_f64());
-    drop((listener, producer));
+    let lost = listener.lost();
+    let seconds = began.elapsed().as_secs_f64();
+    drop(listener);
+    drop(producer);
 
     let dropped = lost.saturating_add(overflow);
     let finished =
