@@ -137,3 +137,86 @@ fn a_header_that_cannot_be_written_leaves_the_packet_alone() {
     let fitting = std::iter::from_fn(|| header.prepend(&mut packet).ok()).count();
     assert_eq!((fitting, packet.len()), (6, 6 * 40 + 7));
 }
+
+/// A TCP or UDP packet, and the same as a sender on veth leaves it.
+fn finished_and_unfinished(rng: &mut Rng) -> (Vec<u8>, Vec<u8>) {
+    let is_ipv6 = rng.bool();
+    let ends = [end(rng, is_ipv6), end(rng, is_ipv6)];
+    let mut payload = vec![0; rng.usize(..300)];
+    rng.fill(&mut payload);
+    let (transport, protocol, field) =
+        if rng.bool() { (Transport::Tcp, ip::TCP, 16) } else { (Transport::Udp, ip::UDP, 6) };
+    let finished = build(ends, 64, transport, &payload);
+    let addresses = if is_ipv6 { 22..54 } else { 26..34 };
+    let segment_len = (finished.len() - addresses.end) as u16;
+    let pseudo_header =
+        [&finished[addresses.clone()], &[0, protocol], &segment_len.to_be_bytes()].concat();
+    let mut unfinished = finished.clone();
+    unfinished[addresses.end + field..][..2]
+        .copy_from_slice(&packet::checksum(&pseudo_header).map(|byte| !byte));
+    (finished, unfinished)
+}
+
+#[test]
+fn an_unfinished_checksum_is_finished_and_a_wrong_one_stays() {
+    let rng = &mut Rng::with_seed(3);
+    for _ in 0..2000 {
+        let (finished, mut unfinished) = finished_and_unfinished(rng);
+        assert!(Editor::new(&mut unfinished).unwrap().finish_checksum());
+        assert_eq!(unfinished, finished);
+
+        // The source address is in the pseudo-header.
+        let mut damaged = finished;
+        damaged[27] ^= 0x10;
+        let before = damaged.clone();
+        assert!(!Editor::new(&mut damaged).unwrap().finish_checksum());
+        assert_eq!(damaged, before);
+    }
+}
+
+/// `frame` behind tags, or in one of the tunnels, and with Ethernet's padding.
+fn wrapped(frame: &[u8], way: usize) -> Vec<u8> {
+    let outer = || PacketBuilder::ethernet2([2; 6], [4; 6]).ipv4([1; 4], [2; 4], 64);
+    let over_ip = |protocol: u8, carried: &[u8]| {
+        let mut packet = Vec::new();
+        outer().write(&mut packet, protocol.into(), carried).unwrap();
+        packet
+    };
+    let over_udp = |port, header: &[u8]| {
+        let mut packet = Vec::new();
+        outer().udp(9, port).write(&mut packet, &[header, frame].concat()).unwrap();
+        packet[40..42].fill(0);
+        packet
+    };
+    let is_ipv4 = frame[12] == 8;
+    let mut packet = match way {
+        0 => frame.to_vec(),
+        1 => [&frame[..12], &[0x88, 0xa8, 0, 5, 0x81, 0, 0, 7], &frame[12..]].concat(),
+        2 => over_ip(if is_ipv4 { 4 } else { 41 }, &frame[14..]),
+        3 => over_ip(47, &[&[0x20, 0], &frame[12..14], &[7; 4], &frame[14..]].concat()),
+        4 => over_ip(47, &[&[0, 0, 0x65, 0x58], frame].concat()),
+        5 => over_udp(4789, &[8, 0, 0, 0, 0, 0, 1, 0]),
+        _ => over_udp(6081, &[1, 0, 0x65, 0x58, 0, 0, 1, 0, 9, 9, 9, 0]),
+    };
+    packet.extend([0xee; 5]);
+    packet
+}
+
+#[test]
+fn checksums_are_finished_behind_tags_in_tunnels_and_across_pieces() {
+    const LONGEST_HEADERS: usize = 130;
+    let rng = &mut Rng::with_seed(4);
+    for way in (0..7).cycle().take(1400) {
+        let (finished, unfinished) = finished_and_unfinished(rng);
+        let mut packet = wrapped(&unfinished, way);
+
+        let mut cut_short = packet[..rng.usize(..packet.len() - 5)].to_vec();
+        assert!(!packet::finish_checksum([&mut cut_short[..]]));
+
+        let first_len = rng.usize(LONGEST_HEADERS..2 * LONGEST_HEADERS).min(packet.len());
+        let (first, rest) = packet.split_at_mut(first_len);
+        let pieces = std::iter::once(first).chain(rest.chunks_mut(rng.usize(1..100)));
+        assert!(packet::finish_checksum(pieces), "way {way}");
+        assert_eq!(packet, wrapped(&finished, way), "way {way}");
+    }
+}

@@ -23,10 +23,12 @@
 mod ethernet;
 pub mod ip;
 pub mod udp;
+mod unfinished;
 
 #[allow(unused_imports, reason = "only the UDP socket asks")]
 pub(crate) use ethernet::{ETHERNET_LEN, ethernet_header};
 pub use ethernet::{prepend_ethernet, set_macs, swap_macs};
+pub use unfinished::finish_checksum;
 
 /// The Internet checksum of `bytes`, as a header holds it. It is zero for bytes that include their
 /// own, correct checksum.

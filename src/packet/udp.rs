@@ -28,6 +28,13 @@ const UNANSWERABLE: Fixed = Fixed {
     remedy: "drop it, or build the answer anew",
 };
 
+const DAMAGED: Fixed = Fixed {
+    kind: ErrorKind::Malformed,
+    operation: "reflect a UDP packet",
+    reason: "its IPv4 or UDP checksum is wrong",
+    remedy: "drop it; if you changed the packet yourself, use `reflect_unchecked` or `reply_unchecked`",
+};
+
 const TOO_LONG: Fixed = Fixed {
     kind: ErrorKind::InvalidLength,
     operation: "resize a UDP payload",
@@ -177,21 +184,57 @@ impl Parts {
         Checksum::pseudo_header(&packet[self.addresses.clone()], IpNumber::UDP.0, self.udp.len())
     }
 
-    /// Computes the checksums from scratch. Adjusting the old ones would be cheaper, but a sender on
-    /// veth or virtio leaves the UDP checksum unfinished.
     #[inline]
-    fn write_checksums(&self, packet: &mut [u8]) {
+    fn ipv4_header(&self, packet: &[u8]) -> Range<usize> {
+        ETHERNET_LEN..ETHERNET_LEN + usize::from(packet[ETHERNET_LEN] & 0x0f) * 4
+    }
+
+    /// Fails if a checksum shows that the packet is damaged.
+    #[inline]
+    fn verify(&self, packet: &[u8]) -> Result<UdpChecksum> {
+        let is_ipv4 = self.source.is_ipv4();
+        if is_ipv4 && !Checksum::default().add(&packet[self.ipv4_header(packet)]).is_valid() {
+            return Err(DAMAGED.error());
+        }
+        let field = &packet[self.udp.start + 6..][..2];
+        let pseudo_header = self.pseudo_header(packet);
+        if field == [0, 0] {
+            // Only IPv4 allows a datagram without a checksum.
+            if is_ipv4 { Ok(UdpChecksum::Missing) } else { Err(DAMAGED.error()) }
+        } else if field == pseudo_header.folded() {
+            Ok(UdpChecksum::Missing)
+        } else if pseudo_header.add(&packet[self.udp.clone()]).is_valid() {
+            Ok(UdpChecksum::Right)
+        } else {
+            Err(DAMAGED.error())
+        }
+    }
+
+    #[inline]
+    fn write_ipv4_checksum(&self, packet: &mut [u8]) {
         if self.source.is_ipv4() {
-            let header_len = usize::from(packet[ETHERNET_LEN] & 0x0f) * 4;
-            let header = &mut packet[ETHERNET_LEN..][..header_len];
+            let header = self.ipv4_header(packet);
+            let header = &mut packet[header];
             header[10..12].fill(0);
             let sum = Checksum::default().add(header).finish();
             header[10..12].copy_from_slice(&sum);
         }
+    }
+
+    #[inline]
+    fn write_udp_checksum(&self, packet: &mut [u8]) {
         packet[self.udp.start + 6..][..2].fill(0);
         let sum = self.pseudo_header(packet).add(&packet[self.udp.clone()]).finish_nonzero();
         packet[self.udp.start + 6..][..2].copy_from_slice(&sum);
     }
+}
+
+/// What the checksum field of an intact datagram holds.
+#[derive(PartialEq)]
+enum UdpChecksum {
+    Right,
+    /// The sender gave none, or left it for a NIC to finish, as it does on veth and virtio-net.
+    Missing,
 }
 
 /// Reads the headers of a UDP packet. It does not verify checksums.
@@ -256,12 +299,17 @@ pub fn request_checksum(packet: &mut Packet<'_>) -> Result<()> {
 }
 
 /// Turns a UDP packet into its own answer: swaps the addresses and ports, resets the hop limit, and
-/// computes the checksums anew. It does not verify the old ones.
+/// gives it the right checksums.
+///
+/// It refuses a damaged packet, as the kernel would. A checksum that a sender on veth or virtio-net
+/// left unfinished is no damage. It answers for any destination, so use a filter that takes only the
+/// host's own addresses, such as [`Filter::udp_to`](crate::Filter::udp_to).
 ///
 /// # Errors
 ///
-/// [`ErrorKind::Malformed`] as for [`parse`], and for a packet to or from a multicast or broadcast
-/// address, or with IPv4 options or IPv6 extension headers. The packet is unchanged.
+/// [`ErrorKind::Malformed`] as for [`parse`], and for a packet with a wrong checksum, to or from a
+/// multicast or broadcast address, or with IPv4 options or IPv6 extension headers. The packet is
+/// unchanged.
 ///
 /// # Examples
 ///
@@ -278,8 +326,28 @@ pub fn request_checksum(packet: &mut Packet<'_>) -> Result<()> {
 #[inline]
 pub fn reflect(packet: &mut [u8]) -> Result<()> {
     let parts = Parts::of(packet)?;
+    let checksum = parts.verify(packet)?;
     reverse(&parts, packet)?;
-    parts.write_checksums(packet);
+    parts.write_ipv4_checksum(packet);
+    // Swapping the addresses and the ports leaves their sum as it was.
+    if checksum == UdpChecksum::Missing {
+        parts.write_udp_checksum(packet);
+    }
+    Ok(())
+}
+
+/// Like [`reflect`], without verifying the old checksums. It is for a packet that you have verified or
+/// changed yourself: a damaged one would go back with good checksums.
+///
+/// # Errors
+///
+/// As for [`reflect`], except for wrong checksums.
+#[inline]
+pub fn reflect_unchecked(packet: &mut [u8]) -> Result<()> {
+    let parts = Parts::of(packet)?;
+    reverse(&parts, packet)?;
+    parts.write_ipv4_checksum(packet);
+    parts.write_udp_checksum(packet);
     Ok(())
 }
 
@@ -311,8 +379,35 @@ pub fn reply(
     payload_len: usize,
     write: impl FnOnce(&mut [u8]),
 ) -> Result<()> {
-    let mut parts = Parts::of(packet)?;
-    let (old_len, old_end) = (packet.len(), parts.udp.end);
+    let parts = Parts::of(packet)?;
+    parts.verify(packet)?;
+    write_reply(parts, packet, payload_len, write)
+}
+
+/// Like [`reply`], without verifying the old checksums, which saves reading the old payload. It is for
+/// a packet that you have verified or changed yourself.
+///
+/// # Errors
+///
+/// As for [`reply`], except for wrong checksums.
+#[inline]
+pub fn reply_unchecked(
+    packet: &mut Packet<'_>,
+    payload_len: usize,
+    write: impl FnOnce(&mut [u8]),
+) -> Result<()> {
+    write_reply(Parts::of(packet)?, packet, payload_len, write)
+}
+
+#[inline]
+fn write_reply(
+    mut parts: Parts,
+    packet: &mut Packet<'_>,
+    payload_len: usize,
+    write: impl FnOnce(&mut [u8]),
+) -> Result<()> {
+    let old_len = packet.len();
+    let old_end = parts.udp.end;
     let end = parts.payload().start.saturating_add(payload_len);
     let ip_len = u16::try_from(end - ETHERNET_LEN).map_err(|_| TOO_LONG.error())?;
     // Growing and `reverse` can both fail, so nothing is cut off until both have succeeded.
@@ -331,7 +426,8 @@ pub fn reply(
     packet[ETHERNET_LEN + at..][..2].copy_from_slice(&len.to_be_bytes());
     packet[parts.udp.start + 4..][..2].copy_from_slice(&udp_len.to_be_bytes());
     write(&mut packet[parts.payload()]);
-    parts.write_checksums(packet);
+    parts.write_ipv4_checksum(packet);
+    parts.write_udp_checksum(packet);
     Ok(())
 }
 

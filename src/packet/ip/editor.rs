@@ -9,6 +9,7 @@ use super::header::{MIXED_FAMILIES, TCP, UDP};
 use crate::checksum::Checksum;
 use crate::error::{ErrorKind, Fixed, Result};
 use crate::packet::ethernet::ETHERNET_LEN;
+use crate::packet::unfinished;
 
 const ICMP: u8 = 1;
 const ICMPV6: u8 = 58;
@@ -31,8 +32,8 @@ const NO_PORTS: Fixed = Fixed {
 /// TCP, UDP and ICMPv6 without reading the payload, so a wrong one stays wrong. That works on
 /// fragments too. The packet that an ICMP error quotes is left as it is.
 ///
-/// A sender on veth or virtio-net leaves its checksum unfinished. After changing such a packet's
-/// addresses or ports, call [`write_checksums`](Self::write_checksums).
+/// A sender on veth or virtio-net leaves its checksum unfinished. Where packets can come from one, call
+/// [`finish_checksum`](Self::finish_checksum) before any change.
 ///
 /// # Examples
 ///
@@ -195,6 +196,16 @@ impl<'a> Editor<'a> {
     #[inline]
     pub fn set_destination_port(&mut self, port: u16) -> Result<()> {
         self.set_port(2, port)
+    }
+
+    /// Finishes a TCP or UDP checksum that its sender left for a NIC, and says whether there was one.
+    /// Unlike [`write_checksums`](Self::write_checksums) it leaves a wrong checksum wrong. Call it before
+    /// changing an address or a port, since it knows an unfinished checksum by the addresses.
+    ///
+    /// [`packet::finish_checksum`](crate::packet::finish_checksum) also takes tagged and multi-buffer packets.
+    #[inline]
+    pub fn finish_checksum(&mut self) -> bool {
+        unfinished::finish_from_ip(self.bytes, std::iter::empty::<&mut [u8]>())
     }
 
     /// Computes the checksums from scratch. Of a fragment, only that of its IPv4 header.
