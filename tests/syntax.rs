@@ -89,7 +89,7 @@ fn a_huge_expression_is_refused_without_overflowing_the_stack() {
         ("ip[", "0", "deep"),
         ("-", "1 = 1", "deep"),
         ("len ^ ", "1 = 1", "deep"),
-        ("port 1 or ", "udp", "1024 tests"),
+        ("(port 1 and udp) or ", "udp", "1024 tests"),
         ("len + ", "1 = 1", "1024 tests"),
     ] {
         let error = parse(&(repeated.repeat(6000) + end)).unwrap_err();
@@ -98,11 +98,22 @@ fn a_huge_expression_is_refused_without_overflowing_the_stack() {
 }
 
 #[test]
-fn an_expression_may_have_64_kib_and_no_more() {
-    let longest = "udp and ".repeat(8191) + "udp     ";
+fn an_expression_may_have_16_mib_and_no_more() {
+    let longest = "udp #".to_owned() + &"x".repeat((16 << 20) - 5);
     assert_eq!(parse(&longest).unwrap(), parse("udp").unwrap());
     let error = parse(&(longest + " ")).unwrap_err();
-    assert_eq!(error.reason(), "it has 65537 bytes, and the limit is 65536");
+    assert_eq!(error.reason(), "it has 16777217 bytes, and the limit is 16777216");
+}
+
+#[test]
+fn comments_end_with_their_line_and_errors_name_it() {
+    let plain = parse("udp and (len + 1) > 60").unwrap();
+    for line_end in ["\n", "\r\n", "\r"] {
+        let lines = ["# ours (mostly", "udp and# or tcp", "(len # )", "+ 1) > 60 # the end"];
+        assert_eq!(parse(&lines.join(line_end)).unwrap(), plain);
+    }
+    let error = parse("# hosts\r\nhost 10.0.0.1 or # é\r\n  host 10.0.0.256\r\n").unwrap_err();
+    assert_eq!(error.reason(), "`10.0.0.256` at line 3, column 8 is not an IP address");
 }
 
 #[test]
@@ -151,7 +162,7 @@ proptest! {
         let expression = words.join(&gap);
         match parse(&expression) {
             Ok(matching) => {
-                let shouted = format!(" ( {} ) ", expression.to_ascii_uppercase());
+                let shouted = format!(" ( {}\n) ", expression.to_ascii_uppercase());
                 prop_assert_eq!(parse(&shouted).unwrap(), matching);
             }
             Err(error) => {

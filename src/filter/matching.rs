@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::formula::{Formula, Operator};
 use super::prefix::{left_aligned, mask};
-use super::step::{Comparison, End, Field, MAX_STEPS, Next, Step, Test, found};
+use super::step::{Comparison, End, Field, MAX_STEPS, Next, Step, Test, found, summary};
 use super::{Bits, Layer, Prefix, Set};
 
 /// Up to this many prefixes or port ranges get a step each. More are cheaper as one [`Set`].
@@ -35,6 +35,7 @@ pub(super) const MAX_VLAN: u16 = 4095;
 /// `parse` reads it in any letter case: protocols, addresses, ports by number or name, `vlan`, `mpls`,
 /// `pppoes`, lengths, and arithmetic on bytes such as `tcp[tcpflags] & tcp-syn != 0`.
 /// [Filters](crate::manual::reference::filters#tcpdumps-syntax) lists the words, and the few differences.
+/// A `#` starts a comment, and a long list of hosts, networks or ports costs one lookup.
 ///
 /// As in tcpdump, and unlike the methods, an expression looks behind a tag only after the word
 /// `vlan`; and `and` binds no tighter than `or`.
@@ -339,6 +340,21 @@ impl Match {
     /// ```
     pub fn or(self, other: Self) -> Self {
         self.then_if(false, other)
+    }
+
+    /// Whether any of its conditions asks for a VLAN tag. Such a condition never holds for a tag that was
+    /// [stripped](crate::Device::keep_vlan_tags).
+    ///
+    /// ```
+    /// use xskit::Match;
+    ///
+    /// assert!("udp or vlan 5".parse::<Match>()?.asks_for_vlan());
+    /// assert!(!"udp".parse::<Match>()?.asks_for_vlan());
+    /// # Ok::<(), xskit::Error>(())
+    /// ```
+    pub fn asks_for_vlan(&self) -> bool {
+        let tagged = u64::from(found::TAG | found::SECOND_TAG) << summary::FLAGS;
+        self.steps.iter().any(|step| step.test.summary & tagged != 0)
     }
 
     /// This match's last test and the first of `other` as one test, which saves the program a step.

@@ -2,7 +2,7 @@
 
 use std::str::FromStr;
 
-use super::{Action, Match};
+use super::{Action, Match, Prefix};
 use crate::error::{Error, Result};
 
 /// A list of rules for the XDP program. The first that matches a packet decides what happens to it.
@@ -77,6 +77,20 @@ impl Filter {
     pub fn udp_ports(ports: impl IntoIterator<Item = u16>) -> Self {
         let wanted = Match::untagged().and(Match::udp()).and(Match::destination_ports(ports));
         Self::none().rule(wanted, Action::Socket)
+    }
+
+    /// Like [`udp_port`](Self::udp_port), at these addresses alone. A server that answers needs this, or it
+    /// also answers for the hosts that its machine routes or bridges to.
+    ///
+    /// ```no_run
+    /// use xskit::{Device, Filter};
+    ///
+    /// let filter = Filter::udp_to(Device::query("eth0")?.addresses()?, 53);
+    /// # Ok::<(), xskit::Error>(())
+    /// ```
+    pub fn udp_to(addresses: impl IntoIterator<Item: Into<Prefix>>, port: u16) -> Self {
+        let to_port = Match::untagged().and(Match::udp()).and(Match::destination_ports([port]));
+        Self::none().rule(to_port.and(Match::destination(addresses)), Action::Socket)
     }
 
     /// Adds a rule after the earlier ones. Rules are numbered from 0 in this order.

@@ -1,4 +1,4 @@
-//! Long lists of prefixes or ports, which the XDP program looks up in a trie.
+//! Long lists of prefixes, ports or Ethernet addresses, which the XDP program looks up in a trie.
 
 use std::fmt;
 use std::ops::RangeInclusive;
@@ -25,6 +25,19 @@ impl Set {
             value: left_aligned(prefix.address()).to_be_bytes(),
         };
         Self(prefixes.iter().map(member).collect())
+    }
+
+    /// The general program looks up any address of an IPv6 packet among the IPv6 members, so each is
+    /// there too.
+    pub(super) fn of_macs(macs: &[[u8; 6]]) -> Self {
+        let mut members = Vec::new();
+        for mac in macs {
+            let mut value = [0; 16];
+            value[..6].copy_from_slice(mac);
+            members.push(Member { is_ipv6: false, bits: 48, value });
+            members.push(Member { is_ipv6: true, bits: 48, value });
+        }
+        Self(members)
     }
 
     /// The trie holds only prefixes, so each range is cut into the fewest aligned powers of two.

@@ -113,6 +113,11 @@ pub(super) enum Check {
         at: i16,
         bytes: u8,
     },
+    /// The Ethernet address `at` this place in the packet is in a set.
+    MacIn {
+        set: u32,
+        at: i16,
+    },
     PortIn {
         set: u32,
         end: End,
@@ -138,7 +143,7 @@ impl Check {
         match self {
             Self::Flag(bit) if bit & TAG_FLAGS != 0 => needs::TAGS,
             Self::Within(Value::PROTOCOL, _) => needs::PROTOCOL,
-            Self::Within(Value { place: Place::Link { .. }, .. }, _) => 0,
+            Self::Within(Value { place: Place::Link { .. }, .. }, _) | Self::MacIn { .. } => 0,
             Self::Within(Value { place: Place::Network { .. }, .. }, _)
             | Self::AddressIn { .. } => needs::NETWORK,
             Self::Holds { formula, .. } => {
@@ -240,6 +245,9 @@ pub(super) fn demands(
     match comparison {
         Comparison::In(set) if *field == Field::Port => {
             demand(Check::PortIn { set: set_id(set), end: *end });
+        }
+        Comparison::In(set) if *field == Field::Mac => {
+            demand(Check::MacIn { set: set_id(set), at })
         }
         Comparison::In(set) => {
             let set = set_id(set) + u32::from(family == Family::Ipv6);

@@ -127,6 +127,16 @@ impl<'a> Emitter<'a> {
                 self.code.swap_order(R0, 4);
                 self.look_up_number(set, 32, yes, no);
             }
+            Check::MacIn { set, at } => {
+                self.find_start(R3, at + 6, self.give_up);
+                self.code.load(R0, 4, R3, at);
+                self.code.swap_order(R0, 4);
+                self.code.op(Op::ShiftLeft, R0, 16);
+                self.code.load(R3, 2, R3, at + 4);
+                self.code.swap_order(R3, 2);
+                self.code.op(Op::Add, R0, R3);
+                self.look_up_number(set, 48, yes, no);
+            }
             Check::PortIn { set, end } => {
                 self.read(Value::port(end), self.give_up);
                 self.look_up_number(set, 16, yes, no);

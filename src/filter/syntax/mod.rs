@@ -3,6 +3,9 @@
 //! The terms are those of pcap-filter(7). An expression joins *primitives*, such as
 //! `udp dst port 53`, and a primitive is *qualifiers* (protocol, direction and kind) and a value.
 
+mod condition;
+mod direction;
+mod list;
 mod names;
 mod primitive;
 mod protocol;
@@ -13,21 +16,24 @@ mod words;
 
 use std::str::FromStr;
 
+use condition::Condition;
+use direction::Direction;
 use names::Lists;
-use primitive::{Direction, Kind, Qualifiers};
+use primitive::{Kind, Qualifiers};
 use protocol::Protocol;
 use scope::Scope;
-use words::{Word, Words};
+use words::{Word, Words, without_comments};
 
 use super::Match;
 use super::matching::MAX_VLAN;
 use super::step::MAX_STEPS;
 use crate::error::{Error, Result};
 
-/// Room for as many IPv6 addresses as a filter has tests.
-const MAX_BYTES: usize = 64 << 10;
+/// Room for some hundred thousand hosts, each on its own line.
+const MAX_BYTES: usize = 16 << 20;
 const MAX_LABEL: u32 = (1 << 20) - 1;
-const USE_LISTS: &str = "give long lists to `Match::source` and its like";
+const USE_LISTS: &str = "join hosts, networks or ports by `or` alone, as in `udp and (host A or host B)`: \
+                         such a list takes a few tests however long it is";
 const KNOWN: &str = "use host, net, port, portrange, proto, vlan, a protocol such as udp, or a comparison \
                      such as `len > 100`, joined by and, or, not and brackets";
 
@@ -53,8 +59,8 @@ const LEFT_OUT: [(&[&str], &str); 6] = [
     ),
 ];
 
-/// Reads [tcpdump's syntax](Match#tcpdumps-syntax). An error names the word at fault, and its column.
-/// An expression may have up to 64 KiB.
+/// Reads [tcpdump's syntax](Match#tcpdumps-syntax). An error names the word at fault, and its place.
+/// An expression may have up to 16 MiB.
 ///
 /// ```
 /// use xskit::Match;
@@ -71,12 +77,19 @@ impl FromStr for Match {
     fn from_str(expression: &str) -> Result<Self> {
         if expression.len() > MAX_BYTES {
             let reason = format!("it has {} bytes, and the limit is {MAX_BYTES}", expression.len());
-            return Err(Error::invalid("parse a filter", reason, USE_LISTS));
+            let remedy = "merge neighbouring hosts into networks";
+            return Err(Error::invalid("parse a filter", reason, remedy));
         }
-        let (qualifiers, scope, lists) = Default::default();
-        let mut parser = Parser { words: Words::new(expression), qualifiers, scope, lists };
-        let matching = parser.expression(0)?;
+        let expression = without_comments(expression);
+        let mut parser = Parser {
+            words: Words::new(&expression),
+            qualifiers: None,
+            scope: Scope::default(),
+            lists: Lists::default(),
+        };
+        let matching = parser.expression(0)?.into_match();
         match parser.words.next() {
+            word if word.is_end() && matching.invalid.is_some() => Err(too_many_tests(word)),
             word if word.is_end() => Ok(matching),
             word if word.is(")") => Err(word.error("closes no bracket", "remove it")),
             word => Err(word.error("cannot follow here", "put `and` or `or` between conditions")),
@@ -92,26 +105,30 @@ struct Parser<'a> {
     lists: Lists,
 }
 
+fn too_many_tests(word: Word<'_>) -> Error {
+    word.error(format!("takes it past {MAX_STEPS} tests"), USE_LISTS)
+}
+
 impl<'a> Parser<'a> {
-    fn expression(&mut self, nesting: usize) -> Result<Match> {
-        let (mut word, mut matching) = (self.words.peek(0), self.term(nesting)?);
+    fn expression(&mut self, nesting: usize) -> Result<Condition> {
+        let mut word = self.words.peek(0);
+        let mut condition = self.term(nesting)?;
         loop {
-            if matching.invalid.is_some() {
-                return Err(word.error(format!("takes it past {MAX_STEPS} tests"), USE_LISTS));
+            if condition.is_too_long() {
+                return Err(too_many_tests(word));
             }
             word = self.words.peek(0);
-            let join = if self.words.take(&["and", "&&"]) {
-                Match::and
+            if self.words.take(&["and", "&&"]) {
+                condition = condition.and(self.term(nesting)?);
             } else if self.words.take(&["or", "||"]) {
-                Match::or
+                condition = condition.or(self.term(nesting)?);
             } else {
-                return Ok(matching);
-            };
-            matching = join(matching, self.term(nesting)?);
+                return Ok(condition);
+            }
         }
     }
 
-    fn term(&mut self, nesting: usize) -> Result<Match> {
+    fn term(&mut self, nesting: usize) -> Result<Condition> {
         let word = self.words.peek(0);
         word.check_nesting(nesting)?;
         if self.words.take(&["not", "!"]) {
@@ -119,7 +136,7 @@ impl<'a> Parser<'a> {
         }
         if relation::is_next(&self.words, self.qualifiers.is_some()) {
             self.qualifiers = None;
-            return relation::read(&mut self.words, self.scope, nesting);
+            return relation::read(&mut self.words, self.scope, nesting).map(Condition::from);
         }
         if self.words.take(&["("]) {
             let outer = self.qualifiers;
@@ -161,36 +178,12 @@ impl<'a> Parser<'a> {
     }
 
     /// A term that starts at `first` and names no direction or kind.
-    fn without_value(&mut self, first: Word<'a>, protocol: Option<Protocol>) -> Result<Match> {
+    fn without_value(&mut self, first: Word<'a>, protocol: Option<Protocol>) -> Result<Condition> {
         let inherited = self.qualifiers.take();
+        if let Some(matching) = self.keyword(first, protocol)? {
+            return Ok(matching.into());
+        }
         let word = self.words.peek(0);
-        if self.words.take(&["broadcast", "multicast"]) {
-            return primitive::broadcast_or_multicast(word, protocol, self.scope);
-        }
-        if let Some(protocol) = protocol {
-            return protocol.matching(first, self.scope);
-        }
-        if self.words.take(&["all"]) {
-            return Ok(Match::all());
-        }
-        if self.words.take(&["less"]) {
-            return Ok(Match::length(..=value::number(self.words.next(), "length", u32::MAX)?));
-        }
-        if self.words.take(&["greater"]) {
-            return Ok(Match::length(value::number(self.words.next(), "length", u32::MAX)?..));
-        }
-        if self.words.take(&["vlan"]) {
-            let id = self.optional_number("VLAN id", MAX_VLAN.into())?;
-            return self.scope.enter_vlan(word, id.map(|id| id as u16));
-        }
-        if self.words.take(&["mpls"]) {
-            let label = self.optional_number("label", MAX_LABEL)?;
-            return self.scope.enter_mpls(word, label);
-        }
-        if self.words.take(&["pppoes"]) {
-            let session = self.optional_number("session id", u16::MAX.into())?;
-            return self.scope.enter_pppoe(word, session);
-        }
         if let Some((_, remedy)) = LEFT_OUT.iter().find(|(words, _)| word.is_any(words)) {
             return Err(word.error("is a word of tcpdump that xskit does not take", *remedy));
         }
@@ -202,6 +195,34 @@ impl<'a> Parser<'a> {
             }
             _ => Err(word.error("does not start a condition", KNOWN)),
         }
+    }
+
+    /// A term that is `protocol` alone, or starts with a keyword of its own, such as `vlan`.
+    fn keyword(&mut self, first: Word<'a>, protocol: Option<Protocol>) -> Result<Option<Match>> {
+        let word = self.words.peek(0);
+        let matching = if self.words.take(&["broadcast", "multicast"]) {
+            primitive::broadcast_or_multicast(word, protocol, self.scope)?
+        } else if let Some(protocol) = protocol {
+            protocol.matching(first, self.scope)?
+        } else if self.words.take(&["all"]) {
+            Match::all()
+        } else if self.words.take(&["less"]) {
+            Match::length(..=value::number(self.words.next(), "length", u32::MAX)?)
+        } else if self.words.take(&["greater"]) {
+            Match::length(value::number(self.words.next(), "length", u32::MAX)?..)
+        } else if self.words.take(&["vlan"]) {
+            let id = self.optional_number("VLAN id", MAX_VLAN.into())?;
+            self.scope.enter_vlan(word, id.map(|id| id as u16))?
+        } else if self.words.take(&["mpls"]) {
+            let label = self.optional_number("label", MAX_LABEL)?;
+            self.scope.enter_mpls(word, label)?
+        } else if self.words.take(&["pppoes"]) {
+            let session = self.optional_number("session id", u16::MAX.into())?;
+            self.scope.enter_pppoe(word, session)?
+        } else {
+            return Ok(None);
+        };
+        Ok(Some(matching))
     }
 
     fn optional_number(&mut self, what: &str, most: u32) -> Result<Option<u32>> {

@@ -2,23 +2,18 @@
 
 use std::net::{Ipv4Addr, Ipv6Addr};
 
+use super::condition::Condition;
+use super::direction::Direction;
+use super::list::List;
 use super::names::{Lists, PROTOCOLS};
 use super::protocol::Protocol;
 use super::scope::{IPV4, IPV6, MAX_LENGTH_FIELD, Scope};
 use super::value;
 use super::words::{Word, Words};
 use crate::error::Result;
-use crate::filter::Match;
 use crate::filter::prefix::mask;
 use crate::filter::step::{Comparison, End, Field, Test};
-
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Direction {
-    Source,
-    Destination,
-    Either,
-    Both,
-}
+use crate::filter::{Match, Prefix};
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Kind {
@@ -28,22 +23,6 @@ pub(super) enum Kind {
     PortRange,
     Proto,
     ProtoChain,
-}
-
-impl Direction {
-    pub(super) fn named(word: Word<'_>) -> Option<Self> {
-        word.look_up(&[("src", Self::Source), ("dst", Self::Destination)])
-    }
-
-    /// Applies the condition `at` to the end or ends that this direction names.
-    fn over(self, at: impl Fn(End) -> Match) -> Match {
-        match self {
-            Self::Source => at(End::Source),
-            Self::Destination => at(End::Destination),
-            Self::Either => at(End::Source).or(at(End::Destination)),
-            Self::Both => at(End::Source).and(at(End::Destination)),
-        }
-    }
 }
 
 impl Kind {
@@ -98,13 +77,23 @@ impl<'a> Qualifiers<'a> {
         Ok(Self { first, protocol, direction: direction.unwrap_or(Direction::Either), kind })
     }
 
-    /// Reads the value that follows, and gives the match for the whole primitive.
-    pub(super) fn apply(self, words: &mut Words<'_>, scope: Scope, lists: &Lists) -> Result<Match> {
+    /// Reads the value that follows, and gives the condition of the whole primitive.
+    pub(super) fn apply(
+        self,
+        words: &mut Words<'_>,
+        scope: Scope,
+        lists: &Lists,
+    ) -> Result<Condition> {
         let word = words.peek(0);
+        // A list holds if any member does at one end, and tunnels are read by formulas.
+        let may_be_listed = self.direction != Direction::Both && !scope.is_tunnel();
         match (self.kind, self.protocol) {
             (Kind::Host, Some(Protocol::Ether)) => {
                 let mac = value::mac(words.next())?;
-                Ok(self.direction.over(|end| Match::mac(end, mac)))
+                if may_be_listed {
+                    return Ok(List::of_mac(self.direction, mac).into());
+                }
+                Ok(self.direction.over(|end| Match::mac(end, mac)).into())
             }
             (Kind::Host | Kind::Net, protocol) => {
                 let read = if self.kind == Kind::Host { value::host } else { value::network };
@@ -116,7 +105,13 @@ impl<'a> Qualifiers<'a> {
                 }
                 let within =
                     protocol.map_or(Ok(Match::all()), |it| it.matching(self.first, scope))?;
-                Ok(self.direction.over(|end| within.clone().and(scope.address(end, address, mask))))
+                let is_prefix = mask.leading_ones() == mask.count_ones();
+                if may_be_listed && is_prefix {
+                    let prefix = Prefix::new(address, mask.leading_ones() as u8)?;
+                    return Ok(List::of_prefix(scope, self.direction, within, prefix).into());
+                }
+                let at = |end| within.clone().and(scope.address(end, address, mask));
+                Ok(self.direction.over(at).into())
             }
             (Kind::Port | Kind::PortRange, protocol) => {
                 let (range, of_name) = match self.kind {
@@ -128,9 +123,12 @@ impl<'a> Qualifiers<'a> {
                     Some(Protocol::Transport(number)) => Some(number),
                     _ => of_name,
                 };
-                Ok(self.direction.over(|end| scope.ports(over, end, range.clone())))
+                if may_be_listed {
+                    return Ok(List::of_ports(scope, self.direction, over, range).into());
+                }
+                Ok(self.direction.over(|end| scope.ports(over, end, range.clone())).into())
             }
-            (_, Some(Protocol::Ether)) => link_protocol(words.next(), scope),
+            (_, Some(Protocol::Ether)) => link_protocol(words.next(), scope).map(Condition::from),
             (Kind::Proto | Kind::ProtoChain, protocol) => {
                 let number = ip_protocol(words.next(), lists)?;
                 // The parser follows the chain for `proto` too, but tells only where that ends.
@@ -146,7 +144,7 @@ impl<'a> Qualifiers<'a> {
                 }
                 let over =
                     if let Some(Protocol::Network(over)) = protocol { Some(over) } else { None };
-                Ok(scope.protocol(over, number))
+                Ok(scope.protocol(over, number).into())
             }
         }
     }

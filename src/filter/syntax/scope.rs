@@ -29,7 +29,7 @@ enum Tunnel {
     Pppoe,
 }
 
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, PartialEq)]
 pub(super) struct Scope {
     tags: u8,
     tunnel: Option<Tunnel>,
@@ -152,6 +152,10 @@ impl Scope {
             _ if TAGS.contains(&ether_type) => self.outside_tunnel(word).map(|_| in_place)?,
             _ => self.outside_tunnel(word)?.all().and(Match::ether_type(ether_type)),
         })
+    }
+
+    pub(super) fn is_tunnel(self) -> bool {
+        self.tunnel.is_some()
     }
 
     pub(super) fn is_ppp(self) -> bool {

@@ -27,15 +27,15 @@ where
 
 /// With the only IP protocol that has it, if it is a name and that is so.
 pub(super) fn port(word: Word<'_>, lists: &Lists) -> Result<(u16, Option<u8>)> {
-    match number(word, "port", u16::MAX) {
-        Err(error) if word.may_be_value() => {
-            lists.port(word).ok_or_else(|| match word.is_number() {
-                true => error,
-                false => word.error(format!("is not a port in {SERVICES}"), "give its number"),
-            })
-        }
-        port => Ok((port?, None)),
+    // Names come first, since an error takes time to find its place in a long expression.
+    let is_digits = word.text.bytes().all(|byte| byte.is_ascii_digit());
+    if !is_digits && let Some(named) = lists.port(word) {
+        return Ok(named);
     }
+    if word.may_be_value() && !word.is_number() {
+        return Err(word.error(format!("is not a port in {SERVICES}"), "give its number"));
+    }
+    Ok((number(word, "port", u16::MAX)?, None))
 }
 
 /// Both ends are decimal or names, and may come in either order.

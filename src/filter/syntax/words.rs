@@ -7,6 +7,17 @@ use crate::error::Error;
 const MAX_NESTING: usize = 64;
 const PAIRS: [&str; 8] = ["&&", "||", "<<", ">>", "<=", ">=", "==", "!="];
 
+/// Leaves out each `#` and the rest of its line. Every word keeps its line and its column.
+pub(super) fn without_comments(expression: &str) -> String {
+    let mut kept = String::with_capacity(expression.len());
+    let mut rest = expression;
+    while let Some((before, comment)) = rest.split_once('#') {
+        kept.push_str(before);
+        rest = &comment[comment.find(['\n', '\r']).unwrap_or(comment.len())..];
+    }
+    kept + rest
+}
+
 /// A keyword, a value or a symbol. Its text is empty at the end of the expression.
 #[derive(Clone, Copy)]
 pub(super) struct Word<'a> {
@@ -60,12 +71,18 @@ impl<'a> Word<'a> {
         Ok(())
     }
 
-    /// An error that quotes this word and its column, and goes on with `what`.
+    /// An error that quotes this word and its place, and goes on with `what`.
     pub(super) fn error(&self, what: impl Display, remedy: impl Into<String>) -> Error {
-        let column = self.before.chars().count() + 1;
+        let place = match self.before.rsplit_once('\n') {
+            Some((earlier, in_line)) => {
+                let line = earlier.matches('\n').count() + 2;
+                format!("line {line}, column {}", in_line.chars().count() + 1)
+            }
+            None => format!("column {}", self.before.chars().count() + 1),
+        };
         let reason = match self.text {
-            "" => format!("the end at column {column} {what}"),
-            text => format!("`{text}` at column {column} {what}"),
+            "" => format!("the end at {place} {what}"),
+            text => format!("`{text}` at {place} {what}"),
         };
         Error::invalid("parse a filter", reason, remedy)
     }

@@ -266,3 +266,49 @@ fn the_documented_differences_are_real() {
         }
     });
 }
+
+/// Each shape has `LIST` for thousands of members, among them a few that packets have. libpcap is given
+/// those few alone.
+#[test]
+fn long_lists_become_sets_that_agree_with_libpcap() {
+    let mac_text = |mac: [u8; 6]| mac.map(|byte| format!("{byte:x}")).join(":");
+    let mut hosts = (vec![V4[0].to_owned(), V6[1].to_owned()], Vec::new());
+    let mut nets = (vec![NETS_V4[0].to_owned(), NETS_V6[0].to_owned()], Vec::new());
+    let mut ports = (vec![PORTS[1].to_string(), PORTS[2].to_string()], Vec::new());
+    let mut ranges = (vec!["20-60".to_owned(), "50-70".to_owned()], Vec::new());
+    let mut macs = (vec![mac_text(MACS[0])], Vec::new());
+    for number in 0..scaled(1300).max(600) as u16 {
+        let [high, low] = number.to_be_bytes();
+        hosts.1.extend([format!("100.64.{high}.{low}"), format!("fd77::{number:x}")]);
+        nets.1.extend([format!("100.{}.{low}.0/24", 64 + high), format!("fd77:{number:x}::/32")]);
+        ports.1.push((20_000 + 2 * number).to_string());
+        ranges.1.push(format!("{}-{}", 20_000 + 9 * number, 20_005 + 9 * number));
+        macs.1.push(mac_text([6, 7, 7, 7, high, low]));
+    }
+    let shapes = [
+        ("LIST", "host X", " or ", &hosts),
+        ("src LIST", "X", " or ", &hosts),
+        ("icmp or LIST or tcp", "(src host X or dst host X)", " or ", &hosts),
+        ("udp and LIST", "not dst host X", " and ", &hosts),
+        ("vlan and not (LIST)", "net X", " or ", &nets),
+        ("LIST", "(udp dst port X or tcp port X)", " or ", &ports),
+        ("ip and (LIST)", "portrange X", " or ", &ranges),
+        ("LIST", "ether host X", " or ", &macs),
+    ];
+    with_dry_run(|dry_run| {
+        let mut rng = Rng::with_seed(7);
+        for (shape, member, join, (seen, unseen)) in shapes {
+            let write = |values: &[String]| {
+                let members: Vec<_> =
+                    values.iter().map(|value| member.replace('X', value)).collect();
+                shape.replace("LIST", &members.join(join))
+            };
+            let (before, after) = unseen.split_at(unseen.len() / 2);
+            let long = write(&[before, seen, after].concat());
+            let packets: Vec<_> = (0..400).map(|_| packet(&mut rng)).collect();
+            let ours = matches(dry_run, long.parse().unwrap(), &packets);
+            assert_eq!(ours, libpcap(&write(seen), &packets), "{shape} of {member}");
+            assert!(ours.contains(&true) && ours.contains(&false), "{shape} of {member}");
+        }
+    });
+}
