@@ -88,7 +88,7 @@ mod want;
 pub use async_socket::{AsyncSocket, Runtime};
 pub use bind::{Binding, SocketOptions, UnboundSocket};
 pub use counters::{Counters, Counts, Drops};
-pub use device::{Device, Features, Membership, Offload, Pitfall, ProgramMode};
+pub use device::{Device, Features, KeptTags, Membership, Offload, Pitfall, ProgramMode};
 pub use error::{Error, ErrorKind, Refused, Result};
 pub use filter::{Action, Bits, Filter, Layer, Match, Prefix};
 pub use port::{Mode, Port, PortBuilder};

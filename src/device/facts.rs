@@ -61,13 +61,12 @@ pub struct Device {
     mtu: u32,
     mac: Option<[u8; 6]>,
     /// Loopback is not, though it has an address of six bytes.
-    #[allow(dead_code, reason = "only the UDP socket asks")]
     pub(crate) is_ethernet: bool,
     driver: Option<String>,
     max_mtu: u32,
     channels: Channels,
     rings: Option<Rings>,
-    stacking: Stacking,
+    pub(super) stacking: Stacking,
     /// Answers in the kernel's place, if there is no real interface.
     pub(super) model: Option<Model>,
     promiscuity: u32,
@@ -167,6 +166,18 @@ impl Device {
     /// The Ethernet address, if the interface has one.
     pub fn mac(&self) -> Option<[u8; 6]> {
         self.mac
+    }
+
+    /// Whether its packets start with an Ethernet header, as filters and the header helpers expect. Those
+    /// of a tun, WireGuard or IP tunnel interface do not.
+    pub fn has_ethernet_header(&self) -> bool {
+        self.is_ethernet || self.flags & libc::IFF_LOOPBACK as u32 != 0
+    }
+
+    /// Whether a sender on the same machine can hand it packets whose TCP or UDP checksum is left for a
+    /// NIC, as on veth and virtio-net. [Finish](crate::packet::finish_checksum) those before forwarding them.
+    pub fn has_unfinished_checksums(&self) -> bool {
+        self.has(Quirk::LeavesChecksums)
     }
 
     /// The driver's name, if it tells.
@@ -371,8 +382,24 @@ impl Device {
         self.stacking.kind.as_deref() == Some("bond")
     }
 
+    /// The interfaces in this network namespace that are built on it, such as its VLANs and macvlans.
+    ///
+    /// # Errors
+    ///
+    /// As for [`features`](Self::features).
+    pub fn children(&self) -> Result<Vec<Self>> {
+        self.check_in_reach(OPERATION)?;
+        let names = stacking::children_of(self.index);
+        let names = names.map_err(|errno| self.explain(OPERATION, errno))?;
+        names.iter().map(|name| Self::query(name)).collect()
+    }
+
     /// The bond or the bridge that takes its packets.
-    pub(crate) fn master(&self) -> Result<Option<Self>> {
+    ///
+    /// # Errors
+    ///
+    /// As for [`features`](Self::features).
+    pub fn master(&self) -> Result<Option<Self>> {
         let Some(index) = self.stacking.master else { return Ok(None) };
         self.check_in_reach(OPERATION)?;
         let name = if_indextoname(index).map_err(|errno| self.explain(OPERATION, errno))?;

@@ -6,10 +6,12 @@ mod facts;
 mod features;
 mod membership;
 mod model;
+mod namespaces;
 mod offloads;
 mod pitfalls;
 mod stacking;
 mod sysfs;
+mod tags;
 
 pub(crate) use drivers::Quirk;
 pub use facts::{Device, ProgramMode};
@@ -22,3 +24,4 @@ pub use pitfalls::Pitfall;
 pub(crate) use pitfalls::{LINK_OVERHEAD, STANDARD_MTU};
 pub(crate) use stacking::Stacking;
 pub(crate) use sysfs::DeviceFiles;
+pub use tags::KeptTags;

@@ -73,7 +73,7 @@ impl fmt::Display for Offload {
 
 impl Device {
     /// The offloads that are on now and can change or hide packets. Whether one matters depends on
-    /// the traffic, so xskit leaves them as they are.
+    /// the traffic, so opening a port leaves them as they are.
     ///
     /// On veth, unfinished checksums and merged packets come from the sender: ask the other end too.
     ///

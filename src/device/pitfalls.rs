@@ -146,10 +146,10 @@ impl Device {
                 self.program_remedy() + "; or register your sockets in its map with `SocketMap`",
             ));
         }
-        if self.mac().is_none() {
+        if !self.has_ethernet_header() {
             found.push(pitfall(
                 "not_ethernet",
-                "it has no Ethernet address, and filters and header helpers expect Ethernet",
+                "its packets have no Ethernet header, and filters and header helpers expect one",
                 "use the Ethernet interface beneath it",
             ));
         }
@@ -230,7 +230,7 @@ impl Device {
             found.push(pitfall(
                 "unfinished_checksums",
                 self.effect_of(Quirk::LeavesChecksums),
-                "compute a reply's checksum whole, or run `ethtool -K PEER tx off` at the sender",
+                "call `packet::finish_checksum` before forwarding, or run `ethtool -K PEER tx off` at the sender",
             ));
         } else if !self.is_software() && self.claims_native() {
             found.push(pitfall(

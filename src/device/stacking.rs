@@ -1,4 +1,4 @@
-//! How an interface stands to others: as a bond, as a member of one, or as a bridge's port.
+//! How an interface stands to others: as a bond, as a member of one, as a bridge's port, or on a parent.
 
 use nix::net::if_::if_nameindex;
 
@@ -18,11 +18,21 @@ pub(crate) struct Stacking {
     pub(super) kind: Option<String>,
     /// The index of the bond or the bridge that takes its packets. A VRF leaves them, and is none.
     pub(super) master: Option<u32>,
+    /// A VLAN's or a macvlan's parent, or a veth's other end.
+    pub(super) link: Option<Linked>,
     /// Whether it is a bond that can do without seeing its members' packets, but for LACP's. Other
     /// modes rewrite or repeat them, and the ARP monitor would take a member for dead.
     pub(super) can_be_bypassed: bool,
     /// Whether it is a member that its bond sends and receives on now.
     is_active_member: bool,
+}
+
+/// An interface that another is tied to.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) struct Linked {
+    pub(super) index: u32,
+    /// The id of its network namespace, if that is another.
+    pub(super) namespace: Option<i32>,
 }
 
 impl Stacking {
@@ -35,6 +45,10 @@ impl Stacking {
         Self {
             kind: kind.map(|kind| String::from_utf8_lossy(kind).into_owned()),
             master: attribute_u32(list, libc::IFLA_MASTER).filter(|_| master_kind != Some(b"vrf")),
+            link: attribute_u32(list, libc::IFLA_LINK).map(|index| Linked {
+                index,
+                namespace: attribute_u32(list, libc::IFLA_LINK_NETNSID).map(u32::cast_signed),
+            }),
             can_be_bypassed: bond.is_some_and(|bond| {
                 matches!(attribute(bond, IFLA_BOND_MODE), Some([ACTIVE_BACKUP | LACP]))
                     && attribute_u32(bond, IFLA_BOND_ARP_INTERVAL) == Some(0)
@@ -61,8 +75,25 @@ impl Stacking {
 
 /// The names of the interfaces whose master has the index `master`.
 pub(super) fn members_of(master: u32) -> nix::Result<Vec<String>> {
-    let is_member = |index| Stacking::query(index).is_some_and(|it| it.master == Some(master));
-    let all = if_nameindex()?;
-    let members = all.iter().filter(|entry| is_member(entry.index()));
-    Ok(members.map(|entry| entry.name().to_string_lossy().into_owned()).collect())
+    names_where(|stacking| stacking.master == Some(master))
+}
+
+/// The names of the interfaces that are built on the one with the index `parent`, such as its VLANs.
+pub(super) fn children_of(parent: u32) -> nix::Result<Vec<String>> {
+    let parent = Linked { index: parent, namespace: None };
+    names_where(|stacking| {
+        // The ends of a pair name each other.
+        let is_pair = matches!(stacking.kind.as_deref(), Some("veth" | "netkit"));
+        stacking.link == Some(parent) && !is_pair
+    })
+}
+
+fn names_where(is_wanted: impl Fn(&Stacking) -> bool) -> nix::Result<Vec<String>> {
+    let mut names = Vec::new();
+    for entry in &if_nameindex()? {
+        if Stacking::query(entry.index()).is_some_and(|stacking| is_wanted(&stacking)) {
+            names.push(entry.name().to_string_lossy().into_owned());
+        }
+    }
+    Ok(names)
 }

@@ -126,6 +126,26 @@ impl Ethtool {
         Ok(active.collect())
     }
 
+    /// Switches the features with these kernel names on or off. The driver may have its own way, so read
+    /// them back.
+    pub(crate) fn set_features(&self, features: &[&str], on: bool) -> nix::Result<()> {
+        const ETHTOOL_SFEATURES: u32 = 0x3b;
+        let names = self.feature_names()?;
+        let blocks = names.len().div_ceil(32);
+        let mut words = vec![0; 2 + 2 * blocks];
+        words[..2].copy_from_slice(&[ETHTOOL_SFEATURES, blocks as u32]);
+        for (bit, name) in names.iter().enumerate() {
+            if features.contains(&name.as_str()) {
+                // Each block has the bits to change, and then their values.
+                let block = 2 + 2 * (bit / 32);
+                words[block] |= 1 << (bit % 32);
+                words[block + 1] |= u32::from(on) << (bit % 32);
+            }
+        }
+        // SAFETY: the kernel reads two words and the blocks of two that they announce, and writes nothing.
+        unsafe { self.exchange(&mut words) }
+    }
+
     /// The name of each feature bit. Their order differs between kernels.
     fn feature_names(&self) -> nix::Result<Vec<String>> {
         const ETHTOOL_GSTRINGS: u32 = 0x1b;

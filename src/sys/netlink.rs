@@ -68,6 +68,19 @@ pub(crate) fn link(index: u32, name: Option<&str>) -> io::Result<Vec<u8>> {
     route(Request { kind: libc::RTM_GETLINK, header, argument }, 0)
 }
 
+/// The number by which this thread's network namespace knows another, as in `IFLA_LINK_NETNSID`. It is
+/// negative if none was ever needed.
+pub(crate) fn namespace_id(namespace: BorrowedFd<'_>) -> io::Result<Option<i32>> {
+    const NETNSA_NSID: u16 = 1;
+    const NETNSA_FD: u16 = 3;
+    /// `struct rtgenmsg`, with its padding.
+    const HEADER: usize = 4;
+    let descriptor = std::os::fd::AsRawFd::as_raw_fd(&namespace);
+    let argument = Some(DefaultNla::new(NETNSA_FD, descriptor.to_ne_bytes().to_vec()));
+    let answer = route(Request { kind: libc::RTM_GETNSID, header: [0; HEADER], argument }, 0)?;
+    Ok(fixed(answer.get(HEADER..).unwrap_or_default(), NETNSA_NSID).map(i32::from_ne_bytes))
+}
+
 /// The id of the generic netlink family `name`, or `None` if this kernel lacks it.
 fn family(name: &CStr) -> io::Result<Option<u16>> {
     let argument =

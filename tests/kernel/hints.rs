@@ -104,7 +104,10 @@ fn assert_headers(rig: &Rig, compiled: bool) {
     ethernet().ip(later).udp(1, 2).write(&mut fragment, &[0; 18]).unwrap();
     let not_ip = [&rig.near.mac()[..], &MAC, &[0x88, 0xb5], &[0; 46]].concat();
     // A NIC may take a tag out before the program sees it.
-    let tag = if rig.near.device().unwrap().driver() == Some("igb") { 0 } else { 4 };
+    let device = rig.near.device().unwrap();
+    let offloads = device.interfering_offloads().unwrap();
+    let strips = device.driver() == Some("igb") && offloads.iter().any(|on| on.name == "rxvlan");
+    let tag = if strips { 0 } else { 4 };
     // Or it may drop the packet, as one of a VLAN that the host is not in.
     let _every_vlan = rig.near.device().unwrap().promiscuous().unwrap();
     let with = |sample: Sample, change: fn(&mut Sample)| {
