@@ -5,13 +5,14 @@
 
 use xskit::executor::Executor;
 use xskit::packet::udp;
-use xskit::{Batch, Filter, Port, Socket, privilege};
+use xskit::{Batch, Device, Filter, Port, Socket, privilege};
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     let [_, interface, udp_port] = &std::env::args().collect::<Vec<_>>()[..] else {
         return Err("usage: drop_capabilities IFACE PORT".into());
     };
-    let port = Port::builder(interface, Filter::udp_port(udp_port.parse()?)).open()?;
+    let filter = Filter::udp_to(Device::query(interface)?.addresses()?, udp_port.parse()?);
+    let port = Port::builder(interface, filter).open()?;
     // Before the workers start, since each thread has capabilities of its own.
     privilege::drop_capabilities()?;
     eprintln!("echoing on {interface} with no capabilities");

@@ -27,7 +27,8 @@ fn main() -> Result<(), Box<dyn Error>> {
 }
 
 fn parent(interface: &str, udp_port: u16) -> Result<(), Box<dyn Error>> {
-    let program = Program::builder(Filter::udp_port(udp_port)).attach(interface)?;
+    let filter = Filter::udp_to(Device::query(interface)?.addresses()?, udp_port);
+    let program = Program::builder(filter).attach(interface)?;
     let (ours, theirs) = UnixStream::pair()?;
     // Root loses its capabilities with its user id.
     let mut child = Command::new("/proc/self/exe")

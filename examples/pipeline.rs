@@ -19,10 +19,11 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let [_, interface, udp_port] = &std::env::args().collect::<Vec<_>>()[..] else {
         return Err("usage: pipeline IFACE PORT".into());
     };
+    let device = Device::query(interface)?;
     // With one UMEM for all queues, any socket can send what any other has received.
-    let frames = Device::query(interface)?.rx_queues() * FRAMES_PER_QUEUE;
+    let frames = device.rx_queues() * FRAMES_PER_QUEUE;
     let umem = Umem::builder().frames(frames).build()?;
-    let filter = Filter::udp_port(udp_port.parse()?);
+    let filter = Filter::udp_to(device.addresses()?, udp_port.parse()?);
     let port = Port::builder(interface, filter).shared_umem(&umem).open()?;
     eprintln!("echoing on {interface} in {} mode", port.mode());
     let (receivers, mut senders): (Vec<_>, Vec<_>) = port.into_iter().map(Socket::split).unzip();

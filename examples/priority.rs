@@ -49,7 +49,8 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let [_, interface, udp_port] = &std::env::args().collect::<Vec<_>>()[..] else {
         return Err("usage: priority IFACE PORT".into());
     };
-    let program = Program::builder(Filter::udp_port(udp_port.parse()?)).attach(interface)?;
+    let filter = Filter::udp_to(Device::query(interface)?.addresses()?, udp_port.parse()?);
+    let program = Program::builder(filter).attach(interface)?;
     let (ended, first_to_end) = mpsc::channel();
     for queue in 0..Device::query(interface)?.rx_queues() {
         let (umem, ended) = (Umem::builder().build()?, ended.clone());

@@ -1,11 +1,12 @@
 #![forbid(unsafe_code)]
-//! A UDP echo server on every queue. Ping, ARP and all other traffic stay with the kernel.
+//! A UDP echo server on every queue, at the interface's addresses. Ping, ARP and all other traffic stay
+//! with the kernel.
 //!
 //! Usage: `tokio_echo IFACE PORT`
 
 use xskit::packet::udp;
 use xskit::tokio::AsyncSocket;
-use xskit::{Filter, Port};
+use xskit::{Device, Filter, Port};
 
 async fn echo(mut socket: AsyncSocket) -> xskit::Result<()> {
     let mut batch = socket.batch(64);
@@ -21,7 +22,8 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
     let [_, interface, udp_port] = &std::env::args().collect::<Vec<_>>()[..] else {
         return Err("usage: tokio_echo IFACE PORT".into());
     };
-    let port = Port::builder(interface, Filter::udp_port(udp_port.parse()?)).open()?;
+    let filter = Filter::udp_to(Device::query(interface)?.addresses()?, udp_port.parse()?);
+    let port = Port::builder(interface, filter).open()?;
     eprintln!("echoing on {interface} in {} mode", port.mode());
     let mut tasks = tokio::task::JoinSet::new();
     for socket in port {

@@ -8,7 +8,8 @@ mod balancer;
 
 use balancer::{Balancer, Mac};
 use xskit::executor::Executor;
-use xskit::{Action, Filter, Hint, Match, Port};
+use xskit::packet::finish_checksum;
+use xskit::{Action, Device, Filter, Hint, Match, Port};
 
 const USAGE: &str = "usage: load_balancer IFACE PORT [--track] [--hints] BACKEND_MAC...";
 
@@ -39,11 +40,17 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let port = Port::builder(interface, filter).hints(hints).open()?;
     eprintln!("balancing on {interface} in {} mode", port.mode());
     port.fallbacks().iter().for_each(|fallback| eprintln!("{fallback}"));
+    let has_unfinished_checksums = Device::query(interface)?.has_unfinished_checksums();
     // The NIC keeps a flow on one queue, so the workers share nothing.
     Executor::new().run(port, |_worker| {
         let mut balancer = Balancer::new(&backends, track);
         move |batch, socket| {
             batch.retain_mut(|packet| balancer.forward(packet));
+            if has_unfinished_checksums {
+                for pieces in batch.packets_mut() {
+                    finish_checksum(pieces);
+                }
+            }
             socket.send_all(batch)
         }
     })?;

@@ -14,9 +14,10 @@ use super::wait::Wait;
 ///
 /// ```no_run
 /// use xskit::executor::{Executor, Wait};
-/// use xskit::{Filter, Port, packet::udp};
+/// use xskit::{Device, Filter, Port, packet::udp};
 ///
-/// let port = Port::builder("eth0", Filter::udp_port(7777)).open()?;
+/// let filter = Filter::udp_to(Device::query("eth0")?.addresses()?, 7777);
+/// let port = Port::builder("eth0", filter).open()?;
 /// // Two workers share the sockets of all the queues.
 /// Executor::new().cores([2, 3]).wait(Wait::Sleep).batch_size(32).run(port, |_worker| {
 ///     |batch, socket| {

@@ -2,9 +2,10 @@
 //!
 //! ```no_run
 //! use xskit::executor::{Executor, Wait};
-//! use xskit::{Filter, Port, packet::udp};
+//! use xskit::{Device, Filter, Port, packet::udp};
 //!
-//! let port = Port::builder("eth0", Filter::udp_port(7777)).open()?;
+//! let filter = Filter::udp_to(Device::query("eth0")?.addresses()?, 7777);
+//! let port = Port::builder("eth0", filter).open()?;
 //! Executor::new().wait(Wait::BusyPoll).run(port, |_worker| {
 //!     |batch, socket| {
 //!         batch.retain_mut(|packet| udp::reflect(packet).is_ok());

@@ -1,11 +1,12 @@
 //! Sockets for tokio. Needs the `tokio` feature.
 //!
 //! ```no_run
-//! use xskit::{Filter, Port, packet::udp, tokio::AsyncSocket};
+//! use xskit::{Device, Filter, Port, packet::udp, tokio::AsyncSocket};
 //!
 //! # async fn serve() -> xskit::Result<()> {
 //! let mut tasks = tokio::task::JoinSet::<xskit::Result<()>>::new();
-//! for socket in Port::builder("eth0", Filter::udp_port(7777)).open()? {
+//! let filter = Filter::udp_to(Device::query("eth0")?.addresses()?, 7777);
+//! for socket in Port::builder("eth0", filter).open()? {
 //!     let mut socket = AsyncSocket::new(socket)?;
 //!     tasks.spawn(async move {
 //!         let mut batch = socket.batch(64);

@@ -11,9 +11,10 @@ use nix::sys::signal::{Signal, kill};
 use nix::sys::wait::{WaitPidFlag, waitpid};
 use nix::unistd::Pid;
 use xskit::Mode;
+use xskit::packet::udp;
 use xskit::testing::VethPair;
 
-use crate::rig::{PORT, Rig, datagram, kernel_socket, numbered, skip, wait_until};
+use crate::rig::{HEADERS, PORT, Rig, datagram, kernel_socket, numbered, skip, wait_until};
 
 /// A running example, killed when this is dropped.
 pub struct Example(Child);
@@ -183,4 +184,23 @@ fn four_rings_sends_back_from_every_queue() {
         rig.inject(&[packet]);
         assert_eq!(datagram(&client), b"round trip");
     });
+}
+
+#[test]
+fn the_echoes_answer_neither_for_other_hosts_nor_damaged_datagrams() {
+    let names =
+        ["tokio_echo", "pipeline", "priority", "own_program", "drop_capabilities", "hand_over"];
+    for name in names {
+        Rig::with(Mode::Native, |rig| {
+            let Some(_example) = Example::start(name, rig) else { return };
+            let client = kernel_socket(&rig.far, (rig.far.ipv4(), PORT).into());
+            let mut other_host = rig.near.endpoint(PORT);
+            other_host.address.set_ip([198, 19, 0, 99].into());
+            let for_other = udp::build(rig.far.endpoint(PORT), other_host, b"other").unwrap();
+            let mut damaged = rig.inbound(b"damaged");
+            damaged[HEADERS] ^= 1;
+            rig.inject(&[for_other, damaged, rig.inbound(b"intact")]);
+            assert_eq!(datagram(&client), b"intact", "{name}");
+        });
+    }
 }
