@@ -10,6 +10,7 @@ mod asynchronous;
 mod capture;
 mod closing;
 mod coalescing;
+mod commands;
 mod device;
 mod drivers;
 mod examples;

@@ -184,7 +184,7 @@ fn queues_of_one_device_share_and_a_taken_one_is_still_busy() {
 }
 
 /// Two hosts, with `left0` and `right0` between them in the current namespace.
-fn with_two_links(test: impl FnOnce(&Link, &Link)) {
+pub fn with_two_links(test: impl FnOnce(&Link, &Link)) {
     Rig::with(Mode::Native, |rig| {
         let pair = |name, far_host| {
             let builder = VethPair::builder().near_end(rig.near.namespace(), name).ipv4(false);
@@ -196,8 +196,7 @@ fn with_two_links(test: impl FnOnce(&Link, &Link)) {
     });
 }
 
-/// More packets one way than the UMEM has frames, then the other way. The packets are
-/// built by hand, since veth leaves the kernel's checksums unfinished.
+/// More packets one way than the UMEM has frames, then the other way.
 fn assert_bridged(left: &Link, right: &Link, count: u32) {
     for (from, to) in [(left, right), (right, left)] {
         let server = kernel_socket(to, (to.ipv4(), PORT).into());
@@ -222,6 +221,7 @@ fn the_bridge_example_survives_one_way_traffic() {
         let Some(mut bridge) = Example::spawn("bridge", ["left0", "right0"]) else { return };
         assert!(bridge.next_message().starts_with("bridging"));
         assert_bridged(left, right, 17_000);
+        crate::commands::assert_kernels_talk(left, right, 1000);
     });
 }
 
@@ -260,6 +260,7 @@ fn the_priority_example_lets_urgent_answers_overtake() {
         round_trip(&client, b"awake");
         let mut urgent = rig.inbound(b"urgent");
         urgent[15] = 46 << 2;
+        xskit::packet::ip::Editor::new(&mut urgent).unwrap().write_checksums();
         example.signal(Signal::SIGSTOP);
         rig.inject(&[vec![rig.inbound(b"bulk.."); 200], vec![urgent]].concat());
         example.signal(Signal::SIGCONT);

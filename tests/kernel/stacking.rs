@@ -392,7 +392,10 @@ fn the_tool_forwards_no_member_to_another() {
         };
         let message = String::from_utf8(l2fwd("native").stderr).unwrap();
         assert!(message.contains("have 2 and 1 sockets; add `--mode generic`"), "{message}");
-        assert!(l2fwd("generic").status.success());
+        // There the kernel has stripped the tags.
+        let message = String::from_utf8(l2fwd("generic").stderr).unwrap();
+        assert!(message.contains("add --allow-stripped-tags"), "{message}");
+        assert!(l2fwd("generic --allow-stripped-tags").status.success());
     });
 }
 

@@ -92,7 +92,11 @@ fn run(command: Command) -> Result<()> {
 }
 
 fn main() -> ExitCode {
-    let Err(error) = run(Cli::parse().command) else { return ExitCode::SUCCESS };
+    let cli = match Cli::try_parse() {
+        Ok(cli) => cli,
+        Err(error) => return error::explain_command_line(&error),
+    };
+    let Err(error) = run(cli.command) else { return ExitCode::SUCCESS };
     let (code, line) = error::outcome(&error);
     if let Some(line) = line {
         report::note(format_args!("{line}"));

@@ -5,10 +5,11 @@ use std::process::{Command, Stdio};
 
 use tempfile::tempdir;
 use xskit::Mode;
+use xskit::testing::VethPair;
 
 use super::record::{capture, statistics, traffic};
 use super::{Tool, packets_in};
-use crate::rig::{Rig, wait_until};
+use crate::rig::{PORT, Rig, kernel_socket, try_command, wait_until};
 
 /// Through the shell, since nix knows no real-time signal.
 fn signal(tool: &Tool, number: i32) {
@@ -130,4 +131,69 @@ fn only_drops_before_the_last_packet_count() {
         tool.ends(0, &["dropped by the kernel"]);
         assert_eq!(statistics(&path), (held + 1, dropped));
     });
+}
+
+#[test]
+fn packets_on_a_queue_that_was_added_meanwhile_are_counted() {
+    const FLOWS: u64 = 60;
+    Rig::with_veth(VethPair::builder().queues(4), Mode::Native, |rig| {
+        let set_queues = |link: &xskit::testing::Link, counts: &str| {
+            try_command(link.namespace(), &format!("ethtool -L {} {counts}", link.name())).unwrap();
+        };
+        set_queues(&rig.far, "tx 1");
+        set_queues(&rig.near, "rx 1");
+        let directory = tempdir().unwrap();
+        let mut tool = capture(rig, directory.path(), "-w out");
+        set_queues(&rig.near, "rx 4");
+        set_queues(&rig.far, "tx 4");
+        rig.restore_link();
+
+        let local = kernel_socket(&rig.near, (rig.near.ipv4(), PORT).into());
+        for _ in 0..FLOWS {
+            let flow = kernel_socket(&rig.far, (rig.far.ipv4(), 0).into());
+            flow.send_to(b"abcd", local.local_addr().unwrap()).unwrap();
+        }
+        rig.assert_ping_works();
+        tool.interrupt();
+        tool.ends(0, &["queues that were added"]);
+        let (written, dropped) = statistics(&directory.path().join("out"));
+        assert_eq!(written + dropped, FLOWS);
+    });
+}
+
+/// The kernel's socket gets what comes after the capture, so no packet may be missing from both.
+#[test]
+fn ending_under_traffic_loses_no_packet_uncounted() {
+    const MOST: u64 = 200_000;
+    for mode in [Mode::Native, Mode::Generic] {
+        Rig::with(mode, |rig| {
+            let directory = tempdir().unwrap();
+            let path = directory.path().join("out");
+            let mut tool = capture(rig, directory.path(), "-w out");
+            let local = kernel_socket(&rig.near, (rig.near.ipv4(), PORT).into());
+            local.set_nonblocking(true).unwrap();
+            let client = rig.client();
+            let mut sent = 0;
+            let mut after_the_end = 0;
+            while after_the_end < 100 {
+                assert!(sent < MOST, "the capture does not end");
+                // On veth the receiver's work is done when this returns, so its queue cannot overflow.
+                client.send(b"abcd").unwrap();
+                sent += 1;
+                if sent == 500 {
+                    tool.interrupt();
+                }
+                while local.recv(&mut [0; 8]).is_ok() {
+                    after_the_end += 1;
+                }
+            }
+            tool.ends(0, &[]);
+            rig.assert_ping_works();
+            while local.recv(&mut [0; 8]).is_ok() {
+                after_the_end += 1;
+            }
+            let (written, dropped) = statistics(&path);
+            assert_eq!(written + dropped + after_the_end, sent, "{}", tool.messages);
+        });
+    }
 }

@@ -21,19 +21,19 @@ use xskit::testing::Link;
 use crate::rig::{Rig, wait_until};
 
 /// The tool, which is killed if a test fails first.
-struct Tool {
+pub struct Tool {
     child: Child,
     stderr: BufReader<ChildStderr>,
-    messages: String,
+    pub messages: String,
 }
 
 impl Tool {
     /// Runs `command` on the near end, in `directory`. `filter` may have spaces, and so stands alone.
-    fn spawn(rig: &Rig, directory: &Path, command: &str, filter: Option<&str>) -> Self {
+    pub fn spawn(rig: &Rig, directory: &Path, command: &str, filter: Option<&str>) -> Self {
         Self::spawn_on(&rig.near, rig.mode, directory, command, filter)
     }
 
-    fn spawn_on(
+    pub fn spawn_on(
         link: &Link,
         mode: Mode,
         directory: &Path,
@@ -59,12 +59,12 @@ impl Tool {
     }
 
     /// Waits until the sockets are open, or the tool has failed.
-    fn ready(mut self) -> Self {
+    pub fn ready(mut self) -> Self {
         self.stderr.read_line(&mut self.messages).unwrap();
         self
     }
 
-    fn interrupt(&self) {
+    pub fn interrupt(&self) {
         kill(Pid::from_raw(self.child.id() as i32), Signal::SIGINT).unwrap();
     }
 
@@ -85,7 +85,7 @@ impl Tool {
 
     /// Checks the exit code and the words on standard error, and gives standard output.
     #[track_caller]
-    fn ends(&mut self, code: i32, words: &[&str]) -> Vec<u8> {
+    pub fn ends(&mut self, code: i32, words: &[&str]) -> Vec<u8> {
         wait_until("the tool ends", || self.child.try_wait().unwrap().is_some());
         self.stderr.read_to_string(&mut self.messages).unwrap();
         let (status, messages) = (self.child.wait().unwrap(), &self.messages);
@@ -108,7 +108,7 @@ impl Drop for Tool {
 
 /// Every packet of a file that must be whole.
 #[track_caller]
-fn packets_in(path: &Path) -> Vec<Vec<u8>> {
+pub fn packets_in(path: &Path) -> Vec<Vec<u8>> {
     records_in(path).into_iter().map(|(_, packet)| packet).collect()
 }
 
@@ -127,7 +127,7 @@ fn records_in(path: &Path) -> Vec<(Duration, Vec<u8>)> {
     }
 }
 
-fn pcap_of(packets: &[Vec<u8>]) -> Vec<u8> {
+pub fn pcap_of(packets: &[Vec<u8>]) -> Vec<u8> {
     let records = (1_000_000..).zip(packets).map(|(micros, packet)| (micros, &packet[..], 0));
     pcap_with(pcap::Linktype::ETHERNET, records)
 }

@@ -1,18 +1,19 @@
 //! `xskit l2fwd`: sending packets back where they came from, or bridging two interfaces.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::{Mutex, PoisonError};
 
 use clap::Args;
 use xskit::executor::AsyncSocket;
-use xskit::packet::swap_macs;
-use xskit::{Batch, Device, MultiBuffer, SingleBuffer, Socket, SocketInfo, Umem};
+use xskit::packet::{finish_checksum, swap_macs};
+use xskit::{Batch, Framing, MultiBuffer, SingleBuffer, Socket, SocketInfo, Umem};
 
 use crate::support::args::ReceiveArgs;
 use crate::support::error::Result;
 use crate::support::framing::Framed;
+use crate::support::intake::Intake;
 use crate::support::interrupt::Interrupt;
-use crate::support::port;
+use crate::support::port::ethernet_device;
 use crate::support::receive::{Run, StartLoad};
 use crate::support::report::Report;
 
@@ -28,19 +29,24 @@ const FRAMES_PER_QUEUE: u32 = 8192;
 pub struct L2fwdArgs {
     #[command(flatten)]
     receive: ReceiveArgs,
-    /// Pass packets unchanged to this interface, and its packets to the first
+    /// Pass packets to this interface, and its packets to the first
     #[arg(long, value_name = "IFACE")]
     to: Option<String>,
 }
 
-pub fn run(L2fwdArgs { receive: args, to }: &L2fwdArgs, interrupt: &Interrupt) -> Result<()> {
-    let report = match (to, args.run.port.multi_buffer) {
-        (None, false) => send_back::<SingleBuffer>(args, interrupt, None),
-        (None, true) => send_back::<MultiBuffer>(args, interrupt, None),
-        (Some(to), false) => bridge::<SingleBuffer>(args, to, interrupt),
-        (Some(to), true) => bridge::<MultiBuffer>(args, to, interrupt),
-    };
-    report?.print(args.run.json)
+pub fn run(args: &L2fwdArgs, interrupt: &Interrupt) -> Result<()> {
+    let receive = &args.receive;
+    let report = match (&args.to, receive.run.port.multi_buffer) {
+        (None, false) => send_back::<SingleBuffer>(receive, interrupt, None),
+        (None, true) => send_back::<MultiBuffer>(receive, interrupt, None),
+        (Some(to), false) => bridge::<SingleBuffer>(receive, to, interrupt),
+        (Some(to), true) => bridge::<MultiBuffer>(receive, to, interrupt),
+    }?;
+    report.print(receive.run.json)?;
+    if report.packets > 0 && report.refused() >= report.packets {
+        return Err(report.refusal().into());
+    }
+    Ok(())
 }
 
 pub fn send_back<F: Framed>(
@@ -48,23 +54,40 @@ pub fn send_back<F: Framed>(
     interrupt: &Interrupt,
     start_load: Option<StartLoad<'_>>,
 ) -> Result<Report> {
+    let device = ethernet_device(&args.run.port.interface)?;
+    let has_unfinished_checksums = device.has_unfinished_checksums();
     let executor = args.run.executor();
     let mut run = Run::new("l2fwd", args, executor.handle());
-    let port = run.open::<_, F>(|builder| builder.open())?;
-    let handler = |batch: &mut Batch<F>, socket: &mut Socket<_, F>| {
-        run.limit(batch);
-        F::edit_headers(batch, swap_macs);
-        socket.send_all(batch)
+    let port = run.open::<_, F>(&device, |builder| builder.open())?;
+    let run = &run;
+    let make_handler = |_: &_| {
+        let mut span = run.span();
+        move |batch: &mut Batch<F>, socket: &mut Socket<_, F>| {
+            run.admit(batch, &mut span);
+            if has_unfinished_checksums {
+                finish_checksums(batch);
+            }
+            F::edit_headers(batch, swap_macs);
+            socket.send_all(batch)
+        }
     };
-    run.watch(interrupt, start_load, || executor.run(port, |_| &handler))
+    run.watch(interrupt, start_load, || executor.run(port, make_handler))
+}
+
+/// Does what the sender left to its NIC. The next host would otherwise discard the packets.
+fn finish_checksums<F: Framing>(batch: &mut Batch<F>) {
+    for pieces in batch.packets_mut() {
+        finish_checksum(pieces);
+    }
 }
 
 /// Each queue of one interface feeds the same queue of the other, out of one UMEM.
 fn bridge<F: Framed>(args: &ReceiveArgs, to: &str, interrupt: &Interrupt) -> Result<Report> {
-    let (flags, executor) = (&args.run.port, args.run.executor());
+    let flags = &args.run.port;
+    let executor = args.run.executor();
     let mut run = Run::new("l2fwd", args, executor.handle());
     let names = [flags.interface.as_str(), to];
-    let devices = [Device::query(names[0])?, Device::query(names[1])?];
+    let devices = [ethernet_device(names[0])?, ethernet_device(names[1])?];
     let queues = devices.each_ref().map(|device| flags.queue.map_or(device.rx_queues(), |_| 1));
     if names[0] == names[1] {
         return Err("--to names the same interface; leave it out to send packets back".into());
@@ -73,15 +96,22 @@ fn bridge<F: Framed>(args: &ReceiveArgs, to: &str, interrupt: &Interrupt) -> Res
         let reason = format!("the interfaces have {} and {} queues", queues[0], queues[1]);
         return Err(format!("{reason}; even them out with `ethtool -L`, or give --queue").into());
     }
-    let given = args.filter.as_ref();
-    let filters = [port::filter(given, names[0])?, port::filter(given, names[1])?];
+    let intakes =
+        [Intake::prepare(&args.intake, &devices[0])?, Intake::prepare(&args.intake, &devices[1])?];
     let umem = F::umem(Umem::builder().frames(2 * queues[0] * FRAMES_PER_QUEUE))?;
     // A bridge must also take the packets that are addressed to others.
     let _promiscuous = [devices[0].promiscuous()?, devices[1].promiscuous()?];
     let (mut receivers, mut senders) = (Vec::new(), Vec::new());
-    for (name, filter) in names.into_iter().zip(filters) {
-        let port = flags.builder(name, filter).shared_umem(&umem).open()?;
-        run.add(name, &port);
+    let mut with_unfinished_checksums = HashSet::new();
+    for (device, mut intake) in devices.iter().zip(intakes) {
+        let port = flags.builder(device.name(), intake.filter()).shared_umem(&umem).open()?;
+        intake.opened(&port)?;
+        intake.require_tags("a packet without its tag would pass into the wrong VLAN")?;
+        run.add(intake, &port);
+        if device.has_unfinished_checksums() {
+            let bound = port.sockets().iter().map(|socket| socket.info().interface().to_owned());
+            with_unfinished_checksums.extend(bound);
+        }
         let (its_receivers, its_senders): (Vec<_>, Vec<_>) =
             port.into_iter().map(Socket::split).unzip();
         receivers.push(its_receivers);
@@ -106,9 +136,15 @@ fn bridge<F: Framed>(args: &ReceiveArgs, to: &str, interrupt: &Interrupt) -> Res
         let mut sender =
             AsyncSocket::new(sender.ok_or_else(|| xskit::Error::other("a queue has no partner"))?)?;
         let mut batch = receiver.batch(args.run.batch.into());
+        let mut span = run.span();
+        let has_unfinished_checksums =
+            with_unfinished_checksums.contains(receiver.info().interface());
         loop {
             receiver.recv(&mut batch).await?;
-            run.limit(&mut batch);
+            run.admit(&mut batch, &mut span);
+            if has_unfinished_checksums {
+                finish_checksums(&mut batch);
+            }
             sender.send_all(&mut batch).await?;
         }
     };

@@ -1,11 +1,12 @@
 //! `xskit rxdrop`: receiving packets and discarding them unread.
 
-use xskit::{Batch, MultiBuffer, SingleBuffer};
+use xskit::{Batch, Device, MultiBuffer, SingleBuffer};
 
 use crate::support::args::ReceiveArgs;
 use crate::support::error::Result;
 use crate::support::framing::Framed;
 use crate::support::interrupt::Interrupt;
+use crate::support::port::ethernet_device;
 use crate::support::receive::{Run, StartLoad};
 use crate::support::report::Report;
 
@@ -25,13 +26,21 @@ pub fn discard<F: Framed>(
     interrupt: &Interrupt,
     start_load: Option<StartLoad<'_>>,
 ) -> Result<Report> {
+    let name = &args.run.port.interface;
+    // Only a filter reads the packets, so without one any kind of link will do.
+    let device =
+        if args.intake.reads_headers() { ethernet_device(name)? } else { Device::query(name)? };
     let executor = args.run.executor();
     let mut run = Run::new("rxdrop", args, executor.handle());
-    let port = run.open::<_, F>(|builder| builder.open_receivers())?;
-    // The executor recycles what a handler leaves in the batch.
-    let handler = |batch: &mut Batch<F>, _: &mut _| {
-        run.limit(batch);
-        Ok(())
+    let port = run.open::<_, F>(&device, |builder| builder.open_receivers())?;
+    let run = &run;
+    let make_handler = |_: &_| {
+        let mut span = run.span();
+        // The executor recycles what a handler leaves in the batch.
+        move |batch: &mut Batch<F>, _: &mut _| {
+            run.admit(batch, &mut span);
+            Ok(())
+        }
     };
-    run.watch(interrupt, start_load, || executor.run(port, |_| &handler))
+    run.watch(interrupt, start_load, || executor.run(port, make_handler))
 }

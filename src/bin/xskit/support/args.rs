@@ -9,6 +9,7 @@ use clap::{Args, ValueEnum, value_parser};
 use xskit::Filter;
 use xskit::executor::{Executor, Wait};
 
+use super::intake::IntakeArgs;
 use super::port::PortArgs;
 
 /// Locally administered, so that no NIC comes with it.
@@ -68,10 +69,8 @@ pub struct RunArgs {
 pub struct ReceiveArgs {
     #[command(flatten)]
     pub run: RunArgs,
-    /// What to take from the kernel, in tcpdump's syntax, such as 'udp dst port 53' [default: all,
-    /// but only on an interface without an IP address]
-    #[arg(long, value_name = "EXPR", value_parser = parse_filter)]
-    pub filter: Option<Filter>,
+    #[command(flatten)]
+    pub intake: IntakeArgs,
 }
 
 impl WaitArgs {

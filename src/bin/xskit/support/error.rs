@@ -1,10 +1,13 @@
 //! The tool's error type, and how `main` reports one.
 
 use std::fmt::Display;
+use std::io::Write;
 use std::process::ExitCode;
 use std::{io, iter};
 
 use xskit::ErrorKind;
+
+use super::escape;
 
 pub type Error = Box<dyn std::error::Error + Send + Sync>;
 pub type Result<T> = std::result::Result<T, Error>;
@@ -16,6 +19,18 @@ const CLOSED_PIPE: u8 = 141;
 /// A mistake on the command line that shows only when its options are taken together.
 pub fn usage(message: impl Display) -> Error {
     clap::Error::raw(clap::error::ErrorKind::ArgumentConflict, message).into()
+}
+
+/// Prints what clap has to say. It would quote an argument with its control characters.
+pub fn explain_command_line(error: &clap::Error) -> ExitCode {
+    use clap::error::ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand as BareCommand;
+    if !error.use_stderr() || error.kind() == BareCommand {
+        error.exit();
+    }
+    for line in error.render().to_string().split_terminator('\n') {
+        let _ = writeln!(io::stderr(), "{}", escape::text(line));
+    }
+    BAD_COMMAND_LINE.into()
 }
 
 /// The exit code for `error`, and the line to print, if any.

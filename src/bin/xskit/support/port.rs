@@ -80,20 +80,17 @@ impl PortArgs {
     }
 }
 
-/// The filter of `--filter`, or else one that takes everything. That default is refused on an
-/// interface that the host uses, where it would cut off SSH sessions.
-pub fn filter(given: Option<&Filter>, name: &str) -> Result<Filter> {
-    if let Some(filter) = given {
-        return Ok(filter.clone());
+/// Looks up an interface whose packets a command reads or writes as Ethernet frames.
+pub fn ethernet_device(name: &str) -> Result<Device> {
+    let device = Device::query(name)?;
+    if device.has_ethernet_header() {
+        return Ok(device);
     }
-    match host_address(&Device::query(name)?)? {
-        None => Ok(Filter::all()),
-        Some(address) => Err(format!(
-            "{name} has the address {address}, and taking all of its traffic would cut the host \
-             off there; give `--filter 'udp dst port N'`, or `--filter all` if you mean it"
-        )
-        .into()),
-    }
+    Err(format!(
+        "the packets of {name} have no Ethernet header, which this command needs; use an Ethernet \
+         interface, or tcpdump to watch this one"
+    )
+    .into())
 }
 
 /// An address that shows that the host uses the interface. The kernel adds a link-local one to any

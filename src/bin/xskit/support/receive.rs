@@ -4,15 +4,16 @@ use std::sync::{Arc, OnceLock};
 
 use xskit::executor::{self, Handle};
 use xskit::testing::Generator;
-use xskit::{Batch, Direction, Framing, Mode, Port, PortBuilder, Program};
+use xskit::{Batch, Device, Direction, Filter, Framing, Mode, Port, PortBuilder, Program};
 
 use super::args::ReceiveArgs;
 use super::counter::Counter;
 use super::error::Result;
 use super::framing::Framed;
+use super::intake::Intake;
 use super::interrupt::Interrupt;
-use super::port;
 use super::report::{self, Report};
+use super::span::{Span, WorkerSpan};
 use super::watch::{Watch, rate_lines};
 
 /// Starts the traffic of `xskit demo`. It is called once the sockets are ready, and its generator
@@ -25,9 +26,12 @@ pub struct Run<'a> {
     args: &'a ReceiveArgs,
     workers: Handle,
     counter: Counter,
+    span: Span,
     /// The worst mode of any port.
     mode: Mode,
     programs: Vec<Arc<Program>>,
+    /// After `programs`, so that the interfaces get their settings back once those are detached.
+    intakes: Vec<Intake>,
     /// Read at the stop, because the program also counts every packet that comes after the sockets
     /// have closed. `None` inside if it could not be read.
     unclaimed: OnceLock<Option<u64>>,
@@ -40,36 +44,49 @@ impl<'a> Run<'a> {
             args,
             workers,
             counter: Counter::new(args.run.count),
+            span: Span::default(),
             mode: Mode::ZeroCopy,
             programs: Vec::new(),
+            intakes: Vec::new(),
             unclaimed: OnceLock::new(),
         }
     }
 
-    /// Opens the interface of `-i` with one of the builder's `open` calls, and [adds](Self::add) it.
+    /// Opens `device` with one of the builder's `open` calls, and [adds](Self::add) it.
     pub fn open<D: Direction, F: Framed>(
         &mut self,
+        device: &Device,
         open: impl FnOnce(PortBuilder<F>) -> xskit::Result<Port<D, F>>,
     ) -> Result<Port<D, F>> {
-        let ReceiveArgs { run, filter } = self.args;
-        let name = &run.port.interface;
-        let port = open(F::port(run.port.builder(name, port::filter(filter.as_ref(), name)?)))?;
-        self.add(name, &port);
+        let mut intake = Intake::prepare(&self.args.intake, device)?;
+        let port = open(F::port(self.args.run.port.builder(device.name(), intake.filter())))?;
+        intake.opened(&port)?;
+        self.add(intake, &port);
         Ok(port)
     }
 
     /// Announces `port`, and includes it in the summary.
-    pub fn add<D: Direction, F: Framing>(&mut self, name: &str, port: &Port<D, F>) {
-        report::announce(self.workload, name, port);
+    pub fn add<D: Direction, F: Framing>(&mut self, intake: Intake, port: &Port<D, F>) {
+        intake.announce(self.workload, port);
         self.mode = self.mode.min(port.mode());
         self.programs.extend(port.program().cloned());
+        self.intakes.push(intake);
     }
 
-    /// Cuts `batch` down to what `--count` still allows. Without that flag, workers share no counter.
-    pub fn limit<F: Framing>(&self, batch: &mut Batch<F>) {
+    /// Each worker or task needs its own, for [`admit`](Self::admit).
+    pub fn span(&self) -> WorkerSpan<'_> {
+        self.span.for_worker()
+    }
+
+    /// Cuts `batch` down to what `--count` still allows, and notes the time. Without that flag, workers
+    /// share no counter.
+    pub fn admit<F: Framing>(&self, batch: &mut Batch<F>, span: &mut WorkerSpan<'_>) {
         if self.args.run.count.is_some() {
             batch.truncate(self.counter.add(batch.len()));
             self.stop_at_limit();
+        }
+        if !batch.is_empty() {
+            span.note_packets();
         }
     }
 
@@ -84,6 +101,17 @@ impl<'a> Run<'a> {
             self.programs.iter().map(|program| Some(program.statistics().ok()?.unclaimed)).sum()
         });
         self.workers.stop();
+    }
+
+    /// Gives further packets to the kernel first, so that none is left unread in a socket.
+    fn wind_down(&self) {
+        if !self.workers.is_stopping() {
+            for program in &self.programs {
+                // If this fails, the program lets go when the sockets close.
+                let _ = program.set_filter(&Filter::none());
+            }
+        }
+        self.stop();
     }
 
     /// Calls `serve`, which runs the executor, until a limit is reached or the user interrupts.
@@ -102,8 +130,8 @@ impl<'a> Run<'a> {
         self.stop_at_limit();
         let load = start_load.map(|start| start()).transpose()?;
         let show = &mut rate_lines(workload, packets);
-        let watch = Watch { interrupt, duration: run.duration, show, stop: &|| self.stop() };
-        let (served, time) = watch.run(serve);
+        let watch = Watch { interrupt, duration: run.duration, show, stop: &|| self.wind_down() };
+        let (served, _) = watch.run(serve);
         load.map(Generator::stop).transpose()?;
         let served = served?;
         report::explain(&served.fallbacks);
@@ -113,7 +141,7 @@ impl<'a> Run<'a> {
             interface: run.port.interface.clone(),
             mode,
             packets: packets(),
-            time,
+            time: self.span.duration(),
             statistics: served.sockets,
             unclaimed: unclaimed.ok_or("cannot read the program's counter")?,
         })

@@ -1,4 +1,5 @@
-//! What a command prints: notes on standard error, and its summary on standard output.
+//! What a command prints: notes on standard error, and its results on standard output. Control
+//! characters are escaped here, so all text goes through this file.
 
 use std::fmt;
 use std::io::{self, Write};
@@ -7,10 +8,22 @@ use std::time::Duration;
 use xskit::{Direction, Fallback, Framing, Mode, Port, Statistics};
 
 use super::error::Result;
+use super::escape;
 
 /// Writes a line to standard error. A closed one is no reason to stop.
 pub fn note(line: fmt::Arguments<'_>) {
-    let _ = writeln!(io::stderr(), "{line}");
+    let _ = writeln!(io::stderr(), "{}", escape::text(&line.to_string()));
+}
+
+/// Writes one or more lines to standard output.
+pub fn print_text(text: &str) -> Result<()> {
+    let lines: Vec<_> = text.split('\n').map(escape::text).collect();
+    Ok(writeln!(io::stdout(), "{}", lines.join("\n"))?)
+}
+
+/// Writes JSON, which is on one line, to standard output.
+pub fn print_json(json: &str) -> Result<()> {
+    Ok(writeln!(io::stdout(), "{}", escape::json(json))?)
 }
 
 pub fn mpps(packets: u64, time: Duration) -> f64 {
@@ -40,6 +53,7 @@ pub struct Report {
     pub interface: String,
     pub mode: Mode,
     pub packets: u64,
+    /// For a receiver, from its first packet to its last.
     pub time: Duration,
     /// One for each queue.
     pub statistics: Vec<Statistics>,
@@ -62,8 +76,27 @@ impl Report {
     }
 
     pub fn print(&self, json: bool) -> Result<()> {
-        let line = if json { self.to_json() } else { self.to_string() };
-        Ok(writeln!(io::stdout(), "{line}")?)
+        if json { print_json(&self.to_json()) } else { print_text(&self.to_string()) }
+    }
+
+    /// The packets that were handed to the device and did not leave.
+    pub fn refused(&self) -> u64 {
+        self.statistics.iter().sum::<Statistics>().tx_dropped
+    }
+
+    /// For a sender whose `packets` are those that it handed over: leaves out the refused ones.
+    pub fn without_refused(mut self) -> Self {
+        self.packets = self.packets.saturating_sub(self.refused());
+        self
+    }
+
+    /// Words for an error about [refused](Self::refused) packets.
+    pub fn refusal(&self) -> String {
+        format!(
+            "the device refused {} of the packets; check the link and the MTU at both ends, and send \
+             more slowly if the receiver is full",
+            self.refused()
+        )
     }
 
     fn to_json(&self) -> String {

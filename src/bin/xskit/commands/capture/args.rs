@@ -1,10 +1,10 @@
 //! The command line of `xskit capture`.
 
 use clap::Args;
-use xskit::Filter;
 
 use super::clock::Timestamps;
-use crate::support::args::{WaitArgs, parse_filter};
+use crate::support::args::WaitArgs;
+use crate::support::intake::IntakeArgs;
 use crate::support::port::PortArgs;
 use crate::support::recording::RecordArgs;
 
@@ -22,10 +22,8 @@ Examples:
 pub struct CaptureArgs {
     #[command(flatten)]
     pub port: PortArgs,
-    /// What to take from the kernel, in tcpdump's syntax, such as 'udp dst port 53' [default: all,
-    /// but only on an interface without an IP address]
-    #[arg(long, value_name = "EXPR", value_parser = parse_filter)]
-    pub filter: Option<Filter>,
+    #[command(flatten)]
+    pub intake: IntakeArgs,
     /// Where each packet's time comes from
     #[arg(long, value_enum, value_name = "CLOCK", default_value_t = Timestamps::Auto)]
     pub timestamps: Timestamps,

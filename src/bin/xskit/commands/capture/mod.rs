@@ -4,19 +4,23 @@ mod args;
 mod clock;
 mod drops;
 mod receive;
+mod steering;
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 pub use args::{CaptureArgs, EXAMPLES};
 use clock::Timestamps;
 use receive::Receiver;
+use steering::Steering;
 use xskit::{Device, ErrorKind, Mode, MultiBuffer, SingleBuffer};
 
 use crate::support::error::Result;
 use crate::support::framing::Framed;
+use crate::support::intake::Intake;
 use crate::support::interrupt::Interrupt;
 use crate::support::recording::{BACKLOG_BYTES, Merge, Summary, Target, now};
-use crate::support::report::{self, note};
+use crate::support::report::note;
 use crate::support::{backlog, port};
 
 pub fn run(args: &CaptureArgs, interrupt: &Interrupt) -> Result<()> {
@@ -29,13 +33,14 @@ pub fn run(args: &CaptureArgs, interrupt: &Interrupt) -> Result<()> {
 
 fn capture<F: Framed>(args: &CaptureArgs, interrupt: &Interrupt) -> Result<()> {
     let name = &args.port.interface;
-    let (device, filter) = (Device::query(name)?, port::filter(args.filter.as_ref(), name)?);
+    let device = port::ethernet_device(name)?;
+    let mut intake = Intake::prepare(&args.intake, &device)?;
     // Opened before any traffic is taken.
     let Some(target) = Target::open(&args.record, interrupt)? else { return Ok(()) };
 
     let promiscuous = device.promiscuous()?;
     let open = |timestamps: Timestamps| {
-        F::port(args.port.builder(name, filter.clone()).hints(timestamps.hint())).open_receivers()
+        F::port(args.port.builder(name, intake.filter()).hints(timestamps.hint())).open_receivers()
     };
     let (port, timestamps, why) = match open(args.timestamps) {
         Err(error)
@@ -45,27 +50,41 @@ fn capture<F: Framed>(args: &CaptureArgs, interrupt: &Interrupt) -> Result<()> {
         }
         port => (port?, args.timestamps, String::new()),
     };
-    report::announce("capture", device.name(), &port);
+    intake.opened(&port)?;
+    let executor = args.waiting.executor();
+    let steering = Arc::new(Steering::new(&port, executor.handle(), args.port.queue.is_none())?);
+    intake.announce("capture", &port);
     note(format_args!("  captured packets do not reach the kernel"));
     note(format_args!("  {}{why}", timestamps.describe()));
     if port.mode() == Mode::Generic {
         warn_of_merging(&device);
     }
-    let executor = args.waiting.executor();
-    let (mode, workers) = (port.mode(), executor.handle());
+    let mode = port.mode();
     let (producers, consumers) = port.sockets().iter().map(|_| backlog::new(BACKLOG_BYTES)).unzip();
-    let output =
-        target.start(Merge::in_order(consumers), (name, &args.record), move || workers.stop())?;
+    let output = target.start(Merge::in_order(consumers), (name, &args.record), {
+        let steering = Arc::downgrade(&steering);
+        move || {
+            if let Some(steering) = steering.upgrade() {
+                steering.wind_down();
+            }
+        }
+    })?;
     let receiver = Receiver::new(args, timestamps);
     let start = now();
-    let (served, time) = receiver.serve(executor, port, producers, interrupt);
+    let (served, time) = receiver.serve(executor, port, producers, &steering, interrupt);
     let seconds = time.as_secs_f64();
-    drop(promiscuous);
 
-    let [overflow, unstamped] =
-        [&receiver.overflow, &receiver.unstamped].map(|it| it.load(Ordering::Relaxed));
+    let overflow = receiver.overflow.load(Ordering::Relaxed);
+    let unstamped = receiver.unstamped.load(Ordering::Relaxed);
     let by_kernel = served.as_ref().ok().map(|served| receiver.dropped_by_kernel(served));
-    let dropped = by_kernel.map(|by_kernel| by_kernel + overflow);
+    let missed = served.as_ref().ok().and_then(|served| steering.missed(served));
+    let dropped =
+        by_kernel.zip(missed).map(|(by_kernel, missed)| by_kernel + overflow + missed.total());
+    let missed = missed.unwrap_or_default();
+    // The output may take long, and the interface is not to wait for it.
+    drop(steering);
+    drop(promiscuous);
+    drop(intake);
     let finished = output.finish(Summary { start, end: now(), dropped }, interrupt)?;
     let written = finished.written;
     let dropped = dropped.map_or("an unknown number".into(), |dropped| dropped.to_string());
@@ -73,6 +92,8 @@ fn capture<F: Framed>(args: &CaptureArgs, interrupt: &Interrupt) -> Result<()> {
     for (count, fate) in [
         (by_kernel.unwrap_or(0), "dropped by the kernel: a ring was full, or they were too large"),
         (overflow, "dropped because the output fell behind; try --snaplen or --filter"),
+        (missed.unclaimed, "went to the kernel from queues that were added meanwhile; start again"),
+        (missed.unread, "were still in a socket when the capture ended"),
         (receiver.taken() - written, "more were received, and could not be written"),
         (finished.moved, "came too late for their place, and have the time of the packet before"),
         (

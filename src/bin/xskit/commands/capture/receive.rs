@@ -10,6 +10,7 @@ use xskit::{Batch, Framing, Port, RecvOnly, Socket};
 use super::CaptureArgs;
 use super::clock::{Clock, Timestamps};
 use super::drops::{Drops, dropped};
+use super::steering::Steering;
 use crate::support::backlog::Producer;
 use crate::support::counter::Counter;
 use crate::support::interrupt::Interrupt;
@@ -31,6 +32,8 @@ pub struct Receiver<'a> {
 
 /// What a worker keeps for the socket of one queue.
 struct Lane {
+    /// A bond's members have queues of the same numbers.
+    interface: String,
     queue: u32,
     producer: Producer<Arrival>,
     drops: Drops,
@@ -64,17 +67,19 @@ impl<'a> Receiver<'a> {
         }
     }
 
-    /// Runs until a limit is reached or `executor` is stopped, and says how long that took. Each
+    /// Runs until a limit is reached or `steering` winds down, and says how long that took. Each
     /// socket needs one of `producers`.
     pub fn serve<F: Framing>(
         &self,
         executor: Executor,
         port: Port<RecvOnly, F>,
         producers: Vec<Producer<Arrival>>,
+        steering: &Steering,
         interrupt: &Interrupt,
     ) -> (xskit::Result<Report>, Duration) {
-        let (workers, sockets) = (&executor.handle(), producers.len());
+        let sockets = producers.len();
         let lane = |(socket, producer): (&Socket<RecvOnly, F>, _)| Lane {
+            interface: socket.info().interface().to_owned(),
             queue: socket.info().queue(),
             producer,
             drops: Drops::new(),
@@ -82,18 +87,20 @@ impl<'a> Receiver<'a> {
         let unclaimed = &Mutex::new(Vec::from_iter(port.sockets().iter().zip(producers).map(lane)));
         let stop_at_limit = || {
             if self.taken.remaining() == 0 || self.lacks_nic_stamps() {
-                workers.stop();
+                steering.stop_now();
             }
         };
         // With `--count 0` no packet need come to end the run.
         stop_at_limit();
         let duration = self.args.record.duration;
-        Watch { interrupt, duration, show: &mut || {}, stop: &|| workers.stop() }.run(|| {
+        Watch { interrupt, duration, show: &mut || {}, stop: &|| steering.wind_down() }.run(|| {
             executor.run(port, |_| {
                 let mut lanes = Vec::<Lane>::with_capacity(sockets);
                 move |batch: &mut Batch<F>, socket: &mut Socket<RecvOnly, F>| {
                     let info = socket.info();
-                    let is_its = |lane: &Lane| lane.queue == info.queue();
+                    let is_its = |lane: &Lane| {
+                        lane.queue == info.queue() && lane.interface == info.interface()
+                    };
                     // A worker learns of a socket with its first batch, and only that takes the lock.
                     if !lanes.iter().any(is_its) {
                         let mut all = unclaimed.lock().unwrap_or_else(PoisonError::into_inner);

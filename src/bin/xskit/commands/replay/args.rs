@@ -4,9 +4,9 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Args, ValueEnum};
-use xskit::Filter;
 
-use crate::support::args::{parse_filter, parse_mac};
+use crate::support::args::parse_mac;
+use crate::support::filter::FilterArgs;
 use crate::support::pace::{Rate, parse_pps};
 use crate::support::port::PortArgs;
 
@@ -19,6 +19,9 @@ Examples:
   xskit replay -i eth1 trace.pcap.zst --pps 50000 --loop 10
   xskit replay -i eth1 monday.pcap tuesday.pcap --speed 10 --max-gap 0.5 --filter 'port domain'
   xskit replay -i eth1 any.pcap --dst-mac 02:00:5e:10:00:01 --truncated pad";
+
+const FILTER_HELP: &str =
+    "What to send, in tcpdump's syntax, such as 'udp dst port 53' [default: all]";
 
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
 pub enum Truncated {
@@ -60,11 +63,10 @@ pub struct ReplayArgs {
 }
 
 #[derive(Debug, Args)]
-#[command(next_help_heading = "Packets")]
+#[command(next_help_heading = "Packets", mut_arg("filter", |filter| filter.help(FILTER_HELP)))]
 pub struct PacketArgs {
-    /// What to send, in tcpdump's syntax, such as 'udp dst port 53' [default: all]
-    #[arg(long, value_name = "EXPR", value_parser = parse_filter)]
-    pub filter: Option<Filter>,
+    #[command(flatten)]
+    pub filter: FilterArgs,
     /// The source Ethernet address [default: an Ethernet capture's own, or else the interface's]
     #[arg(long, value_name = "MAC", value_parser = parse_mac)]
     pub src_mac: Option<[u8; 6]>,

@@ -25,7 +25,7 @@ pub struct Framer {
 impl Framer {
     pub fn new(args: &PacketArgs, own_mac: [u8; 6]) -> xskit::Result<Self> {
         Ok(Self {
-            classifier: args.filter.as_ref().map(Classifier::new).transpose()?,
+            classifier: args.filter.filter().as_ref().map(Classifier::new).transpose()?,
             truncated: args.truncated,
             default_macs: [DEFAULT_DST_MAC, own_mac],
             chosen_macs: [args.dst_mac, args.src_mac],

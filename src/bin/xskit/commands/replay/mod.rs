@@ -25,13 +25,14 @@ use limits::Limits;
 use schedule::Schedule;
 use send::Sender;
 use source::Source;
-use xskit::{Device, MultiBuffer, SingleBuffer, Umem};
+use xskit::{MultiBuffer, SingleBuffer, Umem};
 
 use crate::support::backlog;
 use crate::support::detached::Detached;
 use crate::support::error::Result;
 use crate::support::framing::Framed;
 use crate::support::interrupt::Interrupt;
+use crate::support::port::ethernet_device;
 use crate::support::report::{self, Report};
 use crate::support::watch::{Watch, every};
 
@@ -47,7 +48,7 @@ pub fn run(args: &ReplayArgs, interrupt: &Interrupt) -> Result<()> {
 }
 
 fn replay<F: Framed>(args: &ReplayArgs, interrupt: &Interrupt) -> Result<()> {
-    let device = Device::query(&args.port.interface)?;
+    let device = ethernet_device(&args.port.interface)?;
     let framer = Framer::new(&args.packets, device.mac().unwrap_or_default())?;
     // The files come first, since binding may reset the NIC.
     let (paths, loops) = (args.files.clone(), args.loops);
@@ -96,16 +97,22 @@ fn replay<F: Framed>(args: &ReplayArgs, interrupt: &Interrupt) -> Result<()> {
         time,
         statistics: vec![socket.info().statistics()?],
         unclaimed: 0,
-    };
+    }
+    .without_refused();
     summary.print(args.json)?;
     let fed = feeding.wait(|| interrupt.is_set())?.unwrap_or(Ok(()));
-    match (skipped.load(Ordering::Relaxed), fed) {
-        (0, fed) => fed,
-        (count, fed) => {
-            let also = fed.err().map_or(String::new(), |error| format!(", and {error}"));
-            Err(format!("skipped {count} of the packets (see above){also}").into())
-        }
+    let mut faults = Vec::new();
+    if let count @ 1.. = skipped.load(Ordering::Relaxed) {
+        faults.push(format!("skipped {count} of the packets (see above)"));
     }
+    if summary.refused() > 0 {
+        faults.push(summary.refusal());
+    }
+    if faults.is_empty() {
+        return fed;
+    }
+    faults.extend(fed.err().map(|error| error.to_string()));
+    Err(faults.join(", and ").into())
 }
 
 /// It is drawn only if standard error is a terminal.

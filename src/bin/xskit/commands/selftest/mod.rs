@@ -5,8 +5,6 @@ mod checks;
 mod output;
 mod series;
 
-use std::io::{self, Write};
-
 use clap::Args;
 use xskit::testing::{Namespace, VethPair};
 use xskit::{Device, Mode, MultiBuffer, SingleBuffer};
@@ -14,6 +12,7 @@ use xskit::{Device, Mode, MultiBuffer, SingleBuffer};
 use crate::support::error::{Result, usage};
 use crate::support::framing::{ETHERNET_HEADER, ONE_FRAME, VLAN_TAG};
 use crate::support::port::host_address;
+use crate::support::{host, report};
 use cable::Side;
 use checks::Trial;
 
@@ -59,9 +58,13 @@ pub fn run(args: &SelftestArgs) -> Result<()> {
     let trials = [Mode::Generic, Mode::Native, Mode::ZeroCopy].map(|mode| run(&near, &far, mode));
     let trials = trials.into_iter().collect::<Result<Vec<_>>>()?;
 
-    let render = if args.json { output::json } else { output::text };
     let kernel = nix::sys::utsname::uname()?.release().to_string_lossy().into_owned();
-    writeln!(io::stdout(), "{}", render(&kernel, [&near.device, &far.device], &trials))?;
+    let devices = [&near.device, &far.device];
+    if args.json {
+        report::print_json(&output::json(&kernel, devices, &trials))?;
+    } else {
+        report::print_text(&output::text(&kernel, devices, &trials))?;
+    }
     if checks::have_passed(&trials) { Ok(()) } else { Err("the self-test failed".into()) }
 }
 
@@ -82,6 +85,12 @@ fn spare(name: &str, namespace: Option<&Namespace>) -> Result<Side> {
             _ => continue,
         };
         return Err(format!("cannot test {name}: {}; {remedy}", pitfall.problem).into());
+    }
+    if let Some(usage) = host::use_of(&device)? {
+        return Err(format!(
+            "{name} {usage}, and the test would cut the host off there; choose a spare port"
+        )
+        .into());
     }
     Ok(Side { device, namespace: namespace.cloned() })
 }

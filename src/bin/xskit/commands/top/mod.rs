@@ -17,6 +17,7 @@ use console::Term;
 use crate::support::args::parse_seconds;
 use crate::support::error::Result;
 use crate::support::interrupt::Interrupt;
+use crate::support::report::{print_json, print_text};
 use crate::support::retry::{TICK, retry};
 use rates::Report;
 use survey::Surveyor;
@@ -67,7 +68,7 @@ pub fn run(args: &TopArgs, interrupt: &Interrupt) -> Result<()> {
         let size = terminal.size_checked().map(|(rows, columns)| [rows, columns].map(usize::from));
         let [rows, columns] = size.unwrap_or([usize::MAX; 2]);
         if args.json {
-            writeln!(io::stdout(), "{}", json::render(&report))?;
+            print_json(&json::render(&report).to_string())?;
         } else if is_live {
             screen.get_or_insert_with(Screen::enter).draw(
                 text::render(&report, columns),
@@ -75,12 +76,8 @@ pub fn run(args: &TopArgs, interrupt: &Interrupt) -> Result<()> {
                 columns,
             )?;
         } else {
-            writeln!(
-                io::stdout(),
-                "{}{}",
-                text::render(&report, columns).join("\n"),
-                if args.once { "" } else { "\n" }
-            )?;
+            let gap = if args.once { "" } else { "\n" };
+            print_text(&(text::render(&report, columns).join("\n") + gap))?;
         }
         if args.once {
             return Ok(());

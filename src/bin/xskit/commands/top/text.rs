@@ -4,6 +4,7 @@ use console::measure_text_width;
 
 use super::rates::{Count, FilterReport, InterfaceReport, Queue, Report};
 use super::sample::{DROPS, RINGS};
+use crate::support::escape;
 
 const GAP: &str = "  ";
 /// The most rules that are shown of one filter.
@@ -37,16 +38,9 @@ pub fn render(report: &Report, width: usize) -> Vec<String> {
     lines.iter().map(|line| console::truncate_str(line.trim_end(), width, "").into()).collect()
 }
 
-/// A process or an interface can have any name, and must not steer the terminal with it.
-fn plain(text: &str) -> String {
-    text.chars()
-        .map(|it| if it.is_control() { it.escape_default().to_string() } else { it.into() })
-        .collect()
-}
-
 fn wrap(lines: &mut Vec<String>, text: &str, width: usize) {
     let mut line = String::new();
-    for word in plain(text).split(' ') {
+    for word in escape::text(text).split(' ') {
         if !line.is_empty() && measure_text_width(&line) + measure_text_width(word) > width {
             lines.push(std::mem::replace(&mut line, GAP.to_owned()));
         }
@@ -71,7 +65,7 @@ fn short(number: f64) -> String {
 fn column<T>(title: &str, rows: &[T], cell: impl Fn(&T) -> String) -> Column {
     Column {
         title: title.to_owned(),
-        cells: rows.iter().map(|row| plain(&cell(row))).collect(),
+        cells: rows.iter().map(|row| escape::text(&cell(row))).collect(),
         is_text: false,
     }
 }

@@ -9,7 +9,7 @@ use clap::Args;
 use template::FCS;
 pub use template::{PacketArgs, Template};
 use xskit::executor::{AsyncSocket, sleep};
-use xskit::{Device, MultiBuffer, SendOnly, SingleBuffer};
+use xskit::{MultiBuffer, SendOnly, SingleBuffer};
 
 use crate::support::args::RunArgs;
 use crate::support::counter::Counter;
@@ -17,6 +17,7 @@ use crate::support::error::{Result, usage};
 use crate::support::framing::{Framed, ONE_FRAME};
 use crate::support::interrupt::Interrupt;
 use crate::support::pace::{Pacer, Rate, parse_pps};
+use crate::support::port::ethernet_device;
 use crate::support::report::{self, Report};
 use crate::support::retry::TICK;
 use crate::support::watch::{Watch, rate_lines};
@@ -40,12 +41,18 @@ pub struct PushArgs {
 
 pub fn run(args: &PushArgs, interrupt: &Interrupt) -> Result<()> {
     let push = if args.run.port.multi_buffer { push::<MultiBuffer> } else { push::<SingleBuffer> };
-    push(args, interrupt)?.print(args.run.json)
+    let report = push(args, interrupt)?;
+    report.print(args.run.json)?;
+    // A load generator may well outrun its receiver, so only a run that sent nothing has failed.
+    if report.packets == 0 && report.refused() > 0 {
+        return Err(report.refusal().into());
+    }
+    Ok(())
 }
 
 pub fn push<F: Framed>(push: &PushArgs, interrupt: &Interrupt) -> Result<Report> {
     let args = &push.run;
-    let device = Device::query(&args.port.interface)?;
+    let device = ethernet_device(&args.port.interface)?;
     let template = Template::new(&push.packets, device.mac().unwrap_or_default())?;
     let packet = &template.packet[..];
     let (size, largest) = (packet.len() + FCS, device.mtu() as usize + template.link_header + FCS);
@@ -103,7 +110,7 @@ pub fn push<F: Framed>(push: &PushArgs, interrupt: &Interrupt) -> Result<Report>
     report::explain(&pushed.fallbacks);
     // The executor counts the frames left in the TX ring, and a packet may have several.
     let unsent = pushed.unsent.div_ceil(packet.len().div_ceil(ONE_FRAME)) as u64;
-    Ok(Report {
+    let report = Report {
         workload: "txpush",
         interface: args.port.interface.clone(),
         mode,
@@ -111,5 +118,6 @@ pub fn push<F: Framed>(push: &PushArgs, interrupt: &Interrupt) -> Result<Report>
         time,
         statistics: pushed.sockets,
         unclaimed: 0,
-    })
+    };
+    Ok(report.without_refused())
 }

@@ -15,6 +15,7 @@ use super::writer::Writer;
 use crate::support::detached::Detached;
 use crate::support::error::{Result, usage};
 use crate::support::interrupt::Interrupt;
+use crate::support::port::ethernet_device;
 use crate::support::report::note;
 
 /// For each source of packets.
@@ -78,6 +79,8 @@ impl Target {
         (interface, args): (&str, &RecordArgs),
         stop: impl Fn() + Send + 'static,
     ) -> Result<Output> {
+        // Each format says that its packets are Ethernet frames.
+        ethernet_device(interface)?;
         let (Self { sink, rotation, name }, summary) = (self, Arc::new(OnceLock::new()));
         let (format, interface, snaplen) = (args.format(), interface.to_owned(), args.snaplen);
         let (for_thread, is_regular, written) =

@@ -1,0 +1,57 @@
+//! Whether the host uses an interface, and which packets keep it reachable there.
+
+use std::net::IpAddr;
+
+use nix::ifaddrs::getifaddrs;
+use xskit::{Device, Match};
+
+use super::error::Result;
+use super::port::host_address;
+
+const DHCP_CLIENT_PORTS: [u16; 2] = [68, 546];
+/// The last byte of the group addresses of spanning tree, LACP and 802.1X. Without these protocols a
+/// switch blocks the link, or a bridge makes a loop.
+const LINK_CONTROL_GROUPS: [u8; 3] = [0x00, 0x02, 0x03];
+
+/// How the host uses `device`, as words that follow its name, or `None` if it is spare.
+pub fn use_of(device: &Device) -> xskit::Result<Option<String>> {
+    if let Some(address) = host_address(device)? {
+        return Ok(Some(format!("has the address {address}")));
+    }
+    // Whoever is behind a bridge depends on its ports, with or without an address of the bridge's own.
+    if let Some(master) = device.master()? {
+        return Ok(Some(format!("belongs to {}", master.name())));
+    }
+    for child in device.children()? {
+        if let Some(usage) = use_of(&child)? {
+            return Ok(Some(format!("carries {}, which {usage}", child.name())));
+        }
+    }
+    Ok(None)
+}
+
+/// The packets that the host needs to stay reachable. Other hosts' SSH is not among them.
+pub fn management() -> Result<Match> {
+    let for_host = Match::destination(all_addresses()?);
+    let mut needed = Match::management().and((!Match::tcp()).or(for_host));
+    needed = needed.or(Match::udp().and(Match::destination_ports(DHCP_CLIENT_PORTS)));
+    for group in LINK_CONTROL_GROUPS {
+        needed = needed.or(Match::destination_mac([0x01, 0x80, 0xc2, 0, 0, group]));
+    }
+    Ok(needed)
+}
+
+/// Those of every interface, since Linux takes a packet for any of them on any interface.
+fn all_addresses() -> Result<Vec<IpAddr>> {
+    let entries =
+        getifaddrs().map_err(|errno| format!("cannot list the host's addresses: {errno}"))?;
+    let mut addresses = Vec::new();
+    for address in entries.filter_map(|entry| entry.address) {
+        if let Some(v4) = address.as_sockaddr_in() {
+            addresses.push(v4.ip().into());
+        } else if let Some(v6) = address.as_sockaddr_in6() {
+            addresses.push(v6.ip().into());
+        }
+    }
+    Ok(addresses)
+}
