@@ -2,11 +2,12 @@
 //! A UDP echo server on `net::UdpSocket`, over IPv4 and IPv6, with a task for each queue. Without
 //! the capabilities for AF_XDP, or while the interface is busy, it serves through the kernel.
 //!
-//! With `--take-over` it replaces a running one, and no datagram is lost. Once it is replaced, or on
-//! SIGTERM, it answers what it holds and exits. `xskit dump` can watch it, and it takes its socket from
-//! systemd if that passes one.
+//! With `--take-over` it replaces a running one of the same user, and no datagram is lost. Root can name
+//! another user whom it trusts with `--take-over-from`. Once it is replaced, or on SIGTERM, it answers
+//! what it holds and exits. `xskit dump` can watch it, and it takes its socket from systemd if that
+//! passes one.
 //!
-//! Usage: `udp_server IFACE PORT [--take-over]`
+//! Usage: `udp_server IFACE PORT [--take-over | --take-over-from USER]`
 
 use std::io;
 use std::net::Ipv6Addr;
@@ -16,6 +17,19 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::{JoinSet, spawn_blocking};
 use xskit::Want;
 use xskit::net::UdpSocket;
+
+const USAGE: &str = "usage: udp_server IFACE PORT [--take-over | --take-over-from USER]";
+
+/// `user` is a name or a number.
+fn user_id(user: &str) -> Result<u32, Box<dyn std::error::Error>> {
+    if let Ok(id) = user.parse() {
+        return Ok(id);
+    }
+    match nix::unistd::User::from_name(user) {
+        Ok(Some(found)) => Ok(found.uid.as_raw()),
+        _ => Err(format!("cannot find the user {}; give a number", user.escape_debug()).into()),
+    }
+}
 
 async fn echo(socket: Arc<UdpSocket>) -> io::Result<()> {
     let mut batch = socket.batch(64);
@@ -33,14 +47,17 @@ async fn echo(socket: Arc<UdpSocket>) -> io::Result<()> {
 #[tokio::main]
 async fn main() -> Result<(), Box<dyn std::error::Error>> {
     let arguments: Vec<_> = std::env::args().collect();
-    let (interface, port, take_over) = match &arguments[..] {
-        [_, interface, port] => (interface, port.parse()?, false),
-        [_, interface, port, flag] if flag == "--take-over" => (interface, port.parse()?, true),
-        _ => return Err("usage: udp_server IFACE PORT [--take-over]".into()),
+    let [_, interface, port, flags @ ..] = &arguments[..] else { return Err(USAGE.into()) };
+    let port: u16 = port.parse()?;
+    let builder = UdpSocket::builder(interface).fast_path(Want::Preferred);
+    let builder = builder.replaceable(true).dumpable(true);
+    let builder = match flags {
+        [] => builder,
+        [flag] if flag == "--take-over" => builder.take_over(true),
+        [flag, user] if flag == "--take-over-from" => builder.take_over_from(user_id(user)?),
+        _ => return Err(USAGE.into()),
     };
     let mut terminate = signal(SignalKind::terminate())?;
-    let builder = UdpSocket::builder(interface).fast_path(Want::Preferred);
-    let builder = builder.replaceable(true).take_over(take_over).dumpable(true);
     let sockets = match listenfd::ListenFd::from_env().take_udp_socket(0)? {
         Some(from_systemd) => builder.adopt_each_queue(from_systemd)?,
         None => builder.bind_each_queue((Ipv6Addr::UNSPECIFIED, port).into())?,

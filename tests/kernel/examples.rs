@@ -10,11 +10,14 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::signal::{Signal, kill};
 use nix::sys::wait::{WaitPidFlag, waitpid};
 use nix::unistd::Pid;
-use xskit::Mode;
+use xskit::net::BlockingUdpSocket;
 use xskit::packet::udp;
 use xskit::testing::VethPair;
+use xskit::{Mode, Want};
 
-use crate::rig::{HEADERS, PORT, Rig, datagram, kernel_socket, numbered, skip, wait_until};
+use crate::rig::{
+    HEADERS, PATIENCE, PORT, Rig, datagram, kernel_socket, numbered, skip, wait_until,
+};
 
 /// A running example, killed when this is dropped.
 pub struct Example(Child);
@@ -203,4 +206,40 @@ fn the_echoes_answer_neither_for_other_hosts_nor_damaged_datagrams() {
             assert_eq!(datagram(&client), b"intact", "{name}");
         });
     }
+}
+
+#[test]
+fn udp_server_takes_over_from_another_user_only_if_named() {
+    const NOBODY: u32 = 65534;
+    Rig::with(Mode::Native, |rig| {
+        let port = PORT.to_string();
+        let spawn =
+            |flags: &[&str]| Example::spawn("udp_server", [&["near0", &port], flags].concat());
+        let Some(unknown) = spawn(&["--take-over-from", "no such user"]) else { return };
+        assert!(unknown.finish(1).1.contains("cannot find the user no such user"));
+
+        let mut spellings = vec![NOBODY.to_string()];
+        // A guest has no list of users.
+        let listed = nix::unistd::User::from_uid(NOBODY.into()).ok().flatten();
+        spellings.extend(listed.map(|user| user.name));
+        for user in spellings {
+            let bind_as_nobody = || {
+                rustix::thread::set_thread_uid(rustix::thread::Uid::from_raw(NOBODY)).unwrap();
+                let builder = BlockingUdpSocket::builder("near0").fast_path(Want::Preferred);
+                builder.replaceable(true).bind(([0; 8], PORT).into()).unwrap()
+            };
+            std::thread::scope(|scope| {
+                let old = scope.spawn(bind_as_nobody).join().unwrap();
+                let (_, refusal) = spawn(&["--take-over"]).unwrap().finish(1);
+                assert!(refusal.contains("another user"), "{refusal}");
+
+                old.set_read_timeout(Some(PATIENCE)).unwrap();
+                let ended = scope.spawn(move || old.recv_from(&mut [0; 8]).unwrap_err().kind());
+                let mut new = spawn(&["--take-over-from", &user]).unwrap();
+                assert!(new.next_message().starts_with("echoing"));
+                assert_eq!(ended.join().unwrap(), std::io::ErrorKind::ConnectionAborted);
+                assert_echoes(rig, 3);
+            });
+        }
+    });
 }
