@@ -2,14 +2,16 @@
 
 use std::io::{BufRead, BufReader};
 use std::process::{Command, Stdio};
+use std::time::Instant;
 
+use nix::sys::socket::{setsockopt, sockopt};
 use tempfile::tempdir;
 use xskit::Mode;
 use xskit::testing::VethPair;
 
 use super::record::{capture, statistics, traffic};
 use super::{Tool, packets_in};
-use crate::rig::{PORT, Rig, kernel_socket, try_command, wait_until};
+use crate::rig::{PATIENCE, PORT, Rig, kernel_socket, try_command, wait_until};
 
 /// Through the shell, since nix knows no real-time signal.
 fn signal(tool: &Tool, number: i32) {
@@ -164,7 +166,6 @@ fn packets_on_a_queue_that_was_added_meanwhile_are_counted() {
 /// The kernel's socket gets what comes after the capture, so no packet may be missing from both.
 #[test]
 fn ending_under_traffic_loses_no_packet_uncounted() {
-    const MOST: u64 = 200_000;
     for mode in [Mode::Native, Mode::Generic] {
         Rig::with(mode, |rig| {
             let directory = tempdir().unwrap();
@@ -173,15 +174,18 @@ fn ending_under_traffic_loses_no_packet_uncounted() {
             let local = kernel_socket(&rig.near, (rig.near.ipv4(), PORT).into());
             local.set_nonblocking(true).unwrap();
             let client = rig.client();
+            // With this, a packet that the link drops is an error.
+            setsockopt(&client, sockopt::Ipv4RecvErr, &true).unwrap();
+            let start = Instant::now();
             let mut sent = 0;
             let mut after_the_end = 0;
             while after_the_end < 100 {
-                assert!(sent < MOST, "the capture does not end");
-                // On veth the receiver's work is done when this returns, so its queue cannot overflow.
-                client.send(b"abcd").unwrap();
-                sent += 1;
-                if sent == 500 {
-                    tool.interrupt();
+                assert!(start.elapsed() < PATIENCE, "the capture does not end");
+                if client.send(b"abcd").is_ok() {
+                    sent += 1;
+                    if sent == 500 {
+                        tool.interrupt();
+                    }
                 }
                 while local.recv(&mut [0; 8]).is_ok() {
                     after_the_end += 1;
