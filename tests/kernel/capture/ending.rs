@@ -156,8 +156,15 @@ fn packets_on_a_queue_that_was_added_meanwhile_are_counted() {
             flow.send_to(b"abcd", local.local_addr().unwrap()).unwrap();
         }
         rig.assert_ping_works();
+        // In older kernels veth does not run the program on a new queue.
+        let filters = xskit::RunningFilter::all_on(&rig.near.device().unwrap()).unwrap();
+        let runs_on_new_queues = filters[0].unclaimed > 0;
         tool.interrupt();
-        tool.ends(0, &["queues that were added"]);
+        tool.ends(0, &["queues were added"]);
+        if !runs_on_new_queues {
+            assert!(tool.messages.contains("an unknown number dropped"), "{}", tool.messages);
+            return;
+        }
         let (written, dropped) = statistics(&directory.path().join("out"));
         assert_eq!(written + dropped, FLOWS);
     });

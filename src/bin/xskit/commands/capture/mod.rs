@@ -73,6 +73,8 @@ fn capture<F: Framed>(args: &CaptureArgs, interrupt: &Interrupt) -> Result<()> {
     let start = now();
     let (served, time) = receiver.serve(executor, port, producers, &steering, interrupt);
     let seconds = time.as_secs_f64();
+    steering.look_for_new_queues();
+    let has_new_queues = steering.has_new_queues();
 
     let overflow = receiver.overflow.load(Ordering::Relaxed);
     let unstamped = receiver.unstamped.load(Ordering::Relaxed);
@@ -92,7 +94,7 @@ fn capture<F: Framed>(args: &CaptureArgs, interrupt: &Interrupt) -> Result<()> {
     for (count, fate) in [
         (by_kernel.unwrap_or(0), "dropped by the kernel: a ring was full, or they were too large"),
         (overflow, "dropped because the output fell behind; try --snaplen or --filter"),
-        (missed.unclaimed, "went to the kernel from queues that were added meanwhile; start again"),
+        (missed.unclaimed, "went to the kernel from queues that had no socket"),
         (missed.unread, "were still in a socket when the capture ended"),
         (receiver.taken() - written, "more were received, and could not be written"),
         (finished.moved, "came too late for their place, and have the time of the packet before"),
@@ -104,6 +106,11 @@ fn capture<F: Framed>(args: &CaptureArgs, interrupt: &Interrupt) -> Result<()> {
         if count > 0 {
             note(format_args!("  {count} {fate}"));
         }
+    }
+    if has_new_queues {
+        note(format_args!(
+            "  queues were added meanwhile, and not captured; start again to read them"
+        ));
     }
     if mode == Mode::ZeroCopy {
         note(format_args!("  in zero-copy mode the NIC counts other drops: `ethtool -S {name}`"));

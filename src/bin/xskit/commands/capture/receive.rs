@@ -15,7 +15,9 @@ use crate::support::backlog::Producer;
 use crate::support::counter::Counter;
 use crate::support::interrupt::Interrupt;
 use crate::support::recording::Arrival;
-use crate::support::watch::Watch;
+use crate::support::watch::{Watch, every};
+
+const QUEUE_CHECK: Duration = Duration::from_millis(250);
 
 pub struct Receiver<'a> {
     args: &'a CaptureArgs,
@@ -93,7 +95,8 @@ impl<'a> Receiver<'a> {
         // With `--count 0` no packet need come to end the run.
         stop_at_limit();
         let duration = self.args.record.duration;
-        Watch { interrupt, duration, show: &mut || {}, stop: &|| steering.wind_down() }.run(|| {
+        let show = &mut every(QUEUE_CHECK, |_| steering.look_for_new_queues());
+        Watch { interrupt, duration, show, stop: &|| steering.wind_down() }.run(|| {
             executor.run(port, |_| {
                 let mut lanes = Vec::<Lane>::with_capacity(sockets);
                 move |batch: &mut Batch<F>, socket: &mut Socket<RecvOnly, F>| {
