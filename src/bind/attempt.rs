@@ -88,7 +88,6 @@ impl Attempt<'_> {
                     zero_copy: granted != Ok(false),
                     need_wakeup: self.need_wakeup(),
                     has_metadata,
-                    driver_was_tried: self.request == Request::Either,
                 };
                 // From here on, an error closes the account, and so the frames come back.
                 // SAFETY: the rings are this socket's, and only `prefill` has used them.

@@ -10,8 +10,12 @@
 //!
 //! 1. At once, if it lay in an RX or completion ring.
 //! 2. Once the kernel has released the device queue, if it lay in the fill ring or a TX ring.
-//! 3. Otherwise a driver had it, and no ring names it. It is found by elimination: after the release,
-//!    at a moment when every other frame is in the pool.
+//! 3. Otherwise no ring of ours names it, as when a driver had it. It is found by elimination: after the
+//!    release, at a moment when every other frame is in the pool.
+//!
+//! Safe code can join a socket to the UMEM without xskit, and that socket takes frames from the fill ring
+//! unseen. So a difference between the fill ring's count and the RX rings' may delay a frame's return, and
+//! never says which frame it is.
 
 use std::collections::BTreeSet;
 use std::os::fd::AsFd;
@@ -42,9 +46,6 @@ pub(crate) struct Registration {
     pub(crate) need_wakeup: bool,
     /// Whether the kernel took the UMEM with room for TX requests.
     pub(crate) has_metadata: bool,
-    /// Whether a driver may have taken fill frames before the kernel fell back to copy mode. The
-    /// kernel then uses those first, in another order.
-    pub(crate) driver_was_tried: bool,
 }
 
 /// Names one open device queue among those of a UMEM.
@@ -242,39 +243,35 @@ impl OpenQueue {
         missed - mem::replace(&mut self.missed_rx, missed)
     }
 
-    /// Whether each fill frame that the kernel takes goes to one RX ring before it takes the next.
-    fn delivers_in_order(&self) -> bool {
-        !self.registration.zero_copy && self.rx_rings_ever == 1
-    }
-
     /// An index of the fill ring from which on no frame has come back to us, if one is known.
     ///
     /// The kernel publishes an RX descriptor before the consumer index of the fill slot that it came
     /// from. So a frame that the user already has can still seem to lie in the fill ring.
     fn first_unused_fill_slot(&self) -> Option<u32> {
-        let is_kernel = matches!(self.registration.peer, RingPeer::Kernel(_));
-        let is_current = self.delivers_in_order()
-            && self.fill.consumed().wrapping_sub(self.rx_taken()).cast_signed() >= 0;
-        (is_current || (is_kernel && xsk::await_packets_in_progress()))
-            .then(|| self.fill.consumed())
+        let is_current = match self.registration.peer {
+            // That the consumer index has caught up with our RX rings proves nothing, since a socket
+            // that xskit does not know may have moved it.
+            RingPeer::Kernel(_) => xsk::await_packets_in_progress(),
+            // The in-memory kernel has no descriptor that such a socket could join.
+            RingPeer::Memory(_) => {
+                let has_caught_up =
+                    self.fill.consumed().wrapping_sub(self.rx_taken()).cast_signed() >= 0;
+                !self.registration.zero_copy && self.rx_rings_ever == 1 && has_caught_up
+            }
+        };
+        is_current.then(|| self.fill.consumed())
     }
 
     /// The frames that wait in the fill ring. The socket may go on receiving into them.
-    fn unused_fill_frames(&self, layout: &Layout) -> Vec<u64> {
-        let Some(mut from) = self.first_unused_fill_slot() else { return Vec::new() };
+    fn unused_fill_frames(&self) -> Vec<u64> {
+        if self.rx_frames() == 0 {
+            return Vec::new();
+        }
+        let Some(from) = self.first_unused_fill_slot() else { return Vec::new() };
         let to = self.fill.produced();
         if !self.registration.zero_copy && distance(from, self.rx_delivered()) > 0 {
             // This lets the frames just before `from` reach an RX ring, where they are found.
             xsk::await_packets_in_progress();
-            // What is missing then is the frame that the kernel last took, and found no RX slot for.
-            if self.delivers_in_order()
-                && !self.registration.driver_was_tried
-                && !layout.multi_buffer
-                && from.wrapping_sub(self.rx_delivered()) == 1
-                && to.wrapping_sub(from) < self.fill.size()
-            {
-                from = from.wrapping_sub(1);
-            }
         }
         // SAFETY: the `FillQueue` is gone, and the kernel only reads this ring.
         unsafe { self.fill.copy_slots(from, to) }
@@ -437,7 +434,7 @@ impl LockedAccounts<'_> {
         let can_be_released = umem_outlives_queue && (!has_timestamps || queue.await_completions());
         let mut named = BTreeSet::new();
         if umem_outlives_queue {
-            let addrs = queue.unused_fill_frames(layout).into_iter().chain(queue.unsent_frames());
+            let addrs = queue.unused_fill_frames().into_iter().chain(queue.unsent_frames());
             named.extend(addrs.map(|addr| layout.index_of(addr)));
         }
 

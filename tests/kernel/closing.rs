@@ -165,6 +165,49 @@ fn frames_lost_through_an_unknown_map_are_counted_and_made_up() {
     });
 }
 
+/// A socket that xskit knows nothing of takes a frame from the fill ring, so the count is one short.
+#[test]
+fn a_frame_that_the_user_holds_is_not_freed_for_one_that_went_to_a_foreign_socket() {
+    use rustix::net::xdp::{SocketAddrXdp, SocketAddrXdpFlags, SocketAddrXdpWithSharedUmem};
+    use rustix::net::{AddressFamily, SocketFlags, SocketType, bind, socket_with, sockopt};
+
+    Rig::with(Mode::Native, |rig| {
+        let program = program_with_two_slots(rig);
+        let umem = rig.umem().build().unwrap();
+        let (fill, mut rx) = rig.binding().options(options(rig)).rx(&umem).unwrap();
+        program.register(&rx).unwrap();
+
+        let foreign =
+            socket_with(AddressFamily::XDP, SocketType::RAW, SocketFlags::CLOEXEC, None).unwrap();
+        sockopt::set_xdp_rx_ring_size(&foreign, 64).unwrap();
+        let index = rig.near.device().unwrap().index();
+        let addr = SocketAddrXdp::new(SocketAddrXdpFlags::XDP_SHARED_UMEM, index, 0);
+        bind(&foreign, &SocketAddrXdpWithSharedUmem { addr, shared_umem_fd: rx.as_fd() }).unwrap();
+        let id = MapInfo::new(program.socket_map().as_fd()).unwrap().info.id;
+        let map = MapHandle::from_map_id(id).unwrap();
+        map.update(&1_u32.to_ne_bytes(), &foreign.as_raw_fd().to_ne_bytes(), MapFlags::ANY)
+            .unwrap();
+
+        let packet_to = |port| {
+            xskit::packet::udp::build(rig.far.endpoint(PORT), rig.near.endpoint(port), b"held")
+        };
+        rig.inject(&[packet_to(OTHER_PORT).unwrap(), packet_to(PORT).unwrap()]);
+        let mut held = umem.batch(1);
+        wait_until("the packet has come", || rx.recv(&mut held).unwrap() == 1);
+        drop(foreign);
+        drop((fill, rx));
+
+        wait_until("the queue is released", || umem.census().lost < FILL - 1);
+        let mut others = umem.batch(umem.frames());
+        others.alloc(usize::MAX, 60).unwrap();
+        assert!(held.get(0).unwrap().ends_with(b"held"), "the frame has two owners");
+        assert_eq!(others.len(), umem.frames() - 2);
+        drop((held, others));
+        assert_eq!(umem.census().pool, umem.frames());
+        assert_pool_has(&umem, umem.frames());
+    });
+}
+
 fn joined_senders_close_on_a_dead_link(rig: &Rig) {
     let (mut stays, client) = (rig.socket(), rig.client());
     let (umem, mut batch) = (stays.umem(), stays.batch(25));
@@ -195,15 +238,17 @@ fn ports_open_and_close_on_one_umem(rig: &Rig) {
     assert_pool_has(&umem, 8192);
 }
 
-/// With frames in other hands, those of the closed port must each be known.
+/// With frames in other hands, those of the closed port must each be known. No ring names the one that the
+/// kernel keeps for the next packet when an RX ring is full.
 #[test]
 fn a_port_that_comes_and_goes_beside_another_gives_its_frames_back() {
     Rig::with_veth(VethPair::builder().queues(2), Mode::Native, |rig| {
         let umem = rig.umem().frames(8192).build().unwrap();
-        let _stays = xskit::Binding::new(rig.near.name(), 1).rx(&umem).unwrap();
+        let stays = xskit::Binding::new(rig.near.name(), 1).rx(&umem).unwrap();
         let (mut held, mut batch) = (umem.batch(1), umem.batch(300));
         held.push(b"held").unwrap();
         let at_rest = umem.census();
+        let mut lost = 0;
         for round in 0..8 {
             let port = rig.port(Filter::udp_port(PORT)).queues([0]).shared_umem(&umem);
             let port = port.options(rig.options().rx_ring([64, 2048][round % 2])).open();
@@ -217,12 +262,17 @@ fn a_port_that_comes_and_goes_beside_another_gives_its_frames_back() {
                 assert_eq!(socket.try_send(&mut batch).unwrap(), 300);
             }
             drop((socket, flood));
-            assert_eq!(umem.census(), at_rest, "round {round}");
+            let census = umem.census();
+            assert!(census.lost <= lost + 1, "round {round}: {census:?}");
+            lost = census.lost;
+            assert_eq!(census.pool + lost, at_rest.pool, "round {round}: {census:?}");
             rig.near.set_up(true).unwrap();
             rig.await_carrier();
         }
-        assert_pool_has(&umem, at_rest.pool);
+        assert_pool_has(&umem, at_rest.pool - lost);
         assert_eq!(held.get(0).unwrap(), b"held");
+        drop((stays, held, batch));
+        assert_eq!(umem.census().pool, umem.frames());
     });
 }
 

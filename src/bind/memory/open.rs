@@ -188,7 +188,6 @@ impl MemoryKernel {
             zero_copy: nic.is_some(),
             need_wakeup,
             has_metadata,
-            driver_was_tried: false,
         };
         // SAFETY: the rings are this socket's, and only `prefill` has given them frames.
         let account = unsafe { Account::open(Arc::clone(region), registration, fill, comp) };
