@@ -37,8 +37,16 @@ impl Asker {
     pub(super) fn ask(&self, flow: &Flow) -> Answer {
         // Given an IPv6 source, the kernel takes the interface for a mere preference.
         let has_ipv6_source = flow.source.is_some_and(|source| source.is_ipv6());
-        let is_lax = flow.output != 0 && has_ipv6_source && !is_link_local(flow.destination);
-        if is_lax || self.process != std::process::id() {
+        if flow.output != 0 && has_ipv6_source && !is_link_local(flow.destination) {
+            return Err(NoRoute::NeedsKernel);
+        }
+        self.ask_about_routed(flow)
+    }
+
+    /// For a flow that has a route by its interface, if it names one, so that a preference for the interface
+    /// is enough. If that route's gateway has failed, the answer may not [suit](Hop::suits) the flow.
+    pub(super) fn ask_about_routed(&self, flow: &Flow) -> Answer {
+        if self.process != std::process::id() {
             return Err(NoRoute::NeedsKernel);
         }
         let answer = netlink::ask(&self.socket, RouteNetlinkMessage::GetRoute(request(flow)), 0);

@@ -5,6 +5,7 @@
 
 use std::collections::VecDeque;
 use std::io;
+use std::net::IpAddr;
 use std::os::fd::{AsFd, OwnedFd};
 use std::time::{Duration, Instant};
 
@@ -28,6 +29,8 @@ const LIFE: Duration = Duration::from_secs(600);
 const MOST: usize = 1 << 16;
 /// How many messages are read in one turn, and how many exceptions are checked again each second.
 const AT_ONCE: usize = 256;
+/// How many flows to one destination the kernel is asked about, where rules tell them apart.
+const MOST_VARIANTS: usize = 32;
 /// `ICMP_FILTER` and `ICMPV6_FILTER`.
 const FILTER: i32 = 1;
 const UNREACHABLE: u8 = 3;
@@ -40,12 +43,11 @@ const REDIRECT_V6: u8 = 137;
 pub(super) struct Exceptions {
     /// For IPv4, then IPv6. They need `CAP_NET_RAW`.
     sockets: [Option<OwnedFd>; 2],
-    asker: Asker,
     /// Flows that a message was about, and when, which the kernel has not been asked about yet.
     new: VecDeque<(Flow, Instant)>,
     /// One for each exception in the tables, in the order in which they are checked again.
     known: VecDeque<(Flow, Instant)>,
-    destinations: HashSet<std::net::IpAddr>,
+    destinations: HashSet<IpAddr>,
 }
 
 impl Exceptions {
@@ -78,31 +80,27 @@ impl Exceptions {
             )?;
         }
         let (new, known, destinations) = Default::default();
-        Ok(Self { sockets: [v4, v6], asker: Asker::new()?, new, known, destinations })
+        Ok(Self { sockets: [v4, v6], new, known, destinations })
     }
 
     pub(super) fn sockets(&self) -> impl Iterator<Item = &OwnedFd> {
         self.sockets.iter().flatten()
     }
 
+    pub(super) fn hears_icmp(&self) -> bool {
+        self.sockets().next().is_some()
+    }
+
     pub(super) fn has_questions(&self) -> bool {
         !self.new.is_empty()
     }
 
-    /// Takes note of those that the kernel has now. It is slow with a large table.
-    pub(super) fn dump(&mut self) -> io::Result<()> {
-        for family in FAMILIES {
-            let mut header = request::<HEADER>(family);
-            header[8..].copy_from_slice(&libc::RTM_F_CLONED.to_ne_bytes());
-            let mut seen = HashSet::default();
-            Dump::start(libc::RTM_GETROUTE, &header)?.read_all(|message| {
-                let list = message.body.get(HEADER..).unwrap_or_default();
-                seen.extend(attribute(list, libc::RTA_DST).and_then(parse::address));
-            })?;
-            let long_ago = Instant::now() - SETTLING;
-            self.new.extend(seen.into_iter().map(|to| (Flow::to(to), long_ago)));
+    /// Takes note of the destinations from a [`dump`].
+    pub(super) fn add(&mut self, destinations: HashSet<IpAddr>) {
+        let long_ago = Instant::now() - SETTLING;
+        for to in destinations {
+            self.new.push_front((Flow::to(to), long_ago));
         }
-        Ok(())
     }
 
     /// Reads the waiting messages, and says whether there were any.
@@ -120,14 +118,14 @@ impl Exceptions {
     }
 
     /// Asks about the new flows that have waited long enough, and with `again` about some known ones.
-    pub(super) fn ask(&mut self, tables: &Tables, again: bool) -> Vec<Change> {
+    pub(super) fn ask(&mut self, asker: &Asker, tables: &Tables, again: bool) -> Vec<Change> {
         let old = self.known.drain(..if again { self.known.len().min(AT_ONCE) } else { 0 });
         let old: Vec<_> = old.collect();
         old.iter().for_each(|(flow, _)| _ = self.destinations.remove(&flow.destination));
         let settled = self.new.partition_point(|(_, heard)| heard.elapsed() >= SETTLING);
         let (mut changes, new) = (Vec::new(), self.new.drain(..settled).collect::<Vec<_>>());
         for (flow, heard) in old.into_iter().chain(new) {
-            let (to, found) = (flow.destination, self.difference(tables, &flow, heard));
+            let (to, found) = (flow.destination, difference(asker, tables, &flow, heard));
             if found.is_some() && self.destinations.insert(to) {
                 self.known.push_back((flow, heard));
             }
@@ -145,26 +143,70 @@ impl Exceptions {
         }
         changes
     }
+}
 
-    /// How the kernel's answer differs from that of the copy.
-    fn difference(&self, tables: &Tables, flow: &Flow, heard: Instant) -> Option<Exception> {
-        let (ours, theirs) = (tables.lookup_without_exceptions(flow), self.asker.ask(flow).ok());
-        let mtu = theirs.and_then(|hop| hop.metrics.mtu);
-        // An exception belongs to one next hop, and rules may send other flows to others.
-        let has_rules = !tables.rules.iter().flatten().all(Rule::is_standard);
-        match ours {
-            _ if has_rules && heard.elapsed() < LIFE => Some(Exception::Other),
-            // While the copy is in doubt there is nothing to compare with.
-            None => mtu.map(|_| Exception::Other),
-            Some(ours) if ours.ok() == theirs => None,
-            Some(Ok(hop))
-                if !has_rules
-                    && theirs == Some(Hop { metrics: Metrics { mtu, ..hop.metrics }, ..hop }) =>
-            {
-                mtu.map(Exception::Mtu)
+/// The destinations for which the kernel has an exception now. It is slow with a large table.
+pub(super) fn dump() -> io::Result<HashSet<IpAddr>> {
+    let mut destinations = HashSet::default();
+    for family in FAMILIES {
+        let mut header = request::<HEADER>(family);
+        header[8..].copy_from_slice(&libc::RTM_F_CLONED.to_ne_bytes());
+        Dump::start(libc::RTM_GETROUTE, &header)?.read_all(|message| {
+            let list = message.body.get(HEADER..).unwrap_or_default();
+            destinations.extend(attribute(list, libc::RTA_DST).and_then(parse::address));
+        })?;
+    }
+    Ok(destinations)
+}
+
+/// The exception that the kernel confirms for the destination of `flow`. A raw socket also gets the
+/// messages that the kernel then discards, so having heard one proves nothing.
+fn difference(asker: &Asker, tables: &Tables, flow: &Flow, heard: Instant) -> Option<Exception> {
+    let mut flow = *flow;
+    flow.source = flow.source.filter(|source| tables.host.addresses.contains(source));
+    if tables.rules_for(flow.destination).iter().all(Rule::is_standard) {
+        return compare(asker, tables, &flow);
+    }
+    // An exception belongs to one next hop, and rules may send other flows to others.
+    let has_exception = match variants(tables, flow) {
+        Some(all) => all.iter().any(|variant| compare(asker, tables, variant).is_some()),
+        None if heard.elapsed() < LIFE => true,
+        None => compare(asker, tables, &flow).is_some(),
+    };
+    has_exception.then_some(Exception::Other)
+}
+
+/// The flows between the addresses of `flow` that the rules tell apart. The message does not say which
+/// socket it was about. `None` if they are too many, or a rule is beyond the copy.
+fn variants(tables: &Tables, flow: Flow) -> Option<Vec<Flow>> {
+    let mut all = vec![flow];
+    for rule in tables.rules_for(flow.destination) {
+        for index in 0..all.len() {
+            let Some(example) = rule.example(all[index], &tables.host) else { continue };
+            if !rule.is_understood || all.len() > MOST_VARIANTS {
+                return None;
             }
-            Some(_) => Some(Exception::Other),
+            if !all.contains(&example) {
+                all.push(example);
+            }
         }
+    }
+    Some(all)
+}
+
+/// How the kernel's answer differs from that of the copy's routes.
+fn compare(asker: &Asker, tables: &Tables, flow: &Flow) -> Option<Exception> {
+    let ours = tables.lookup_in_routes(flow).transpose().ok()?;
+    let theirs = asker.ask_about_routed(flow).ok()?;
+    let mtu = theirs.metrics.mtu;
+    match ours {
+        // There is nothing to compare with, as for a route with several next hops.
+        None => mtu.map(|_| Exception::Other),
+        Some(ours) if ours == theirs => None,
+        Some(ours) if theirs == (Hop { metrics: Metrics { mtu, ..ours.metrics }, ..ours }) => {
+            mtu.map(Exception::Mtu)
+        }
+        Some(_) => Some(Exception::Other),
     }
 }
 

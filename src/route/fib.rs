@@ -17,6 +17,7 @@ use crate::sys::netlink::{Message, attribute, attribute_u32};
 const RTA_NH_ID: u16 = 30;
 /// A full table has a million prefixes, and few different lists of routes.
 const MOST_SHARED: usize = 1 << 14;
+const MOST_DOUBTS: usize = 16;
 
 /// A kind of route that the copy cannot follow.
 #[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
@@ -59,18 +60,37 @@ pub(super) struct Unicast {
 #[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
 pub(super) enum Dependency {
     Link(u32),
+    /// The carrier of this link. Only nexthop objects go with it.
+    Carrier(u32),
     NextHop(u32),
     Source(IpAddr),
 }
 
+/// Why the routes in the copy may differ from the kernel's, until they have been dumped again.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Doubt {
+    Ended(Dependency),
+    /// Any route may be missing, or gone.
+    Incomplete,
+    /// The same, because notifications were lost.
+    Missed,
+}
+
 impl Unicast {
-    pub(super) fn dependencies(&self) -> impl Iterator<Item = Dependency> {
-        let (id, source) = (self.next_hop_id.map(Dependency::NextHop), self.source);
-        [Dependency::Link(self.interface)]
-            .into_iter()
-            .chain(id)
-            .chain(source.map(Dependency::Source))
+    fn dependencies(&self) -> impl Iterator<Item = Dependency> + use<> {
+        dependencies(Some(self.interface), self.next_hop_id)
+            .chain(self.source.map(Dependency::Source))
     }
+}
+
+fn dependencies(
+    interface: Option<u32>,
+    next_hop_id: Option<u32>,
+) -> impl Iterator<Item = Dependency> {
+    let carrier = interface.filter(|_| next_hop_id.is_some()).map(Dependency::Carrier);
+    [interface.map(Dependency::Link), next_hop_id.map(Dependency::NextHop), carrier]
+        .into_iter()
+        .flatten()
 }
 
 /// The routes of one prefix, best first. Selective ones rank above every metric.
@@ -81,10 +101,14 @@ type Rank = (bool, u32);
 #[derive(Clone, Copy, Debug)]
 pub(super) struct RouteChange {
     pub(super) table: u32,
-    prefix: Prefix,
+    pub(super) prefix: Prefix,
     rank: Rank,
     target: Target,
-    is_deletion: bool,
+    interface: Option<u32>,
+    next_hop_id: Option<u32>,
+    /// It is of the type `local`, and is not the route that comes with one of the host's addresses.
+    is_local_prefix: bool,
+    pub(super) is_deletion: bool,
     replaces: bool,
 }
 
@@ -92,7 +116,7 @@ impl RouteChange {
     /// `None` for what plays no part in a lookup.
     pub(super) fn parse(Message { kind, flags, body }: Message<'_>) -> Option<Self> {
         let (header, list) = body.split_first_chunk::<HEADER>()?;
-        let &[family, bits, source_bits, tos, table, _, scope, route_type, ..] = header;
+        let &[family, bits, source_bits, tos, table, origin, scope, route_type, ..] = header;
         let any: IpAddr = match FAMILIES.iter().position(|&known| known == family)? {
             0 => Ipv4Addr::UNSPECIFIED.into(),
             _ => Ipv6Addr::UNSPECIFIED.into(),
@@ -110,7 +134,9 @@ impl RouteChange {
         }
         let has = |kind| attribute(list, kind).is_some();
         let is_selective = source_bits != 0 || tos != 0;
-        let target = match (route_type, attribute_u32(list, libc::RTA_OIF)) {
+        let interface = attribute_u32(list, libc::RTA_OIF);
+        let next_hop_id = attribute_u32(list, RTA_NH_ID);
+        let target = match (route_type, interface) {
             _ if is_selective => Target::Unknown(Obstacle::Selective),
             (libc::RTN_THROW, _) => Target::Throw,
             (libc::RTN_UNICAST, _) if has(libc::RTA_MULTIPATH) => {
@@ -124,19 +150,31 @@ impl RouteChange {
                     source: attribute(list, libc::RTA_PREFSRC).and_then(parse::address),
                     scope,
                     metrics: parse::metrics(list),
-                    next_hop_id: attribute_u32(list, RTA_NH_ID),
+                    next_hop_id,
                 })
             }
             _ => Target::Nowhere(no_route(route_type)),
         };
+        let prefix = Prefix::new(address, bits).ok()?;
+        let is_of_address = origin == libc::RTPROT_KERNEL && prefix == address.into();
         Some(Self {
             table: attribute_u32(list, libc::RTA_TABLE).unwrap_or(table.into()),
-            prefix: Prefix::new(address, bits).ok()?,
+            prefix,
             rank: (!is_selective, attribute_u32(list, libc::RTA_PRIORITY).unwrap_or(0)),
             target,
+            interface,
+            next_hop_id,
+            is_local_prefix: route_type == libc::RTN_LOCAL
+                && !is_of_address
+                && !address.is_loopback(),
             is_deletion,
             replaces: flags & libc::NLM_F_REPLACE as u16 != 0,
         })
+    }
+
+    /// 0 for IPv4, and 1 for IPv6.
+    pub(super) fn family(&self) -> usize {
+        usize::from(self.prefix.address().is_ipv6())
     }
 }
 
@@ -155,6 +193,7 @@ struct Table {
     v6: PrefixMap<(u128, u8), Routes>,
 }
 
+/// The routes of one IP version.
 #[derive(Clone, Default)]
 pub(super) struct Fib {
     tables: HashMap<u32, Table>,
@@ -162,6 +201,11 @@ pub(super) struct Fib {
     shared: HashSet<Routes>,
     /// Those of every route that it has had.
     dependencies: HashSet<Dependency>,
+    /// The gateways of every IPv6 route that it has had.
+    ipv6_gateways: HashSet<IpAddr>,
+    /// Those that a route makes the host's own, each with its table.
+    pub(super) local_prefixes: HashSet<(u32, Prefix)>,
+    doubts: Vec<Doubt>,
     /// How many prefixes have each [`Obstacle`].
     obstacles: [usize; OBSTACLES.len()],
     /// Whether a change left a prefix tied that a new dump may resolve.
@@ -196,6 +240,52 @@ impl Fib {
         self.dependencies.contains(ended) || self.obstacles().next().is_some()
     }
 
+    pub(super) fn has_ipv6_gateway(&self, address: IpAddr) -> bool {
+        self.ipv6_gateways.contains(&address)
+    }
+
+    pub(super) fn add_doubt(&mut self, doubt: Doubt) {
+        if self.doubts.contains(&doubt) {
+            return;
+        }
+        self.doubts.push(doubt);
+        // The list stays short, since each lookup reads it.
+        if self.doubts.len() > MOST_DOUBTS {
+            self.doubts =
+                vec![if self.has_missed_changes() { Doubt::Missed } else { Doubt::Incomplete }];
+        }
+    }
+
+    #[inline]
+    pub(super) fn has_doubts(&self) -> bool {
+        !self.doubts.is_empty()
+    }
+
+    #[inline]
+    pub(super) fn has_missed_changes(&self) -> bool {
+        self.doubts.contains(&Doubt::Missed)
+    }
+
+    /// Whether it is known to have every route that the kernel has.
+    pub(super) fn is_whole(&self) -> bool {
+        self.doubts.iter().all(|doubt| matches!(doubt, Doubt::Ended(_)))
+    }
+
+    /// Whether the kernel may find something else, where a lookup has `found` this.
+    #[inline]
+    pub(super) fn doubts_about(&self, found: Option<&Target>) -> bool {
+        if !self.has_doubts() {
+            return false;
+        }
+        match found {
+            Some(Target::Unicast(route)) if self.is_whole() => {
+                route.dependencies().any(|ended| self.doubts.contains(&Doubt::Ended(ended)))
+            }
+            // Other targets do not say what they depend on.
+            _ => true,
+        }
+    }
+
     pub(super) fn obstacles(&self) -> impl Iterator<Item = &'static str> {
         OBSTACLES.into_iter().zip(self.obstacles).filter(|it| it.1 > 0).map(|it| it.0)
     }
@@ -203,6 +293,14 @@ impl Fib {
     /// A change that a dump already shows does no harm.
     pub(super) fn apply(&mut self, change: &RouteChange) {
         let &RouteChange { prefix, rank, target, is_deletion, replaces, .. } = change;
+        if !is_deletion && matches!(target, Target::Nowhere(_)) {
+            self.dependencies.extend(dependencies(change.interface, change.next_hop_id));
+        }
+        if change.is_local_prefix && !is_deletion {
+            self.local_prefixes.insert((change.table, prefix));
+        } else if !self.local_prefixes.is_empty() && (change.is_local_prefix || replaces) {
+            self.local_prefixes.remove(&(change.table, prefix));
+        }
         let old = self.put(change.table, prefix, None);
         let mut routes = old.as_deref().cloned().unwrap_or_default();
         match routes.binary_search_by_key(&rank, |&(rank, _)| rank) {
@@ -233,6 +331,7 @@ impl Fib {
         for (_, target) in &routes {
             if let Target::Unicast(unicast) = target {
                 self.dependencies.extend(unicast.dependencies());
+                self.ipv6_gateways.extend(unicast.gateway.filter(IpAddr::is_ipv6));
             }
         }
         let routes = Arc::new(routes);

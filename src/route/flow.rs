@@ -149,6 +149,18 @@ pub(super) struct Hop {
     pub(super) metrics: Metrics,
 }
 
+impl Hop {
+    #[inline]
+    pub(super) fn suits(&self, flow: &Flow) -> bool {
+        flow.output == 0 || flow.output == self.interface
+    }
+
+    #[inline]
+    pub(super) fn is_ipv6_gateway_of(&self, flow: &Flow) -> bool {
+        flow.destination.is_ipv6() && self.next_hop != flow.destination
+    }
+}
+
 /// The settings of a route that show in a packet.
 #[derive(Clone, Copy, Debug, Default, Eq, Hash, PartialEq)]
 pub(super) struct Metrics {

@@ -1,4 +1,4 @@
-//! The thread that keeps the copy up to date.
+//! The thread that keeps the copy up to date. It follows notifications, and has another thread do the dumps.
 
 use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -12,14 +12,18 @@ use left_right::{ReadGuard, WriteHandle};
 use nix::poll::{PollFd, PollFlags, ppoll};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 
+use super::ask::Asker;
+use super::dumper::{Dumped, Dumper, Report};
 use super::exceptions::Exceptions;
-use super::fib::{Dependency, RouteChange};
+use super::fib::{Dependency, Doubt};
+use super::flow::{Flow, Hop};
+use super::host::Host;
 use super::neighbours::{self, NextHop};
-use super::parse::{self, word};
-use super::reload::{Pace, Reload};
+use super::news::{Feed, News};
+use super::reload::Reload;
 use super::rules;
-use super::tables::{Change, Doubt, Tables};
-use crate::sys::netlink::{Message, Notifications, attribute, attribute_u32};
+use super::schedule::{Schedule, Subject};
+use super::tables::{Change, Tables};
 
 /// How often the tables are read again, for what the kernel does not announce, such as a sysctl.
 const POLL: Duration = Duration::from_secs(1);
@@ -27,77 +31,59 @@ const POLL: Duration = Duration::from_secs(1);
 const BREATH: Duration = Duration::from_millis(1);
 /// The same after an ICMP message, since anyone can send those.
 const ICMP_BREATH: Duration = Duration::from_millis(10);
+/// How long the copy may lack a change of an address or a rule before the kernel is asked instead.
+/// Reading the host again is usually quicker, and asking slows every flow down.
+const GRACE: Duration = Duration::from_millis(10);
 /// A larger table is dumped only when there is a reason to.
 const SMALL_TABLE: usize = 10_000;
-/// Dumps take at most one in this many of the thread's time: when there is a reason, and when polling.
-const SHARE: u32 = 10;
-const POLL_SHARE: u32 = 100;
-const RTNLGRP_NEXTHOP: u32 = 32;
-const RTM_NEWNEXTHOP: u16 = 104;
-const RTM_DELNEXTHOP: u16 = 105;
-const GROUPS: [u32; 11] = [
-    libc::RTNLGRP_LINK,
-    libc::RTNLGRP_NEIGH,
-    libc::RTNLGRP_IPV4_IFADDR,
-    libc::RTNLGRP_IPV6_IFADDR,
-    libc::RTNLGRP_IPV4_ROUTE,
-    libc::RTNLGRP_IPV6_ROUTE,
-    libc::RTNLGRP_IPV4_RULE,
-    libc::RTNLGRP_IPV6_RULE,
-    libc::RTNLGRP_IPV4_NETCONF,
-    libc::RTNLGRP_IPV6_NETCONF,
-    RTNLGRP_NEXTHOP,
-];
+const MOST_SOLICITATIONS: usize = 64;
 
 /// What readers ask of the thread.
 #[derive(Debug)]
 pub(super) struct Requests {
     /// Written after a change to the other fields, to end the thread's `ppoll`.
-    pub(super) wakeup: EventFd,
+    pub(super) wakeup: Arc<EventFd>,
     pub(super) stop: AtomicBool,
     /// Each is dropped once the copy has everything that happened before it was put here.
     pub(super) refreshes: Mutex<Vec<mpsc::Sender<()>>>,
-    pub(super) to_solicit: ArrayQueue<NextHop>,
+    pub(super) to_solicit: ArrayQueue<(Flow, Hop)>,
     /// Whether the thread has been woken for those.
     pub(super) is_soliciting: AtomicBool,
     /// Written when links, addresses, rules or the local table have changed.
     pub(super) subscribers: Mutex<Vec<Weak<EventFd>>>,
 }
 
-/// Which tables are to be dumped.
-#[derive(Clone, Copy, Default)]
-struct Outdated {
-    host: bool,
-    neighbours: bool,
-    routes: bool,
-}
-
 pub(super) struct Follower {
     pub(super) tables: WriteHandle<Tables, Change>,
     pub(super) requests: Arc<Requests>,
     pub(super) exceptions: Exceptions,
-    events: Notifications,
-    outdated: Outdated,
-    /// Of the dumps of the host, the neighbours and the routes.
-    paces: [Pace; 3],
-    reload: Option<Reload>,
+    feed: Feed,
+    asker: Asker,
+    dumper: Dumper,
+    schedule: Schedule,
+    /// The dump that is under way, and what has been announced since it was asked for.
+    running: Option<(Subject, News)>,
+    /// The newest, which may not be published yet.
+    host: Arc<Host>,
+    /// When the first change was announced that `host` or the rules lack.
+    host_behind_since: Option<Instant>,
+    /// While a refresh is under way, those who wait for it.
+    refreshing: Option<Vec<mpsc::Sender<()>>>,
     last_poll: Instant,
     /// Since the last poll.
     solicited: HashSet<NextHop>,
-    has_news: bool,
+    must_tell_subscribers: bool,
 }
 
 impl Follower {
     /// Reads the tables of this thread's network namespace.
     pub(super) fn new() -> io::Result<Self> {
-        let events = Notifications::of(&GROUPS)?;
-        // Room for some thousands of routes, which a routing daemon adds in milliseconds.
-        events.enlarge(8 << 20);
+        let wakeup = Arc::new(EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?);
         let requests = Requests {
-            wakeup: EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?,
+            wakeup: Arc::clone(&wakeup),
             stop: false.into(),
             refreshes: Mutex::default(),
-            to_solicit: ArrayQueue::new(64),
+            to_solicit: ArrayQueue::new(MOST_SOLICITATIONS),
             is_soliciting: false.into(),
             subscribers: Mutex::default(),
         };
@@ -105,15 +91,28 @@ impl Follower {
             tables: left_right::new().0,
             requests: Arc::new(requests),
             exceptions: Exceptions::new()?,
-            events,
-            outdated: Outdated::default(),
-            paces: [Pace::after(Instant::now()); 3],
-            reload: None,
+            feed: Feed::new()?,
+            asker: Asker::new()?,
+            dumper: Dumper::new(wakeup)?,
+            schedule: Schedule::new(Instant::now()),
+            running: None,
+            host: Arc::default(),
+            host_behind_since: None,
+            refreshing: None,
             last_poll: Instant::now(),
             solicited: HashSet::default(),
-            has_news: false,
+            must_tell_subscribers: false,
         };
-        follower.refresh()?;
+        for family in 0..2 {
+            follower.tables.append(Change::Doubt(family, Doubt::Incomplete));
+        }
+        follower.publish();
+        follower.begin_refresh(Vec::new());
+        follower.turn()?;
+        while follower.refreshing.is_some() {
+            follower.wait();
+            follower.turn()?;
+        }
         Ok(follower)
     }
 
@@ -122,185 +121,299 @@ impl Follower {
     }
 
     pub(super) fn run(mut self) {
-        while !self.requests.stop.load(Ordering::Acquire) {
-            let refreshes = &self.requests.refreshes;
-            let waiting = mem::take(&mut *refreshes.lock().unwrap_or_else(PoisonError::into_inner));
+        loop {
+            self.wait();
+            if self.requests.stop.load(Ordering::Acquire) {
+                return;
+            }
             let has_heard = self.exceptions.listen();
-            // A failure, such as a lack of descriptors, is tried again at a later turn.
-            let result = if waiting.is_empty() { self.turn(false) } else { self.refresh() };
-            drop(waiting);
-            if self.reload.is_none() || result.is_err() {
+            // A dump that has failed is in the schedule again.
+            let _ = self.turn();
+            if self.refreshing.is_none() {
                 thread::sleep(if has_heard { ICMP_BREATH } else { BREATH });
-                self.wait(result.is_err());
             }
         }
     }
 
-    fn wait(&self, has_failed: bool) {
-        let Outdated { host, neighbours, routes } = self.outdated;
-        let pause = match () {
-            () if has_failed => POLL / 10,
-            () if self.exceptions.has_questions() => Duration::ZERO,
-            () if host || neighbours || routes => 2 * BREATH,
-            () => POLL.saturating_sub(self.last_poll.elapsed()),
-        };
-        let fds = [self.events.as_fd(), self.requests.wakeup.as_fd()].into_iter();
-        let fds = fds.chain(self.exceptions.sockets().map(AsFd::as_fd));
-        let mut fds: Vec<_> = fds.map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
-        let _ = ppoll(&mut fds, Some(pause.into()), None);
+    fn wait(&self) {
+        let mut until = self.last_poll + POLL;
+        if let (None, Some(due)) = (&self.running, self.schedule.next_due()) {
+            until = until.min(due);
+        }
+        if let (false, Some(since)) = (self.published().is_host_in_doubt, self.host_behind_since) {
+            until = until.min(since + GRACE);
+        }
+        if self.exceptions.has_questions() {
+            until = until.min(Instant::now() + BREATH);
+        }
+        let mut fds = vec![
+            PollFd::new(self.feed.as_fd(), PollFlags::POLLIN),
+            PollFd::new(self.requests.wakeup.as_fd(), PollFlags::POLLIN),
+        ];
+        for socket in self.exceptions.sockets() {
+            fds.push(PollFd::new(socket.as_fd(), PollFlags::POLLIN));
+        }
+        let _ = ppoll(&mut fds, Some(until.saturating_duration_since(Instant::now()).into()), None);
         let _ = self.requests.wakeup.read();
     }
 
-    /// Catches up at once, whatever it costs.
-    fn refresh(&mut self) -> io::Result<()> {
-        // The second dump, if there is one, began after this call did.
-        for _ in 0..1 + usize::from(self.reload.is_some()) {
-            self.turn(true)?;
-            while self.reload.is_some() {
-                self.turn(false)?;
+    /// Gives the error of a dump that has failed.
+    fn turn(&mut self) -> io::Result<()> {
+        // These two come first, so that the notifications cover all that happened before either.
+        let report = self.dumper.take_report();
+        let waiting = if self.refreshing.is_none() { self.take_refreshes() } else { Vec::new() };
+        let news = self.feed.read();
+        let is_behind = news.has_more;
+        self.follow(news);
+        let outcome = report.map_or(Ok(()), |report| self.install(report));
+
+        let is_poll = self.last_poll.elapsed() >= POLL;
+        if is_poll {
+            self.poll();
+        }
+        if is_behind {
+            self.requests.refreshes.lock().unwrap_or_else(PoisonError::into_inner).extend(waiting);
+            let _ = self.requests.wakeup.write(1);
+        } else if !waiting.is_empty() {
+            self.begin_refresh(waiting);
+        }
+        let is_in_doubt = self.host_behind_since.is_some_and(|since| since.elapsed() >= GRACE);
+        if is_in_doubt != self.published().is_host_in_doubt {
+            self.tables.append(Change::HostDoubt(is_in_doubt));
+        }
+        self.publish();
+        self.follow_exceptions(is_poll);
+        self.solicit();
+        if self.running.is_none() {
+            self.start_next_dump();
+        }
+        outcome
+    }
+
+    fn take_refreshes(&self) -> Vec<mpsc::Sender<()>> {
+        mem::take(&mut *self.requests.refreshes.lock().unwrap_or_else(PoisonError::into_inner))
+    }
+
+    /// What is read again for no reason.
+    fn polled_subjects(&self) -> Vec<Subject> {
+        let mut subjects = vec![Subject::Host, Subject::Neighbours];
+        for (family, fib) in self.published().fibs.iter().enumerate() {
+            if fib.len() <= SMALL_TABLE {
+                subjects.push(Subject::Routes(family));
             }
         }
-        if self.published().fib.len() <= SMALL_TABLE / 10 {
-            self.exceptions.dump()?;
+        subjects
+    }
+
+    fn poll(&mut self) {
+        for subject in self.polled_subjects() {
+            self.schedule.poll(subject, Instant::now());
         }
+        self.last_poll = Instant::now();
+        self.solicited.clear();
+        self.tables.append(Change::Second);
+    }
+
+    /// Catches up at once, whatever it costs.
+    fn begin_refresh(&mut self, waiting: Vec<mpsc::Sender<()>>) {
+        for subject in self.polled_subjects() {
+            self.schedule.outdate(subject);
+        }
+        self.schedule.outdate(Subject::Exceptions);
+        self.schedule.hurry();
+        self.refreshing = Some(waiting);
+    }
+
+    fn end_refresh(&mut self) {
+        self.solicited.clear();
+        self.tables.append(Change::Second);
         self.follow_exceptions(true);
+        self.refreshing = None;
+        // Further requests may have come meanwhile.
+        let _ = self.requests.wakeup.write(1);
+    }
+
+    fn start_next_dump(&mut self) {
+        let mut routes = 0;
+        for family in 0..2 {
+            let tables = self.tables.enter().expect("this is the writer");
+            let fib = &tables.fibs[family];
+            routes += fib.len();
+            if fib.has_doubts() || fib.is_tangled {
+                self.schedule.outdate(Subject::Routes(family));
+            }
+        }
+        // The kernel lists each exception again for every route that has its next hop. They come last.
+        let is_affordable =
+            |subject: &Subject| *subject != Subject::Exceptions || routes <= SMALL_TABLE / 10;
+        let mut next = self.schedule.take_urgent().filter(is_affordable);
+        if next.is_none() {
+            if self.refreshing.is_some() {
+                self.end_refresh();
+            }
+            next = self.schedule.take_due(Instant::now()).filter(is_affordable);
+        }
+        if let Some(subject) = next {
+            self.dumper.start(subject, &self.host);
+            self.running = Some((subject, News::default()));
+        }
+    }
+
+    fn follow(&mut self, news: News) {
+        if let Some((subject, meanwhile)) = &mut self.running {
+            meanwhile.keep_for(*subject, &news);
+        }
+        for route in news.routes {
+            self.must_tell_subscribers |= route.table == rules::LOCAL;
+            self.tables.append(Change::Route(route));
+        }
+        for (next_hop, neighbour) in news.neighbours {
+            self.tables.append(Change::Neighbour(next_hop, neighbour));
+        }
+        let mut doubts_host = news.doubts_host;
+        if !news.links.is_empty() {
+            let mut host = Host::clone(&self.host);
+            for body in &news.links {
+                doubts_host |= host.update_link(body);
+            }
+            self.set_host(host);
+        }
+        if news.outdates_host {
+            self.schedule.outdate(Subject::Host);
+        }
+        if doubts_host {
+            self.doubt_host();
+        }
+        if news.has_missed {
+            // The routes that are being dumped could not be brought up to date.
+            self.dumper.cancel();
+            self.schedule.outdate_at_once(Subject::Host, Instant::now());
+            self.schedule.outdate_at_once(Subject::Neighbours, Instant::now());
+            for family in 0..2 {
+                self.tables.append(Change::Doubt(family, Doubt::Missed));
+            }
+        }
+        // From here on the published copy has the dependencies of the routes that have just come.
+        self.publish();
+        self.doubt_routes(&news.ended);
+    }
+
+    fn doubt_host(&mut self) {
+        self.host_behind_since.get_or_insert_with(Instant::now);
+        if let Some((_, meanwhile)) = &mut self.running {
+            meanwhile.doubts_host = true;
+        }
+        if self.published().is_host_in_doubt {
+            // This makes readers forget what the kernel has answered.
+            self.tables.append(Change::HostDoubt(true));
+        }
+    }
+
+    fn doubt_routes(&mut self, ended: &[Dependency]) {
+        for family in 0..2 {
+            for dependency in ended {
+                if self.published().fibs[family].may_depend_on(dependency) {
+                    self.tables.append(Change::Doubt(family, Doubt::Ended(*dependency)));
+                }
+            }
+        }
+        self.publish();
+    }
+
+    fn set_host(&mut self, host: Host) {
+        if host != *self.host {
+            self.host = Arc::new(host);
+            self.tables.append(Change::Host(Arc::clone(&self.host)));
+            self.must_tell_subscribers = true;
+        }
+    }
+
+    fn install(&mut self, report: Report) -> io::Result<()> {
+        let Some((subject, meanwhile)) = self.running.take() else { return Ok(()) };
+        let now = Instant::now();
+        let dumped = report.result.inspect_err(|_| self.schedule.note_failure(subject, now))?;
+        self.schedule.note_dump(subject, report.cost, now);
+        match dumped {
+            Dumped::Host(mut host, rules) => {
+                for body in &meanwhile.links {
+                    host.update_link(body);
+                }
+                self.set_host(host);
+                if rules != self.published().rules {
+                    self.tables.append(Change::Rules(rules));
+                    self.must_tell_subscribers = true;
+                }
+                if !meanwhile.doubts_host {
+                    self.host_behind_since = None;
+                }
+            }
+            Dumped::Neighbours(all) => {
+                self.tables.append(Change::Neighbours(all));
+                for (next_hop, neighbour) in meanwhile.neighbours {
+                    self.tables.append(Change::Neighbour(next_hop, neighbour));
+                }
+            }
+            Dumped::Routes(reload) if !meanwhile.has_missed => {
+                self.install_routes(*reload, &meanwhile)
+            }
+            Dumped::Exceptions(destinations) => self.exceptions.add(destinations),
+            Dumped::Routes(_) | Dumped::Cancelled => {}
+        }
         Ok(())
     }
 
-    fn turn(&mut self, is_urgent: bool) -> io::Result<()> {
-        self.read_notifications();
-        let is_poll = is_urgent || self.last_poll.elapsed() >= POLL;
-        if is_poll {
-            let [host, neighbours, routes] =
-                self.paces.map(|it| is_urgent || it.allows(POLL_SHARE));
-            let is_small = self.published().fib.len() <= SMALL_TABLE;
-            self.outdated.host |= host;
-            self.outdated.neighbours |= neighbours;
-            self.outdated.routes |= routes && is_small;
-            self.last_poll = Instant::now();
-            self.solicited.clear();
-            self.tables.append(Change::Second);
+    fn install_routes(&mut self, reload: Reload, meanwhile: &News) {
+        let family = reload.family;
+        let fib = reload.finish(meanwhile);
+        // The old routes have followed every notification, so they are better than a dump with gaps.
+        if fib.is_whole() || !self.published().fibs[family].is_whole() {
+            self.tables.append(Change::Routes(family, Box::new(fib)));
+            self.publish();
+            // Again, so that the second copy lets go of its old routes too.
+            self.tables.publish();
         }
-        let dumped = self.dump_outdated(is_urgent).and(self.advance_reload());
-        self.publish();
-        let is_tangled = self.published().fib.is_tangled;
-        self.outdated.routes |= is_tangled && self.reload.is_none();
-        self.follow_exceptions(is_poll);
-        self.requests.is_soliciting.store(false, Ordering::SeqCst);
-        for next_hop in std::iter::from_fn(|| self.requests.to_solicit.pop()).take(64) {
-            if self.solicited.insert(next_hop) {
-                let _ = neighbours::solicit(next_hop);
-            }
-        }
-        dumped
     }
 
     fn follow_exceptions(&mut self, again: bool) {
-        let changes = self.exceptions.ask(&self.tables.enter().expect("this is the writer"), again);
+        let tables = self.tables.enter().expect("this is the writer");
+        let changes = self.exceptions.ask(&self.asker, &tables, again);
+        drop(tables);
         self.tables.extend(changes);
         self.publish();
     }
 
-    fn publish(&mut self) {
-        if self.tables.has_pending_operations() || self.has_news {
-            self.tables.publish();
+    fn solicit(&mut self) {
+        self.requests.is_soliciting.store(false, Ordering::SeqCst);
+        for _ in 0..MOST_SOLICITATIONS {
+            let Some((flow, hop)) = self.requests.to_solicit.pop() else { break };
+            let next_hop = (hop.interface, hop.next_hop);
+            if self.solicited.contains(&next_hop) {
+                continue;
+            }
+            // The gateway may just have failed. Soliciting it would make it `INCOMPLETE`, which the
+            // kernel takes for reachable, and every socket of the host would go back to it.
+            let is_another =
+                |now: Hop| now.suits(&flow) && (now.interface, now.next_hop) != next_hop;
+            let is_passed_over = hop.is_ipv6_gateway_of(&flow)
+                && self.asker.ask_about_routed(&flow).is_ok_and(is_another);
+            if !is_passed_over {
+                self.solicited.insert(next_hop);
+                let _ = neighbours::solicit(next_hop);
+            }
         }
-        if mem::take(&mut self.has_news) {
+    }
+
+    fn publish(&mut self) {
+        if self.tables.has_pending_operations() {
+            // A socket's filter depends on whether the copy can do the work of `rp_filter`.
+            let was_whole = self.tables.enter().is_some_and(|tables| tables.fibs[0].is_whole());
+            self.tables.publish();
+            let is_whole = self.published().fibs[0].is_whole();
+            self.must_tell_subscribers |= is_whole != was_whole;
+        }
+        if mem::take(&mut self.must_tell_subscribers) {
             let mut all = self.requests.subscribers.lock().unwrap_or_else(PoisonError::into_inner);
             all.retain(|event| event.upgrade().inspect(|event| _ = event.write(1)).is_some());
         }
     }
-
-    fn read_notifications(&mut self) {
-        let (mut changes, mut ended) = (Vec::new(), Vec::new());
-        let missed_none = self.events.drain(|message| match message.kind {
-            libc::RTM_NEWROUTE | libc::RTM_DELROUTE => {
-                changes.extend(RouteChange::parse(message).map(Change::Route));
-            }
-            libc::RTM_NEWNEIGH | libc::RTM_DELNEIGH => {
-                changes
-                    .extend(neighbours::parse(message).map(|(at, it)| Change::Neighbour(at, it)));
-            }
-            kind => {
-                self.outdated.host |= !matches!(kind, RTM_NEWNEXTHOP | RTM_DELNEXTHOP);
-                ended.extend(ended_by(message).into_iter().flatten().flatten());
-            }
-        });
-        let has_new_routes = changes.iter().any(|change| matches!(change, Change::Route(_)));
-        for change in changes {
-            if let Change::Route(route) = change {
-                self.has_news |= route.table == rules::LOCAL;
-                self.reload.iter_mut().for_each(|reload| reload.changes.push(route));
-            }
-            self.tables.append(change);
-        }
-        // The published copy lacks the dependencies of routes that have only just come.
-        if !has_new_routes && self.reload.is_none() {
-            ended.retain(|dependency| self.published().fib.may_depend_on(dependency));
-        }
-        for doubt in
-            ended.into_iter().map(Doubt::Ended).chain((!missed_none).then_some(Doubt::Everything))
-        {
-            self.reload.iter_mut().for_each(|reload| doubt.add_to(&mut reload.doubts));
-            self.tables.append(Change::Doubt(doubt));
-            self.outdated.routes = true;
-        }
-        self.outdated.host |= !missed_none;
-        self.outdated.neighbours |= !missed_none;
-    }
-
-    fn dump_outdated(&mut self, is_urgent: bool) -> io::Result<()> {
-        let [host, neighbours, routes] = self.paces.map(|pace| is_urgent || pace.allows(SHARE));
-        if self.outdated.host && host {
-            let started = Instant::now();
-            let old = Arc::clone(&self.published().host);
-            let host = old.read_again()?;
-            let rules = rules::read(&host)?;
-            if host != *old || rules != self.published().rules {
-                self.tables.append(Change::Host(Arc::new(host), rules));
-                self.has_news = true;
-            }
-            (self.outdated.host, self.paces[0]) = (false, Pace::after(started));
-        }
-        if self.outdated.neighbours && neighbours {
-            let started = Instant::now();
-            self.tables.append(Change::Neighbours(neighbours::read()?));
-            (self.outdated.neighbours, self.paces[1]) = (false, Pace::after(started));
-        }
-        if self.outdated.routes && routes && self.reload.is_none() {
-            (self.reload, self.outdated.routes) = (Some(Reload::start()?), false);
-        }
-        Ok(())
-    }
-
-    fn advance_reload(&mut self) -> io::Result<()> {
-        let Some(mut reload) = self.reload.take() else { return Ok(()) };
-        if reload.advance().inspect_err(|_| self.outdated.routes = true)? {
-            self.paces[2] = Pace::after(reload.started);
-            // Twice, so that the second copy lets go of its old routes too.
-            self.tables.append(reload.finish()).publish().publish();
-        } else {
-            self.reload = Some(reload);
-        }
-        Ok(())
-    }
-}
-
-/// What a notification tells the end of, such that routes may have gone with it.
-fn ended_by(Message { kind, body, .. }: Message<'_>) -> Option<[Option<Dependency>; 2]> {
-    const NHA_ID: u16 = 1;
-    // The headers of links and addresses both have the index as their second word.
-    let (link, list) = (word(body, 1).map(Dependency::Link), body.get(8..)?);
-    Some(match kind {
-        libc::RTM_NEWLINK if word(body, 2)? & libc::IFF_UP as u32 != 0 => return None,
-        libc::RTM_NEWLINK | libc::RTM_DELLINK => [link, None],
-        libc::RTM_DELADDR => {
-            let own = attribute(list, libc::IFA_LOCAL).or(attribute(list, libc::IFA_ADDRESS));
-            let own = parse::address(own?)?;
-            // A link loses its IPv4 routes with its last IPv4 address.
-            [link.filter(|_| own.is_ipv4()), Some(Dependency::Source(own))]
-        }
-        RTM_DELNEXTHOP => [attribute_u32(list, NHA_ID).map(Dependency::NextHop), None],
-        _ => return None,
-    })
 }

@@ -27,6 +27,8 @@ pub(crate) struct Link {
     pub(super) forwards: [bool; 2],
     /// The setting in force: 0 is off, 1 strict and 2 loose.
     pub(crate) rp_filter: u32,
+    /// Whether the check of the reverse path uses a packet's mark.
+    pub(super) src_valid_mark: bool,
     pub(super) route_localnet: bool,
     /// `None` if it has IPv6 off.
     pub(super) ipv6: Option<Ipv6>,
@@ -90,6 +92,7 @@ pub(crate) struct Host {
     pub(crate) auto_flowlabels: u32,
     pub(crate) flowlabel_state_ranges: bool,
     all_rp_filter: u32,
+    all_src_valid_mark: bool,
 }
 
 impl Default for Host {
@@ -103,6 +106,7 @@ impl Default for Host {
             auto_flowlabels: 1,
             flowlabel_state_ranges: false,
             all_rp_filter: 0,
+            all_src_valid_mark: false,
         }
     }
 }
@@ -123,10 +127,12 @@ impl Host {
             flowlabel_state_ranges: sysctl("ipv6/flowlabel_state_ranges")
                 .map_or(self.flowlabel_state_ranges, |on: u32| on != 0),
             all_rp_filter: sysctl("ipv4/conf/all/rp_filter").unwrap_or(self.all_rp_filter),
+            all_src_valid_mark: sysctl("ipv4/conf/all/src_valid_mark")
+                .map_or(self.all_src_valid_mark, |on: i32| on != 0),
             ..Self::default()
         };
         Dump::start(libc::RTM_GETLINK, &[0; LINK_HEADER])?
-            .read_all(|message| _ = host.add_link(message.body))?;
+            .read_all(|message| _ = host.update_link(message.body))?;
         Dump::start(RTM_GETADDRLABEL, &request::<HEADER>(FAMILIES[1]))?
             .read_all(|message| host.labels.extend(Label::parse(message.body)))?;
         Dump::start(libc::RTM_GETADDR, &[0; ADDRESS_HEADER])?
@@ -146,7 +152,20 @@ impl Host {
         self.labels.iter().find(applies).map(|it| it.label)
     }
 
-    fn add_link(&mut self, body: &[u8]) -> Option<()> {
+    /// Takes a link in from the body of an `RTM_NEWLINK`. True means that the rules or the host's
+    /// addresses may have changed with it, since it has another name or VRF.
+    pub(super) fn update_link(&mut self, body: &[u8]) -> bool {
+        let Some((index, mut link)) = self.parse_link(body) else { return false };
+        let mut changes_more = false;
+        if let Some(old) = self.links.remove(&index) {
+            changes_more = old.name != link.name || old.is_in_vrf != link.is_in_vrf;
+            link.addresses = old.addresses;
+        }
+        self.links.insert(index, link);
+        changes_more
+    }
+
+    fn parse_link(&self, body: &[u8]) -> Option<(u32, Link)> {
         const RUNNING: u32 = (libc::IFF_UP | libc::IFF_LOWER_UP) as u32;
         let (header, list) = body.split_first_chunk::<LINK_HEADER>()?;
         // Each family has an array of its settings, which `linux/ip.h` and `linux/ipv6.h` number.
@@ -155,7 +174,8 @@ impl Host {
             word(attribute(of_family, array)?, number)
         };
         let (v4, v6) = (|at| setting(libc::AF_INET, 1, at), |at| setting(libc::AF_INET6, 2, at));
-        let [forwarding, rp_filter, route_localnet] = [0, 7, 25].map(|at| v4(at).unwrap_or(0));
+        let [forwarding, rp_filter, src_valid_mark, route_localnet] =
+            [0, 7, 23, 25].map(|at| v4(at).unwrap_or(0));
         let [forwarding6, hop_limit, mtu, use_tempaddr, use_optimistic, use_oif_addrs_only] =
             [0, 1, 2, 10, 34, 37].map(|at| v6(at).unwrap_or(0));
         let disable_ipv6 = v6(26);
@@ -173,6 +193,7 @@ impl Host {
             is_in_vrf: is_vrf(libc::IFLA_INFO_KIND) || is_vrf(libc::IFLA_INFO_SLAVE_KIND),
             forwards: [forwarding != 0, forwarding6 != 0],
             rp_filter: rp_filter.max(self.all_rp_filter),
+            src_valid_mark: src_valid_mark != 0 || self.all_src_valid_mark,
             route_localnet: route_localnet != 0,
             ipv6: (disable_ipv6 == Some(0)).then_some(Ipv6 {
                 hop_limit: hop_limit as u8,
@@ -183,7 +204,7 @@ impl Host {
             }),
             addresses: Vec::new(),
         };
-        self.links.insert(word(header, 1)?, link).map(drop)
+        Some((word(header, 1)?, link))
     }
 
     fn add_address(&mut self, body: &[u8]) -> Option<()> {

@@ -18,18 +18,23 @@
 
 #![allow(dead_code, reason = "the parts that only the UDP socket uses")]
 
+mod arrivals;
 mod ask;
+mod dumper;
 mod exceptions;
 mod fib;
 mod flow;
 mod follower;
 mod host;
+mod lookups;
 mod neighbours;
+mod news;
 mod parse;
 mod reader;
 mod reload;
 mod router;
 mod rules;
+mod schedule;
 mod source;
 mod tables;
 

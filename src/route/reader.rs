@@ -1,16 +1,18 @@
-//! Sharing one copy, and its thread, within a process and a network namespace.
+//! Sharing one copy, and its threads, within a process and a network namespace.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex, PoisonError, Weak, mpsc};
-use std::thread::{self, JoinHandle};
+use std::thread::JoinHandle;
 use std::{fmt, mem};
 
 use left_right::{ReadGuard, ReadHandle, ReadHandleFactory};
 use nix::sys::eventfd::EventFd;
 
+use super::flow::{Flow, Hop, NoRoute};
 use super::follower::{Follower, Requests};
-use super::neighbours::NextHop;
+use super::host::Link;
+use super::lookups::Lookups;
 use super::tables::Tables;
 use crate::error::{Error, Result};
 use crate::privilege;
@@ -26,6 +28,8 @@ static RUNNING: Mutex<Registry> = Mutex::new(BTreeMap::new());
 struct Shared {
     tables: ReadHandleFactory<Tables>,
     requests: Arc<Requests>,
+    /// For asking the kernel about packets that have come in, while the copy is in doubt.
+    arrivals: Mutex<Lookups>,
     /// `None` only during the drop.
     thread: Option<JoinHandle<()>>,
     process: u32,
@@ -35,18 +39,16 @@ struct Shared {
 impl Shared {
     /// The thread inherits the caller's network namespace, and stays in it.
     fn start() -> std::io::Result<Self> {
+        let arrivals = Mutex::new(Lookups::new()?);
         let follower = Follower::new()?;
-        let (tables, requests) = (follower.tables.factory(), Arc::clone(&follower.requests));
-        let hears_icmp = follower.exceptions.sockets().next().is_some();
-        let (starting, started) = mpsc::channel::<()>();
-        let thread = thread::Builder::new().name("xskit-routes".to_owned()).spawn(move || {
-            let _ = privilege::drop_for_this_thread();
-            drop(starting);
-            follower.run();
-        })?;
-        // The user may call `drop_capabilities` next, which fails while this thread still has any.
-        let _ = started.recv();
-        Ok(Self { tables, requests, thread: Some(thread), process: std::process::id(), hears_icmp })
+        Ok(Self {
+            tables: follower.tables.factory(),
+            requests: Arc::clone(&follower.requests),
+            arrivals,
+            process: std::process::id(),
+            hears_icmp: follower.exceptions.hears_icmp(),
+            thread: Some(privilege::spawn_powerless("xskit-routes", move || follower.run())?),
+        })
     }
 
     fn is_inherited(&self) -> bool {
@@ -111,15 +113,32 @@ impl Reader {
         all.push(Arc::downgrade(event));
     }
 
+    /// Whether the kernel would refuse a packet of `arrival`, which a filter made from the copy has let in
+    /// on `link`. That link is from [`Tables::link_that_may_refuse`].
+    #[inline]
+    pub(crate) fn refuses(&self, tables: &Tables, link: &Link, arrival: &Flow) -> bool {
+        tables.refuses(link, arrival).unwrap_or_else(|| self.kernel_refuses(tables, arrival))
+    }
+
+    #[cold]
+    fn kernel_refuses(&self, tables: &Tables, arrival: &Flow) -> bool {
+        if self.shared.is_inherited() {
+            return false;
+        }
+        let mut lookups = self.shared.arrivals.lock().unwrap_or_else(PoisonError::into_inner);
+        // A next hop means that the packet is not for this host.
+        matches!(lookups.ask(tables, arrival, usize::MAX), Ok(_) | Err(NoRoute::Unreachable))
+    }
+
     pub(super) fn hears_icmp(&self) -> bool {
         self.shared.hears_icmp
     }
 
     /// Has the kernel resolve or confirm a neighbour soon. Only the first of a run costs a system call.
     #[cold]
-    pub(super) fn solicit(&self, next_hop: NextHop) {
+    pub(super) fn solicit(&self, flow: &Flow, hop: &Hop) {
         let Requests { to_solicit, is_soliciting, wakeup, .. } = &*self.shared.requests;
-        if to_solicit.push(next_hop).is_ok() && !is_soliciting.swap(true, Ordering::SeqCst) {
+        if to_solicit.push((*flow, *hop)).is_ok() && !is_soliciting.swap(true, Ordering::SeqCst) {
             let _ = wakeup.write(1);
         }
     }

@@ -1,22 +1,16 @@
 //! The router that applications use.
 
-use foldhash::{HashMap, HashMapExt};
-
-use super::ask::Asker;
-use super::flow::{Answer, Flow, NoRoute, Route};
+use super::flow::{Flow, NoRoute, Route};
+use super::lookups::Lookups;
 use super::reader::{OPERATION, Reader};
-use super::tables::Tables;
 use crate::error::{Error, Result};
 use crate::want::{Fallback, FallbackKind};
-
-/// How many of the kernel's answers are kept: the most that a `HashMap` of 4096 buckets holds.
-const ANSWERS: usize = 3584;
 
 /// Looks up routes in a copy of the kernel's rules, routes, neighbours and path MTUs, with no system
 /// call, lock or allocation. Make one for each thread.
 ///
-/// The routers of a process share one copy for each network namespace, and a thread with no
-/// capabilities that keeps it current: within milliseconds for what the kernel announces, and within
+/// The routers of a process share one copy for each network namespace, and two threads with no
+/// capabilities that keep it current: within milliseconds for what the kernel announces, and within
 /// a second for the rest, such as a sysctl. In a forked child the copy stands still and the kernel
 /// cannot be asked, so make a new router there.
 ///
@@ -28,17 +22,6 @@ pub struct Router {
     pub(crate) lookups: Lookups,
 }
 
-/// What a router has of its own.
-#[derive(Debug)]
-pub(crate) struct Lookups {
-    asker: Asker,
-    /// It never grows: it is emptied when it is full, and whenever the epoch changes.
-    answers: HashMap<Flow, Answer>,
-    epoch: u32,
-    /// How often it has asked the kernel in this second of the tables' count.
-    asked: (usize, u32),
-}
-
 impl Router {
     /// A router for this thread's network namespace. The first reads the tables, which takes about a
     /// second for a million routes. Make that one before dropping capabilities, since following path
@@ -48,12 +31,8 @@ impl Router {
     ///
     /// If the process is out of descriptors or threads, or may not use netlink.
     pub fn new() -> Result<Self> {
-        let asker = Asker::new().map_err(|error| Error::io(OPERATION, &error))?;
-        let answers = HashMap::with_capacity(ANSWERS);
-        Ok(Self {
-            reader: Reader::new()?,
-            lookups: Lookups { asker, answers, epoch: 0, asked: (0, 0) },
-        })
+        let lookups = Lookups::new().map_err(|error| Error::io(OPERATION, &error))?;
+        Ok(Self { reader: Reader::new()?, lookups })
     }
 
     /// How the kernel would send a packet of `flow`.
@@ -67,12 +46,15 @@ impl Router {
     #[inline]
     pub fn route(&mut self, flow: &Flow) -> Result<Route, NoRoute> {
         let tables = self.reader.tables();
-        let hop = self.lookups.find(&tables, flow, usize::MAX)?;
-        let found = tables.complete(&hop);
-        if found.map_or_else(|reason| reason == NoRoute::Unresolved, |it| it.1.claim_check()) {
-            self.reader.solicit((hop.interface, hop.next_hop));
+        let (hop, completed) = self.lookups.find(&tables, flow, usize::MAX)?;
+        let must_solicit = match completed {
+            Ok((_, neighbour)) => neighbour.claim_check(),
+            Err(reason) => reason == NoRoute::Unresolved,
+        };
+        if must_solicit {
+            self.reader.solicit(flow, &hop);
         }
-        found.map(|(route, _)| route)
+        completed.map(|(route, _)| route)
     }
 
     /// Blocks until the copy has every change that was made before this call.
@@ -82,56 +64,40 @@ impl Router {
 
     /// What the copy cannot follow just now, and why.
     pub fn fallbacks(&self) -> Vec<Fallback> {
-        self.reader.fallbacks()
+        self.reader.routing_fallbacks()
     }
 }
 
 impl Reader {
-    pub(crate) fn fallbacks(&self) -> Vec<Fallback> {
-        let asking =
-            |why| format!("{why}, so the kernel is asked about each flow that this concerns");
-        let fallback = |why| Fallback::new(FallbackKind::RouteCopy, asking(why));
-        let mut all: Vec<_> = self.tables().obstacles().map(fallback).collect();
+    fn routing_fallbacks(&self) -> Vec<Fallback> {
+        let mut all = Vec::new();
+        for why in self.tables().obstacles() {
+            let reason =
+                format!("{why}, so the kernel is asked about each flow that this concerns");
+            all.push(Fallback::new(FallbackKind::RouteCopy, reason));
+        }
         if !self.hears_icmp() {
             let reason = "hearing of new ones from ICMP needs CAP_NET_RAW";
             all.push(Fallback::new(FallbackKind::PathMtu, reason));
         }
         all
     }
-}
 
-impl Lookups {
-    /// For a caller that has a kernel socket to send through otherwise. That resolves neighbours, and
-    /// is quicker than asking about more flows than there is room to keep.
-    #[inline]
-    pub(crate) fn route_if_cheap(&mut self, tables: &Tables, flow: &Flow) -> Option<Route> {
-        let hop = self.find(tables, flow, ANSWERS).ok()?;
-        let (route, neighbour) = tables.complete(&hop).ok()?;
-        (!neighbour.claim_check()).then_some(route)
-    }
-
-    /// It asks the kernel at most `most` times a second.
-    #[inline]
-    fn find(&mut self, tables: &Tables, flow: &Flow, most: usize) -> Answer {
-        tables.lookup(flow).unwrap_or_else(|| self.ask(tables, flow, most))
-    }
-
-    #[inline(never)]
-    fn ask(&mut self, tables: &Tables, flow: &Flow, most: usize) -> Answer {
-        if self.epoch != tables.epoch {
-            self.answers.clear();
-            self.epoch = tables.epoch;
+    /// Those of a UDP socket, which also receives.
+    pub(crate) fn fallbacks(&self) -> Vec<Fallback> {
+        let mut all = self.routing_fallbacks();
+        if let [first, others @ ..] = &self.tables().local_prefixes()[..] {
+            let more = if others.is_empty() {
+                String::new()
+            } else {
+                format!(" (and {} more)", others.len())
+            };
+            let reason = format!(
+                "{first}{more} is routed as local, so the kernel socket receives the datagrams for \
+                 it; an address from `ip address add` has the fast path"
+            );
+            all.push(Fallback::new(FallbackKind::FastPath, reason));
         }
-        if let Some(&answer) = self.answers.get(flow) {
-            return answer;
-        }
-        let asked = if self.asked.1 == tables.second { self.asked.0 } else { 0 };
-        if asked >= most {
-            return Err(NoRoute::NeedsKernel);
-        } else if self.answers.len() == ANSWERS {
-            self.answers.clear();
-        }
-        self.asked = (asked + 1, tables.second);
-        *self.answers.entry(*flow).or_insert(self.asker.ask(flow))
+        all
     }
 }

@@ -10,7 +10,7 @@ use crate::filter::Prefix;
 use crate::sys::netlink::{Dump, attributes};
 
 pub(super) const LOCAL: u32 = libc::RT_TABLE_LOCAL as u32;
-const MAIN: u32 = libc::RT_TABLE_MAIN as u32;
+pub(super) const MAIN: u32 = libc::RT_TABLE_MAIN as u32;
 const DEFAULT: u32 = libc::RT_TABLE_DEFAULT as u32;
 /// The kernel's rules see the host's own packets as coming from `lo`.
 const LOOPBACK: u32 = 1;
@@ -121,6 +121,37 @@ impl Rule {
     pub(super) fn looks_at_sender(&self) -> bool {
         let does = |it: &Selector| matches!(it, Selector::Source(_) | Selector::Ports(..));
         !self.is_understood || self.selectors.iter().any(does)
+    }
+
+    pub(super) fn looks_at_mark(&self) -> bool {
+        self.selectors.iter().any(|selector| matches!(selector, Selector::Mark { .. }))
+    }
+
+    /// `flow` as a socket of the host would have to change it for every selector to hold, if one can. A
+    /// socket chooses its mark, user, ports and interface, and its source if `flow` has none.
+    pub(super) fn example(&self, mut flow: Flow, host: &Host) -> Option<Flow> {
+        for selector in &self.selectors {
+            match selector {
+                Selector::Source(prefix) => {
+                    let own =
+                        || host.addresses.iter().copied().filter(|&own| prefix.contains(own)).min();
+                    flow.source =
+                        Some(flow.source.or_else(own).filter(|&own| prefix.contains(own))?);
+                }
+                Selector::Destination(prefix) if prefix.contains(flow.destination) => {}
+                Selector::Input(LOOPBACK) => {}
+                Selector::Destination(_)
+                | Selector::Input(_)
+                | Selector::Output(DETACHED)
+                | Selector::InVrf => return None,
+                Selector::Output(index) => flow.output = *index,
+                Selector::Mark { value, mask } => flow.mark = (flow.mark & !mask) | (value & mask),
+                Selector::Users(range) => flow.user = *range.start(),
+                Selector::Protocol(number) => flow.protocol = *number,
+                Selector::Ports(end, range) => flow.ports[*end] = *range.start(),
+            }
+        }
+        Some(flow)
     }
 
     /// Whether it makes the kernel read the protocol and the ports of packets that come in.

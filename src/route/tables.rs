@@ -6,12 +6,11 @@ use std::sync::Arc;
 use foldhash::HashMap;
 use left_right::Absorb;
 
-use super::fib::{Dependency, Fib, RouteChange, Target};
+use super::fib::{Doubt, Fib, RouteChange, Target};
 use super::flow::{Answer, Flow, Hop, NoRoute, Route};
-use super::host::{Host, Link, is_link_local};
+use super::host::{Host, is_link_local};
 use super::neighbours::{Neighbour, Neighbours, NextHop};
 use super::rules::{self, Action, Rule, Rules};
-use crate::filter::Prefix;
 
 /// What the kernel has learnt of one destination from ICMP.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -21,20 +20,14 @@ pub(super) enum Exception {
     Other,
 }
 
-/// Why routes in the copy may be gone from the kernel, until they have been dumped again.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Doubt {
-    Ended(Dependency),
-    /// Notifications were lost.
-    Everything,
-}
-
 #[derive(Clone, Default)]
 pub(crate) struct Tables {
     pub(crate) host: Arc<Host>,
     pub(super) rules: Rules,
-    pub(super) fib: Fib,
-    pub(super) doubts: Vec<Doubt>,
+    /// A change of an address, a rule or a setting has been announced, and has not been read yet.
+    pub(super) is_host_in_doubt: bool,
+    /// For IPv4, then IPv6.
+    pub(super) fibs: [Fib; 2],
     neighbours: Neighbours,
     pub(super) exceptions: HashMap<IpAddr, Exception>,
     /// Changes whenever an answer that the kernel gave may have become wrong.
@@ -45,11 +38,13 @@ pub(crate) struct Tables {
 
 #[derive(Clone)]
 pub(super) enum Change {
-    Host(Arc<Host>, Rules),
+    Host(Arc<Host>),
+    Rules(Rules),
+    HostDoubt(bool),
     Route(RouteChange),
-    /// A new dump, and the doubts that came up while it ran.
-    Routes(Box<Fib>, Vec<Doubt>),
-    Doubt(Doubt),
+    /// This and the next have an index of [`Tables::fibs`].
+    Routes(usize, Box<Fib>),
+    Doubt(usize, Doubt),
     Neighbour(NextHop, Option<Neighbour>),
     Neighbours(Neighbours),
     Exception(IpAddr, Option<Exception>),
@@ -63,13 +58,20 @@ impl Absorb<Change> for Tables {
     }
 
     fn absorb_second(&mut self, change: Change, _: &Self) {
-        let is_of_routes = !matches!(change, Change::Neighbour(..) | Change::Neighbours(_));
+        let is_of_routes = match &change {
+            // The failure of an IPv6 gateway makes the kernel choose another route.
+            Change::Neighbour((_, address), None) => self.fibs[1].has_ipv6_gateway(*address),
+            Change::Neighbour(..) | Change::Neighbours(_) => false,
+            _ => true,
+        };
         self.epoch = self.epoch.wrapping_add(is_of_routes.into());
         match change {
-            Change::Host(host, rules) => (self.host, self.rules) = (host, rules),
-            Change::Route(change) => self.fib.apply(&change),
-            Change::Routes(fib, doubts) => (self.fib, self.doubts) = (*fib, doubts),
-            Change::Doubt(doubt) => doubt.add_to(&mut self.doubts),
+            Change::Host(host) => self.host = host,
+            Change::Rules(rules) => self.rules = rules,
+            Change::HostDoubt(is_in_doubt) => self.is_host_in_doubt = is_in_doubt,
+            Change::Route(change) => self.fibs[change.family()].apply(&change),
+            Change::Routes(family, fib) => self.fibs[family] = *fib,
+            Change::Doubt(family, doubt) => self.fibs[family].add_doubt(doubt),
             Change::Neighbour(at, Some(neighbour)) => _ = self.neighbours.insert(at, neighbour),
             Change::Neighbour(at, None) => _ = self.neighbours.remove(&at),
             Change::Neighbours(all) => self.neighbours = all,
@@ -84,26 +86,22 @@ impl Absorb<Change> for Tables {
     }
 }
 
-impl Doubt {
-    /// The list stays short, since each lookup reads it.
-    pub(super) fn add_to(self, doubts: &mut Vec<Self>) {
-        if doubts.len() == 16 {
-            *doubts = vec![Self::Everything];
-        } else if !doubts.contains(&self) {
-            doubts.push(self);
-        }
-    }
-}
-
 impl Tables {
-    fn rules_for(&self, address: IpAddr) -> &[Rule] {
+    #[inline]
+    pub(super) fn rules_for(&self, address: IpAddr) -> &[Rule] {
         &self.rules[usize::from(address.is_ipv6())]
     }
 
-    /// The route that the rules lead to. `None` if only the kernel can tell.
     #[inline]
-    fn walk(&self, flow: &Flow) -> Option<&Target> {
+    pub(super) fn fib(&self, address: IpAddr) -> &Fib {
+        &self.fibs[usize::from(address.is_ipv6())]
+    }
+
+    /// The route that the rules lead to, whatever the doubts. `None` if only the kernel can tell.
+    #[inline]
+    pub(super) fn walk(&self, flow: &Flow) -> Option<&Target> {
         const UNREACHABLE: &Target = &Target::Nowhere(NoRoute::Unreachable);
+        let fib = self.fib(flow.destination);
         let mut rules = self.rules_for(flow.destination);
         while let Some(rule) = rules.split_off_first() {
             let table = match rule.action {
@@ -117,7 +115,10 @@ impl Tables {
                 Action::Nothing => continue,
                 Action::Refuse => return Some(UNREACHABLE),
             };
-            let Some((bits, target)) = self.fib.lookup(table, flow.destination) else { continue };
+            let Some((bits, target)) = fib.lookup(table, flow.destination) else { continue };
+            if table == rules::LOCAL && self.main_may_outrank(bits, flow.destination) {
+                return None;
+            }
             let is_suppressed = rule.suppressed_bits.is_some_and(|most| bits <= most);
             match target {
                 // A flow that is bound to an interface may pass over it.
@@ -127,20 +128,29 @@ impl Tables {
                 Target::Nowhere(NoRoute::Unreachable) if is_suppressed => return None,
                 Target::Unknown(_) => return None,
                 _ if is_suppressed => {}
-                Target::Unicast(route) if !self.doubts.is_empty() => {
-                    let is_doubted = |it| self.doubts.contains(&Doubt::Ended(it));
-                    return (!route.dependencies().any(is_doubted)).then_some(target);
-                }
                 _ => return Some(target),
             }
         }
         Some(UNREACHABLE)
     }
 
+    /// Whether a route of the main table may win over one of `bits` in the local table. For IPv4 the two are
+    /// one trie until the first rule is added or deleted, and no dump tells whether that has happened.
+    fn main_may_outrank(&self, bits: u8, to: IpAddr) -> bool {
+        to.is_ipv4()
+            && self.rules[0].iter().all(Rule::is_standard)
+            && self.fibs[0].lookup(rules::MAIN, to).is_some_and(|(longest, _)| longest > bits)
+    }
+
     /// `None` if only the kernel can tell.
     #[inline]
     pub(super) fn lookup(&self, flow: &Flow) -> Option<Answer> {
-        let mut answer = self.lookup_without_exceptions(flow)?;
+        let fib = self.fib(flow.destination);
+        if self.is_host_in_doubt || (fib.has_doubts() && fib.doubts_about(self.walk(flow))) {
+            // The kernel's answer would not say that the source is not the host's, for one.
+            return self.check(flow).err().map(Err);
+        }
+        let mut answer = self.lookup_in_routes(flow)?;
         if let (Ok(hop), false) = (&mut answer, self.exceptions.is_empty()) {
             match self.exceptions.get(&flow.destination) {
                 Some(&Exception::Mtu(mtu)) => hop.metrics.mtu = Some(mtu),
@@ -151,17 +161,14 @@ impl Tables {
         Some(answer)
     }
 
+    /// What the copy's routes say, whatever the doubts and the exceptions.
     #[inline]
-    pub(super) fn lookup_without_exceptions(&self, flow: &Flow) -> Option<Answer> {
+    pub(super) fn lookup_in_routes(&self, flow: &Flow) -> Option<Answer> {
         if let Err(refusal) = self.check(flow) {
             return Some(Err(refusal));
         }
         let is_in_vrf = |index| index != 0 && self.host.link(index).is_none_or(|it| it.is_in_vrf);
-        if is_link_local(flow.destination)
-            || is_in_vrf(flow.input)
-            || is_in_vrf(flow.output)
-            || self.doubts.contains(&Doubt::Everything)
-        {
+        if is_link_local(flow.destination) || is_in_vrf(flow.input) || is_in_vrf(flow.output) {
             return None;
         }
         // A flow that is bound to an interface passes over routes on others, and may need none.
@@ -230,70 +237,19 @@ impl Tables {
     }
 
     /// What there is that makes lookups ask the kernel.
-    pub(crate) fn obstacles(&self) -> impl Iterator<Item = &'static str> {
-        let has_odd_rule = self.rules.iter().flatten().any(|rule| !rule.is_understood);
-        let has_vrf = self.host.links.values().any(|link| link.is_in_vrf);
-        (self.fib.obstacles())
-            .chain(has_odd_rule.then_some("a rule has a `tos`, or a rarer selector"))
-            .chain(has_vrf.then_some("an interface is in a VRF"))
-    }
-
-    /// The addresses for which the kernel takes any datagram that comes in on `link`, in order. An
-    /// error says why there is no telling.
-    pub(crate) fn local_addresses(
-        &self,
-        index: u32,
-        link: &Link,
-    ) -> Result<Vec<IpAddr>, &'static str> {
-        let before_local = self.rules.iter().flat_map(|rules| {
-            let is_local =
-                |rule: &Rule| rule.is_standard() && rule.action == Action::Table(rules::LOCAL);
-            rules.iter().take_while(move |rule| !is_local(rule))
-        });
-        if link.is_in_vrf {
-            return Err("the interface is in a VRF");
-        } else if before_local.into_iter().any(Rule::looks_at_sender) {
-            return Err("a rule for sources or ports comes before that of the local table");
-        }
-        let is_local = |&address: &IpAddr| {
-            let found = self.walk(&Flow::to(address).arrived_on(index));
-            (address.is_ipv4() || link.ipv6.is_some())
-                && (is_link_local(address) || found == Some(&Target::Nowhere(NoRoute::Local)))
-        };
-        let link_local = link.addresses.iter().map(|it| it.own).filter(|&it| is_link_local(it));
-        let all = self.host.addresses.iter().copied().chain(link_local);
-        let mut local: Vec<_> = all.filter(is_local).collect();
-        local.sort_unstable();
-        Ok(local)
-    }
-
-    /// The IPv4 sources that the kernel may refuse whatever `rp_filter` is, in order: the host's own,
-    /// and those of broadcasts. If the copy cannot do the work of `rp_filter` on `link`, it says why.
-    pub(crate) fn suspect_sources(&self, link: &Link) -> Result<Vec<Prefix>, &'static str> {
-        let has_odd_rule = self.rules[0].iter().any(|rule| !rule.is_understood);
-        if link.rp_filter != 0 && has_odd_rule {
-            return Err("`rp_filter` is on and a rule has a `tos`, or a rarer selector");
-        } else if link.is_strict() && self.fib.obstacles().next().is_some() {
-            return Err("`rp_filter` is strict and a route has several next hops, or the like");
-        }
-        let own = self.host.addresses.iter().filter(|it| it.is_ipv4()).map(|&it| it.into());
-        let mut all: Vec<Prefix> = self.fib.ipv4_prefixes(rules::LOCAL).chain(own).collect();
-        all.sort_unstable_by_key(|prefix| (prefix.address(), prefix.bits()));
+    pub(super) fn obstacles(&self) -> Vec<&'static str> {
+        let mut all: Vec<_> = self.fibs.iter().flat_map(Fib::obstacles).collect();
+        all.sort_unstable();
         all.dedup();
-        Ok(all)
-    }
-
-    /// Whether `rp_filter` would drop an IPv4 packet that came in on the link `index`, given the flow
-    /// of an answer to it. While the copy is in doubt, it passes.
-    #[inline]
-    pub(crate) fn fails_rp_filter(&self, index: u32, link: &Link, mut answer: Flow) -> bool {
-        if !self.rules[0].iter().any(Rule::has_packets_dissected) {
-            answer = answer.transport(0, 0, 0);
+        if !self.fibs.iter().all(Fib::is_whole) {
+            all.push("the routes have changed faster than they could be read");
         }
-        match self.walk(&answer).filter(|_| self.doubts.is_empty()) {
-            Some(Target::Unicast(route)) => route.interface != index && link.is_strict(),
-            Some(Target::Nowhere(reason)) => *reason == NoRoute::Unreachable,
-            _ => false,
+        if self.rules.iter().flatten().any(|rule| !rule.is_understood) {
+            all.push("a rule has a `tos`, or a rarer selector");
         }
+        if self.host.links.values().any(|link| link.is_in_vrf) {
+            all.push("an interface is in a VRF");
+        }
+        all
     }
 }

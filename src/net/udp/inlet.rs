@@ -75,13 +75,15 @@ impl Inlet {
         let lines = batch.frames.iter().flat_map(|packet| packet.iter().step_by(CACHE_LINE));
         black_box(lines.fold(0, |all, byte| all | byte));
         let tables = routes.tables();
-        let filtering = tables.host.link(self.interface).filter(|link| link.rp_filter != 0);
-        let fails_rp_filter = |arrival: &Arrival| {
-            filtering.filter(|_| arrival.source.is_ipv4()).is_some_and(|link| {
-                let answer = Flow::to(arrival.source.ip()).source(arrival.destination);
-                let answer = answer.transport(UDP, arrival.destination_port, arrival.source.port());
-                tables.fails_rp_filter(self.interface, link, answer.dscp(arrival.dscp))
-            })
+        let link = tables.link_that_may_refuse(self.interface);
+        let is_refused = |arrival: &Arrival| {
+            let Some(link) = link else { return false };
+            let flow = Flow::to(arrival.destination)
+                .source(arrival.source.ip())
+                .transport(UDP, arrival.source.port(), arrival.destination_port)
+                .dscp(arrival.dscp)
+                .arrived_on(self.interface);
+            routes.refuses(&tables, link, &flow)
         };
         let mut bytes = 0;
         batch.frames.retain_mut(|packet| {
@@ -90,7 +92,7 @@ impl Inlet {
             let counter = match wire::read(packet, self.unfinished_checksums) {
                 Err(Fault::Malformed) => &counters.malformed,
                 Err(Fault::BadChecksum) => &counters.bad_checksum,
-                Ok((arrival, _)) if fails_rp_filter(&arrival) => &counters.rejected,
+                Ok((arrival, _)) if is_refused(&arrival) => &counters.rejected,
                 // The filter takes a moment to follow a `connect`, and another loader's may take anything.
                 Ok((arrival, _)) if !is_admitted && is_stranger(listener, &arrival) => {
                     &counters.rejected

@@ -5,11 +5,14 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::{Duration, Instant};
 
 use tokio::time::timeout;
+use xskit::FallbackKind;
 use xskit::net::{Departure, UdpSocket};
+use xskit::packet::udp::{self, Endpoint};
 use xskit::testing::{Link, VethPair};
 
-use super::{bind, ip, next, sysctl, via_kernel, with_both_families};
-use crate::rig::{PATIENCE, PORT, Rig, datagram, kernel_socket, numbered};
+use super::{bind, ip, next, sysctl, until_heard_on_the_fast_path, via_kernel, with_both_families};
+use crate::rig::{PATIENCE, PORT, Rig, datagram, kernel_socket, numbered, wait_until};
+use crate::route::{StalledRead, with_own_mounts};
 
 /// A second link from the namespace of `from`, with the host 2 of 10.`net`.0 and 2001:db8:`net`::
 /// at its far end, whose default route is back.
@@ -204,4 +207,99 @@ fn the_interfaces_ipv6_mtu_counts_and_is_followed() {
         until_heard(&socket, &listener, 1236, false).await;
         until_heard(&socket, &listener, 1232, true).await;
     });
+}
+
+fn lacks_fast_path(socket: &UdpSocket, words: &str) -> bool {
+    let mut fallbacks = socket.fallbacks().iter();
+    fallbacks.any(|one| one.kind() == FallbackKind::FastPath && one.reason().contains(words))
+}
+
+#[test]
+fn ipv4_is_left_to_the_kernel_while_a_mark_can_decide_the_reverse_path() {
+    with_both_families(async |rig| {
+        sysctl(&rig.near, "ipv4/conf/near0/rp_filter", "1");
+        ip(&rig.near, "route add unreachable default table 7");
+        ip(&rig.near, "rule add fwmark 7 table 7");
+        let socket = bind(rig);
+        let client = rig.client();
+        let six = kernel_socket(&rig.far, (rig.far.ipv6(), 0).into());
+        six.connect((rig.near.ipv6(), PORT)).unwrap();
+        for setting in ["ipv4/conf/near0/src_valid_mark", "ipv4/conf/all/src_valid_mark"] {
+            until_heard_on_the_fast_path(&socket, &client).await;
+            assert!(!lacks_fast_path(&socket, "src_valid_mark"));
+            sysctl(&rig.near, setting, "1");
+            wait_until("a fallback says why", || lacks_fast_path(&socket, "src_valid_mark"));
+            let before = via_kernel(&socket).0;
+            let start = Instant::now();
+            while via_kernel(&socket).0 == before {
+                assert!(start.elapsed() < PATIENCE, "IPv4 stays on the fast path");
+                client.send(b"four").unwrap();
+                next(&socket).await;
+            }
+            until_heard_on_the_fast_path(&socket, &six).await;
+            sysctl(&rig.near, setting, "0");
+        }
+    });
+}
+
+#[test]
+fn a_prefix_that_is_routed_as_local_comes_through_the_kernel_and_a_fallback_says_so() {
+    with_both_families(async |rig| {
+        let socket = bind(rig);
+        assert!(!lacks_fast_path(&socket, "routed as local"));
+        ip(&rig.near, "route add local 100.64.0.0/24 dev lo");
+        ip(&rig.far, &format!("route add 100.64.0.0/24 via {}", rig.near.ipv4()));
+        wait_until("a fallback names it", || lacks_fast_path(&socket, "100.64.0.0/24"));
+        rig.client().send_to(b"any address", ("100.64.0.9", PORT)).unwrap();
+        assert_eq!(next(&socket).await.0, b"any address");
+        assert_eq!(via_kernel(&socket).0, 1);
+        ip(&rig.near, "route del local 100.64.0.0/24 dev lo");
+        wait_until("the fallback is gone", || !lacks_fast_path(&socket, "routed as local"));
+    });
+}
+
+#[test]
+fn while_the_copy_is_in_doubt_the_kernel_decides_what_is_received() {
+    with_own_mounts(|rig| {
+        let second = branch(&rig.near, 2);
+        sysctl(&rig.near, "ipv4/conf/near0/rp_filter", "2");
+        ip(&rig.near, "route add 100.1.0.0/16 via 10.2.0.2");
+        ip(&rig.near, "address add 198.18.0.9/32 dev lo");
+        let socket = bind(rig);
+        let packet = |from: [u8; 4], to: [u8; 4]| {
+            let source = Endpoint { address: (from, PORT).into(), ..rig.far.endpoint(PORT) };
+            let destination = Endpoint { address: (to, PORT).into(), ..rig.near.endpoint(PORT) };
+            udp::build(source, destination, b"first").unwrap()
+        };
+        // Says whether a packet got in before one that must.
+        let is_heard = |first: &Vec<u8>| {
+            rig.inject(&[first.clone(), rig.inbound(b"last")]);
+            let mut count = 0;
+            while receive(&socket) != b"last" {
+                count += 1;
+            }
+            count > 0
+        };
+        let from_beyond = packet([100, 1, 0, 1], rig.near.ipv4().octets());
+        let to_service = packet(rig.far.ipv4().octets(), [198, 18, 0, 9]);
+        assert!(is_heard(&from_beyond) && is_heard(&to_service));
+
+        let _stall = StalledRead::new();
+        // The route back goes with its link, unannounced.
+        second.near().set_up(false).unwrap();
+        wait_until("`rp_filter` holds", || !is_heard(&from_beyond));
+        ip(&rig.near, "address del 198.18.0.9/32 dev lo");
+        wait_until("the address is given up", || !is_heard(&to_service));
+    });
+}
+
+/// The next payload, for a test that is not itself asynchronous.
+fn receive(socket: &UdpSocket) -> Vec<u8> {
+    let mut buffer = [0; 64];
+    let mut len = None;
+    wait_until("a datagram comes", || {
+        len = socket.try_recv(&mut buffer).ok();
+        len.is_some()
+    });
+    buffer[..len.unwrap()].to_vec()
 }
