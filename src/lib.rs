@@ -58,6 +58,7 @@ pub mod dump;
 mod error;
 pub mod executor;
 mod filter;
+mod lock;
 #[cfg(any(doc, doctest))]
 pub mod manual;
 #[cfg(feature = "metrics-0_25")]
@@ -65,6 +66,8 @@ mod metrics;
 #[cfg(any(feature = "udp", feature = "smoltcp-0_14"))]
 pub mod net;
 pub mod packet;
+#[cfg(feature = "udp")]
+mod policy;
 mod port;
 pub mod privilege;
 mod program;

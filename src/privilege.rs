@@ -36,6 +36,9 @@ const HOLDER_WAIT: Duration = Duration::from_secs(30);
 /// Capabilities belong to a thread, so call this before starting any, and so before an async
 /// runtime. The user id stays as it is: root still owns root's files.
 ///
+/// A UDP socket can no longer read the firewall then, so
+/// [a later change of the rules](crate::manual::how_to::firewall#without-capabilities) ends its fast path.
+///
 /// ```no_run
 /// use xskit::{Filter, Port};
 ///
@@ -112,6 +115,11 @@ pub(crate) fn spawn_powerless(
 
 /// Empties every capability set of the calling thread, for good.
 pub(crate) fn drop_for_this_thread() -> rustix::io::Result<()> {
+    keep_for_this_thread(CapabilitySet::empty())
+}
+
+/// Takes every capability but those in `kept` from the calling thread, for good.
+pub(crate) fn keep_for_this_thread(kept: CapabilitySet) -> rustix::io::Result<()> {
     // Otherwise root would get everything back with the next `exec`.
     credentials::set_no_new_privs(true)?;
     // With `no_new_privs` the bounding set no longer matters, so failing to empty it is no error. That
@@ -122,12 +130,14 @@ pub(crate) fn drop_for_this_thread() -> rustix::io::Result<()> {
             break;
         }
     }
-    // The kernel empties the ambient set along with the permitted and inheritable ones.
-    let none = CapabilitySet::empty();
-    credentials::set_capabilities(
-        None,
-        CapabilitySets { effective: none, permitted: none, inheritable: none },
-    )
+    // The kernel empties the ambient set along with the inheritable one.
+    let held = credentials::capabilities(None)?;
+    let sets = CapabilitySets {
+        effective: held.effective & kept,
+        permitted: held.permitted & kept,
+        inheritable: CapabilitySet::empty(),
+    };
+    credentials::set_capabilities(None, sets)
 }
 
 /// The id of a thread of this process that has a permitted capability, if there is one.

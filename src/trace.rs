@@ -6,22 +6,33 @@ use std::fmt::Arguments;
 
 use crate::want::Fallback;
 
-/// Whether a subscriber listens.
+/// Whether any subscriber listens for warnings. None is asked, since the caller may hold a lock.
 pub(crate) fn is_on() -> bool {
     #[cfg(feature = "tracing")]
-    return tracing::enabled!(target: "xskit", tracing::Level::WARN);
+    return tracing::level_filters::LevelFilter::current() >= tracing::Level::WARN;
     #[cfg(not(feature = "tracing"))]
     false
 }
 
 pub(crate) fn info(event: &'static str, interface: &str, message: Arguments<'_>) {
     #[cfg(feature = "tracing")]
-    tracing::info!(target: "xskit", event, interface, "{message}");
+    when_unlocked(interface, message, move |interface, message| {
+        tracing::info!(target: "xskit", event, interface, "{message}");
+    });
 }
 
 pub(crate) fn warn(event: &'static str, interface: &str, message: Arguments<'_>) {
     #[cfg(feature = "tracing")]
-    tracing::warn!(target: "xskit", event, interface, "{message}");
+    when_unlocked(interface, message, move |interface, message| {
+        tracing::warn!(target: "xskit", event, interface, "{message}");
+    });
+}
+
+#[cfg(feature = "tracing")]
+fn when_unlocked(interface: &str, message: Arguments<'_>, emit: impl FnOnce(&str, &str) + 'static) {
+    let interface = interface.to_owned();
+    let message = message.to_string();
+    crate::lock::Call::Other(Box::new(move || emit(&interface, &message))).run_unlocked();
 }
 
 /// Tells of the fallbacks that have begun and ended.

@@ -17,8 +17,8 @@ const STRIPPING: [&str; 2] = ["rx-vlan-hw-parse", "rx-vlan-stag-hw-parse"];
 /// veth strips nothing. With these, its other end never puts the tags in.
 const INSERTING: [&str; 2] = ["tx-vlan-hw-insert", "tx-vlan-stag-hw-insert"];
 /// These get their packets from another interface, after the kernel has taken the tag out.
-const FED_BY_OTHERS: [&str; 7] =
-    ["bond", "bridge", "ipvlan", "ipvtap", "macvlan", "macvtap", "team"];
+const FED_BY_OTHERS: [&str; 8] =
+    ["bond", "bridge", "ipvlan", "ipvtap", "macvlan", "macvtap", "openvswitch", "team"];
 
 /// Keeps the offloads off that [hide VLAN tags](Device::keep_vlan_tags), and switches them on again
 /// when it is dropped.
@@ -101,6 +101,35 @@ impl Device {
             return fail(ErrorKind::Unsupported, reason, remedy);
         }
         Ok(kept)
+    }
+
+    /// What takes VLAN tags out of its packets before XDP sees them, if anything may, and the remedy.
+    #[allow(dead_code, reason = "only the UDP socket asks")]
+    pub(crate) fn stripped_tags(&self) -> Option<(String, String)> {
+        let name = self.name();
+        if self.stacking.kind.as_deref().is_some_and(|kind| FED_BY_OTHERS.contains(&kind)) {
+            let remedy = "bind a NIC or a VLAN device that has the address";
+            return Some((format!("the kernel keeps the VLAN tags of {name}"), remedy.to_owned()));
+        }
+        let own = || active(&Ethtool::open(name)?, &STRIPPING);
+        if !self.has(Quirk::IsPair) {
+            // If the driver cannot be asked, it may strip.
+            let on = own().unwrap_or(STRIPPING.to_vec());
+            let remedy = format!("run `ethtool -K {name} {} off`", on.join(" off "));
+            return (!on.is_empty()).then(|| (format!("{name} puts VLAN tags"), remedy));
+        }
+        let at_peer = format!("run `ethtool -K PEER {} off`", INSERTING.join(" off "));
+        let remedy = match self.with_tagging_end(|ethtool| active(ethtool, &INSERTING)) {
+            Ok(on) if on.is_empty() => return None,
+            Ok(_) => format!("{at_peer}, and bind again"),
+            // This end's offloads do nothing, so switching them off is how a user vouches for the other.
+            Err(_) if own().is_ok_and(|on| on.is_empty()) => return None,
+            Err(_) => {
+                let here = format!("run `ethtool -K {name} {} off`", STRIPPING.join(" off "));
+                format!("{at_peer}, then {here} to say so, and bind again")
+            }
+        };
+        Some((format!("the other end of {name} may keep VLAN tags"), remedy))
     }
 
     /// Calls `work` for the interface whose offloads decide where this one's tags are.

@@ -60,12 +60,17 @@ impl Reactor {
     /// Reads the rings themselves, so that a busy worker makes no system call to find packets.
     fn wake_readers(&self) {
         let stopping = self.context.handle.is_stopping();
-        for (_, Reader { socket, waker, naps }) in self.readers.borrow_mut().iter_mut() {
+        let keys = 0..self.readers.borrow().capacity();
+        for key in keys {
+            let mut readers = self.readers.borrow_mut();
+            let Some(Reader { socket, waker, naps }) = readers.get_mut(key) else { continue };
             // If the kick fails, the task is woken, meets the same error and returns it.
             let due = |_: &mut Waker| {
                 stopping || !*naps && (socket.is_readable() || socket.kick_fill().is_err())
             };
             if let Some(waker) = waker.take_if(due) {
+                // A waker may use or drop a socket.
+                drop(readers);
                 waker.wake();
             }
         }

@@ -27,10 +27,16 @@ impl TimerTable {
         }
         let now = Instant::now();
         self.earliest.set(None);
-        for (_, slot) in self.slots.borrow_mut().iter_mut() {
-            match slot.take_if(|(deadline, _)| *deadline <= now) {
-                Some((_, waker)) => waker.wake(),
-                None => slot.iter().for_each(|(deadline, _)| self.note_deadline(*deadline)),
+        let keys = 0..self.slots.borrow().capacity();
+        for key in keys {
+            let mut slots = self.slots.borrow_mut();
+            let Some(slot) = slots.get_mut(key) else { continue };
+            if let Some((_, waker)) = slot.take_if(|(deadline, _)| *deadline <= now) {
+                // A waker may set or drop a timer.
+                drop(slots);
+                waker.wake();
+            } else if let Some((deadline, _)) = slot {
+                self.note_deadline(*deadline);
             }
         }
     }

@@ -33,6 +33,7 @@ pub mod how_to {
         capture = "how-to/capture.md",
         deployment = "how-to/deployment.md",
         driving = "how-to/driving.md",
+        firewall = "how-to/firewall.md",
         monitoring = "how-to/monitoring.md",
         own_program = "how-to/own-program.md",
         restarts = "how-to/restarts.md",

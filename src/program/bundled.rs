@@ -3,7 +3,6 @@
 use std::borrow::Cow;
 use std::iter;
 use std::os::fd::AsFd;
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use crossbeam_utils::atomic::AtomicCell;
 
@@ -16,6 +15,7 @@ use super::{hints, load};
 use crate::device::{Device, ProgramMode, Quirk};
 use crate::error::{Error, ErrorKind, Result};
 use crate::filter::{Action, Filter, Match};
+use crate::lock::{Guard, Lock};
 use crate::queue::SocketInfo;
 use crate::trace;
 use crate::umem::Hint;
@@ -44,7 +44,7 @@ const SLOW_PROTOCOLS: u16 = 0x8809;
 /// ```
 #[derive(Debug)]
 pub struct Program {
-    rules: Mutex<Rules>,
+    rules: Lock<Rules>,
     /// A copy of the one in `rules`, which are locked for the whole of a change.
     form: AtomicCell<Form>,
     is_native: bool,
@@ -183,7 +183,7 @@ impl ProgramBuilder {
         fallbacks.extend(placed.fallbacks);
         Ok(Program {
             form: rules.entry.form().into(),
-            rules: rules.into(),
+            rules: Lock::new(rules),
             is_native: placed.native,
             socket_map,
             device,
@@ -297,8 +297,8 @@ impl Program {
         iter::once(self).chain(&self.others).map(|each| each.rules().entry.links()).collect()
     }
 
-    fn rules(&self) -> MutexGuard<'_, Rules> {
-        self.rules.lock().unwrap_or_else(PoisonError::into_inner)
+    fn rules(&self) -> Guard<'_, Rules> {
+        self.rules.lock()
     }
 
     /// Replaces the filter while traffic flows. Each packet meets either the old rules or the new

@@ -132,7 +132,7 @@ impl Wanted {
 }
 
 /// The kernel function that tells of a stripped tag, if the driver of `device` has it.
-pub(super) fn tag_function(device: &Device) -> Option<u32> {
+pub(crate) fn tag_function(device: &Device) -> Option<u32> {
     device.features().ok()?.filter(|has| has.native && has.rx_vlan == Some(true))?;
     Wanted::new([Hint::Vlan]).find_functions().ok()?.vlan
 }

@@ -30,6 +30,8 @@ pub use classifier::Classifier;
 pub use custom::{CustomProgram, CustomProgramBuilder};
 pub use dry_run::{DryRun, Verdict};
 pub(crate) use form::Fallbacks;
+#[allow(unused_imports, reason = "only the UDP socket asks")]
+pub(crate) use hints::tag_function;
 pub(crate) use hook::Sharing;
 pub(crate) use links::Links;
 pub use rules::FilterStatistics;

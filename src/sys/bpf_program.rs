@@ -20,6 +20,16 @@ pub(crate) struct Loaded {
     pub(crate) map_ids: Vec<u32>,
 }
 
+/// How many programs of `attach_type` there are on a cgroup, a network namespace or an interface's index.
+#[allow(dead_code, reason = "only the host's policy is read so")]
+pub(crate) fn count_attached(target: i32, attach_type: u32, flags: u32) -> nix::Result<u32> {
+    let mut count = 0;
+    let none = std::ptr::null_mut();
+    // SAFETY: libbpf takes null for the flags and for a list of no ids, and writes only `count`.
+    check(unsafe { sys::bpf_prog_query(target, attach_type, flags, none, none, &raw mut count) })?;
+    Ok(count)
+}
+
 impl Loaded {
     /// Needs `CAP_SYS_ADMIN`.
     pub(crate) fn by_id(id: u32) -> nix::Result<Self> {

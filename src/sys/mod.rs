@@ -9,6 +9,8 @@ pub(crate) mod bpf_program;
 pub(crate) mod control;
 pub(crate) mod cpu;
 pub(crate) mod ethtool;
+#[allow(dead_code, reason = "only the host's policy is read so")]
+pub(crate) mod iptables;
 pub(crate) mod mapping;
 pub(crate) mod membership;
 pub(crate) mod netlink;

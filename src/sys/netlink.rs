@@ -107,6 +107,16 @@ pub(crate) fn route(message: impl NetlinkSerializable, flags: u16) -> io::Result
     exchange(NETLINK_ROUTE, message, flags)
 }
 
+/// The answer to a request that has only a fixed header.
+#[allow(dead_code, reason = "only the host's policy is read so")]
+pub(crate) fn get<const LEN: usize>(
+    protocol: isize,
+    kind: u16,
+    header: [u8; LEN],
+) -> io::Result<Vec<u8>> {
+    exchange(protocol, Request { kind, header, argument: None }, 0)
+}
+
 /// Asks on a socket that is closed afterwards, so an acknowledgement after the answer can go unread.
 fn exchange(protocol: isize, message: impl NetlinkSerializable, flags: u16) -> io::Result<Vec<u8>> {
     ask(&connect(protocol)?, message, NLM_F_ACK | flags)
@@ -163,6 +173,23 @@ pub(crate) fn attribute_u64(list: &[u8], kind: u16) -> Option<u64> {
     fixed(list, kind).map(u64::from_ne_bytes)
 }
 
+/// The number at `offset` of a kernel struct.
+#[allow(dead_code, reason = "only the host's policy is read so")]
+pub(crate) fn u16_at(bytes: &[u8], offset: usize) -> Option<u16> {
+    bytes.get(offset..)?.first_chunk().copied().map(u16::from_ne_bytes)
+}
+
+#[allow(dead_code, reason = "only the host's policy is read so")]
+pub(crate) fn u32_at(bytes: &[u8], offset: usize) -> Option<u32> {
+    bytes.get(offset..)?.first_chunk().copied().map(u32::from_ne_bytes)
+}
+
+/// A C string without its end.
+#[allow(dead_code, reason = "only the host's policy is read so")]
+pub(crate) fn until_zero(bytes: &[u8]) -> &[u8] {
+    CStr::from_bytes_until_nul(bytes).map_or(bytes, CStr::to_bytes)
+}
+
 fn fixed<const LEN: usize>(list: &[u8], kind: u16) -> Option<[u8; LEN]> {
     attribute(list, kind)?.try_into().ok()
 }
@@ -197,7 +224,11 @@ pub(crate) struct Dump(Socket, Vec<u8>);
 impl Dump {
     /// Sends the request `kind` with `body`, in this thread's network namespace.
     pub(crate) fn start(kind: u16, body: &[u8]) -> io::Result<Self> {
-        let socket = connect(NETLINK_ROUTE)?;
+        Self::start_on(NETLINK_ROUTE, kind, body)
+    }
+
+    pub(crate) fn start_on(protocol: isize, kind: u16, body: &[u8]) -> io::Result<Self> {
+        let socket = connect(protocol)?;
         // Otherwise the kernel ignores what the body selects, and lists path MTUs among the routes.
         socket.set_netlink_get_strict_chk(true)?;
         let mut request = NetlinkBuffer::new([&[0; 16], body].concat());
@@ -232,14 +263,18 @@ impl Dump {
     }
 }
 
-/// The routing notifications of the namespace where it was made.
+/// The notifications of the namespace where it was made.
 #[derive(Debug)]
 pub(crate) struct Notifications(Socket);
 
 impl Notifications {
     /// Subscribes to the `RTNLGRP_*` in `groups`.
     pub(crate) fn of(groups: &[u32]) -> io::Result<Self> {
-        let socket = connect(NETLINK_ROUTE)?;
+        Self::on(NETLINK_ROUTE, groups)
+    }
+
+    pub(crate) fn on(protocol: isize, groups: &[u32]) -> io::Result<Self> {
+        let socket = connect(protocol)?;
         groups.iter().try_for_each(|&group| socket.add_membership(group))?;
         Ok(Self(socket))
     }

@@ -429,6 +429,7 @@ mod udp {
         // A child that another test is starting would hold the closed socket's port for a moment.
         crate::rig::in_own_process(|| {
             Rig::with(Mode::Native, |rig| {
+                crate::rig::unhide_tags(&rig.near);
                 let builder =
                     UdpSocket::builder(rig.near.name()).frames_per_queue(frames).queue_depth(depth);
                 let bind = |port| builder.bind((rig.near.ipv4(), port).into());

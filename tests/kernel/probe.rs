@@ -102,6 +102,20 @@ fn without_privileges_it_says_what_it_could_not_find_out() {
 }
 
 #[test]
+fn control_characters_in_a_name_are_escaped() {
+    Rig::with(Mode::Native, |rig| {
+        let name = "a\u{1b}[2J\u{9b}";
+        let _odd =
+            VethPair::builder().ipv4(false).near_end(rig.near.namespace(), name).build().unwrap();
+        for arguments in ["probe --udp-port 9", "probe --udp-port 9 --json"] {
+            let output = String::from_utf8(xskit(arguments).output().unwrap().stdout).unwrap();
+            assert!(output.contains("1b") && !output.contains(['\u{1b}', '\u{9b}']), "{output}");
+        }
+        assert_eq!(probe("")["interfaces"][2]["name"], name);
+    });
+}
+
+#[test]
 fn in_a_user_namespace_it_still_reads_the_interface() {
     Rig::with(Mode::Native, |_| {
         let mut unshare = Command::new("unshare");

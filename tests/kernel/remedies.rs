@@ -63,7 +63,8 @@ fn assert_mended<T>(
             let remedy = id.map_or(error.remedy().to_owned(), |id| remedies(id).concat());
             apply(rig, &remedy);
             open(rig).unwrap_or_else(|error| panic!("after \"{remedy}\": {error}"));
-            assert!(id.is_none_or(|id| remedies(id).is_empty()), "{remedy}");
+            // A child that another test has just forked can hold the program of `open` for a moment.
+            crate::rig::wait_until(&remedy, || id.is_none_or(|id| remedies(id).is_empty()));
         });
     }
 }

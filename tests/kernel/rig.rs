@@ -14,8 +14,8 @@ use nix::sys::socket::{
 use xskit::packet::udp;
 use xskit::testing::{Entered, Generator, Link, Namespace, VethBuilder, VethPair};
 use xskit::{
-    Binding, ErrorKind, Filter, Mode, Port, PortBuilder, Program, Socket, SocketOptions, Umem,
-    UmemBuilder, Want,
+    Binding, Device, ErrorKind, Filter, KeptTags, Mode, Port, PortBuilder, Program, Socket,
+    SocketOptions, Umem, UmemBuilder, Want,
 };
 
 pub const PORT: u16 = 7777;
@@ -280,13 +280,29 @@ impl Rig {
     }
 }
 
+/// Keeps VLAN tags in the packets of `link` from now on, if that can be done. A UDP socket whose program
+/// cannot ask the driver for them would otherwise receive through the kernel.
+pub fn unhide_tags(link: &Link) {
+    static KEPT: Mutex<Vec<KeptTags>> = Mutex::new(Vec::new());
+    if let Ok(Ok(kept)) = link.namespace().run(|| Device::query(link.name())?.keep_vlan_tags()) {
+        KEPT.lock().unwrap().push(kept);
+    }
+}
+
 /// Runs a command whose words are apart by spaces in `namespace`, and gives its complaint if it fails.
 pub fn try_command(namespace: &Namespace, line: &str) -> Result<(), String> {
     let mut words = line.split(' ');
     let mut command = Command::new(words.next().unwrap());
-    command
-        .args(words)
-        .env("PATH", format!("{}:/usr/sbin", env::var("PATH").unwrap_or("/bin".to_owned())));
+    run_command(namespace, command.args(words), line)
+}
+
+/// Runs shell commands in `namespace` up to the first that fails, and gives the complaint of that one.
+pub fn try_script(namespace: &Namespace, script: &str) -> Result<(), String> {
+    run_command(namespace, Command::new("sh").args(["-ec", script]), script)
+}
+
+fn run_command(namespace: &Namespace, command: &mut Command, line: &str) -> Result<(), String> {
+    command.env("PATH", format!("{}:/usr/sbin", env::var("PATH").unwrap_or("/bin".to_owned())));
     let output =
         namespace.run(|| command.output()).unwrap().unwrap_or_else(|it| panic!("{line}: {it}"));
     let complaint = || format!("{line}: {}", String::from_utf8_lossy(&output.stderr).trim());

@@ -13,7 +13,8 @@ use xskit::{Action, ErrorKind, FallbackKind, Filter, Mode, Port, Program, Socket
 use crate::net::{run, via_kernel};
 use crate::probe::probe;
 use crate::rig::{
-    PORT, Rig, guest_namespace, ip, kernel_socket, numbered, skip, try_command, wait_until,
+    PORT, Rig, guest_namespace, ip, kernel_socket, numbered, skip, try_command, unhide_tags,
+    wait_until,
 };
 use crate::tool::xskit;
 
@@ -116,12 +117,15 @@ fn serving_udp(rig: &Rig, socket: &UdpSocket, test: impl FnOnce(&dyn Fn())) {
         let _stop = Stop(&is_over);
         scope.spawn(|| run(serve));
         test(&|| {
+            // On a bridge, a macvlan and a bond in generic mode, only the kernel sees a VLAN tag.
+            let hides_tags =
+                rig.mode == Mode::Generic && rig.near.device().unwrap().keep_vlan_tags().is_err();
             // The kernel is asked now and then, to keep its neighbour entries fresh.
             wait_until("the fast path has nearly all", || {
                 let mut before = (0, 0);
                 assert_echoes(&clients, || before = via_kernel(socket));
                 let (received, sent) = via_kernel(socket);
-                received == before.0 && sent <= before.1 + 2
+                (received == before.0) != hides_tags && sent <= before.1 + 2
             });
         });
     });
@@ -166,40 +170,6 @@ fn works_on(lines: &[&str], more: impl FnOnce(&Rig)) {
 #[test]
 fn a_vlan_device_works() {
     works_on(&["link add top0 link low0 type vlan id 10"], |_| {});
-}
-
-#[test]
-fn a_vlan_that_the_host_is_not_on_is_ignored_or_else_the_remedy_is_named() {
-    for (mode, is_stripped) in [(Mode::Native, true), (Mode::Generic, true), (Mode::Generic, false)]
-    {
-        Rig::with(mode, |rig| {
-            let lines = [
-                "link add top0 link far0 type vlan id 10",
-                "link set top0 up",
-                "route add 198.18.0.1 dev top0",
-            ];
-            if let Err(complaint) = lines
-                .iter()
-                .try_for_each(|it| try_command(rig.far.namespace(), &format!("ip {it}")))
-            {
-                return skip(format!("{complaint}; scripts/test-kernels runs it"));
-            }
-            ip(&rig.far, "neighbour add 198.18.0.1 lladdr 02:00:00:00:00:01 dev top0");
-            if !is_stripped {
-                try_command(rig.far.namespace(), "ethtool -K far0 txvlan off").unwrap();
-            }
-            let socket = crate::net::builder(rig).bind((rig.near.ipv4(), PORT).into()).unwrap();
-            let fallback =
-                socket.fallbacks().iter().find(|it| it.kind() == FallbackKind::RxVlanTag);
-            fallback.filter(|_| is_stripped).inspect(|it| crate::remedies::apply(rig, it.reason()));
-            let client = kernel_socket(&rig.far, (rig.far.ipv4(), 0).into());
-            client.send_to(b"tagged", (rig.near.ipv4(), PORT)).unwrap();
-            ip(&rig.far, "route del 198.18.0.1 dev top0");
-            client.send_to(b"plain", (rig.near.ipv4(), PORT)).unwrap();
-            assert_eq!(run(crate::net::next(&socket)).0, b"plain");
-            assert_eq!(via_kernel(&socket).0, 0);
-        });
-    }
 }
 
 #[test]
@@ -264,6 +234,9 @@ fn bonded(mode: Mode, settings: &str, test: impl FnOnce(&Rig)) {
     };
     if mode == Mode::ZeroCopy {
         let Some(left) = guest_namespace("left") else { return };
+        for member in ["member0", "member1"] {
+            try_command(&left, &format!("ethtool -K {member} rxvlan off")).unwrap();
+        }
         return build([&left, &guest_namespace("right").unwrap()]);
     }
     Rig::with(mode, |rig| {
@@ -274,6 +247,7 @@ fn bonded(mode: Mode, settings: &str, test: impl FnOnce(&Rig)) {
             let far = std::os::fd::AsRawFd::as_raw_fd(&std::os::fd::AsFd::as_fd(namespaces[1]));
             let far = format!("/proc/{}/fd/{far}", std::process::id());
             pair.far().set_up(false).unwrap();
+            unhide_tags(pair.near());
             ip(pair.far(), &format!("link set far0 name {member}"));
             ip(pair.far(), &format!("link set {member} netns {far}"));
         }

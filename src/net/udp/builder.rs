@@ -90,7 +90,7 @@ impl<W: Waiting> Clone for UdpBuilder<W> {
 
 impl<W: Waiting> UdpBuilder<W> {
     /// Whether it uses AF_XDP at all. By default that is required, except that the socket works through the
-    /// kernel for as long as another process has the queues, or [the host's policy](crate::manual::how_to::udp)
+    /// kernel for as long as another process has the queues, or [the host's policy](crate::manual::how_to::firewall)
     /// may touch its datagrams. With [`Want::Required`] the bind fails in those cases too.
     ///
     /// Where a preferred fast path cannot be had, the socket works through the kernel, and its

@@ -1,8 +1,8 @@
 //! What the sockets of one address share: the kernel sockets, their settings, and the fast paths.
 
 use std::net::UdpSocket;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Instant;
 use std::{io, mem};
 
@@ -13,21 +13,22 @@ use super::history::History;
 use super::interface::{Interface, MAX_BATCH, OPERATION, Slot};
 use super::kernel::Kernel;
 use super::lane::{self, Lane};
-use super::lock::unpoisoned;
 use super::path::{self, Opened, Path};
 use super::sender::Stall;
 use super::settings::Settings;
-use super::state::{Phase, State};
+use super::state::{Clearance, Phase, State};
 use super::statistics::EndpointCounts;
 use crate::dump;
 use crate::error::{Error, ErrorKind, Result};
+use crate::lock::{Guard, Lock};
+use crate::policy::{Cleared, Monitor};
 use crate::port::Mode;
 use crate::program::Links;
 use crate::queue::SocketInfo;
 use crate::takeover::Predecessor;
 use crate::trace;
 use crate::umem::Umem;
-use crate::want::Fallback;
+use crate::want::{Fallback, Want};
 
 /// One bound address. With `bind_each_queue`, several sockets share it.
 #[derive(Debug)]
@@ -35,9 +36,11 @@ pub(super) struct Endpoint {
     /// One for each socket. First, so that the slots are freed only once their sockets have closed.
     pub(super) lanes: Vec<Lane>,
     /// Held for the whole of a change, so that two of them cannot undo each other.
-    state: Mutex<State>,
+    state: Lock<State>,
     /// Held while the queues are let go, so that receiving does not end before their rings are emptied.
-    pub(super) leaving: Mutex<()>,
+    pub(super) leaving: Lock<()>,
+    /// Reads the host's policy. `None` if the socket is never to have a fast path.
+    pub(super) monitor: Option<Lock<Monitor>>,
     pub(super) kernel: Arc<Kernel>,
     pub(super) choices: Choices,
     /// A UMEM whose frames are never touched, with enough of them for the largest batch. New batches
@@ -65,6 +68,9 @@ impl Endpoint {
     ) -> io::Result<Self> {
         let (old, inherited) = old.unzip();
         let (inherited, takes_over) = (inherited.unwrap_or_default(), old.is_some());
+        let settings = Settings::new(kernel.first().local_addr()?, kernel.last_port());
+        let settings = settings.read(kernel.first(), None)?;
+        let monitor = start_monitor(&kernel, &choices, &settings)?;
         let kept = old.as_ref().map_or(Ok(Vec::new()), Predecessor::release)?;
         let (mut opened, mut lanes) = (Vec::new(), 1);
         for name in choices.fast_interfaces() {
@@ -94,9 +100,7 @@ impl Endpoint {
             Arc::new(kernel),
             Arc::new(Stall { is_set: false.into(), is_unattended: false.into(), event: event()? }),
         );
-        let settings = Settings::new(kernel.first().local_addr()?, kernel.last_port());
-        let (settings, home) =
-            (settings.read(kernel.first(), None)?, Umem::builder().frames(MAX_BATCH).build()?);
+        let home = Umem::builder().frames(MAX_BATCH).build()?;
         let paths = choices
             .fast_interfaces()
             .iter()
@@ -105,10 +109,17 @@ impl Endpoint {
         let phase = old.map_or(Phase::Serving, Phase::TakingOver);
         let endpoint = Self {
             lanes: (0..lanes)
-                .map(|_| Lane::new(settings, choices.delay, &home, &kernel, &stall))
+                .map(|_| Lane::new(&settings, choices.delay, &home, &kernel, &stall))
                 .collect::<io::Result<_>>()?,
-            state: Mutex::new(State { settings, paths, is_open: vec![true; lanes], phase }),
-            leaving: Mutex::default(),
+            state: Lock::new(State {
+                settings,
+                paths,
+                is_open: vec![true; lanes],
+                phase,
+                clearance: Clearance::default(),
+            }),
+            leaving: Lock::default(),
+            monitor: monitor.map(Lock::new),
             kernel,
             choices,
             home,
@@ -137,12 +148,13 @@ impl Endpoint {
         self.home.region.is_inherited()
     }
 
-    pub(super) fn state(&self) -> MutexGuard<'_, State> {
-        unpoisoned(self.state.lock())
+    pub(super) fn state(&self) -> Guard<'_, State> {
+        self.state.lock()
     }
 
     /// Puts the path with this number to use, or notes why not.
     fn attach(&self, path: usize, opened: Result<Opened>) -> Result<()> {
+        let opened = opened.and_then(|opened| self.read_policy_of(&opened).map(|()| opened));
         let mut state = self.state();
         if !state.wants_queues() {
             // Closing takes a while.
@@ -154,7 +166,7 @@ impl Endpoint {
         let Opened { sockets, slot, leaves_checksums, instead } =
             registered.inspect_err(|error| state.paths[path].fail(error))?;
         let (steering, mut shares) = (&slot.interface.steering, Vec::new());
-        unpoisoned(steering.routes.lock()).subscribe(&self.news);
+        steering.routes.lock().subscribe(&self.news);
         shares.resize_with(self.lanes.len(), Vec::new);
         sockets
             .into_iter()
@@ -170,6 +182,44 @@ impl Endpoint {
         Ok(())
     }
 
+    /// Comes before the interface is put to use, so that no datagram passes unchecked.
+    fn read_policy_of(&self, opened: &Opened) -> Result<()> {
+        let Some(monitor) = &self.monitor else { return Ok(()) };
+        let mut monitor = monitor.lock();
+        let failed = |error| Error::io(OPERATION, &error);
+        monitor.add_interface(opened.slot.interface.steering.index).map_err(failed)?;
+        let mut state = self.state();
+        state.clearance.set_policy(monitor.policy());
+        let settings = state.settings.clone();
+        self.set_settings(&mut state, settings);
+        Ok(())
+    }
+
+    /// Has the fast path follow the host's policy, if that has changed.
+    pub(super) fn follow_policy(&self) {
+        let is_in_use = self.state().interfaces().next().is_some();
+        let Some(monitor) = self.monitor.as_ref().filter(|_| is_in_use) else { return };
+        let mut monitor = monitor.lock();
+        self.unattended(|| {
+            if monitor.refresh() {
+                let mut state = self.state();
+                state.clearance.set_policy(monitor.policy());
+                let settings = state.settings.clone();
+                self.set_settings(&mut state, settings);
+            }
+        });
+    }
+
+    /// Has the watcher's thread do `work`, during which it cannot send the replies that are held back.
+    fn unattended(&self, work: impl FnOnce()) {
+        self.stall.is_unattended.store(true, Ordering::Relaxed);
+        for lane in &self.lanes {
+            let _ = lane.sender().flush();
+        }
+        work();
+        self.stall.is_unattended.store(false, Ordering::Relaxed);
+    }
+
     /// Does what can fail of [`attach`](Self::attach).
     fn register(&self, state: &mut State, path: usize, opened: &Opened) -> Result<()> {
         let (path, index) = (&mut state.paths[path], opened.slot.interface.steering.index);
@@ -181,7 +231,7 @@ impl Endpoint {
             path.dump = Some((index, dump::Offer::new(&path.name, index)?));
         }
         path.dump.iter().for_each(|(_, dump)| sockets.iter().for_each(|socket| dump.add(socket)));
-        opened.slot.steer(state.settings.listener)?;
+        opened.slot.steer(state.settings.listener.clone())?;
         if matches!(state.phase, Phase::Serving) { opened.slot.register(&sockets) } else { Ok(()) }
     }
 
@@ -245,33 +295,45 @@ impl Endpoint {
     ) -> io::Result<()> {
         self.home.region.check_process()?;
         let mut state = self.state();
-        let (old, mut new) = (state.settings, state.settings);
+        let mut new = state.settings.clone();
         let result = self.kernel.sockets.iter().try_for_each(|socket| change(socket, &mut new));
         self.is_behind.store(matches!(state.phase, Phase::TakingOver(_)), Ordering::Relaxed);
         let any = state.interfaces().next().filter(|_| self.was_lent.load(Ordering::Relaxed));
-        let default_ttl =
-            any.map(|it| unpoisoned(it.steering.routes.lock()).tables().host.default_ttl);
-        new = new.read(self.kernel.first(), default_ttl)?;
-        if new.listener != old.listener {
-            for slot in state.paths.iter().filter_map(|path| path.slot.as_ref()) {
-                slot.assign(new.listener);
-                // A client may connect again for each query, so that is left to the watcher's thread,
-                // which also keeps trying after a failure.
-                if old.listener.peer.is_some() || slot.interface.steering.update(true).is_err() {
-                    let _ = self.news.write(1);
-                }
+        let default_ttl = any.map(|it| it.steering.routes.lock().tables().host.default_ttl);
+        let new = new.read(self.kernel.first(), default_ttl)?;
+        self.set_settings(&mut state, new);
+        result
+    }
+
+    /// Checks `new` against the host's policy, and gives it to the lanes and the filters.
+    fn set_settings(&self, state: &mut State, mut new: Settings) {
+        state.clearance.apply(&mut new, self.choices.bypasses_firewall);
+        if new == state.settings {
+            return;
+        }
+        for lane in &self.lanes {
+            lane.set_settings(&new);
+        }
+        let old = mem::replace(&mut state.settings, new).listener;
+        let new = &state.settings.listener;
+        if *new == old {
+            return;
+        }
+        // A client may connect again for each query, so that is left to the watcher's thread, which
+        // also keeps trying after a failure.
+        let can_wait = old.peer.is_some() && new.cleared == old.cleared;
+        for slot in state.paths.iter().filter_map(|path| path.slot.as_ref()) {
+            slot.assign(new.clone());
+            if can_wait || slot.interface.steering.update(true).is_err() {
+                let _ = self.news.write(1);
             }
         }
-        if new != old {
-            self.lanes.iter().for_each(|lane| lane.set_settings(new));
-            state.settings = new;
-        }
-        result
     }
 
     /// Follows the host and the kernel socket, lets go of interfaces that are gone, and takes those
     /// that have become free. It must run in the sockets' network namespace.
     pub(super) fn maintain(&self) {
+        self.follow_policy();
         // A failure, such as a lack of descriptors, is tried again at the next call.
         let _ = self.change(|_, _| Ok(()));
         for path in 0..self.choices.fast_interfaces().len() {
@@ -286,7 +348,7 @@ impl Endpoint {
             drop(state);
             match interface {
                 Some(interface) if interface.is_gone() => self.lose(path),
-                Some(interface) => _ = interface.steering.update(false),
+                Some(interface) => interface.follow_host(),
                 None if is_due => self.try_again(path),
                 None => {}
             }
@@ -297,7 +359,7 @@ impl Endpoint {
     /// Brings the counters up to date, and tells a subscriber of the fallbacks that have changed.
     pub(super) fn publish(&self) {
         let state = self.state();
-        let (now, mut before) = (state.fallbacks(), unpoisoned(self.counts.fallbacks.lock()));
+        let (now, mut before) = (state.fallbacks(), self.counts.fallbacks.lock());
         if state.wants_queues() {
             // An interface has told of its own as it opened.
             let of_socket = |all: &[Fallback]| -> Vec<_> {
@@ -314,13 +376,12 @@ impl Endpoint {
     fn try_again(&self, path: usize) {
         let (name, inherited) = (&self.choices.interfaces[path], self.state().paths[path].links());
         let options = &self.choices.options;
-        self.stall.is_unattended.store(true, Ordering::Relaxed);
-        self.lanes.iter().for_each(|lane| _ = lane.sender().flush());
-        if path::find(name).is_ok_and(|device| Interface::may_be_free(&device, options, &inherited))
-        {
-            let _ = self.attach(path, path::open(name, options, &inherited));
-        }
-        self.stall.is_unattended.store(false, Ordering::Relaxed);
+        self.unattended(|| {
+            let may_be_free = |device| Interface::may_be_free(&device, options, &inherited);
+            if path::find(name).is_ok_and(may_be_free) {
+                let _ = self.attach(path, path::open(name, options, &inherited));
+            }
+        });
     }
 
     /// For a path whose interface is gone.
@@ -362,7 +423,10 @@ impl Endpoint {
         if self.is_inherited() {
             return Mode::Kernel;
         }
-        self.state().interfaces().map(|interface| interface.mode).min().unwrap_or(Mode::Kernel)
+        let state = self.state();
+        let is_cleared = state.settings.listener.cleared != Cleared::Nothing;
+        let slowest = state.interfaces().map(|interface| interface.mode).min();
+        slowest.filter(|_| is_cleared).unwrap_or(Mode::Kernel)
     }
 
     pub(super) fn fallbacks(&self) -> &[Fallback] {
@@ -376,7 +440,34 @@ impl Endpoint {
     }
 }
 
+/// Fails, before any interface is opened, if the host's policy rules out a fast path that is required.
+fn start_monitor(
+    kernel: &Kernel,
+    choices: &Choices,
+    settings: &Settings,
+) -> io::Result<Option<Monitor>> {
+    if choices.fast_interfaces().is_empty() {
+        return Ok(None);
+    }
+    let failed = |error| Error::io(OPERATION, &error);
+    let made_elsewhere = (!kernel.is_made_here).then(|| kernel.first());
+    let mut monitor = Monitor::new(made_elsewhere).map_err(failed)?;
+    if choices.fast_path != Some(Want::Required) {
+        return Ok(Some(monitor));
+    }
+    for name in &choices.interfaces {
+        monitor.add_interface(path::find(name)?.index()).map_err(failed)?;
+        let verdict = monitor.policy().check(&settings.subject(choices.bypasses_firewall));
+        if let Some(obstacle) = verdict.obstacles.into_iter().next() {
+            let error =
+                Error::new(ErrorKind::Unsupported, OPERATION, obstacle.reason, obstacle.remedy);
+            return Err(error.on(name).into());
+        }
+    }
+    Ok(Some(monitor))
+}
+
 fn is_of_socket(fallback: &Fallback) -> bool {
     use crate::want::FallbackKind::*;
-    matches!(fallback.kind(), FastPath | NamedInterface | RouteCopy | PathMtu | RxVlanTag)
+    matches!(fallback.kind(), FastPath | NamedInterface | RouteCopy | PathMtu)
 }

@@ -1,15 +1,14 @@
 //! One socket's share of an endpoint: a receiver and a sender on some of the queues.
 
 use std::io;
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use super::datagrams::Datagrams;
 use super::inlet::Inlet;
 use super::interface::MAX_BATCH;
 use super::kernel::Kernel;
-use super::lock::unpoisoned;
 use super::outlet::Outlet;
 use super::pace::Burst;
 use super::planner::Planner;
@@ -19,6 +18,7 @@ use super::settings::Settings;
 use super::statistics::LaneCounts;
 use super::waiters::Waiters;
 use crate::error::Result;
+use crate::lock::{Guard, Lock};
 use crate::retry;
 use crate::route::Reader;
 use crate::socket::{Socket, close_together};
@@ -30,8 +30,8 @@ const LINGER: Duration = Duration::from_millis(100);
 
 #[derive(Debug)]
 pub(super) struct Lane {
-    receiver: Mutex<Receiver>,
-    sender: Mutex<Sender>,
+    receiver: Lock<Receiver>,
+    sender: Lock<Sender>,
     /// Those who wait to receive. They enter while they hold `receiver`.
     pub(super) readers: Arc<Waiters>,
     pub(super) writers: Waiters,
@@ -42,7 +42,7 @@ pub(super) struct Lane {
 impl Lane {
     /// `home` is the UMEM of batches that have had no packet yet.
     pub(super) fn new(
-        settings: Settings,
+        settings: &Settings,
         delay: Duration,
         home: &Umem,
         kernel: &Arc<Kernel>,
@@ -52,7 +52,7 @@ impl Lane {
         let burst = Arc::<Burst>::default();
         let (inbox, staging) = (Datagrams::new(home.batch(INBOX)), home.batch(MAX_BATCH as usize));
         let receiver = Receiver::new(
-            settings.listener,
+            settings.listener.clone(),
             inbox,
             (delay, burst.clone()),
             kernel.clone(),
@@ -60,7 +60,7 @@ impl Lane {
             counters.clone(),
         )?;
         let sender = Sender::new(
-            settings,
+            settings.clone(),
             staging,
             (delay, burst.clone()),
             kernel.clone(),
@@ -68,8 +68,8 @@ impl Lane {
             counters.clone(),
         );
         Ok(Self {
-            receiver: receiver.into(),
-            sender: sender.into(),
+            receiver: Lock::new(receiver),
+            sender: Lock::new(sender),
             readers,
             writers: Waiters::new(),
             counters,
@@ -78,23 +78,23 @@ impl Lane {
     }
 
     #[inline]
-    pub(super) fn receiver(&self) -> MutexGuard<'_, Receiver> {
+    pub(super) fn receiver(&self) -> Guard<'_, Receiver> {
         let Burst { goes_on, has_held_replies } = &*self.burst;
         if has_held_replies.load(Ordering::Relaxed) && !goes_on.load(Ordering::Relaxed) {
             // A failure is counted.
             let _ = self.sender().flush();
         }
-        unpoisoned(self.receiver.lock())
+        self.receiver.lock()
     }
 
     #[inline]
-    pub(super) fn sender(&self) -> MutexGuard<'_, Sender> {
-        unpoisoned(self.sender.lock())
+    pub(super) fn sender(&self) -> Guard<'_, Sender> {
+        self.sender.lock()
     }
 
-    pub(super) fn set_settings(&self, settings: Settings) {
-        self.receiver().sources.set_listener(settings.listener);
-        self.sender().settings = settings;
+    pub(super) fn set_settings(&self, settings: &Settings) {
+        self.receiver().sources.set_listener(settings.listener.clone());
+        self.sender().settings = settings.clone();
     }
 
     /// Does what can fail of [`attach`](Self::attach).
@@ -109,8 +109,7 @@ impl Lane {
 
     /// Takes `sockets`, which are on the interface with this index.
     pub(super) fn attach(&self, sockets: Vec<Socket>, interface: u32, unfinished_checksums: bool) {
-        unpoisoned(self.counters.sockets.lock())
-            .extend(sockets.iter().map(|it| Arc::clone(it.info.tally())));
+        self.counters.sockets.lock().extend(sockets.iter().map(|it| Arc::clone(it.info.tally())));
         let (receiving, sending): (Vec<_>, Vec<_>) = sockets.into_iter().map(Socket::split).unzip();
         let inlets =
             receiving.into_iter().map(|it| Inlet::new(it, interface, unfinished_checksums));

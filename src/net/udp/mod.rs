@@ -14,7 +14,7 @@ mod inlet;
 mod interface;
 mod kernel;
 mod lane;
-mod lock;
+mod obstacles;
 mod outlet;
 mod pace;
 mod path;
@@ -31,9 +31,11 @@ mod waiting;
 mod watcher;
 mod wire;
 
+pub use crate::policy::Obstacle;
 pub use builder::UdpBuilder;
 pub use datagrams::{Datagram, Datagrams};
 pub use envelope::{Arrival, Departure, Ecn};
+pub use obstacles::obstacles;
 pub use socket::{BlockingUdpSocket, LocalUdpSocket, MtuDiscovery, OnExecutor, OnThreads, Udp};
 #[cfg(feature = "net")]
 pub use socket::{OnTokio, UdpFramed, UdpSocket, UdpSocketBuilder};

@@ -11,6 +11,7 @@ use super::wire::Headers;
 use crate::error::Result;
 use crate::packet::ip::{self, UDP};
 use crate::packet::udp::UDP_LEN;
+use crate::policy::Cleared;
 use crate::route::{Flow, Router};
 
 const ID_COUNTERS: usize = 1024;
@@ -53,6 +54,7 @@ impl Planner {
         let ports =
             [departure.source_port.unwrap_or(listener.local.port()), departure.destination.port()];
         let is_valid = listener.obstacle.is_none()
+            && !matches!(listener.cleared, Cleared::Nothing)
             && listener.has_family_of(to)
             && (listener.local.port()..=listener.last_port).contains(&ports[0])
             && ports[1] != 0
@@ -67,8 +69,15 @@ impl Planner {
         flow.source = departure.source.and_then(specified).or(specified(listener.local.ip()));
         flow.user = settings.user;
 
+        // The firewall may drop a datagram before the kernel has resolved its neighbour. So the router's
+        // thread does that for a socket that bypasses the firewall.
+        let bypassing = settings.is_bypassing.then(|| self.router.route(&flow).ok());
         let tables = self.router.reader.tables();
-        let route = self.router.lookups.route_if_cheap(&tables, &flow)?;
+        let route =
+            bypassing.unwrap_or_else(|| self.router.lookups.route_if_cheap(&tables, &flow))?;
+        if !listener.cleared.contains(route.source) {
+            return None;
+        }
         let ttl = match (departure.ttl, settings.ttl[family]) {
             (Some(hops), _) | (None, Ttl::Own(hops)) => hops,
             (None, Ttl::Either(hops)) if hops != route.ttl => return None,

@@ -259,7 +259,7 @@ impl Sources {
 
     pub(super) fn set_listener(&mut self, listener: Listener) {
         // The kernel too keeps what it had queued.
-        if mem::replace(&mut self.listener, listener).peer != listener.peer {
+        if mem::replace(&mut self.listener, listener).peer != self.listener.peer {
             self.inlets.iter_mut().for_each(|it| it.admitted = it.socket.info.occupancy().rx);
         }
     }

@@ -67,6 +67,14 @@ pub(super) fn would_block<T>(result: &io::Result<T>) -> bool {
     result.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock)
 }
 
+/// Whether the kernel has refused to cut a buffer into datagrams, and might still send each by itself.
+/// Any other refusal, such as the firewall's, holds for them all.
+#[cfg(feature = "quinn-0_11")]
+fn cannot_segment(result: &io::Result<()>) -> bool {
+    let errno = result.as_ref().err().and_then(io::Error::raw_os_error);
+    matches!(errno, Some(libc::EIO | libc::EINVAL | libc::EMSGSIZE))
+}
+
 impl Sender {
     pub(super) fn new(
         settings: Settings,
@@ -225,8 +233,9 @@ impl Sender {
     ) -> io::Result<()> {
         let datagrams = contents.chunks(segment).map(|payload| (departure, payload));
         let wanted = datagrams.len();
-        let has_zero_copy = self.outlets.iter().any(Outlet::is_zero_copy);
-        let plan = has_zero_copy.then(|| self.plan(&departure, segment.min(contents.len())));
+        let prefers_fast_path =
+            self.settings.is_bypassing || self.outlets.iter().any(Outlet::is_zero_copy);
+        let plan = prefers_fast_path.then(|| self.plan(&departure, segment.min(contents.len())));
         match plan.flatten().and_then(|plan| self.outlet_on(plan.interface)) {
             Some(at) if self.outlets[at].room() < wanted => {
                 let result = self.switch_to(at).and(Err(io::ErrorKind::WouldBlock.into()));
@@ -238,9 +247,11 @@ impl Sender {
             None => {
                 let segment = u16::try_from(segment).ok().filter(|_| wanted > 1);
                 let result = self.kernel.send(&departure, self.settings.class, contents, segment);
-                // A route that cannot segment refuses.
-                if result.is_ok() || would_block(&result) {
+                if segment.is_none() || !cannot_segment(&result) {
                     let sent = if result.is_ok() { wanted } else { 0 };
+                    if !would_block(&result) {
+                        count(&self.counters.send_failed, wanted - sent);
+                    }
                     count(&self.counters.sent_via_kernel, sent);
                     self.counters.sent.add(sent, if result.is_ok() { contents.len() } else { 0 });
                     return self.finish(sent, result).map(drop);

@@ -7,6 +7,7 @@ use std::os::fd::AsFd;
 use libc::{IPPROTO_IP, IPPROTO_IPV6, IPPROTO_UDP, SOL_SOCKET};
 use nix::sys::stat::fstat;
 
+use crate::policy::{Cleared, Subject};
 use crate::sys::xsk;
 
 const SO_BINDTOIFINDEX: i32 = 62;
@@ -14,7 +15,8 @@ const SO_BINDTOIFINDEX: i32 = 62;
 const USUAL_PREFERENCES: u32 = 0x500;
 
 /// Options that the fast path cannot follow: the level, the number, the usual value, and the name.
-const RARE: [(i32, i32, u32, &str); 15] = [
+const RARE: [(i32, i32, u32, &str); 16] = [
+    (SOL_SOCKET, libc::SO_MAX_PACING_RATE, u32::MAX, "SO_MAX_PACING_RATE"),
     (SOL_SOCKET, libc::SO_DONTROUTE, 0, "SO_DONTROUTE"),
     (SOL_SOCKET, libc::SO_NO_CHECK, 0, "SO_NO_CHECK"),
     (IPPROTO_IP, libc::IP_OPTIONS, 0, "IP_OPTIONS"),
@@ -33,7 +35,7 @@ const RARE: [(i32, i32, u32, &str); 15] = [
 ];
 
 /// What decides which datagrams are the socket's.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub(super) struct Listener {
     /// As `getsockname` gives it: the port is never 0, and an IPv6 socket may have a mapped address.
     pub(super) local: SocketAddr,
@@ -46,6 +48,8 @@ pub(super) struct Listener {
     pub(super) device: u32,
     /// What it has that keeps it off the fast path.
     pub(super) obstacle: Option<&'static str>,
+    /// The addresses whose datagrams the host's policy lets take the fast path.
+    pub(super) cleared: Cleared,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -59,7 +63,7 @@ pub(super) enum Ttl {
 
 /// A copy of what is set on the kernel socket, so that reading it takes no system call. Each pair
 /// is for IPv4, then IPv6.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub(super) struct Settings {
     pub(super) listener: Listener,
     pub(super) ttl: [Ttl; 2],
@@ -70,6 +74,8 @@ pub(super) struct Settings {
     pub(super) has_flow_labels: bool,
     pub(super) mark: u32,
     pub(super) user: u32,
+    /// Whether the firewall has rules for its datagrams, which it has chosen to bypass.
+    pub(super) is_bypassing: bool,
 }
 
 impl Listener {
@@ -105,6 +111,7 @@ impl Settings {
                 only_v6: false,
                 device: 0,
                 obstacle: None,
+                cleared: Cleared::Nothing,
             },
             ttl: [Ttl::OfRoute; 2],
             class: [0; 2],
@@ -112,6 +119,19 @@ impl Settings {
             has_flow_labels: false,
             mark: 0,
             user: 0,
+            is_bypassing: false,
+        }
+    }
+
+    /// What the host's policy can tell of the socket.
+    pub(super) fn subject(&self, bypasses_firewall: bool) -> Subject {
+        let Listener { local, last_port, only_v6, .. } = self.listener;
+        Subject {
+            address: local.ip().to_canonical(),
+            is_dual_stack: !only_v6,
+            ports: local.port()..=last_port,
+            mark: self.mark,
+            bypasses_firewall,
         }
     }
 
@@ -139,6 +159,7 @@ impl Settings {
             only_v6: number(IPPROTO_IPV6, libc::IPV6_V6ONLY) != 0,
             device: number(SOL_SOCKET, SO_BINDTOIFINDEX),
             obstacle,
+            cleared: self.listener.cleared.clone(),
         };
         let hops =
             [number(IPPROTO_IP, libc::IP_TTL), number(IPPROTO_IPV6, libc::IPV6_UNICAST_HOPS)];
@@ -158,6 +179,7 @@ impl Settings {
             has_flow_labels: number(IPPROTO_IPV6, libc::IPV6_AUTOFLOWLABEL) != 0,
             mark: number(SOL_SOCKET, libc::SO_MARK),
             user: fstat(socket)?.st_uid,
+            is_bypassing: self.is_bypassing,
         })
     }
 }

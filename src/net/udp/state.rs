@@ -5,6 +5,7 @@ use std::sync::Arc;
 use super::interface::Interface;
 use super::path::Path;
 use super::settings::Settings;
+use crate::policy::{Obstacle, Policy, Subject};
 use crate::takeover::Predecessor;
 use crate::want::{Fallback, FallbackKind};
 
@@ -16,6 +17,38 @@ pub(super) struct State {
     /// By lane, whether its socket still lives.
     pub(super) is_open: Vec<bool>,
     pub(super) phase: Phase,
+    pub(super) clearance: Clearance,
+}
+
+/// The host's policy, and what it means for the socket.
+#[derive(Debug, Default)]
+pub(super) struct Clearance {
+    /// `None` until it has been read.
+    policy: Option<Policy>,
+    /// What the policy was last checked for.
+    checked: Option<Subject>,
+    /// The first thing that keeps the socket off the fast path.
+    pub(super) obstacle: Option<Obstacle>,
+}
+
+impl Clearance {
+    pub(super) fn set_policy(&mut self, policy: Policy) {
+        self.policy = Some(policy);
+        self.checked = None;
+    }
+
+    /// Notes in `settings` what the policy allows, if either has changed.
+    pub(super) fn apply(&mut self, settings: &mut Settings, bypasses_firewall: bool) {
+        let subject = settings.subject(bypasses_firewall);
+        let Some(policy) = &self.policy else { return };
+        if self.checked.as_ref() != Some(&subject) {
+            let verdict = policy.check(&subject);
+            settings.listener.cleared = verdict.cleared;
+            settings.is_bypassing = verdict.is_bypassing;
+            self.obstacle = verdict.obstacles.into_iter().next();
+            self.checked = Some(subject);
+        }
+    }
 }
 
 #[derive(Debug)]
@@ -42,8 +75,15 @@ impl State {
         let obstacle = self.settings.listener.obstacle.filter(|_| !self.paths.is_empty());
         let obstacle = obstacle
             .map(|it| Fallback::new(FallbackKind::FastPath, format!("the socket has {it}")));
+        let of_policy =
+            self.clearance.obstacle.as_ref().filter(|_| self.interfaces().next().is_some());
+        let of_policy =
+            of_policy.map(|obstacle| Fallback::new(FallbackKind::FastPath, obstacle.to_string()));
         let (notes, mut all) = (self.paths.iter().filter_map(|path| path.note.clone()), Vec::new());
-        for fallback in notes.chain(obstacle).chain(self.interfaces().flat_map(|it| it.fallbacks()))
+        for fallback in notes
+            .chain(obstacle)
+            .chain(of_policy)
+            .chain(self.interfaces().flat_map(|it| it.fallbacks()))
         {
             if !all.contains(&fallback) {
                 all.push(fallback);

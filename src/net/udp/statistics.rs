@@ -1,10 +1,10 @@
 //! What a UDP socket counts.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex};
 
-use super::lock::unpoisoned;
 use crate::counters::{Counts, Source, Traffic};
+use crate::lock::Lock;
 use crate::queue::Tally;
 use crate::want::Fallback;
 
@@ -44,14 +44,14 @@ pub(super) struct LaneCounts {
     pub(super) sent_via_kernel: AtomicU64,
     pub(super) send_failed: AtomicU64,
     /// Those of every AF_XDP socket that it has had.
-    pub(super) sockets: Mutex<Vec<Arc<Tally>>>,
+    pub(super) sockets: Lock<Vec<Arc<Tally>>>,
 }
 
 /// What the sockets of one address have in common, as the watcher's thread last saw it.
 #[derive(Debug, Default)]
 pub(super) struct EndpointCounts {
     pub(super) kernel_drops: AtomicU64,
-    pub(super) fallbacks: Mutex<Vec<Fallback>>,
+    pub(super) fallbacks: Lock<Vec<Fallback>>,
 }
 
 impl LaneCounts {
@@ -91,14 +91,14 @@ impl LaneCounts {
 impl Source for LaneCounts {
     fn add_to(&self, counts: &mut Counts) {
         self.add_own(counts);
-        unpoisoned(self.sockets.lock()).iter().for_each(|tally| tally.add_kicks_and_drops(counts));
+        self.sockets.lock().iter().for_each(|tally| tally.add_kicks_and_drops(counts));
     }
 }
 
 impl Source for EndpointCounts {
     fn add_to(&self, counts: &mut Counts) {
         counts.drops.kernel_socket += self.kernel_drops.load(Ordering::Relaxed);
-        counts.add_fallbacks(&unpoisoned(self.fallbacks.lock()));
+        counts.add_fallbacks(&self.fallbacks.lock());
     }
 }
 

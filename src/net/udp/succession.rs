@@ -13,7 +13,6 @@ use rustix::net::{ipproto, sockopt};
 
 use super::endpoint::Endpoint;
 use super::kernel::Kernel;
-use super::lock::unpoisoned;
 use super::path::Path;
 use super::state::Phase;
 use crate::channel::{Capability, Peer, Server};
@@ -145,7 +144,7 @@ fn hand_over(endpoint: &Weak<Endpoint>, peer: &Peer) -> Option<()> {
 impl Endpoint {
     /// Leaves all queues to others, and gives the interfaces where other sockets of this process stay.
     fn let_go(&self, next: Phase, reason: &str) -> Vec<u32> {
-        let _one_at_a_time = unpoisoned(self.leaving.lock());
+        let _one_at_a_time = self.leaving.lock();
         let mut state = self.state();
         if !matches!(state.phase, Phase::Drained | Phase::Replaced) {
             state.phase = next;

@@ -1,13 +1,13 @@
 //! One waker that stands for every task or thread that waits for the same thing.
 
 use std::mem;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
 use std::task::{Wake, Waker};
 
 use slab::Slab;
 
-use super::lock::unpoisoned;
+use crate::lock::{self, Call, Lock};
 
 /// A runtime keeps only the latest waker, but any number of tasks may use a socket. So it gets this
 /// one, which wakes them all.
@@ -21,7 +21,7 @@ pub(super) struct Waiters {
 struct Shared {
     /// A hint, so that waking nobody takes no lock.
     has_any: AtomicBool,
-    table: Mutex<Table>,
+    table: Lock<Table>,
 }
 
 #[derive(Debug)]
@@ -62,9 +62,11 @@ impl Default for Table {
 }
 
 impl Table {
-    /// The caller drops the waker without the lock, since that can run any code.
-    fn remove(&mut self, place: Option<Place>) -> Option<Waker> {
-        self.wakers.try_remove(place.filter(|place| place.round == self.round)?.key)
+    fn remove(&mut self, place: Option<Place>) {
+        let place = place.filter(|place| place.round == self.round);
+        if let Some(waker) = place.and_then(|place| self.wakers.try_remove(place.key)) {
+            Call::Drop(waker).run_unlocked();
+        }
     }
 }
 
@@ -84,7 +86,8 @@ impl Waiters {
         Ticket { waiters: self, place: None, is_for_poll: true }
     }
 
-    /// For a caller that holds a lock which the waiters held when they entered.
+    /// For a caller that holds a lock which the waiters held when they entered. They are woken once it
+    /// holds none.
     #[inline]
     pub(super) fn wake_any(&self) {
         if self.shared.has_any.load(Ordering::Relaxed) {
@@ -96,22 +99,20 @@ impl Waiters {
 impl Ticket<'_> {
     pub(super) fn enter(&mut self, waker: &Waker) {
         let (shared, waker) = (&self.waiters.shared, waker.clone());
-        let mut table = unpoisoned(shared.table.lock());
+        let mut table = shared.table.lock();
         let earlier = if self.is_for_poll { table.polled } else { self.place };
-        let earlier = table.remove(earlier);
+        table.remove(earlier);
         let place = Some(Place { round: table.round, key: table.wakers.insert(waker) });
         *(if self.is_for_poll { &mut table.polled } else { &mut self.place }) = place;
         shared.has_any.store(true, Ordering::Relaxed);
-        drop((table, earlier));
     }
 
     #[inline]
     pub(super) fn leave(&mut self) {
         if self.place.is_some() {
-            let mut table = unpoisoned(self.waiters.shared.table.lock());
-            let waker = table.remove(self.place.take());
+            let mut table = self.waiters.shared.table.lock();
+            table.remove(self.place.take());
             self.waiters.shared.has_any.store(!table.wakers.is_empty(), Ordering::Relaxed);
-            drop((table, waker));
         }
     }
 }
@@ -125,11 +126,10 @@ impl Drop for Ticket<'_> {
 
 impl Wake for Shared {
     fn wake(self: Arc<Self>) {
-        self.wake_by_ref();
-    }
-
-    fn wake_by_ref(self: &Arc<Self>) {
-        let mut table = unpoisoned(self.table.lock());
+        if lock::is_any_held() {
+            return Call::Wake(self.into()).run_unlocked();
+        }
+        let mut table = self.table.lock();
         let spare = mem::take(&mut table.spare);
         let mut wakers = mem::replace(&mut table.wakers, spare);
         table.round += 1;
@@ -137,6 +137,6 @@ impl Wake for Shared {
         // A waker can run any code, even `enter`.
         drop(table);
         wakers.drain().for_each(Waker::wake);
-        unpoisoned(self.table.lock()).spare = wakers;
+        self.table.lock().spare = wakers;
     }
 }

@@ -13,8 +13,13 @@ use rustix::thread::{CapabilitySet, CapabilitySets, capabilities, set_capabiliti
 use super::endpoint::Endpoint;
 use crate::privilege::{self, Holder};
 
-/// How often it looks unasked. The kernel does not announce a socket's options or a free interface.
-const INTERVAL: Duration = Duration::from_secs(1);
+/// How often it looks unasked. The kernel does not announce a socket's options, a free interface, or a
+/// rule of legacy iptables, and each is to be followed within a second.
+const INTERVAL: Duration = Duration::from_millis(500);
+/// The least time between two looks for changes of the host's policy, which come in bursts.
+const POLICY_PAUSE: Duration = Duration::from_millis(20);
+/// What reading the host's policy and compiling a filter take.
+const NEEDED: CapabilitySet = CapabilitySet::NET_ADMIN.union(CapabilitySet::BPF);
 /// How often a stalled TX ring is kicked.
 const KICK_INTERVAL: Duration = Duration::from_millis(1);
 
@@ -22,6 +27,7 @@ const KICK_INTERVAL: Duration = Duration::from_millis(1);
 const NEWS: u64 = 0;
 const STALL: u64 = 1;
 const ERROR: u64 = 2;
+const POLICY: u64 = 3;
 
 /// Owns the thread. Dropping it stops the thread, and waits for it.
 #[derive(Debug)]
@@ -45,17 +51,24 @@ impl Watcher {
         for socket in &endpoint.kernel.sockets {
             events.add(socket, edge(EpollFlags::EPOLLERR, ERROR))?;
         }
+        if let Some(monitor) = &endpoint.monitor {
+            for descriptor in monitor.lock().descriptors() {
+                events.add(descriptor, edge(EpollFlags::EPOLLIN, POLICY))?;
+            }
+        }
         let (stop, news) = (Arc::<AtomicBool>::default(), Arc::clone(&endpoint.news));
         let (stopped, holder) = (Arc::clone(&stop), Holder::new(Some(Arc::clone(&news))));
         let (endpoint, (starting, started)) = (Arc::clone(endpoint), mpsc::channel::<()>());
         let thread = thread::Builder::new().name("xskit-udp".to_owned()).spawn(move || {
-            // It keeps its capabilities if it may have to open an interface later. Before Linux 5.19,
-            // using a BPF map can need one too.
-            let is_dropped = !endpoint.may_open_later()
-                && drop_capabilities_if(|| endpoint.can_change_filters());
-            let (holder, weak) = ((!is_dropped).then_some(holder), Arc::downgrade(&endpoint));
+            // It keeps all its capabilities if it may have to open an interface later. Before Linux 5.19,
+            // using a BPF map can need `CAP_SYS_ADMIN`.
+            let needed = if endpoint.monitor.is_some() { NEEDED } else { CapabilitySet::empty() };
+            if !endpoint.may_open_later() && works_with(needed, || endpoint.can_change_filters()) {
+                let _ = privilege::keep_for_this_thread(needed);
+            }
+            let weak = Arc::downgrade(&endpoint);
             drop((endpoint, starting));
-            watch(&weak, &events, &stopped, holder);
+            watch(&weak, &events, &stopped, Some(holder));
         })?;
         let _ = started.recv();
         Ok(Self { stop, news, thread: Some(thread), process: std::process::id() })
@@ -75,13 +88,13 @@ impl Drop for Watcher {
     }
 }
 
-/// Drops this thread's capabilities for good, if `works_without` says so while they are switched off.
-fn drop_capabilities_if(works_without: impl FnOnce() -> bool) -> bool {
+/// What `trial` says while this thread has only the capabilities in `kept` switched on.
+fn works_with(kept: CapabilitySet, trial: impl FnOnce() -> bool) -> bool {
     let Ok(held) = capabilities(None) else { return false };
-    let off = CapabilitySets { effective: CapabilitySet::empty(), ..held };
-    let works = set_capabilities(None, off).is_ok() && works_without();
-    // They come back on first, since emptying the bounding set takes `CAP_SETPCAP`.
-    set_capabilities(None, held).is_ok() && works && privilege::drop_for_this_thread().is_ok()
+    let fewer = CapabilitySets { effective: held.effective & kept, ..held };
+    let works = set_capabilities(None, fewer).is_ok() && trial();
+    // They come back on, since emptying the bounding set takes `CAP_SETPCAP`.
+    set_capabilities(None, held).is_ok() && works
 }
 
 /// The endpoint is held only for a turn, so that a forked child can close its copy.
@@ -91,7 +104,10 @@ fn watch(
     stop: &AtomicBool,
     mut holder: Option<Arc<Holder>>,
 ) {
-    let (mut found, mut last, mut pause) = ([EpollEvent::empty(); 8], Instant::now(), INTERVAL);
+    let mut found = [EpollEvent::empty(); 8];
+    let mut last = Instant::now();
+    let mut next = last + INTERVAL;
+    let mut pause = INTERVAL;
     loop {
         let timeout = EpollTimeout::try_from(pause).unwrap_or(EpollTimeout::ZERO);
         let count = events.wait(&mut found, timeout).unwrap_or(0);
@@ -100,21 +116,30 @@ fn watch(
             return;
         };
         if let Some(_asked) = holder.take_if(|holder| holder.is_asked()) {
+            // A change that is not read now would count against the fast path for good.
+            endpoint.follow_policy();
+            if let Some(monitor) = &endpoint.monitor {
+                monitor.lock().close_directories();
+            }
             let _ = privilege::drop_for_this_thread();
         }
         if has(ERROR) {
             endpoint.kernel.may_have_error.store(true, Ordering::Relaxed);
         }
-        if has(NEWS) || last.elapsed() >= INTERVAL {
+        if has(POLICY) {
+            next = next.min(last + POLICY_PAUSE);
+        }
+        if has(NEWS) || next <= Instant::now() {
             endpoint.maintain();
             last = Instant::now();
+            next = last + INTERVAL;
         }
         // Cleared first, so that a sender which stalls meanwhile says so again.
         let lanes = endpoint.lanes.iter();
         let is_stalled = (endpoint.stall.is_set.swap(false, Ordering::Relaxed))
             && lanes.fold(false, |any, lane| any | lane.sender().go_on());
         endpoint.stall.is_set.fetch_or(is_stalled, Ordering::Relaxed);
-        let until_next = INTERVAL.saturating_sub(last.elapsed());
+        let until_next = next.saturating_duration_since(Instant::now());
         pause = if is_stalled { KICK_INTERVAL } else { until_next + KICK_INTERVAL };
     }
 }

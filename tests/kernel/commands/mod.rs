@@ -4,7 +4,7 @@
 mod forwarding;
 mod host;
 mod links;
-mod tags;
+pub mod tags;
 mod text;
 
 use std::path::Path;

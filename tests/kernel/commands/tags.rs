@@ -22,7 +22,7 @@ fn tagged(rig: &Rig, id: u8) -> Vec<u8> {
 
 /// Gives what sends packets to the near end. Over veth they pass a bridge at the far end, which moves
 /// each tag out of the packet's bytes, as a NIC does.
-fn sender(rig: &Rig) -> impl Fn(&[Vec<u8>]) {
+pub fn sender(rig: &Rig) -> impl Fn(&[Vec<u8>]) {
     let mut ends = (rig.near.clone(), rig.far.clone());
     if rig.mode != Mode::ZeroCopy {
         let feed = VethPair::builder().ipv4(false).near_end(rig.far.namespace(), "feed0");

@@ -33,20 +33,25 @@ fn the_port_is_reserved_and_all_is_given_back() {
 }
 
 #[test]
-fn the_filter_is_compiled_by_a_bind_and_the_first_connect() {
-    with_both_families(async |rig| {
-        let socket = bind(rig);
-        assert!(is_compiled(socket.fallbacks()));
-        rig.near.add_address([198, 18, 0, 77].into()).unwrap();
-        wait_until("the general program serves", || !is_compiled(socket.fallbacks()));
-        socket.connect((rig.far.ipv4(), PORT)).await.unwrap();
-        assert!(is_compiled(socket.fallbacks()));
-
-        socket.connect((rig.far.ipv4(), PORT + 1)).await.unwrap();
-        let peer = kernel_socket(&rig.far, (rig.far.ipv4(), PORT + 1).into());
-        peer.connect((rig.near.ipv4(), PORT)).unwrap();
-        until_heard_on_the_fast_path(&socket, &peer).await;
-        wait_until("the fallback shows", || !is_compiled(socket.fallbacks()));
+fn the_filter_stays_compiled_until_the_capabilities_are_dropped() {
+    crate::rig::in_own_process(|| {
+        with_both_families(async |rig| {
+            let socket = bind(rig);
+            for port in [PORT, PORT + 1, PORT + 2] {
+                let has_capabilities = port != PORT + 2;
+                if !has_capabilities {
+                    // It fails for the test harness's own thread.
+                    let _ = std::thread::spawn(xskit::privilege::drop_capabilities).join();
+                }
+                socket.connect((rig.far.ipv4(), port)).await.unwrap();
+                let peer = kernel_socket(&rig.far, (rig.far.ipv4(), port).into());
+                peer.connect((rig.near.ipv4(), PORT)).unwrap();
+                until_heard_on_the_fast_path(&socket, &peer).await;
+                wait_until("the fallbacks say which program serves", || {
+                    is_compiled(socket.fallbacks()) == has_capabilities
+                });
+            }
+        });
     });
 }
 

@@ -119,10 +119,12 @@ fn an_interface_that_leaves_and_returns_can_be_used_again() {
 #[test]
 fn a_missing_interface_is_taken_once_it_is_there() {
     with_both_families(async |rig| {
-        let socket = UdpSocket::builder("up2").fast_path(Want::Preferred).frames_per_queue(512);
+        let socket = UdpSocket::builder("late0").fast_path(Want::Preferred).frames_per_queue(512);
         let socket = socket.bind(([0; 4], PORT).into()).unwrap();
         assert_does_without(&socket, "no such interface");
+        // It gets the name once it is set up.
         let second = super::routes::branch(&rig.near, 2);
+        crate::rig::ip(&rig.near, "link property add dev up2 altname late0");
         let client = kernel_socket(second.far(), ([0; 4], 0).into());
         client.connect((rig.near.ipv4(), PORT)).unwrap();
         until_heard_on_the_fast_path(&socket, &client).await;

@@ -5,9 +5,12 @@ mod delivery;
 mod dns;
 mod dropin;
 mod interfaces;
+pub mod policy;
 mod quic;
+mod reentry;
 mod resources;
 pub mod routes;
+mod tags;
 mod twins;
 mod waiting;
 
@@ -18,7 +21,7 @@ use xskit::net::{Arrival, Udp, UdpBuilder, UdpSocket, UdpSocketBuilder, Waiting}
 use xskit::testing::{Link, VethPair};
 use xskit::{Mode, Want};
 
-use crate::rig::{PATIENCE, PORT, Rig, ip};
+use crate::rig::{PATIENCE, PORT, Rig, ip, unhide_tags};
 
 /// Runs `test` on this thread, and so in its namespace.
 pub fn run<T>(test: impl Future<Output = T>) -> T {
@@ -27,7 +30,10 @@ pub fn run<T>(test: impl Future<Output = T>) -> T {
 }
 
 fn with_both_families(test: impl AsyncFnOnce(&Rig)) {
-    Rig::with_veth(VethPair::builder().ipv6(true), Mode::Native, |rig| run(test(rig)));
+    Rig::with_veth(VethPair::builder().ipv6(true), Mode::Native, |rig| {
+        unhide_tags(&rig.near);
+        run(test(rig));
+    });
 }
 
 pub fn builder(rig: &Rig) -> UdpSocketBuilder {
@@ -35,6 +41,7 @@ pub fn builder(rig: &Rig) -> UdpSocketBuilder {
 }
 
 pub fn builder_of<W: Waiting>(rig: &Rig) -> UdpBuilder<W> {
+    unhide_tags(&rig.near);
     let want = |on| if on { Want::Required } else { Want::Never };
     Udp::builder(rig.near.name())
         .native(want(rig.mode != Mode::Generic))

@@ -88,7 +88,7 @@ fn new_destinations_cost_no_allocation_on_either_path() {
 }
 
 #[test]
-fn the_sockets_threads_have_no_capability_and_still_follow_addresses() {
+fn the_sockets_threads_keep_two_capabilities_at_most_and_follow_addresses() {
     in_own_process(|| {
         with_both_families(async |rig| {
             let socket = bind(rig);
@@ -97,8 +97,16 @@ fn the_sockets_threads_have_no_capability_and_still_follow_addresses() {
                 .filter_map(|task| std::fs::read_to_string(task.ok()?.path().join("status")).ok())
                 .filter(|status| status.contains("xskit-"))
                 .collect();
-            let is_powerless = |status: &String| status.contains("CapPrm:\t0000000000000000");
-            assert!(ours.len() == 2 && ours.iter().all(is_powerless), "{ours:?}");
+            // The one that reads the host's policy has `CAP_NET_ADMIN` and `CAP_BPF`.
+            for (name, set) in [
+                ("xskit-routes", "0000000000000000"),
+                ("xskit-tables", "0000000000000000"),
+                ("xskit-udp", "0000008000001000"),
+            ] {
+                let status = ours.iter().find(|status| status.contains(name)).unwrap();
+                assert!(status.contains(&format!("CapPrm:\t{set}")), "{status}");
+            }
+            assert_eq!(ours.len(), 3);
 
             let (added, client) = ([198, 18, 0, 9].into(), rig.client());
             rig.near.add_address(added).and(rig.far.set_neighbour(added, rig.near.mac())).unwrap();

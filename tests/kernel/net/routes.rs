@@ -24,6 +24,7 @@ pub fn branch(from: &Link, net: u8) -> VethPair {
         .far_host(10 + net)
         .near_end(from.namespace(), &name);
     let veth = veth.build().unwrap();
+    crate::rig::unhide_tags(veth.near());
     ip(veth.near(), &format!("address del 2001:2::1/64 dev {name}"));
     ip(veth.far(), &format!("address del {}/64 dev far0", veth.far().ipv6()));
     for (own, other) in beyond(net, 1).into_iter().zip(beyond(net, 2)) {

@@ -27,7 +27,10 @@ use crate::rig::{PORT, Rig, scaled, wait_until};
 const NOBODY: u32 = 65534;
 
 fn with_queues(queues: u32, test: impl FnOnce(&Rig)) {
-    Rig::with_veth(VethPair::builder().queues(queues), Mode::Native, test);
+    Rig::with_veth(VethPair::builder().queues(queues), Mode::Native, |rig| {
+        crate::rig::unhide_tags(&rig.near);
+        test(rig);
+    });
 }
 
 fn builder(rig: &Rig) -> UdpBuilder<OnThreads> {

@@ -4,7 +4,10 @@ mod opening;
 mod rings;
 mod shared;
 mod steering;
+mod tags;
 
 pub(super) use opening::{InterfaceOptions, OPERATION};
 pub(super) use rings::{MAX_BATCH, TX_RING};
 pub(super) use shared::{Interface, Slot};
+pub(super) use steering::host_obstacle;
+pub(super) use tags::hidden_tags;

@@ -125,15 +125,6 @@ impl InterfaceOptions {
             Ok(port.options(rings::of_first(frames)).umem(Umem::builder().frames(frames)))
         })?;
         fallbacks.extend_from_slice(port.fallbacks());
-        if !port.program().is_some_and(|program| program.passes_stripped_tags()) {
-            fallbacks.extend(stripped_tags(device));
-        }
         Ok((port, fallbacks))
     }
-}
-
-fn stripped_tags(device: &Device) -> Option<Fallback> {
-    let offload = device.interfering_offloads().ok()?.into_iter().find(|it| it.name == "rxvlan")?;
-    let reason = format!("datagrams from any VLAN count as the interface's own, since {offload}");
-    Some(Fallback::new(FallbackKind::RxVlanTag, reason))
 }

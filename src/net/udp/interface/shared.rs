@@ -4,15 +4,16 @@
 //! its slot by UDP port. So a socket that is not read fills only its own RX rings.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use super::opening::{FRAME_ROOM, InterfaceOptions, MAX_SOCKETS, OPERATION};
 use super::rings;
 use super::steering::{Steering, Target};
-use crate::device::Device;
+use super::tags::hidden_tags;
+use crate::device::{Device, Quirk};
 use crate::error::{Error, ErrorKind, Result};
-use crate::net::udp::lock::unpoisoned;
+use crate::lock::Lock;
 use crate::net::udp::settings::Listener;
 use crate::port::{Mode, Port};
 use crate::program::{Links, Program};
@@ -29,7 +30,7 @@ const CLOSE_WAIT: Duration = Duration::from_secs(10);
 
 /// The open interfaces, by network namespace and interface index, each with its [`Interface::open`].
 type Registry = BTreeMap<(Option<u64>, u32), (Weak<Interface>, Weak<()>)>;
-static OPEN: Mutex<Registry> = Mutex::new(BTreeMap::new());
+static OPEN: Lock<Registry> = Lock::new(BTreeMap::new());
 
 /// An open interface. It closes with its last [`Slot`].
 #[derive(Debug)]
@@ -38,14 +39,16 @@ pub(crate) struct Interface {
     pub(crate) mode: Mode,
     options: InterfaceOptions,
     fallbacks: Vec<Fallback>,
+    /// The devices whose offloads may hide VLAN tags from the program, now or later.
+    may_hide_tags: Vec<Device>,
     /// How many of a queue's receive frames its sockets may hold, together.
     rx_budget: u32,
     /// What further sockets join. Its own get no packets, and keep each queue's fill and completion rings.
-    port: Mutex<Port>,
+    port: Lock<Port>,
     /// That of the first queue, which tells of a fork.
     umem: Umem,
     /// By slot, the most frames of each queue that its socket can hold. The sum is at most `rx_budget`.
-    reserved: Mutex<BTreeMap<u8, u32>>,
+    reserved: Lock<BTreeMap<u8, u32>>,
     /// Last, so that it outlasts the port.
     open: Arc<()>,
 }
@@ -65,7 +68,7 @@ impl Interface {
         wanted: &InterfaceOptions,
         inherited: &Links,
     ) -> Result<Arc<Self>> {
-        let (mut all, key) = (unpoisoned(OPEN.lock()), (device.namespace(), device.index()));
+        let (mut all, key) = (OPEN.lock(), (device.namespace(), device.index()));
         if let Some((interface, open)) = all.get(&key) {
             if let Some(interface) = interface.upgrade().filter(|it| !it.is_gone()) {
                 wanted.check_beside(&interface.options)?;
@@ -87,7 +90,7 @@ impl Interface {
         inherited: &Links,
     ) -> bool {
         let key = (device.namespace(), device.index());
-        let is_ours = unpoisoned(OPEN.lock()).get(&key).is_some_and(|it| it.1.strong_count() > 0);
+        let is_ours = OPEN.lock().get(&key).is_some_and(|it| it.1.strong_count() > 0);
         let is_free = |device: &Device| {
             let state = |queue| xsk::probe_queue(&QueueAddress::here(device.index(), queue));
             let queues = wanted.queues.clone().unwrap_or_else(|| (0..device.rx_queues()).collect());
@@ -105,9 +108,22 @@ impl Interface {
         let (port, fallbacks) = wanted.open(device, inherited)?;
         let of_port = || Target::Program(Arc::clone(port.program().expect("it has one, or a map")));
         let target =
-            wanted.map.clone().map_or_else(of_port, |map| Target::Map(map, Mutex::default()));
+            wanted.map.clone().map_or_else(of_port, |map| Target::Map(map, Lock::default()));
+        let steering = Steering::new(device.index(), target, FRAME_ROOM, Reader::new()?);
+        let is_on_members = port.sockets()[0].info().ifindex() != device.index();
+        let mut may_hide_tags = match port.program() {
+            Some(program) if program.passes_stripped_tags() => Vec::new(),
+            _ if is_on_members => device.bindable_members()?,
+            _ => vec![device.clone()],
+        };
+        *steering.hidden_tags.lock() = hidden_tags(&may_hide_tags);
+        // Looking at a veth's other end takes capabilities that the watcher's thread gives up.
+        if may_hide_tags.iter().any(|device| device.has(Quirk::IsPair)) {
+            may_hide_tags.clear();
+        }
         Ok(Self {
-            steering: Steering::new(device.index(), target, FRAME_ROOM, Reader::new()?),
+            steering,
+            may_hide_tags,
             mode: port.mode(),
             options: wanted.clone(),
             fallbacks: fallbacks
@@ -116,8 +132,8 @@ impl Interface {
                 .collect(),
             rx_budget: port.sockets().iter().map(rings::rx_budget).min().unwrap_or(0),
             umem: port.sockets()[0].umem(),
-            port: port.into(),
-            reserved: Mutex::default(),
+            port: Lock::new(port),
+            reserved: Lock::default(),
             open: Arc::default(),
         })
     }
@@ -125,10 +141,16 @@ impl Interface {
     /// Whether it was deleted or has left the namespace. Asking also wakes a driver that went to sleep
     /// for lack of frames.
     pub(crate) fn is_gone(&self) -> bool {
-        unpoisoned(self.port.lock())
-            .sockets()
-            .iter()
-            .any(|first| first.info().check_device().is_err())
+        self.port.lock().sockets().iter().any(|first| first.info().check_device().is_err())
+    }
+
+    /// Has the filter follow the host's settings. A failure is tried again at the next call.
+    pub(crate) fn follow_host(&self) {
+        if !self.may_hide_tags.is_empty() {
+            let hidden = hidden_tags(&self.may_hide_tags);
+            *self.steering.hidden_tags.lock() = hidden;
+        }
+        let _ = self.steering.update(false);
     }
 
     pub(crate) fn program(&self) -> Option<&Arc<Program>> {
@@ -140,14 +162,14 @@ impl Interface {
         let form = of_program.filter(|it| it.kind() == FallbackKind::CompiledFilter);
         let mut all: Vec<_> = self.fallbacks.iter().chain(form).cloned().collect();
         all.extend(self.steering.obstacle().map(|why| Fallback::new(FallbackKind::FastPath, why)));
-        all.extend(unpoisoned(self.steering.routes.lock()).fallbacks());
+        all.extend(self.steering.routes.lock().fallbacks());
         all
     }
 
     /// Gives a UDP socket a free slot, and an AF_XDP socket on each queue with an RX ring of `depth`.
     /// They get no packets until [`Slot::register`].
     pub(crate) fn claim_slot(self: Arc<Self>, depth: Option<u32>) -> Result<(Slot, Vec<Socket>)> {
-        let mut reserved = unpoisoned(self.reserved.lock());
+        let mut reserved = self.reserved.lock();
         let (options, held) = rings::of_joining(self.rx_budget, depth);
         let left = self.rx_budget - reserved.values().sum::<u32>();
         let slot = (1..=MAX_SOCKETS).find(|slot| !reserved.contains_key(slot));
@@ -160,7 +182,7 @@ impl Interface {
             let remedy = "lower `queue_depth`, or raise the first socket's `frames_per_queue`";
             return Err(Error::new(ErrorKind::ResourceLimit, OPERATION, reason, remedy));
         };
-        let mut port = unpoisoned(self.port.lock());
+        let mut port = self.port.lock();
         let joined = port.sockets_mut().iter_mut().map(|first| first.join(&options));
         let sockets = joined.collect::<Result<Vec<_>>>()?;
         reserved.insert(slot, held);
@@ -172,7 +194,7 @@ impl Interface {
 impl Drop for Interface {
     fn drop(&mut self) {
         if !self.umem.region.is_inherited() {
-            close_together(std::mem::take(&mut unpoisoned(self.port.get_mut()).sockets));
+            close_together(std::mem::take(&mut self.port.lock().sockets));
         }
     }
 }
@@ -182,7 +204,7 @@ impl Slot {
     pub(crate) fn steer(&self, listener: Listener) -> Result<()> {
         let steering = &self.interface.steering;
         // The caller may just have added the address that it binds to.
-        let routes = unpoisoned(steering.routes.lock()).clone();
+        let routes = steering.routes.lock().clone();
         routes.refresh();
         self.assign(listener);
         steering.update(true)
@@ -202,7 +224,7 @@ impl Slot {
 
     /// Whether other sockets have the interface open too.
     pub(crate) fn has_others(&self) -> bool {
-        unpoisoned(self.interface.reserved.lock()).len() > 1
+        self.interface.reserved.lock().len() > 1
     }
 
     /// It holds from the filter's next update on.
@@ -216,7 +238,7 @@ impl Drop for Slot {
         // A forked child has only the forking thread, so a lock that another held never opens there.
         if !self.interface.umem.region.is_inherited() {
             self.interface.steering.forget(self.number);
-            unpoisoned(self.interface.reserved.lock()).remove(&self.number);
+            self.interface.reserved.lock().remove(&self.number);
         }
     }
 }

@@ -2,13 +2,14 @@
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Weak};
 
 use crate::error::Result;
 use crate::filter::{Action, Filter, Match, Prefix};
-use crate::net::udp::lock::unpoisoned;
+use crate::lock::Lock;
 use crate::net::udp::settings::Listener;
 use crate::packet::ETHERNET_LEN;
+use crate::policy::{Cleared, Obstacle};
 use crate::program::{Program, SocketMap};
 use crate::queue::SocketInfo;
 use crate::route::{Reader, Tables};
@@ -35,7 +36,7 @@ pub(super) enum Target {
     Program(Arc<Program>),
     /// Another loader's program chooses the packets, for one slot. Its sockets are in the map only while
     /// a filter of ours would send them something.
-    Map(Arc<SocketMap>, Mutex<Vec<Weak<SocketInfo>>>),
+    Map(Arc<SocketMap>, Lock<Vec<Weak<SocketInfo>>>),
 }
 
 #[derive(Debug)]
@@ -44,18 +45,28 @@ pub(crate) struct Steering {
     target: Target,
     /// The longest packet that a frame takes.
     room: usize,
-    pub(crate) routes: Mutex<Reader>,
+    pub(crate) routes: Lock<Reader>,
+    /// Set while the program cannot tell which VLAN a datagram is in.
+    pub(super) hidden_tags: Lock<Option<Obstacle>>,
     /// By slot.
-    listeners: Mutex<Listeners>,
+    listeners: Lock<Listeners>,
     /// What the program's filter was made for. It stays locked for the whole of an update, so that an
     /// older filter never replaces a newer one.
-    installed: Mutex<Option<(Option<Host>, Listeners)>>,
+    installed: Lock<Option<(Option<Host>, Listeners)>>,
 }
 
 impl Steering {
     pub(super) fn new(index: u32, target: Target, room: usize, routes: Reader) -> Self {
         let (listeners, installed) = Default::default();
-        Self { index, target, room, routes: routes.into(), listeners, installed }
+        Self {
+            index,
+            target,
+            room,
+            routes: Lock::new(routes),
+            hidden_tags: Lock::default(),
+            listeners,
+            installed,
+        }
     }
 
     pub(super) fn program(&self) -> Option<&Arc<Program>> {
@@ -68,7 +79,7 @@ impl Steering {
                 sockets.iter().try_for_each(|it| program.register_slot(&**it, slot.into()))
             }
             Target::Map(_, known) => {
-                *unpoisoned(known.lock()) = sockets.iter().map(Arc::downgrade).collect();
+                *known.lock() = sockets.iter().map(Arc::downgrade).collect();
                 self.update(true)
             }
         }
@@ -77,33 +88,41 @@ impl Steering {
     /// Keeps an update from putting the sockets back in another loader's map.
     pub(super) fn unregister(&self) {
         if let Target::Map(_, sockets) = &self.target {
-            unpoisoned(sockets.lock()).clear();
+            sockets.lock().clear();
         }
     }
 
     /// From the next update on, the datagrams for `listener` go to `slot`.
     pub(super) fn assign(&self, slot: u8, listener: Listener) {
-        unpoisoned(self.listeners.lock()).insert(slot, listener);
+        self.listeners.lock().insert(slot, listener);
     }
 
     /// The slot's rule stays until the next change. That is harmless: the program passes a packet to
     /// the kernel when its slot is empty.
     pub(super) fn forget(&self, slot: u8) {
-        unpoisoned(self.listeners.lock()).remove(&slot);
+        self.listeners.lock().remove(&slot);
     }
 
     /// Why the host's settings keep incoming datagrams off the fast path, if they do.
     pub(super) fn obstacle(&self) -> Option<String> {
-        let routes = unpoisoned(self.routes.lock());
-        let tables = routes.tables();
-        let link = tables.host.link(self.index)?;
-        let all = tables.local_addresses(self.index, link).err().map(|why| (why, "everything"));
-        let (why, what) = all.or_else(|| Some((tables.suspect_sources(link).err()?, "IPv4")))?;
-        Some(format!("{why}, so the kernel socket receives {what}"))
+        if let Some(obstacle) = &*self.hidden_tags.lock() {
+            return Some(obstacle.to_string());
+        }
+        let host = self.host(&self.routes.lock().tables());
+        if let (Target::Map(..), Some(host)) = (&self.target, host)
+            && let Some(address) =
+                self.listeners.lock().values().find_map(|it| uncleared(&host, it))
+        {
+            return Some(format!(
+                "the host's policy may touch datagrams for {address}, which another loader's program \
+                 cannot tell from the others, so the kernel socket receives everything"
+            ));
+        }
+        host_obstacle(&self.routes.lock().tables(), self.index).map(|obstacle| obstacle.reason)
     }
 
     fn host(&self, tables: &Tables) -> Option<Host> {
-        let link = tables.host.link(self.index)?;
+        let link = tables.host.link(self.index).filter(|_| self.hidden_tags.lock().is_none())?;
         let suspect = tables.suspect_sources(link);
         let mut local = tables.local_addresses(self.index, link).ok()?;
         local.retain(|address| address.is_ipv6() || suspect.is_ok());
@@ -118,9 +137,9 @@ impl Steering {
     /// Has the filter follow the host and the sockets. Only a thread with capabilities gets it
     /// compiled, and with `anew` one does so even if nothing has changed.
     pub(crate) fn update(&self, anew: bool) -> Result<()> {
-        let mut installed = unpoisoned(self.installed.lock());
-        let host = self.host(&unpoisoned(self.routes.lock()).tables());
-        let listeners = unpoisoned(self.listeners.lock()).clone();
+        let mut installed = self.installed.lock();
+        let host = self.host(&self.routes.lock().tables());
+        let listeners = self.listeners.lock().clone();
         let is_current = installed.as_ref().is_some_and(|(old_host, old)| {
             *old_host == host && listeners.iter().all(|(slot, it)| old.get(slot) == Some(it))
         });
@@ -135,10 +154,13 @@ impl Steering {
                 }
                 Target::Map(map, sockets) => {
                     let listens = |it: &Listener| {
-                        it.obstacle.is_none() && [0, self.index].contains(&it.device)
+                        it.obstacle.is_none()
+                            && [0, self.index].contains(&it.device)
+                            && it.cleared != Cleared::Nothing
+                            && host.as_ref().is_some_and(|host| uncleared(host, it).is_none())
                     };
-                    let is_open = host.is_some() && listeners.values().any(listens);
-                    for socket in unpoisoned(sockets.lock()).iter().filter_map(Weak::upgrade) {
+                    let is_open = listeners.values().any(listens);
+                    for socket in sockets.lock().iter().filter_map(Weak::upgrade) {
                         if is_open { map.register(&*socket)? } else { _ = socket.leave_maps() }
                     }
                 }
@@ -164,16 +186,40 @@ impl Steering {
         let mut filter = Filter::none().rule(for_kernel, Action::Pass);
         for (&slot, listener) in listeners {
             let heard = host.local.iter().copied().filter(|&address| listener.listens_on(address));
-            let ports = Match::destination_ports(listener.local.port()..=listener.last_port);
-            let mut to_it = ports.and(Match::destination(heard));
-            if let Some(peer) = listener.peer {
-                to_it = to_it
-                    .and(Match::source_ports([peer.port()]))
-                    .and(Match::source([peer.ip().to_canonical()]));
+            let is_fast = |&address: &IpAddr| {
+                listener.obstacle.is_none() && listener.cleared.contains(address)
+            };
+            let (fast, slow): (Vec<_>, Vec<_>) = heard.partition(is_fast);
+            // Passing the others keeps them from a less particular socket.
+            for (addresses, action) in [(fast, Action::Slot(slot.into())), (slow, Action::Pass)] {
+                if !addresses.is_empty() {
+                    filter = filter.rule(datagrams_for(listener, addresses), action);
+                }
             }
-            let action = listener.obstacle.map_or(Action::Slot(slot.into()), |_| Action::Pass);
-            filter = filter.rule(to_it, action);
         }
         filter
     }
+}
+
+fn datagrams_for(listener: &Listener, addresses: Vec<IpAddr>) -> Match {
+    let ports = Match::destination_ports(listener.local.port()..=listener.last_port);
+    let to_it = ports.and(Match::destination(addresses));
+    let Some(peer) = listener.peer else { return to_it };
+    to_it.and(Match::source_ports([peer.port()])).and(Match::source([peer.ip().to_canonical()]))
+}
+
+/// An address of `listener` that the host's policy keeps off the fast path, although it clears others.
+fn uncleared(host: &Host, listener: &Listener) -> Option<IpAddr> {
+    let Cleared::Only(_) = listener.cleared else { return None };
+    let mut heard = host.local.iter().copied().filter(|&address| listener.listens_on(address));
+    heard.find(|&address| !listener.cleared.contains(address))
+}
+
+/// What the routing has that keeps incoming datagrams off the fast path of the interface `index`.
+pub(crate) fn host_obstacle(tables: &Tables, index: u32) -> Option<Obstacle> {
+    let link = tables.host.link(index)?;
+    let all = tables.local_addresses(index, link).err().map(|why| (why, "everything"));
+    let (why, what) = all.or_else(|| Some((tables.suspect_sources(link).err()?, "IPv4")))?;
+    let reason = format!("{why}, so the kernel socket receives {what}");
+    Some(Obstacle::new(reason, "do without that setting".to_owned()))
 }

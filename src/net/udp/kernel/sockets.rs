@@ -25,6 +25,8 @@ pub(crate) struct Kernel {
     pub(super) first_port: u16,
     /// The address of the first, as it was before any `connect`.
     pub(crate) bound_to: SocketAddr,
+    /// False for sockets that were passed in, or taken over.
+    pub(crate) is_made_here: bool,
     /// Set when an ICMP error may have come since the last look.
     pub(crate) may_have_error: AtomicBool,
     /// What the sockets had dropped before they were ours.
@@ -49,7 +51,8 @@ impl Kernel {
             bind(&socket, &address)?;
             Ok(socket.into())
         };
-        Self::new((address.port()..=last_port).map(bind_one).collect::<io::Result<_>>()?)
+        let sockets = (address.port()..=last_port).map(bind_one).collect::<io::Result<_>>()?;
+        Ok(Self { is_made_here: true, ..Self::new(sockets)? })
     }
 
     /// Has bound sockets report all that an `Arrival` has.
@@ -71,7 +74,14 @@ impl Kernel {
         }
         let (first_port, may_have_error) = (local.port(), false.into());
         let earlier_drops = sockets.iter().map(drops_of).collect::<io::Result<_>>()?;
-        Ok(Self { sockets, first_port, bound_to: local, may_have_error, earlier_drops })
+        Ok(Self {
+            sockets,
+            first_port,
+            bound_to: local,
+            is_made_here: false,
+            may_have_error,
+            earlier_drops,
+        })
     }
 
     /// The one whose options count for the fast path.

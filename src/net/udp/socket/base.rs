@@ -3,10 +3,11 @@
 use std::io;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
-use std::sync::{Arc, MutexGuard};
+use std::sync::Arc;
 
 use crate::channel::Server;
 use crate::counters::Counters;
+use crate::lock::Guard;
 use crate::net::udp::datagrams::Datagrams;
 use crate::net::udp::endpoint::Endpoint;
 use crate::net::udp::envelope::Departure;
@@ -27,8 +28,9 @@ use crate::want::Fallback;
 /// [`BlockingUdpSocket`](crate::net::BlockingUdpSocket) on plain threads; or
 /// [`LocalUdpSocket`](crate::net::LocalUdpSocket) on the executor.
 ///
-/// An ordinary socket behind it reserves the port, and carries whatever the fast path does not. **The
-/// fast path skips the firewall, IPsec and traffic control.**
+/// An ordinary socket behind it reserves the port, and carries whatever the fast path does not. It
+/// carries everything while [the host's firewall, NAT, IPsec or traffic control](crate::manual::how_to::firewall)
+/// may touch the socket's datagrams.
 ///
 /// Share it between tasks or threads with an `Arc`; they take a short lock for each call. It receives
 /// on every queue of the NIC. It sends replies in place on the queue that they came on, and the rest
@@ -74,12 +76,12 @@ impl<W: Waiting> Udp<W> {
     }
 
     #[inline]
-    pub(super) fn receiver(&self) -> io::Result<MutexGuard<'_, Receiver>> {
+    pub(super) fn receiver(&self) -> io::Result<Guard<'_, Receiver>> {
         self.endpoint.catch_up().map(|()| self.lane().receiver())
     }
 
     #[inline]
-    pub(in crate::net) fn sender(&self) -> io::Result<MutexGuard<'_, Sender>> {
+    pub(in crate::net) fn sender(&self) -> io::Result<Guard<'_, Sender>> {
         self.endpoint.catch_up().map(|()| self.lane().sender())
     }
 
@@ -119,7 +121,7 @@ impl<W: Waiting> Udp<W> {
     }
 
     /// The slowest mode among the interfaces on which it has a fast path now, or [`Mode::Kernel`] if
-    /// there is none.
+    /// there is none or the host's policy rules it out.
     pub fn mode(&self) -> Mode {
         self.endpoint.mode()
     }

@@ -1,7 +1,7 @@
 //! The socket on plain threads.
 
 use std::net::{SocketAddr, ToSocketAddrs};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
@@ -10,9 +10,9 @@ use crossbeam_utils::atomic::AtomicCell;
 use super::base::{Udp, no_address};
 use super::nonblocking::with_source;
 use super::sleeper::Sleeper;
+use crate::lock::Lock;
 use crate::net::udp::datagrams::Datagrams;
 use crate::net::udp::envelope::{Arrival, Departure};
-use crate::net::udp::lock::unpoisoned;
 use crate::net::udp::receiver::Receiver;
 use crate::net::udp::sender::would_block;
 use crate::net::udp::waiting::{Sealed, Waiting};
@@ -37,7 +37,7 @@ pub type BlockingUdpSocket = Udp<OnThreads>;
 #[derive(Debug, Default)]
 pub struct OnThreads {
     /// As many as threads have ever waited at once, less those that do now.
-    sleepers: Mutex<Vec<Sleeper>>,
+    sleepers: Lock<Vec<Sleeper>>,
     read_timeout: AtomicCell<Option<Duration>>,
     write_timeout: AtomicCell<Option<Duration>>,
 }
@@ -76,14 +76,14 @@ impl BlockingUdpSocket {
             }
             let left = time_left(self.read_timeout()?, &mut start)?;
             let (until, list) = (receiver.sources.until(), Arc::clone(&receiver.sources.watchlist));
-            let spare = unpoisoned(self.driver.sleepers.lock()).pop();
+            let spare = self.driver.sleepers.lock().pop();
             let mut sleeper = spare.map_or_else(Sleeper::new, Ok)?;
             let mut ticket = self.lane().readers.ticket();
             ticket.enter(&sleeper.waker);
             drop(receiver);
             let slept = sleeper.sleep(&list, until, left);
             drop(ticket);
-            unpoisoned(self.driver.sleepers.lock()).push(sleeper);
+            self.driver.sleepers.lock().push(sleeper);
             slept?;
         }
     }

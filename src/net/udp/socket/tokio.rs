@@ -3,7 +3,6 @@
 use std::future::poll_fn;
 use std::net::SocketAddr;
 use std::pin::pin;
-use std::sync::Mutex;
 use std::task::{Context, Poll, ready};
 use std::{io, thread};
 
@@ -13,9 +12,9 @@ use ::tokio::task::coop;
 
 use super::base::{Udp, no_address};
 use crate::error::Result;
+use crate::lock::Lock;
 use crate::net::udp::builder::UdpBuilder;
 use crate::net::udp::envelope::Departure;
-use crate::net::udp::lock::unpoisoned;
 use crate::net::udp::waiting::{Asynchronous, Driver, Expected, Pause, Sealed, Waiting};
 use crate::tokio::lazy::{FineTimer, ListWait};
 
@@ -42,8 +41,8 @@ pub type UdpSocketBuilder = UdpBuilder<OnTokio>;
 /// How a [`UdpSocket`] waits.
 #[derive(Debug, Default)]
 pub struct OnTokio {
-    receiving: Mutex<ListWait>,
-    sending: Mutex<FineTimer>,
+    receiving: Lock<ListWait>,
+    sending: Lock<FineTimer>,
 }
 
 impl Sealed for OnTokio {}
@@ -68,11 +67,11 @@ impl Driver for OnTokio {
         cx: &mut Context<'_>,
         Expected(list, until): Expected<'_>,
     ) -> Poll<Result<()>> {
-        unpoisoned(self.receiving.lock()).poll(cx, list, until)
+        self.receiving.lock().poll(cx, list, until)
     }
 
     fn poll_sending(&self, cx: &mut Context<'_>, Pause(pause): Pause) -> Poll<Result<()>> {
-        unpoisoned(self.sending.lock()).poll(cx, pause)
+        self.sending.lock().poll(cx, pause)
     }
 }
 

@@ -1,6 +1,7 @@
 //! The same host, options, calls and packets on a kernel socket and on ours must give the same bytes on
 //! the wire, the same datagrams and the same errors. `XSKIT_WORLDS=FIRST..END` chooses other seeds.
 
+mod policy;
 mod wire;
 mod world;
 
@@ -19,7 +20,7 @@ use xskit::testing::VethPair;
 use xskit::{Mode, Want};
 
 use super::{ip, sysctl};
-use crate::rig::{Rig, scaled, wait_until};
+use crate::rig::{Rig, scaled, try_script, unhide_tags, wait_until};
 
 trait Twin: AsFd {
     fn connect(&self, peer: SocketAddr) -> io::Result<()>;
@@ -124,6 +125,31 @@ fn packet(number: usize, it: &Incoming, mac: [u8; 6]) -> Vec<u8> {
     packet
 }
 
+/// The packets that have come to the far ends, as text. What they had at random is added to `random`.
+fn seen_on(wires: &[(Wire, [u8; 6]); 2], random: &mut Vec<Random>) -> String {
+    let mut seen = String::new();
+    for (wire, _) in wires {
+        for (packet, chosen) in wire.settle() {
+            random.push(chosen);
+            let front = &packet[..packet.len().min(64)];
+            seen += &format!("{:02x?} ", (packet.len(), xskit::packet::checksum(&packet), front));
+        }
+        seen += "| ";
+    }
+    seen
+}
+
+/// Has conntrack forget every flow of this network namespace.
+fn flush_conntrack() {
+    const IPCTNL_MSG_CT_DELETE: u16 = 1 << 8 | 2;
+    let mut request = [0; 20];
+    request[..4].copy_from_slice(&20_u32.to_ne_bytes());
+    request[4..6].copy_from_slice(&IPCTNL_MSG_CT_DELETE.to_ne_bytes());
+    request[6..8].copy_from_slice(&(libc::NLM_F_REQUEST as u16).to_ne_bytes());
+    let socket = netlink_sys::Socket::new(netlink_sys::protocols::NETLINK_NETFILTER).unwrap();
+    socket.send(&request, 0).unwrap();
+}
+
 /// All that can be seen of a socket, a line for each step. Also how many datagrams came and went.
 fn story(
     world: &World,
@@ -140,15 +166,7 @@ fn story(
     for (number, how) in world.outgoing.iter().filter(can_go).enumerate() {
         let result = socket.send(&payload(number, how.len), how).map_err(errno);
         counts[1] += u64::from(result.is_ok());
-        let seen = wires.each_ref().map(|(wire, _)| {
-            let (packets, chosen): (Vec<_>, Vec<_>) = wire.settle().into_iter().unzip();
-            random.extend(chosen);
-            let sums = packets
-                .iter()
-                .map(|it| (it.len(), xskit::packet::checksum(it), it[..it.len().min(64)].to_vec()));
-            sums.collect::<Vec<_>>()
-        });
-        lines.push(format!("{how:?}: {result:?} {seen:02x?}"));
+        lines.push(format!("{how:?}: {result:?} {}", seen_on(wires, &mut random)));
     }
     let has_ids = random.iter().any(|it| matches!(it, Random::Id(1..)));
     let has_labels = random.iter().any(|it| matches!(it, Random::Label(1..)));
@@ -158,6 +176,10 @@ fn story(
     lines.push(format!("ids {has_ids}, labels {has_labels}, low labels {has_low_labels}"));
     let mut buffer = vec![0; 9000];
     for (number, it) in world.incoming.iter().enumerate() {
+        // NAT would settle a clash with an earlier flow by a random port.
+        if !world.policy.is_empty() {
+            flush_conntrack();
+        }
         let (wire, mac) = &wires[it.link];
         wire.send(&packet(number, it, *mac));
         wire.settle();
@@ -165,6 +187,13 @@ fn story(
         counts[0] += u64::from(result.is_ok());
         let is_intact = result.is_ok_and(|(len, _)| buffer[..len] == payload(number, it.len));
         lines.push(format!("{it:?}: {result:?} {is_intact}"));
+        // NAT must translate an answer back.
+        if let (Ok((_, peer)), false) = (result, world.policy.is_empty()) {
+            let answer = Outgoing { to: Some(peer), len: 2, source: None, ttl: None, class: None };
+            let result = socket.send(b"ok", &answer).map_err(errno);
+            counts[1] += u64::from(result.is_ok());
+            lines.push(format!("answer to {it:?}: {result:?} {}", seen_on(wires, &mut Vec::new())));
+        }
     }
     (lines, counts)
 }
@@ -194,6 +223,10 @@ fn compare(seed: u64, world: &World, rig: &Rig) -> [[u64; 2]; 2] {
         rig.near.set_neighbour(address.parse().unwrap(), [2, 0, 0, 0, 3, mac]).unwrap();
     }
     world.sysctls.iter().for_each(|(name, value)| sysctl(&rig.near, name, value));
+    if !world.policy.is_empty() {
+        try_script(rig.near.namespace(), &format!("set +e; {}; true", world.policy.join("; ")))
+            .unwrap();
+    }
     let wires =
         [(&rig.far, &rig.near, [198, 18, 0, 1]), (second.far(), second.near(), [198, 19, 0, 1])]
             .map(|(far, near, own)| (Wire::new(far, own), near.device().unwrap().mac().unwrap()));
@@ -205,6 +238,11 @@ fn compare(seed: u64, world: &World, rig: &Rig) -> [[u64; 2]; 2] {
             |name| std::fs::read_to_string(format!("/proc/thread-self/net/{name}")).unwrap();
         ["udp", "udp6"].map(table).iter().all(|it| it.lines().count() == 1)
     });
+    if !world.policy.is_empty() {
+        flush_conntrack();
+    }
+    unhide_tags(&rig.near);
+    unhide_tags(second.near());
     let builder = BlockingUdpSocket::builder("near0").also_on("near1").frames_per_queue(512);
     let ours = builder
         .native(if world.is_native { Want::Preferred } else { Want::Never })
@@ -216,9 +254,17 @@ fn compare(seed: u64, world: &World, rig: &Rig) -> [[u64; 2]; 2] {
         );
         return [[0; 2]; 2];
     };
-    let World { mtu, is_native, commands, sysctls, address, options, peer, .. } = world;
-    let settings =
-        (mtu, is_native, &commands[world::BASE.lines().count()..], sysctls, address, options, peer);
+    let World { mtu, is_native, commands, policy, sysctls, address, options, peer, .. } = world;
+    let settings = (
+        mtu,
+        is_native,
+        &commands[world::BASE.lines().count()..],
+        policy,
+        sysctls,
+        address,
+        options,
+        peer,
+    );
     for (ours, theirs) in story(world, socket, &wires).0.iter().zip(expected) {
         assert!(ours == theirs, "seed {seed}\n  ours: {ours}\nkernel: {theirs}\n{settings:?}");
     }
@@ -226,8 +272,8 @@ fn compare(seed: u64, world: &World, rig: &Rig) -> [[u64; 2]; 2] {
     [*counts, [statistics.received_via_kernel, statistics.sent_via_kernel]]
 }
 
-#[test]
-fn generated_hosts_and_sockets_behave_as_with_the_kernels_own() {
+/// Compares the twins in each world. At least one in `share` of the datagrams must take the fast path.
+fn compare_in(make_world: fn(u64) -> World, share: u64) {
     let seeds = std::env::var("XSKIT_WORLDS").map_or(0..u64::from(scaled(60).max(8)), |range| {
         let (first, end) = range.split_once("..").unwrap();
         first.parse().unwrap()..end.parse().unwrap()
@@ -237,12 +283,22 @@ fn generated_hosts_and_sockets_behave_as_with_the_kernels_own() {
     sched_setaffinity(Pid::from_raw(0), &core).unwrap();
     let mut totals = Vec::new();
     for seed in seeds {
-        let world = World::new(seed);
+        let world = make_world(seed);
         let veth = VethPair::builder().ipv6(true).mtu(world.mtu).unfinished_checksums(false);
         Rig::with_veth(veth, Mode::Generic, |rig| totals.push(compare(seed, &world, rig)));
     }
     for direction in 0..2 {
         let [all, slow] = [0, 1].map(|at| totals.iter().map(|it| it[at][direction]).sum::<u64>());
-        assert!(3 * (all - slow) >= all, "only {} of {all} took the fast path", all - slow);
+        assert!(share * (all - slow) >= all, "only {} of {all} took the fast path", all - slow);
     }
+}
+
+#[test]
+fn generated_hosts_and_sockets_behave_as_with_the_kernels_own() {
+    compare_in(World::new, 3);
+}
+
+#[test]
+fn generated_firewalls_and_ipsec_policies_hold_as_for_the_kernels_own() {
+    super::policy::with_programs(&["nft"], |_| compare_in(World::with_policy, 6));
 }

@@ -161,6 +161,8 @@ pub struct World {
     pub is_native: bool,
     /// Arguments of `ip`.
     pub commands: Vec<String>,
+    /// Shell commands that set up a firewall or IPsec.
+    pub policy: Vec<String>,
     pub sysctls: Vec<(&'static str, &'static str)>,
     pub address: SocketAddr,
     pub options: Vec<(i32, i32, i32)>,
@@ -169,11 +171,11 @@ pub struct World {
     pub incoming: Vec<Incoming>,
 }
 
-fn pick<T: Copy>(rng: &mut Rng, all: &[T]) -> T {
+pub fn pick<T: Copy>(rng: &mut Rng, all: &[T]) -> T {
     all[rng.usize(..all.len())]
 }
 
-fn one_in(rng: &mut Rng, count: u8) -> bool {
+pub fn one_in(rng: &mut Rng, count: u8) -> bool {
     rng.u8(..count) == 0
 }
 
@@ -300,6 +302,29 @@ impl World {
         };
         let incoming = std::iter::repeat_with(|| incoming(rng)).take(60).collect();
         let (is_native, address) = (rng.bool(), (bound, PORT).into());
-        Self { mtu, is_native, commands, sysctls, address, options, peer, outgoing, incoming }
+        let policy = Vec::new();
+        Self {
+            mtu,
+            is_native,
+            commands,
+            policy,
+            sysctls,
+            address,
+            options,
+            peer,
+            outgoing,
+            incoming,
+        }
+    }
+
+    /// With a policy too, and with some datagrams for a port that it may redirect.
+    pub fn with_policy(seed: u64) -> Self {
+        let mut world = Self::new(seed);
+        let rng = &mut Rng::with_seed(!seed);
+        world.policy = super::policy::generate(rng);
+        for incoming in world.incoming.iter_mut().step_by(6) {
+            incoming.to.set_port(53);
+        }
+        world
     }
 }

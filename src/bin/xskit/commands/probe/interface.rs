@@ -6,6 +6,7 @@ use xskit::{Device, FallbackKind, Features, Filter, Mode, Port};
 
 use super::answer::{Answer, Answers, Finding, Severity};
 use super::host::Host;
+use super::udp::UdpPort;
 use super::{kernel, pitfalls};
 
 /// Long enough for the executor, which looks for a NAPI id four times a second, to look again.
@@ -36,6 +37,8 @@ pub struct Interface<'a> {
     pub bound: bool,
     pub features: Answers,
     pub findings: Vec<Finding>,
+    /// If a port was asked about.
+    pub udp: Option<UdpPort>,
 }
 
 impl<'a> Interface<'a> {
@@ -69,7 +72,7 @@ impl<'a> Interface<'a> {
         findings.extend(pitfalls::addresses(device));
         findings.extend(pitfalls::offloads(device, mode));
         findings.sort_by_key(|finding| finding.severity);
-        Self { device, mode, bound: false, features, findings }
+        Self { device, mode, bound: false, features, findings, udp: None }
     }
 
     /// Opens a port as a program would, with a filter that leaves every packet to the kernel.

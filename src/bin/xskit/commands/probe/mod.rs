@@ -6,8 +6,7 @@ mod interface;
 mod kernel;
 mod output;
 mod pitfalls;
-
-use std::io::{self, Write};
+mod udp;
 
 use clap::Args;
 use nix::net::if_::if_nameindex;
@@ -17,12 +16,14 @@ use crate::support::error::Result;
 use crate::support::report;
 use host::Host;
 use interface::Interface;
+use udp::UdpPort;
 
 pub const EXAMPLES: &str = "\
 Examples:
   xskit probe
   xskit probe -i eth0 --json
-  xskit probe -i eth0 --bind";
+  xskit probe -i eth0 --bind
+  xskit probe -i eth0 --udp-port 7777";
 
 #[derive(Debug, Args)]
 pub struct ProbeArgs {
@@ -33,6 +34,10 @@ pub struct ProbeArgs {
     /// packets, but many NICs drop their link for a few seconds
     #[arg(long, requires = "interface")]
     bind: bool,
+    /// Say whether a UDP socket on this port would have the fast path, and print the firewall rules that
+    /// would let it
+    #[arg(long, value_name = "PORT", value_parser = clap::value_parser!(u16).range(1..))]
+    udp_port: Option<u16>,
     /// Print one JSON object instead of text
     #[arg(long)]
     json: bool,
@@ -49,8 +54,16 @@ pub fn run(args: &ProbeArgs) -> Result<()> {
     if args.bind {
         interfaces.iter_mut().for_each(Interface::try_bind);
     }
-    let render = if args.json { output::json } else { output::text };
-    Ok(writeln!(io::stdout(), "{}", render(&host, &interfaces))?)
+    if let Some(port) = args.udp_port {
+        for interface in &mut interfaces {
+            interface.udp = Some(UdpPort::examine(interface.device, port)?);
+        }
+    }
+    if args.json {
+        report::print_json(&output::json(&host, &interfaces))
+    } else {
+        report::print_text(&output::text(&host, &interfaces))
+    }
 }
 
 fn every_device() -> Result<Vec<Device>> {

@@ -1,10 +1,13 @@
 //! The report, for people and for programs.
 
 use serde_json::{Value, json};
+use xskit::net::Obstacle;
 
 use super::answer::{Answer, Answers, Finding, is_clear};
 use super::host::Host;
 use super::interface::Interface;
+use super::udp::UdpPort;
+use crate::support::escape;
 
 fn is_ready(host: &Host, interface: &Interface<'_>) -> bool {
     is_clear(&host.findings) && is_clear(&interface.findings)
@@ -24,6 +27,7 @@ pub fn json(host: &Host, interfaces: &[Interface<'_>]) -> String {
             "bound": interface.bound,
             "features": features_json(&interface.features),
             "findings": findings_json(&interface.findings),
+            "udp": interface.udp.as_ref().map(|udp| udp_json(udp, is_ready(host, interface))),
         })
     });
     let report = json!({
@@ -35,6 +39,17 @@ pub fn json(host: &Host, interfaces: &[Interface<'_>]) -> String {
         "interfaces": interfaces.collect::<Value>(),
     });
     report.to_string()
+}
+
+fn udp_json(udp: &UdpPort, is_ready: bool) -> Value {
+    let entry =
+        |obstacle: &Obstacle| json!({ "reason": obstacle.reason, "remedy": obstacle.remedy });
+    json!({
+        "port": udp.port,
+        "fast_path": is_ready && udp.obstacles.is_empty(),
+        "obstacles": udp.obstacles.iter().map(entry).collect::<Value>(),
+        "commands": udp.commands(),
+    })
 }
 
 fn features_json(features: &Answers) -> Value {
@@ -77,8 +92,31 @@ pub fn text(host: &Host, interfaces: &[Interface<'_>]) -> String {
             row("MTU", &device.mtu().to_string()),
         ]);
         describe(&mut lines, &interface.features, &interface.findings);
+        if let Some(udp) = &interface.udp {
+            describe_udp(&mut lines, udp, is_ready(host, interface));
+        }
     }
     lines.join("\n")
+}
+
+fn describe_udp(lines: &mut Vec<String>, udp: &UdpPort, is_ready: bool) {
+    let verdict = match (udp.obstacles.is_empty(), is_ready) {
+        (true, true) => "would have the fast path",
+        (true, false) => "would have the fast path once the errors above are mended",
+        (false, _) => "would go through the kernel",
+    };
+    lines.push(row("UDP", &format!("port {} {verdict}", udp.port)));
+    for obstacle in &udp.obstacles {
+        lines.push(row("because", &obstacle.reason));
+        if obstacle.commands.is_empty() {
+            lines.push(row("", &format!("  fix: {}", obstacle.remedy)));
+        }
+    }
+    let commands = udp.commands();
+    if !commands.is_empty() {
+        lines.push(row("fix", "accept its packets first, with these commands:"));
+        lines.extend(commands.iter().map(|command| row("", &format!("  {command}"))));
+    }
 }
 
 fn verdict(ready: bool) -> &'static str {
@@ -86,7 +124,8 @@ fn verdict(ready: bool) -> &'static str {
 }
 
 fn row(label: &str, text: &str) -> String {
-    format!("  {label:<13}{text}")
+    // A line break in a name must not start a row of its own.
+    format!("  {label:<13}{}", escape::text(text))
 }
 
 fn describe(lines: &mut Vec<String>, features: &Answers, findings: &[Finding]) {

@@ -1,0 +1,25 @@
+//! What the host's firewall, NAT, IPsec and traffic control would do to a UDP socket's datagrams.
+//!
+//! Each source, such as `nftables` or `xfrm`, reads its rules into the one form that `rules` defines.
+//! `check` describes the packets of a socket, and `walk` takes them through the rules. `monitor` reads
+//! the sources again when they change.
+
+mod cgroup;
+mod check;
+mod iptables;
+mod ipvs;
+mod links;
+mod monitor;
+mod nftables;
+mod obstacle;
+mod packet;
+mod programs;
+mod rules;
+mod tc;
+mod walk;
+mod xfrm;
+mod xtables;
+
+pub(crate) use check::{Cleared, Policy, Subject};
+pub(crate) use monitor::Monitor;
+pub use obstacle::Obstacle;

@@ -1,0 +1,289 @@
+//! Keeping the copy of the host's policy current.
+//!
+//! Reading most of it takes `CAP_NET_ADMIN`. Once that is gone, the last copy stands until a change is
+//! heard of. From then on the source is unknown, and counts against the fast path.
+
+use std::collections::BTreeSet;
+use std::fs::File;
+use std::io;
+use std::net::UdpSocket;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+
+use netlink_sys::protocols::{NETLINK_NETFILTER, NETLINK_ROUTE, NETLINK_XFRM};
+
+use super::cgroup::Cgroup;
+use super::check::Policy;
+use super::iptables::{self, TableName};
+use super::links::Links;
+use super::rules::Ruleset;
+use super::{ipvs, nftables, programs, tc, xfrm};
+use crate::sys::netlink::Notifications;
+
+const LINK_GROUPS: [u32; 4] =
+    [libc::RTNLGRP_LINK, libc::RTNLGRP_IPV4_IFADDR, libc::RTNLGRP_IPV6_IFADDR, libc::RTNLGRP_TC];
+
+/// It has no thread. Its owner calls [`refresh`](Self::refresh), in the same network namespace.
+#[derive(Debug)]
+pub(crate) struct Monitor {
+    /// The indices of those whose policy is read.
+    interfaces: BTreeSet<u32>,
+    links: Arc<Links>,
+    link_changes: Changes,
+    nftables_changes: Changes,
+    xfrm_changes: Changes,
+    xfrm_counts: Vec<u8>,
+    /// The legacy tables, if none had a rule when they were last read.
+    empty_tables: Option<Vec<TableName>>,
+    /// `None` once they are of no use.
+    bpf_targets: Option<BpfTargets>,
+    tc: Source,
+    nftables: Source,
+    iptables: Source,
+    ipvs: Source,
+    namespace_programs: Source,
+    cgroup_programs: Source,
+    xfrm: Source,
+}
+
+/// What BPF programs are attached to.
+#[derive(Debug)]
+struct BpfTargets {
+    namespace: File,
+    cgroup: Option<Cgroup>,
+}
+
+/// The notifications about one source.
+#[derive(Debug)]
+struct Changes {
+    /// `None` if the kernel lacks the source, or refuses to tell of it.
+    notifications: Option<Notifications>,
+    /// Whether the copy is out of date.
+    is_pending: bool,
+}
+
+impl Changes {
+    fn listen(protocol: isize, groups: &[u32]) -> io::Result<Self> {
+        match Notifications::on(protocol, groups) {
+            Ok(notifications) => Ok(Self { notifications: Some(notifications), is_pending: true }),
+            Err(error) if error.raw_os_error() == Some(libc::EPROTONOSUPPORT) => {
+                Ok(Self { notifications: None, is_pending: false })
+            }
+            // Reading will be refused too, which is how the user hears of it.
+            Err(error) if is_denied(&error) => Ok(Self { notifications: None, is_pending: true }),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// Takes the notifications that wait, and says whether the copy is out of date.
+    fn drain(&mut self) -> bool {
+        if let Some(notifications) = &self.notifications {
+            let missed_none = notifications.drain(|_| self.is_pending = true);
+            self.is_pending |= !missed_none;
+        }
+        self.is_pending
+    }
+}
+
+/// The copy of one source's rules.
+#[derive(Debug)]
+struct Source {
+    name: &'static str,
+    ruleset: Arc<Ruleset>,
+    was_ever_read: bool,
+}
+
+fn is_denied(error: &io::Error) -> bool {
+    error.kind() == io::ErrorKind::PermissionDenied
+}
+
+impl Source {
+    fn new(name: &'static str) -> Self {
+        Self { name, ruleset: Arc::default(), was_ever_read: false }
+    }
+
+    /// Takes what a read has given, and says whether the copy has changed.
+    fn set(&mut self, read: io::Result<Ruleset>) -> bool {
+        self.was_ever_read |= read.is_ok();
+        let ruleset = read.unwrap_or_else(|error| match is_denied(&error) {
+            true => {
+                let advice = "bind again with that capability, or keep it";
+                Ruleset::unknown(self.name, "that takes CAP_NET_ADMIN", advice)
+            }
+            false => Ruleset::unknown(self.name, error, "remove the cause"),
+        });
+        let has_changed = *self.ruleset != ruleset;
+        if has_changed {
+            self.ruleset = Arc::new(ruleset);
+        }
+        has_changed
+    }
+
+    /// For a source that is read just in case. Being refused is then no news of a change.
+    fn poll(&mut self, read: io::Result<Ruleset>) -> bool {
+        if self.was_ever_read && read.as_ref().is_err_and(is_denied) {
+            return false;
+        }
+        self.set(read)
+    }
+}
+
+impl Monitor {
+    /// For one socket, which is given unless this thread has made it. It reads nothing yet.
+    pub(crate) fn new(made_elsewhere: Option<&UdpSocket>) -> io::Result<Self> {
+        let mut cgroup_programs = Source::new("the list of its cgroup's BPF programs");
+        let cgroup = match Cgroup::find(made_elsewhere) {
+            Ok(cgroup) => cgroup,
+            Err(error) if matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE)) => {
+                return Err(error);
+            }
+            Err(error) => {
+                let advice = "mount cgroup2 where the process can read it";
+                cgroup_programs.set(Ok(Ruleset::unknown(cgroup_programs.name, error, advice)));
+                None
+            }
+        };
+        let namespace = File::open("/proc/thread-self/ns/net")?;
+        let nftables_group = libc::NFNLGRP_NFTABLES.cast_unsigned();
+        Ok(Self {
+            interfaces: BTreeSet::new(),
+            links: Arc::default(),
+            link_changes: Changes::listen(NETLINK_ROUTE, &LINK_GROUPS)?,
+            nftables_changes: Changes::listen(NETLINK_NETFILTER, &[nftables_group])?,
+            xfrm_changes: Changes::listen(NETLINK_XFRM, &[xfrm::XFRMNLGRP_POLICY])?,
+            xfrm_counts: Vec::new(),
+            empty_tables: None,
+            bpf_targets: Some(BpfTargets { namespace, cgroup }),
+            tc: Source::new(tc::SOURCE),
+            nftables: Source::new(nftables::SOURCE),
+            iptables: Source::new("a rule of legacy iptables"),
+            ipvs: Source::new(ipvs::SOURCE),
+            namespace_programs: Source::new(programs::SOURCE),
+            cgroup_programs,
+            xfrm: Source::new(xfrm::SOURCE),
+        })
+    }
+
+    /// Has the policy cover the interface with this index too, and brings all of it up to date.
+    pub(crate) fn add_interface(&mut self, index: u32) -> io::Result<()> {
+        self.interfaces.insert(index);
+        // What was announced until now is in the copy that follows.
+        self.link_changes.drain();
+        self.read_links()?;
+        self.refresh();
+        Ok(())
+    }
+
+    /// Each becomes readable when the kernel announces a change.
+    pub(crate) fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        let all = [&self.link_changes, &self.nftables_changes, &self.xfrm_changes];
+        all.into_iter().filter_map(|changes| Some(changes.notifications.as_ref()?.as_fd()))
+    }
+
+    pub(crate) fn policy(&self) -> Policy {
+        let firewall = [
+            &self.nftables,
+            &self.iptables,
+            &self.ipvs,
+            &self.tc,
+            &self.namespace_programs,
+            &self.cgroup_programs,
+        ];
+        Policy {
+            links: Arc::clone(&self.links),
+            firewall: firewall.map(|source| Arc::clone(&source.ruleset)).into(),
+            ipsec: Arc::clone(&self.xfrm.ruleset),
+        }
+    }
+
+    /// Reads what has changed or may have, and says whether the policy is another now.
+    pub(crate) fn refresh(&mut self) -> bool {
+        let changes = [
+            self.refresh_links(),
+            self.refresh_nftables(),
+            self.refresh_iptables(),
+            self.refresh_xfrm(),
+            self.refresh_programs(),
+            self.ipvs.poll(ipvs::read()),
+        ];
+        changes.contains(&true)
+    }
+
+    /// For a thread that gives up its capabilities. An open directory would lead out of a `chroot`.
+    pub(crate) fn close_directories(&mut self) {
+        self.bpf_targets = None;
+    }
+
+    fn refresh_links(&mut self) -> bool {
+        if !self.link_changes.drain() {
+            return false;
+        }
+        self.read_links().unwrap_or_else(|error| self.tc.set(Err(error)))
+    }
+
+    fn read_links(&mut self) -> io::Result<bool> {
+        self.link_changes.is_pending = true;
+        let links = Links::read(&self.interfaces)?;
+        let has_other_tc = self.tc.set(Ok(tc::read(&links)?));
+        let has_other_links = *self.links != links;
+        self.links = Arc::new(links);
+        self.link_changes.is_pending = false;
+        Ok(has_other_tc || has_other_links)
+    }
+
+    fn refresh_nftables(&mut self) -> bool {
+        if !self.nftables_changes.drain() {
+            return false;
+        }
+        let read = nftables::read();
+        self.nftables_changes.is_pending = read.is_err();
+        self.nftables.set(read)
+    }
+
+    /// Tables with rules may change unheard, so they are unknown as soon as they cannot be read.
+    fn refresh_iptables(&mut self) -> bool {
+        let names = match iptables::table_names() {
+            Ok(names) => names,
+            // After a `chroot` the tables can still be asked for by name.
+            Err(error) => match &self.empty_tables {
+                Some(names) if error.kind() == io::ErrorKind::NotFound => names.clone(),
+                _ => return self.iptables.set(Err(error)),
+            },
+        };
+        let read = iptables::read(&names);
+        match &read {
+            Ok(ruleset) => self.empty_tables = ruleset.hooks.is_empty().then_some(names),
+            Err(error) if is_denied(error) && self.empty_tables == Some(names) => return false,
+            Err(_) => {}
+        }
+        self.iptables.set(read)
+    }
+
+    fn refresh_xfrm(&mut self) -> bool {
+        if self.xfrm_changes.notifications.is_some()
+            && let Ok(counts) = xfrm::counts()
+        {
+            self.xfrm_changes.is_pending |= counts != self.xfrm_counts;
+            self.xfrm_counts = counts;
+        }
+        if !self.xfrm_changes.drain() {
+            return false;
+        }
+        let read = xfrm::read();
+        self.xfrm_changes.is_pending = read.is_err();
+        self.xfrm.set(read)
+    }
+
+    fn refresh_programs(&mut self) -> bool {
+        let Some(BpfTargets { namespace, cgroup }) = &self.bpf_targets else { return false };
+        let mut has_changed =
+            self.namespace_programs.poll(programs::of_namespace(&self.links, namespace));
+        match cgroup.as_ref().map(programs::of_cgroup) {
+            // The cgroup of a process that this one took over from may be removed. Its programs stay.
+            Some(Err(error)) if error.kind() == io::ErrorKind::NotFound => {}
+            Some(read) => has_changed |= self.cgroup_programs.poll(read),
+            None => {}
+        }
+        has_changed
+    }
+}

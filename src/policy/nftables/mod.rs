@@ -1,0 +1,8 @@
+//! Reading nftables, which also holds the rules of iptables' newer back end.
+
+mod chains;
+mod expressions;
+mod message;
+mod sets;
+
+pub(super) use chains::{SOURCE, read};

@@ -1,0 +1,199 @@
+//! Saying what keeps a socket off the fast path, and what would let it on.
+
+use std::fmt;
+use std::ops::RangeInclusive;
+
+use super::links::Interface;
+use super::packet::Version;
+use super::rules::{Direction, Effect, Hook, Remedy};
+use super::walk::Touch;
+
+const BYPASS: &str = "bind with `bypass_firewall(true)`";
+
+/// Something on the host that keeps a UDP socket off its fast path, from [`obstacles`](crate::net::obstacles).
+///
+/// The `Display` form has the reason and the remedy on one line.
+#[derive(Clone, Debug, Eq, PartialEq)]
+#[non_exhaustive]
+pub struct Obstacle {
+    /// The rule or the setting, and what it may do.
+    pub reason: String,
+    /// The ways out, in words.
+    pub remedy: String,
+    /// Shell commands that get the socket's packets past it. Only a firewall's chain has any.
+    pub commands: Vec<String>,
+}
+
+/// The kinds of packet that a socket's fast path depends on.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Traffic {
+    Incoming,
+    Outgoing,
+    IcmpErrors,
+    /// Datagrams for another address or port, which NAT may send to the socket.
+    Redirected,
+    /// Datagrams of other senders, to which NAT may give the socket's address and port as their source.
+    Masqueraded,
+}
+
+impl Traffic {
+    pub(super) fn direction(self) -> Direction {
+        if matches!(self, Self::Outgoing | Self::Masqueraded) {
+            Direction::Out
+        } else {
+            Direction::In
+        }
+    }
+
+    /// The protocol of ICMP, and the types of its errors.
+    pub(super) fn icmp_errors(version: Version) -> (u8, &'static [u8]) {
+        match version {
+            // Destination unreachable, time exceeded and parameter problem.
+            Version::Ipv4 => (libc::IPPROTO_ICMP as u8, &[3, 11, 12]),
+            // The same, and packet too big.
+            Version::Ipv6 => (libc::IPPROTO_ICMPV6 as u8, &[1, 2, 3, 4]),
+        }
+    }
+}
+
+impl Obstacle {
+    pub(crate) fn new(reason: String, remedy: String) -> Self {
+        Self { reason, remedy, commands: Vec::new() }
+    }
+
+    pub(super) fn of_ipsec(hook: &Hook, touch: &Touch<'_>, traffic: Traffic) -> Self {
+        let Remedy::Advice(advice) = &hook.remedy else { unreachable!("IPsec has no chains") };
+        Self::new(reason(touch, traffic), advice.clone())
+    }
+
+    pub(super) fn of_firewall(
+        hook: &Hook,
+        touch: &Touch<'_>,
+        traffic: Traffic,
+        interface: &Interface,
+        version: Version,
+        ports: &RangeInclusive<u16>,
+    ) -> Self {
+        let reason = reason(touch, traffic);
+        let name = interface.link.display_name();
+        let only_on = interface.is_named_at(&hook.place).then_some(&*name);
+        let commands = match &hook.remedy {
+            Remedy::Advice(advice) => return Self::new(reason, format!("{advice}, or {BYPASS}")),
+            _ if traffic == Traffic::Redirected => {
+                let advice = "remove that rule and bind the port that clients use";
+                return Self::new(reason, advice.to_owned());
+            }
+            _ if traffic == Traffic::Masqueraded => {
+                let advice = "give that rule a range of other ports, or bind a port outside its range, \
+                              which by default is 32768 to 60999";
+                return Self::new(reason, format!("{advice}, or {BYPASS}"));
+            }
+            Remedy::Nftables(chain) => vec![nft_command(chain, traffic, only_on, version, ports)],
+            Remedy::Iptables(start) => iptables_commands(start, traffic, only_on, version, ports),
+        };
+        let probe = format!("xskit probe -i {name} --udp-port {}", ports.start());
+        let remedy =
+            format!("accept them first, with the rules that `{probe}` prints, or {BYPASS}");
+        Self { reason, remedy, commands }
+    }
+
+    /// Several packets may meet one rule, which is listed once with the commands for them all.
+    pub(super) fn add_to(self, obstacles: &mut Vec<Self>) {
+        let Some(known) = obstacles.iter_mut().find(|known| known.reason == self.reason) else {
+            return obstacles.push(self);
+        };
+        for command in self.commands {
+            if !known.commands.contains(&command) {
+                known.commands.push(command);
+            }
+        }
+    }
+}
+
+impl fmt::Display for Obstacle {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}; {}", self.reason, self.remedy)
+    }
+}
+
+fn reason(touch: &Touch<'_>, traffic: Traffic) -> String {
+    let rule = &touch.rule.name;
+    let packets = match traffic {
+        Traffic::Incoming => "incoming datagrams",
+        Traffic::Outgoing => "outgoing datagrams",
+        Traffic::IcmpErrors => "the ICMP errors about its datagrams, such as those of the path MTU",
+        Traffic::Redirected => return format!("{rule} may redirect other datagrams to its port"),
+        Traffic::Masqueraded => return format!("{rule} may give its port to other flows"),
+    };
+    let verb = match touch.effect {
+        Effect::Drop => "drop",
+        Effect::Record => "record",
+        Effect::Delay => "delay",
+        Effect::Change | Effect::Snat(_) => "change",
+        Effect::Dnat(_) => "redirect",
+        Effect::Ipsec => "protect",
+        Effect::Unknown => "act on",
+    };
+    format!("{rule} may {verb} {packets}")
+}
+
+fn quoted_for_shell(text: &str) -> String {
+    format!("'{}'", text.replace('\'', r"'\''"))
+}
+
+fn port_text(ports: &RangeInclusive<u16>, separator: char) -> String {
+    if ports.start() == ports.end() {
+        return ports.start().to_string();
+    }
+    format!("{}{separator}{}", ports.start(), ports.end())
+}
+
+fn nft_command(
+    chain: &str,
+    traffic: Traffic,
+    interface: Option<&str>,
+    version: Version,
+    ports: &RangeInclusive<u16>,
+) -> String {
+    let ports = port_text(ports, '-');
+    let packets = match (traffic, version) {
+        (Traffic::Outgoing, _) => format!("udp sport {ports}"),
+        (Traffic::IcmpErrors, Version::Ipv4) => {
+            "icmp type { destination-unreachable, time-exceeded, parameter-problem }".to_owned()
+        }
+        (Traffic::IcmpErrors, Version::Ipv6) => {
+            "icmpv6 type { destination-unreachable, packet-too-big, time-exceeded, parameter-problem }"
+                .to_owned()
+        }
+        _ => format!("udp dport {ports}"),
+    };
+    let key = if traffic == Traffic::Outgoing { "oifname" } else { "iifname" };
+    let interface = interface.map_or(String::new(), |name| format!("{key} \"{name}\" "));
+    format!("nft {}", quoted_for_shell(&format!("insert rule {chain} {interface}{packets} accept")))
+}
+
+fn iptables_commands(
+    start: &str,
+    traffic: Traffic,
+    interface: Option<&str>,
+    version: Version,
+    ports: &RangeInclusive<u16>,
+) -> Vec<String> {
+    let flag = if traffic == Traffic::Outgoing { "-o" } else { "-i" };
+    let interface =
+        interface.map_or(String::new(), |name| format!("{flag} {} ", quoted_for_shell(name)));
+    let command = |packets: String| format!("{start} {interface}{packets} -j ACCEPT");
+    let ports = port_text(ports, ':');
+    match traffic {
+        Traffic::Outgoing => vec![command(format!("-p udp --sport {ports}"))],
+        Traffic::IcmpErrors => {
+            let icmp = if version == Version::Ipv4 { "icmp" } else { "icmpv6" };
+            let (_, types) = Traffic::icmp_errors(version);
+            types
+                .iter()
+                .map(|number| command(format!("-p {icmp} --{icmp}-type {number}")))
+                .collect()
+        }
+        _ => vec![command(format!("-p udp --dport {ports}"))],
+    }
+}

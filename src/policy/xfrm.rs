@@ -1,0 +1,169 @@
+//! Reading IPsec's policies, as `ip xfrm policy` shows them.
+
+use std::io;
+use std::net::IpAddr;
+
+use netlink_sys::protocols::NETLINK_XFRM;
+
+use super::packet::{End, Field, Version};
+use super::rules::{Direction, Effect, Hook, Place, Remedy, Rule, Ruleset, Step, Test};
+use crate::sys::netlink::{self, Dump, attribute, attribute_u32, u16_at, u32_at};
+
+pub(super) const SOURCE: &str = "an IPsec policy";
+pub(super) const XFRMNLGRP_POLICY: u32 = 4;
+const ADVICE: &str =
+    "IPsec always needs the kernel, so narrow that policy if it is not meant for this port";
+
+const XFRM_MSG_GETPOLICY: u16 = 0x15;
+const XFRM_MSG_GETSPDINFO: u16 = 0x25;
+const XFRM_MSG_GETDEFAULT: u16 = 0x28;
+const XFRMA_TMPL: u16 = 5;
+const XFRMA_SEC_CTX: u16 = 8;
+const XFRMA_POLICY_TYPE: u16 = 16;
+const XFRMA_MARK: u16 = 21;
+const XFRMA_IF_ID: u16 = 31;
+const XFRM_POLICY_BLOCK: u8 = 1;
+const XFRM_USERPOLICY_BLOCK: u8 = 1;
+/// In `struct xfrm_userpolicy_info`, the selector and the lifetimes come before the priority.
+const PRIORITY_OFFSET: usize = 152;
+
+/// How many policies there are of each kind. The kernel announces no policy that is set on a socket,
+/// so these counts are all that tells of one.
+pub(super) fn counts() -> io::Result<Vec<u8>> {
+    const XFRMA_SPD_INFO: u16 = 1;
+    let answer = netlink::get(NETLINK_XFRM, XFRM_MSG_GETSPDINFO, [0; 4])?;
+    let list = answer.get(4..).unwrap_or_default();
+    Ok(attribute(list, XFRMA_SPD_INFO).unwrap_or_default().to_vec())
+}
+
+struct XfrmPolicy {
+    direction: Direction,
+    /// The kernel takes the first that matches, in this order.
+    rank: (bool, u32, bool),
+    rule: Rule,
+}
+
+pub(super) fn read() -> io::Result<Ruleset> {
+    let mut policies = Vec::new();
+    Dump::start_on(NETLINK_XFRM, XFRM_MSG_GETPOLICY, &[])?
+        .read_all(|message| policies.extend(parse(message.body)))?;
+    policies.sort_by_key(|policy| policy.rank);
+    // It has the defaults for in, forward and out.
+    let defaults = match netlink::get(NETLINK_XFRM, XFRM_MSG_GETDEFAULT, [0; 4]) {
+        // Before Linux 5.16 a packet with no policy always passes.
+        Err(error) if error.raw_os_error() == Some(libc::EINVAL) => Vec::new(),
+        defaults => defaults?,
+    };
+
+    let mut ruleset = Ruleset::default();
+    for (direction, default) in
+        [(Direction::In, defaults.first()), (Direction::Out, defaults.get(2))]
+    {
+        let of_direction = policies.iter().filter(|policy| policy.direction == direction);
+        let mut rules: Vec<_> = of_direction.map(|policy| policy.rule.clone()).collect();
+        if default == Some(&XFRM_USERPOLICY_BLOCK) {
+            let name = "IPsec's default policy".to_owned();
+            rules.push(Rule { name, steps: vec![Step::Touch(Effect::Drop)] });
+        }
+        let remedy = Remedy::Advice(ADVICE.to_owned());
+        ruleset.hooks.push(Hook {
+            direction,
+            place: Place::BeforeConntrack,
+            version: None,
+            rules,
+            remedy,
+        });
+    }
+    Ok(ruleset)
+}
+
+/// `None` for a policy that has no bearing on the fast path.
+fn parse(body: &[u8]) -> Option<XfrmPolicy> {
+    let list = body.get((PRIORITY_OFFSET + 12).next_multiple_of(align_of::<u64>())..)?;
+    let priority = u32_at(body, PRIORITY_OFFSET)?;
+    let index = u32_at(body, PRIORITY_OFFSET + 4)?;
+    // Directions from 3 on are those of a policy that is set on some socket, which may be ours.
+    let (direction, is_of_socket) = match body[PRIORITY_OFFSET + 8] {
+        0 => (Direction::In, false),
+        1 => (Direction::Out, false),
+        3 => (Direction::In, true),
+        4 => (Direction::Out, true),
+        _ => return None,
+    };
+    let is_sub_policy =
+        attribute(list, XFRMA_POLICY_TYPE).is_some_and(|kind| kind.first() != Some(&0));
+    let is_main = !is_of_socket && !is_sub_policy;
+    // One with an id is for the packets of an XFRM interface.
+    if attribute_u32(list, XFRMA_IF_ID).unwrap_or(0) != 0 {
+        return None;
+    }
+    let verdict = if body[PRIORITY_OFFSET + 9] == XFRM_POLICY_BLOCK {
+        Step::Touch(Effect::Drop)
+    } else if attribute(list, XFRMA_TMPL).is_some() {
+        Step::Touch(Effect::Ipsec)
+    } else if is_main {
+        Step::Accept
+    } else {
+        return None;
+    };
+    // Of two with the same priority, the stricter counts.
+    let rank = (is_main, priority, verdict == Step::Accept);
+
+    let (mut steps, selector) = selector(body, direction)?;
+    if let Some((value, mask)) =
+        attribute(list, XFRMA_MARK).and_then(|mark| mark.split_at_checked(4))
+    {
+        steps.push(Step::Test(Test::masked(Field::Mark, 0, mask, value)));
+        // The kernel does not mask the value, so one with further bits matches nothing.
+        if value.iter().zip(mask).any(|(value, mask)| value & !mask != 0) {
+            return None;
+        }
+    }
+    if attribute(list, XFRMA_SEC_CTX).is_some() {
+        steps.push(Step::UnknownTest);
+    }
+    steps.push(verdict);
+    let name = format!("the IPsec policy with index {index} (`{selector}`)");
+    Some(XfrmPolicy { direction, rank, rule: Rule { name, steps } })
+}
+
+/// The tests of the `struct xfrm_selector` that `body` begins with, and its addresses in words.
+fn selector(body: &[u8], direction: Direction) -> Option<(Vec<Step>, String)> {
+    let version = match i32::from(u16_at(body, 40)?) {
+        libc::AF_INET => Version::Ipv4,
+        libc::AF_INET6 => Version::Ipv6,
+        _ => return None,
+    };
+    let mut tests = vec![Test::equals(Field::Family, &[version.family()])];
+    let mut words = Vec::new();
+    for (end, word, address_at, bits_at, port_at) in
+        [(End::Source, "src", 16, 43, 36), (End::Destination, "dst", 0, 42, 32)]
+    {
+        let bytes = *body[address_at..].first_chunk::<16>()?;
+        let bits = body[bits_at];
+        let mask = (!u128::MAX.unbounded_shr(bits.into())).to_be_bytes();
+        let mask = &mask[..version.address_len()];
+        tests.push(Test::masked(Field::NetworkHeader, version.address_offset(end), mask, &bytes));
+        let (port, port_mask) = body[port_at..][..4].split_at(2);
+        tests.push(Test::masked(Field::TransportHeader, end.port_offset(), port_mask, port));
+        let address = match version {
+            Version::Ipv4 => IpAddr::from(*bytes.first_chunk::<4>()?),
+            Version::Ipv6 => IpAddr::from(bytes),
+        };
+        words.push(format!("{word} {address}/{bits}"));
+    }
+    let protocol = body[44];
+    if protocol != 0 {
+        tests.push(Test::equals(Field::Protocol, &[protocol]));
+    }
+    let interface = u32_at(body, 48)?;
+    if interface != 0 && direction == Direction::Out {
+        tests.push(Test::equals(Field::OutputIndex, &interface.to_ne_bytes()));
+    }
+    let mut steps: Vec<_> = tests.into_iter().map(Step::Test).collect();
+    // Whether the kernel knows a flow's interface at this point depends on the flow, and on the release.
+    if interface != 0 {
+        steps.push(Step::UnknownTest);
+    }
+    Some((steps, words.join(" ")))
+}

@@ -1,0 +1,62 @@
+//! A datagram from a VLAN that the host lacks is not the socket's, even if its tag was stripped.
+
+use xskit::net::BlockingUdpSocket;
+use xskit::testing::Link;
+use xskit::{Mode, Want};
+
+use super::policy::obstacle;
+use super::via_kernel;
+use crate::commands::tags::sender;
+use crate::remedies::apply;
+use crate::rig::{PATIENCE, PORT, Rig, ip};
+
+fn bind(interface: &Link, native: Want) -> BlockingUdpSocket {
+    let builder = BlockingUdpSocket::builder(interface.name()).native(native).frames_per_queue(512);
+    let socket = builder.bind(([0; 4], PORT).into()).unwrap();
+    socket.set_read_timeout(Some(PATIENCE)).unwrap();
+    socket
+}
+
+/// Sends a datagram in VLAN 5 and then an untagged one. Only the second may come.
+#[track_caller]
+fn assert_ignores_vlan(rig: &Rig, send: &impl Fn(&[Vec<u8>]), socket: &BlockingUdpSocket) {
+    let mut tagged = rig.inbound(b"tagged");
+    tagged.splice(12..12, [0x81, 0, 0, 5]);
+    send(&[tagged, rig.inbound(b"plain")]);
+    let mut buffer = [0; 16];
+    let len = socket.recv(&mut buffer).unwrap();
+    assert_eq!(&buffer[..len], b"plain");
+}
+
+#[test]
+fn where_the_tag_is_hidden_the_kernel_receives_until_the_remedy_is_applied() {
+    Rig::with(Mode::Generic, |rig| {
+        let send = &sender(rig);
+        // A native program can ask the driver for the tag, on kernels that have that call.
+        assert_ignores_vlan(rig, send, &bind(&rig.near, Want::Required));
+        rig.await_no_program();
+
+        let socket = bind(&rig.near, Want::Never);
+        assert_ignores_vlan(rig, send, &socket);
+        assert_eq!(via_kernel(&socket).0, 1);
+        apply(rig, &obstacle(&socket).unwrap());
+        drop(socket);
+        let socket = bind(&rig.near, Want::Never);
+        assert_ignores_vlan(rig, send, &socket);
+        assert_eq!((via_kernel(&socket).0, obstacle(&socket)), (0, None));
+    });
+}
+
+#[test]
+fn on_a_bridge_the_kernel_receives() {
+    Rig::with(Mode::Generic, |rig| {
+        let send = &sender(rig);
+        ip(&rig.near, "address flush dev near0");
+        ip(&rig.near, "link add br0 up type bridge");
+        ip(&rig.near, "link set near0 master br0");
+        ip(&rig.near, "address add 198.18.0.1/24 dev br0");
+        let socket = bind(&rig.near, Want::Preferred);
+        assert_ignores_vlan(rig, send, &socket);
+        assert!(obstacle(&socket).unwrap().contains("VLAN tags"));
+    });
+}
