@@ -1,12 +1,14 @@
 //! Packets that span several frames.
 
+use std::net::IpAddr;
 use std::process::Command;
 
 use xskit::executor::Executor;
+use xskit::net::BlockingUdpSocket;
 use xskit::testing::VethPair;
 use xskit::{Batch, ErrorKind, Filter, Mode, MultiBuffer, Port, PortBuilder, Umem};
 
-use crate::rig::{HEADERS, PATIENCE, PORT, Rig, skip, wait_until};
+use crate::rig::{HEADERS, PATIENCE, PORT, Rig, kernel_socket, skip, wait_until};
 use crate::startup::assert_fails;
 
 in_driver_modes!(the_mode_is_reported_and_small_packets_pass);
@@ -277,6 +279,32 @@ fn joined_senders_get_back_only_the_frames_of_packets_that_have_left() {
         for (number, frames) in frames_of.iter().enumerate() {
             let has_left = arrived.contains(&number);
             assert!(frames.iter().all(|frame| free.contains(frame) == has_left), "{number}");
+        }
+    });
+}
+
+/// veth splits a packet of over 3520 bytes, though a frame takes 3840.
+#[test]
+fn a_udp_socket_gets_the_datagrams_that_the_driver_splits() {
+    Rig::with_veth(VethPair::builder().mtu(MTU).ipv6(true), Mode::Native, |rig| {
+        crate::rig::unhide_tags(&rig.near);
+        let socket = BlockingUdpSocket::builder("near0").bind(([0; 8], PORT).into()).unwrap();
+        socket.set_read_timeout(Some(PATIENCE)).unwrap();
+        // `Port` says whether the kernel can put a split packet together for a socket.
+        let far_port = || Port::builder("far0", Filter::none()).multi_buffer().open_senders();
+        let joins_pieces = rig.far.namespace().run(far_port).unwrap().is_ok();
+        let client = kernel_socket(&rig.far, ([0; 8], 0).into());
+        let mut buffer = [0; 4096];
+        for (to, headers) in [(IpAddr::from(rig.near.ipv4()), 42), (rig.near.ipv6().into(), 62)] {
+            for packet_len in [3520, 3521, 3840] {
+                let before = socket.statistics().unwrap().received_via_kernel;
+                let sent = &payload(0)[..packet_len - headers];
+                client.send_to(sent, (to, PORT)).unwrap();
+                let len = socket.recv(&mut buffer).unwrap();
+                assert_eq!(&buffer[..len], sent);
+                let is_fast = socket.statistics().unwrap().received_via_kernel == before;
+                assert!(is_fast || (packet_len > 3520 && !joins_pieces), "{packet_len} bytes");
+            }
         }
     });
 }

@@ -1,13 +1,18 @@
 //! Checking an interface's settings, and opening its port.
 
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
+use nix::errno::Errno;
+
 use super::rings;
-use crate::device::{Device, LINK_OVERHEAD};
+use crate::device::{Device, LINK_OVERHEAD, STANDARD_MTU};
 use crate::error::{Error, Result};
 use crate::filter::Filter;
+use crate::packet::ETHERNET_LEN;
 use crate::port::{Mode, Port, PortBuilder, Steering};
 use crate::program::{Links, Sharing, SocketMap};
+use crate::sys::xsk;
 use crate::umem::Umem;
 use crate::want::{Fallback, FallbackKind, Want};
 
@@ -16,7 +21,7 @@ pub(crate) const OPERATION: &str = "bind a UDP socket";
 /// Each queue has 64 keys in the socket map, and the first is for the `Port`'s own socket.
 pub(super) const MAX_SOCKETS: u8 = 63;
 /// The room in a frame of 4096 bytes, of which XDP reserves 256.
-pub(super) const FRAME_ROOM: usize = 3840;
+const FRAME_ROOM: usize = 3840;
 /// The most frames of a queue, and so its greatest depth.
 const MOST_FRAMES: u32 = 1 << 24;
 
@@ -100,7 +105,7 @@ impl InterfaceOptions {
     /// The port takes no packets yet.
     pub(super) fn open(&self, device: &Device, inherited: &Links) -> Result<(Port, Vec<Fallback>)> {
         let (mut zero_copy, mut fallbacks) = (self.zero_copy, Vec::new());
-        let has_long_packets = device.mtu() as usize + LINK_OVERHEAD > FRAME_ROOM;
+        let has_long_packets = has_long_packets(device);
         // The NIC would put the host's own long packets in our frames too.
         if has_long_packets && zero_copy == Want::Preferred {
             let reason =
@@ -127,4 +132,26 @@ impl InterfaceOptions {
         fallbacks.extend_from_slice(port.fallbacks());
         Ok((port, fallbacks))
     }
+}
+
+fn has_long_packets(device: &Device) -> bool {
+    device.mtu() as usize + LINK_OVERHEAD > FRAME_ROOM
+}
+
+/// The longest packet that the filter may send to a socket.
+///
+/// A driver can give the program a packet in several buffers that would fit one frame. A kernel without
+/// multi-buffer sockets drops such a packet when it is redirected, so there the driver's buffer is the limit.
+pub(super) fn longest_packet(device: &Device, mode: Mode) -> usize {
+    if mode < Mode::Native || !has_long_packets(device) || has_multi_buffer_sockets() {
+        return FRAME_ROOM;
+    }
+    let mtu_of_one_buffer = device.native_mtu_limit().unwrap_or(STANDARD_MTU);
+    FRAME_ROOM.min(mtu_of_one_buffer as usize + ETHERNET_LEN)
+}
+
+fn has_multi_buffer_sockets() -> bool {
+    // The kernel checks the flags before it looks for the interface, and none has the index 0.
+    let bind = |socket: OwnedFd| xsk::bind(socket.as_fd(), 0, 0, libc::XDP_USE_SG, None);
+    xsk::socket().and_then(bind) == Err(Errno::ENODEV)
 }

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use super::opening::{FRAME_ROOM, InterfaceOptions, MAX_SOCKETS, OPERATION};
+use super::opening::{InterfaceOptions, MAX_SOCKETS, OPERATION, longest_packet};
 use super::rings;
 use super::steering::{Steering, Target};
 use super::tags::hidden_tags;
@@ -109,7 +109,8 @@ impl Interface {
         let of_port = || Target::Program(Arc::clone(port.program().expect("it has one, or a map")));
         let target =
             wanted.map.clone().map_or_else(of_port, |map| Target::Map(map, Lock::default()));
-        let steering = Steering::new(device.index(), target, FRAME_ROOM, Reader::new()?);
+        let room = longest_packet(device, port.mode());
+        let steering = Steering::new(device.index(), target, room, Reader::new()?);
         let is_on_members = port.sockets()[0].info().ifindex() != device.index();
         let mut may_hide_tags = match port.program() {
             Some(program) if program.passes_stripped_tags() => Vec::new(),
