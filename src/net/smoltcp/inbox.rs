@@ -2,7 +2,6 @@
 
 use smoltcp::phy;
 
-use super::checksum;
 use crate::error::Result;
 use crate::socket::Socket;
 use crate::umem::Batch;
@@ -42,7 +41,9 @@ impl Inbox {
         if self.is_empty() {
             socket.try_recv(&mut self.batch)?;
             if self.finishes_checksums {
-                self.batch.iter_mut().for_each(|mut packet| checksum::finish(&mut packet));
+                for packet in self.batch.iter_mut() {
+                    crate::packet::finish_checksum([packet]);
+                }
             }
         }
         Ok(())

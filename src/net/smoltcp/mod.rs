@@ -1,7 +1,6 @@
 //! A device for the smoltcp TCP/IP stack, which then reads and writes its packets in the frames of
 //! the UMEM. See [`PortDevice`].
 
-mod checksum;
 mod device;
 mod inbox;
 mod outbox;
