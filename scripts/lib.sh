@@ -13,7 +13,7 @@ FEATURE_PACKAGES=("${BUILD_PACKAGES[@]}" clang autoconf automake autopoint bison
 
 # The tests download from an example with curl, run the commands that errors advise, set up
 # firewalls, and share a chain with xdp-filter.
-GUEST_TOOLS=(bpftool curl ethtool iproute2 ipvsadm libcap2-bin nftables util-linux xdp-tools)
+GUEST_TOOLS=(bpftool curl dash ethtool iproute2 ipvsadm libcap2-bin nftables util-linux xdp-tools)
 
 # They also compare filters with libpcap, ask the DNS example with dig and dnsperf, and compress captures.
 # shellcheck disable=SC2034
