@@ -244,8 +244,14 @@ fn a_failed_ipv6_gateway_is_passed_over_and_left_alone() {
         let alive = IpAddr::from(rig.far.ipv6());
         ip(&rig.near, &format!("route add ::/0 via {dead} metric 1"));
         ip(&rig.near, &format!("route add ::/0 via {alive} metric 2"));
-        let mut router = Router::new().unwrap();
         let to = address("3fff::1");
+        rig.far.add_address(to).unwrap();
+        // The kernel adds the local route of a new IPv6 address in the background.
+        wait_until("the far end has the address", || {
+            let answer = rig.far.namespace().run(|| batch([format!("route get {to}")].into_iter()));
+            answer.unwrap().contains("local")
+        });
+        let mut router = Router::new().unwrap();
         wait_until("the other gateway serves", || next_hop(&mut router, to) == Ok(alive));
 
         // Each refresh lets the router solicit again, which would make the kernel use that gateway.
@@ -255,8 +261,9 @@ fn a_failed_ipv6_gateway_is_passed_over_and_left_alone() {
             assert_eq!(next_hop(&mut router, to), Ok(alive));
             router.refresh();
             assert_eq!(assert_agrees(&mut router, &[to], None), 1);
+            let neighbour = batch([format!("neighbour show {dead}")].into_iter());
+            assert!(neighbour.contains("FAILED"), "{neighbour}");
         }
-        rig.far.add_address(to).unwrap();
         let listener = kernel_socket(&rig.far, (to, PORT).into());
         sender.send_to(b"from another socket", (to, PORT)).unwrap();
         assert_eq!(crate::rig::datagram(&listener), b"from another socket");
