@@ -1,10 +1,10 @@
 //! Finding the cgroup whose BPF programs see a socket's packets.
 
 use std::fs::{self, File};
-use std::io;
 use std::net::UdpSocket;
 use std::os::unix::fs::{DirEntryExt, MetadataExt};
 use std::path::{Path, PathBuf};
+use std::{io, iter};
 
 use netlink_sys::protocols::NETLINK_SOCK_DIAG;
 use nix::sys::stat::fstat;
@@ -41,8 +41,12 @@ impl Cgroup {
 
 /// Where cgroup2 is mounted, and the directory of `cgroup` there.
 fn locate(cgroup: &Path) -> Option<(PathBuf, PathBuf)> {
-    // `ip netns exec` hides the mount, which the first process still has.
-    for (process, process_root) in [("thread-self", ""), ("1", "/proc/1/root")] {
+    // `ip netns exec` hides the mount, which the process that ran it still has.
+    let ancestors = iter::successors(parent_of("self"), |process| parent_of(process));
+    let roots = ancestors.map(|process| (format!("/proc/{process}/root"), process));
+    for (process_root, process) in
+        iter::once((String::new(), "thread-self".to_owned())).chain(roots)
+    {
         let mounts = fs::read(format!("/proc/{process}/mountinfo")).unwrap_or_default();
         for line in String::from_utf8_lossy(&mounts).lines() {
             let mut fields = line.split(' ').skip(3);
@@ -56,6 +60,13 @@ fn locate(cgroup: &Path) -> Option<(PathBuf, PathBuf)> {
         }
     }
     None
+}
+
+fn parent_of(process: &str) -> Option<String> {
+    let status = fs::read(format!("/proc/{process}/status")).ok()?;
+    let status = String::from_utf8_lossy(&status);
+    let parent = status.lines().find_map(|line| line.strip_prefix("PPid:"))?.trim();
+    (parent != "0").then(|| parent.to_owned())
 }
 
 /// A cgroup's id is the inode number of its directory.

@@ -1,162 +1,27 @@
-//! Which packets a socket has, and whether the host's policy leaves all of them untouched.
+//! The packets that a socket's fast path depends on, and the hooks that each of them meets.
 
 use std::net::IpAddr;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use super::links::{Interface, Links};
-use super::obstacle::{Obstacle, Traffic};
+use super::obstacle::{CLIENT_PORTS, Obstacle, Traffic};
 use super::packet::{End, Field, Packet, Version, octets, state};
-use super::rules::{Direction, Effect, Hook, Place, Ruleset};
-use super::walk::{Answer, Touch, walk};
+use super::rules::{Direction, Effect, Hook, Place, Rule, Ruleset};
+use super::walk::{Answer, Matters, Touch, walk};
 use crate::packet::ip::UDP;
 
-/// The source ports that Linux gives clients by default, as in a container. Masquerading keeps a flow's
-/// port if it can, so flows with others are rare.
-const CLIENT_PORTS: RangeInclusive<u16> = 32_768..=60_999;
-
-/// The host's policy at one moment.
-#[derive(Clone, Debug, Default)]
-pub(crate) struct Policy {
-    pub(super) links: Arc<Links>,
-    /// Every source that a socket may choose to bypass.
-    pub(super) firewall: Vec<Arc<Ruleset>>,
-    pub(super) ipsec: Arc<Ruleset>,
-}
-
-/// What rules can tell of a socket.
-#[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Subject {
-    /// Not IPv4-mapped. It is unspecified for a socket that has every address.
-    pub(crate) address: IpAddr,
-    /// Whether a socket on `::` has the IPv4 addresses too.
-    pub(crate) is_dual_stack: bool,
-    pub(crate) ports: RangeInclusive<u16>,
-    pub(crate) mark: u32,
-    pub(crate) bypasses_firewall: bool,
-}
-
-/// The socket's own addresses whose datagrams may take the fast path.
-#[derive(Clone, Debug, PartialEq)]
-pub(crate) enum Cleared {
-    All,
-    /// In order. Those of other links can be missing, such as one that Docker masquerades.
-    Only(Arc<[IpAddr]>),
-    Nothing,
-}
-
-#[derive(Clone, Debug)]
-pub(crate) struct Verdict {
-    pub(crate) cleared: Cleared,
-    /// Why nothing is cleared.
-    pub(crate) obstacles: Vec<Obstacle>,
-    /// Whether the socket is cleared only because it bypasses the firewall.
-    pub(crate) is_bypassing: bool,
-}
-
-impl Cleared {
-    #[inline]
-    pub(crate) fn contains(&self, address: IpAddr) -> bool {
-        match self {
-            Self::All => true,
-            Self::Only(addresses) => addresses.binary_search(&address).is_ok(),
-            Self::Nothing => false,
-        }
-    }
-}
-
-impl Subject {
-    fn versions(&self) -> Vec<Version> {
-        match self.address {
-            IpAddr::V6(v6) if v6.is_unspecified() && self.is_dual_stack => {
-                vec![Version::Ipv4, Version::Ipv6]
-            }
-            address => vec![Version::of(address)],
-        }
-    }
-}
-
-impl Policy {
-    pub(crate) fn check(&self, subject: &Subject) -> Verdict {
-        let mut verdict = self.check_addresses(subject);
-        if subject.bypasses_firewall {
-            let obedient = Subject { bypasses_firewall: false, ..subject.clone() };
-            verdict.is_bypassing = self.check_addresses(&obedient).cleared == Cleared::Nothing;
-        }
-        verdict
-    }
-
-    fn check_addresses(&self, subject: &Subject) -> Verdict {
-        let verdict = |cleared, obstacles| Verdict { cleared, obstacles, is_bypassing: false };
-        let versions = subject.versions();
-        // On most hosts the answer does not depend on the address.
-        if versions.iter().all(|&version| self.obstacles(subject, version, None).is_empty()) {
-            return verdict(Cleared::All, Vec::new());
-        }
-        let (mut own, mut others) = match subject.address.is_unspecified() {
-            true => self.links.addresses(),
-            false => (vec![subject.address], Vec::new()),
-        };
-        own.retain(|&address| versions.contains(&Version::of(address)));
-        others.retain(|&address| versions.contains(&Version::of(address)));
-        let obstacles_of = |address| self.obstacles(subject, Version::of(address), Some(address));
-
-        let mut obstacles = Vec::new();
-        for &address in &own {
-            for obstacle in obstacles_of(address) {
-                obstacle.add_to(&mut obstacles);
-            }
-        }
-        if !obstacles.is_empty() {
-            return verdict(Cleared::Nothing, obstacles);
-        }
-        own.extend(others.into_iter().filter(|&address| obstacles_of(address).is_empty()));
-        own.sort_unstable();
-        verdict(Cleared::Only(own.into()), Vec::new())
-    }
-
-    /// Those of one of the socket's addresses, or of any address of this version.
-    fn obstacles(
-        &self,
-        subject: &Subject,
-        version: Version,
-        address: Option<IpAddr>,
-    ) -> Vec<Obstacle> {
-        let mut obstacles = Vec::new();
-        for interface in &self.links.interfaces {
-            let mut check = Check { subject, interface, version, address, found: Vec::new() };
-            for ports in aligned_blocks(&subject.ports) {
-                check.ipsec(self, &ports);
-                if !subject.bypasses_firewall {
-                    check.firewall(&self.firewall, &ports);
-                }
-            }
-            obstacles.append(&mut check.found);
-        }
-        obstacles
-    }
-}
-
-/// Splits a range into blocks whose ports differ only in their lowest bits, as a [`Packet`] needs.
-fn aligned_blocks(ports: &RangeInclusive<u16>) -> Vec<RangeInclusive<u16>> {
-    let mut blocks = Vec::new();
-    let mut first = u32::from(*ports.start());
-    let end = u32::from(*ports.end()) + 1;
-    while first < end {
-        let size = 1 << first.trailing_zeros().min((end - first).ilog2());
-        blocks.push(first as u16..=(first + size - 1) as u16);
-        first += size;
-    }
-    blocks
-}
-
-/// The check of one address on one interface.
-struct Check<'a> {
-    subject: &'a Subject,
-    interface: &'a Interface,
-    version: Version,
-    address: Option<IpAddr>,
-    found: Vec<Obstacle>,
+/// One of a socket's addresses on one interface, with one block of its ports.
+pub(super) struct Check<'a> {
+    pub(super) links: &'a Links,
+    pub(super) interface: &'a Interface,
+    pub(super) version: Version,
+    /// `None` stands for any.
+    pub(super) address: Option<IpAddr>,
+    pub(super) ports: RangeInclusive<u16>,
+    /// Those of the socket, which a remedy must cover.
+    pub(super) all_ports: &'a RangeInclusive<u16>,
+    pub(super) mark: u32,
 }
 
 /// What came of taking one packet through every hook on its way.
@@ -166,99 +31,152 @@ struct Passage<'a> {
 }
 
 impl Check<'_> {
-    fn firewall(&mut self, rulesets: &[Arc<Ruleset>], ports: &RangeInclusive<u16>) {
+    pub(super) fn firewall(&self, rulesets: &[Arc<Ruleset>], found: &mut Vec<Obstacle>) {
+        let mut packets = Vec::new();
         let mut is_untracked = true;
         for traffic in [Traffic::Incoming, Traffic::Outgoing] {
-            let datagram = self.datagram(traffic.direction(), ports);
-            let passage = self.pass(rulesets, traffic, datagram, &|_| true);
+            let datagram = self.datagram(traffic.direction());
+            let passage = self.pass(rulesets, traffic, datagram.clone(), &|_, _| true);
             is_untracked &= passage.is_untracked;
-            self.note(traffic, passage);
+            self.note(traffic, passage, found);
+            packets.push((traffic, datagram));
         }
-        self.translations(rulesets, Traffic::Redirected, ports);
+        self.translations(rulesets, Traffic::Redirected, found);
         // The rest needs conntrack, and so fares alike on both paths if the port is untracked.
         if is_untracked {
             return;
         }
-        self.translations(rulesets, Traffic::Masqueraded, ports);
+        self.translations(rulesets, Traffic::Masqueraded, found);
         let (protocol, types) = Traffic::icmp_errors(self.version);
         for &icmp_type in types {
             let mut error = self.packet(Direction::In, protocol);
             error.set(Field::TransportHeader, 0, &[icmp_type]);
-            let passage = self.pass(rulesets, Traffic::IcmpErrors, error, &|_| true);
-            self.note(Traffic::IcmpErrors, passage);
+            let passage = self.pass(rulesets, Traffic::IcmpErrors, error.clone(), &|_, _| true);
+            self.note(Traffic::IcmpErrors, passage, found);
+            packets.push((Traffic::IcmpErrors, error));
+        }
+        if self.links.has_other_routed_link(self.interface) {
+            for (traffic, packet) in packets {
+                self.other_links(rulesets, traffic, packet, found);
+            }
+        }
+    }
+
+    /// A flow may come in by the fast path and go out by another link, or the reverse. This finds rules that
+    /// let its packets pass there only if conntrack has seen the flow.
+    fn other_links(
+        &self,
+        rulesets: &[Arc<Ruleset>],
+        traffic: Traffic,
+        mut packet: Packet,
+        found: &mut Vec<Obstacle>,
+    ) {
+        // No rule names this link, so those that are meant for a particular one do not count.
+        set_link(&mut packet, traffic.direction(), u32::MAX, b"/");
+        let (seen, unseen) = match traffic {
+            Traffic::IcmpErrors => (state::RELATED, state::INVALID),
+            _ => (state::ESTABLISHED, state::NEW),
+        };
+        for ruleset in rulesets {
+            let on_the_way = ruleset.hooks.iter().filter(|hook| self.meets(hook, traffic));
+            for hook in on_the_way.filter(|hook| hook.place == Place::AfterConntrack) {
+                let mut walk_as = |state: u32| {
+                    packet.set(Field::State, 0, &state.to_ne_bytes());
+                    walk(&hook.rules, &ruleset.chains, &packet, &|_, _| true)
+                };
+                if let Err(touch) = walk_as(unseen)
+                    && walk_as(seen).is_ok()
+                {
+                    self.obstacle(hook, &touch, traffic).add_for_other_links(found);
+                }
+            }
         }
     }
 
     /// Finds NAT rules that give other flows the socket's address and port. The replies in those flows
     /// must be translated back, and the fast path cannot tell them from the socket's own datagrams.
-    fn translations(
-        &mut self,
-        rulesets: &[Arc<Ruleset>],
-        traffic: Traffic,
-        ports: &RangeInclusive<u16>,
-    ) {
-        let own_address = self.address.map(octets);
-        let is_redirect = traffic == Traffic::Redirected;
-        for has_our_port in [true, false] {
+    fn translations(&self, rulesets: &[Arc<Ruleset>], traffic: Traffic, found: &mut Vec<Obstacle>) {
+        let direction = traffic.direction();
+        for (has_our_port, is_on_our_link) in
+            [(true, true), (false, true), (true, false), (false, false)]
+        {
             let mut datagram = Packet::new(self.version, UDP);
-            self.set_interfaces(&mut datagram, traffic.direction());
-            if !is_redirect {
+            if is_on_our_link {
+                set_link(
+                    &mut datagram,
+                    direction,
+                    self.interface.link.index,
+                    &self.interface.link.name,
+                );
+            }
+            if traffic == Traffic::Masqueraded {
                 datagram.forget(Field::InputIndex);
                 datagram.forget(Field::InputName);
             }
             if has_our_port {
-                set_ports(&mut datagram, own_end(traffic.direction()), ports);
+                set_ports(&mut datagram, own_end(direction), &self.ports);
             }
-            let leads_here = |effect: &Effect| {
-                let translation = match effect {
-                    Effect::Dnat(translation) if is_redirect => translation,
-                    Effect::Snat(translation) if !is_redirect => translation,
-                    _ => return *effect == Effect::Unknown,
+            let leads_here = |rule: &Rule, effect: &Effect| {
+                let translation = match (effect, traffic) {
+                    (Effect::Dnat(translation), Traffic::Redirected) => translation,
+                    (Effect::Snat(translation), Traffic::Masqueraded) => translation,
+                    _ => return is_on_our_link && *effect == Effect::Unknown,
                 };
-                let has_address = match (&translation.addresses, &own_address) {
-                    (Some(addresses), Some(own)) => addresses.contains(own),
-                    _ => true,
+                let has_address = match (&translation.addresses, self.address) {
+                    (_, None) => true,
+                    (Some(addresses), Some(own)) => addresses.contains(&octets(own)),
+                    (None, Some(own)) => is_on_our_link || self.links.is_on_other_link(own),
                 };
+                let is_likely_port = traffic == Traffic::Redirected
+                    || overlap(&CLIENT_PORTS, &self.ports)
+                    || rule.tests_source_port();
                 let has_port = match &translation.ports {
-                    Some(new_ports) => overlap(new_ports, ports),
-                    None => has_our_port && (is_redirect || overlap(&CLIENT_PORTS, ports)),
+                    Some(new_ports) => overlap(new_ports, &self.ports),
+                    None => has_our_port && is_likely_port,
                 };
                 has_address && has_port
             };
             let mut passage = self.pass(rulesets, traffic, datagram, &leads_here);
             passage.touches.retain(|(hook, _)| hook.place == Place::Nat);
-            self.note(traffic, passage);
+            self.note(traffic, passage, found);
         }
     }
 
-    fn ipsec(&mut self, policy: &Policy, ports: &RangeInclusive<u16>) {
-        let ipsec = std::slice::from_ref(&policy.ipsec);
-        let is_change = |effect: &Effect| {
-            matches!(effect, Effect::Change | Effect::Dnat(_) | Effect::Snat(_) | Effect::Unknown)
+    /// `bypassed` has the rules that the socket skips.
+    pub(super) fn ipsec(
+        &self,
+        ipsec: &Arc<Ruleset>,
+        bypassed: &[Arc<Ruleset>],
+        found: &mut Vec<Obstacle>,
+    ) {
+        if ipsec.len() == 0 {
+            return;
+        }
+        let may_change = |_: &Rule, effect: &Effect| {
+            !matches!(effect, Effect::Drop | Effect::Record | Effect::Delay)
         };
         for traffic in [Traffic::Incoming, Traffic::Outgoing] {
-            let mut datagram = self.datagram(traffic.direction(), ports);
+            let mut datagram = self.datagram(traffic.direction());
             // IPsec chooses by the mark and the addresses that the bypassed rules would have given.
-            if self.subject.bypasses_firewall
-                && !self
-                    .pass(&policy.firewall, traffic, datagram.clone(), &is_change)
-                    .touches
-                    .is_empty()
-            {
+            if !self.pass(bypassed, traffic, datagram.clone(), &may_change).touches.is_empty() {
                 datagram = Packet::new(self.version, UDP);
             }
-            for (hook, touch) in self.pass(ipsec, traffic, datagram, &|_| true).touches {
-                Obstacle::of_ipsec(hook, &touch, traffic).add_to(&mut self.found);
+            let passage = self.pass(std::slice::from_ref(ipsec), traffic, datagram, &|_, _| true);
+            for (hook, touch) in passage.touches {
+                Obstacle::of_ipsec(hook, &touch, traffic).add_to(found);
             }
         }
     }
 
-    fn note(&mut self, traffic: Traffic, passage: Passage<'_>) {
+    fn note(&self, traffic: Traffic, passage: Passage<'_>, found: &mut Vec<Obstacle>) {
         for (hook, touch) in passage.touches {
-            let ports = &self.subject.ports;
-            Obstacle::of_firewall(hook, &touch, traffic, self.interface, self.version, ports)
-                .add_to(&mut self.found);
+            self.obstacle(hook, &touch, traffic).add_to(found);
         }
+    }
+
+    fn obstacle(&self, hook: &Hook, touch: &Touch<'_>, traffic: Traffic) -> Obstacle {
+        let interface = self.interface.link.display_name();
+        Obstacle::of_firewall(hook, touch, traffic, &interface, self.version, self.all_ports)
     }
 
     /// Takes `packet` through each hook on its way, in each state that conntrack may give it.
@@ -267,7 +185,7 @@ impl Check<'_> {
         rulesets: &'r [Arc<Ruleset>],
         traffic: Traffic,
         packet: Packet,
-        matters: &dyn Fn(&Effect) -> bool,
+        matters: &Matters<'_>,
     ) -> Passage<'r> {
         let mut hooks = Vec::new();
         for ruleset in rulesets {
@@ -303,7 +221,8 @@ impl Check<'_> {
             place if traffic == Traffic::Masqueraded => *place == Place::Nat,
             Place::Devices(names) => self.interface.all_links().any(|link| link.is_among(names)),
             Place::Bridge => self.interface.crosses_bridge(),
-            Place::BeforeConntrack | Place::AfterConntrack => true,
+            Place::BeforeConntrack | Place::BesideConntrack => true,
+            Place::AfterConntrack => traffic != Traffic::Redirected,
             Place::Nat => traffic != Traffic::IcmpErrors,
         };
         is_on_the_way
@@ -360,9 +279,9 @@ impl Check<'_> {
     }
 
     /// A datagram on the fast path, to or from any peer.
-    fn datagram(&self, direction: Direction, ports: &RangeInclusive<u16>) -> Packet {
+    fn datagram(&self, direction: Direction) -> Packet {
         let mut datagram = self.packet(direction, UDP);
-        set_ports(&mut datagram, own_end(direction), ports);
+        set_ports(&mut datagram, own_end(direction), &self.ports);
         if self.version == Version::Ipv4 {
             // It has no options and is no fragment, but may have Don't Fragment.
             datagram.set(Field::NetworkHeader, 0, &[0x45]);
@@ -374,33 +293,34 @@ impl Check<'_> {
     /// A unicast packet between the socket's address and another host.
     fn packet(&self, direction: Direction, protocol: u8) -> Packet {
         let mut packet = Packet::new(self.version, protocol);
-        self.set_interfaces(&mut packet, direction);
+        set_link(&mut packet, direction, self.interface.link.index, &self.interface.link.name);
         if let Some(address) = self.address {
             let offset = self.version.address_offset(own_end(direction));
             packet.set(Field::NetworkHeader, offset, &octets(address));
         }
         let (route_type, mark) = match direction {
             Direction::In => (libc::RTN_LOCAL, 0),
-            Direction::Out => (libc::RTN_UNICAST, self.subject.mark),
+            Direction::Out => (libc::RTN_UNICAST, self.mark),
         };
         packet.set(Field::DestinationType, 0, &u32::from(route_type).to_ne_bytes());
         packet.set(Field::Mark, 0, &mark.to_ne_bytes());
         packet.set(Field::PacketType, 0, &[libc::PACKET_HOST]);
         packet
     }
+}
 
-    fn set_interfaces(&self, packet: &mut Packet, direction: Direction) {
-        // An interface that a packet does not have reads as zeros.
-        for field in [Field::InputIndex, Field::InputName, Field::OutputIndex, Field::OutputName] {
-            packet.set(field, 0, &[0; libc::IFNAMSIZ]);
-        }
-        let (index, name) = match direction {
-            Direction::In => (Field::InputIndex, Field::InputName),
-            Direction::Out => (Field::OutputIndex, Field::OutputName),
-        };
-        packet.set(index, 0, &self.interface.link.index.to_ne_bytes());
-        packet.set(name, 0, &self.interface.link.name);
+/// Says which link the packet comes in by, or goes out by.
+fn set_link(packet: &mut Packet, direction: Direction, index: u32, name: &[u8]) {
+    // An interface that a packet does not have reads as zeros.
+    for field in [Field::InputIndex, Field::InputName, Field::OutputIndex, Field::OutputName] {
+        packet.set(field, 0, &[0; libc::IFNAMSIZ]);
     }
+    let (index_field, name_field) = match direction {
+        Direction::In => (Field::InputIndex, Field::InputName),
+        Direction::Out => (Field::OutputIndex, Field::OutputName),
+    };
+    packet.set(index_field, 0, &index.to_ne_bytes());
+    packet.set(name_field, 0, name);
 }
 
 fn overlap(one: &RangeInclusive<u16>, other: &RangeInclusive<u16>) -> bool {
@@ -415,17 +335,4 @@ fn set_ports(packet: &mut Packet, end: End, block: &RangeInclusive<u16>) {
     let first = block.start().to_be_bytes();
     let last = block.end().to_be_bytes();
     packet.set_bounds(Field::TransportHeader, end.port_offset(), &first, &last);
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_range_of_ports_is_covered_exactly_by_few_aligned_blocks() {
-        assert_eq!(aligned_blocks(&(7777..=7777)), [7777..=7777]);
-        assert_eq!(aligned_blocks(&(3..=12)), [3..=3, 4..=7, 8..=11, 12..=12]);
-        assert_eq!(aligned_blocks(&(0..=u16::MAX)), [0..=u16::MAX]);
-        assert_eq!(aligned_blocks(&(1..=65_534)).len(), 30);
-    }
 }

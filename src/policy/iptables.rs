@@ -5,10 +5,12 @@ use std::path::Path;
 use std::{fs, io};
 
 use super::packet::{End, Field, Version};
-use super::rules::{Effect, Hook, Place, Remedy, Rule, Ruleset, Step, Test};
+use super::rules::{Effect, Hook, MOST_RULES, Place, Remedy, Rule, Ruleset, Step, Test};
 use super::xtables::Extension;
 use crate::sys::iptables::{self, Table};
 use crate::sys::netlink::{u16_at, u32_at, until_zero};
+
+pub(super) const SOURCE: &str = "the rules of legacy iptables";
 
 /// Each table, and the priority of its chains.
 const TABLES: [(&str, i32); 5] =
@@ -18,6 +20,7 @@ pub(super) const BUILT_IN_CHAINS: [&str; 5] =
     ["PREROUTING", "INPUT", "FORWARD", "OUTPUT", "POSTROUTING"];
 /// The length of `struct xt_entry_match` and `xt_entry_target`, before their data.
 const EXTENSION_HEADER: usize = 32;
+const COUNTERS_LEN: usize = 16;
 
 pub(super) type TableName = (Version, &'static str);
 
@@ -58,15 +61,48 @@ pub(super) fn table_names() -> io::Result<Vec<TableName>> {
     Ok(names)
 }
 
-/// Chains with no rules and no drop policy are left out.
-pub(super) fn read(names: &[TableName]) -> io::Result<Ruleset> {
-    let mut ruleset = Ruleset::default();
+/// The tables as the kernel has them. Their counters are zeroed, so that only a change makes two differ.
+pub(super) fn read(names: &[TableName]) -> io::Result<Vec<(TableName, Table)>> {
+    let mut tables = Vec::new();
     for &(version, name) in names {
-        let Some(table) = iptables::read(version == Version::Ipv6, name)? else { continue };
-        add_table(&mut ruleset, version, name, &table)
-            .ok_or_else(|| io::Error::other(format!("the table `{name}` has an unknown layout")))?;
+        let Some(mut table) = iptables::read(version == Version::Ipv6, name)? else { continue };
+        let mut offset = 0;
+        while let Some(len @ 1..) = u16_at(&table.entries, offset + header_len(version) + 6) {
+            let counters =
+                table.entries.iter_mut().skip(offset + first_match(version) - COUNTERS_LEN);
+            for byte in counters.take(COUNTERS_LEN) {
+                *byte = 0;
+            }
+            offset += usize::from(len);
+        }
+        tables.push(((version, name), table));
     }
-    Ok(ruleset)
+    Ok(tables)
+}
+
+/// Chains with no rules and no drop policy are left out.
+pub(super) fn translate(tables: &[(TableName, Table)]) -> Ruleset {
+    if tables.iter().map(|(_, table)| table.entry_count).sum::<usize>() > MOST_RULES {
+        return Ruleset::too_large(SOURCE);
+    }
+    let mut ruleset = Ruleset::default();
+    for ((version, name), table) in tables {
+        if add_table(&mut ruleset, *version, name, table).is_none() {
+            let cause = format!("the table `{name}` has an unknown layout");
+            return Ruleset::unknown(SOURCE, cause, "use iptables-nft");
+        }
+    }
+    ruleset
+}
+
+/// The length of `struct ipt_ip` or `ip6t_ip6`, with which an entry begins.
+fn header_len(version: Version) -> usize {
+    if version == Version::Ipv4 { 84 } else { 136 }
+}
+
+/// In an entry, three words follow the header, and then the counters.
+fn first_match(version: Version) -> usize {
+    (header_len(version) + 12).next_multiple_of(align_of::<u64>()) + COUNTERS_LEN
 }
 
 /// A `struct ipt_entry` or `ip6t_entry`, with what follows it.
@@ -81,16 +117,14 @@ struct Entry<'a> {
 }
 
 fn entries(version: Version, table: &[u8]) -> Option<Vec<Entry<'_>>> {
-    let header_len: usize = if version == Version::Ipv4 { 84 } else { 136 };
-    // Three words follow the header, and then two 64-bit counters.
-    let first_match = (header_len + 12).next_multiple_of(align_of::<u64>()) + 16;
+    let header_len = header_len(version);
     let mut entries = Vec::new();
     let mut offset = 0;
     while offset < table.len() {
         let rest = &table[offset..];
         let target_offset = usize::from(u16_at(rest, header_len + 4)?);
         let len = usize::from(u16_at(rest, header_len + 6)?);
-        let mut match_bytes = rest.get(first_match..target_offset)?;
+        let mut match_bytes = rest.get(first_match(version)..target_offset)?;
         let mut matches = Vec::new();
         while !match_bytes.is_empty() {
             matches.push(take_extension(&mut match_bytes)?);

@@ -80,21 +80,40 @@ impl Links {
         Ok(links)
     }
 
+    /// Whether the host has an address on another link than `interface` and `lo`, by which it may route.
+    pub(super) fn has_other_routed_link(&self, interface: &Interface) -> bool {
+        let is_other = |index| index != LOOPBACK && index != interface.link.index;
+        self.addresses.iter().any(|&(index, address)| is_other(index) && !is_link_local(address))
+    }
+
+    /// Whether `address` belongs to a link that is neither `lo` nor one of the interfaces.
+    pub(super) fn is_on_other_link(&self, address: IpAddr) -> bool {
+        let mut holders = self.addresses.iter().filter(|&&(_, own)| own == address);
+        holders.any(|&(index, _)| index != LOOPBACK && !self.is_interface(index))
+    }
+
+    fn is_interface(&self, index: u32) -> bool {
+        self.interfaces.iter().any(|interface| interface.link.index == index)
+    }
+
     /// The addresses that datagrams on the fast path can have. The first list has those of the
     /// interfaces and of `lo`, and the second those of other links.
     pub(super) fn addresses(&self) -> (Vec<IpAddr>, Vec<IpAddr>) {
         let mut own = Vec::new();
         let mut others = Vec::new();
         for &(index, address) in &self.addresses {
-            let is_link_local = matches!(address, IpAddr::V6(v6) if v6.is_unicast_link_local());
-            if self.interfaces.iter().any(|interface| interface.link.index == index) {
+            if self.is_interface(index) {
                 own.push(address);
-            } else if !address.is_loopback() && !is_link_local {
+            } else if !address.is_loopback() && !is_link_local(address) {
                 if index == LOOPBACK { own.push(address) } else { others.push(address) }
             }
         }
         (own, others)
     }
+}
+
+fn is_link_local(address: IpAddr) -> bool {
+    matches!(address, IpAddr::V6(v6) if v6.is_unicast_link_local())
 }
 
 fn stack_of(top: &Link, all: &BTreeMap<u32, Link>) -> Interface {

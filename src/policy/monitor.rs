@@ -3,7 +3,7 @@
 //! Reading most of it takes `CAP_NET_ADMIN`. Once that is gone, the last copy stands until a change is
 //! heard of. From then on the source is unknown, and counts against the fast path.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashSet};
 use std::fs::File;
 use std::io;
 use std::net::UdpSocket;
@@ -13,11 +13,12 @@ use std::sync::Arc;
 use netlink_sys::protocols::{NETLINK_NETFILTER, NETLINK_ROUTE, NETLINK_XFRM};
 
 use super::cgroup::Cgroup;
-use super::check::Policy;
 use super::iptables::{self, TableName};
 use super::links::Links;
 use super::rules::Ruleset;
+use super::verdict::Policy;
 use super::{ipvs, nftables, programs, tc, xfrm};
+use crate::sys::iptables::Table;
 use crate::sys::netlink::Notifications;
 
 const LINK_GROUPS: [u32; 4] =
@@ -33,8 +34,9 @@ pub(crate) struct Monitor {
     nftables_changes: Changes,
     xfrm_changes: Changes,
     xfrm_counts: Vec<u8>,
-    /// The legacy tables, if none had a rule when they were last read.
-    empty_tables: Option<Vec<TableName>>,
+    owned_tables: HashSet<nftables::TableName>,
+    /// `None` unless the copy was made from them.
+    legacy: Option<LegacyTables>,
     /// `None` once they are of no use.
     bpf_targets: Option<BpfTargets>,
     tc: Source,
@@ -44,6 +46,14 @@ pub(crate) struct Monitor {
     namespace_programs: Source,
     cgroup_programs: Source,
     xfrm: Source,
+}
+
+/// The tables of legacy iptables.
+#[derive(Debug, PartialEq)]
+struct LegacyTables {
+    /// Those that were asked for.
+    names: Vec<TableName>,
+    tables: Vec<(TableName, Table)>,
 }
 
 /// What BPF programs are attached to.
@@ -77,8 +87,14 @@ impl Changes {
 
     /// Takes the notifications that wait, and says whether the copy is out of date.
     fn drain(&mut self) -> bool {
+        self.drain_for(|_| true)
+    }
+
+    /// Only the kinds of message for which `is_change` holds count.
+    fn drain_for(&mut self, is_change: impl Fn(u16) -> bool) -> bool {
         if let Some(notifications) = &self.notifications {
-            let missed_none = notifications.drain(|_| self.is_pending = true);
+            let missed_none =
+                notifications.drain(|message| self.is_pending |= is_change(message.kind));
             self.is_pending |= !missed_none;
         }
         self.is_pending
@@ -138,7 +154,7 @@ impl Monitor {
                 return Err(error);
             }
             Err(error) => {
-                let advice = "mount cgroup2 where the process can read it";
+                let advice = "mount cgroup2 where the process can read it; `ip netns exec` hides it, and `nsenter --net` does not";
                 cgroup_programs.set(Ok(Ruleset::unknown(cgroup_programs.name, error, advice)));
                 None
             }
@@ -150,13 +166,14 @@ impl Monitor {
             links: Arc::default(),
             link_changes: Changes::listen(NETLINK_ROUTE, &LINK_GROUPS)?,
             nftables_changes: Changes::listen(NETLINK_NETFILTER, &[nftables_group])?,
-            xfrm_changes: Changes::listen(NETLINK_XFRM, &[xfrm::XFRMNLGRP_POLICY])?,
+            xfrm_changes: Changes::listen(NETLINK_XFRM, &xfrm::GROUPS)?,
             xfrm_counts: Vec::new(),
-            empty_tables: None,
+            owned_tables: HashSet::new(),
+            legacy: None,
             bpf_targets: Some(BpfTargets { namespace, cgroup }),
             tc: Source::new(tc::SOURCE),
             nftables: Source::new(nftables::SOURCE),
-            iptables: Source::new("a rule of legacy iptables"),
+            iptables: Source::new(iptables::SOURCE),
             ipvs: Source::new(ipvs::SOURCE),
             namespace_programs: Source::new(programs::SOURCE),
             cgroup_programs,
@@ -232,31 +249,49 @@ impl Monitor {
     }
 
     fn refresh_nftables(&mut self) -> bool {
-        if !self.nftables_changes.drain() {
+        let has_lost_table = !self.owned_tables.is_empty()
+            && nftables::owned_tables().is_ok_and(|owned| owned != self.owned_tables);
+        if !self.nftables_changes.drain() && !has_lost_table {
             return false;
         }
+        self.owned_tables = nftables::owned_tables().unwrap_or_default();
         let read = nftables::read();
         self.nftables_changes.is_pending = read.is_err();
         self.nftables.set(read)
     }
 
-    /// Tables with rules may change unheard, so they are unknown as soon as they cannot be read.
     fn refresh_iptables(&mut self) -> bool {
-        let names = match iptables::table_names() {
-            Ok(names) => names,
+        let names = match (iptables::table_names(), &self.legacy) {
+            (Ok(names), _) => names,
             // After a `chroot` the tables can still be asked for by name.
-            Err(error) => match &self.empty_tables {
-                Some(names) if error.kind() == io::ErrorKind::NotFound => names.clone(),
-                _ => return self.iptables.set(Err(error)),
-            },
+            (Err(error), Some(known)) if error.kind() == io::ErrorKind::NotFound => {
+                known.names.clone()
+            }
+            (Err(error), _) => return self.lose_iptables(error),
         };
-        let read = iptables::read(&names);
-        match &read {
-            Ok(ruleset) => self.empty_tables = ruleset.hooks.is_empty().then_some(names),
-            Err(error) if is_denied(error) && self.empty_tables == Some(names) => return false,
-            Err(_) => {}
+        let read = match iptables::read(&names) {
+            Ok(tables) => LegacyTables { names, tables },
+            // Tables that are in use may change unheard, so only idle ones stand without being read.
+            Err(error)
+                if is_denied(&error)
+                    && self.iptables.ruleset.hooks.is_empty()
+                    && self.legacy.as_ref().is_some_and(|known| known.names == names) =>
+            {
+                return false;
+            }
+            Err(error) => return self.lose_iptables(error),
+        };
+        if self.legacy.as_ref() == Some(&read) {
+            return false;
         }
-        self.iptables.set(read)
+        let ruleset = iptables::translate(&read.tables);
+        self.legacy = Some(read);
+        self.iptables.set(Ok(ruleset))
+    }
+
+    fn lose_iptables(&mut self, error: io::Error) -> bool {
+        self.legacy = None;
+        self.iptables.set(Err(error))
     }
 
     fn refresh_xfrm(&mut self) -> bool {
@@ -266,7 +301,7 @@ impl Monitor {
             self.xfrm_changes.is_pending |= counts != self.xfrm_counts;
             self.xfrm_counts = counts;
         }
-        if !self.xfrm_changes.drain() {
+        if !self.xfrm_changes.drain_for(|kind| kind != xfrm::XFRM_MSG_EXPIRE) {
             return false;
         }
         let read = xfrm::read();

@@ -3,12 +3,14 @@
 use std::fmt;
 use std::ops::RangeInclusive;
 
-use super::links::Interface;
 use super::packet::Version;
-use super::rules::{Direction, Effect, Hook, Remedy};
+use super::rules::{Direction, Effect, Hook, Remedy, Translation};
 use super::walk::Touch;
 
-const BYPASS: &str = "bind with `bypass_firewall(true)`";
+/// The source ports that Linux gives clients by default, as in a container. Masquerading keeps a flow's
+/// port if it can, so flows with others are rare.
+pub(super) const CLIENT_PORTS: RangeInclusive<u16> = 32_768..=60_999;
+pub(super) const BYPASS: &str = "bind with `bypass_firewall(true)`";
 
 /// Something on the host that keeps a UDP socket off its fast path, from [`obstacles`](crate::net::obstacles).
 ///
@@ -70,31 +72,36 @@ impl Obstacle {
         hook: &Hook,
         touch: &Touch<'_>,
         traffic: Traffic,
-        interface: &Interface,
+        interface: &str,
         version: Version,
         ports: &RangeInclusive<u16>,
     ) -> Self {
         let reason = reason(touch, traffic);
-        let name = interface.link.display_name();
-        let only_on = interface.is_named_at(&hook.place).then_some(&*name);
-        let commands = match &hook.remedy {
-            Remedy::Advice(advice) => return Self::new(reason, format!("{advice}, or {BYPASS}")),
-            _ if traffic == Traffic::Redirected => {
+        let in_words = |advice: &str| Self::new(reason.clone(), format!("{advice}, or {BYPASS}"));
+        let commands = match (traffic, touch.effect, &hook.remedy) {
+            (Traffic::Redirected, ..) => {
                 let advice = "remove that rule and bind the port that clients use";
                 return Self::new(reason, advice.to_owned());
             }
-            _ if traffic == Traffic::Masqueraded => {
-                let advice = "give that rule a range of other ports, or bind a port outside its range, \
-                              which by default is 32768 to 60999";
-                return Self::new(reason, format!("{advice}, or {BYPASS}"));
-            }
-            Remedy::Nftables(chain) => vec![nft_command(chain, traffic, only_on, version, ports)],
-            Remedy::Iptables(start) => iptables_commands(start, traffic, only_on, version, ports),
+            (Traffic::Masqueraded, ..) => return in_words("give that rule a range of other ports"),
+            // Accepting them first would take the port from whoever it is translated to.
+            (_, Effect::Dnat(_), _) => return in_words("remove that rule, or bind another port"),
+            (_, _, Remedy::Advice(advice)) => return in_words(advice),
+            (_, _, Remedy::Nftables(chain)) => vec![nft_command(chain, traffic, version, ports)],
+            (_, _, Remedy::Iptables(start)) => iptables_commands(start, traffic, version, ports),
         };
-        let probe = format!("xskit probe -i {name} --udp-port {}", ports.start());
+        let probe = format!("xskit probe -i {interface} --udp-port {}", ports.start());
         let remedy =
             format!("accept them first, with the rules that `{probe}` prints, or {BYPASS}");
         Self { reason, remedy, commands }
+    }
+
+    /// For a rule that the packets meet on other links than the socket's, unless they do there too.
+    pub(super) fn add_for_other_links(mut self, obstacles: &mut Vec<Self>) {
+        if !obstacles.iter().any(|known| known.reason == self.reason) {
+            self.reason += " that cross another interface";
+        }
+        self.add_to(obstacles);
     }
 
     /// Several packets may meet one rule, which is listed once with the commands for them all.
@@ -121,9 +128,17 @@ fn reason(touch: &Touch<'_>, traffic: Traffic) -> String {
     let packets = match traffic {
         Traffic::Incoming => "incoming datagrams",
         Traffic::Outgoing => "outgoing datagrams",
-        Traffic::IcmpErrors => "the ICMP errors about its datagrams, such as those of the path MTU",
+        Traffic::IcmpErrors => "the ICMP errors about its datagrams",
         Traffic::Redirected => return format!("{rule} may redirect other datagrams to its port"),
-        Traffic::Masqueraded => return format!("{rule} may give its port to other flows"),
+        Traffic::Masqueraded => {
+            let range = match touch.effect {
+                Effect::Snat(Translation { ports: Some(ports), .. }) => {
+                    format!("get {}", port_text(ports, '-'))
+                }
+                _ => format!("keep theirs, usually {}", port_text(&CLIENT_PORTS, '-')),
+            };
+            return format!("{rule} may give its port to other flows, which {range}");
+        }
     };
     let verb = match touch.effect {
         Effect::Drop => "drop",
@@ -133,6 +148,7 @@ fn reason(touch: &Touch<'_>, traffic: Traffic) -> String {
         Effect::Dnat(_) => "redirect",
         Effect::Ipsec => "protect",
         Effect::Unknown => "act on",
+        Effect::Unread => return rule.clone(),
     };
     format!("{rule} may {verb} {packets}")
 }
@@ -151,7 +167,6 @@ fn port_text(ports: &RangeInclusive<u16>, separator: char) -> String {
 fn nft_command(
     chain: &str,
     traffic: Traffic,
-    interface: Option<&str>,
     version: Version,
     ports: &RangeInclusive<u16>,
 ) -> String {
@@ -167,22 +182,16 @@ fn nft_command(
         }
         _ => format!("udp dport {ports}"),
     };
-    let key = if traffic == Traffic::Outgoing { "oifname" } else { "iifname" };
-    let interface = interface.map_or(String::new(), |name| format!("{key} \"{name}\" "));
-    format!("nft {}", quoted_for_shell(&format!("insert rule {chain} {interface}{packets} accept")))
+    format!("nft {}", quoted_for_shell(&format!("insert rule {chain} {packets} accept")))
 }
 
 fn iptables_commands(
     start: &str,
     traffic: Traffic,
-    interface: Option<&str>,
     version: Version,
     ports: &RangeInclusive<u16>,
 ) -> Vec<String> {
-    let flag = if traffic == Traffic::Outgoing { "-o" } else { "-i" };
-    let interface =
-        interface.map_or(String::new(), |name| format!("{flag} {} ", quoted_for_shell(name)));
-    let command = |packets: String| format!("{start} {interface}{packets} -j ACCEPT");
+    let command = |packets: String| format!("{start} {packets} -j ACCEPT");
     let ports = port_text(ports, ':');
     match traffic {
         Traffic::Outgoing => vec![command(format!("-p udp --sport {ports}"))],

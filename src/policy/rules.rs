@@ -6,6 +6,9 @@ use std::sync::Arc;
 
 use super::packet::{End, Field, Version};
 
+/// Reading more from one source would take too long to follow a change within a second.
+pub(super) const MOST_RULES: usize = 20_000;
+
 /// All the rules of one source.
 #[derive(Debug, Default, PartialEq)]
 pub(super) struct Ruleset {
@@ -38,6 +41,8 @@ pub(super) enum Place {
     Bridge,
     /// In the IP layer, before conntrack has seen the packet. Only here can a rule keep it untracked.
     BeforeConntrack,
+    /// At conntrack's own priority, where either may come first.
+    BesideConntrack,
     AfterConntrack,
     /// A NAT chain, which sees only the first packet of a tracked flow.
     Nat,
@@ -89,12 +94,14 @@ pub(super) enum Effect {
     Snat(Translation),
     Ipsec,
     Unknown,
+    /// It stands for rules that could not be read.
+    Unread,
 }
 
 /// What a NAT rule puts in the place of a packet's destination, or of its source.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(super) struct Translation {
-    /// `None` if they may be any.
+    /// `None` for the address of the link that the packet crosses, as with a redirect or masquerading.
     pub(super) addresses: Option<Interval>,
     /// `None` if a packet keeps its port.
     pub(super) ports: Option<RangeInclusive<u16>>,
@@ -117,7 +124,24 @@ pub(super) enum Byte {
     Masked { field: Field, offset: usize, mask: u8 },
 }
 
+impl Rule {
+    pub(super) fn tests_source_port(&self) -> bool {
+        let is_port = |byte: &Byte| {
+            matches!(byte, Byte::Masked { field: Field::TransportHeader, offset: 0..2, .. })
+        };
+        // iptables' `udp` match has a range for the source port even if the rule gives none.
+        let any_port = [vec![0; 2]..=vec![u8::MAX; 2]];
+        let tests_it = |test: &Test| test.bytes.iter().any(is_port) && *test.intervals != any_port;
+        self.steps.iter().any(|step| matches!(step, Step::Test(test) if tests_it(test)))
+    }
+}
+
 impl Translation {
+    /// For a rule whose address is not fixed.
+    pub(super) fn any_address() -> Interval {
+        Vec::new()..=vec![u8::MAX; 16]
+    }
+
     /// For a source NAT with these `NF_NAT_RANGE_` flags, which may have it choose a port at random.
     pub(super) fn of_source(mut self, flags: u32) -> Effect {
         const RANDOM: u32 = 4 | 16;
@@ -185,8 +209,10 @@ impl Place {
         let is_first_hook = matches!(hook, libc::NF_INET_PRE_ROUTING | libc::NF_INET_LOCAL_OUT);
         let place = if is_nat {
             Self::Nat
-        } else if is_first_hook && priority <= libc::NF_IP_PRI_CONNTRACK {
+        } else if is_first_hook && priority < libc::NF_IP_PRI_CONNTRACK {
             Self::BeforeConntrack
+        } else if is_first_hook && priority == libc::NF_IP_PRI_CONNTRACK {
+            Self::BesideConntrack
         } else {
             Self::AfterConntrack
         };
@@ -213,11 +239,23 @@ impl Hook {
 }
 
 impl Ruleset {
+    /// Stands in for `source`, which has more than [`MOST_RULES`].
+    pub(super) fn too_large(source: &str) -> Self {
+        let cause = format!("it has over {MOST_RULES} rules");
+        Self::unknown(source, cause, "put long lists of rules into sets")
+    }
+
+    /// How many rules it has.
+    pub(super) fn len(&self) -> usize {
+        let of_hooks = self.hooks.iter().map(|hook| &hook.rules);
+        of_hooks.chain(&self.chains).map(Vec::len).sum()
+    }
+
     /// Stands in for `source`, whose rules are not known because of `cause`.
     pub(super) fn unknown(source: &str, cause: impl Display, advice: &str) -> Self {
-        let name = format!("{source}, which cannot be read ({cause}),");
+        let name = format!("{source} cannot be read ({cause})");
         let hook = |direction| {
-            Hook::opaque(direction, Place::AfterConntrack, name.clone(), Effect::Unknown, advice)
+            Hook::opaque(direction, Place::AfterConntrack, name.clone(), Effect::Unread, advice)
         };
         Self { hooks: vec![hook(Direction::In), hook(Direction::Out)], chains: Vec::new() }
     }

@@ -24,13 +24,16 @@ pub(super) struct Touch<'a> {
     pub(super) effect: &'a Effect,
 }
 
-/// Finds the first effect for which `matters` holds. If there is none, it says whether the packet
+/// Says whether an effect of a rule is one that the walk looks for.
+pub(super) type Matters<'a> = dyn Fn(&Rule, &Effect) -> bool + 'a;
+
+/// Finds the first effect that `matters`. If there is none, it says whether the packet
 /// meets a `notrack`.
 pub(super) fn walk<'a>(
     rules: &'a [Rule],
     chains: &'a [Vec<Rule>],
     packet: &Packet,
-    matters: &dyn Fn(&Effect) -> bool,
+    matters: &Matters<'_>,
 ) -> Result<Answer, Touch<'a>> {
     let mut walk = Walk { chains, packet, matters, visited: HashMap::new(), notrack: Answer::No };
     walk.chain(rules, Answer::Yes, 0)?;
@@ -47,7 +50,7 @@ struct Exits {
 struct Walk<'a, 'b> {
     chains: &'a [Vec<Rule>],
     packet: &'b Packet,
-    matters: &'b dyn Fn(&Effect) -> bool,
+    matters: &'b Matters<'b>,
     /// Many rules may jump to one chain, which is walked only once.
     visited: HashMap<(usize, Answer), Exits>,
     notrack: Answer,
@@ -97,7 +100,7 @@ impl<'a> Walk<'a, '_> {
             match step {
                 Step::Test(test) => matched = matched.min(answer(test, self.packet)),
                 Step::UnknownTest => matched = Answer::Maybe,
-                Step::Touch(effect) if (self.matters)(effect) => {
+                Step::Touch(effect) if (self.matters)(rule, effect) => {
                     return Err(Touch { rule, effect });
                 }
                 Step::Touch(_) => {}
@@ -246,7 +249,7 @@ mod tests {
             let mut packet = Packet::new(Version::Ipv4, 17);
             let flipped = [known[0] ^ unknown[0], known[1] ^ unknown[1]];
             packet.set_bounds(Field::Mark, 0, &known, &flipped);
-            let outcome = walk(&chains[0], &chains, &packet, &|_| true).ok();
+            let outcome = walk(&chains[0], &chains, &packet, &|_, _| true).ok();
             *outcomes.entry(outcome).or_insert(0) += 1;
 
             for bits in 0..64 {
@@ -272,7 +275,7 @@ mod tests {
             let jump = |next| Rule { name: String::new(), steps: vec![Step::Jump(next)] };
             let mut chains: Vec<_> = (1..=depth).map(|next| vec![jump(next), jump(next)]).collect();
             chains.push(Vec::new());
-            walk(&chains[0], &chains, &Packet::new(Version::Ipv4, 17), &|_| true).is_ok()
+            walk(&chains[0], &chains, &Packet::new(Version::Ipv4, 17), &|_, _| true).is_ok()
         };
         assert!(nested(MOST_NESTED_JUMPS));
         assert!(!nested(100_000));

@@ -6,11 +6,14 @@ use std::net::IpAddr;
 use netlink_sys::protocols::NETLINK_XFRM;
 
 use super::packet::{End, Field, Version};
-use super::rules::{Direction, Effect, Hook, Place, Remedy, Rule, Ruleset, Step, Test};
+use super::rules::{Direction, Effect, Hook, MOST_RULES, Place, Remedy, Rule, Ruleset, Step, Test};
 use crate::sys::netlink::{self, Dump, attribute, attribute_u32, u16_at, u32_at};
 
-pub(super) const SOURCE: &str = "an IPsec policy";
-pub(super) const XFRMNLGRP_POLICY: u32 = 4;
+pub(super) const SOURCE: &str = "IPsec's policies";
+/// `XFRMNLGRP_POLICY`, and `XFRMNLGRP_EXPIRE` for a policy whose time is up.
+pub(super) const GROUPS: [u32; 2] = [4, 2];
+/// That second group also tells of keys that expire, which changes no policy.
+pub(super) const XFRM_MSG_EXPIRE: u16 = 0x18;
 const ADVICE: &str =
     "IPsec always needs the kernel, so narrow that policy if it is not meant for this port";
 
@@ -47,6 +50,9 @@ pub(super) fn read() -> io::Result<Ruleset> {
     let mut policies = Vec::new();
     Dump::start_on(NETLINK_XFRM, XFRM_MSG_GETPOLICY, &[])?
         .read_all(|message| policies.extend(parse(message.body)))?;
+    if policies.len() > MOST_RULES {
+        return Ok(Ruleset::too_large(SOURCE));
+    }
     policies.sort_by_key(|policy| policy.rank);
     // It has the defaults for in, forward and out.
     let defaults = match netlink::get(NETLINK_XFRM, XFRM_MSG_GETDEFAULT, [0; 4]) {

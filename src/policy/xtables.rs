@@ -67,8 +67,11 @@ impl Extension<'_> {
             |offset: usize| Some(range.get(offset..)?.get(..version.address_len())?.to_vec());
         let port = |offset| u16_at(range, 4 + 2 * address_room + offset).map(u16::from_be);
         let mut translation = Translation::default();
-        if matches!(self.name, b"DNAT" | b"SNAT") && flags & NF_NAT_RANGE_MAP_IPS != 0 {
-            translation.addresses = Some(address(4)?..=address(4 + address_room)?);
+        if matches!(self.name, b"DNAT" | b"SNAT") {
+            translation.addresses = Some(match flags & NF_NAT_RANGE_MAP_IPS {
+                0 => Translation::any_address(),
+                _ => address(4)?..=address(4 + address_room)?,
+            });
         }
         if flags & NF_NAT_RANGE_PROTO_SPECIFIED != 0 {
             translation.ports = Some(port(0)?..=port(2)?);
@@ -142,11 +145,9 @@ fn conntrack(data: &[u8]) -> Option<Vec<Test>> {
     const STATES_OF_NAT: u32 = 0xc0;
     const STATE_UNTRACKED: u32 = 0x100;
     let mut states = u32::from(u16_at(data, 150)?);
-    if u16_at(data, 146)? & !STATE_ALIAS != XT_CONNTRACK_STATE {
+    if u16_at(data, 146)? & !STATE_ALIAS != XT_CONNTRACK_STATE || states & STATES_OF_NAT != 0 {
         return None;
     }
-    // A packet that NAT may touch is off the fast path anyway, so those two states never hold.
-    states &= !STATES_OF_NAT;
     if states & STATE_UNTRACKED != 0 {
         states = states & !STATE_UNTRACKED | state::UNTRACKED;
     }

@@ -16,10 +16,11 @@ const HOOKS: usize = 5;
 /// The length of `struct ipt_getinfo`.
 const INFO_LEN: usize = 84;
 
-#[derive(Debug)]
+#[derive(Debug, PartialEq)]
 pub(crate) struct Table {
     /// The number of each hook that it has, and the offset of that chain's first entry.
     pub(crate) hooks: Vec<(usize, usize)>,
+    pub(crate) entry_count: usize,
     pub(crate) entries: Vec<u8>,
 }
 
@@ -43,6 +44,7 @@ pub(crate) fn read(is_ipv6: bool, name: &str) -> io::Result<Option<Table>> {
         let word = |index: usize| u32_at(&info, NAME_LEN + 4 * index).unwrap_or(0) as usize;
         let valid_hooks = (0..HOOKS).filter(|hook| word(0) & 1 << hook != 0);
         let hooks = valid_hooks.map(|hook| (hook, word(1 + hook))).collect();
+        let entry_count = word(1 + 2 * HOOKS);
         let size = word(2 + 2 * HOOKS);
 
         // `struct ipt_get_entries` has the name and the size, and then the entries.
@@ -53,7 +55,7 @@ pub(crate) fn read(is_ipv6: bool, name: &str) -> io::Result<Option<Table>> {
             Err(Errno::EAGAIN) => continue,
             result => result?,
         }
-        return Ok(Some(Table { hooks, entries: bytes.split_off(header_len) }));
+        return Ok(Some(Table { hooks, entry_count, entries: bytes.split_off(header_len) }));
     }
     Err(Errno::EAGAIN.into())
 }

@@ -301,8 +301,13 @@ pub fn try_script(namespace: &Namespace, script: &str) -> Result<(), String> {
     run_command(namespace, Command::new("sh").args(["-ec", script]), script)
 }
 
+/// Where to look for the administrator's programs.
+pub fn search_path() -> String {
+    format!("{}:/usr/sbin", env::var("PATH").unwrap_or("/bin".to_owned()))
+}
+
 fn run_command(namespace: &Namespace, command: &mut Command, line: &str) -> Result<(), String> {
-    command.env("PATH", format!("{}:/usr/sbin", env::var("PATH").unwrap_or("/bin".to_owned())));
+    command.env("PATH", search_path());
     let output =
         namespace.run(|| command.output()).unwrap().unwrap_or_else(|it| panic!("{line}: {it}"));
     let complaint = || format!("{line}: {}", String::from_utf8_lossy(&output.stderr).trim());

@@ -8,12 +8,12 @@ use super::message::{self, Attributes, Path};
 use super::sets::Sets;
 use crate::policy::iptables;
 use crate::policy::packet::Version;
-use crate::policy::rules::{Direction, Effect, Hook, Place, Remedy, Rule, Ruleset, Step};
+use crate::policy::rules::{
+    Direction, Effect, Hook, MOST_RULES, Place, Remedy, Rule, Ruleset, Step,
+};
 use crate::sys::netlink::attributes;
 
-pub(in crate::policy) const SOURCE: &str = "a rule of nftables";
-/// Reading more would take too long to follow a change within a second.
-const MOST_RULES: usize = 30_000;
+pub(in crate::policy) const SOURCE: &str = "the rules of nftables";
 
 const NFTA_TABLE_NAME: u16 = 1;
 const NFTA_TABLE_FLAGS: u16 = 2;
@@ -30,6 +30,7 @@ const NFTA_RULE_CHAIN: u16 = 2;
 const NFTA_RULE_HANDLE: u16 = 3;
 const NFTA_RULE_EXPRESSIONS: u16 = 4;
 const NFT_TABLE_F_DORMANT: u32 = 1;
+const NFT_TABLE_F_OWNER: u32 = 2;
 const NF_INET_INGRESS: i32 = 5;
 
 pub(in crate::policy) fn read() -> io::Result<Ruleset> {
@@ -49,22 +50,36 @@ pub(in crate::policy) fn read() -> io::Result<Ruleset> {
     Err(io::Error::other("the rules change faster than they can be read"))
 }
 
-fn read_once() -> io::Result<Ruleset> {
-    let mut dormant = HashSet::new();
+/// The family and the name of a table.
+pub(in crate::policy) type TableName = (u8, Vec<u8>);
+
+/// The tables that belong to a process. The kernel removes those, unannounced, when it ends.
+pub(in crate::policy) fn owned_tables() -> io::Result<HashSet<TableName>> {
+    tables_with(NFT_TABLE_F_OWNER)
+}
+
+fn tables_with(flag: u32) -> io::Result<HashSet<TableName>> {
+    let mut tables = HashSet::new();
     message::dump(libc::NFT_MSG_GETTABLE, None, |family, list| {
-        if list.number(NFTA_TABLE_FLAGS).unwrap_or(0) & NFT_TABLE_F_DORMANT != 0 {
-            dormant.extend(list.name(NFTA_TABLE_NAME).map(|name| (family, name.to_vec())));
+        if list.number(NFTA_TABLE_FLAGS).unwrap_or(0) & flag != 0 {
+            tables.extend(list.name(NFTA_TABLE_NAME).map(|name| (family, name.to_vec())));
         }
         true
     })?;
+    Ok(tables)
+}
 
+fn read_once() -> io::Result<Ruleset> {
+    let dormant = tables_with(NFT_TABLE_F_DORMANT)?;
+    let owned = owned_tables()?;
+    let is_owned = |path: &Path| owned.contains(&(path.family, path.table.clone()));
     let mut ruleset = Ruleset::default();
     let mut indices = HashMap::new();
     message::dump(libc::NFT_MSG_GETCHAIN, None, |family, list| {
         if let Some(path) = Path::of(family, list, NFTA_CHAIN_NAME)
             && !dormant.contains(&(family, path.table.clone()))
         {
-            ruleset.hooks.extend(hook(&path, list, ruleset.chains.len()));
+            ruleset.hooks.extend(hook(&path, list, ruleset.chains.len(), is_owned(&path)));
             indices.insert(path, ruleset.chains.len());
             ruleset.chains.push(Vec::new());
         }
@@ -86,19 +101,26 @@ fn read_once() -> io::Result<Ruleset> {
         rules.len() <= MOST_RULES
     })?;
     if !is_whole {
-        let cause = format!("there are more than {MOST_RULES}");
-        return Ok(Ruleset::unknown(SOURCE, cause, "put long lists of rules into sets"));
+        return Ok(Ruleset::too_large(SOURCE));
     }
 
     let mut sets = Sets::new(&changed_by_packets)?;
+    let mut positions = vec![0; ruleset.chains.len()];
     for (path, list) in &rules {
         let Some(&index) = indices.get(path) else { continue };
         let list = Attributes(list);
         let handle = list.bytes(NFTA_RULE_HANDLE).and_then(|bytes| bytes.try_into().ok());
         let handle = u64::from_be_bytes(handle.unwrap_or_default());
-        let name = format!("the rule with handle {handle} in nftables' chain `{}`", describe(path));
+        positions[index] += 1;
+        let chain = describe(path);
+        let name =
+            format!("rule {} (handle {handle}) in nftables' chain `{chain}`", positions[index]);
         let context = Context { chain: path, chains: &indices, sets: &mut sets };
-        for steps in expressions::translate(list.members(NFTA_RULE_EXPRESSIONS), context) {
+        for mut steps in expressions::translate(list.members(NFTA_RULE_EXPRESSIONS), context) {
+            // The table may be gone at any moment, so nothing can rely on its `notrack`.
+            if steps.contains(&Step::Notrack) && is_owned(path) {
+                steps.insert(0, Step::UnknownTest);
+            }
             ruleset.chains[index].push(Rule { name: name.clone(), steps });
         }
     }
@@ -119,7 +141,7 @@ fn describe(chain: &Path) -> String {
 }
 
 /// `None` unless the chain with this index is a base chain that the host's own IP packets can meet.
-fn hook(path: &Path, list: Attributes<'_>, index: usize) -> Option<Hook> {
+fn hook(path: &Path, list: Attributes<'_>, index: usize, is_owned: bool) -> Option<Hook> {
     let hook = list.nested(NFTA_CHAIN_HOOK)?;
     let number = hook.number(NFTA_HOOK_HOOKNUM)?.cast_signed();
     let priority = hook.number(NFTA_HOOK_PRIORITY)?.cast_signed();
@@ -142,7 +164,13 @@ fn hook(path: &Path, list: Attributes<'_>, index: usize) -> Option<Hook> {
         rules.push(Rule { name, steps: vec![Step::Touch(Effect::Drop)] });
     }
     let version = expressions::version_of(path.family);
-    Some(Hook { direction, place, version, rules, remedy: remedy(path, version) })
+    let remedy = if is_owned {
+        let advice = "have the program that owns that table, such as firewalld, accept them first";
+        Remedy::Advice(advice.to_owned())
+    } else {
+        remedy(path, version)
+    };
+    Some(Hook { direction, place, version, rules, remedy })
 }
 
 fn devices(hook: Attributes<'_>) -> Place {

@@ -185,12 +185,18 @@ impl Translator<'_> {
 
     fn payload(&mut self, data: Attributes<'_>) -> Option<()> {
         let register = data.number(1)?;
-        let field = match data.number(2)?.cast_signed() {
-            libc::NFT_PAYLOAD_NETWORK_HEADER => Field::NetworkHeader,
-            libc::NFT_PAYLOAD_TRANSPORT_HEADER => Field::TransportHeader,
+        let (field, header_len) = match data.number(2)?.cast_signed() {
+            libc::NFT_PAYLOAD_NETWORK_HEADER => (Field::NetworkHeader, 40),
+            libc::NFT_PAYLOAD_TRANSPORT_HEADER => (Field::TransportHeader, 8),
             _ => return self.load_unknown(register),
         };
-        self.load(register, field, data.number(3)?, data.number(4)?)
+        let offset = data.number(3)?;
+        let len = data.number(4)?;
+        // The rule ends for a packet that is too short.
+        if offset.saturating_add(len) > header_len {
+            self.steps.push(Step::UnknownTest);
+        }
+        self.load(register, field, offset, len)
     }
 
     fn meta(&mut self, data: Attributes<'_>) -> Option<()> {
@@ -326,6 +332,7 @@ impl Translator<'_> {
     fn nat(&mut self, data: Attributes<'_>) -> Translation {
         let version = data.number(2).and_then(|family| version_of(family as u8));
         let addresses = version.and_then(|version| self.constants(data, 3, version.address_len()));
+        let addresses = Some(addresses.unwrap_or_else(Translation::any_address));
         Translation { addresses, ports: self.ports(data, 5) }
     }
 

@@ -5,4 +5,4 @@ mod expressions;
 mod message;
 mod sets;
 
-pub(super) use chains::{SOURCE, read};
+pub(super) use chains::{SOURCE, TableName, owned_tables, read};

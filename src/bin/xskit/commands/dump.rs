@@ -7,11 +7,11 @@ use std::time::{Duration, Instant, SystemTime};
 
 use clap::Args;
 use xskit::dump::{Copied, Listener, Process};
-use xskit::{Action, Classifier, Filter};
+use xskit::{Action, Classifier};
 
-use crate::support::args::parse_filter;
 use crate::support::backlog;
 use crate::support::error::Result;
+use crate::support::filter::FilterArgs;
 use crate::support::interrupt::Interrupt;
 use crate::support::recording::{
     Arrival, BACKLOG_BYTES, Direction, Merge, RecordArgs, Summary, Target, now,
@@ -32,20 +32,20 @@ Examples:
 const LAST_WAIT: Duration = Duration::from_secs(5);
 
 #[derive(Debug, Args)]
+#[command(mut_arg("filter", |filter| filter.help("What to show, in tcpdump's syntax, such as 'udp port 53' [default: all]")))]
 pub struct DumpArgs {
     /// The network interface
     #[arg(short, long, value_name = "IFACE")]
     interface: String,
-    /// What to show, in tcpdump's syntax, such as 'udp port 53' [default: all]
-    #[arg(long, value_name = "EXPR", value_parser = parse_filter)]
-    filter: Option<Filter>,
+    #[command(flatten)]
+    filter: FilterArgs,
     #[command(flatten)]
     record: RecordArgs,
 }
 
 pub fn run(args: &DumpArgs, interrupt: &Interrupt) -> Result<()> {
     let DumpArgs { interface, filter, record } = args;
-    let classifier = filter.as_ref().map(Classifier::new).transpose()?;
+    let classifier = filter.filter().as_ref().map(Classifier::new).transpose()?;
     let mut listener = Listener::connect(interface)?;
     let Some(target) = Target::open(record, interrupt)? else { return Ok(()) };
     let ((mut producer, consumer), is_stopped) =

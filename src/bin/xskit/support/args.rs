@@ -6,7 +6,6 @@ use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use clap::{Args, ValueEnum, value_parser};
-use xskit::Filter;
 use xskit::executor::{Executor, Wait};
 
 use super::intake::IntakeArgs;
@@ -107,10 +106,6 @@ fn parse_cores(text: &str) -> Result<RangeInclusive<u16>, &'static str> {
         (Ok(first), Ok(last)) if first <= last => Ok(first..=last),
         _ => Err("give core numbers and ranges, such as 2,4-7"),
     }
-}
-
-pub fn parse_filter(text: &str) -> Result<Filter, String> {
-    text.parse().map_err(|error: xskit::Error| format!("{}; {}", error.reason(), error.remedy()))
 }
 
 pub fn parse_mac(text: &str) -> Result<[u8; 6], &'static str> {

@@ -148,9 +148,13 @@ impl Steering {
             *installed = None;
             match &self.target {
                 Target::Program(program) => {
-                    program.set_filter(
-                        &host.as_ref().map_or_else(Filter::none, |it| self.filter(it, &listeners)),
-                    )?;
+                    let filter = host
+                        .as_ref()
+                        .map_or_else(Filter::none, |host| self.filter(host, &listeners));
+                    // The old filter may take what is no longer allowed, so the kernel gets everything.
+                    program
+                        .set_filter(&filter)
+                        .inspect_err(|_| _ = program.set_filter(&Filter::none()))?;
                 }
                 Target::Map(map, sockets) => {
                     let listens = |it: &Listener| {

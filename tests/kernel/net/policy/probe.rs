@@ -48,6 +48,20 @@ fn the_commands_for_nftables_help() {
 }
 
 #[test]
+fn it_finds_the_cgroup_where_ip_netns_exec_has_hidden_the_mount() {
+    with_programs(&["unshare"], |rig| {
+        let hidden = "umount -l /sys && mount -t sysfs none /sys";
+        let probe = format!("{} probe -i near0 --udp-port 7777", env!("CARGO_BIN_EXE_xskit"));
+        configure(
+            rig,
+            &format!(
+                "unshare -m --propagation private sh -c '{hidden} && {probe}' | grep -q 'would have the fast path'"
+            ),
+        );
+    });
+}
+
+#[test]
 fn the_commands_for_iptables_help_and_leave_its_tables_readable() {
     with_programs(&["iptables-nft", "iptables-legacy"], |rig| {
         for tool in ["iptables-nft", "ip6tables-nft", "iptables-legacy", "ip6tables-legacy"] {

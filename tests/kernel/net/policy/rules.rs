@@ -96,7 +96,7 @@ fn nftables_rules_that_may_match_are_named() {
             ),
             (
                 input("udp dport { 53, 7000-7777 } reject"),
-                "the rule with handle 3 in nftables' chain `inet t input`",
+                "rule 1 (handle 3) in nftables' chain `inet t input`",
             ),
             (input("udp sport 53 drop"), DROPS),
             (input("udp dport 7777 limit rate over 10/second drop"), DROPS),
@@ -113,6 +113,16 @@ fn nftables_rules_that_may_match_are_named() {
                     input("tcp dport 23 add @s { ip saddr }; ip saddr @s drop")
                 ),
                 DROPS,
+            ),
+            (input("udp dport 7777 @th,160,8 >= 0 accept; udp dport 7777 drop"), DROPS),
+            (
+                format!("{}; {}", untracked("").replace("raw", "-200"), input(STATEFUL)),
+                DROPS_ERRORS,
+            ),
+            (nat("prerouting", "iifname eth9 udp dport 53 dnat ip to 198.18.0.1:7777"), REDIRECTS),
+            (
+                nat("postrouting", "ip saddr 10.0.0.2 udp sport 7777 snat to 198.18.0.1"),
+                MASQUERADES,
             ),
             (input("udp dport 7777 log"), "may record incoming datagrams"),
             (input(STATEFUL), DROPS_ERRORS),
@@ -234,6 +244,11 @@ fn iptables_is_understood(back_end: &str) {
                 MASQUERADES,
             ),
             ("-t nat -A POSTROUTING -s 10.0.0.0/8 -p udp -j SNAT --to 198.18.0.5:7777", ""),
+            ("-t nat -A POSTROUTING -s 10.0.0.0/8 -p udp --dport 53 -j MASQUERADE", ""),
+            (
+                "-t nat -A POSTROUTING -s 10.0.0.0/8 -p udp -m conntrack --ctstate DNAT -j SNAT --to 198.18.0.1:7777",
+                MASQUERADES,
+            ),
             (stateful, DROPS_ERRORS),
             ("-A INPUT -m state --state INVALID -j DROP", DROPS_ERRORS),
             ("-A INPUT -p icmp --icmp-type 3/4 -j DROP", DROPS_ERRORS),
@@ -270,6 +285,30 @@ fn iptables_on_nftables_is_understood() {
 #[test]
 fn legacy_iptables_is_understood() {
     iptables_is_understood("legacy");
+}
+
+#[test]
+fn too_many_rules_or_addresses_are_not_walked() {
+    with_programs(&["iptables-legacy", "iptables-nft"], |rig| {
+        let rules = |back_end, count| {
+            let bans = format!("seq {count} | sed 's/.*/-A INPUT -p tcp --dport & -j DROP/'");
+            let ban = "-A INPUT -d 10.9.9.9 -j DROP";
+            format!(
+                "(echo '*filter'; {bans}; echo '{ban}'; echo COMMIT) | iptables-{back_end}-restore -w"
+            )
+        };
+        let addresses = "seq 200 | sed 's/.*/address add 10.0.0.& dev lo/' | ip -batch -";
+        let cases = [
+            (
+                rules("nft", 20_001),
+                "the rules of nftables cannot be read (it has over 20000 rules)",
+            ),
+            (rules("legacy", 20_001), "legacy iptables cannot be read (it has over 20000 rules)"),
+            (rules("legacy", 1000), ""),
+            (format!("{}; {addresses}", rules("legacy", 1000)), "too many rules to check"),
+        ];
+        assert_verdicts(rig, "iptables-nft -F; iptables-legacy -w -F", &cases);
+    });
 }
 
 #[test]

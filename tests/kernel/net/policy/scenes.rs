@@ -1,9 +1,11 @@
 //! What goes wrong on a real host if the fast path ignores its policy.
 
-use std::io::ErrorKind;
+use std::io::{ErrorKind, Write};
+use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use xskit::net::{BlockingUdpSocket, Departure};
+use xskit::packet::udp::{self, Endpoint};
 use xskit::{Mode, Want};
 
 use super::{
@@ -12,7 +14,7 @@ use super::{
 };
 use crate::net::routes::{behind_router, beyond, branch};
 use crate::net::{builder_of, sysctl, via_kernel};
-use crate::rig::{PORT, datagram, kernel_socket, wait_until};
+use crate::rig::{PORT, datagram, kernel_socket, search_path, try_script, wait_until};
 
 #[test]
 fn nothing_passes_in_clear_where_ipsec_is_demanded() {
@@ -105,6 +107,8 @@ fn a_port_that_is_translated_to_a_container_reaches_the_container() {
         let socket = bind(rig);
         assert!(!arrives(rig, &socket, &rig.client()));
         assert_eq!(datagram(&inside), b"query");
+        // No command is offered that would cut the container off.
+        assert!(obstacle(&socket).unwrap().contains("bind another port"));
     });
 }
 
@@ -164,6 +168,70 @@ fn a_container_gets_the_replies_to_a_flow_that_is_masqueraded_to_the_sockets_por
         server.send_to(b"answer", source).unwrap();
         assert_eq!(datagram(&inside), b"answer");
         assert!(obstacle(&socket).unwrap().contains("may give its port to other flows"));
+    });
+}
+
+#[test]
+fn a_flow_that_comes_in_by_one_link_and_goes_out_by_another_is_tracked_and_translated() {
+    with_programs(&["nft"], |rig| {
+        // The far end is on both links. It asks by the fast one, and is answered by the other.
+        let other = branch(&rig.near, 2);
+        let client = kernel_socket(other.far(), (beyond(2, 2)[0], 5000).into());
+        let from = Endpoint { mac: rig.far.mac(), address: client.local_addr().unwrap() };
+        let rules = "policy drop; ct state established accept; oifname near0 accept";
+        configure(rig, &nft_chain("ip", "output", rules));
+        let socket = bind(rig);
+        rig.inject(&[udp::build(from, rig.near.endpoint(PORT), b"query").unwrap()]);
+        let answer = || {
+            let (_, arrival) = socket.recv_with(&mut [0; 8]).unwrap();
+            socket.send_with(b"answer", arrival.reply()).unwrap();
+        };
+        answer();
+        assert_eq!(datagram(&client), b"answer");
+        assert!(obstacle(&socket).unwrap().contains("that cross another interface"));
+
+        // Now it asks by the other link, at a redirected port, and is answered by the fast one.
+        let rule =
+            "type nat hook prerouting priority -100; iifname up2 udp dport 53 redirect to :7777";
+        configure(rig, &format!("nft 'flush ruleset; table ip t {{ chain nat {{ {rule}; }}; }}'"));
+        await_fast(rig, &socket);
+        other.far().add_address(rig.far.ipv4().into()).unwrap();
+        let asking = kernel_socket(other.far(), (rig.far.ipv4(), PORT).into());
+        asking.send_to(b"query", (beyond(2, 1)[0], 53)).unwrap();
+        let hearing = kernel_socket(&rig.far, (rig.far.ipv4(), PORT).into());
+        answer();
+        assert_eq!(hearing.recv_from(&mut [0; 8]).unwrap().1, (beyond(2, 1)[0], 53).into());
+    });
+}
+
+#[test]
+fn a_table_that_ends_with_its_owner_is_not_relied_on_and_not_remembered() {
+    with_programs(&["nft"], |rig| {
+        let own_table = |chains: &str| {
+            let mut nft = Command::new("nft");
+            nft.arg("-i").env("PATH", search_path()).stdin(Stdio::piped()).stdout(Stdio::null());
+            let mut owner = nft.spawn().unwrap();
+            writeln!(
+                owner.stdin.as_mut().unwrap(),
+                "table inet owned {{ flags owner; {chains}; }}"
+            )
+            .unwrap();
+            wait_until("it has its table", || {
+                try_script(rig.near.namespace(), "nft list table inet owned").is_ok()
+            });
+            owner
+        };
+        let socket = bind(rig);
+        let mut owner =
+            own_table("chain c { type filter hook input priority 0; udp dport 7777 drop; }");
+        await_obstacle(&socket, "have the program that owns that table");
+        owner.wait().unwrap();
+        await_fast(rig, &socket);
+
+        let mut owner = own_table("chain c { type filter hook prerouting priority raw; notrack; }");
+        configure(rig, &nft_chain("inet", "input", "udp dport 7777 ct state != untracked drop"));
+        await_obstacle(&socket, "`inet t input`");
+        owner.wait().unwrap();
     });
 }
 

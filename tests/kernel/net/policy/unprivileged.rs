@@ -34,12 +34,26 @@ fn a_change_that_cannot_be_read_counts_against_the_fast_path() {
             configure(rig, "nft add rule inet t input tcp dport 23 drop");
             await_obstacle(
                 &socket,
-                "a rule of nftables, which cannot be read (that takes CAP_NET_ADMIN)",
+                "the rules of nftables cannot be read (that takes CAP_NET_ADMIN)",
             );
             assert_eq!(echo(&socket, &rig.client()), (1, 1));
             assert_eq!(obstacle(&bypassing), None);
             configure(rig, "ip xfrm policy add src 10.0.0.1 dst 10.0.0.2 dir fwd");
-            await_obstacle(&bypassing, "an IPsec policy, which cannot be read");
+            await_obstacle(&bypassing, "IPsec's policies cannot be read");
+        });
+    });
+}
+
+#[test]
+fn an_exemption_from_ipsec_that_expires_is_heard_of() {
+    in_own_process(|| {
+        with_programs(&[], |rig| {
+            let add = "ip xfrm policy add src 0.0.0.0/0 dst 0.0.0.0/0";
+            let socket = bind(rig);
+            configure(rig, &format!("{add} proto udp dir out priority 1 limit time-hard 2"));
+            configure(rig, &format!("{add} dir out priority 2 tmpl proto esp"));
+            drop_the_sockets_capabilities();
+            await_obstacle(&socket, "IPsec");
         });
     });
 }
@@ -53,7 +67,7 @@ fn legacy_tables_that_cannot_be_read_count_unless_they_were_empty() {
             drop_the_sockets_capabilities();
             assert_fast(rig, &socket);
             configure(rig, "iptables-legacy -w -A INPUT -p udp -j DROP");
-            await_obstacle(&socket, "legacy iptables, which cannot be read");
+            await_obstacle(&socket, "legacy iptables cannot be read");
             assert!(!arrives(rig, &socket, &rig.client()));
             drop(socket);
 
@@ -62,7 +76,7 @@ fn legacy_tables_that_cannot_be_read_count_unless_they_were_empty() {
             let socket = bind(rig);
             assert_fast(rig, &socket);
             drop_the_sockets_capabilities();
-            await_obstacle(&socket, "legacy iptables, which cannot be read");
+            await_obstacle(&socket, "legacy iptables cannot be read");
         });
     });
 }

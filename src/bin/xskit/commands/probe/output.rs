@@ -114,7 +114,8 @@ fn describe_udp(lines: &mut Vec<String>, udp: &UdpPort, is_ready: bool) {
     }
     let commands = udp.commands();
     if !commands.is_empty() {
-        lines.push(row("fix", "accept its packets first, with these commands:"));
+        lines
+            .push(row("fix", "accept its packets first, on every interface, with these commands:"));
         lines.extend(commands.iter().map(|command| row("", &format!("  {command}"))));
     }
 }
