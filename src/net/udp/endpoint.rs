@@ -21,7 +21,7 @@ use super::statistics::EndpointCounts;
 use crate::dump;
 use crate::error::{Error, ErrorKind, Result};
 use crate::lock::{Guard, Lock};
-use crate::policy::{Cleared, Monitor};
+use crate::policy::{Cleared, Monitor, Policy};
 use crate::port::Mode;
 use crate::program::Links;
 use crate::queue::SocketInfo;
@@ -188,11 +188,15 @@ impl Endpoint {
         let mut monitor = monitor.lock();
         let failed = |error| Error::io(OPERATION, &error);
         monitor.add_interface(opened.slot.interface.steering.index).map_err(failed)?;
+        self.set_policy(monitor.policy());
+        Ok(())
+    }
+
+    fn set_policy(&self, policy: Policy) {
         let mut state = self.state();
-        state.clearance.set_policy(monitor.policy());
+        state.clearance.set_policy(policy);
         let settings = state.settings.clone();
         self.set_settings(&mut state, settings);
-        Ok(())
     }
 
     /// Has the fast path follow the host's policy, if that has changed.
@@ -202,10 +206,7 @@ impl Endpoint {
         let mut monitor = monitor.lock();
         self.unattended(|| {
             if monitor.refresh() {
-                let mut state = self.state();
-                state.clearance.set_policy(monitor.policy());
-                let settings = state.settings.clone();
-                self.set_settings(&mut state, settings);
+                self.set_policy(monitor.policy());
             }
         });
     }
