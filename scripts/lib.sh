@@ -11,14 +11,14 @@ BUILD_PACKAGES=(gcc make libc6-dev pkg-config libelf-dev zlib1g-dev)
 # shellcheck disable=SC2034
 FEATURE_PACKAGES=("${BUILD_PACKAGES[@]}" clang autoconf automake autopoint bison flex gawk)
 
-# The tests download from an example with curl, run the commands that errors advise, set up
-# firewalls, and share a chain with xdp-filter.
-GUEST_TOOLS=(bpftool curl dash ethtool iproute2 ipvsadm libcap2-bin nftables util-linux xdp-tools)
+# The tests download from an example with curl, ask the DNS example with dig and dnsperf, run the commands
+# that errors advise, set up firewalls, and share a chain with xdp-filter.
+GUEST_TOOLS=(bind9-dnsutils bpftool curl dash dnsperf ethtool iproute2 iptables ipvsadm libcap2-bin nftables
+    util-linux xdp-tools)
 
-# They also compare filters with libpcap, ask the DNS example with dig and dnsperf, and compress captures.
+# They also compare filters with libpcap, and compress captures.
 # shellcheck disable=SC2034
-TEST_PACKAGES=("${BUILD_PACKAGES[@]}" "${GUEST_TOOLS[@]}" bind9-dnsutils dnsperf iptables libpcap-dev netbase
-    bzip2 lz4 xz-utils zstd)
+TEST_PACKAGES=("${BUILD_PACKAGES[@]}" "${GUEST_TOOLS[@]}" libpcap-dev netbase bzip2 lz4 xz-utils zstd)
 
 # What building the benchmark's peers needs. xsk-rs builds a libxdp of its own.
 # shellcheck disable=SC2034
