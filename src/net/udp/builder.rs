@@ -376,7 +376,9 @@ impl<W: Waiting> UdpBuilder<W> {
         } else {
             (Kernel::bind(address, last, self.only_v6)?, None)
         };
-        if self.choices.is_replaceable && old.is_none() {
+        let may_carry_everything =
+            self.choices.is_replaceable || !self.choices.fast_interfaces().is_empty();
+        if may_carry_everything && old.is_none() {
             kernel.enlarge();
         }
         Endpoint::new(kernel, self.choices.clone(), each_queue, old)

@@ -112,7 +112,8 @@ impl Kernel {
         self.sockets.iter().zip(&self.earlier_drops).map(since).sum()
     }
 
-    /// For sockets that carry everything during a take-over. Without `CAP_NET_ADMIN` they get `rmem_max`.
+    /// For sockets that carry everything at times, as during a take-over or behind a firewall. Under an XDP
+    /// program a datagram can take a whole page, so the default would hold some 45. Without `CAP_NET_ADMIN` they get `rmem_max`.
     pub(crate) fn enlarge(&self) {
         for socket in &self.sockets {
             if getsockopt(socket, sockopt::RcvBuf).is_ok_and(|bytes| bytes < 2 * BRIDGE_BUFFER) {

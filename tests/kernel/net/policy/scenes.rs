@@ -62,6 +62,21 @@ fn a_ban_that_comes_later_holds_until_it_is_lifted() {
 }
 
 #[test]
+fn behind_a_firewall_it_holds_as_many_unread_datagrams_as_on_the_fast_path() {
+    with_programs(&["nft"], |rig| {
+        configure(rig, &nft_chain("inet", "input", "ip saddr 192.0.2.7 drop"));
+        let socket = bind(rig);
+        let client = rig.client();
+        for _ in 0..512 {
+            client.send(b"unread").unwrap();
+        }
+        rig.assert_ping_works();
+        while socket.try_recv(&mut [0; 8]).is_ok() {}
+        assert_eq!(via_kernel(&socket), (512, 0));
+    });
+}
+
+#[test]
 fn an_output_rule_refuses_a_send_and_a_qdisc_counts_it() {
     with_programs(&["nft", "tc"], |rig| {
         let socket = bind(rig);
