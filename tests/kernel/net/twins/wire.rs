@@ -10,7 +10,7 @@ use nix::sys::time::TimeVal;
 use xskit::packet::checksum;
 use xskit::testing::Link;
 
-use crate::rig::PATIENCE;
+use crate::rig::{PATIENCE, PORT};
 
 pub struct Wire {
     socket: OwnedFd,
@@ -86,5 +86,20 @@ fn without_random(mut packet: Vec<u8>) -> Option<(Vec<u8>, Random)> {
         }
         _ => return None,
     };
+    forget_random_port(&mut packet);
     Some((packet, random))
+}
+
+/// NAT settles a clash between two flows with a random source port. That becomes 0, as does the checksum.
+fn forget_random_port(packet: &mut [u8]) {
+    let udp = match (packet[12], packet[20], packet[21]) {
+        (8, flags, 0) if flags & 0x1f == 0 => 34,
+        (0x86, 17, _) => 54,
+        _ => return,
+    };
+    let port = u16::from_be_bytes([packet[udp], packet[udp + 1]]);
+    if port >= 1024 && !(PORT..=PORT + 1).contains(&port) {
+        packet[udp..][..2].fill(0);
+        packet[udp + 6..][..2].fill(0);
+    }
 }
