@@ -4,7 +4,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use super::flow::Metrics;
 use crate::filter::Prefix;
-use crate::sys::netlink::{attribute, attribute_u32};
+use crate::sys::netlink::{attribute, attribute_u32, u32_at};
 
 /// The length of `struct rtmsg`, `ndmsg`, `fib_rule_hdr` and `ifaddrlblmsg`.
 pub(super) const HEADER: usize = 12;
@@ -26,7 +26,7 @@ pub(super) fn prefix(bytes: &[u8], bits: u8) -> Option<Prefix> {
 
 /// The 32-bit word with this number, counted from 0.
 pub(super) fn word(bytes: &[u8], number: usize) -> Option<u32> {
-    bytes.as_chunks().0.get(number).copied().map(u32::from_ne_bytes)
+    u32_at(bytes, 4 * number)
 }
 
 pub(super) fn gateway(list: &[u8]) -> Option<IpAddr> {

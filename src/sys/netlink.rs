@@ -179,7 +179,7 @@ pub(crate) fn u16_at(bytes: &[u8], offset: usize) -> Option<u16> {
     bytes.get(offset..)?.first_chunk().copied().map(u16::from_ne_bytes)
 }
 
-#[allow(dead_code, reason = "only the host's policy is read so")]
+#[allow(dead_code, reason = "only the routes and the host's policy are read so")]
 pub(crate) fn u32_at(bytes: &[u8], offset: usize) -> Option<u32> {
     bytes.get(offset..)?.first_chunk().copied().map(u32::from_ne_bytes)
 }

@@ -108,17 +108,19 @@ impl Steering {
         if let Some(obstacle) = &*self.hidden_tags.lock() {
             return Some(obstacle.to_string());
         }
-        let host = self.host(&self.routes.lock().tables());
-        if let (Target::Map(..), Some(host)) = (&self.target, host)
-            && let Some(address) =
-                self.listeners.lock().values().find_map(|it| uncleared(&host, it))
-        {
+        if let Some(address) = self.uncleared_under_other_loader() {
             return Some(format!(
                 "the host's policy may touch datagrams for {address}, which another loader's program \
                  cannot tell from the others, so the kernel socket receives everything"
             ));
         }
         host_obstacle(&self.routes.lock().tables(), self.index).map(|obstacle| obstacle.reason)
+    }
+
+    fn uncleared_under_other_loader(&self) -> Option<IpAddr> {
+        let Target::Map(..) = self.target else { return None };
+        let host = self.host(&self.routes.lock().tables())?;
+        self.listeners.lock().values().find_map(|listener| uncleared(&host, listener))
     }
 
     fn host(&self, tables: &Tables) -> Option<Host> {
