@@ -8,9 +8,9 @@ use std::time::Duration;
 use nix::sys::socket::{
     MsgFlags, MultiHeaders, SockaddrStorage, recvmmsg, sendmmsg, setsockopt, sockopt,
 };
-use xskit::Want;
 use xskit::executor::{self, Executor};
 use xskit::net::{self, Asynchronous, Udp, UdpBuilder, Waiting};
+use xskit::{Device, FallbackKind, Mode, Want};
 
 use crate::load::{Figures, Load, in_rounds};
 use crate::rig::{Duty, PORT, TICK, runtime};
@@ -41,7 +41,14 @@ pub fn tokio_socket() -> tokio::net::UdpSocket {
 }
 
 fn bind<W: Waiting>(change: impl FnOnce(UdpBuilder<W>) -> UdpBuilder<W>) -> Udp<W> {
-    change(Udp::builder("near0")).bind(address()).unwrap()
+    let socket = change(Udp::builder("near0")).bind(address()).unwrap();
+    // A row for the fast path must not measure the kernel's path unnoticed.
+    if socket.mode() != Mode::Kernel {
+        for fallback in socket.fallbacks() {
+            assert_ne!(fallback.kind(), FallbackKind::FastPath, "{fallback}");
+        }
+    }
+    socket
 }
 
 fn on_tokio(duty: Duty, serving: impl Future<Output = ()>) {
@@ -132,6 +139,8 @@ const CALLS: [(&str, Serve); 10] = [
     ("batches", BATCHES),
     ("the same, on the executor", on_executor),
     ("the same, in generic mode", |duty| {
+        // A generic program cannot see a stripped VLAN tag, so the kernel would receive.
+        let _tags = Device::query("near0").unwrap().keep_vlan_tags().unwrap();
         on_tokio(duty, in_batches(ours(|it| it.native(Want::Never))))
     }),
     ("the same, not coalescing", |duty| {
