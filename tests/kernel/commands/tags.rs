@@ -103,7 +103,11 @@ fn where_tags_cannot_be_kept_what_needs_them_is_refused() {
         run("l2fwd --to near0", None).ends(1, &["wrong VLAN", why, "--allow-stripped-tags"]);
         run("l2fwd --to near0 --allow-stripped-tags", None).ends(0, &[]);
         run("rxdrop --allow-stripped-tags", Some("vlan 5")).ends(0, &[]);
-        run("capture", None).ends(0, &["may come without their tags", why]);
+        run("l2fwd", None).ends(1, &["wrong VLAN", why, "--allow-stripped-tags"]);
+        run("l2fwd --allow-stripped-tags", None).ends(0, &[]);
+        run("capture", None).ends(1, &["recorded as untagged", why, "--allow-stripped-tags"]);
+        run("capture --allow-stripped-tags", None).ends(0, &[]);
+        run("rxdrop", None).ends(0, &["may come without their tags", why]);
     });
 }
 

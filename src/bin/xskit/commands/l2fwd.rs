@@ -24,6 +24,7 @@ Examples:
 
 /// Enough for a queue's fill ring, and for what it has sent on the other port.
 const FRAMES_PER_QUEUE: u32 = 8192;
+const WRONG_VLAN: &str = "a packet without its tag would pass into the wrong VLAN";
 
 #[derive(Debug, Args)]
 pub struct L2fwdArgs {
@@ -58,7 +59,7 @@ pub fn send_back<F: Framed>(
     let has_unfinished_checksums = device.has_unfinished_checksums();
     let executor = args.run.executor();
     let mut run = Run::new("l2fwd", args, executor.handle());
-    let port = run.open::<_, F>(&device, |builder| builder.open())?;
+    let port = run.open::<_, F>(&device, Some(WRONG_VLAN), |builder| builder.open())?;
     let run = &run;
     let make_handler = |_: &_| {
         let mut span = run.span();
@@ -96,8 +97,8 @@ fn bridge<F: Framed>(args: &ReceiveArgs, to: &str, interrupt: &Interrupt) -> Res
         let reason = format!("the interfaces have {} and {} queues", queues[0], queues[1]);
         return Err(format!("{reason}; even them out with `ethtool -L`, or give --queue").into());
     }
-    let intakes =
-        [Intake::prepare(&args.intake, &devices[0])?, Intake::prepare(&args.intake, &devices[1])?];
+    let prepare = |device| Intake::prepare(&args.intake, device, Some(WRONG_VLAN));
+    let intakes = [prepare(&devices[0])?, prepare(&devices[1])?];
     let umem = F::umem(Umem::builder().frames(2 * queues[0] * FRAMES_PER_QUEUE))?;
     // A bridge must also take the packets that are addressed to others.
     let _promiscuous = [devices[0].promiscuous()?, devices[1].promiscuous()?];
@@ -106,7 +107,6 @@ fn bridge<F: Framed>(args: &ReceiveArgs, to: &str, interrupt: &Interrupt) -> Res
     for (device, mut intake) in devices.iter().zip(intakes) {
         let port = flags.builder(device.name(), intake.filter()).shared_umem(&umem).open()?;
         intake.opened(&port)?;
-        intake.require_tags("a packet without its tag would pass into the wrong VLAN")?;
         run.add(intake, &port);
         if device.has_unfinished_checksums() {
             let bound = port.sockets().iter().map(|socket| socket.info().interface().to_owned());

@@ -32,7 +32,7 @@ pub fn discard<F: Framed>(
         if args.intake.reads_headers() { ethernet_device(name)? } else { Device::query(name)? };
     let executor = args.run.executor();
     let mut run = Run::new("rxdrop", args, executor.handle());
-    let port = run.open::<_, F>(&device, |builder| builder.open_receivers())?;
+    let port = run.open::<_, F>(&device, None, |builder| builder.open_receivers())?;
     let run = &run;
     let make_handler = |_: &_| {
         let mut span = run.span();

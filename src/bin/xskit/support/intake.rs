@@ -39,7 +39,8 @@ pub struct Intake {
     filter: Filter,
     /// How the host uses the interface, if its management traffic is left to the kernel for that.
     spared_for: Option<String>,
-    asks_for_vlan: bool,
+    /// What goes wrong if packets come without their VLAN tags, if anything does.
+    harm_without_tags: Option<&'static str>,
     allows_stripped_tags: bool,
     /// An error says why packets may come without their VLAN tags.
     tags: xskit::Result<Vec<KeptTags>>,
@@ -48,7 +49,13 @@ pub struct Intake {
 impl Intake {
     /// Without a filter it takes everything. That is refused on an interface that the host uses, and
     /// there only `--filter all` takes what keeps the host reachable.
-    pub fn prepare(args: &IntakeArgs, device: &Device) -> Result<Self> {
+    ///
+    /// A command that needs VLAN tags says why in `harm_without_tags`.
+    pub fn prepare(
+        args: &IntakeArgs,
+        device: &Device,
+        mut harm_without_tags: Option<&'static str>,
+    ) -> Result<Self> {
         let name = device.name().to_owned();
         let expression = args.filter.expression();
         let mut filter = Filter::none();
@@ -67,11 +74,14 @@ impl Intake {
             }
             _ => {}
         }
+        if expression.is_some_and(Match::asks_for_vlan) {
+            harm_without_tags = Some("the filter asks for a VLAN");
+        }
         Ok(Self {
             name,
             filter: filter.rule(expression.cloned().unwrap_or_else(Match::all), Action::Socket),
             spared_for,
-            asks_for_vlan: expression.is_some_and(Match::asks_for_vlan),
+            harm_without_tags,
             allows_stripped_tags: args.allow_stripped_tags,
             tags: device.keep_vlan_tags().map(|kept| vec![kept]),
         })
@@ -81,7 +91,8 @@ impl Intake {
         self.filter.clone()
     }
 
-    /// Finishes the set-up for `port`, which was opened with [`filter`](Self::filter).
+    /// Finishes the set-up for `port`, which was opened with [`filter`](Self::filter). It fails if
+    /// VLAN tags are needed and may be stripped.
     pub fn opened<D: Direction, F: Framing>(&mut self, port: &Port<D, F>) -> Result<()> {
         // Only now is it known whether a bond's members were bound, which do see tags.
         let mut bound: Vec<_> =
@@ -91,14 +102,7 @@ impl Intake {
             let keep_tags = |member| Device::query(member)?.keep_vlan_tags();
             self.tags = bound.into_iter().map(keep_tags).collect();
         }
-        if self.asks_for_vlan {
-            self.require_tags("the filter asks for a VLAN")?;
-        }
-        Ok(())
-    }
-
-    /// Fails if packets may come without their VLAN tags. `harm` says why that matters.
-    pub fn require_tags(&self, harm: &str) -> Result<()> {
+        let Some(harm) = self.harm_without_tags else { return Ok(()) };
         let Some(error) = self.tag_error() else { return Ok(()) };
         Err(format!(
             "{harm}, but xskit {error}; once no tag can be stripped, or if the link has none, add \

@@ -56,9 +56,10 @@ impl<'a> Run<'a> {
     pub fn open<D: Direction, F: Framed>(
         &mut self,
         device: &Device,
+        harm_without_tags: Option<&'static str>,
         open: impl FnOnce(PortBuilder<F>) -> xskit::Result<Port<D, F>>,
     ) -> Result<Port<D, F>> {
-        let mut intake = Intake::prepare(&self.args.intake, device)?;
+        let mut intake = Intake::prepare(&self.args.intake, device, harm_without_tags)?;
         let port = open(F::port(self.args.run.port.builder(device.name(), intake.filter())))?;
         intake.opened(&port)?;
         self.add(intake, &port);

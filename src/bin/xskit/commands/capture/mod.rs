@@ -34,7 +34,8 @@ pub fn run(args: &CaptureArgs, interrupt: &Interrupt) -> Result<()> {
 fn capture<F: Framed>(args: &CaptureArgs, interrupt: &Interrupt) -> Result<()> {
     let name = &args.port.interface;
     let device = port::ethernet_device(name)?;
-    let mut intake = Intake::prepare(&args.intake, &device)?;
+    let harm_without_tags = Some("tagged packets would be recorded as untagged");
+    let mut intake = Intake::prepare(&args.intake, &device, harm_without_tags)?;
     // Opened before any traffic is taken.
     let Some(target) = Target::open(&args.record, interrupt)? else { return Ok(()) };
 
