@@ -64,9 +64,7 @@ impl Device {
         let fail = |kind, reason, remedy: String| {
             Err(Error::new(kind, OPERATION, reason, remedy).on(self.name()))
         };
-        if let Some(kind) =
-            self.stacking.kind.as_deref().filter(|kind| FED_BY_OTHERS.contains(kind))
-        {
+        if let Some(kind) = self.kind_if_fed_by_others() {
             let reason = format!("the kernel strips them before a packet reaches this {kind}");
             return fail(ErrorKind::Unsupported, reason, "use the interface beneath it".to_owned());
         }
@@ -107,7 +105,7 @@ impl Device {
     #[allow(dead_code, reason = "only the UDP socket asks")]
     pub(crate) fn stripped_tags(&self) -> Option<(String, String)> {
         let name = self.name();
-        if self.stacking.kind.as_deref().is_some_and(|kind| FED_BY_OTHERS.contains(&kind)) {
+        if self.kind_if_fed_by_others().is_some() {
             let remedy = "bind a NIC or a VLAN device that has the address";
             return Some((format!("the kernel keeps the VLAN tags of {name}"), remedy.to_owned()));
         }
@@ -130,6 +128,10 @@ impl Device {
             }
         };
         Some((format!("the other end of {name} may keep VLAN tags"), remedy))
+    }
+
+    fn kind_if_fed_by_others(&self) -> Option<&str> {
+        self.stacking.kind.as_deref().filter(|kind| FED_BY_OTHERS.contains(kind))
     }
 
     /// Calls `work` for the interface whose offloads decide where this one's tags are.

@@ -5,6 +5,7 @@ use std::io;
 use std::net::IpAddr;
 
 use super::rules::Place;
+use crate::route::{is_link_local, parse_ip};
 use crate::sys::netlink::{self, Dump, LINK_HEADER, attribute, attribute_u32, u32_at};
 
 /// The length of `struct ifaddrmsg`.
@@ -112,10 +113,6 @@ impl Links {
     }
 }
 
-fn is_link_local(address: IpAddr) -> bool {
-    matches!(address, IpAddr::V6(v6) if v6.is_unicast_link_local())
-}
-
 fn stack_of(top: &Link, all: &BTreeMap<u32, Link>) -> Interface {
     let mut related = Vec::from_iter(top.master.and_then(|master| all.get(&master)).cloned());
     let mut seen = BTreeSet::from([top.index]);
@@ -163,10 +160,8 @@ impl Link {
 fn parse_address(body: &[u8]) -> Option<(u32, IpAddr)> {
     let list = body.get(ADDRESS_HEADER..)?;
     let bytes = attribute(list, libc::IFA_LOCAL).or(attribute(list, libc::IFA_ADDRESS))?;
-    let address = match i32::from(body[0]) {
-        libc::AF_INET => IpAddr::from(<[u8; 4]>::try_from(bytes).ok()?),
-        libc::AF_INET6 => IpAddr::from(<[u8; 16]>::try_from(bytes).ok()?),
-        _ => return None,
-    };
-    Some((u32_at(body, 4)?, address))
+    if !matches!(i32::from(body[0]), libc::AF_INET | libc::AF_INET6) {
+        return None;
+    }
+    Some((u32_at(body, 4)?, parse_ip(bytes)?))
 }

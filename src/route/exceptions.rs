@@ -125,7 +125,8 @@ impl Exceptions {
         let settled = self.new.partition_point(|(_, heard)| heard.elapsed() >= SETTLING);
         let (mut changes, new) = (Vec::new(), self.new.drain(..settled).collect::<Vec<_>>());
         for (flow, heard) in old.into_iter().chain(new) {
-            let (to, found) = (flow.destination, difference(asker, tables, &flow, heard));
+            let to = flow.destination;
+            let found = difference(asker, tables, &flow, heard);
             if found.is_some() && self.destinations.insert(to) {
                 self.known.push_back((flow, heard));
             }

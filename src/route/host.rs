@@ -231,7 +231,7 @@ impl Host {
 
 /// Whether it means nothing without an interface. IPv4's 169.254.0.0/16 is routed like any other.
 #[inline]
-pub(super) fn is_link_local(address: IpAddr) -> bool {
+pub(crate) fn is_link_local(address: IpAddr) -> bool {
     matches!(address, IpAddr::V6(v6) if v6.is_unicast_link_local())
 }
 

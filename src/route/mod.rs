@@ -41,4 +41,4 @@ mod tables;
 pub use flow::{Flow, NoRoute, Route};
 pub use router::Router;
 #[allow(unused_imports, reason = "only the UDP socket asks")]
-pub(crate) use {reader::Reader, tables::Tables};
+pub(crate) use {host::is_link_local, parse::address as parse_ip, reader::Reader, tables::Tables};

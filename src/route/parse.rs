@@ -15,7 +15,7 @@ pub(super) fn request<const LEN: usize>(family: u8) -> [u8; LEN] {
     std::array::from_fn(|at| if at == 0 { family } else { 0 })
 }
 
-pub(super) fn address(bytes: &[u8]) -> Option<IpAddr> {
+pub(crate) fn address(bytes: &[u8]) -> Option<IpAddr> {
     let v4 = <[u8; 4]>::try_from(bytes).map(|octets| Ipv4Addr::from(octets).into());
     v4.or_else(|_| <[u8; 16]>::try_from(bytes).map(|octets| Ipv6Addr::from(octets).into())).ok()
 }

@@ -300,7 +300,8 @@ impl Endpoint {
         let result = self.kernel.sockets.iter().try_for_each(|socket| change(socket, &mut new));
         self.is_behind.store(matches!(state.phase, Phase::TakingOver(_)), Ordering::Relaxed);
         let any = state.interfaces().next().filter(|_| self.was_lent.load(Ordering::Relaxed));
-        let default_ttl = any.map(|it| it.steering.routes.lock().tables().host.default_ttl);
+        let default_ttl =
+            any.map(|interface| interface.steering.routes.lock().tables().host.default_ttl);
         let new = new.read(self.kernel.first(), default_ttl)?;
         self.set_settings(&mut state, new);
         result
@@ -360,7 +361,8 @@ impl Endpoint {
     /// Brings the counters up to date, and tells a subscriber of the fallbacks that have changed.
     pub(super) fn publish(&self) {
         let state = self.state();
-        let (now, mut before) = (state.fallbacks(), self.counts.fallbacks.lock());
+        let now = state.fallbacks();
+        let mut before = self.counts.fallbacks.lock();
         if state.wants_queues() {
             // An interface has told of its own as it opened.
             let of_socket = |all: &[Fallback]| -> Vec<_> {

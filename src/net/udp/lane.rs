@@ -109,7 +109,8 @@ impl Lane {
 
     /// Takes `sockets`, which are on the interface with this index.
     pub(super) fn attach(&self, sockets: Vec<Socket>, interface: u32, unfinished_checksums: bool) {
-        self.counters.sockets.lock().extend(sockets.iter().map(|it| Arc::clone(it.info.tally())));
+        let tallies = sockets.iter().map(|socket| Arc::clone(socket.info.tally()));
+        self.counters.sockets.lock().extend(tallies);
         let (receiving, sending): (Vec<_>, Vec<_>) = sockets.into_iter().map(Socket::split).unzip();
         let inlets =
             receiving.into_iter().map(|it| Inlet::new(it, interface, unfinished_checksums));

@@ -83,7 +83,7 @@ impl State {
         for fallback in notes
             .chain(obstacle)
             .chain(of_policy)
-            .chain(self.interfaces().flat_map(|it| it.fallbacks()))
+            .chain(self.interfaces().flat_map(|interface| interface.fallbacks()))
         {
             if !all.contains(&fallback) {
                 all.push(fallback);

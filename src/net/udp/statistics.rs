@@ -91,7 +91,9 @@ impl LaneCounts {
 impl Source for LaneCounts {
     fn add_to(&self, counts: &mut Counts) {
         self.add_own(counts);
-        self.sockets.lock().iter().for_each(|tally| tally.add_kicks_and_drops(counts));
+        for tally in self.sockets.lock().iter() {
+            tally.add_kicks_and_drops(counts);
+        }
     }
 }
 

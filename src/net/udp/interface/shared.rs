@@ -68,7 +68,8 @@ impl Interface {
         wanted: &InterfaceOptions,
         inherited: &Links,
     ) -> Result<Arc<Self>> {
-        let (mut all, key) = (OPEN.lock(), (device.namespace(), device.index()));
+        let mut all = OPEN.lock();
+        let key = (device.namespace(), device.index());
         if let Some((interface, open)) = all.get(&key) {
             if let Some(interface) = interface.upgrade().filter(|it| !it.is_gone()) {
                 wanted.check_beside(&interface.options)?;
@@ -90,7 +91,7 @@ impl Interface {
         inherited: &Links,
     ) -> bool {
         let key = (device.namespace(), device.index());
-        let is_ours = OPEN.lock().get(&key).is_some_and(|it| it.1.strong_count() > 0);
+        let is_ours = OPEN.lock().get(&key).is_some_and(|(_, open)| open.strong_count() > 0);
         let is_free = |device: &Device| {
             let state = |queue| xsk::probe_queue(&QueueAddress::here(device.index(), queue));
             let queues = wanted.queues.clone().unwrap_or_else(|| (0..device.rx_queues()).collect());
