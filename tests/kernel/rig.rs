@@ -1,6 +1,6 @@
 //! A link with xskit at its near end and the kernel's own stack at the far one.
 
-use std::io::Write;
+use std::io::{self, Write};
 use std::net::{SocketAddr, UdpSocket};
 use std::path::PathBuf;
 use std::process::Command;
@@ -330,7 +330,17 @@ pub fn guest_namespace(name: &str) -> Option<Namespace> {
 }
 
 pub fn kernel_socket(link: &Link, address: SocketAddr) -> UdpSocket {
-    let socket = link.namespace().run(|| UdpSocket::bind(address)).unwrap().unwrap();
+    let bind = || link.namespace().run(|| UdpSocket::bind(address)).unwrap();
+    let mut bound = bind();
+    // A closed socket keeps its port while another test's child is between `fork` and `exec`.
+    wait_until("the port is free", || {
+        let is_in_use = matches!(&bound, Err(error) if error.kind() == io::ErrorKind::AddrInUse);
+        if is_in_use {
+            bound = bind();
+        }
+        !is_in_use
+    });
+    let socket = bound.unwrap();
     socket.set_read_timeout(Some(PATIENCE)).unwrap();
     setsockopt(&socket, sockopt::RcvBufForce, &(16 << 20)).unwrap();
     socket
