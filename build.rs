@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 type Result = std::result::Result<(), Box<dyn std::error::Error>>;
 
-const OBJECTS: [&str; 4] = ["xskit", "hints", "dispatcher", "top"];
+const OBJECTS: [&str; 5] = ["xskit", "hints", "no_formulas", "dispatcher", "top"];
 
 fn main() -> Result {
     println!("cargo::rerun-if-changed=bpf");
@@ -15,13 +15,15 @@ fn main() -> Result {
     }
     #[cfg(all(feature = "static", not(feature = "vendored"), target_os = "linux"))]
     link_archives()?;
-    let (out, little_endian) =
-        (PathBuf::from(env::var("OUT_DIR")?), env::var("CARGO_CFG_TARGET_ENDIAN")? == "little");
-    OBJECTS
-        .iter()
-        .try_for_each(|name| provide(name, little_endian, &out.join(format!("{name}.bpf.o"))))
+    let out_dir = PathBuf::from(env::var("OUT_DIR")?);
+    let little_endian = env::var("CARGO_CFG_TARGET_ENDIAN")? == "little";
+    for name in OBJECTS {
+        provide(name, little_endian, &out_dir.join(format!("{name}.bpf.o")))?;
+    }
+    Ok(())
 }
 
+/// Writes the shipped object of this `name` to the path `object`.
 #[cfg(not(all(feature = "rebuild-bpf", target_os = "linux")))]
 fn provide(name: &str, little_endian: bool, object: &Path) -> Result {
     if !little_endian {
@@ -31,9 +33,12 @@ fn provide(name: &str, little_endian: bool, object: &Path) -> Result {
         );
     }
     // A copy would keep the permissions of a read-only source, and could not be replaced.
-    Ok(std::fs::write(object, std::fs::read(format!("bpf/{name}.bpf.o"))?)?)
+    let shipped = std::fs::read(format!("bpf/{name}.bpf.o"))?;
+    std::fs::write(object, shipped)?;
+    Ok(())
 }
 
+/// Compiles the source of this `name` to the path `object`.
 #[cfg(all(feature = "rebuild-bpf", target_os = "linux"))]
 fn provide(name: &str, little_endian: bool, object: &Path) -> Result {
     println!("cargo::rerun-if-env-changed=XSKIT_CLANG");
@@ -56,10 +61,11 @@ fn provide(name: &str, little_endian: bool, object: &Path) -> Result {
 #[cfg(all(feature = "static", not(feature = "vendored"), target_os = "linux"))]
 fn link_archives() -> Result {
     let libelf = pkg_config::Config::new().statik(true).cargo_metadata(false).probe("libelf")?;
-    libelf
-        .link_paths
-        .iter()
-        .for_each(|path| println!("cargo::rustc-link-search=native={}", path.display()));
-    libelf.libs.iter().for_each(|name| println!("cargo::rustc-link-lib=static:-bundle={name}"));
+    for path in &libelf.link_paths {
+        println!("cargo::rustc-link-search=native={}", path.display());
+    }
+    for name in &libelf.libs {
+        println!("cargo::rustc-link-lib=static:-bundle={name}");
+    }
     Ok(())
 }

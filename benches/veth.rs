@@ -16,22 +16,28 @@ const BATCH: usize = 256;
 const PACKETS_PER_ITERATION: u64 = 4096;
 const LOAD_LIMIT: Duration = Duration::from_secs(120);
 
+/// Handles one batch, and says how many packets it had.
 type Step = fn(&mut Socket, &mut Batch) -> xskit::Result<usize>;
 
 fn rxdrop(socket: &mut Socket, batch: &mut Batch) -> xskit::Result<usize> {
     let received = socket.try_recv(batch)?;
-    socket.recycle(batch).map(|()| received)
+    socket.recycle(batch)?;
+    Ok(received)
 }
 
 fn txpush(socket: &mut Socket, batch: &mut Batch) -> xskit::Result<usize> {
     let added = socket.try_alloc_unzeroed(batch, BATCH, 60)?;
-    socket.send_all(batch).map(|()| added)
+    socket.send_all(batch)?;
+    Ok(added)
 }
 
 fn l2fwd(socket: &mut Socket, batch: &mut Batch) -> xskit::Result<usize> {
     let received = socket.try_recv(batch)?;
-    batch.iter_mut().for_each(|mut packet| swap_macs(&mut packet));
-    socket.send_all(batch).map(|()| received)
+    for mut packet in batch.iter_mut() {
+        swap_macs(&mut packet);
+    }
+    socket.send_all(batch)?;
+    Ok(received)
 }
 
 fn measure(
@@ -43,13 +49,17 @@ fn measure(
 ) -> Duration {
     let packet = common::small_packet();
     let mut batch = socket.batch(BATCH);
-    let _load =
-        loaded.then(|| Generator::start(veth.far(), &packet, u64::MAX, LOAD_LIMIT).unwrap());
+    let _load = if loaded {
+        Some(Generator::start(veth.far(), &packet, u64::MAX, LOAD_LIMIT).unwrap())
+    } else {
+        None
+    };
     // Packets that piled up before the clock starts would come for free.
     for _ in 0..socket.info().occupancy().rx.div_ceil(BATCH) {
         rxdrop(socket, &mut batch).unwrap();
     }
-    let (start, mut packets) = (Instant::now(), 0);
+    let start = Instant::now();
+    let mut packets = 0;
     while packets < iterations * PACKETS_PER_ITERATION {
         packets += step(socket, &mut batch).unwrap() as u64;
         assert!(start.elapsed() < LOAD_LIMIT, "the packets stopped");
@@ -60,7 +70,10 @@ fn measure(
 fn workloads(criterion: &mut Criterion) {
     let veth = match VethPair::builder().ipv4(false).build() {
         Ok(veth) => veth,
-        Err(error) => return eprintln!("SKIPPED the veth benchmarks: {error}"),
+        Err(error) => {
+            eprintln!("SKIPPED the veth benchmarks: {error}");
+            return;
+        }
     };
     let _inside = veth.near().namespace().enter().unwrap();
     let mut group = criterion.benchmark_group("veth");

@@ -7,7 +7,7 @@
 
 enum { PLACES = 10, EMPTY_PLACE = 31 };
 
-// src/program/dispatcher.rs writes it.
+// src/program/attach/dispatcher.rs writes it.
 static const volatile struct {
 	__u8 magic, version, members, has_frags;
 	// For each member, a bit for each of its answers after which the next one runs.

@@ -5,6 +5,11 @@
 
 #include "parse.h"
 
+// It is 0 in no_formulas.bpf.c.
+#ifndef HAS_FORMULAS
+#define HAS_FORMULAS 1
+#endif
+
 enum {
 	ADD, SUBTRACT, MULTIPLY, DIVIDE, REMAINDER, AND, OR, XOR, SHIFT_LEFT, SHIFT_RIGHT,
 	EQUAL, UNEQUAL, BELOW, AT_MOST, ABOVE, AT_LEAST,

@@ -39,7 +39,7 @@ struct table {
 	struct step steps[MAX_STEPS];
 	struct verdict verdicts[MAX_VERDICTS];
 	__u32 start;
-	// For src/program/running.rs, which reads the maps from another process.
+	// For `RunningFilter`, which reads the maps from another process.
 	__u32 verdicts_used;
 };
 
@@ -92,7 +92,13 @@ __noinline int subject_holds(struct xdp_md *ctx, struct headers *found, __u32 po
 	} else if (step->subject == IP_LENGTH) {
 		return (found->ip_length & step->mask.halves[0]) == step->value.halves[0];
 	} else if (step->subject == OPERATION) {
+#if HAS_FORMULAS
 		return operate(ctx, found, &step->operation);
+#else
+		// The verifier checks every argument, and callers would not pass one that is unused.
+		barrier_var(ctx);
+		return 0;
+#endif
 	}
 #undef TAKE
 	if (!step->in_set) {

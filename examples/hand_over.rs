@@ -11,15 +11,18 @@ use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::process::{self, Command};
 
+use xskit::bind::UnboundSocket;
 use xskit::executor::Executor;
 use xskit::packet::udp;
 use xskit::privilege::{receive_descriptors, send_descriptors};
-use xskit::{Batch, Binding, Device, Filter, Program, Socket, SocketMap, Umem, UnboundSocket};
+use xskit::program::SocketMap;
+use xskit::{Batch, Binding, Device, Filter, Program, Socket, Umem};
 
 const NOBODY: u32 = 65534;
 
 fn main() -> Result<(), Box<dyn Error>> {
-    match &std::env::args().collect::<Vec<_>>()[..] {
+    let arguments: Vec<String> = std::env::args().collect();
+    match arguments.as_slice() {
         [_, flag, interface] if flag == "--child" => child(interface),
         [_, interface, udp_port] => parent(interface, udp_port.parse()?),
         _ => Err("usage: hand_over IFACE PORT".into()),
@@ -27,54 +30,67 @@ fn main() -> Result<(), Box<dyn Error>> {
 }
 
 fn parent(interface: &str, udp_port: u16) -> Result<(), Box<dyn Error>> {
-    let filter = Filter::udp_to(Device::query(interface)?.addresses()?, udp_port);
+    // Only the host's own addresses, or the echo would also answer for hosts that it routes to.
+    let addresses = Device::query(interface)?.addresses()?;
+    let filter = Filter::udp_to(addresses, udp_port);
     let program = Program::builder(filter).attach(interface)?;
-    let (ours, theirs) = UnixStream::pair()?;
-    // Root loses its capabilities with its user id.
+    let (parent_end, child_end) = UnixStream::pair()?;
+    // The child is this same program. It loses root's capabilities along with root's user id, and
+    // gets its end of the Unix socket as standard input.
     let mut child = Command::new("/proc/self/exe")
         .args(["--child", interface])
         .uid(NOBODY)
         .gid(NOBODY)
-        .stdin(OwnedFd::from(theirs))
+        .stdin(OwnedFd::from(child_end))
         .spawn()?;
 
-    let queues = 0..Device::query(interface)?.rx_queues();
-    let sockets = queues.map(|_| UnboundSocket::new()).collect::<Result<Vec<_>, _>>()?;
+    // Opening a socket needs a capability, but binding it does not.
+    let mut sockets = Vec::new();
+    for _ in 0..Device::query(interface)?.rx_queues() {
+        sockets.push(UnboundSocket::new()?);
+    }
     let mut descriptors = vec![program.socket_map().as_fd()];
     descriptors.extend(sockets.iter().map(AsFd::as_fd));
-    send_descriptors(&ours, &descriptors)?;
+    send_descriptors(&parent_end, &descriptors)?;
     // Our copies would keep the queues bound after the child has gone.
     drop(sockets);
 
     // The program stays attached for as long as this process waits.
-    Err(format!("the child ended with {}", child.wait()?).into())
+    let status = child.wait()?;
+    Err(format!("the child ended with {status}").into())
+}
+
+/// Turns each datagram into its own answer, and sends the answers. It drops damaged datagrams.
+fn echo(batch: &mut Batch, socket: &mut Socket) -> xskit::Result<()> {
+    batch.retain_mut(|packet| udp::reflect(packet).is_ok());
+    socket.send_all(batch)
 }
 
 fn child(interface: &str) -> Result<(), Box<dyn Error>> {
-    let mut parent = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
+    let standard_input = io::stdin().as_fd().try_clone_to_owned()?;
+    let mut parent = UnixStream::from(standard_input);
     let mut descriptors = receive_descriptors(&parent)?.into_iter();
-    let map = SocketMap::from_fd(descriptors.next().ok_or("no map came")?)?;
+    // The map comes first, and then the sockets in the order of their queues.
+    let map_descriptor = descriptors.next().ok_or("no map came")?;
+    let map = SocketMap::from_fd(map_descriptor)?;
     let mut sockets = Vec::new();
-    for (queue, fd) in (0..).zip(descriptors) {
+    for (queue, descriptor) in (0..).zip(descriptors) {
         let umem = Umem::builder().frames(512).build()?;
-        let binding = Binding::new(interface, queue).socket(UnboundSocket::from_fd(fd)?);
-        let socket = Socket::new(binding.rx_tx(&umem)?)?;
+        let unbound = UnboundSocket::from_fd(descriptor)?;
+        let queues = Binding::new(interface, queue).socket(unbound).rx_tx(&umem)?;
+        let socket = Socket::new(queues)?;
         map.register(&socket)?;
         sockets.push(socket);
     }
     eprintln!("echoing on {interface} in process {}", process::id());
 
-    // The stream ends when the parent does, and with it the program.
+    // When the parent ends, the XDP program goes, and this read returns.
     let executor = Executor::new();
     let handle = executor.handle();
     std::thread::spawn(move || {
         let _ = parent.read(&mut [0]);
         handle.stop();
     });
-    let echo = |batch: &mut Batch, socket: &mut Socket| {
-        batch.retain_mut(|packet| udp::reflect(packet).is_ok());
-        socket.send_all(batch)
-    };
-    executor.run(sockets, |_| echo)?;
+    executor.run(sockets, |_worker| echo)?;
     Ok(())
 }

@@ -22,23 +22,28 @@ struct Connection {
     handle: SocketHandle,
     /// The last four bytes of the request so far.
     tail: u32,
+    /// How many bytes of the response smoltcp has taken.
     sent: usize,
 }
 
 impl Connection {
     fn new(sockets: &mut SocketSet<'_>) -> Self {
-        let buffer = |len| tcp::SocketBuffer::new(vec![0; len]);
-        let mut socket = tcp::Socket::new(buffer(4096), buffer(256 << 10));
+        let receive_buffer = tcp::SocketBuffer::new(vec![0; 4096]);
+        let send_buffer = tcp::SocketBuffer::new(vec![0; 256 * 1024]);
+        let mut socket = tcp::Socket::new(receive_buffer, send_buffer);
         socket.set_timeout(Some(Duration::from_secs(60)));
         socket.set_ack_delay(None);
         Self { handle: sockets.add(socket), tail: 0, sent: 0 }
     }
 
+    /// Does whatever can be done without waiting.
     fn serve(&mut self, socket: &mut tcp::Socket, response: &[u8]) -> Result<(), Box<dyn Error>> {
         if !socket.is_open() {
-            (self.tail, self.sent) = (0, 0);
+            self.tail = 0;
+            self.sent = 0;
             socket.listen(80)?;
         }
+        // The request is read only to find the empty line at its end.
         while socket.can_recv() {
             socket.recv(|bytes| {
                 for &byte in &*bytes {
@@ -52,6 +57,7 @@ impl Connection {
         if self.tail == END_OF_REQUEST && socket.may_send() {
             self.sent += socket.send_slice(&response[self.sent..])?;
         }
+        // The client has closed its side before finishing the request.
         let abandoned = self.tail != END_OF_REQUEST && socket.state() == tcp::State::CloseWait;
         if abandoned || self.sent == response.len() {
             socket.close();
@@ -61,8 +67,8 @@ impl Connection {
 }
 
 fn main() -> Result<(), Box<dyn Error>> {
-    let [_, interface, address, file, gateway @ ..] = &std::env::args().collect::<Vec<_>>()[..]
-    else {
+    let arguments: Vec<String> = std::env::args().collect();
+    let [_, interface, address, file, gateway @ ..] = arguments.as_slice() else {
         return Err(USAGE.into());
     };
     let address: Ipv4Cidr = address.parse().map_err(|()| USAGE)?;
@@ -73,7 +79,8 @@ fn main() -> Result<(), Box<dyn Error>> {
 
     // This matches ARP for the address too, which smoltcp needs.
     let filter: Filter = format!("dst host {}", address.address()).parse()?;
-    let mut device = PortDevice::new(Port::builder(interface, filter).open()?)?;
+    let port = Port::builder(interface, filter).open()?;
+    let mut device = PortDevice::new(port)?;
     let mut config = Config::new(device.mac().into());
     config.random_seed = fastrand::u64(..);
     let mut stack = Interface::new(config, &mut device, Instant::now());
@@ -83,12 +90,16 @@ fn main() -> Result<(), Box<dyn Error>> {
     }
 
     let mut sockets = SocketSet::new(Vec::new());
-    let mut connections: Vec<_> = (0..CONNECTIONS).map(|_| Connection::new(&mut sockets)).collect();
+    let mut connections = Vec::new();
+    for _ in 0..CONNECTIONS {
+        connections.push(Connection::new(&mut sockets));
+    }
     eprintln!("serving {file} at http://{}/", address.address());
     loop {
         for connection in &mut connections {
             connection.serve(sockets.get_mut(connection.handle), &response)?;
         }
+        // This sends what the last poll has written, and sleeps until there is more to do.
         device.wait(stack.poll_delay(Instant::now(), &sockets))?;
         stack.poll(Instant::now(), &mut device, &mut sockets);
     }

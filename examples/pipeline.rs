@@ -9,14 +9,15 @@ use std::{mem, thread};
 use crossbeam_channel::bounded;
 use xskit::executor::Executor;
 use xskit::packet::udp;
-use xskit::{Device, Error, Filter, Port, Socket, Umem};
+use xskit::{Batch, Device, Error, Filter, Port, Umem};
 
 const FRAMES_PER_QUEUE: u32 = 4096;
 const BATCH: usize = 64;
 const BATCHES_IN_FLIGHT: usize = 8;
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
-    let [_, interface, udp_port] = &std::env::args().collect::<Vec<_>>()[..] else {
+    let arguments: Vec<String> = std::env::args().collect();
+    let [_, interface, udp_port] = arguments.as_slice() else {
         return Err("usage: pipeline IFACE PORT".into());
     };
     let device = Device::query(interface)?;
@@ -26,10 +27,17 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let filter = Filter::udp_to(device.addresses()?, udp_port.parse()?);
     let port = Port::builder(interface, filter).shared_umem(&umem).open()?;
     eprintln!("echoing on {interface} in {} mode", port.mode());
-    let (receivers, mut senders): (Vec<_>, Vec<_>) = port.into_iter().map(Socket::split).unzip();
+    let mut receivers = Vec::new();
+    let mut senders = Vec::new();
+    for socket in port {
+        let (receiver, sender) = socket.split();
+        receivers.push(receiver);
+        senders.push(sender);
+    }
 
-    // Empty batches travel back, so nothing is allocated, and a slow second stage holds up the first.
-    let (to_answer, received) = bounded::<xskit::Batch>(BATCHES_IN_FLIGHT);
+    // Full batches go to the second stage, and come back empty. So nothing is allocated, and the
+    // first stage waits if the second is slow.
+    let (to_answer, received) = bounded::<Batch>(BATCHES_IN_FLIGHT);
     let (to_reuse, emptied) = bounded(BATCHES_IN_FLIGHT + receivers.len());
     for _ in 0..BATCHES_IN_FLIGHT {
         to_reuse.send(umem.batch(BATCH))?;
@@ -45,12 +53,17 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     });
     let receiving = Executor::new().batch_size(BATCH).run(receivers, |_worker| {
         |batch, _socket| {
-            let full = mem::replace(batch, emptied.recv().map_err(Error::other)?);
+            // The executor keeps an empty batch in exchange for its full one.
+            let empty = emptied.recv().map_err(Error::other)?;
+            let full = mem::replace(batch, empty);
             to_answer.send(full).map_err(Error::other)
         }
     });
+    // Closing the channel ends the second stage. Its error comes first, since it would also have
+    // made the first stage fail.
     drop(to_answer);
-    answering.join().map_err(|_| "the second stage panicked")??;
+    let answered = answering.join().map_err(|_| "the second stage panicked")?;
+    answered?;
     receiving?;
     Ok(())
 }

@@ -12,15 +12,19 @@ use xskit::net::UdpSocket;
 
 #[tokio::main]
 async fn main() -> Result<(), Box<dyn std::error::Error>> {
-    let [_, interface, port] = &std::env::args().collect::<Vec<_>>()[..] else {
+    let arguments: Vec<String> = std::env::args().collect();
+    let [_, interface, port] = arguments.as_slice() else {
         return Err("usage: prometheus IFACE PORT".into());
     };
     let port: u16 = port.parse()?;
+    // The subscriber comes first, so that it hears the events of the bind.
     tracing_subscriber::fmt().with_ansi(false).with_writer(std::io::stderr).init();
     PrometheusBuilder::new().with_http_listener((Ipv4Addr::LOCALHOST, port)).install()?;
 
     let socket = UdpSocket::bind(interface, (Ipv6Addr::UNSPECIFIED, port)).await?;
-    let (counters, interface) = (socket.counters(), interface.clone());
+    // Any thread can read the counters. Prometheus gets the values of the latest `export`.
+    let counters = socket.counters();
+    let interface = interface.clone();
     std::thread::spawn(move || {
         loop {
             counters.export(&[("interface", &interface)]);

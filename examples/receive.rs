@@ -7,13 +7,20 @@ use xskit::executor::Executor;
 use xskit::{Filter, Port};
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
-    let [_, interface, udp_port] = &std::env::args().collect::<Vec<_>>()[..] else {
+    let arguments: Vec<String> = std::env::args().collect();
+    let [_, interface, udp_port] = arguments.as_slice() else {
         return Err("usage: receive IFACE PORT".into());
     };
-    let port = Port::builder(interface, Filter::udp_port(udp_port.parse()?)).open()?;
+    // Packets that the filter does not match stay with the kernel.
+    let filter = Filter::udp_port(udp_port.parse()?);
+    let port = Port::builder(interface, filter).open()?;
+    // The outer closure runs once on each worker thread, and gives that worker's handler.
     Executor::new().run(port, |_worker| {
         |batch, _socket| {
-            batch.iter().for_each(|packet| println!("{} bytes", packet.len()));
+            for packet in batch.iter() {
+                println!("{} bytes", packet.len());
+            }
+            // The executor drops the packets that are left in the batch.
             Ok(())
         }
     })?;

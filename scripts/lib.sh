@@ -28,6 +28,10 @@ PEER_PACKAGES=("${BUILD_PACKAGES[@]}" clang libbpf-dev libpcap-dev libxdp-dev ll
 # shellcheck disable=SC2034
 GUEST_PACKAGES=(qemu-system-x86 busybox-static cpio xz-utils debian-archive-keyring)
 
+# Every feature but those that choose how to build.
+# shellcheck disable=SC2034
+TEST_FEATURES=(--features 'cli,metrics-0_25,quinn-0_11,smoltcp-0_14,tracing')
+
 # Cargo's options for the guests' programs: unoptimised, this package is too slow under emulation.
 # shellcheck disable=SC2034
 GUEST_PROFILE=(--config profile.dev.package.xskit.opt-level=1)

@@ -19,11 +19,14 @@ impl Checksum {
     /// Like [`pseudo_header`](Self::pseudo_header), from the addresses themselves.
     #[inline]
     pub(crate) fn between(addresses: [IpAddr; 2], protocol: u8, len: usize) -> Self {
-        let add = |sum: Self, address| match address {
-            IpAddr::V4(v4) => sum.add(&v4.octets()),
-            IpAddr::V6(v6) => sum.add(&v6.octets()),
-        };
-        addresses.into_iter().fold(Self::pseudo_header(&[], protocol, len), add)
+        let mut sum = Self::pseudo_header(&[], protocol, len);
+        for address in addresses {
+            sum = match address {
+                IpAddr::V4(v4) => sum.add(&v4.octets()),
+                IpAddr::V6(v6) => sum.add(&v6.octets()),
+            };
+        }
+        sum
     }
 
     /// Adds `bytes`, which must start at an even offset of the summed data.
@@ -43,7 +46,8 @@ impl Checksum {
     pub(crate) fn add_at(self, offset: usize, bytes: &[u8]) -> Self {
         let [first, second] = Self::default().add(bytes).folded();
         // At an odd offset each byte falls in the other half of its word, and so does their sum.
-        self.add(&if offset.is_multiple_of(2) { [first, second] } else { [second, first] })
+        let word = if offset.is_multiple_of(2) { [first, second] } else { [second, first] };
+        self.add(&word)
     }
 
     /// Adds a 16-bit field of a header.
@@ -55,6 +59,7 @@ impl Checksum {
     /// The sum itself, as a checksum field holds it before a NIC completes it.
     #[inline]
     pub(crate) fn folded(self) -> [u8; 2] {
+        // From 64 bits to 32, and then to 16. Each carry goes back in at the bottom.
         let (half, carry) = (self.0 as u32).overflowing_add((self.0 >> 32) as u32);
         let half = half + u32::from(carry);
         let (quarter, carry) = (half as u16).overflowing_add((half >> 16) as u16);
@@ -94,10 +99,12 @@ mod tests {
             if rng.bool() {
                 rng.fill(&mut bytes);
             }
-            let (mut sum, mut offset) = (Checksum::default(), 0);
+            let mut sum = Checksum::default();
+            let mut offset = 0;
             while offset < bytes.len() {
                 let end = rng.usize(offset..=bytes.len());
-                (sum, offset) = (sum.add_at(offset, &bytes[offset..end]), end);
+                sum = sum.add_at(offset, &bytes[offset..end]);
+                offset = end;
             }
             let whole = Sum16BitWords::new().add_slice(&bytes);
             assert_eq!(sum.finish_nonzero(), whole.to_ones_complement_with_no_zero().to_ne_bytes());

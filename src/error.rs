@@ -1,6 +1,6 @@
 //! The crate's one error type.
 
-use std::{fmt, io, iter};
+use std::{fmt, io};
 
 use nix::errno::Errno;
 
@@ -72,7 +72,8 @@ pub enum ErrorKind {
 /// running data path can meet, such as an empty pool or a full batch, are made without allocating.
 ///
 /// ```
-/// use xskit::{ErrorKind, Prefix};
+/// use xskit::filter::Prefix;
+/// use xskit::ErrorKind;
 ///
 /// let error = "192.0.2.0/33".parse::<Prefix>().unwrap_err();
 /// assert_eq!(error.kind(), ErrorKind::InvalidInput);
@@ -307,8 +308,13 @@ impl Error {
 
 /// The text of `error` and then of each of its sources.
 fn with_sources(error: &dyn std::error::Error) -> String {
-    let sources = iter::successors(error.source(), |source| source.source());
-    sources.fold(error.to_string(), |text, source| format!("{text}: {source}"))
+    let mut text = error.to_string();
+    let mut next = error.source();
+    while let Some(source) = next {
+        text = format!("{text}: {source}");
+        next = source.source();
+    }
+    text
 }
 
 // A cause belongs either in `Display` or in `source`: a reporter prints both.
@@ -370,10 +376,13 @@ impl From<Error> for io::Error {
 /// was; anything else is wrapped as by [`Error::other`].
 impl From<io::Error> for Error {
     fn from(error: io::Error) -> Self {
-        error.downcast().unwrap_or_else(|foreign| {
-            let errno = foreign.raw_os_error().map(Errno::from_raw);
-            Self::other(foreign).edit(|detail| detail.errno = errno)
-        })
+        match error.downcast::<Self>() {
+            Ok(own) => own,
+            Err(foreign) => {
+                let errno = foreign.raw_os_error().map(Errno::from_raw);
+                Self::other(foreign).edit(|detail| detail.errno = errno)
+            }
+        }
     }
 }
 
@@ -467,7 +476,8 @@ mod tests {
     #[test]
     fn the_debug_form_and_the_reason_have_the_cause_once() {
         for (error, cause) in wrapped() {
-            let (reason, debug) = (error.reason().to_owned(), format!("{error:?}"));
+            let reason = error.reason().to_owned();
+            let debug = format!("{error:?}");
             for text in [reason, debug, format!("{:?}", io::Error::from(error))] {
                 assert_eq!(text.matches(cause).count(), 1, "{text}");
             }

@@ -12,7 +12,9 @@
 //! // The port has a socket for each queue of the NIC, and the executor reads them all.
 //! Executor::new().run(port, |_worker| {
 //!     |batch, _socket| {
-//!         batch.iter().for_each(|packet| println!("{} bytes", packet.len()));
+//!         for packet in batch.iter() {
+//!             println!("{} bytes", packet.len());
+//!         }
 //!         Ok(())
 //!     }
 //! })?;
@@ -30,12 +32,12 @@
 //! |---|---|
 //! | UDP, TCP and QUIC | `net`, with the features `udp`, `net`, `smoltcp-0_14` and `quinn-0_11` |
 //! | Next hops | `route`, with the feature `route` |
-//! | Driving sockets | [`executor`], [`AsyncSocket`], and `tokio` with the feature of that name |
+//! | Driving sockets | [`executor`], [`socket::AsyncSocket`], and `tokio` with the feature of that name |
 //! | A whole interface | [`Port`] |
 //! | One queue of it, refilled and reaped for you | [`Socket`] |
-//! | Steering | [`Program`], [`Filter`], [`Match`], [`DryRun`]; or [your own](manual::how_to::own_program), with [`CustomProgram`] and [`SocketMap`] |
+//! | Steering | [`Program`], [`Filter`], [`Match`], [`program::DryRun`]; or [your own](manual::how_to::own_program), with [`program::CustomProgram`] and [`program::SocketMap`] |
 //! | The four rings | [`Binding`], [`FillQueue`], [`RxQueue`], [`TxQueue`], [`CompQueue`] |
-//! | Seeing inside | [`Counters`], [`dump`], [`RunningFilter`] |
+//! | Seeing inside | [`Counters`], [`dump`], [`diagnostics::RunningFilter`] |
 //! | Memory | [`Umem`], [`Batch`], [`Packet`], [`Frame`] |
 //!
 //! # Ownership
@@ -48,64 +50,64 @@
 
 #![cfg_attr(docsrs, feature(doc_cfg))]
 
-mod async_socket;
-mod bind;
-mod channel;
+pub mod bind;
 mod checksum;
-mod counters;
-mod device;
-pub mod dump;
-mod error;
+pub mod device;
+pub mod diagnostics;
+pub mod error;
 pub mod executor;
-mod filter;
+pub mod filter;
+#[cfg(feature = "route")]
+mod host;
+mod ipc;
 mod lock;
 #[cfg(any(doc, doctest))]
 pub mod manual;
-#[cfg(feature = "metrics-0_25")]
-mod metrics;
 #[cfg(any(feature = "udp", feature = "smoltcp-0_14"))]
 pub mod net;
 pub mod packet;
-#[cfg(feature = "udp")]
-mod policy;
 mod port;
 pub mod privilege;
-mod program;
-mod queue;
+pub mod program;
+pub mod queue;
 mod retry;
 mod ring;
-#[cfg(feature = "route")]
-pub mod route;
 mod simd;
-mod socket;
+pub mod socket;
 mod sys;
-mod takeover;
 #[cfg(feature = "testing")]
 pub mod testing;
 #[cfg(feature = "tokio")]
 pub mod tokio;
-mod trace;
-mod umem;
+pub mod umem;
+mod wait;
 mod want;
 
-pub use async_socket::{AsyncSocket, Runtime};
-pub use bind::{Binding, SocketOptions, UnboundSocket};
-pub use counters::{Counters, Counts, Drops};
-pub use device::{Device, Features, KeptTags, Membership, Offload, Pitfall, ProgramMode};
-pub use error::{Error, ErrorKind, Refused, Result};
-pub use filter::{Action, Bits, Filter, Layer, Match, Prefix};
+#[cfg(feature = "route")]
+pub use host::route;
+pub use ipc::dump;
+
+pub use bind::{Binding, SocketOptions};
+pub use device::Device;
+pub use diagnostics::Counters;
+pub use error::{Error, ErrorKind, Result};
+pub use filter::{Action, Filter, Match};
 pub use port::{Mode, Port, PortBuilder};
-pub use program::{
-    Classifier, CustomProgram, CustomProgramBuilder, DryRun, FilterStatistics, Program,
-    ProgramBuilder, RunningFilter, SocketMap, Verdict,
-};
-pub use queue::{
-    CompQueue, FillQueue, Kick, Occupancy, Queues, RxQueue, SocketInfo, Statistics, TxQueue,
-};
-pub use socket::{Direction, Duplex, Receives, RecvOnly, SendOnly, Sends, Socket};
-pub use umem::{
-    Batch, Census, Drain, Frame, Framing, Iter, IterMut, MultiBuffer, Packet, Pages, SingleBuffer,
-    TxOffloads, TxTimestamp, Umem, UmemBuilder,
-};
-pub use umem::{Hint, Hints, VlanTag, metadata};
+pub use program::Program;
+pub use queue::{CompQueue, FillQueue, RxQueue, TxQueue};
+pub use socket::Socket;
+pub use umem::{Batch, Frame, Packet, Umem, metadata};
 pub use want::{Fallback, FallbackKind, Want};
+
+// The manual names these without a module. Rustdoc lists each in its module alone.
+#[doc(hidden)]
+pub use {
+    bind::UnboundSocket,
+    device::{Features, Membership},
+    diagnostics::Drops,
+    filter::{Bits, Layer, Prefix, Verdict},
+    program::{CustomProgram, CustomProgramBuilder, DryRun, ProgramBuilder, SocketMap},
+    queue::{Kick, Queues, SocketInfo},
+    socket::{AsyncSocket, RecvOnly, Runtime, SendOnly, Sends},
+    umem::{Framing, Hint, Hints, MultiBuffer, UmemBuilder},
+};

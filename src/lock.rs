@@ -7,6 +7,7 @@ use std::cell::{Cell, RefCell};
 use std::mem::{self, ManuallyDrop};
 use std::ops::{Deref, DerefMut};
 use std::sync::{Mutex, MutexGuard, PoisonError};
+#[cfg(feature = "udp")]
 use std::task::Waker;
 
 /// The data path puts off fewer calls than this at a time, and so does not allocate.
@@ -14,20 +15,24 @@ const INLINE_CALLS: usize = 8;
 
 thread_local! {
     static LOCKS_HELD: Cell<u32> = const { Cell::new(0) };
+    // Whether `CALLS` has any. Every unlock checks, so this is cheaper to reach.
     static HAS_CALLS: Cell<bool> = const { Cell::new(false) };
     // It is empty whenever no lock is held, so it needs no destructor.
     static CALLS: ManuallyDrop<RefCell<Calls>> = const { ManuallyDrop::new(RefCell::new(Calls::NONE)) };
 }
 
 /// Something that runs the user's code.
-#[allow(dead_code, reason = "which ones are made depends on the features")]
 pub(crate) enum Call {
+    #[cfg(feature = "udp")]
     Wake(Waker),
     /// Dropping a waker can drop its task.
+    #[cfg(feature = "udp")]
     Drop(Waker),
+    #[cfg(any(feature = "tracing", test))]
     Other(Box<dyn FnOnce()>),
 }
 
+/// The calls that have been put off, in order.
 struct Calls {
     first: [Option<Call>; INLINE_CALLS],
     further: Vec<Call>,
@@ -37,6 +42,7 @@ impl Calls {
     const NONE: Self = Self { first: [const { None }; _], further: Vec::new() };
 }
 
+#[cfg(any(feature = "udp", feature = "tracing", test))]
 #[inline]
 pub(crate) fn is_any_held() -> bool {
     LOCKS_HELD.get() > 0
@@ -44,14 +50,17 @@ pub(crate) fn is_any_held() -> bool {
 
 impl Call {
     /// Runs it now, or else when this thread has released its last lock.
-    #[allow(dead_code, reason = "which ones are made depends on the features")]
+    #[cfg(any(feature = "udp", feature = "tracing", test))]
     pub(crate) fn run_unlocked(self) {
         if !is_any_held() {
-            return self.run();
+            self.run();
+            return;
         }
         HAS_CALLS.set(true);
         CALLS.with(|calls| {
             let Calls { first, further } = &mut *calls.borrow_mut();
+            // A task need be woken only once, and a repeat would use up a place.
+            #[cfg(feature = "udp")]
             if first.iter().flatten().any(|earlier| earlier.wakes_same_as(&self)) {
                 return;
             }
@@ -62,14 +71,18 @@ impl Call {
         });
     }
 
+    #[cfg(feature = "udp")]
     fn wakes_same_as(&self, other: &Self) -> bool {
         matches!((self, other), (Self::Wake(one), Self::Wake(other)) if one.will_wake(other))
     }
 
     fn run(self) {
         match self {
+            #[cfg(feature = "udp")]
             Self::Wake(waker) => waker.wake(),
+            #[cfg(feature = "udp")]
             Self::Drop(waker) => drop(waker),
+            #[cfg(any(feature = "tracing", test))]
             Self::Other(call) => call(),
         }
     }

@@ -2,33 +2,27 @@
 //!
 //! Only loading a program and opening a socket need any. A process can do those and then
 //! [drop them all](drop_capabilities), or never have them, and be [sent](send_descriptors) a
-//! [`SocketMap`](crate::SocketMap) and [`UnboundSocket`](crate::UnboundSocket)s by one that does.
+//! [`SocketMap`](crate::program::SocketMap) and [`UnboundSocket`](crate::bind::UnboundSocket)s by one that does.
 
+use std::fs;
 use std::io::{self, IoSlice};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, PoisonError, Weak, mpsc};
-use std::thread::{self, JoinHandle};
 use std::time::Duration;
-use std::{fs, mem};
 
-use nix::sys::eventfd::EventFd;
 use rustix::io::Errno;
 use rustix::net::ReturnFlags;
-use rustix::thread::{self as credentials, CapabilitySet, CapabilitySets};
 
 use crate::error::{Error, ErrorKind, Result};
 use crate::retry;
 use crate::sys::rights::{self, MOST_DESCRIPTORS};
+use crate::sys::{capabilities, thread};
 
 const DROP: &str = "drop capabilities";
 const SEND: &str = "send descriptors";
 const RECEIVE: &str = "receive descriptors";
 /// How long to wait for other threads to go. `/proc` lists a thread for a moment after it is joined.
 const EXIT_WAIT: Duration = Duration::from_millis(200);
-/// A [`Holder`] may be opening an interface, which can take ten seconds.
-const HOLDER_WAIT: Duration = Duration::from_secs(30);
 
 /// Gives up every capability for good, also for programs that this one starts. Open ports, sockets
 /// and programs carry on.
@@ -53,91 +47,13 @@ const HOLDER_WAIT: Duration = Duration::from_secs(30);
 /// [`ErrorKind::Unsupported`] if there is no `/proc` to tell. This thread has lost its own by then.
 /// [`ErrorKind::PermissionDenied`] if a sandbox forbids the change.
 pub fn drop_capabilities() -> Result<()> {
-    drop_for_this_thread().map_err(|errno| Error::io(DROP, &errno.into()))?;
-    Holder::ask_all();
-    let found = retry::until(EXIT_WAIT, capable_thread, |found| !matches!(found, Ok(Some(_))));
+    capabilities::drop_all().map_err(|error| Error::io(DROP, &error))?;
+    thread::drop_capabilities_of_all();
+    let is_final = |found: &io::Result<_>| matches!(found, Ok(None) | Err(_));
+    let found = retry::until(EXIT_WAIT, capable_thread, is_final);
     let Some(id) = found.map_err(explain_proc)? else { return Ok(()) };
     let reason = format!("thread {id} of this process still has its own");
     Err(Error::invalid(DROP, reason, "drop them before starting any thread"))
-}
-
-/// One of our own threads that keeps its capabilities until [`drop_capabilities`] asks for them. It
-/// drops this value once they are gone.
-#[derive(Debug)]
-pub(crate) struct Holder {
-    process: u32,
-    is_asked: AtomicBool,
-    wakeup: Option<Arc<EventFd>>,
-}
-
-static HOLDERS: Mutex<Vec<Weak<Holder>>> = Mutex::new(Vec::new());
-
-impl Holder {
-    /// `wakeup` is written when it [is asked](Self::is_asked). Without one the thread must look by itself.
-    pub(crate) fn new(wakeup: Option<Arc<EventFd>>) -> Arc<Self> {
-        let holder = Arc::new(Self { process: std::process::id(), is_asked: false.into(), wakeup });
-        let mut all = HOLDERS.lock().unwrap_or_else(PoisonError::into_inner);
-        all.retain(|other| other.strong_count() > 0);
-        all.push(Arc::downgrade(&holder));
-        holder
-    }
-
-    pub(crate) fn is_asked(&self) -> bool {
-        self.is_asked.load(Ordering::Relaxed)
-    }
-
-    fn ask_all() {
-        let mut all = mem::take(&mut *HOLDERS.lock().unwrap_or_else(PoisonError::into_inner));
-        // A forked child has its parent's list, and none of the threads.
-        all.retain(|it| it.upgrade().is_some_and(|holder| holder.process == std::process::id()));
-        for holder in all.iter().filter_map(Weak::upgrade) {
-            holder.is_asked.store(true, Ordering::Relaxed);
-            holder.wakeup.iter().for_each(|wakeup| _ = wakeup.write(1));
-        }
-        retry::until(HOLDER_WAIT, || all.iter().all(|it| it.strong_count() == 0), |&done| done);
-    }
-}
-
-/// Starts a thread, and returns once that has no capability: the user may call [`drop_capabilities`] next.
-pub(crate) fn spawn_powerless(
-    name: &str,
-    work: impl FnOnce() + Send + 'static,
-) -> io::Result<JoinHandle<()>> {
-    let (starting, started) = mpsc::channel::<()>();
-    let thread = thread::Builder::new().name(name.to_owned()).spawn(move || {
-        let _ = drop_for_this_thread();
-        drop(starting);
-        work();
-    })?;
-    let _ = started.recv();
-    Ok(thread)
-}
-
-/// Empties every capability set of the calling thread, for good.
-pub(crate) fn drop_for_this_thread() -> rustix::io::Result<()> {
-    keep_for_this_thread(CapabilitySet::empty())
-}
-
-/// Takes every capability but those in `kept` from the calling thread, for good.
-pub(crate) fn keep_for_this_thread(kept: CapabilitySet) -> rustix::io::Result<()> {
-    // Otherwise root would get everything back with the next `exec`.
-    credentials::set_no_new_privs(true)?;
-    // With `no_new_privs` the bounding set no longer matters, so failing to empty it is no error. That
-    // happens without CAP_SETPCAP, and at the first bit that this kernel does not know.
-    for bit in 0..u64::BITS {
-        let capability = CapabilitySet::from_bits_retain(1 << bit);
-        if credentials::remove_capability_from_bounding_set(capability).is_err() {
-            break;
-        }
-    }
-    // The kernel empties the ambient set along with the inheritable one.
-    let held = credentials::capabilities(None)?;
-    let sets = CapabilitySets {
-        effective: held.effective & kept,
-        permitted: held.permitted & kept,
-        inheritable: CapabilitySet::empty(),
-    };
-    credentials::set_capabilities(None, sets)
 }
 
 /// The id of a thread of this process that has a permitted capability, if there is one.
@@ -153,7 +69,8 @@ fn capable_thread() -> io::Result<Option<String>> {
         };
         let status = String::from_utf8_lossy(&status);
         let permitted = status.lines().find_map(|line| line.strip_prefix("CapPrm:"));
-        if permitted.is_none_or(|set| u64::from_str_radix(set.trim(), 16) != Ok(0)) {
+        let has_none = permitted.is_some_and(|set| u64::from_str_radix(set.trim(), 16) == Ok(0));
+        if !has_none {
             return Ok(Some(task.file_name().to_string_lossy().into_owned()));
         }
     }

@@ -20,6 +20,7 @@ pub(crate) fn until<T>(
             return result;
         }
         // Packets may be lost meanwhile, so it oversleeps by a few percent only.
-        thread::sleep((start.elapsed() / 32).clamp(SHORTEST_PAUSE, LONGEST_PAUSE));
+        let pause = start.elapsed() / 32;
+        thread::sleep(pause.clamp(SHORTEST_PAUSE, LONGEST_PAUSE));
     }
 }

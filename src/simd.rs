@@ -1,10 +1,11 @@
 //! The loops that run for every packet, in AVX2 where the CPU has it and in portable code elsewhere.
-//! On aarch64 the compiler makes NEON of that, but for one loop.
+//! On aarch64 the compiler turns the portable code into NEON, except for one loop that is written out.
 
 #![allow(unsafe_code)]
 
 use crate::sys::abi::Desc;
 
+/// Calls the AVX2 function of this name if the CPU can run it, and otherwise the portable one.
 macro_rules! dispatch {
     ($name:ident($($argument:ident),*)) => {{
         #[cfg(target_arch = "x86_64")]
@@ -64,11 +65,15 @@ mod portable {
     }
 
     pub(super) fn bases_of_descs(bases: &mut [u64], descs: &[Desc], mask: u64) {
-        bases.iter_mut().zip(descs).for_each(|(base, desc)| *base = desc.addr & mask);
+        for (base, desc) in bases.iter_mut().zip(descs) {
+            *base = desc.addr & mask;
+        }
     }
 
     pub(super) fn bases_of_addrs(bases: &mut [u64], addrs: &[u64], mask: u64) {
-        bases.iter_mut().zip(addrs).for_each(|(base, addr)| *base = addr & mask);
+        for (base, addr) in bases.iter_mut().zip(addrs) {
+            *base = addr & mask;
+        }
     }
 
     pub(super) fn descs_of_addrs(descs: &mut [Desc], addrs: &[u64], mask: u64, like: Desc) {
@@ -105,8 +110,8 @@ mod avx2 {
         rest: impl FnOnce(&mut [To], &[From]),
     ) {
         let len = to.len().min(from.len());
-        let ((to, to_rest), (from, from_rest)) =
-            (to[..len].as_chunks_mut::<16>(), from[..len].as_chunks::<16>());
+        let (to, to_rest) = to[..len].as_chunks_mut::<16>();
+        let (from, from_rest) = from[..len].as_chunks::<16>();
         for (to, from) in to.iter_mut().zip(from) {
             for (to, &from) in to.as_chunks_mut().0.iter_mut().zip(from.as_chunks().0) {
                 *to = four(from);
@@ -153,8 +158,9 @@ mod avx2 {
     #[target_feature(enable = "avx2")]
     pub(super) fn descs_of_addrs(descs: &mut [Desc], addrs: &[u64], mask: u64, like: Desc) {
         let second_half = u64::from(like.len) | u64::from(like.options) << 32;
-        let [masks, offsets, second_halves] =
-            [mask, like.addr, second_half].map(|value| _mm256_set1_epi64x(value.cast_signed()));
+        let masks = _mm256_set1_epi64x(mask.cast_signed());
+        let offsets = _mm256_set1_epi64x(like.addr.cast_signed());
+        let second_halves = _mm256_set1_epi64x(second_half.cast_signed());
         // SAFETY: all of these types are plain numbers with no padding.
         let four = |addrs| unsafe {
             let addrs =
@@ -187,8 +193,8 @@ mod neon {
 
     pub(super) fn descs_of_addrs(descs: &mut [Desc], addrs: &[u64], mask: u64, like: Desc) {
         let len = descs.len().min(addrs.len());
-        let ((descs, last_desc), (addrs, last_addr)) =
-            (descs[..len].as_chunks_mut::<2>(), addrs[..len].as_chunks::<2>());
+        let (descs, last_desc) = descs[..len].as_chunks_mut::<2>();
+        let (addrs, last_addr) = addrs[..len].as_chunks::<2>();
         let second_half = u64::from(like.len) | u64::from(like.options) << 32;
         for (descs, addrs) in descs.iter_mut().zip(addrs) {
             // SAFETY: the target has NEON. It reads two words and writes four, which is what the arrays
@@ -211,19 +217,22 @@ mod tests {
     fn the_chosen_code_agrees_with_the_portable() {
         let mut rng = fastrand::Rng::with_seed(8);
         let fields = |descs: &[Desc]| {
-            descs.iter().map(|it| (it.addr, it.len, it.options)).collect::<Vec<_>>()
+            descs.iter().map(|desc| (desc.addr, desc.len, desc.options)).collect::<Vec<_>>()
         };
         // Every remainder, both slices as the shorter, and starts that are not aligned.
         for (len, other_len) in
             (0..70).flat_map(|len| [(len, len), (len, len + 19), (len + 19, len)])
         {
             let mut desc = || Desc { addr: rng.u64(..), len: rng.u32(..), options: rng.u32(..) };
-            let (descs, like, mask): (Vec<_>, _, _) =
-                ((0..=len).map(|_| desc()).collect(), desc(), desc().addr);
+            let descs: Vec<_> = (0..=len).map(|_| desc()).collect();
+            let like = desc();
+            let mask = desc().addr;
             let addrs: Vec<_> = descs.iter().map(|desc| desc.addr).collect();
-            let (descs, addrs) = (&descs[1..], &addrs[1..]);
+            let descs = &descs[1..];
+            let addrs = &addrs[1..];
 
-            let [mut chosen, mut expected] = [(); 2].map(|()| vec![7; other_len]);
+            let mut chosen = vec![7; other_len];
+            let mut expected = chosen.clone();
             bases_of_descs(&mut chosen, descs, mask);
             portable::bases_of_descs(&mut expected, descs, mask);
             assert_eq!(chosen, expected);
@@ -231,7 +240,11 @@ mod tests {
             portable::bases_of_addrs(&mut expected, addrs, !mask);
             assert_eq!(chosen, expected);
 
-            let [mut chosen, mut expected] = [(); 2].map(|()| vec![Desc::default(); other_len]);
+            let mut chosen = vec![Desc::default(); other_len];
+            let mut expected = chosen.clone();
+            copy_descs(&mut chosen, descs);
+            portable::copy_descs(&mut expected, descs);
+            assert_eq!(fields(&chosen), fields(&expected));
             descs_of_addrs(&mut chosen, addrs, mask, like);
             portable::descs_of_addrs(&mut expected, addrs, mask, like);
             assert_eq!(fields(&chosen), fields(&expected));

@@ -1,4 +1,4 @@
-//! Asking for an optional feature.
+//! Asking for an optional feature, and learning that it was not to be had.
 
 /// How much the caller wants a feature that a kernel or driver may lack.
 #[derive(Clone, Copy, Debug, Default, Eq, Hash, PartialEq)]
@@ -19,8 +19,10 @@ pub enum Want {
 /// use xskit::{FallbackKind, Filter, Port};
 ///
 /// let port = Port::builder("eth0", Filter::udp_port(7777)).open()?;
-/// for fallback in port.fallbacks().iter().filter(|it| it.kind() == FallbackKind::ZeroCopy) {
-///     eprintln!("packets will be copied: {}", fallback.reason());
+/// for fallback in port.fallbacks() {
+///     if fallback.kind() == FallbackKind::ZeroCopy {
+///         eprintln!("packets will be copied: {}", fallback.reason());
+///     }
 /// }
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
@@ -46,11 +48,11 @@ pub enum FallbackKind {
     ExplicitHugePages,
     /// The UMEM is not in transparent huge pages.
     TransparentHugePages,
-    /// Packets come without [`Hint::Hash`](crate::Hint::Hash).
+    /// Packets come without [`Hint::Hash`](crate::umem::Hint::Hash).
     RxHash,
-    /// Packets come without [`Hint::Timestamp`](crate::Hint::Timestamp).
+    /// Packets come without [`Hint::Timestamp`](crate::umem::Hint::Timestamp).
     RxTimestamp,
-    /// Packets come without [`Hint::Vlan`](crate::Hint::Vlan).
+    /// Packets come without [`Hint::Vlan`](crate::umem::Hint::Vlan).
     RxVlanTag,
     /// xskit computes the requested checksums itself.
     ChecksumOffload,
@@ -94,7 +96,7 @@ impl Fallback {
     }
 
     /// The feature's name, such as "zero-copy".
-    pub fn feature(&self) -> &str {
+    pub(crate) fn feature(&self) -> &str {
         use FallbackKind::*;
         match self.kind {
             NativeXdp => "native XDP",

@@ -1,20 +1,23 @@
 //! The three workloads on in-memory rings, where the library's own cost shows.
 
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use xskit::executor::{Executor, Wait, Worker};
 use xskit::packet::swap_macs;
+use xskit::queue::Queues;
 use xskit::testing::MemoryKernel;
-use xskit::{Batch, Queues, Result, Socket, SocketOptions, Umem};
+use xskit::{Batch, Result, Socket, SocketOptions, Umem};
 
 pub const BATCH: usize = 64;
 /// Packets between two turns of the stand-in kernel.
 pub const ROUND: usize = 2048;
 const LEN: usize = 60;
 
-/// The executor is driven by received packets, so it has no txpush.
+/// Each is a layer of the library, and what it does. The executor is driven by received packets, so it
+/// has no txpush.
 pub const WORKLOADS: [(&str, &str); 8] = [
     ("queues", "rxdrop"),
     ("queues", "txpush"),
@@ -26,6 +29,7 @@ pub const WORKLOADS: [(&str, &str); 8] = [
     ("executor", "l2fwd"),
 ];
 
+/// The memory and the threads with which a workload runs.
 #[derive(Clone, Copy, Debug)]
 pub struct Shape {
     pub stride: u32,
@@ -50,7 +54,7 @@ struct RoundTimer {
     time: Duration,
 }
 
-fn work(kernel: &mut MemoryKernel, packets: usize) {
+fn play_kernel(kernel: &mut MemoryKernel, packets: usize) {
     kernel.complete_all();
     kernel.deliver_unwritten(packets, LEN);
 }
@@ -59,13 +63,18 @@ impl RoundTimer {
     /// Whether there is another round. Instruction counts leave this function out, by its name.
     #[inline(never)]
     fn kernel_turn(&mut self, socket: usize) -> bool {
-        self.time += self.resumed.map_or(Duration::ZERO, |resumed| resumed.elapsed());
+        if let Some(resumed) = self.resumed {
+            self.time += resumed.elapsed();
+        }
         if self.rounds_left == 0 {
             self.resumed = None;
             return false;
         }
         self.rounds_left -= 1;
-        self.kernels.get_mut(socket).into_iter().for_each(|kernel| work(kernel, ROUND));
+        // With two cores, the other thread has the kernels.
+        if let Some(kernel) = self.kernels.get_mut(socket) {
+            play_kernel(kernel, ROUND);
+        }
         self.resumed = Some(Instant::now());
         true
     }
@@ -82,7 +91,8 @@ impl RoundTimer {
             if !self.kernel_turn(socket) {
                 return;
             }
-            let (state, mut handled) = (&mut states[socket], 0);
+            let state = &mut states[socket];
+            let mut handled = 0;
             while handled < ROUND {
                 handled += step(state, &mut batch).unwrap();
             }
@@ -95,10 +105,12 @@ impl RoundTimer {
         handle: impl Fn(&mut Batch, &mut Socket) -> Result<()> + Sync,
     ) {
         let executor = Executor::new().wait(Wait::Spin).batch_size(BATCH).drain(Duration::ZERO);
-        let (control, timer) = (executor.handle(), std::sync::Mutex::new(self));
-        let (control, handle, timer) = (&control, &handle, &timer);
+        let control = &executor.handle();
+        let timer = &Mutex::new(self);
+        let handle = &handle;
         let handler = |_: &Worker| {
-            let (mut timer, mut handled) = (timer.lock().unwrap(), 0);
+            let mut timer = timer.lock().unwrap();
+            let mut handled = 0;
             timer.kernel_turn(0);
             move |batch: &mut Batch, socket: &mut Socket| {
                 handled += batch.len();
@@ -118,27 +130,42 @@ impl RoundTimer {
 
 #[inline]
 fn swap_all(batch: &mut Batch) {
-    batch.iter_mut().for_each(|mut packet| swap_macs(&mut packet));
+    for mut packet in batch.iter_mut() {
+        swap_macs(&mut packet);
+    }
 }
 
 /// The time that the application takes for `rounds` rounds.
 pub fn run(workload: (&str, &str), shape: Shape, rounds: u64) -> Duration {
-    let umem = Umem::builder().frames(shape.frames * shape.sockets as u32).stride(shape.stride);
-    let umem = umem.template(&super::common::small_packet()).build().unwrap();
+    let umem = Umem::builder()
+        .frames(shape.frames * shape.sockets as u32)
+        .stride(shape.stride)
+        .template(&super::common::small_packet())
+        .build()
+        .unwrap();
     // Spare fill frames cover those that a forwarder gets back only in the next round.
     let options = SocketOptions::new().rx_ring(ROUND as u32).fill_frames(shape.frames / 2);
-    let (mut kernels, queues): (Vec<_>, Vec<_>) =
-        (0..shape.sockets).map(|_| MemoryKernel::new(&umem, &options).unwrap()).unzip();
-    let (mut elsewhere, stop) = (
-        kernels.split_off(if shape.two_cores { 0 } else { shape.sockets }),
-        &AtomicBool::new(false),
-    );
+    let mut kernels = Vec::new();
+    let mut kernels_on_other_core = Vec::new();
+    let mut queues = Vec::new();
+    for _ in 0..shape.sockets {
+        let (kernel, socket_queues) = MemoryKernel::new(&umem, &options).unwrap();
+        queues.push(socket_queues);
+        if shape.two_cores {
+            kernels_on_other_core.push(kernel);
+        } else {
+            kernels.push(kernel);
+        }
+    }
+    let stop = &AtomicBool::new(false);
     let mut timer =
         RoundTimer { kernels, rounds_left: rounds, resumed: None, time: Duration::ZERO };
     thread::scope(|scope| {
         scope.spawn(move || {
-            while !elsewhere.is_empty() && !stop.load(Ordering::Relaxed) {
-                elsewhere.iter_mut().for_each(|kernel| work(kernel, BATCH));
+            while !kernels_on_other_core.is_empty() && !stop.load(Ordering::Relaxed) {
+                for kernel in &mut kernels_on_other_core {
+                    play_kernel(kernel, BATCH);
+                }
             }
         });
         play(&mut timer, workload, queues, umem.batch(BATCH));
@@ -147,10 +174,11 @@ pub fn run(workload: (&str, &str), shape: Shape, rounds: u64) -> Duration {
     timer.time
 }
 
+fn sockets(queues: Vec<Queues>) -> Vec<Socket> {
+    queues.into_iter().map(|queues| Socket::new(queues).unwrap()).collect()
+}
+
 fn play(timer: &mut RoundTimer, workload: (&str, &str), queues: Vec<Queues>, batch: Batch) {
-    let sockets = |queues: Vec<_>| {
-        queues.into_iter().map(|all| Socket::new(all).unwrap()).collect::<Vec<_>>()
-    };
     match workload {
         ("queues", "rxdrop") => timer.drive(queues, batch, |(fill, _, rx, _), batch| {
             rx.recv(batch)?;
@@ -159,7 +187,8 @@ fn play(timer: &mut RoundTimer, workload: (&str, &str), queues: Vec<Queues>, bat
         ("queues", "txpush") => timer.drive(queues, batch, |(_, comp, _, tx), batch| {
             comp.alloc_unzeroed(batch, BATCH, LEN)?;
             let sent = tx.send(batch)?;
-            tx.kick().map(|_| sent)
+            tx.kick()?;
+            Ok(sent)
         }),
         ("queues", "l2fwd") => timer.drive(queues, batch, |(fill, comp, rx, tx), batch| {
             comp.reap_into(fill)?;
@@ -168,11 +197,13 @@ fn play(timer: &mut RoundTimer, workload: (&str, &str), queues: Vec<Queues>, bat
                 swap_all(batch);
             }
             let sent = tx.send(batch)?;
-            tx.kick().map(|_| sent)
+            tx.kick()?;
+            Ok(sent)
         }),
         ("socket", "rxdrop") => timer.drive(sockets(queues), batch, |socket, batch| {
             let received = socket.try_recv(batch)?;
-            socket.recycle(batch).map(|()| received)
+            socket.recycle(batch)?;
+            Ok(received)
         }),
         ("socket", "txpush") => timer.drive(sockets(queues), batch, |socket, batch| {
             socket.try_alloc_unzeroed(batch, BATCH, LEN)?;

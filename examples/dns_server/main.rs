@@ -10,16 +10,20 @@ use xskit::Want;
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<(), Box<dyn std::error::Error>> {
-    let arguments: Vec<_> = std::env::args().collect();
-    let ([_, zone, address] | [_, zone, address, _]) = &arguments[..] else {
+    let arguments: Vec<String> = std::env::args().collect();
+    let ([_, zone, address] | [_, zone, address, _]) = arguments.as_slice() else {
         return Err("usage: dns_server ZONE_FILE ADDRESS:PORT [IFACE]".into());
     };
-    let catalog = server::load(&std::fs::read_to_string(zone)?)?;
+    let zone_text = std::fs::read_to_string(zone)?;
+    let catalog = server::load(&zone_text)?;
     if let Some(interface) = arguments.get(3) {
+        // With a fast path that is only preferred, the socket also works without AF_XDP.
         let builder = xskit::net::UdpSocket::builder(interface).fast_path(Want::Preferred);
         let socket = builder.bind(address.parse()?)?;
         eprintln!("serving on {address} in {} mode", socket.mode());
-        socket.fallbacks().iter().for_each(|fallback| eprintln!("{fallback}"));
+        for fallback in socket.fallbacks() {
+            eprintln!("{fallback}");
+        }
         Ok(server::serve(&socket, &catalog).await?)
     } else {
         let socket = tokio::net::UdpSocket::bind(address).await?;

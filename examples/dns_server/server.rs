@@ -21,6 +21,7 @@ pub trait Socket {
     async fn send_to(&self, payload: &[u8], peer: SocketAddr) -> io::Result<usize>;
 }
 
+/// Implements [`Socket`] with each type's own methods of the same names.
 macro_rules! sockets {
     ($($socket:ty),+) => {$(
         impl Socket for $socket {
@@ -48,18 +49,21 @@ pub fn load(text: &str) -> Result<Catalog, Box<dyn Error>> {
 }
 
 pub async fn serve(socket: &impl Socket, catalog: &Catalog) -> io::Result<()> {
+    // hickory writes its answers to a channel, and not to a socket.
     let (outbox, mut answers) = BufDnsStreamHandle::new(([0; 4], 0).into());
     let mut buffer = [0; 4096];
     loop {
         let (len, peer) = socket.recv_from(&mut buffer).await?;
-        let request = Request::from_bytes(buffer[..len].to_vec(), peer, Protocol::Udp).ok();
-        // Answering an answer could start an endless exchange with another server.
-        let Some(request) = request.filter(|it| it.metadata.message_type == MessageType::Query)
-        else {
+        let Ok(request) = Request::from_bytes(buffer[..len].to_vec(), peer, Protocol::Udp) else {
             continue;
         };
+        // Answering an answer could start an endless exchange with another server.
+        if request.metadata.message_type != MessageType::Query {
+            continue;
+        }
         let handle = ResponseHandle::new(peer, outbox.with_remote_addr(peer), Protocol::Udp);
         catalog.handle_request::<_, TokioTime>(&request, handle).await;
+        // The answer is in the channel by now, if there is one, so this does not wait.
         while let Some(Some(answer)) = answers.next().now_or_never() {
             // A client that cannot be reached is no reason to stop.
             let _ = socket.send_to(answer.bytes(), peer).await;

@@ -1,16 +1,17 @@
-//! Choosing a backend for each TCP or UDP packet. `benches/load_balancer.rs` measures this code.
+//! Choosing a backend for each TCP or UDP packet. `lab/benches/load_balancer.rs` measures this code.
 
 use etherparse::{EtherType, IpSlice};
-use xskit::{Hints, Packet};
+use xskit::Packet;
+use xskit::umem::Hints;
 
 pub type Mac = [u8; 6];
 
 const ETHERNET_LEN: usize = 14;
 const TCP: u8 = 6;
 const UDP: u8 = 17;
-/// The connection table has this many buckets of [`WAYS`] flows.
+/// The connection table has this many buckets. A flow's hash chooses its bucket.
 const BUCKETS: usize = 1 << 14;
-const WAYS: usize = 4;
+const FLOWS_PER_BUCKET: usize = 4;
 
 /// What tells one connection from another. An IPv4 pair takes only the first address word.
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -22,12 +23,16 @@ struct Flow {
 }
 
 impl Flow {
-    /// Walks the headers.
+    /// Finds the flow by walking the packet's headers.
     #[inline]
     fn parse(packet: &[u8]) -> Option<Self> {
         let (ethernet, rest) = packet.split_first_chunk::<ETHERNET_LEN>()?;
         let ip = IpSlice::from_slice(rest).ok()?;
-        let carried = Some(ip.payload()).filter(|carried| !carried.fragmented)?;
+        let carried = ip.payload();
+        // Only the first fragment has ports.
+        if carried.fragmented {
+            return None;
+        }
         let ether_type = u16::from_be_bytes([ethernet[12], ethernet[13]]);
         Self::read(ether_type, rest, carried.ip_number.0, carried.payload)
     }
@@ -35,20 +40,28 @@ impl Flow {
     /// Goes straight to the headers that the XDP program has found.
     #[inline]
     fn hinted(packet: &[u8], hints: &Hints) -> Option<Self> {
-        let (ip, transport) = (hints.network_offset?, hints.transport_offset?);
-        Self::read(hints.ether_type?, packet.get(ip..)?, hints.protocol?, packet.get(transport..)?)
+        let ip = packet.get(hints.network_offset?..)?;
+        let transport = packet.get(hints.transport_offset?..)?;
+        Self::read(hints.ether_type?, ip, hints.protocol?, transport)
     }
 
     #[inline]
     fn read(ether_type: u16, ip: &[u8], protocol: u8, transport: &[u8]) -> Option<Self> {
-        let word = |at| ip.get(at..)?.first_chunk().copied().map(u64::from_le_bytes);
+        let word = |offset: usize| {
+            let bytes = ip.get(offset..)?.first_chunk()?;
+            Some(u64::from_le_bytes(*bytes))
+        };
+        // The source and destination addresses start at byte 12 of IPv4, and at byte 8 of IPv6.
         let addresses = match EtherType(ether_type) {
             EtherType::IPV4 => [word(12)?, 0, 0, 0],
             EtherType::IPV6 => [word(8)?, word(16)?, word(24)?, word(32)?],
             _ => return None,
         };
         let ports = u32::from_le_bytes(*transport.first_chunk()?);
-        matches!(protocol, TCP | UDP).then_some(Self { addresses, ports, ether_type, protocol })
+        if !matches!(protocol, TCP | UDP) {
+            return None;
+        }
+        Some(Self { addresses, ports, ether_type, protocol })
     }
 
     /// Fast and unkeyed, so a hostile client can pick its backend.
@@ -57,7 +70,12 @@ impl Flow {
         let mix = |hash: u64, word: u64| {
             (hash.rotate_left(29) ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15)
         };
-        (self.addresses.into_iter().fold(mix(0, self.ports.into()), mix) >> 32) as u32
+        let mut hash = mix(0, self.ports.into());
+        for word in self.addresses {
+            hash = mix(hash, word);
+        }
+        // A product's high bits depend on the most input bits.
+        (hash >> 32) as u32
     }
 }
 
@@ -65,7 +83,7 @@ impl Flow {
 struct Connection {
     flow: Flow,
     backend: Mac,
-    /// On the balancer's count of packets.
+    /// The balancer's count of packets when this flow last had one.
     last_seen: u64,
 }
 
@@ -73,16 +91,19 @@ struct Connection {
 pub struct Balancer {
     backends: Vec<Mac>,
     /// Empty if stateless.
-    connections: Vec<[Connection; WAYS]>,
+    connections: Vec<[Connection; FLOWS_PER_BUCKET]>,
+    /// The packets that have been tracked, which serve as the table's clock.
     packets: u64,
+    /// The flows that have been seen, which says whose turn it is to get a new flow.
     flows: usize,
 }
 
 impl Balancer {
     /// A stateless balancer picks by hash. One that tracks gives new flows to the backends in turn,
-    /// and remembers. There is at least one backend.
+    /// and remembers each flow's backend. There must be at least one backend.
     pub fn new(backends: &[Mac], track: bool) -> Self {
-        let connections = vec![Default::default(); if track { BUCKETS } else { 0 }];
+        let buckets = if track { BUCKETS } else { 0 };
+        let connections = vec![Default::default(); buckets];
         Self { backends: backends.to_vec(), connections, packets: 0, flows: 0 }
     }
 
@@ -90,6 +111,7 @@ impl Balancer {
     #[inline]
     pub fn forward(&mut self, packet: &mut Packet<'_>) -> bool {
         let Some(backend) = self.choose(packet, &packet.hints()) else { return false };
+        // The packet was addressed to us, so its old destination becomes its source.
         packet.copy_within(..6, 6);
         packet[..6].copy_from_slice(&backend);
         true
@@ -101,8 +123,10 @@ impl Balancer {
         let flow = || Flow::hinted(packet, hints).or_else(|| Flow::parse(packet));
         if !self.connections.is_empty() {
             let flow = flow()?;
-            return Some(self.track(flow, hints.hash.unwrap_or_else(|| flow.hash())));
+            let hash = hints.hash.unwrap_or_else(|| flow.hash());
+            return Some(self.track(flow, hash));
         }
+        // With the NIC's hash, a stateless balancer need not read the packet at all.
         let hash = match (hints.hash, hints.protocol, hints.transport_offset) {
             (Some(hash), Some(TCP | UDP), Some(_)) => hash,
             _ => flow()?.hash(),
@@ -115,19 +139,28 @@ impl Balancer {
     fn track(&mut self, flow: Flow, hash: u32) -> Mac {
         self.packets += 1;
         let bucket = &mut self.connections[scale(hash, BUCKETS)];
-        let way = bucket.iter().position(|known| known.flow == flow).unwrap_or_else(|| {
-            let oldest = (0..WAYS).min_by_key(|&way| bucket[way].last_seen).unwrap_or(0);
-            let backend = self.backends[self.flows % self.backends.len()];
-            self.flows += 1;
-            bucket[oldest] = Connection { flow, backend, last_seen: 0 };
-            oldest
-        });
-        bucket[way].last_seen = self.packets;
-        bucket[way].backend
+        for known in bucket.iter_mut() {
+            if known.flow == flow {
+                known.last_seen = self.packets;
+                return known.backend;
+            }
+        }
+
+        let mut oldest = 0;
+        for slot in 1..FLOWS_PER_BUCKET {
+            if bucket[slot].last_seen < bucket[oldest].last_seen {
+                oldest = slot;
+            }
+        }
+        let backend = self.backends[self.flows % self.backends.len()];
+        self.flows += 1;
+        bucket[oldest] = Connection { flow, backend, last_seen: self.packets };
+        backend
     }
 }
 
-/// Uses the high bits: a NIC picks the queue by the low ones, so within a queue they hardly vary.
+/// Maps `hash` to a number below `count`, by its high bits. A NIC picks the queue by the low bits, so
+/// those hardly vary within a queue.
 #[inline]
 fn scale(hash: u32, count: usize) -> usize {
     ((u64::from(hash) * count as u64) >> 32) as usize

@@ -9,20 +9,27 @@ mod balancer;
 use balancer::{Balancer, Mac};
 use xskit::executor::Executor;
 use xskit::packet::finish_checksum;
-use xskit::{Action, Device, Filter, Hint, Match, Port};
+use xskit::umem::Hint;
+use xskit::{Action, Device, Filter, Match, Port};
 
 const USAGE: &str = "usage: load_balancer IFACE PORT [--track] [--hints] BACKEND_MAC...";
 
 fn parse_mac(text: &str) -> Option<Mac> {
-    let bytes = text.split(':').map(|byte| u8::from_str_radix(byte, 16).ok());
-    bytes.collect::<Option<Vec<u8>>>()?.try_into().ok()
+    let mut bytes = Vec::new();
+    for digits in text.split(':') {
+        bytes.push(u8::from_str_radix(digits, 16).ok()?);
+    }
+    bytes.try_into().ok()
 }
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
-    let [_, interface, service, rest @ ..] = &std::env::args().collect::<Vec<_>>()[..] else {
+    let arguments: Vec<String> = std::env::args().collect();
+    let [_, interface, service, rest @ ..] = arguments.as_slice() else {
         return Err(USAGE.into());
     };
-    let (mut track, mut hints, mut backends) = (false, Vec::new(), Vec::new());
+    let mut track = false;
+    let mut hints = Vec::new();
+    let mut backends = Vec::new();
     for argument in rest {
         match argument.as_str() {
             "--track" => track = true,
@@ -34,18 +41,22 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         return Err(USAGE.into());
     }
 
-    let to_service =
-        Match::tcp().or(Match::udp()).and(Match::destination_ports([service.parse()?]));
+    let service_port: u16 = service.parse()?;
+    let tcp_or_udp = Match::tcp().or(Match::udp());
+    let to_service = tcp_or_udp.and(Match::destination_ports([service_port]));
     let filter = Filter::none().rule(Match::untagged().and(to_service), Action::Socket);
     let port = Port::builder(interface, filter).hints(hints).open()?;
     eprintln!("balancing on {interface} in {} mode", port.mode());
-    port.fallbacks().iter().for_each(|fallback| eprintln!("{fallback}"));
+    for fallback in port.fallbacks() {
+        eprintln!("{fallback}");
+    }
     let has_unfinished_checksums = Device::query(interface)?.has_unfinished_checksums();
     // The NIC keeps a flow on one queue, so the workers share nothing.
     Executor::new().run(port, |_worker| {
         let mut balancer = Balancer::new(&backends, track);
         move |batch, socket| {
             batch.retain_mut(|packet| balancer.forward(packet));
+            // A client on the same machine leaves its checksums for a NIC to finish.
             if has_unfinished_checksums {
                 for pieces in batch.packets_mut() {
                     finish_checksum(pieces);

@@ -7,19 +7,19 @@ use std::sync::Arc;
 
 use nix::errno::Errno;
 
-use super::diagnose::{self, Step};
-use super::mode::{self, Request};
-use super::options::{Directions, OPERATION, SocketOptions};
-use super::sending::Sender;
-use super::sizes::{self, Sizes};
-use super::unbound::Passed;
+use super::diagnose::{self, BindStep};
+use super::mode::{self, ModeRequest};
+use super::options::{Directions, SocketOptions};
+use super::sending::TxSetup;
+use super::sizes::{self, RingSizes};
+use super::unbound::PassedSocket;
 use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::queue::{
-    Account, DeviceQueue, Ends, Location, Sending, SocketInfo, UNWRITTEN, fill_from_pool,
+    Account, DeviceQueue, Location, Sending, SocketInfo, SocketQueues, UNWRITTEN, fill_from_pool,
 };
 use crate::retry;
-use crate::ring::{Producer, RawSocket, RingMemory};
+use crate::ring::{Producer, RawSocket, RingMemory, SimulatedKernel};
 use crate::sys::abi::RingKind;
 use crate::sys::packet_socket::PacketSocket;
 use crate::sys::process;
@@ -34,22 +34,22 @@ pub(super) struct Attempt<'a> {
     pub(super) queue: u32,
     pub(super) region: &'a Arc<Region>,
     pub(super) directions: Directions,
-    pub(super) request: Request,
+    pub(super) request: ModeRequest,
     /// The socket to bind, instead of a new one.
-    pub(super) passed: Option<&'a Passed>,
+    pub(super) passed: Option<&'a PassedSocket>,
     /// The device queue to join, instead of binding one.
     pub(super) joins: Option<&'a Arc<DeviceQueue>>,
 }
 
 impl Attempt<'_> {
     /// `fallbacks` are those that were chosen before this try.
-    pub(super) fn run<F: Framing>(&self, mut fallbacks: Vec<Fallback>) -> Result<Ends<F>> {
+    pub(super) fn run<F: Framing>(&self, mut fallbacks: Vec<Fallback>) -> Result<SocketQueues<F>> {
         let address = QueueAddress::here(self.device.index(), self.queue);
         let sizes = self.sizes(&address, &mut fallbacks)?;
-        let other_tx = self.other_tx(&mut fallbacks)?;
+        let tx_packet_socket = self.tx_packet_socket(&mut fallbacks)?;
         let fd = match self.passed {
             Some(passed) => passed.take()?,
-            None => xsk::socket().map_err(self.failed(Step::Socket))?,
+            None => xsk::socket().map_err(self.failed(BindStep::Socket))?,
         };
         let mut shared = self.registration_to_share(&address);
         let has_metadata = match &shared {
@@ -57,15 +57,18 @@ impl Attempt<'_> {
             None => self.register(fd.as_fd())?,
         };
         let (fill, comp) =
-            self.fill_and_comp(fd.as_fd(), sizes).map_err(self.failed(Step::Rings))?;
-        let socket = RawSocket::create(fd, sizes.rx, sizes.tx).map_err(self.failed(Step::Rings))?;
+            self.fill_and_comp(fd.as_fd(), sizes).map_err(self.failed(BindStep::Rings))?;
+        let socket =
+            RawSocket::create(fd, sizes.rx, sizes.tx).map_err(self.failed(BindStep::Rings))?;
         let socket = Arc::new(socket);
         let set_up_sending = |zero_copy, fallbacks: &mut _| {
             self.set_up_sending(&socket, comp.size(), zero_copy, has_metadata, fallbacks)
         };
         // Before the bind where the mode is known, so that a refusal leaves the kernel no frames.
-        let sending = self.request.zero_copy().map(|mode| set_up_sending(mode, &mut fallbacks));
-        let sending = sending.transpose()?;
+        let sending = match self.request.zero_copy() {
+            Some(zero_copy) => Some(set_up_sending(zero_copy, &mut fallbacks)?),
+            None => None,
+        };
 
         // Some drivers never start receiving if they find the fill ring empty.
         // SAFETY: a socket that joins gets no fill frames, and otherwise the ring is new.
@@ -78,9 +81,10 @@ impl Attempt<'_> {
             return Err(error);
         }
 
-        let (device_queue, sending) = match self.joins.zip(sending) {
-            Some((device_queue, sending)) => (Arc::clone(device_queue), sending),
-            None => {
+        let (device_queue, sending) = match (self.joins, sending) {
+            // A socket that joins has the mode of its device queue, and so has set up its sending.
+            (Some(device_queue), Some(sending)) => (Arc::clone(device_queue), sending),
+            _ => {
                 let granted = xsk::is_zero_copy(socket.as_fd());
                 let registration = Registration {
                     socket: Arc::clone(&socket),
@@ -98,22 +102,25 @@ impl Attempt<'_> {
                 // SAFETY: no queue uses the ring yet.
                 let _ = unsafe { prefill(&fill, self.region, sizes.fill_frames - filled) };
                 let zero_copy = self.confirm(granted)?;
-                if self.request == Request::Either && !zero_copy {
+                if self.request == ModeRequest::Either && !zero_copy {
                     fallbacks.push(mode::kernel_chose_copy(shared.is_some()));
                 }
-                let sending =
-                    sending.map_or_else(|| set_up_sending(zero_copy, &mut fallbacks), Ok)?;
+                let sending = match sending {
+                    Some(sending) => sending,
+                    None => set_up_sending(zero_copy, &mut fallbacks)?,
+                };
                 let driver = zero_copy.then_some(self.device);
                 let receiving = sizes.receiving(driver, self.region.layout.multi_buffer);
-                (DeviceQueue::new(account, self.location(other_tx), receiving, sending), sending)
+                let location = self.location(tx_packet_socket);
+                (DeviceQueue::new(account, location, receiving, sending), sending)
             }
         };
         let info = SocketInfo::new(device_queue, socket, sending, shared.is_some(), fallbacks);
         // SAFETY: this is the socket's only `SocketInfo`.
-        Ok(unsafe { Ends::new(info) })
+        Ok(unsafe { SocketQueues::new(info) })
     }
 
-    fn failed(&self, step: Step) -> impl Fn(Errno) -> Error {
+    fn failed(&self, step: BindStep) -> impl Fn(Errno) -> Error {
         move |errno| diagnose::explain(step, errno, self.device, &self.region.layout)
     }
 
@@ -131,7 +138,7 @@ impl Attempt<'_> {
 
     /// The device, if its driver may get the frames.
     fn driver(&self) -> Option<&Device> {
-        (self.request != Request::Copy).then_some(self.device)
+        (self.request != ModeRequest::Copy).then_some(self.device)
     }
 
     fn need_wakeup(&self) -> bool {
@@ -139,7 +146,7 @@ impl Attempt<'_> {
     }
 
     /// The interface's ordinary path, if a first socket is to send on a queue that only receives.
-    fn other_tx(&self, fallbacks: &mut Vec<Fallback>) -> Result<Option<Arc<PacketSocket>>> {
+    fn tx_packet_socket(&self, fallbacks: &mut Vec<Fallback>) -> Result<Option<Arc<PacketSocket>>> {
         let Self { device, queue, .. } = *self;
         if self.joins.is_some() || !self.directions.sends() || !device.only_receives_on(queue) {
             return Ok(None);
@@ -150,33 +157,34 @@ impl Attempt<'_> {
             device.spare_queues_remedy()
         );
         fallbacks.push(Fallback::new(FallbackKind::OwnTxRing, reason));
-        let socket = PacketSocket::bind(device.index()).map_err(self.failed(Step::Socket))?;
+        let socket = PacketSocket::bind(device.index()).map_err(self.failed(BindStep::Socket))?;
         Ok(Some(Arc::new(socket)))
     }
 
-    fn location(&self, other_tx: Option<Arc<PacketSocket>>) -> Location {
+    fn location(&self, tx_packet_socket: Option<Arc<PacketSocket>>) -> Location {
         Location {
             interface: self.device.name().to_owned(),
             ifindex: self.device.index(),
             namespace: self.device.namespace(),
             queue: self.queue,
             bond_member: self.options.bond_member.clone(),
-            other_tx,
+            tx_packet_socket,
         }
     }
 
-    fn sizes(&self, address: &QueueAddress, fallbacks: &mut Vec<Fallback>) -> Result<Sizes> {
+    fn sizes(&self, address: &QueueAddress, fallbacks: &mut Vec<Fallback>) -> Result<RingSizes> {
         if let Some(device_queue) = self.joins {
-            return Ok(Sizes::to_join(self.options, self.directions, device_queue));
+            return Ok(RingSizes::to_join(self.options, self.directions, device_queue));
         }
         // Counting also takes back the frames of closed sockets.
         let mut frames = self.region.census();
         // Where no probe can show that the last socket here was released, this bind will.
         let awaited = self.region.accounts().freed_by_bind(address).min(frames.lost);
         if self.passed.is_some() && frames.pool > 0 {
-            (frames.pool, frames.lost) = (frames.pool + awaited, frames.lost - awaited);
+            frames.pool += awaited;
+            frames.lost -= awaited;
         }
-        Sizes::new(self.options, self.directions, frames, self.driver(), fallbacks)
+        RingSizes::new(self.options, self.directions, frames, self.driver(), fallbacks)
     }
 
     /// Sharing a registration pins and maps the memory once, but passes on its mode and flags. So it
@@ -186,12 +194,14 @@ impl Attempt<'_> {
             return Some(device_queue.registration().clone());
         }
         let suits = |other: &&Registration| {
-            let RingPeer::Kernel(its) = &other.peer else { return false };
-            // A mode that works on another device may not work on this one.
-            let has_mode = (self.request.zero_copy())
-                .map_or(its.may_share_device(address), |wanted| wanted == other.zero_copy);
+            let RingPeer::Kernel(other_address) = &other.peer else { return false };
+            let has_mode = match self.request.zero_copy() {
+                Some(wanted) => wanted == other.zero_copy,
+                // A mode that works on another device may not work on this one.
+                None => other_address.may_share_device(address),
+            };
             // Sharing with a socket on the same queue would join it, where the bind should be refused.
-            has_mode && other.need_wakeup == self.need_wakeup() && !its.may_be(address)
+            has_mode && other.need_wakeup == self.need_wakeup() && !other_address.may_be(address)
         };
         self.region.accounts().registrations().find(suits).cloned()
     }
@@ -199,24 +209,22 @@ impl Attempt<'_> {
     /// Says whether the kernel took the UMEM with room for TX requests.
     fn register(&self, fd: BorrowedFd<'_>) -> Result<bool> {
         self.despite_closing_sockets(|| self.region.register(fd))
-            .map_err(self.failed(Step::Register))
+            .map_err(self.failed(BindStep::Register))
     }
 
     fn fill_and_comp(
         &self,
         fd: BorrowedFd<'_>,
-        sizes: Sizes,
+        sizes: RingSizes,
     ) -> nix::Result<(RingMemory<u64>, RingMemory<u64>)> {
-        Ok(match self.joins {
-            Some(device_queue) => (device_queue.fill().clone(), device_queue.comp().clone()),
-            None => {
-                let fill = RingMemory::create(fd, RingKind::Fill, sizes.fill)?;
-                let mut comp = RingMemory::create(fd, RingKind::Comp, sizes.comp)?;
-                // SAFETY: the ring is new, and its socket is not bound.
-                unsafe { comp.fill_with(UNWRITTEN) };
-                (fill, comp)
-            }
-        })
+        if let Some(device_queue) = self.joins {
+            return Ok((device_queue.fill().clone(), device_queue.comp().clone()));
+        }
+        let fill = RingMemory::create(fd, RingKind::Fill, sizes.fill)?;
+        let mut comp = RingMemory::create(fd, RingKind::Comp, sizes.comp)?;
+        // SAFETY: the ring is new, and its socket is not bound.
+        unsafe { comp.fill_with(UNWRITTEN) };
+        Ok((fill, comp))
     }
 
     fn set_up_sending(
@@ -228,7 +236,7 @@ impl Attempt<'_> {
         fallbacks: &mut Vec<Fallback>,
     ) -> Result<Sending> {
         let Some(tx) = &socket.tx else { return Ok(Sending::default()) };
-        let sender = Sender {
+        let setup = TxSetup {
             fd: socket.as_fd(),
             slots: tx.size(),
             completion_slots,
@@ -238,18 +246,20 @@ impl Attempt<'_> {
             zero_copy,
             has_metadata,
         };
-        let mut sending = sender.set_up(fallbacks)?;
+        let mut sending = setup.run(fallbacks)?;
         if let Some(device_queue) = self.joins {
             let first = device_queue.sending;
             // Timestamps are read from the completion ring only if the first socket could ask for them.
-            sending.offloads.timestamp &= first.offloads.timestamp;
+            if !first.offloads.timestamp {
+                sending.offloads.timestamp = false;
+            }
             if first.shares_tx_ring {
                 sending.max_pieces = sending.max_pieces.min(first.max_pieces);
                 let reason = "before Linux 6.17, joined sockets must share one in copy mode";
                 fallbacks.push(Fallback::new(FallbackKind::OwnTxRing, reason));
             }
             if self.region.layout.multi_buffer {
-                check_completion_slots(device_queue, sending.max_pieces)?;
+                check_room_for_sender(device_queue, sending.max_pieces)?;
             }
         }
         Ok(sending)
@@ -257,10 +267,13 @@ impl Attempt<'_> {
 
     /// Leaves `shared` as the registration that the socket has ended up sharing.
     fn bind(&self, fd: BorrowedFd<'_>, shared: &mut Option<Registration>) -> Result<()> {
-        let flag = |on, flag| if on { flag } else { 0 };
-        let flags = self.request.bind_flag()
-            | flag(self.need_wakeup(), libc::XDP_USE_NEED_WAKEUP)
-            | flag(self.region.layout.multi_buffer, libc::XDP_USE_SG);
+        let mut flags = self.request.bind_flag();
+        if self.need_wakeup() {
+            flags |= libc::XDP_USE_NEED_WAKEUP;
+        }
+        if self.region.layout.multi_buffer {
+            flags |= libc::XDP_USE_SG;
+        }
         let bind = |shared: Option<&Registration>| {
             let shared = shared.map(|shared| shared.socket.as_fd());
             self.despite_closing_sockets(|| {
@@ -276,30 +289,27 @@ impl Attempt<'_> {
             }
             bound => bound,
         };
-        bound.map_err(self.failed(Step::Bind { zero_copy: self.request == Request::ZeroCopy }))
+        bound.map_err(
+            self.failed(BindStep::Bind { zero_copy: self.request == ModeRequest::ZeroCopy }),
+        )
     }
 
     /// Checks the mode that the kernel `granted` against the one that was asked for.
     fn confirm(&self, granted: nix::Result<bool>) -> Result<bool> {
-        let granted = granted.map_err(self.failed(Step::Rings))?;
+        let granted = granted.map_err(self.failed(BindStep::Rings))?;
         match self.request.zero_copy() {
             Some(zero_copy) if zero_copy != granted => {
-                Err(self.failed(Step::Bind { zero_copy })(Errno::EOPNOTSUPP))
+                Err(self.failed(BindStep::Bind { zero_copy })(Errno::EOPNOTSUPP))
             }
             _ => Ok(granted),
         }
     }
 }
 
-/// The kernel reserves a completion slot for each piece as it takes it. Every sender can be halfway
-/// through a packet, and with too few slots none of them could ever finish.
-pub(super) fn check_completion_slots(device_queue: &DeviceQueue, max_pieces: usize) -> Result<()> {
-    let needed = (device_queue.senders() + 1) * max_pieces;
-    if needed <= device_queue.comp().size() as usize {
-        return Ok(());
-    }
-    let reason = format!("its multi-buffer senders need {needed} completion slots");
-    Err(Error::invalid(OPERATION, reason, "raise the first socket's `comp_ring`"))
+/// Fails unless the completion ring of `device_queue` can serve one more multi-buffer sender.
+fn check_room_for_sender(device_queue: &DeviceQueue, max_pieces: usize) -> Result<()> {
+    let senders = device_queue.senders() + 1;
+    sizes::check_completion_slots(device_queue.comp().size(), senders, max_pieces)
 }
 
 /// Puts up to `frames` from the pool in a fill ring, and says how many. Finding none is an error.
@@ -307,7 +317,7 @@ pub(super) fn check_completion_slots(device_queue: &DeviceQueue, max_pieces: usi
 /// # Safety
 ///
 /// Unless `frames` is 0, nothing else produces into `fill`, which is for `region`.
-pub(super) unsafe fn prefill(fill: &RingMemory<u64>, region: &Region, frames: u32) -> Result<u32> {
+pub(crate) unsafe fn prefill(fill: &RingMemory<u64>, region: &Region, frames: u32) -> Result<u32> {
     if frames == 0 {
         return Ok(0);
     }
@@ -326,7 +336,7 @@ pub(super) unsafe fn prefill(fill: &RingMemory<u64>, region: &Region, frames: u3
 /// # Safety
 ///
 /// The kernel is not using the ring, whose indices started at 0, and never will.
-pub(super) unsafe fn undo_prefill(
+pub(crate) unsafe fn undo_prefill(
     fill: &RingMemory<u64>,
     region: &Region,
     driver: Option<&Device>,
@@ -336,9 +346,10 @@ pub(super) unsafe fn undo_prefill(
     let came_before_posting = [libc::EBUSY, libc::EOPNOTSUPP, libc::EINVAL, libc::ENODEV]
         .iter()
         .any(|&errno| error.raw_os_error() == Some(errno));
-    let posted = driver
-        .filter(|_| !came_before_posting)
-        .map_or(0, |device| device.rings().map_or(u32::MAX, |rings| rings.rx));
+    let posted = match driver {
+        Some(device) if !came_before_posting => device.rings().map_or(u32::MAX, |rings| rings.rx),
+        _ => 0,
+    };
     let taken = fill.consumed();
     let kept = taken.saturating_add(posted).min(fill.produced());
     // SAFETY: with the kernel out of the way, nothing else uses the ring, and the frames from `kept`
@@ -350,4 +361,29 @@ pub(super) unsafe fn undo_prefill(
         // The kernel remembers its own consumer index, and only the producer index can move back.
         fill.empty_at(taken);
     }
+}
+
+/// Binds one more socket to a device queue of the simulator.
+pub(super) fn join_simulated<F: Framing>(
+    kernel: &dyn SimulatedKernel,
+    member: &SocketInfo,
+    options: &SocketOptions,
+    directions: Directions,
+) -> Result<SocketQueues<F>> {
+    let device_queue = member.device_queue();
+    let sizes = RingSizes::to_join(options, directions, device_queue);
+    let mut sending = Sending::default();
+    if let Some(tx_slots) = sizes.tx {
+        sending = device_queue.sending;
+        sending.max_pieces = sending.max_pieces.min(tx_slots as usize);
+        if F::MULTI {
+            check_room_for_sender(device_queue, sending.max_pieces)?;
+        }
+    }
+    let socket = kernel
+        .join(sizes.rx, sizes.tx)
+        .map_err(|errno| Error::os("make in-memory rings", errno))?;
+    let info = SocketInfo::new(Arc::clone(device_queue), socket, sending, true, Vec::new());
+    // SAFETY: the socket is new, so this is its only `SocketInfo`.
+    Ok(unsafe { SocketQueues::new(info) })
 }

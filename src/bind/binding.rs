@@ -1,19 +1,17 @@
 //! Making a socket and binding it to a device queue.
 
-use rustix::thread::CapabilitySet;
-
-use super::attempt::Attempt;
+use super::attempt::{Attempt, join_simulated};
 use super::diagnose;
-use super::mode::{self, Request};
+use super::mode::{self, ModeRequest};
 use super::options::{Directions, OPERATION, SocketOptions};
-use super::unbound::{Passed, UnboundSocket};
+use super::unbound::{PassedSocket, UnboundSocket};
 use crate::device::Device;
 #[cfg(doc)]
 use crate::error::ErrorKind;
 use crate::error::{Error, Result};
-use crate::queue::{CompQueue, Ends, FillQueue, Queues, RxQueue, SocketInfo, TxQueue};
-use crate::sys::process;
-use crate::umem::{Framing, Layout, Umem};
+use crate::queue::{CompQueue, FillQueue, Queues, RxQueue, SocketInfo, SocketQueues, TxQueue};
+
+use crate::umem::{Framing, Umem};
 
 /// A device queue to bind a socket to, and that socket's settings.
 ///
@@ -45,7 +43,7 @@ pub struct Binding {
     interface: String,
     queue: u32,
     options: SocketOptions,
-    socket: Option<Passed>,
+    socket: Option<PassedSocket>,
 }
 
 impl Binding {
@@ -71,7 +69,7 @@ impl Binding {
     /// It serves one bind, of this value or of a clone. A bind that fails uses it up too, unless
     /// the options, the interface or the number of free frames ruled the bind out beforehand.
     pub fn socket(mut self, socket: UnboundSocket) -> Self {
-        self.socket = Some(Passed::new(socket));
+        self.socket = Some(PassedSocket::new(socket));
         self
     }
 
@@ -89,7 +87,7 @@ impl Binding {
     /// [`ResourceLimit`](ErrorKind::ResourceLimit), [`Busy`](ErrorKind::Busy), or
     /// [`Unsupported`](ErrorKind::Unsupported) for a feature that was required.
     pub fn rx_tx<F: Framing>(&self, umem: &Umem<F>) -> Result<Queues<F>> {
-        self.bind(umem, Directions::Both).map(Ends::into_all)
+        self.bind(umem, Directions::Both).map(SocketQueues::into_all)
     }
 
     /// Binds a socket that only receives.
@@ -98,8 +96,8 @@ impl Binding {
     ///
     /// As for [`rx_tx`](Self::rx_tx).
     pub fn rx<F: Framing>(&self, umem: &Umem<F>) -> Result<(FillQueue<F>, RxQueue<F>)> {
-        self.bind(umem, Directions::Rx)
-            .map(|ends| ends.fill.zip(ends.rx).expect("bound to receive"))
+        let queues = self.bind(umem, Directions::Rx)?;
+        Ok(queues.fill.zip(queues.rx).expect("bound to receive"))
     }
 
     /// Binds a socket that only sends. It needs no XDP program, except with some zero-copy drivers.
@@ -108,48 +106,45 @@ impl Binding {
     ///
     /// As for [`rx_tx`](Self::rx_tx).
     pub fn tx<F: Framing>(&self, umem: &Umem<F>) -> Result<(CompQueue<F>, TxQueue<F>)> {
-        self.bind(umem, Directions::Tx).map(|ends| ends.comp.zip(ends.tx).expect("bound to send"))
+        let queues = self.bind(umem, Directions::Tx)?;
+        Ok(queues.comp.zip(queues.tx).expect("bound to send"))
     }
 
-    /// Finds what would keep a socket that receives from binding once the queue is free.
-    pub(crate) fn check_receiving<F: Framing>(
+    fn bind<F: Framing>(&self, umem: &Umem<F>, directions: Directions) -> Result<SocketQueues<F>> {
+        let bound = self.check_and_bind(umem, directions);
+        bound.map_err(|error| error.on_queue(&self.interface, self.queue))
+    }
+
+    fn check_and_bind<F: Framing>(
         &self,
-        device: &Device,
         umem: &Umem<F>,
-    ) -> Result<()> {
-        self.check(device, &umem.region.layout, Directions::Rx)?;
-        if process::has(CapabilitySet::NET_RAW) { Ok(()) } else { UnboundSocket::new().map(drop) }
-    }
+        directions: Directions,
+    ) -> Result<SocketQueues<F>> {
+        let options = &self.options;
+        let queue = self.queue;
+        let region = &umem.region;
+        let passed = self.socket.as_ref();
 
-    fn check(&self, device: &Device, layout: &Layout, directions: Directions) -> Result<()> {
-        diagnose::check_queue(device, self.queue, directions)?;
-        if directions.receives() && !self.options.drop_oversize {
-            diagnose::check_mtu(device, layout)?;
+        options.validate()?;
+        region.check_process()?;
+        let device = &Device::query(&self.interface)?;
+        diagnose::check_queue(device, queue, directions)?;
+        if directions.receives() && !options.drop_oversize {
+            diagnose::check_mtu(device, &region.layout)?;
         }
-        Ok(())
-    }
-
-    fn bind<F: Framing>(&self, umem: &Umem<F>, directions: Directions) -> Result<Ends<F>> {
-        let Self { interface, queue, options, socket } = self;
-        let (region, passed) = (&umem.region, socket.as_ref());
-        let bind = || {
-            options.validate()?;
-            region.check_process()?;
-            let device = &Device::query(interface)?;
-            self.check(device, &region.layout, directions)?;
-            mode::bind_in_best_mode(
+        mode::bind_in_best_mode(options, (device, queue), region, passed, |request, fallback| {
+            let attempt = Attempt {
                 options,
-                (device, *queue),
+                device,
+                queue,
                 region,
+                directions,
+                request,
                 passed,
-                |request, fallback| {
-                    let (queue, joins) = (*queue, None);
-                    Attempt { options, device, queue, region, directions, request, passed, joins }
-                        .run(fallback.into_iter().collect())
-                },
-            )
-        };
-        bind().map_err(|error| error.on_queue(interface, *queue))
+                joins: None,
+            };
+            attempt.run(Vec::from_iter(fallback))
+        })
     }
 }
 
@@ -158,27 +153,40 @@ pub(crate) fn join<F: Framing>(
     member: &SocketInfo,
     options: &SocketOptions,
     directions: Directions,
-) -> Result<Ends<F>> {
-    let bind = || {
-        options.validate()?;
-        member.region.check_process()?;
-        #[cfg(feature = "testing")]
-        if member.is_in_memory() {
-            return super::memory::join(member, options, directions);
-        }
-        let device = &Device::query(member.interface())?;
-        if !member.is_bound_to(device) {
-            let reason =
-                "the interface of that name here is not the one that the queue is bound to";
-            let remedy = "join from the socket's own network namespace";
-            return Err(Error::invalid(OPERATION, reason, remedy));
-        }
-        let request = if member.is_zero_copy() { Request::ZeroCopy } else { Request::Copy };
-        let (queue, region, joins) = (member.queue(), &member.region, Some(member.device_queue()));
-        Attempt { options, device, queue, region, directions, request, passed: None, joins }
-            .run(Vec::new())
+) -> Result<SocketQueues<F>> {
+    let queues =
+        check_and_join(member, options, directions).map_err(|error| member.locate(error))?;
+    member.leave_maps_if_closed();
+    Ok(queues)
+}
+
+fn check_and_join<F: Framing>(
+    member: &SocketInfo,
+    options: &SocketOptions,
+    directions: Directions,
+) -> Result<SocketQueues<F>> {
+    options.validate()?;
+    member.region.check_process()?;
+    if let Some(kernel) = member.device_queue().simulated_kernel() {
+        return join_simulated(kernel, member, options, directions);
+    }
+    let device = &Device::query(member.interface())?;
+    if !member.is_bound_to(device) {
+        let reason = "the interface of that name here is not the one that the queue is bound to";
+        let remedy = "join from the socket's own network namespace";
+        return Err(Error::invalid(OPERATION, reason, remedy));
+    }
+    let attempt = Attempt {
+        options,
+        device,
+        queue: member.queue(),
+        region: &member.region,
+        directions,
+        request: if member.is_zero_copy() { ModeRequest::ZeroCopy } else { ModeRequest::Copy },
+        passed: None,
+        joins: Some(member.device_queue()),
     };
-    bind().inspect(|_| member.leave_maps_if_closed()).map_err(|error| member.locate(error))
+    attempt.run(Vec::new())
 }
 
 impl<F: Framing> FillQueue<F> {

@@ -10,7 +10,7 @@ use crate::umem::Layout;
 
 /// The kernel binds to an id that has only an RX or only a TX queue, and the missing direction then
 /// moves no packet and gives no error.
-pub(super) fn check_queue(device: &Device, queue: u32, directions: Directions) -> Result<()> {
+pub(crate) fn check_queue(device: &Device, queue: u32, directions: Directions) -> Result<()> {
     let sides = [
         ("receive", directions.receives(), device.rx_queues()),
         ("transmit", directions.sends(), device.tx_queues()),
@@ -37,8 +37,9 @@ pub(super) fn check_queue(device: &Device, queue: u32, directions: Directions) -
     Ok(())
 }
 
-pub(super) fn check_mtu(device: &Device, layout: &Layout) -> Result<()> {
-    let (mtu, room) = (device.mtu() as usize, layout.max_packet_len());
+pub(crate) fn check_mtu(device: &Device, layout: &Layout) -> Result<()> {
+    let mtu = device.mtu() as usize;
+    let room = layout.max_packet_len();
     if mtu + LINK_OVERHEAD <= room || layout.multi_buffer {
         return Ok(());
     }
@@ -54,12 +55,14 @@ pub(super) fn no_zero_copy(device: &Device) -> String {
     format!("{} has no zero-copy mode in this kernel", device.the_driver())
 }
 
-/// Drivers give `EINVAL` for whichever setting they dislike.
+/// The likely reason and its remedy, since drivers give `EINVAL` for whichever setting they dislike.
 fn refused_zero_copy(device: &Device, layout: &Layout) -> (String, String) {
     // The kernel rounds the room down, and allows for two VLAN tags and the FCS.
     let room = layout.max_packet_len() / 128 * 128;
-    let (driver, mtu) = (device.the_driver(), device.mtu() as usize);
-    let most = room.saturating_sub(26).min(device.native_mtu_limit().map_or(mtu, |it| it as usize));
+    let driver = device.the_driver();
+    let mtu = device.mtu() as usize;
+    let native_limit = device.native_mtu_limit().map_or(mtu, |limit| limit as usize);
+    let most = room.saturating_sub(26).min(native_limit);
     if device.has(Quirk::NeedsRoomForMaxMtu) && device.max_mtu() as usize + LINK_OVERHEAD > room {
         (device.effect_of(Quirk::NeedsRoomForMaxMtu).to_owned(), "use copy mode".to_owned())
     } else if mtu > most {
@@ -97,9 +100,29 @@ fn no_af_xdp(operation: &'static str) -> Error {
     )
 }
 
+/// For `umems` UMEMs of this `layout`, which together need more locked memory than `limit` bytes.
+pub(crate) fn over_memlock_limit(layout: &Layout, umems: usize, limit: u64) -> Error {
+    let subject =
+        if umems == 1 { "the Umem".to_owned() } else { format!("each of its {umems} Umems") };
+    let reason = format!(
+        "{subject} needs {} KiB of locked memory, and the memlock limit, summed over all of this \
+         user's sockets, is {} KiB",
+        layout.bytes() / 1024,
+        limit / 1024
+    );
+    let remedy =
+        "use fewer frames, raise `ulimit -l` (LimitMEMLOCK= in systemd), or grant CAP_IPC_LOCK";
+    Error::new(ErrorKind::ResourceLimit, OPERATION, reason, remedy).errno(Errno::ENOBUFS)
+}
+
+/// For a driver that answers a bind in zero-copy mode with `errno`.
+pub(crate) fn explain_zero_copy_bind(errno: Errno, device: &Device, layout: &Layout) -> Error {
+    explain(BindStep::Bind { zero_copy: true }, errno, device, layout)
+}
+
 /// The system call that failed.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Step {
+pub(super) enum BindStep {
     Socket,
     Register,
     Rings,
@@ -107,58 +130,51 @@ pub(super) enum Step {
     TxBudget,
 }
 
-pub(super) fn explain(step: Step, errno: Errno, device: &Device, layout: &Layout) -> Error {
+pub(super) fn explain(step: BindStep, errno: Errno, device: &Device, layout: &Layout) -> Error {
     let error = |kind, reason: &str, remedy: &str| Error::new(kind, OPERATION, reason, remedy);
     match (step, errno) {
-        (Step::Socket, _) => explain_socket(OPERATION, errno),
-        (Step::Rings, Errno::EOPNOTSUPP) => no_af_xdp(OPERATION),
-        (Step::Register, Errno::ENOBUFS) => error(
-            ErrorKind::ResourceLimit,
-            &format!(
-                "the Umem needs {} KiB of locked memory, and the memlock limit, summed over all \
-                 of this user's sockets, is {} KiB",
-                layout.bytes() / 1024,
-                process::memlock_limit().unwrap_or(0) / 1024
-            ),
-            "use fewer frames, raise `ulimit -l` (LimitMEMLOCK= in systemd), or grant CAP_IPC_LOCK",
-        ),
-        (Step::Bind { .. }, Errno::EBUSY) => error(
+        (BindStep::Socket, _) => explain_socket(OPERATION, errno),
+        (BindStep::Rings, Errno::EOPNOTSUPP) => no_af_xdp(OPERATION),
+        (BindStep::Register, Errno::ENOBUFS) => {
+            over_memlock_limit(layout, 1, process::memlock_limit().unwrap_or(0))
+        }
+        (BindStep::Bind { .. }, Errno::EBUSY) => error(
             ErrorKind::Busy,
             "another AF_XDP socket is bound to this queue",
             "close it or choose another queue; `ss --xdp -p` shows its process",
         ),
-        (Step::Bind { .. }, Errno::ENODEV) => error(
+        (BindStep::Bind { .. }, Errno::ENODEV) => error(
             ErrorKind::NoSuchDevice,
             "the interface has just vanished",
             "`ip link` lists them",
         ),
-        (Step::Bind { zero_copy }, Errno::EOPNOTSUPP | Errno::EINVAL) if layout.multi_buffer => {
-            error(
-                ErrorKind::Unsupported,
-                &if zero_copy {
-                    format!("{} has no multi-buffer in zero-copy mode", device.the_driver())
-                } else {
-                    "this kernel has no multi-buffer sockets".to_owned()
-                },
-                "use copy mode on Linux 6.6 or later, or a single buffer",
-            )
+        (BindStep::Bind { zero_copy }, Errno::EOPNOTSUPP | Errno::EINVAL)
+            if layout.multi_buffer =>
+        {
+            let reason = if zero_copy {
+                format!("{} has no multi-buffer in zero-copy mode", device.the_driver())
+            } else {
+                "this kernel has no multi-buffer sockets".to_owned()
+            };
+            let remedy = "use copy mode on Linux 6.6 or later, or a single buffer";
+            error(ErrorKind::Unsupported, &reason, remedy)
         }
-        (Step::Bind { zero_copy: true }, Errno::EOPNOTSUPP) => error(
+        (BindStep::Bind { zero_copy: true }, Errno::EOPNOTSUPP) => error(
             ErrorKind::Unsupported,
             &no_zero_copy(device),
             "use copy mode, or a NIC whose driver has it",
         ),
-        (Step::Bind { zero_copy: true }, Errno::EINVAL) => {
+        (BindStep::Bind { zero_copy: true }, Errno::EINVAL) => {
             let (reason, remedy) = refused_zero_copy(device, layout);
             error(ErrorKind::Unsupported, &reason, &remedy)
         }
         // Any failure to map memory for the NIC gives this, and copy mode maps none.
-        (Step::Bind { zero_copy: true }, Errno::ENOMEM) => error(
+        (BindStep::Bind { zero_copy: true }, Errno::ENOMEM) => error(
             ErrorKind::Unsupported,
             &format!("{} could not map memory for zero-copy mode", device.the_driver()),
             "look in the kernel log (`dmesg`) for its reason; or use fewer frames, or copy mode",
         ),
-        (Step::TxBudget, Errno::ENOPROTOOPT) => error(
+        (BindStep::TxBudget, Errno::ENOPROTOOPT) => error(
             ErrorKind::Unsupported,
             "this kernel lacks XDP_MAX_TX_SKB_BUDGET, so a system call sends 32 packets at most",
             "use Linux 6.17 or later, or leave `SocketOptions::tx_budget` unset",

@@ -2,7 +2,7 @@
 
 use super::diagnose;
 use super::options::{OPERATION, SocketOptions};
-use super::unbound::Passed;
+use super::unbound::PassedSocket;
 use crate::device::{Device, LINK_OVERHEAD, ProgramMode, Quirk};
 use crate::error::{Error, ErrorKind, Result};
 use crate::umem::Region;
@@ -10,14 +10,14 @@ use crate::want::{Fallback, FallbackKind, Want};
 
 /// What one bind asks of the kernel.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Request {
+pub(crate) enum ModeRequest {
     Copy,
     ZeroCopy,
     /// Zero-copy mode if the driver takes it, and otherwise copy mode, within the same bind.
     Either,
 }
 
-impl Request {
+impl ModeRequest {
     pub(super) fn bind_flag(self) -> u16 {
         match self {
             Self::Copy => libc::XDP_COPY,
@@ -37,35 +37,36 @@ impl Request {
 ///
 /// A failed bind uses up its socket. Ours can be replaced, so zero-copy mode is tried by itself, and
 /// the kernel's errno explains a refusal. A socket that was `passed` in has just one bind.
-pub(super) fn bind_in_best_mode<T>(
+pub(crate) fn bind_in_best_mode<T>(
     options: &SocketOptions,
     (device, queue): (&Device, u32),
     region: &Region,
-    passed: Option<&Passed>,
-    bind: impl Fn(Request, Option<Fallback>) -> Result<T>,
+    passed: Option<&PassedSocket>,
+    bind: impl Fn(ModeRequest, Option<Fallback>) -> Result<T>,
 ) -> Result<T> {
     let can_retry = |error: &Error| {
         matches!(error.kind(), ErrorKind::Unsupported | ErrorKind::Other)
-            && passed.is_none_or(Passed::is_unused)
+            && passed.is_none_or(PassedSocket::is_unused)
     };
-    let reason = match options.zero_copy {
-        Want::Never => return bind(Request::Copy, None),
+    let reason = match options.wants_zero_copy() {
+        Want::Never => return bind(ModeRequest::Copy, None),
         Want::Required => {
-            return check_is_safe(device, queue, region)
-                .and_then(|()| bind(Request::ZeroCopy, None));
+            return check_zero_copy_is_safe(device, queue, region)
+                .and_then(|()| bind(ModeRequest::ZeroCopy, None));
         }
         Want::Preferred => match known_obstacle(options, device, queue, region, passed.is_some()) {
             Some(reason) => reason,
-            None => match bind(passed.map_or(Request::ZeroCopy, |_| Request::Either), None) {
+            None => match bind(passed.map_or(ModeRequest::ZeroCopy, |_| ModeRequest::Either), None)
+            {
                 Err(error) if can_retry(&error) => error.reason().to_owned(),
                 result => return result,
             },
         },
     };
-    bind(Request::Copy, Some(Fallback::new(FallbackKind::ZeroCopy, reason)))
+    bind(ModeRequest::Copy, Some(Fallback::new(FallbackKind::ZeroCopy, reason)))
 }
 
-/// Why the kernel answered [`Request::Either`] with copy mode.
+/// Why the kernel answered [`ModeRequest::Either`] with copy mode.
 pub(super) fn kernel_chose_copy(shares_registration: bool) -> Fallback {
     let reason = if shares_registration {
         "it shares the Umem of a socket in copy mode"
@@ -78,7 +79,7 @@ pub(super) fn kernel_chose_copy(shares_registration: bool) -> Fallback {
 /// How much a program must want to run in the driver, for sockets with `options`. `None` if `native`
 /// rules out the zero-copy mode that they require.
 pub(crate) fn native_for(options: &SocketOptions, native: Want) -> Option<Want> {
-    match (options.zero_copy, native) {
+    match (options.wants_zero_copy(), native) {
         (Want::Required, Want::Never) => None,
         (Want::Required, _) => Some(Want::Required),
         _ => Some(native),
@@ -96,14 +97,14 @@ fn known_obstacle(
     // Where the kernel does not tell, the bind will.
     let features = device.features().ok().flatten();
     let has_checksums = region.layout.has_tx_metadata()
-        && features.is_some_and(|has| has.tx_checksum)
+        && features.is_some_and(|features| features.tx_checksum)
         && !device.has(Quirk::BatchesChecksums);
     let spans_frames = device.mtu() as usize + LINK_OVERHEAD > region.layout.max_packet_len();
     if options.forbids_native || device.program_mode() == Some(ProgramMode::Generic) {
         Some("it needs native XDP".to_owned())
     } else if features.is_some_and(|features| !features.zero_copy) {
         Some(diagnose::no_zero_copy(device))
-    } else if let Err(error) = check_is_safe(device, queue, region) {
+    } else if let Err(error) = check_zero_copy_is_safe(device, queue, region) {
         Some(error.reason().to_owned())
     } else if region.layout.multi_buffer && spans_frames && device.has(Quirk::OverwritesTail) {
         // A mended kernel shows only in the first packet that spans frames, so it can be required.
@@ -119,8 +120,9 @@ fn known_obstacle(
 }
 
 /// Refuses zero-copy mode where it would lose or damage packets, the UMEM or the kernel.
-fn check_is_safe(device: &Device, queue: u32, region: &Region) -> Result<()> {
-    let (layout, driver) = (&region.layout, device.the_driver());
+pub(crate) fn check_zero_copy_is_safe(device: &Device, queue: u32, region: &Region) -> Result<()> {
+    let layout = &region.layout;
+    let driver = device.the_driver();
     let unsupported = |reason: &str, remedy: &str| {
         Err(Error::new(ErrorKind::Unsupported, OPERATION, reason, remedy))
     };

@@ -32,9 +32,10 @@ pub struct SocketOptions {
     pub(super) comp_ring: Option<u32>,
     pub(super) fill_frames: Option<u32>,
     pub(super) tx_budget: Option<u32>,
-    pub(crate) zero_copy: Want,
+    /// `None` until it is set, so that these options do not undo a port's own setting.
+    pub(crate) zero_copy: Option<Want>,
     need_wakeup: bool,
-    pub(super) drop_oversize: bool,
+    pub(crate) drop_oversize: bool,
     pub(super) checksum_offload: Want,
     pub(super) xmit_batch: Option<u32>,
     /// How many sockets will share the fill and completion rings.
@@ -54,7 +55,7 @@ impl Default for SocketOptions {
             comp_ring: None,
             fill_frames: None,
             tx_budget: None,
-            zero_copy: Want::Preferred,
+            zero_copy: None,
             need_wakeup: true,
             drop_oversize: false,
             checksum_offload: Want::Preferred,
@@ -67,7 +68,7 @@ impl Default for SocketOptions {
 }
 
 /// Which rings a socket has, besides the fill and completion rings that the kernel always wants.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Directions {
     Rx,
     Tx,
@@ -75,11 +76,11 @@ pub(crate) enum Directions {
 }
 
 impl Directions {
-    pub(super) fn receives(self) -> bool {
+    pub(crate) fn receives(self) -> bool {
         self != Self::Tx
     }
 
-    pub(super) fn sends(self) -> bool {
+    pub(crate) fn sends(self) -> bool {
         self != Self::Rx
     }
 }
@@ -141,8 +142,10 @@ impl SocketOptions {
     }
 
     /// Whether the NIC reads and writes the UMEM itself. Preferred by default.
+    ///
+    /// For a port, [`PortBuilder::zero_copy`](crate::PortBuilder::zero_copy) is the same setting.
     pub fn zero_copy(mut self, want: Want) -> Self {
-        self.zero_copy = want;
+        self.zero_copy = Some(want);
         self
     }
 
@@ -177,7 +180,11 @@ impl SocketOptions {
         self
     }
 
-    pub(super) fn needs_wakeup_on(&self, device: &Device) -> bool {
+    pub(crate) fn wants_zero_copy(&self) -> Want {
+        self.zero_copy.unwrap_or(Want::Preferred)
+    }
+
+    pub(crate) fn needs_wakeup_on(&self, device: &Device) -> bool {
         self.need_wakeup || device.has(Quirk::SleepsWhenStarved)
     }
 
@@ -189,23 +196,30 @@ impl SocketOptions {
             ("comp_ring", self.comp_ring),
         ];
         for (name, size) in rings {
-            if let Some(size) = size.filter(|&size| !size.is_power_of_two() || size > MAX_RING) {
+            if let Some(size) = size
+                && (!size.is_power_of_two() || size > MAX_RING)
+            {
                 let remedy = format!("choose a power of two up to {MAX_RING}");
                 return Err(Error::invalid(OPERATION, format!("{name} is {size}"), remedy));
             }
         }
         let fill_ring = self.fill_ring.unwrap_or(MAX_RING);
-        if let Some(frames) = self.fill_frames.filter(|frames| !(1..=fill_ring).contains(frames)) {
+        if let Some(frames) = self.fill_frames
+            && !(1..=fill_ring).contains(&frames)
+        {
             let remedy = format!("choose from 1 to the size of the fill ring, {fill_ring}");
             return Err(Error::invalid(OPERATION, format!("fill_frames is {frames}"), remedy));
         }
-        let budgets = DEFAULT_TX_BUDGET..=self.tx_ring;
-        if let Some(budget) = self.tx_budget.filter(|budget| !budgets.contains(budget)) {
+        if let Some(budget) = self.tx_budget
+            && !(DEFAULT_TX_BUDGET..=self.tx_ring).contains(&budget)
+        {
             let remedy = format!("choose from 32 to the size of the TX ring, {}", self.tx_ring);
             return Err(Error::invalid(OPERATION, format!("tx_budget is {budget}"), remedy));
         }
         let budget = self.tx_budget.unwrap_or(self.tx_ring);
-        if let Some(packets) = self.xmit_batch.filter(|packets| !(1..=budget).contains(packets)) {
+        if let Some(packets) = self.xmit_batch
+            && !(1..=budget).contains(&packets)
+        {
             let remedy = format!("choose from 1 to the TX budget, {budget}");
             return Err(Error::invalid(OPERATION, format!("xmit_batch is {packets}"), remedy));
         }

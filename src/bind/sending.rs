@@ -5,12 +5,12 @@ use std::os::fd::BorrowedFd;
 use libbpf_rs::btf::{Btf, types};
 use nix::errno::Errno;
 
-use super::diagnose::{self, Step};
+use super::diagnose::{self, BindStep};
 use super::options::{OPERATION, SocketOptions};
-use crate::device::{Device, Quirk};
+use crate::device::{Device, Features, Quirk};
 use crate::error::{Error, ErrorKind, Result};
 use crate::queue::Sending;
-use crate::sys::{abi, xsk};
+use crate::sys::{abi, sock};
 use crate::umem::{Layout, TxOffloads};
 use crate::want::{Fallback, FallbackKind, Want};
 
@@ -18,23 +18,23 @@ use crate::want::{Fallback, FallbackKind, Want};
 /// covers what it charges for a packet of any size.
 const SEND_BUFFER_PER_SLOT: u32 = 4096;
 /// The head and the 17 fragments of an skb.
-pub(super) const COPY_MODE_PIECES: usize = 18;
+pub(crate) const COPY_MODE_PIECES: usize = 18;
 
 /// A socket with a TX ring that has sent nothing yet.
-pub(super) struct Sender<'a> {
-    pub(super) fd: BorrowedFd<'a>,
-    pub(super) slots: u32,
-    pub(super) completion_slots: u32,
-    pub(super) options: &'a SocketOptions,
-    pub(super) device: &'a Device,
-    pub(super) layout: &'a Layout,
-    pub(super) zero_copy: bool,
+pub(crate) struct TxSetup<'a> {
+    pub(crate) fd: BorrowedFd<'a>,
+    pub(crate) slots: u32,
+    pub(crate) completion_slots: u32,
+    pub(crate) options: &'a SocketOptions,
+    pub(crate) device: &'a Device,
+    pub(crate) layout: &'a Layout,
+    pub(crate) zero_copy: bool,
     /// Whether the kernel took the UMEM with room for requests.
-    pub(super) has_metadata: bool,
+    pub(crate) has_metadata: bool,
 }
 
-impl Sender<'_> {
-    pub(super) fn set_up(&self, fallbacks: &mut Vec<Fallback>) -> Result<Sending> {
+impl TxSetup<'_> {
+    pub(crate) fn run(&self, fallbacks: &mut Vec<Fallback>) -> Result<Sending> {
         let mut sending =
             if self.zero_copy { self.for_driver()? } else { self.for_copying(fallbacks)? };
         // A packet must fit both rings whole.
@@ -42,26 +42,11 @@ impl Sender<'_> {
         if !self.has_metadata {
             sending.offloads = TxOffloads::default();
         }
-        let reason = match (self.layout.has_tx_metadata(), self.has_metadata) {
-            (false, _) => "the Umem was built without `tx_metadata`",
-            (true, false) => "this kernel has no TX metadata, which came with Linux 6.11",
-            _ if self.device.has(Quirk::BatchesChecksums) => {
-                self.device.effect_of(Quirk::BatchesChecksums)
-            }
-            (true, true) => "the driver lacks it in this mode",
-        };
+        let reason = why_no_checksum_offload(self.device, self.layout, self.has_metadata);
         match self.options.checksum_offload {
             Want::Never => sending.offloads.checksum = false,
             _ if sending.offloads.checksum => {}
-            Want::Required => {
-                let reason = format!("checksum offload is required, but {reason}");
-                return Err(Error::new(
-                    ErrorKind::Unsupported,
-                    OPERATION,
-                    reason,
-                    "let xskit compute checksums",
-                ));
-            }
+            Want::Required => return Err(no_checksum_offload(reason)),
             Want::Preferred if self.layout.has_tx_metadata() => {
                 fallbacks.push(Fallback::new(FallbackKind::ChecksumOffload, reason))
             }
@@ -73,7 +58,7 @@ impl Sender<'_> {
     fn for_driver(&self) -> Result<Sending> {
         let features = self.device.features()?;
         let offloads = features.map(|features| TxOffloads {
-            checksum: features.tx_checksum && !self.device.has(Quirk::BatchesChecksums),
+            checksum: driver_offloads_checksums(self.device, &features),
             timestamp: features.tx_timestamp,
             launch_time: features.tx_launch_time,
         });
@@ -88,28 +73,26 @@ impl Sender<'_> {
         })
     }
 
-    fn failed(&self, step: Step) -> impl Fn(Errno) -> Error {
+    fn failed(&self, step: BindStep) -> impl Fn(Errno) -> Error {
         move |errno| diagnose::explain(step, errno, self.device, self.layout)
     }
 
     fn for_copying(&self, fallbacks: &mut Vec<Fallback>) -> Result<Sending> {
-        let set = |level, name, value| xsk::set_u32(self.fd, level, name, value);
-        let bytes = self
-            .slots
-            .max(abi::DEFAULT_TX_BUDGET)
-            .saturating_mul(SEND_BUFFER_PER_SLOT)
-            .min(1 << 29);
+        let set = |level, name, value: u32| sock::set_option(self.fd, level, name, value);
+        let slots = self.slots.max(abi::DEFAULT_TX_BUDGET);
+        let bytes = slots.saturating_mul(SEND_BUFFER_PER_SLOT).min(1 << 29);
         // Without CAP_NET_ADMIN the plain option gives as much as `net.core.wmem_max` allows.
         set(libc::SOL_SOCKET, libc::SO_SNDBUFFORCE, bytes)
             .or_else(|_| set(libc::SOL_SOCKET, libc::SO_SNDBUF, bytes))
-            .map_err(self.failed(Step::Rings))?;
+            .map_err(self.failed(BindStep::Rings))?;
 
         let wanted = self.options.tx_budget.unwrap_or(self.slots);
         let (budget, has_budget) = match set(libc::SOL_XDP, abi::XDP_MAX_TX_SKB_BUDGET, wanted) {
             Ok(()) => (wanted, true),
+            // The kernel has the option, but the ring is smaller than the least that it takes.
             Err(Errno::EACCES) if wanted < abi::DEFAULT_TX_BUDGET => (abi::DEFAULT_TX_BUDGET, true),
             Err(errno) => {
-                let error = self.failed(Step::TxBudget)(errno);
+                let error = self.failed(BindStep::TxBudget)(errno);
                 if self.options.tx_budget.is_some() {
                     return Err(error);
                 }
@@ -118,37 +101,79 @@ impl Sender<'_> {
             }
         };
         if let Some(packets) = self.options.xmit_batch {
-            // The option's number is not reserved, so on another kernel it may mean anything.
-            if !kernel_has_struct("xsk_batch") {
-                let reason = "XDP_GENERIC_XMIT_BATCH is unsupported: this kernel's BTF shows no sign of that patch";
-                let remedy = "leave `SocketOptions::xmit_batch` unset";
-                return Err(Error::new(ErrorKind::Unsupported, OPERATION, reason, remedy));
+            if !kernel_has_xmit_batch() {
+                return Err(no_xmit_batch());
             }
             set(libc::SOL_XDP, abi::XDP_GENERIC_XMIT_BATCH, packets)
-                .map_err(self.failed(Step::Rings))?;
+                .map_err(self.failed(BindStep::Rings))?;
         }
-        // Such a driver's skbs point into the UMEM: each piece is a fragment, or two if it crosses a page,
-        // and the kernel reads no TX metadata for them.
-        let from_umem = self.device.has(Quirk::SendsFromUmem);
-        let max_pieces = match (from_umem, self.layout.is_aligned()) {
-            (false, _) => COPY_MODE_PIECES,
-            (true, true) => COPY_MODE_PIECES - 1,
-            (true, false) => (COPY_MODE_PIECES - 1) / 2,
-        };
+
         // Before Linux 6.17 a frame can complete while its skb lives, and the skb would then write its
         // timestamp into a frame that has a new owner. `XDP_MAX_TX_SKB_BUDGET` arrived with the fix,
         // so its presence stands in for it.
-        let offloads =
+        let mut offloads =
             TxOffloads { checksum: true, timestamp: has_budget, launch_time: has_budget };
-        let offloads = if from_umem { TxOffloads::default() } else { offloads };
+        // The kernel reads no TX metadata for skbs that point into the UMEM.
+        if self.device.has(Quirk::SendsFromUmem) {
+            offloads = TxOffloads::default();
+        }
         Ok(Sending {
             budget,
             offloads,
-            max_pieces,
+            max_pieces: copy_mode_pieces(self.device, self.layout),
             shares_tx_ring: !has_budget,
             ..Sending::default()
         })
     }
+}
+
+/// The most frames that a packet may span when it is sent in copy mode.
+pub(super) fn copy_mode_pieces(device: &Device, layout: &Layout) -> usize {
+    if !device.has(Quirk::SendsFromUmem) {
+        return COPY_MODE_PIECES;
+    }
+    // Such a driver's skbs point into the UMEM: each piece is a fragment, or two if it crosses a page.
+    let fragments = COPY_MODE_PIECES - 1;
+    if layout.is_aligned() { fragments } else { fragments / 2 }
+}
+
+/// Whether the NIC finishes requested checksums in zero-copy mode.
+pub(super) fn driver_offloads_checksums(device: &Device, features: &Features) -> bool {
+    features.tx_checksum && !device.has(Quirk::BatchesChecksums)
+}
+
+/// For a socket that lacks the offload. `has_metadata` is as in [`TxSetup`].
+pub(super) fn why_no_checksum_offload(
+    device: &Device,
+    layout: &Layout,
+    has_metadata: bool,
+) -> &'static str {
+    if !layout.has_tx_metadata() {
+        "the Umem was built without `tx_metadata`"
+    } else if !has_metadata {
+        "this kernel has no TX metadata, which came with Linux 6.11"
+    } else if device.has(Quirk::BatchesChecksums) {
+        device.effect_of(Quirk::BatchesChecksums)
+    } else {
+        "the driver lacks it in this mode"
+    }
+}
+
+pub(super) fn no_checksum_offload(reason: &str) -> Error {
+    let reason = format!("checksum offload is required, but {reason}");
+    Error::new(ErrorKind::Unsupported, OPERATION, reason, "let xskit compute checksums")
+}
+
+pub(super) fn no_xmit_batch() -> Error {
+    let reason =
+        "XDP_GENERIC_XMIT_BATCH is unsupported: this kernel's BTF shows no sign of that patch";
+    let remedy = "leave `SocketOptions::xmit_batch` unset";
+    Error::new(ErrorKind::Unsupported, OPERATION, reason, remedy)
+}
+
+/// The option's number is not reserved, and may mean anything on another kernel, so it is never just tried.
+pub(super) fn kernel_has_xmit_batch() -> bool {
+    kernel_has_struct("xsk_batch")
 }
 
 fn kernel_has_struct(name: &str) -> bool {

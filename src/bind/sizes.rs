@@ -18,93 +18,69 @@ const TYPICAL_RINGS: Rings = Rings { rx: 1024, tx: 1024 };
 
 /// The settings with every default worked out.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Sizes {
-    pub(super) rx: Option<u32>,
-    pub(super) tx: Option<u32>,
-    pub(super) fill: u32,
-    pub(super) comp: u32,
-    pub(super) fill_frames: u32,
+pub(crate) struct RingSizes {
+    pub(crate) rx: Option<u32>,
+    pub(crate) tx: Option<u32>,
+    pub(crate) fill: u32,
+    pub(crate) comp: u32,
+    pub(crate) fill_frames: u32,
     /// How many of those the driver must be left with.
     driver_frames: u32,
 }
 
-impl Sizes {
+impl RingSizes {
     /// A socket that joins a queue has no fill or completion ring of its own.
-    pub(super) fn to_join(options: &SocketOptions, to: Directions, queue: &DeviceQueue) -> Self {
+    pub(super) fn to_join(
+        options: &SocketOptions,
+        directions: Directions,
+        queue: &DeviceQueue,
+    ) -> Self {
         let first_rx = queue.registration().socket.rx.as_ref().map(RingMemory::size);
-        let rx = to.receives().then(|| options.rx_ring.or(first_rx).unwrap_or(DEFAULT_RING));
-        let tx = to.sends().then_some(options.tx_ring);
-        Self { rx, tx, fill: 0, comp: 0, fill_frames: 0, driver_frames: 0 }
+        let rx = options.rx_ring.or(first_rx).unwrap_or(DEFAULT_RING);
+        Self {
+            rx: directions.receives().then_some(rx),
+            tx: directions.sends().then_some(options.tx_ring),
+            fill: 0,
+            comp: 0,
+            fill_frames: 0,
+            driver_frames: 0,
+        }
     }
 
     /// For the first socket of a device queue. `driver` is the device if its driver may get the frames,
     /// as it does not in copy mode.
-    pub(super) fn new(
+    pub(crate) fn new(
         options: &SocketOptions,
-        to: Directions,
+        directions: Directions,
         frames: Census,
         driver: Option<&Device>,
         fallbacks: &mut Vec<Fallback>,
     ) -> Result<Self> {
-        let SocketOptions { rx_ring, tx_ring, fill_ring, comp_ring, sharers, .. } = *options;
-        let rings = driver.map(|device| device.rings().unwrap_or(TYPICAL_RINGS));
-        let Rings { rx: driver_ring, tx: driver_tx_ring } = rings.unwrap_or(Rings { rx: 0, tx: 0 });
-        let has = |quirk| driver.is_some_and(|device| device.has(quirk));
-        let rx_rings = rx_ring.map(|slots| slots.saturating_mul(sharers).min(MAX_RING));
-        let rx_wanted = if to.receives() { rx_rings.unwrap_or(DEFAULT_RING) } else { 0 };
-        let fill_frames_of = |free: usize| {
-            // A zero-copy socket takes over the queue's buffers even if it only sends.
-            if rx_wanted + driver_ring == 0 {
-                return 0;
-            }
-            let affordable = if to.sends() { free - free / 4 } else { free } as u32;
-            let most = fill_ring.unwrap_or(MAX_RING).min(affordable).max(1);
-            let beside =
-                if has(Quirk::NeedsWholeRing) { rx_wanted.max(REFILL_BLOCK) } else { rx_wanted };
-            options.fill_frames.unwrap_or((beside + driver_ring + FILL_MARGIN).min(most))
+        let nic_rings = match driver {
+            Some(device) => device.rings().unwrap_or(TYPICAL_RINGS),
+            None => Rings { rx: 0, tx: 0 },
         };
-        let Census { pool, user, kernel, lost } = frames;
-        let fill_frames = fill_frames_of(pool);
-        // One that only sends can wait for frames, unless there are none that could ever come.
-        if pool < fill_frames as usize || pool + user + kernel == 0 {
+        let sizer = RingSizer { options, directions, driver, nic_rings };
+
+        let fill_frames = sizer.fill_frames(frames.pool);
+        let within_reach = frames.pool + frames.user + frames.kernel;
+        // A socket that only sends can wait for frames, unless there are none that could ever come.
+        if frames.pool < fill_frames as usize || within_reach == 0 {
             return Err(too_few_frames(frames, fill_frames.max(1)));
         }
-        let driver_frames = if has(Quirk::NeedsWholeRing) {
-            driver_ring + REFILL_BLOCK
-        } else {
-            driver_ring.min(fill_frames / 2)
-        };
-        if let Some(device) = driver.filter(|_| has(Quirk::NeedsWholeRing))
-            && fill_frames < driver_frames + FILL_MARGIN
-        {
-            return Err(starves(device, fill_frames, driver_frames + FILL_MARGIN));
-        }
-        let usual = fill_frames_of(pool + user + kernel + lost);
+        let driver_frames = sizer.driver_frames(fill_frames)?;
+        let usual = sizer.fill_frames(within_reach + frames.lost);
         if fill_frames < usual {
             let reason =
                 format!("it gets {fill_frames} of {usual} frames, as {}", describe(frames));
             fallbacks.push(Fallback::new(FallbackKind::Frames, reason));
         }
 
-        // The RX rings must fill up before the driver runs out, or it would drop the kernel's packets too.
-        let beyond_driver = fill_frames.saturating_sub(driver_ring).max(fill_frames / 8);
-        let rx_default =
-            DEFAULT_RING.min(1 << (beyond_driver.saturating_sub(1) / sharers).max(1).ilog2());
-        // The kernel frees fill slots late, so a ring of just `fill_frames` would look full.
-        let fill_default = (fill_frames + FILL_MARGIN).next_power_of_two().min(MAX_RING);
-        let all_tx_slots = tx_ring.saturating_mul(sharers.next_power_of_two()).min(MAX_RING);
-        let mut comp = comp_ring.unwrap_or(if to.sends() { all_tx_slots } else { 1 });
-        if has(Quirk::LosesWhenFull) {
-            comp = comp.min(1 << (driver_tx_ring / 2).max(1).ilog2());
-        }
-        // From joined sockets, a driver takes at once what both its own ring and the completion ring
-        // have room for, and looks at one more. Some kernels put that in an array as long as this
-        // socket's TX ring, unchecked.
-        let tx = tx_ring.max(driver_tx_ring.next_power_of_two().min(comp.saturating_mul(2)));
+        let comp = sizer.comp_ring();
         Ok(Self {
-            rx: to.receives().then(|| rx_ring.unwrap_or(rx_default)),
-            tx: to.sends().then_some(tx),
-            fill: fill_ring.unwrap_or(fill_default),
+            rx: directions.receives().then_some(sizer.rx_ring(fill_frames)),
+            tx: directions.sends().then_some(sizer.tx_ring(comp)),
+            fill: sizer.fill_ring(fill_frames),
             comp,
             fill_frames,
             driver_frames,
@@ -112,17 +88,124 @@ impl Sizes {
     }
 
     /// `driver` is the device if the bind got zero-copy mode.
-    pub(super) fn receiving(&self, driver: Option<&Device>, multi_buffer: bool) -> Receiving {
+    pub(crate) fn receiving(&self, driver: Option<&Device>, multi_buffer: bool) -> Receiving {
         Receiving {
             fill_frames: self.fill_frames as usize,
             driver_frames: driver.map_or(0, |_| self.driver_frames as usize),
-            overwrites_tail: multi_buffer && driver.is_some_and(|it| it.has(Quirk::OverwritesTail)),
+            overwrites_tail: multi_buffer
+                && driver.is_some_and(|device| device.has(Quirk::OverwritesTail)),
         }
     }
 }
 
+/// Works out each size for the first socket of a device queue.
+struct RingSizer<'a> {
+    options: &'a SocketOptions,
+    directions: Directions,
+    /// `None` in copy mode.
+    driver: Option<&'a Device>,
+    /// Zero in copy mode, where the NIC's rings hold no frame of the UMEM.
+    nic_rings: Rings,
+}
+
+impl RingSizer<'_> {
+    fn driver_has(&self, quirk: Quirk) -> bool {
+        self.driver.is_some_and(|device| device.has(quirk))
+    }
+
+    /// How many frames the kernel gets for receiving, if the pool has `free`.
+    fn fill_frames(&self, free: usize) -> u32 {
+        let mut for_sockets = match self.options.rx_ring {
+            _ if !self.directions.receives() => 0,
+            Some(slots) => slots.saturating_mul(self.options.sharers).min(MAX_RING),
+            None => DEFAULT_RING,
+        };
+        // A zero-copy socket supplies the queue's buffers even if it only sends.
+        if for_sockets + self.nic_rings.rx == 0 {
+            return 0;
+        }
+        if let Some(frames) = self.options.fill_frames {
+            return frames;
+        }
+        if self.driver_has(Quirk::NeedsWholeRing) {
+            for_sockets = for_sockets.max(REFILL_BLOCK);
+        }
+        // A quarter of the pool stays for sending.
+        let affordable = if self.directions.sends() { free - free / 4 } else { free } as u32;
+        let most = self.options.fill_ring.unwrap_or(MAX_RING).min(affordable).max(1);
+        (for_sockets + self.nic_rings.rx + FILL_MARGIN).min(most)
+    }
+
+    /// How many of the `fill_frames` the driver must be left with.
+    fn driver_frames(&self, fill_frames: u32) -> Result<u32> {
+        match self.driver {
+            Some(device) if device.has(Quirk::NeedsWholeRing) => {
+                let driver_frames = self.nic_rings.rx + REFILL_BLOCK;
+                let needed = driver_frames + FILL_MARGIN;
+                if fill_frames < needed {
+                    return Err(starves(device, fill_frames, needed));
+                }
+                Ok(driver_frames)
+            }
+            _ => Ok(self.nic_rings.rx.min(fill_frames / 2)),
+        }
+    }
+
+    fn rx_ring(&self, fill_frames: u32) -> u32 {
+        if let Some(slots) = self.options.rx_ring {
+            return slots;
+        }
+        // The RX rings must fill up before the driver runs out, or it would drop the kernel's packets too.
+        let beyond_driver = fill_frames.saturating_sub(self.nic_rings.rx).max(fill_frames / 8);
+        let for_each_socket = beyond_driver.saturating_sub(1) / self.options.sharers;
+        DEFAULT_RING.min(power_of_two_within(for_each_socket))
+    }
+
+    fn fill_ring(&self, fill_frames: u32) -> u32 {
+        // The kernel frees fill slots late, so a ring of just `fill_frames` would look full.
+        let default = (fill_frames + FILL_MARGIN).next_power_of_two().min(MAX_RING);
+        self.options.fill_ring.unwrap_or(default)
+    }
+
+    fn comp_ring(&self) -> u32 {
+        let senders = self.options.sharers.next_power_of_two();
+        let all_tx_slots = self.options.tx_ring.saturating_mul(senders).min(MAX_RING);
+        let default = if self.directions.sends() { all_tx_slots } else { 1 };
+        let slots = self.options.comp_ring.unwrap_or(default);
+        if self.driver_has(Quirk::LosesWhenFull) {
+            return slots.min(power_of_two_within(self.nic_rings.tx / 2));
+        }
+        slots
+    }
+
+    fn tx_ring(&self, comp_ring: u32) -> u32 {
+        // From joined sockets, a driver takes at once what both its own ring and the completion ring
+        // have room for, and looks at one more. Some kernels put that in an array as long as this
+        // socket's TX ring, unchecked.
+        let taken_at_once = self.nic_rings.tx.next_power_of_two().min(comp_ring.saturating_mul(2));
+        self.options.tx_ring.max(taken_at_once)
+    }
+}
+
+/// The largest power of two that is at most `limit`, or 1 if that is 0.
+fn power_of_two_within(limit: u32) -> u32 {
+    1 << limit.max(1).ilog2()
+}
+
+/// The kernel reserves a completion slot for each piece as it takes it. Every multi-buffer sender can be
+/// halfway through a packet, and with too few `slots` none of them could ever finish.
+pub(super) fn check_completion_slots(slots: u32, senders: usize, max_pieces: usize) -> Result<()> {
+    let needed = senders * max_pieces;
+    if needed <= slots as usize {
+        return Ok(());
+    }
+    let reason = format!("its multi-buffer senders need {needed} completion slots");
+    Err(Error::invalid(OPERATION, reason, "raise the first socket's `comp_ring`"))
+}
+
 fn starves(device: &Device, frames: u32, needed: u32) -> Error {
-    let (driver, name) = (device.the_driver(), device.name());
+    let driver = device.the_driver();
+    let name = device.name();
     let reason =
         format!("{driver} can stall with {frames} frames to receive into, and needs {needed}");
     let remedy = format!(
@@ -149,18 +232,19 @@ pub(super) fn too_few_frames(frames: Census, needed: u32) -> Error {
     Error::new(ErrorKind::OutOfFrames, OPERATION, reason, remedy)
 }
 
-#[cfg(all(test, feature = "testing"))]
+#[cfg(feature = "testing")]
+#[cfg(test)]
 mod tests {
     use super::*;
-    use crate::device::Model;
+    use crate::testing::Model;
 
     #[test]
     fn a_socket_that_only_sends_gives_mlx5_enough() {
-        let device = Device::modelled(Model { driver: "mlx5_core", ..Model::default() });
-        let (options, frames) =
-            (SocketOptions::new(), Census { pool: 8192, user: 0, kernel: 0, lost: 0 });
+        let device = Model { driver: "mlx5_core", ..Model::default() }.device();
+        let options = SocketOptions::new();
+        let frames = Census { pool: 8192, user: 0, kernel: 0, lost: 0 };
         let sizes =
-            Sizes::new(&options, Directions::Tx, frames, Some(&device), &mut vec![]).unwrap();
+            RingSizes::new(&options, Directions::Tx, frames, Some(&device), &mut vec![]).unwrap();
         assert_eq!(sizes.fill_frames, 512 + REFILL_BLOCK + FILL_MARGIN);
     }
 
@@ -171,8 +255,8 @@ mod tests {
         {
             let frames = Census { pool, user: 0, kernel: 0, lost: 0 };
             let rings = Rings { rx: driver_ring, tx: 256 };
-            let device = Device::modelled(Model { rings, ..Model::default() });
-            let sizes = Sizes::new(
+            let device = Model { rings, ..Model::default() }.device();
+            let sizes = RingSizes::new(
                 &SocketOptions::new(),
                 Directions::Both,
                 frames,

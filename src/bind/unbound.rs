@@ -5,14 +5,15 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
+use socket2::{Domain, SockRef};
 
 use super::diagnose;
 use super::options::OPERATION;
 use crate::error::{Error, Result};
 use crate::sys::abi::RingKind;
-use crate::sys::xsk;
+use crate::sys::{sock, xsk};
 
-const ADOPT: &str = "take over a socket";
+const ADOPT: &str = "adopt a socket";
 
 /// An AF_XDP socket with no UMEM, no ring and no device yet.
 ///
@@ -24,7 +25,8 @@ const ADOPT: &str = "take over a socket";
 /// socket or map its rings, which it is trusted not to do.
 ///
 /// ```no_run
-/// use xskit::{Binding, Umem, UnboundSocket};
+/// use xskit::bind::UnboundSocket;
+/// use xskit::{Binding, Umem};
 ///
 /// let socket = UnboundSocket::new()?;
 /// xskit::privilege::drop_capabilities()?;
@@ -45,7 +47,7 @@ impl UnboundSocket {
         xsk::socket().map(Self).map_err(|errno| diagnose::explain_socket("open a socket", errno))
     }
 
-    /// Takes over a socket that was opened elsewhere.
+    /// Adopts a socket that was opened elsewhere.
     ///
     /// # Errors
     ///
@@ -54,7 +56,8 @@ impl UnboundSocket {
     pub fn from_fd(fd: OwnedFd) -> Result<Self> {
         check_untouched(fd.as_fd(), ADOPT)?;
         // A program that this one starts would otherwise keep the queue bound.
-        fcntl(&fd, FcntlArg::F_SETFD(FdFlag::FD_CLOEXEC)).map_err(|e| Error::os(ADOPT, e))?;
+        fcntl(&fd, FcntlArg::F_SETFD(FdFlag::FD_CLOEXEC))
+            .map_err(|errno| Error::os(ADOPT, errno))?;
         Ok(Self(fd))
     }
 }
@@ -77,7 +80,7 @@ fn check_untouched(fd: BorrowedFd<'_>, operation: &'static str) -> Result<()> {
         Err(Error::invalid(operation, reason, remedy))
     };
     let failed = |errno| Error::os(operation, errno);
-    if xsk::get(fd, libc::SOL_SOCKET, libc::SO_DOMAIN) != Ok(libc::AF_XDP as u32) {
+    if SockRef::from(&fd).domain().ok() != Some(Domain::from(libc::AF_XDP)) {
         return refuse("it is not an AF_XDP socket");
     }
     if xsk::has_umem_or_device(fd).map_err(failed)? {
@@ -99,9 +102,9 @@ fn check_untouched(fd: BorrowedFd<'_>, operation: &'static str) -> Result<()> {
 
 /// Holds a socket for the first of a `Binding`'s clones that gets as far as using it.
 #[derive(Clone, Debug)]
-pub(super) struct Passed(Arc<Mutex<Option<UnboundSocket>>>);
+pub(crate) struct PassedSocket(Arc<Mutex<Option<UnboundSocket>>>);
 
-impl Passed {
+impl PassedSocket {
     pub(super) fn new(socket: UnboundSocket) -> Self {
         Self(Arc::new(Mutex::new(Some(socket))))
     }
@@ -118,7 +121,7 @@ impl Passed {
             return Err(Error::invalid(OPERATION, reason, "give `Binding::socket` another"));
         };
         check_untouched(socket.as_fd(), OPERATION)?;
-        match xsk::is_in_this_namespace(socket.as_fd()) {
+        match sock::is_in_this_namespace(socket.as_fd()) {
             // Before Linux 5.14 there is no telling.
             Ok(true) | Err(Errno::ENOPROTOOPT) => Ok(socket.0),
             // The kernel would look the interface's index up over there, and find another device.

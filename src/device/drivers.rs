@@ -36,7 +36,7 @@ pub(crate) enum Quirk {
     LosesRunts,
 }
 
-pub(super) struct Row {
+pub(super) struct QuirkRow {
     pub(super) quirk: Quirk,
     drivers: &'static [&'static str],
     pub(super) effect: &'static str,
@@ -52,18 +52,18 @@ const fn row(
     drivers: &'static [&'static str],
     effect: &'static str,
     handling: &'static str,
-) -> Row {
-    Row { quirk, drivers, effect, handling, remedy: None }
+) -> QuirkRow {
+    QuirkRow { quirk, drivers, effect, handling, remedy: None }
 }
 
-impl Row {
-    const fn or(self, remedy: &'static str) -> Self {
+impl QuirkRow {
+    const fn with_remedy(self, remedy: &'static str) -> Self {
         Self { remedy: Some(remedy), ..self }
     }
 }
 
 #[rustfmt::skip]
-const TABLE: [Row; 27] = { use Quirk::*; [
+const TABLE: [QuirkRow; 27] = { use Quirk::*; [
     row(SwapsInPlace,
         &["ena", "i40e", "ice", "idpf", "igb", "ionic", "ixgbe", "ixgbevf", "mlx4_en", "mlx5_core",
           "mvneta", "mvpp2", "nfp", "sfc", "stmmac", "tun", "veth", "virtio_net", "vmxnet3"],
@@ -83,8 +83,8 @@ const TABLE: [Row; 27] = { use Quirk::*; [
         "names the `ethtool -K` command"),
     row(NeedsHostSettings, &["virtio_net"],
         "the hypervisor's settings can rule out native and zero-copy mode",
-        "falls back, and says so")
-        .or("on the host, switch off this NIC's GRO and checksum offloads, and give it `iommu_platform=on`"),
+        "uses a slower mode, and lists a fallback")
+        .with_remedy("on the host, switch off this NIC's GRO and checksum offloads, and give it `iommu_platform=on`"),
     row(IsPair, &["veth"],
         "a native program needs the peer's MTU and TX queues to fit, and the peer's offloads stay undone",
         "names the commands for the peer"),
@@ -97,7 +97,7 @@ const TABLE: [Row; 27] = { use Quirk::*; [
     row(InventsCompletions, &["ice"],
         "in zero-copy mode, packets that XDP redirects to it count as a socket's completions",
         "catches those for frames that were not sent, and discounts as many from then on")
-        .or("use copy mode if anything redirects to it, since a frame can complete early and be sent garbled"),
+        .with_remedy("use copy mode if anything redirects to it, since a frame can complete early and be sent garbled"),
     row(SendsInBatches, &["i40e", "ice", "igb", "virtio_net"],
         "with joined zero-copy senders it can overrun a kernel array that has the first TX ring's size",
         "makes that ring as large as the device's, or twice the completion ring"),
@@ -134,16 +134,16 @@ const TABLE: [Row; 27] = { use Quirk::*; [
     row(NeedsLaunchQueue, &["igc", "stmmac"],
         "launch times do nothing until they are switched on for the queue",
         "passes them on")
-        .or("give the queue an ETF qdisc with `offload`"),
+        .with_remedy("give the queue an ETF qdisc with `offload`"),
     row(NeedsMoreKicks, &["gve"],
         "in zero-copy mode it stops at a full TX ring until the next kick",
         "answers `Kick::Again` while packets wait"),
     row(NeedsRoomForMaxMtu, &["gve"],
         "zero-copy mode needs room in a frame for the device's largest MTU, whichever is set",
-        "falls back, and says so"),
+        "uses a slower mode, and lists a fallback"),
     row(NeedsPageFrames, &["ena"],
         "zero-copy mode, which only Amazon's own driver has, needs frames of a whole page",
-        "falls back, and says so"),
+        "uses a slower mode, and lists a fallback"),
     row(SleepsWhenStarved, &["ena"],
         "without `need_wakeup` it stops receiving for good once it has run out of frames",
         "keeps that option on"),
@@ -168,16 +168,16 @@ const NATIVE_MTUS: [(&str, u32); 10] = [
 
 /// A driver, by its name in the tables.
 #[derive(Clone, Copy)]
-pub(super) struct Driver<'a>(&'a str);
+pub(super) struct DriverName<'a>(&'a str);
 
-impl<'a> Driver<'a> {
+impl<'a> DriverName<'a> {
     /// `name` is a software device's kind, or else what ethtool says.
-    pub(super) fn named(name: &'a str) -> Self {
+    pub(super) fn new(name: &'a str) -> Self {
         Self(if matches!(name, "st_gmac" | "st_mac100" | "st_xgmac") { "stmmac" } else { name })
     }
 
-    pub(super) fn rows(self) -> impl Iterator<Item = &'static Row> {
-        let table: &'static [Row] = &TABLE;
+    pub(super) fn rows(self) -> impl Iterator<Item = &'static QuirkRow> {
+        let table: &'static [QuirkRow] = &TABLE;
         table.iter().filter(move |row| row.drivers.contains(&self.0))
     }
 
@@ -197,8 +197,10 @@ mod tests {
     #[test]
     fn the_manual_has_these_tables() {
         let quirks = TABLE.iter().map(|row| {
-            let (effect, handling) = (sentence(row.effect), sentence(row.handling));
-            let remedy = row.remedy.map(|it| format!(" **You:** {it}.")).unwrap_or_default();
+            let effect = sentence(row.effect);
+            let handling = sentence(row.handling);
+            let remedy =
+                row.remedy.map(|remedy| format!(" **You:** {remedy}.")).unwrap_or_default();
             format!("| {} | {effect} | {handling}{remedy} |\n", row.drivers.join(", "))
         });
         let mtus = NATIVE_MTUS.map(|(name, mtu)| format!("{name} {mtu}")).join(", ");

@@ -44,6 +44,7 @@ pub struct Features {
 }
 
 impl Features {
+    /// The bits are those of `enum netdev_xdp_act`, `netdev_xdp_rx_metadata` and `netdev_xsk_flags`.
     pub(super) fn parse(list: &[u8]) -> Option<Self> {
         let has = |set: u64, bit: u32| set >> bit & 1 == 1;
         let xdp = attribute_u64(list, NETDEV_A_DEV_XDP_FEATURES)?;
@@ -82,8 +83,10 @@ mod tests {
     #[test]
     fn an_early_kernel_leaves_rx_metadata_unknown() {
         let features = Features::parse(&attribute(3, &0b1011_u64.to_ne_bytes())).unwrap();
-        assert_eq!((features.zero_copy, features.zero_copy_max_pieces), (true, 1));
-        assert_eq!((features.rx_hash, features.tx_checksum), (None, false));
+        assert!(features.zero_copy);
+        assert_eq!(features.zero_copy_max_pieces, 1);
+        assert_eq!(features.rx_hash, None);
+        assert!(!features.tx_checksum);
         assert_eq!(Features::parse(&[]), None);
     }
 

@@ -1,12 +1,11 @@
 //! Promiscuous mode and multicast groups that undo themselves.
 
-use std::process;
-
 use nix::errno::Errno;
 
 use super::facts::Device;
 use crate::error::{Error, ErrorKind, Result};
-use crate::sys::membership::{Addresses, Member};
+use crate::sys::membership::{Addresses, MembershipSocket};
+use crate::sys::process::OwningProcess;
 
 /// Keeps an interface [promiscuous](Device::promiscuous) or in a
 /// [multicast group](Device::join_multicast).
@@ -19,9 +18,8 @@ use crate::sys::membership::{Addresses, Member};
 #[derive(Debug)]
 #[must_use = "the membership ends when this is dropped"]
 pub struct Membership {
-    member: Member,
-    /// The id of the process that joined.
-    owner: u32,
+    member: MembershipSocket,
+    owner: OwningProcess,
 }
 
 impl Device {
@@ -78,7 +76,7 @@ impl Device {
 
     fn join(&self, operation: &'static str, addresses: Addresses) -> Result<Membership> {
         self.check_in_reach(operation)?;
-        let member = Member::join(self.index(), addresses).map_err(|errno| {
+        let member = MembershipSocket::join(self.index(), addresses).map_err(|errno| {
             let (kind, reason, remedy) = match errno {
                 Errno::EPERM => (
                     ErrorKind::PermissionDenied,
@@ -94,14 +92,14 @@ impl Device {
             };
             Error::new(kind, operation, reason, remedy).errno(errno).on(self.name())
         })?;
-        Ok(Membership { member, owner: process::id() })
+        Ok(Membership { member, owner: OwningProcess::current() })
     }
 }
 
 impl Drop for Membership {
     fn drop(&mut self) {
         // Closing alone would leave the membership to any forked child that still has the socket.
-        if process::id() == self.owner {
+        if self.owner.is_current() {
             let _ = self.member.leave();
         }
     }

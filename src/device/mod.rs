@@ -1,27 +1,39 @@
 //! Facts about a network interface.
+//!
+//! [`Device::query`] reads them, and [`Device::pitfalls`] says what may get in the way.
 
-mod dma;
+// Start with `facts`, which has `Device`.
+//
+// - `query`, `features`, `stacking`, `sysfs`: reading the facts from the kernel
+// - `drivers`: the table of what cannot be asked of a driver
+// - `pitfalls`, `offloads`: settings that get in the way, and their remedies
+// - `membership`, `tags`: guards that change a setting and undo the change
+// - `namespaces`: reaching a veth's other end, for `tags`
+// - `monitor`: the one thread that hears of changes of links
+
 mod drivers;
 mod facts;
 mod features;
 mod membership;
-mod model;
+mod monitor;
 mod namespaces;
 mod offloads;
 mod pitfalls;
+mod query;
 mod stacking;
 mod sysfs;
 mod tags;
 
 pub(crate) use drivers::Quirk;
 pub use facts::{Device, ProgramMode};
+#[cfg(feature = "testing")]
+pub(crate) use facts::{Facts, LiveFacts};
 pub use features::Features;
 pub use membership::Membership;
-#[cfg(feature = "testing")]
-pub(crate) use model::Model;
+pub(crate) use monitor::{LinkMonitor, Subscription};
 pub use offloads::Offload;
-pub use pitfalls::Pitfall;
 pub(crate) use pitfalls::{LINK_OVERHEAD, STANDARD_MTU};
+pub use pitfalls::{Pitfall, PitfallKind};
 pub(crate) use stacking::Stacking;
 pub(crate) use sysfs::DeviceFiles;
 pub use tags::KeptTags;

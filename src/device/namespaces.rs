@@ -30,17 +30,19 @@ pub(super) fn run_in<T: Send>(
     })
 }
 
+/// Opens the namespace that this thread's knows by `id`.
 fn find(id: i32) -> Option<File> {
     let named = entries("/run/netns");
     let in_use = processes().map(|process| process.join("ns/net"));
     let held_open = processes().flat_map(|process| entries(process.join("fd")));
     let held_open = held_open.filter(|descriptor| is_network_namespace(descriptor));
 
-    let namespace_files = fs::metadata("/proc/self/ns/net").ok()?.dev();
+    // Every namespace is a file of the one nsfs, and its inode identifies it.
+    let nsfs = fs::metadata("/proc/self/ns/net").ok()?.dev();
     let mut seen = HashSet::new();
     for path in named.chain(in_use).chain(held_open) {
         let Ok(metadata) = fs::metadata(&path) else { continue };
-        if metadata.dev() != namespace_files || !seen.insert(metadata.ino()) {
+        if metadata.dev() != nsfs || !seen.insert(metadata.ino()) {
             continue;
         }
         let Ok(namespace) = File::open(&path) else { continue };

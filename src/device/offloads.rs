@@ -8,9 +8,9 @@ use crate::error::Result;
 use crate::sys::ethtool::Ethtool;
 
 /// The kernel's name for an offload, the name that `ethtool -K` takes, and what it does.
-type Known = (&'static str, &'static str, &'static str);
+type KnownOffload = (&'static str, &'static str, &'static str);
 
-const RECEIVING: &[Known] = &[
+const RECEIVING: &[KnownOffload] = &[
     ("rx-vlan-hw-parse", "rxvlan", "VLAN tags are stripped before XDP sees them"),
     (
         "rx-vlan-stag-hw-parse",
@@ -18,7 +18,11 @@ const RECEIVING: &[Known] = &[
         "802.1ad tags are stripped before XDP sees them",
     ),
     ("rx-vlan-filter", "rx-vlan-filter", "the NIC drops VLANs that the kernel has not joined"),
-    ("rx-gro", "gro", "packets can be merged before a program in generic mode sees them"),
+    (
+        "rx-gro",
+        "gro",
+        "packets can be merged before a generic program on an interface above this one, such as a bond or a bridge, sees them",
+    ),
     ("rx-lro", "lro", "the NIC merges packets, and the driver may refuse a native program"),
     (
         "rx-gro-hw",
@@ -28,7 +32,7 @@ const RECEIVING: &[Known] = &[
 ];
 
 /// A NIC does this work on the way out. On veth nothing does, so the other end sees it undone.
-const SENDING_ON_VETH: &[Known] = &[
+const SENDING_ON_VETH: &[KnownOffload] = &[
     (
         "tx-checksum-ip-generic",
         "tx",
@@ -97,28 +101,23 @@ impl Device {
             .map_err(|errno| self.explain(OPERATION, errno))?;
         let is_pair = self.has(Quirk::IsPair);
         let sending = if is_pair { SENDING_ON_VETH } else { &[] };
-        let found = RECEIVING.iter().chain(sending).filter_map(|&(kernel_name, name, effect)| {
-            let feature = active.iter().find(|feature| feature.name == kernel_name)?;
-            // veth strips nothing. It is the sender that leaves the tag out of the packet's bytes.
-            if let Some(&(_, at_peer)) = TAGS_ON_VETH.iter().find(|it| is_pair && it.0 == name) {
-                let effect =
+        let mut found = Vec::new();
+        for &(kernel_name, name, effect) in RECEIVING.iter().chain(sending) {
+            let Some(feature) = active.iter().find(|feature| feature.name == kernel_name) else {
+                continue;
+            };
+            let mut offload = Offload { name, effect, remedy: None };
+            let tag_offload = TAGS_ON_VETH.iter().find(|(here, _)| *here == name);
+            if is_pair && let Some((_, at_peer)) = tag_offload {
+                // veth strips nothing. It is the sender that leaves the tag out of the packet's bytes.
+                offload.effect =
                     "the peer keeps VLAN tags beside its packets, where XDP does not see them";
-                let remedy = Some(format!("ethtool -K PEER {at_peer} off"));
-                return Some(Offload { name, effect, remedy });
+                offload.remedy = Some(format!("ethtool -K PEER {at_peer} off"));
+            } else if feature.changeable {
+                offload.remedy = Some(format!("ethtool -K {} {name} off", self.name()));
             }
-            let remedy =
-                feature.changeable.then(|| format!("ethtool -K {} {name} off", self.name()));
-            Some(Offload { name, effect, remedy })
-        });
-        Ok(found.collect())
-    }
-
-    /// The offloads that are on and have the NIC merge packets, by their names for `ethtool -K`.
-    pub(crate) fn merging_offloads(&self) -> Vec<&'static str> {
-        if let Some(model) = &self.model {
-            return Vec::from_iter(model.merges.then_some("lro"));
+            found.push(offload);
         }
-        let names = self.interfering_offloads().unwrap_or_default().into_iter().map(|it| it.name);
-        names.filter(|name| ["lro", "rx-gro-hw"].contains(name)).collect()
+        Ok(found)
     }
 }

@@ -16,17 +16,82 @@ const FRAME_MTU: u32 = 3840 - LINK_OVERHEAD as u32;
 #[derive(Clone, Debug, Eq, PartialEq)]
 #[non_exhaustive]
 pub struct Pitfall {
-    /// Its name in the output of [`xskit probe`](crate::manual::reference::tool#probe), such as
-    /// `native_mtu`. Match on this, since the wording of the others may change.
-    pub id: &'static str,
+    /// Match on this, since the wording of the others may change.
+    pub kind: PitfallKind,
     /// What is in the way, in words.
     pub problem: String,
     /// What to do about it, with any command in backticks.
     pub remedy: String,
 }
 
-fn pitfall(id: &'static str, problem: impl Into<String>, remedy: impl Into<String>) -> Pitfall {
-    Pitfall { id, problem: problem.into(), remedy: remedy.into() }
+/// What a [`Pitfall`] is about.
+#[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
+#[non_exhaustive]
+pub enum PitfallKind {
+    /// The interface is down.
+    Down,
+    /// The interface has no carrier.
+    NoCarrier,
+    /// Another XDP program is attached.
+    ProgramAttached,
+    /// The interface does not carry Ethernet frames.
+    NotEthernet,
+    /// The interface is in promiscuous mode.
+    Promiscuous,
+    /// The MTU is more than a frame of the default size holds.
+    FrameMtu,
+    /// The MTU is, or may be, too large for native mode.
+    NativeMtu,
+    /// The numbers of queues rule out native mode.
+    NativeQueues,
+    /// An offload that merges packets rules out native mode.
+    NativeLro,
+    /// Native mode is only to be had on the interface below this one.
+    NativeElsewhere,
+    /// The numbers of RX and TX queues differ.
+    UnevenQueues,
+    /// The NIC spreads flows over several queues, and each must be read.
+    SeveralQueues,
+    /// The interface is a bond.
+    Bond,
+    /// The interface is a member of a bond or a bridge.
+    HasMaster,
+    /// The driver has a known fault.
+    Driver,
+    /// Packets can arrive with their checksums unfinished.
+    UnfinishedChecksums,
+    /// Attaching a program or binding a socket resets the link.
+    LinkReset,
+}
+
+impl PitfallKind {
+    /// Its name in the output of [`xskit probe`](crate::manual::tool::commands#probe), such as
+    /// `native_mtu`.
+    pub fn id(self) -> &'static str {
+        match self {
+            Self::Down => "down",
+            Self::NoCarrier => "no_carrier",
+            Self::ProgramAttached => "program_attached",
+            Self::NotEthernet => "not_ethernet",
+            Self::Promiscuous => "promiscuous",
+            Self::FrameMtu => "frame_mtu",
+            Self::NativeMtu => "native_mtu",
+            Self::NativeQueues => "native_queues",
+            Self::NativeLro => "native_lro",
+            Self::NativeElsewhere => "native_elsewhere",
+            Self::UnevenQueues => "uneven_queues",
+            Self::SeveralQueues => "several_queues",
+            Self::Bond => "bond",
+            Self::HasMaster => "has_master",
+            Self::Driver => "driver",
+            Self::UnfinishedChecksums => "unfinished_checksums",
+            Self::LinkReset => "link_reset",
+        }
+    }
+}
+
+fn pitfall(kind: PitfallKind, problem: impl Into<String>, remedy: impl Into<String>) -> Pitfall {
+    Pitfall { kind, problem: problem.into(), remedy: remedy.into() }
 }
 
 impl Device {
@@ -53,11 +118,14 @@ impl Device {
 
     /// The settings for which the driver is known to refuse a native program.
     pub(crate) fn native_obstacles(&self) -> Vec<Pitfall> {
-        let (name, mtu, rx_queues) = (self.name(), self.mtu(), self.rx_queues());
+        let mtu = self.mtu();
+        let rx_queues = self.rx_queues();
         let mut found = Vec::new();
-        if let Some(limit) = self.native_mtu_limit().filter(|&limit| mtu > limit) {
+        if let Some(limit) = self.native_mtu_limit()
+            && mtu > limit
+        {
             let problem = format!("native mode needs an MTU of at most {limit}, and it is {mtu}");
-            found.push(pitfall("native_mtu", problem, self.mtu_remedy(limit)));
+            found.push(pitfall(PitfallKind::NativeMtu, problem, self.mtu_remedy(limit)));
         }
         if let Some(limit) = self.native_queue_limit()
             && (rx_queues > limit || rx_queues != self.tx_queues())
@@ -67,15 +135,18 @@ impl Device {
                  and {}",
                 self.tx_queues()
             );
-            found.push(pitfall("native_queues", problem, self.queues_remedy(limit.min(rx_queues))));
-        }
-        for offload in self.merging_offloads().into_iter().filter(|_| self.has(Quirk::RefusesLro)) {
-            let problem = format!("native mode needs {offload} off");
             found.push(pitfall(
-                "native_lro",
+                PitfallKind::NativeQueues,
                 problem,
-                format!("run `ethtool -K {name} {offload} off`"),
+                self.queues_remedy(limit.min(rx_queues)),
             ));
+        }
+        if self.has(Quirk::RefusesLro) {
+            for offload in self.merging_offloads() {
+                let problem = format!("native mode needs {offload} off");
+                let remedy = format!("run `ethtool -K {} {offload} off`", self.name());
+                found.push(pitfall(PitfallKind::NativeLro, problem, remedy));
+            }
         }
         found
     }
@@ -95,14 +166,17 @@ impl Device {
     /// How to have `count` queues in each direction.
     pub(crate) fn queues_remedy(&self, count: u32) -> String {
         let channels = self.channels();
-        let counts = match channels.combined {
-            0 => format!("rx {count} tx {count}"),
-            _ => {
-                let separate = [("rx", channels.rx), ("tx", channels.tx)];
-                let in_use = separate.into_iter().filter(|&(_, all)| all > channels.combined);
-                in_use.fold(format!("combined {count}"), |all, (side, _)| format!("{all} {side} 0"))
-            }
-        };
+        if channels.combined == 0 {
+            return format!("run `ethtool -L {} rx {count} tx {count}`", self.name());
+        }
+        // Queues that serve one direction alone would come on top of the combined ones.
+        let mut counts = format!("combined {count}");
+        if channels.rx > channels.combined {
+            counts += " rx 0";
+        }
+        if channels.tx > channels.combined {
+            counts += " tx 0";
+        }
         format!("run `ethtool -L {} {counts}`", self.name())
     }
 
@@ -121,7 +195,7 @@ impl Device {
         let by_netlink = format!("run `ip link set {} {hook} off`", self.name());
         match self.program_id().map_or(Holder::Unknown, |id| bpf::holder_of(id, self.index())) {
             Holder::Link(id) => {
-                format!("stop the process that holds it, or run `bpftool link detach id {id}`")
+                format!("stop the process that holds it, or run `bpftool link detach id {id:?}`")
             }
             Holder::Device => by_netlink,
             Holder::Unknown => {
@@ -134,28 +208,28 @@ impl Device {
         let name = self.name();
         if !self.is_up() {
             let remedy = format!("run `ip link set {name} up`");
-            found.push(pitfall("down", "the interface is switched off", remedy));
+            found.push(pitfall(PitfallKind::Down, "the interface is switched off", remedy));
         } else if !self.has_carrier() {
             let remedy = format!("check the cable and the other end; `ethtool {name}` has details");
-            found.push(pitfall("no_carrier", "there is no link", remedy));
+            found.push(pitfall(PitfallKind::NoCarrier, "there is no link", remedy));
         }
         if let Some(id) = self.program_id() {
             found.push(pitfall(
-                "program_attached",
-                format!("XDP program {id} is attached, and xskit never replaces one"),
+                PitfallKind::ProgramAttached,
+                format!("XDP program {id:?} is attached, and xskit never replaces one"),
                 self.program_remedy() + "; or register your sockets in its map with `SocketMap`",
             ));
         }
         if !self.has_ethernet_header() {
             found.push(pitfall(
-                "not_ethernet",
+                PitfallKind::NotEthernet,
                 "its packets have no Ethernet header, and filters and header helpers expect one",
                 "use the Ethernet interface beneath it",
             ));
         }
         if self.promiscuity() > 0 {
             found.push(pitfall(
-                "promiscuous",
+                PitfallKind::Promiscuous,
                 "it is promiscuous now, so packets for other addresses may stop when tcpdump or \
                  whatever asked for that does",
                 "hold a guard from `Device::promiscuous` or `Device::join_multicast`",
@@ -168,20 +242,22 @@ impl Device {
         if mtu > FRAME_MTU {
             let problem = format!("the MTU of {mtu} allows packets that do not fit one frame");
             let remedy = self.frame_mtu_remedy(FRAME_MTU as usize + LINK_OVERHEAD);
-            found.push(pitfall("frame_mtu", problem, remedy + ", or use multi-buffer"));
+            found.push(pitfall(PitfallKind::FrameMtu, problem, remedy + ", or use multi-buffer"));
         }
         if self.native_mtu_limit().is_none() && mtu > STANDARD_MTU && self.claims_native() {
             let problem = format!("the driver may refuse native mode with an MTU of {mtu}");
-            found.push(pitfall("native_mtu", problem, self.mtu_remedy(STANDARD_MTU)));
+            found.push(pitfall(PitfallKind::NativeMtu, problem, self.mtu_remedy(STANDARD_MTU)));
         }
     }
 
     fn check_queues(&self, found: &mut Vec<Pitfall>) {
-        let (name, rx_queues, tx_queues) = (self.name(), self.rx_queues(), self.tx_queues());
+        let name = self.name();
+        let rx_queues = self.rx_queues();
+        let tx_queues = self.tx_queues();
         if tx_queues < rx_queues {
             let problem = format!("only {tx_queues} of its {rx_queues} queues can send");
             let remedy = self.queues_remedy(tx_queues) + ", or only receive";
-            found.push(pitfall("uneven_queues", problem, remedy));
+            found.push(pitfall(PitfallKind::UnevenQueues, problem, remedy));
         }
         if rx_queues > 1 {
             let mut remedy = "bind them all, as a `Port` does".to_owned();
@@ -190,14 +266,14 @@ impl Device {
             }
             let problem =
                 format!("flows are spread over {rx_queues} queues, and a socket sees one");
-            found.push(pitfall("several_queues", problem, remedy));
+            found.push(pitfall(PitfallKind::SeveralQueues, problem, remedy));
         }
     }
 
     fn check_stacking(&self, found: &mut Vec<Pitfall>) {
         if self.is_bond() {
             found.push(pitfall(
-                "bond",
+                PitfallKind::Bond,
                 "a bond has generic mode alone, though its members may have more",
                 format!(
                     "open a `Port` on it, which binds the members where that gives zero-copy; \
@@ -208,7 +284,7 @@ impl Device {
         } else if self.has(Quirk::PassesProgramDown) {
             let remedy = "accept generic mode, or bind the VF, which `ip link` shows beneath it";
             found.push(pitfall(
-                "native_elsewhere",
+                PitfallKind::NativeElsewhere,
                 self.effect_of(Quirk::PassesProgramDown),
                 remedy,
             ));
@@ -216,7 +292,7 @@ impl Device {
         if let Ok(Some(master)) = self.master() {
             let master = master.name();
             found.push(pitfall(
-                "has_master",
+                PitfallKind::HasMaster,
                 format!("its packets belong to {master}, which has the addresses and the routes"),
                 format!("bind {master}, unless you want this link's own packets"),
             ));
@@ -224,17 +300,20 @@ impl Device {
     }
 
     fn check_driver(&self, found: &mut Vec<Pitfall>) {
-        let advised = self.rows().filter_map(|row| Some((row.effect, row.remedy?)));
-        found.extend(advised.map(|(effect, remedy)| pitfall("driver", effect, remedy)));
+        for row in self.rows() {
+            if let Some(remedy) = row.remedy {
+                found.push(pitfall(PitfallKind::Driver, row.effect, remedy));
+            }
+        }
         if self.has(Quirk::LeavesChecksums) {
             found.push(pitfall(
-                "unfinished_checksums",
+                PitfallKind::UnfinishedChecksums,
                 self.effect_of(Quirk::LeavesChecksums),
                 "call `packet::finish_checksum` before forwarding, or run `ethtool -K PEER tx off` at the sender",
             ));
         } else if !self.is_software() && self.claims_native() {
             found.push(pitfall(
-                "link_reset",
+                PitfallKind::LinkReset,
                 "attaching or binding may drop the link for some seconds",
                 "wait for it, as a `Port` does, with `Device::wait_for_carrier`",
             ));
@@ -242,15 +321,16 @@ impl Device {
     }
 
     fn claims_native(&self) -> bool {
-        self.features().is_ok_and(|has| has.is_some_and(|has| has.native && has.redirect))
+        matches!(self.features(), Ok(Some(features)) if features.native && features.redirect)
     }
 }
 
-#[cfg(all(test, feature = "testing"))]
+#[cfg(feature = "testing")]
+#[cfg(test)]
 mod tests {
     use super::*;
-    use crate::device::Model;
     use crate::sys::ethtool::Channels;
+    use crate::testing::Model;
 
     fn nic(driver: &'static str) -> Model {
         Model { driver, ..Model::default() }
@@ -260,43 +340,56 @@ mod tests {
         Model { channels: Channels { rx, tx, combined, max: 8 }, ..model }
     }
 
-    fn remedy(model: Model, id: &str) -> String {
-        let found = Device::modelled(model).pitfalls().into_iter().find(|it| it.id == id);
+    fn remedy(model: Model, kind: PitfallKind) -> String {
+        let found = model.device().pitfalls().into_iter().find(|pitfall| pitfall.kind == kind);
         found.map(|pitfall| pitfall.remedy).unwrap_or_default()
     }
 
     #[test]
     fn a_fresh_aws_instance_is_told_both_of_its_commands() {
         let ena = |mtu, queues| with_queues(Model { mtu, ..nic("ena") }, queues, queues, queues);
-        assert!(remedy(ena(9001, 8), "frame_mtu").contains("`ip link set memory mtu 3498`"));
-        assert!(remedy(ena(9001, 8), "native_queues").contains("`ethtool -L memory combined 4`"));
+        assert!(
+            remedy(ena(9001, 8), PitfallKind::FrameMtu).contains("`ip link set memory mtu 3498`")
+        );
+        assert!(
+            remedy(ena(9001, 8), PitfallKind::NativeQueues)
+                .contains("`ethtool -L memory combined 4`")
+        );
         for (mtu, queues, count) in [(3499, 4, 1), (3498, 5, 1), (3498, 4, 0)] {
-            assert_eq!(Device::modelled(ena(mtu, queues)).native_obstacles().len(), count);
+            assert_eq!(ena(mtu, queues).device().native_obstacles().len(), count);
         }
     }
 
     #[test]
     fn each_pitfall_is_named_only_where_it_applies() {
         let plain = nic("unheard_of");
-        for (model, id, words) in [
-            (Model { has_carrier: false, ..plain }, "no_carrier", "cable"),
-            (Model { mtu: 3000, ..plain }, "native_mtu", "mtu 1500`"),
-            (Model { mtu: 1501, ..nic("igc") }, "native_mtu", "mtu 1500`"),
-            (Model { mtu: 9000, ..nic("st_mac100") }, "frame_mtu", "mtu 1500`"),
-            (Model { merges: true, ..nic("mlx5_core") }, "native_lro", "-K memory lro off`"),
-            (Model { merges: true, ..nic("hv_netvsc") }, "native_lro", "-K memory lro off`"),
-            (with_queues(nic("gve"), 2, 3, 0), "native_queues", "memory rx 2 tx 2`"),
-            (with_queues(nic("gve"), 8, 8, 0), "native_queues", "memory rx 4 tx 4`"),
-            (with_queues(plain, 2, 1, 0), "uneven_queues", "memory rx 1 tx 1`"),
-            (with_queues(plain, 6, 4, 4), "uneven_queues", "memory combined 4 rx 0`"),
-            (with_queues(plain, 2, 2, 2), "several_queues", "-X memory equal 1"),
-            (nic("ice"), "driver", "copy mode"),
-            (nic("igc"), "driver", "ETF"),
-            (nic("virtio_net"), "driver", "iommu_platform"),
-            (nic("virtio_net"), "unfinished_checksums", "tx off"),
+        for (model, kind, words) in [
+            (Model { has_carrier: false, ..plain }, PitfallKind::NoCarrier, "cable"),
+            (Model { mtu: 3000, ..plain }, PitfallKind::NativeMtu, "mtu 1500`"),
+            (Model { mtu: 1501, ..nic("igc") }, PitfallKind::NativeMtu, "mtu 1500`"),
+            (Model { mtu: 9000, ..nic("st_mac100") }, PitfallKind::FrameMtu, "mtu 1500`"),
+            (
+                Model { merges: true, ..nic("mlx5_core") },
+                PitfallKind::NativeLro,
+                "-K memory lro off`",
+            ),
+            (
+                Model { merges: true, ..nic("hv_netvsc") },
+                PitfallKind::NativeLro,
+                "-K memory lro off`",
+            ),
+            (with_queues(nic("gve"), 2, 3, 0), PitfallKind::NativeQueues, "memory rx 2 tx 2`"),
+            (with_queues(nic("gve"), 8, 8, 0), PitfallKind::NativeQueues, "memory rx 4 tx 4`"),
+            (with_queues(plain, 2, 1, 0), PitfallKind::UnevenQueues, "memory rx 1 tx 1`"),
+            (with_queues(plain, 6, 4, 4), PitfallKind::UnevenQueues, "memory combined 4 rx 0`"),
+            (with_queues(plain, 2, 2, 2), PitfallKind::SeveralQueues, "-X memory equal 1"),
+            (nic("ice"), PitfallKind::Driver, "copy mode"),
+            (nic("igc"), PitfallKind::Driver, "ETF"),
+            (nic("virtio_net"), PitfallKind::Driver, "iommu_platform"),
+            (nic("virtio_net"), PitfallKind::UnfinishedChecksums, "tx off"),
         ] {
-            assert!(remedy(model, id).contains(words), "{id}: {}", remedy(model, id));
-            assert_eq!(remedy(Model { merges: true, ..plain }, id), "", "{id}");
+            assert!(remedy(model, kind).contains(words), "{kind:?}: {}", remedy(model, kind));
+            assert_eq!(remedy(Model { merges: true, ..plain }, kind), "", "{kind:?}");
         }
     }
 }

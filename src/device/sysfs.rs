@@ -22,14 +22,29 @@ impl Device {
     /// Whether `queue` is one that a program has added. ethtool counts those as TX queues too.
     /// Without sysfs there is no telling, which counts as yes.
     pub(crate) fn only_receives_on(&self, queue: u32) -> bool {
-        let lacks_it = |files: DeviceFiles| {
-            let found = files.file(&format!("queues/tx-{queue}"), OFlag::O_DIRECTORY);
-            found.is_err_and(|error| error.kind() == io::ErrorKind::NotFound)
-        };
-        self.has(Quirk::GrowsQueues)
+        let may_be_added = self.has(Quirk::GrowsQueues)
             && queue > 0
-            && self.program_mode() == Some(ProgramMode::Native)
-            && DeviceFiles::open(self).map_or(true, lacks_it)
+            && self.program_mode() == Some(ProgramMode::Native);
+        if !may_be_added {
+            return false;
+        }
+        let Ok(files) = DeviceFiles::open(self) else { return true };
+        let tx_queue = files.file(&format!("queues/tx-{queue}"), OFlag::O_DIRECTORY);
+        tx_queue.is_err_and(|error| error.kind() == io::ErrorKind::NotFound)
+    }
+
+    /// Whether pages that are neighbours in memory are so for the NIC too. An IOMMU maps them one by
+    /// one, to anywhere. Without sysfs there is no telling, which counts as no.
+    pub(crate) fn sees_physical_addresses(&self) -> bool {
+        if self.has_bounce_buffers() {
+            return false;
+        }
+        let Ok(files) = DeviceFiles::open(self) else { return false };
+        match files.read_from_bus("iommu_group/type") {
+            Ok(kind) => kind == "identity",
+            // It is in no IOMMU group.
+            Err(_) => true,
+        }
     }
 }
 
@@ -83,12 +98,13 @@ impl DeviceFiles {
         self.read_from_bus("numa_node").ok()?.parse().ok()
     }
 
-    pub(super) fn read_from_bus(&self, name: &str) -> io::Result<String> {
+    fn read_from_bus(&self, name: &str) -> io::Result<String> {
         // A virtio device hangs one level below its PCI function.
         self.read(&format!("device/{name}")).or_else(|_| self.read(&format!("device/../{name}")))
     }
 }
 
+/// Reads a list such as `0-2,8`.
 fn parse_core_list(list: &str) -> Vec<usize> {
     let range = |part: &str| {
         let (first, last) = part.split_once('-').unwrap_or((part, part));
@@ -102,6 +118,6 @@ mod tests {
     #[test]
     fn core_lists_have_ranges_and_single_cores() {
         assert_eq!(super::parse_core_list("0-2,8,10-11"), [0, 1, 2, 8, 10, 11]);
-        assert_eq!(super::parse_core_list(""), []);
+        assert!(super::parse_core_list("").is_empty());
     }
 }

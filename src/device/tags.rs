@@ -1,15 +1,16 @@
 //! Keeping VLAN tags in the packets, where XDP sees them.
 
-use std::{io, process};
+use std::io;
 
 use nix::net::if_::if_indextoname;
 
 use super::drivers::Quirk;
 use super::facts::Device;
 use super::namespaces;
-use super::stacking::{Linked, Stacking};
+use super::stacking::{LinkedInterface, Stacking};
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys::ethtool::Ethtool;
+use crate::sys::process::OwningProcess;
 
 const OPERATION: &str = "keep VLAN tags";
 /// The offloads with which a NIC takes 802.1Q and 802.1ad tags out of its packets.
@@ -31,8 +32,7 @@ pub struct KeptTags {
     device: Device,
     /// The kernel's names of the offloads that were on.
     switched_off: Vec<&'static str>,
-    /// The id of the process that switched them off.
-    owner: u32,
+    owner: OwningProcess,
 }
 
 impl Device {
@@ -92,7 +92,7 @@ impl Device {
             Err(error) => return Err(Error::io(OPERATION, &error).on(self.name())),
         };
         // Made before the check, so that a failure undoes the part that did change.
-        let kept = KeptTags { device: self.clone(), switched_off, owner: process::id() };
+        let kept = KeptTags { device: self.clone(), switched_off, owner: OwningProcess::current() };
         if let Some(offload) = still_on.first() {
             let reason = format!("{} keeps {offload} on", self.the_driver());
             let remedy = "use another NIC, or read the tag from `Hint::Vlan`".to_owned();
@@ -102,26 +102,30 @@ impl Device {
     }
 
     /// What takes VLAN tags out of its packets before XDP sees them, if anything may, and the remedy.
-    #[allow(dead_code, reason = "only the UDP socket asks")]
+    /// The cause is worded to go before "where XDP cannot see them".
+    #[cfg(feature = "udp")]
     pub(crate) fn stripped_tags(&self) -> Option<(String, String)> {
         let name = self.name();
         if self.kind_if_fed_by_others().is_some() {
             let remedy = "bind a NIC or a VLAN device that has the address";
             return Some((format!("the kernel keeps the VLAN tags of {name}"), remedy.to_owned()));
         }
-        let own = || active(&Ethtool::open(name)?, &STRIPPING);
+        let stripping_here = || active(&Ethtool::open(name)?, &STRIPPING);
         if !self.has(Quirk::IsPair) {
             // If the driver cannot be asked, it may strip.
-            let on = own().unwrap_or(STRIPPING.to_vec());
+            let on = stripping_here().unwrap_or(STRIPPING.to_vec());
+            if on.is_empty() {
+                return None;
+            }
             let remedy = format!("run `ethtool -K {name} {} off`", on.join(" off "));
-            return (!on.is_empty()).then(|| (format!("{name} puts VLAN tags"), remedy));
+            return Some((format!("{name} puts VLAN tags"), remedy));
         }
         let at_peer = format!("run `ethtool -K PEER {} off`", INSERTING.join(" off "));
         let remedy = match self.with_tagging_end(|ethtool| active(ethtool, &INSERTING)) {
             Ok(on) if on.is_empty() => return None,
             Ok(_) => format!("{at_peer}, and bind again"),
             // This end's offloads do nothing, so switching them off is how a user vouches for the other.
-            Err(_) if own().is_ok_and(|on| on.is_empty()) => return None,
+            Err(_) if stripping_here().is_ok_and(|on| on.is_empty()) => return None,
             Err(_) => {
                 let here = format!("run `ethtool -K {name} {} off`", STRIPPING.join(" off "));
                 format!("{at_peer}, then {here} to say so, and bind again")
@@ -131,7 +135,7 @@ impl Device {
     }
 
     fn kind_if_fed_by_others(&self) -> Option<&str> {
-        self.stacking.kind.as_deref().filter(|kind| FED_BY_OTHERS.contains(kind))
+        self.facts.stacking.kind.as_deref().filter(|kind| FED_BY_OTHERS.contains(kind))
     }
 
     /// Calls `work` for the interface whose offloads decide where this one's tags are.
@@ -146,7 +150,7 @@ impl Device {
             let peer = Stacking::query(self.index()).and_then(|stacking| stacking.link);
             peer.ok_or_else(|| io::Error::other("it is gone"))?
         } else {
-            Linked { index: self.index(), namespace: None }
+            LinkedInterface { index: self.index(), namespace: None }
         };
         let open_and_work = || {
             let name = if_indextoname(end.index)?;
@@ -170,7 +174,7 @@ impl Drop for KeptTags {
     fn drop(&mut self) {
         // A forked child must not undo it for its parent, and a deleted interface has nothing to restore.
         if self.switched_off.is_empty()
-            || process::id() != self.owner
+            || !self.owner.is_current()
             || self.device.check_in_reach(OPERATION).is_err()
         {
             return;

@@ -1,71 +1,77 @@
 //! The worker loop for per-batch closures.
 
+use std::hint;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Duration;
 
-use super::context::WorkerContext;
-use super::handle::Shared;
-use super::idle::Idler;
+use super::handle::RunState;
+use super::worker::{self, IdlePolicy, IdleStep, WorkerContext};
 use crate::error::{Error, ErrorKind, Result};
-use crate::queue::Duty;
-use crate::socket::{HEALTH_INTERVAL, Nap, Receives, Retry, Socket};
+use crate::queue::SocketFlag;
+use crate::socket::{Receives, Socket};
 use crate::umem::{Batch, Framing};
+use crate::wait::{HEALTH_INTERVAL, Sleeper};
 
 /// A socket with a batch of its own, since each socket may have its own UMEM.
-struct Receiver<D: Receives, F: Framing> {
+struct ServedSocket<D: Receives, F: Framing> {
     socket: Socket<D, F>,
     batch: Batch<F>,
-    /// The socket's latest, while the worker is idle.
-    nap: Option<Nap>,
 }
 
-impl<D: Receives, F: Framing> Receiver<D, F> {
-    fn is_replaced(&self, error: &Error) -> bool {
-        error.kind() == ErrorKind::Stopped && self.socket.info.duties.has(Duty::End)
+impl<D: Receives, F: Framing> ServedSocket<D, F> {
+    fn new(context: &WorkerContext, mut socket: Socket<D, F>) -> Self {
+        context.set_up_waiting(socket.wait_set());
+        socket.abort_on(Arc::clone(&context.handle.0.aborting));
+        socket.coalesce(context.delay);
+        Self { batch: socket.batch(context.batch_size), socket }
     }
 
-    /// Handles batches until none waits, they come to `limit` packets, or `stop` is set. It says
-    /// whether there was one. Not inlined, so that `handler` has one call site and is.
+    /// Whether `error` only says that another process has taken the port over.
+    fn is_taken_over(&self, error: &Error) -> bool {
+        error.kind() == ErrorKind::Stopped && self.socket.info.flags.has(SocketFlag::End)
+    }
+
+    /// Handles batches until none waits, they come to `limit` packets, or `stop` is set. It says whether
+    /// there was a batch. It is not inlined, so that `handler` has one call site and is inlined there.
     #[inline(never)]
     fn handle_batches(
         &mut self,
-        context: &WorkerContext,
-        (mut limit, stop): (isize, &AtomicBool),
+        limit: isize,
+        stop: &AtomicBool,
         handler: &mut impl FnMut(&mut Batch<F>, &mut Socket<D, F>) -> Result<()>,
     ) -> Result<bool> {
-        let (counters, first_limit) = (&**context.counters, limit);
+        let mut left = limit;
         while !stop.load(Ordering::Relaxed) {
             let count = self.socket.try_recv(&mut self.batch)?;
             if count == 0 {
                 break;
             }
-            counters.add_batch(count);
             handler(&mut self.batch, &mut self.socket)?;
             if !self.batch.is_empty() {
                 self.socket.recycle(&mut self.batch)?;
             }
-            limit -= count as isize;
-            if limit <= 0 {
+            left -= count as isize;
+            if left <= 0 {
                 break;
             }
         }
-        Ok(limit < first_limit)
+        Ok(left < limit)
     }
 }
 
-/// Waits for the packets of the sockets that do not nap, or for the first nap to end.
-fn wait<D: Receives, F: Framing>(
-    idler: &mut Idler<'_>,
-    receivers: &mut [Receiver<D, F>],
-    retry: &mut Retry,
+/// Sleeps until the first socket's wait is over.
+fn sleep<D: Receives, F: Framing>(
+    sleeper: &mut Sleeper,
+    sockets: &mut [ServedSocket<D, F>],
 ) -> Result<()> {
-    receivers.iter_mut().for_each(|receiver| receiver.nap = receiver.socket.nap());
-    let pause =
-        |it: &Receiver<D, F>| it.nap.map_or_else(|| it.socket.idle_pause(retry), Nap::less_slack);
-    let limit = || receivers.iter().map(pause).fold(HEALTH_INTERVAL, Duration::min);
-    let awake = receivers.iter().filter(|receiver| receiver.nap.is_none());
-    idler.wait(awake.map(|receiver| receiver.socket.info()), std::iter::empty(), limit)
+    let mut limit = HEALTH_INTERVAL;
+    for ServedSocket { socket, .. } in sockets {
+        let until = socket.until_packets()?;
+        sleeper.watch(socket.wait_set(), until.wants_packets());
+        limit = limit.min(until.limit().unwrap_or(limit));
+    }
+    sleeper.sleep(limit)?;
+    Ok(())
 }
 
 /// Gives `handler` one batch of each socket in turn until a stop, and then the packets that wait.
@@ -74,42 +80,48 @@ pub(super) fn serve<D: Receives, F: Framing>(
     sockets: Vec<Socket<D, F>>,
     mut handler: impl FnMut(&mut Batch<F>, &mut Socket<D, F>) -> Result<()>,
 ) -> Result<()> {
-    let receiver = |mut socket: Socket<D, F>| {
-        context.set_up_waiting(&socket.info);
-        socket.abort_on(Arc::clone(&context.handle.0.aborting));
-        socket.coalesce(context.delay);
-        Receiver { batch: socket.batch(context.batch_size), socket, nap: None }
-    };
-    let mut receivers: Vec<_> = sockets.into_iter().map(receiver).collect();
-    let (mut idler, mut retry) = (Idler::new(context, receivers.len()), Retry::default());
-    let Shared { stopping, aborting, .. } = &*context.handle.0;
+    let mut sockets: Vec<_> =
+        sockets.into_iter().map(|socket| ServedSocket::new(context, socket)).collect();
+    let mut idle = IdlePolicy::new(context);
+    let mut sleeper = Sleeper::new(Arc::clone(&context.waker));
+    let RunState { stopping, aborting, .. } = &*context.handle.0;
     // A lone socket has none to take turns with.
-    let turn = if receivers.len() == 1 { isize::MAX } else { 1 };
+    let packets_per_turn = if sockets.len() == 1 { isize::MAX } else { 1 };
 
     'serving: while !context.handle.is_stopping() {
         let mut had_work = false;
-        for receiver in &mut receivers {
-            match receiver.handle_batches(context, (turn, stopping), &mut handler) {
-                // Its port is being taken over, and the other sockets may still hold packets.
-                Err(error) if receiver.is_replaced(&error) => break 'serving,
-                result => had_work |= result?,
+        for served in &mut sockets {
+            match served.handle_batches(packets_per_turn, stopping, &mut handler) {
+                Ok(true) => had_work = true,
+                Ok(false) => {}
+                // The other sockets may still hold packets.
+                Err(error) if served.is_taken_over(&error) => break 'serving,
+                Err(error) => return Err(error),
             }
         }
         if had_work {
-            idler.note_work();
-            retry = Retry::default();
-        } else {
-            wait(&mut idler, &mut receivers, &mut retry)?;
+            idle.note_work();
+            continue;
+        }
+        match idle.next_step(false) {
+            IdleStep::Spin => hint::spin_loop(),
+            IdleStep::BusyPoll => {
+                for served in &sockets {
+                    worker::busy_poll(served.socket.wait_set());
+                }
+            }
+            IdleStep::Sleep => sleep(&mut sleeper, &mut sockets)?,
         }
     }
 
     // Only what waits now is drained, so that a flood cannot hold up the stop.
-    for receiver in &mut receivers {
-        if let waiting @ 1.. = receiver.socket.info().occupancy().rx as isize {
-            let drained = receiver.handle_batches(context, (waiting, aborting), &mut handler);
-            drained.or_else(
-                |error| if receiver.is_replaced(&error) { Ok(false) } else { Err(error) },
-            )?;
+    for served in &mut sockets {
+        let waiting = served.socket.info().occupancy().rx as isize;
+        if waiting > 0
+            && let Err(error) = served.handle_batches(waiting, aborting, &mut handler)
+            && !served.is_taken_over(&error)
+        {
+            return Err(error);
         }
     }
     Ok(())

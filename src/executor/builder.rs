@@ -1,14 +1,44 @@
-//! `Executor`, and its settings.
+//! `Executor`: its settings, and the three ways to run it.
 
 use std::time::Duration;
 
+use futures_util::stream::{FuturesUnordered, TryStreamExt};
+
+use super::batches;
 use super::handle::Handle;
-use super::wait::Wait;
+use super::launch::{self, DeviceCheck, unless_stopped};
+use super::reactor::{self, AsyncSocket};
+use super::worker::Worker;
+use crate::error::Result;
+use crate::socket::{Direction, Receives, Socket};
+use crate::umem::{Batch, Framing};
+
+/// How a worker waits for packets.
+#[derive(Clone, Copy, Debug, Default, Eq, Hash, PartialEq)]
+#[non_exhaustive]
+pub enum Wait {
+    /// Reads the rings in a loop with no system call, while the kernel works on another core. The
+    /// highest rate, for two cores a queue. Steer the queue's interrupt away from the worker's core.
+    Spin,
+    /// Runs the driver's receive loop on the worker's own core, so that one core does it all. Needs
+    /// `CAP_NET_ADMIN` and a driver that has it;
+    /// [`Handle::is_busy_polling`](super::Handle::is_busy_polling) tells. Otherwise it spins.
+    BusyPoll,
+    /// Blocks in the kernel. An idle worker costs nothing, and each burst pays for a wake-up.
+    Sleep,
+    /// Spins for 50 µs after the last packet, and then sleeps.
+    Adaptive,
+    /// Lets packets wait for up to [a delay](super::Executor::coalesce), so that one wake-up serves
+    /// many; see [`Socket::coalesce`](crate::Socket::coalesce). The least CPU for each packet.
+    #[default]
+    Coalesce,
+}
 
 /// Settings for a set of workers, and the calls that run them.
 ///
 /// Each call returns when the work is done or [stopped](Handle::stop). An error or a panic in one
-/// worker stops the others and reaches the caller.
+/// worker stops the others and reaches the caller. To count packets, take the port's
+/// [counters](crate::Port::counters) before the run.
 ///
 /// # Examples
 ///
@@ -114,5 +144,127 @@ impl Executor {
     /// A handle for stopping and watching the run from anywhere.
     pub fn handle(&self) -> Handle {
         self.handle.clone()
+    }
+
+    /// Calls a handler with each batch that `sockets` receive, until stopped.
+    ///
+    /// `make_handler` is called once on each worker's own thread, so what the handler captures is
+    /// that worker's state. Packets that it leaves in the batch are dropped. If it blocks in a call
+    /// on the socket, a stop ends that call after the [drain](Self::drain) time.
+    ///
+    /// # Errors
+    ///
+    /// The first error of a handler or a socket, among them
+    /// [`DeviceGone`](crate::ErrorKind::DeviceGone) within a second; or
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) for no sockets, or a core that cannot be
+    /// used.
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// use xskit::{Socket, SocketOptions, Umem, executor::Executor, testing::MemoryKernel};
+    ///
+    /// // A `Port` goes where this has one socket on in-memory rings.
+    /// let umem = Umem::builder().frames(64).build()?;
+    /// let (mut kernel, queues) = MemoryKernel::new(&umem, &SocketOptions::new())?;
+    /// kernel.deliver(b"one");
+    /// kernel.deliver(b"two");
+    ///
+    /// let socket = Socket::new(queues)?;
+    /// let counters = socket.info().counters();
+    /// let executor = Executor::new();
+    /// let handle = &executor.handle();
+    /// executor.run([socket], |_worker| {
+    ///     // Each worker has its own count.
+    ///     let mut packets = 0;
+    ///     move |batch, _socket| {
+    ///         packets += batch.len();
+    ///         if packets == 2 {
+    ///             handle.stop();
+    ///         }
+    ///         Ok(())
+    ///     }
+    /// })?;
+    /// assert_eq!(counters.read().rx_packets, 2);
+    /// # Ok::<(), xskit::Error>(())
+    /// ```
+    pub fn run<D: Receives, F: Framing, H>(
+        self,
+        sockets: impl IntoIterator<Item = Socket<D, F>>,
+        make_handler: impl Fn(&Worker) -> H + Sync,
+    ) -> Result<()>
+    where
+        H: FnMut(&mut Batch<F>, &mut Socket<D, F>) -> Result<()>,
+    {
+        launch::on_pinned_threads(&self, sockets, DeviceCheck::BySupervisor, |context, sockets| {
+            batches::serve(&context, sockets, make_handler(&context.worker))
+        })
+    }
+
+    /// Runs one future for each socket on the workers, until all have finished. The futures need not
+    /// be `Send`, and can use [`spawn_local`](super::spawn_local) and [`sleep`](super::sleep).
+    ///
+    /// After a stop, a receive fails with [`Stopped`](crate::ErrorKind::Stopped), which counts as
+    /// finishing. Futures still running after the [drain](Self::drain) time are dropped.
+    ///
+    /// A socket that its future drops early finishes sending and closes, while the others go on. The
+    /// packets of its queue then go to the kernel.
+    ///
+    /// # Errors
+    ///
+    /// The first error of a future, or as for [`run`](Self::run).
+    ///
+    /// # Examples
+    ///
+    /// ```no_run
+    /// use xskit::{Filter, Port, executor::Executor};
+    ///
+    /// let port = Port::builder("eth0", Filter::udp_port(7777)).open()?;
+    /// Executor::new().run_async(port, async |mut socket| {
+    ///     loop {
+    ///         let frame = socket.recv_one().await?;
+    ///         println!("{} bytes on queue {}", frame.len(), socket.info().queue());
+    ///     }
+    /// })?;
+    /// # Ok::<(), xskit::Error>(())
+    /// ```
+    pub fn run_async<D: Direction, F: Framing>(
+        self,
+        sockets: impl IntoIterator<Item = Socket<D, F>>,
+        serve: impl AsyncFn(AsyncSocket<D, F>) -> Result<()> + Sync,
+    ) -> Result<()> {
+        launch::on_pinned_threads(&self, sockets, DeviceCheck::ByFutures, |context, sockets| {
+            let serve_one = async |socket| {
+                let socket = AsyncSocket::new(socket)?;
+                let result = serve(socket).await;
+                self.handle.0.wake_supervisor();
+                unless_stopped(result)
+            };
+            // Unordered, so that an error ends the run while the earlier sockets' futures still go on.
+            let futures: FuturesUnordered<_> = sockets.into_iter().map(&serve_one).collect();
+            reactor::block_on(context, futures.try_collect())?
+        })
+    }
+
+    /// Runs `future` on the calling thread, which is not pinned, and returns its output. Inside,
+    /// [`AsyncSocket::new`], [`spawn_local`](super::spawn_local) and [`sleep`](super::sleep) work.
+    ///
+    /// ```
+    /// use std::time::Duration;
+    /// use xskit::executor::{Executor, sleep, spawn_local};
+    ///
+    /// let answer = Executor::new().block_on(async {
+    ///     spawn_local(async { sleep(Duration::from_millis(1)).await; 42 }).await
+    /// })?;
+    /// assert_eq!(answer, 42);
+    /// # Ok::<(), xskit::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// [`Stopped`](crate::ErrorKind::Stopped) if the future outlasts a stop by the
+    /// [drain](Self::drain) time.
+    pub fn block_on<T>(self, future: impl Future<Output = T>) -> Result<T> {
+        launch::on_this_thread(&self, |context| reactor::block_on(context, future))
     }
 }

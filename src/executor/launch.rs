@@ -1,28 +1,129 @@
-//! Starting workers and collecting what becomes of them.
+//! Starting workers, supervising them, and collecting what becomes of them.
 
-use std::sync::Arc;
-use std::time::Duration;
-use std::{panic, thread};
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::time::{Duration, Instant};
+use std::{mem, panic, thread};
 
 use super::builder::Executor;
-use super::context::WorkerContext;
-use super::cores;
-use super::failure::{FirstError, OPERATION};
-use super::handle::{Counters, Handle, Report, Worker};
-use super::supervisor::Supervisor;
-use super::wait::Wait;
-use super::waker::WorkerWaker;
-use crate::error::{Error, Result};
+use super::busy_poll::Deferrals;
+use super::handle::{Handle, SupervisorState};
+use super::worker::{self, Worker, WorkerContext};
+use crate::error::{Error, ErrorKind, Result};
+use crate::queue::SocketInfo;
 use crate::socket::{Direction, Socket, close_together};
 use crate::umem::Framing;
+use crate::wait::HEALTH_INTERVAL;
+
+pub(super) const OPERATION: &str = "run the executor";
+
+/// How long packets may wait in the driver, when workers coalesce and interrupts are deferred.
+const COALESCING_DEFERRAL: Duration = Duration::from_micros(50);
 
 /// Who finds out that a device was deleted, which wakes no socket.
 #[derive(PartialEq)]
 pub(super) enum DeviceCheck {
-    /// The loop for batches reads no clock, so the supervisor asks on its behalf.
+    /// A loop for batches that is busy or spins reads no clock, so the supervisor asks on its behalf.
     BySupervisor,
-    /// An async socket asks whenever its timer fires.
+    /// An async socket asks for itself, and its future gets the error.
     ByFutures,
+}
+
+/// Runs `work` on the calling thread.
+pub(super) fn on_this_thread<T>(
+    executor: &Executor,
+    work: impl FnOnce(WorkerContext) -> Result<T>,
+) -> Result<T> {
+    let context = WorkerContext::new(executor, Worker { index: 0, core: None })?;
+    let supervisor =
+        Supervisor::new(executor, vec![context.clone()], Vec::new(), DeviceCheck::ByFutures);
+    supervisor.supervise(|| work(context))?
+}
+
+/// Deals `sockets` out to pinned threads, and runs `work` on each.
+pub(super) fn on_pinned_threads<D: Direction, F: Framing>(
+    executor: &Executor,
+    sockets: impl IntoIterator<Item = Socket<D, F>>,
+    device_check: DeviceCheck,
+    work: impl Fn(WorkerContext, Vec<Socket<D, F>>) -> Result<()> + Sync,
+) -> Result<()> {
+    let sockets: Vec<_> = sockets.into_iter().collect();
+    // A worker drops its sockets before it finishes sending, so the port's resources are held here. Some
+    // zero-copy drivers send only while a program is attached, and a process that takes over is not to
+    // bind before the sockets have closed.
+    let _port_resources: Vec<_> = sockets.iter().filter_map(Socket::port_resources).collect();
+    let infos: Vec<_> = sockets.iter().map(|socket| Arc::clone(&socket.info)).collect();
+
+    let mut contexts = Vec::new();
+    let mut shares = Vec::new();
+    for (index, core) in choose_cores(executor, &infos)?.into_iter().enumerate() {
+        contexts.push(WorkerContext::new(executor, Worker { index, core: Some(core) })?);
+        shares.push(Vec::new());
+    }
+    for (index, socket) in sockets.into_iter().enumerate() {
+        shares[index % contexts.len()].push(socket);
+    }
+
+    let supervisor = Supervisor::new(executor, contexts, infos, device_check);
+    supervisor.supervise(|| run_workers(&supervisor, shares, &work))?;
+    supervisor.finish()
+}
+
+/// One core for each worker. There are no more workers than sockets.
+fn choose_cores(executor: &Executor, sockets: &[Arc<SocketInfo>]) -> Result<Vec<usize>> {
+    let Some(first) = sockets.first() else {
+        return Err(Error::invalid(OPERATION, "there are no sockets", "pass at least one"));
+    };
+    let mut cores = match &executor.cores {
+        Some(cores) => cores.clone(),
+        None => worker::default_cores(first)?,
+    };
+    if cores.is_empty() {
+        return Err(Error::invalid(OPERATION, "the list of cores is empty", "name at least one"));
+    }
+    cores.truncate(sockets.len());
+    Ok(cores)
+}
+
+/// Starts a thread for each share of the sockets, and waits for them all.
+fn run_workers<D: Direction, F: Framing>(
+    supervisor: &Supervisor<'_>,
+    shares: Vec<Vec<Socket<D, F>>>,
+    work: &(impl Fn(WorkerContext, Vec<Socket<D, F>>) -> Result<()> + Sync),
+) {
+    let run_worker = |context: &WorkerContext, share: Vec<Socket<D, F>>| {
+        let _guard = StopOnPanic(&context.handle);
+        let infos: Vec<_> = share.iter().map(|socket| Arc::downgrade(&socket.info)).collect();
+        let pinned = context.worker.core.map_or(Ok(()), worker::pin_this_thread);
+        supervisor.record(pinned.and_then(|()| work(context.clone(), share)));
+        for socket in infos.iter().filter_map(Weak::upgrade) {
+            context.finish_sending(&socket, supervisor.executor.drain);
+        }
+    };
+    thread::scope(|scope| {
+        let mut threads = Vec::new();
+        for (context, share) in supervisor.contexts.iter().zip(shares) {
+            let name = format!("xskit-worker-{}", context.worker.index);
+            let builder = thread::Builder::new().name(name);
+            match builder.spawn_scoped(scope, move || run_worker(context, share)) {
+                Ok(thread) => threads.push(thread),
+                Err(error) => supervisor.record(Err(Error::io(OPERATION, &error))),
+            }
+        }
+        for thread in threads {
+            if let Err(payload) = thread.join() {
+                panic::resume_unwind(payload);
+            }
+        }
+    });
+}
+
+/// Turns a `Stopped` error into success, since that is how a worker normally ends.
+pub(super) fn unless_stopped(result: Result<()>) -> Result<()> {
+    match result {
+        Err(error) if error.kind() == ErrorKind::Stopped => Ok(()),
+        result => result,
+    }
 }
 
 /// Stops the other workers if this one panics, so that the panic can reach the caller.
@@ -36,111 +137,136 @@ impl Drop for StopOnPanic<'_> {
     }
 }
 
-/// A context for each of `cores`. The executor's handle shows their counters from then on.
-fn make_contexts(
-    executor: &Executor,
-    cores: impl Iterator<Item = Option<usize>>,
-) -> Result<Vec<WorkerContext>> {
-    let context = |(index, core)| {
-        let worker = Worker { index, core };
-        let (wait, batch_size, handle) = (executor.wait, executor.batch_size, executor.handle());
-        Ok(WorkerContext {
-            worker,
-            wait,
-            delay: if wait == Wait::Coalesce { executor.delay } else { Duration::ZERO },
-            batch_size,
-            handle,
-            counters: Counters::new(worker),
-            waker: WorkerWaker::new()?,
-        })
-    };
-    let contexts = cores.enumerate().map(context).collect::<Result<Vec<_>>>()?;
-    executor
-        .handle
-        .0
-        .counters
-        .get_or_init(|| contexts.iter().map(|context| Arc::clone(&context.counters)).collect());
-    Ok(contexts)
+/// Ends the supervisor's thread, also when the work panics.
+struct FinishOnDrop<'a>(&'a Handle);
+
+impl Drop for FinishOnDrop<'_> {
+    fn drop(&mut self) {
+        self.0.0.update_state(|state| state.finished = true);
+    }
 }
 
-/// Runs `work` on the calling thread.
-pub(super) fn on_this_thread<T>(
-    executor: &Executor,
-    work: impl FnOnce(WorkerContext) -> Result<T>,
-) -> Result<T> {
-    let contexts = make_contexts(executor, std::iter::once(None))?;
-    let first_error = FirstError::new(&executor.handle);
-    Supervisor { executor, contexts: &contexts, checked: &[], first_error: &first_error }
-        .supervise(|| work(contexts[0].clone()))?
-}
-
-/// Deals `sockets` out to pinned threads, and runs `work` on each.
-pub(super) fn on_pinned_threads<D: Direction, F: Framing>(
-    executor: &Executor,
-    sockets: impl IntoIterator<Item = Socket<D, F>>,
+/// A thread that mostly sleeps, and does what needs a clock so that busy workers read none. It checks
+/// for deleted devices, closes dropped sockets, follows busy polling, defers interrupts, and times the
+/// drain after a stop.
+struct Supervisor<'a> {
+    executor: &'a Executor,
+    contexts: Vec<WorkerContext>,
+    /// Keeps the run's sockets open after their workers have dropped them, until they have sent all.
+    sockets: Mutex<Vec<Arc<SocketInfo>>>,
     device_check: DeviceCheck,
-    work: impl Fn(WorkerContext, Vec<Socket<D, F>>) -> Result<()> + Sync,
-) -> Result<Report> {
-    let sockets: Vec<_> = sockets.into_iter().collect();
-    let infos: Vec<_> = sockets.iter().map(|socket| Arc::clone(&socket.info)).collect();
-    // A worker drops its sockets before it finishes sending. Some zero-copy drivers send only while a
-    // program is attached, and a process that takes over is not to bind before these have closed.
-    let _kept: Vec<_> = sockets.iter().filter_map(Socket::kept).collect();
-    let cores = match (&executor.cores, infos.first()) {
-        (_, None) => {
-            return Err(Error::invalid(OPERATION, "there are no sockets", "pass at least one"));
-        }
-        (Some(cores), _) if cores.is_empty() => {
-            return Err(Error::invalid(
-                OPERATION,
-                "the list of cores is empty",
-                "name at least one",
-            ));
-        }
-        (Some(cores), _) => cores.clone(),
-        (None, Some(first)) => cores::default_for(first)?,
-    };
-    let contexts = make_contexts(executor, cores.into_iter().take(sockets.len()).map(Some))?;
-    let mut shares: Vec<Vec<_>> = contexts.iter().map(|_| Vec::new()).collect();
-    for (index, socket) in sockets.into_iter().enumerate() {
-        shares[index % contexts.len()].push(socket);
+    first_error: Mutex<Option<Error>>,
+}
+
+impl<'a> Supervisor<'a> {
+    fn new(
+        executor: &'a Executor,
+        contexts: Vec<WorkerContext>,
+        sockets: Vec<Arc<SocketInfo>>,
+        device_check: DeviceCheck,
+    ) -> Self {
+        let sockets = Mutex::new(sockets);
+        Self { executor, contexts, sockets, device_check, first_error: Mutex::new(None) }
     }
 
-    let first_error = FirstError::new(&executor.handle);
-    let run_worker = |context: &WorkerContext, share: Vec<Socket<D, F>>| {
-        let _guard = StopOnPanic(&executor.handle);
-        let own: Vec<_> = share.iter().map(|socket| Arc::clone(&socket.info)).collect();
-        let pinned = context.worker.core.map_or(Ok(()), cores::pin_this_thread);
-        first_error.record(pinned.and_then(|()| work(context.clone(), share)));
-        own.iter().for_each(|socket| context.finish_sending(socket, executor.drain));
-    };
-    let checked = if device_check == DeviceCheck::BySupervisor { &infos[..] } else { &[] };
-    Supervisor { executor, contexts: &contexts, checked, first_error: &first_error }.supervise(
-        || {
-            thread::scope(|scope| {
-                let mut threads = Vec::new();
-                for (context, share) in contexts.iter().zip(shares) {
-                    let builder = thread::Builder::new()
-                        .name(format!("xskit-worker-{}", context.worker.index));
-                    match builder.spawn_scoped(scope, move || run_worker(context, share)) {
-                        Ok(thread) => threads.push(thread),
-                        Err(error) => first_error.record(Err(Error::io(OPERATION, &error))),
-                    }
-                }
-                for thread in threads {
-                    thread.join().unwrap_or_else(|payload| panic::resume_unwind(payload));
-                }
-            });
-        },
-    )?;
+    fn sockets(&self) -> MutexGuard<'_, Vec<Arc<SocketInfo>>> {
+        self.sockets.lock().unwrap_or_else(PoisonError::into_inner)
+    }
 
-    first_error.into_result()?;
-    let report = Report {
-        workers: executor.handle.statistics(),
-        sockets: infos.iter().map(|socket| socket.statistics()).collect::<Result<_>>()?,
-        unsent: infos.iter().map(|socket| socket.occupancy().tx).sum(),
-        fallbacks: executor.handle.fallbacks(),
-    };
-    close_together(infos);
-    Ok(report)
+    /// Keeps the first error of the run, and stops the run with it.
+    fn record(&self, result: Result<()>) {
+        if let Err(error) = unless_stopped(result) {
+            self.first_error.lock().unwrap_or_else(PoisonError::into_inner).get_or_insert(error);
+            self.executor.handle.stop();
+        }
+    }
+
+    /// Closes the sockets that are left, and gives the run's first error.
+    fn finish(self) -> Result<()> {
+        let sockets = mem::take(&mut *self.sockets());
+        for socket in &sockets {
+            let unsent = socket.occupancy().tx as u64;
+            socket.own_counters().tx_unsent.fetch_add(unsent, Ordering::Relaxed);
+        }
+        close_together(sockets);
+        match self.first_error.into_inner().unwrap_or_else(PoisonError::into_inner) {
+            Some(error) => Err(error),
+            None => Ok(()),
+        }
+    }
+
+    /// Supervises for as long as `work` runs on the calling thread.
+    fn supervise<T>(&self, work: impl FnOnce() -> T) -> Result<T> {
+        thread::scope(|scope| {
+            let _finish = FinishOnDrop(&self.executor.handle);
+            let builder = thread::Builder::new().name("xskit-supervisor".to_owned());
+            let spawned = builder.spawn_scoped(scope, || self.run());
+            spawned.map_err(|error| Error::io(OPERATION, &error))?;
+            Ok(work())
+        })
+    }
+
+    fn run(&self) {
+        let Executor { handle, drain, defer_interrupts, .. } = self.executor;
+        let mut deferrals = if *defer_interrupts { Some(Deferrals::default()) } else { None };
+        let mut stopped_at = None;
+        let mut pause = HEALTH_INTERVAL;
+        loop {
+            let mut state = handle.0.wait_for_change(pause);
+            follow_sockets(&mut state, &mut deferrals);
+            if state.finished {
+                return;
+            }
+            drop(state);
+
+            if handle.is_stopping() {
+                let stopped_at = stopped_at.get_or_insert_with(Instant::now);
+                let left = drain.saturating_sub(stopped_at.elapsed());
+                handle.0.aborting.store(left.is_zero(), Ordering::Relaxed);
+                pause = if left.is_zero() { HEALTH_INTERVAL } else { left.min(HEALTH_INTERVAL) };
+                for context in &self.contexts {
+                    context.waker.notify();
+                }
+            } else if self.device_check == DeviceCheck::BySupervisor {
+                for socket in self.sockets().iter() {
+                    self.record(socket.check_device());
+                }
+            } else {
+                self.close_dropped_sockets();
+            }
+        }
+    }
+
+    /// Closes the sockets that futures have dropped and that have nothing left to send. Until it closes,
+    /// a socket goes on taking the packets of its queue, which nobody reads.
+    fn close_dropped_sockets(&self) {
+        let is_done = |socket: &mut Arc<SocketInfo>| {
+            if Arc::strong_count(socket) > 1 {
+                return false;
+            }
+            if socket.is_sending() {
+                // After an error the socket stays, and its packets are counted when the run ends.
+                let _ = socket.kick_tx();
+            }
+            !socket.is_sending()
+        };
+        let done = self.sockets().extract_if(.., is_done).collect();
+        close_together(done);
+    }
+}
+
+/// Sees whether busy polling has begun to work, and defers interrupts if there are `deferrals`.
+fn follow_sockets(state: &mut SupervisorState, deferrals: &mut Option<Deferrals>) {
+    for socket in &mut state.busy_polled {
+        socket.update(deferrals.as_mut());
+    }
+    for socket in mem::take(&mut state.to_defer) {
+        if let Some(deferrals) = deferrals
+            && let Some(socket) = socket.upgrade()
+            && let Some(fallback) = deferrals.apply(&socket, COALESCING_DEFERRAL)
+            && !state.not_deferred.contains(&fallback)
+        {
+            state.not_deferred.push(fallback);
+        }
+    }
 }

@@ -15,31 +15,20 @@
 //! # Ok::<(), xskit::Error>(())
 //! ```
 
+// `builder` has the three ways to run. `launch` starts the workers and supervises them. A worker runs the
+// loop of `batches` for closures, or that of `reactor` for futures, whose waits are in `wait_table`.
 mod batches;
 mod builder;
 mod busy_poll;
-mod context;
-mod cores;
-pub(crate) mod current;
-mod deferral;
-mod failure;
 mod handle;
-mod idle;
 mod launch;
-mod local_socket;
 mod reactor;
-mod run;
-mod supervisor;
 mod task;
-mod timer;
-mod timer_table;
-mod wait;
-mod waker;
-mod watches;
+mod wait_table;
+mod worker;
 
-pub use builder::Executor;
-pub use handle::{Handle, Report, Worker, WorkerStatistics};
-pub use local_socket::{AsyncSocket, Local};
-pub use task::{JoinHandle, spawn_local, yield_now};
-pub use timer::sleep;
-pub use wait::Wait;
+pub use builder::{Executor, Wait};
+pub use handle::Handle;
+pub use reactor::{AsyncSocket, Local};
+pub use task::{JoinHandle, sleep, spawn_local, yield_now};
+pub use worker::Worker;

@@ -1,79 +1,51 @@
-//! The worker loop for futures.
+//! The worker loop for futures, and the back end through which their sockets wait on it.
 
-use std::cell::{Cell, RefCell};
-use std::mem;
-use std::os::fd::AsFd;
+use std::cell::RefCell;
+use std::hint;
 use std::pin::pin;
 use std::rc::Rc;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::task::{Context, Poll, Waker};
+use std::time::{Duration, Instant};
 
 use futures_util::future::LocalBoxFuture;
 use futures_util::stream::{FuturesUnordered, StreamExt};
-use slab::Slab;
 
-use super::context::WorkerContext;
-use super::idle::Idler;
-use super::timer_table::TimerTable;
-use super::watches::Watches;
-use crate::error::Result;
-use crate::queue::SocketInfo;
-use crate::socket::{HEALTH_INTERVAL, STOPPED};
+use super::wait_table::{Interest, WaitEntry, WaitKey, WaitTable};
+use super::worker::{self, IdlePolicy, IdleStep, WorkerContext};
+use crate::error::{ErrorKind, Fixed, Result};
+use crate::socket::Duplex;
+use crate::umem::SingleBuffer;
+use crate::wait::{
+    Backend, HEALTH_INTERVAL, Role, Runtime, STOPPED, Sleeper, Until, WaitSet, yield_to_others,
+};
+
+/// A worker that does not sleep looks at the sets' other file descriptors once in this many turns.
+const TURNS_PER_LOOK: u32 = 256;
+
+const NO_EXECUTOR: Fixed = Fixed {
+    kind: ErrorKind::InvalidInput,
+    operation: "use a socket with the executor",
+    reason: "no executor runs here",
+    remedy: "call this inside `Executor::block_on` or `Executor::run_async`",
+};
 
 thread_local! {
     static CURRENT: RefCell<Option<Rc<Reactor>>> = const { RefCell::new(None) };
 }
 
-/// What the futures of one worker wait for.
+/// What the futures of one worker share with its loop.
 pub(super) struct Reactor {
     pub(super) context: WorkerContext,
-    /// One for each async socket on this worker.
-    pub(super) readers: RefCell<Slab<Reader>>,
-    pub(super) timers: TimerTable,
-    pub(super) watches: Watches,
-    /// Set by a task that waits for room to send, and taken after each round of polls.
-    pub(super) awaits_sending: Cell<bool>,
+    pub(super) waits: WaitTable,
     /// Tasks that were spawned and that the worker's loop has not yet picked up.
     pub(super) spawned: RefCell<Vec<LocalBoxFuture<'static, ()>>>,
 }
 
-/// A socket, and the task that waits for its packets, if one does.
-pub(super) struct Reader {
-    pub(super) socket: Arc<SocketInfo>,
-    pub(super) waker: Option<Waker>,
-    /// Whether that task waits for a timer, and wants to hear only of a stop.
-    pub(super) naps: bool,
-}
-
 impl Reactor {
+    /// That of the worker that runs the caller. There is none while the thread is ending.
     pub(super) fn current() -> Option<Rc<Self>> {
-        CURRENT.with_borrow(Clone::clone)
-    }
-
-    #[inline]
-    pub(super) fn is_current(&self) -> bool {
-        CURRENT.with_borrow(|current| {
-            current.as_deref().is_some_and(|current| std::ptr::eq(current, self))
-        })
-    }
-
-    /// Reads the rings themselves, so that a busy worker makes no system call to find packets.
-    fn wake_readers(&self) {
-        let stopping = self.context.handle.is_stopping();
-        let keys = 0..self.readers.borrow().capacity();
-        for key in keys {
-            let mut readers = self.readers.borrow_mut();
-            let Some(Reader { socket, waker, naps }) = readers.get_mut(key) else { continue };
-            // If the kick fails, the task is woken, meets the same error and returns it.
-            let due = |_: &mut Waker| {
-                stopping || !*naps && (socket.is_readable() || socket.kick_fill().is_err())
-            };
-            if let Some(waker) = waker.take_if(due) {
-                // A waker may use or drop a socket.
-                drop(readers);
-                waker.wake();
-            }
-        }
+        CURRENT.try_with(|current| current.borrow().clone()).unwrap_or(None)
     }
 }
 
@@ -85,37 +57,77 @@ struct Installed {
 
 impl Drop for Installed {
     fn drop(&mut self) {
-        // A task that never started may hold the reactor, which holds it: an `Rc` cycle. They are
-        // dropped with `spawned` unborrowed, since dropping one may spawn another.
-        while let Some(task) = { self.reactor.spawned.borrow_mut().pop() } {
+        // A task that never started may hold the reactor, which holds the task: an `Rc` cycle. Dropping
+        // one task may spawn another, so none is dropped while `spawned` is borrowed.
+        loop {
+            let Some(task) = self.reactor.spawned.borrow_mut().pop() else { break };
             drop(task);
         }
         CURRENT.set(self.previous.take());
     }
 }
 
+/// What a worker needs while none of its tasks is ready.
+struct Idler {
+    policy: IdlePolicy,
+    sleeper: Sleeper,
+    /// Holds the waiting sources' sets for one step, so that their file descriptors stay open.
+    sources: Vec<(Arc<WaitSet>, Interest)>,
+}
+
+impl Idler {
+    /// Spins, busy-polls or sleeps once. It says whether a set's other file descriptors became readable.
+    fn step(&mut self, waits: &WaitTable) -> Result<bool> {
+        waits.sources(&mut self.sources);
+        let awaits_sending =
+            self.sources.iter().any(|(_, interest)| *interest == Interest::Sending);
+        let mut others_are_readable = false;
+        match self.policy.next_step(awaits_sending) {
+            IdleStep::Spin => hint::spin_loop(),
+            IdleStep::BusyPoll => {
+                for (set, interest) in &self.sources {
+                    if *interest == Interest::Packets {
+                        worker::busy_poll(set);
+                    }
+                }
+            }
+            IdleStep::Sleep => {
+                for (set, interest) in &self.sources {
+                    if *interest != Interest::Sending {
+                        self.sleeper.watch(set, *interest == Interest::Packets);
+                    }
+                }
+                let limit = waits.time_to_next().unwrap_or(HEALTH_INTERVAL);
+                others_are_readable = self.sleeper.sleep(limit.min(HEALTH_INTERVAL))?;
+            }
+        }
+        self.sources.clear();
+        Ok(others_are_readable)
+    }
+}
+
 /// Polls `future` and the tasks that it spawns, until it completes or the drain time is over.
 pub(super) fn block_on<T>(context: WorkerContext, future: impl Future<Output = T>) -> Result<T> {
-    let reactor = Rc::new(Reactor {
-        context,
-        readers: RefCell::default(),
-        timers: TimerTable::default(),
-        watches: Watches::default(),
-        awaits_sending: Cell::default(),
-        spawned: RefCell::default(),
-    });
-    let _installed = Installed {
-        previous: CURRENT.replace(Some(Rc::clone(&reactor))),
-        reactor: Rc::clone(&reactor),
-    };
+    let reactor =
+        Rc::new(Reactor { context, waits: WaitTable::new(), spawned: RefCell::default() });
+    let previous = CURRENT.replace(Some(Rc::clone(&reactor)));
+    let _installed = Installed { reactor: Rc::clone(&reactor), previous };
+
     let context = &reactor.context;
     let waker = Waker::from(Arc::clone(&context.waker));
     let mut cx = Context::from_waker(&waker);
-    let (mut future, mut tasks) = (pin!(future), FuturesUnordered::new());
-    let (mut idler, mut lists) = (Idler::new(context, 1), Vec::new());
+    let mut future = pin!(future);
+    let mut tasks = FuturesUnordered::new();
+    let mut idler = Idler {
+        policy: IdlePolicy::new(context),
+        sleeper: Sleeper::new(Arc::clone(&context.waker)),
+        sources: Vec::with_capacity(4),
+    };
+    let mut turns = 0;
 
     context.waker.notify();
     loop {
+        let mut others_are_readable = false;
         if context.waker.take_notification() {
             if let Poll::Ready(output) = future.as_mut().poll(&mut cx) {
                 return Ok(output);
@@ -125,25 +137,96 @@ pub(super) fn block_on<T>(context: WorkerContext, future: impl Future<Output = T
             }
             tasks.extend(reactor.spawned.borrow_mut().drain(..));
             while let Poll::Ready(Some(())) = tasks.poll_next_unpin(&mut cx) {}
-            idler.note_work();
-            idler.awaits_sending = reactor.awaits_sending.take();
+            idler.policy.note_work();
         } else {
-            let readers = reactor.readers.borrow();
-            let waiting =
-                readers.iter().filter(|(_, reader)| reader.waker.is_some() && !reader.naps);
-            reactor.watches.lists(&mut lists);
-            let watched = lists.iter().filter(|(_, naps)| !naps).flat_map(|(it, _)| &it.sockets);
-            let sockets = waiting.map(|(_, reader)| &reader.socket).chain(watched);
-            let limit = || {
-                let next = [reactor.timers.time_to_next(), reactor.watches.time_to_next()];
-                next.into_iter().flatten().fold(HEALTH_INTERVAL, Ord::min)
-            };
-            let others = lists.iter().map(|(list, _)| list.others.0.as_fd());
-            idler.wait(sockets.map(|socket| &**socket), others, limit)?;
-            lists.clear();
+            others_are_readable = idler.step(&reactor.waits)?;
         }
-        reactor.timers.wake_due();
-        reactor.wake_readers();
-        reactor.watches.wake_due(mem::take(&mut idler.has_event), context.handle.is_stopping());
+        // A packet needs no flag, since `wake_due` reads the RX rings on every turn.
+        turns = (turns + 1) % TURNS_PER_LOOK;
+        reactor.waits.wake_due(others_are_readable || turns == 0, context.handle.is_stopping());
+    }
+}
+
+/// An [`AsyncSocket`](crate::socket::AsyncSocket) that the executor wakes.
+///
+/// [`Executor::run_async`](super::Executor::run_async) makes one for each socket, and has an example.
+pub type AsyncSocket<D = Duplex, F = SingleBuffer> = crate::socket::AsyncSocket<Local, D, F>;
+
+/// The [`Runtime`] of a socket under the executor. The worker that polls the socket wakes it.
+#[derive(Debug, Default)]
+pub struct Local {
+    /// Its latest wait, which may be over.
+    key: Option<WaitKey>,
+    /// The set whose sockets were last set up for a worker's way of waiting, and that worker's table.
+    set_up: Option<(Weak<WaitSet>, u64)>,
+}
+
+impl Local {
+    fn set_up(&mut self, reactor: &Reactor, set: &Arc<WaitSet>) {
+        if let Some((known, table)) = &self.set_up
+            && known.as_ptr() == Arc::as_ptr(set)
+            && *table == reactor.waits.id
+        {
+            return;
+        }
+        reactor.context.set_up_waiting(set);
+        self.set_up = Some((Arc::downgrade(set), reactor.waits.id));
+    }
+}
+
+impl Runtime for Local {}
+
+impl Backend for Local {
+    fn poll_wait(
+        &mut self,
+        cx: &mut Context<'_>,
+        set: &Arc<WaitSet>,
+        until: Until,
+    ) -> Poll<Result<()>> {
+        let reactor = Reactor::current().ok_or_else(|| NO_EXECUTOR.error())?;
+        self.set_up(&reactor, set);
+        let limit = until.limit();
+        if limit == Some(Duration::ZERO) {
+            return yield_to_others(cx);
+        }
+        let interest = match until {
+            Until::Packet(_) => Interest::Packets,
+            // A worker that does not coalesce was chosen for its latency.
+            Until::Nap(_) if reactor.context.delay.is_zero() => Interest::Packets,
+            Until::Nap(_) => Interest::Events,
+            Until::Retry(_) => Interest::Sending,
+        };
+        let entry = WaitEntry {
+            source: Some((Arc::downgrade(set), interest)),
+            deadline: limit.map(|limit| Instant::now() + limit),
+            waker: cx.waker().clone(),
+        };
+        reactor.waits.replace(&mut self.key, entry);
+        Poll::Pending
+    }
+
+    fn bind_to_runtime(&mut self, set: &Arc<WaitSet>, _: Role) -> Result<()> {
+        let reactor = Reactor::current().ok_or_else(|| NO_EXECUTOR.error())?;
+        self.set_up(&reactor, set);
+        Ok(())
+    }
+
+    fn coalescing_delay() -> Option<Duration> {
+        Reactor::current().map(|reactor| reactor.context.delay)
+    }
+
+    #[inline]
+    fn is_stopping() -> bool {
+        CURRENT.with_borrow(|current| {
+            current.as_ref().is_some_and(|reactor| reactor.context.handle.is_stopping())
+        })
+    }
+}
+
+impl Drop for Local {
+    fn drop(&mut self) {
+        if let Some(reactor) = Reactor::current() {
+            reactor.waits.cancel(self.key.take());
+        }
     }
 }

@@ -1,4 +1,4 @@
-//! Tasks that stay on one worker.
+//! What futures can ask of their worker: to spawn, to yield and to sleep.
 
 use std::cell::Cell;
 use std::fmt;
@@ -6,8 +6,11 @@ use std::future::poll_fn;
 use std::pin::Pin;
 use std::rc::Rc;
 use std::task::{Context, Poll, Waker};
+use std::time::{Duration, Instant};
 
 use super::reactor::Reactor;
+use super::wait_table::{WaitEntry, WaitKey};
+use crate::wait::yield_to_others;
 
 /// Awaits the output of a [spawned](spawn_local) task. Dropping it lets the task run on.
 ///
@@ -15,10 +18,10 @@ use super::reactor::Reactor;
 ///
 /// The output is taken only in the poll that completes. After a wait on `&mut handle` is given up,
 /// awaiting the handle again still gives it.
-pub struct JoinHandle<T>(Rc<Handover<T>>);
+pub struct JoinHandle<T>(Rc<TaskOutput<T>>);
 
 /// Shared by a task and its `JoinHandle`.
-struct Handover<T> {
+struct TaskOutput<T> {
     output: Cell<Option<T>>,
     waiter: Cell<Option<Waker>>,
 }
@@ -48,11 +51,11 @@ struct Handover<T> {
 pub fn spawn_local<T: 'static>(future: impl Future<Output = T> + 'static) -> JoinHandle<T> {
     let reactor = Reactor::current()
         .expect("`spawn_local` works only inside `Executor::block_on` or `run_async`");
-    let handover = Rc::new(Handover { output: Cell::new(None), waiter: Cell::new(None) });
-    let handle = JoinHandle(Rc::clone(&handover));
+    let shared = Rc::new(TaskOutput { output: Cell::new(None), waiter: Cell::new(None) });
+    let handle = JoinHandle(Rc::clone(&shared));
     reactor.spawned.borrow_mut().push(Box::pin(async move {
-        handover.output.set(Some(future.await));
-        if let Some(waiter) = handover.waiter.take() {
+        shared.output.set(Some(future.await));
+        if let Some(waiter) = shared.waiter.take() {
             waiter.wake();
         }
     }));
@@ -85,11 +88,11 @@ pub fn spawn_local<T: 'static>(future: impl Future<Output = T> + 'static) -> Joi
 pub async fn yield_now() {
     let mut yielded = false;
     poll_fn(|cx| {
-        if std::mem::replace(&mut yielded, true) {
+        if yielded {
             return Poll::Ready(());
         }
-        cx.waker().wake_by_ref();
-        Poll::Pending
+        yielded = true;
+        yield_to_others(cx)
     })
     .await;
 }
@@ -98,18 +101,65 @@ impl<T> Future for JoinHandle<T> {
     type Output = T;
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<T> {
-        self.0.output.take().map_or_else(
-            || {
-                self.0.waiter.set(Some(cx.waker().clone()));
-                Poll::Pending
-            },
-            Poll::Ready,
-        )
+        if let Some(output) = self.0.output.take() {
+            return Poll::Ready(output);
+        }
+        self.0.waiter.set(Some(cx.waker().clone()));
+        Poll::Pending
     }
 }
 
 impl<T> fmt::Debug for JoinHandle<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("JoinHandle").finish_non_exhaustive()
+    }
+}
+
+/// Completes `duration` after it is first polled.
+///
+/// # Cancel safety
+///
+/// Dropping the future cancels its timer. A new call waits for the whole of `duration` again.
+///
+/// # Panics
+///
+/// If it is polled outside [`Executor::block_on`](super::Executor::block_on) and
+/// [`Executor::run_async`](super::Executor::run_async).
+///
+/// # Examples
+///
+/// ```
+/// use std::time::Duration;
+/// use xskit::executor::{Executor, sleep};
+///
+/// Executor::new().block_on(sleep(Duration::from_millis(1)))?;
+/// # Ok::<(), xskit::Error>(())
+/// ```
+pub async fn sleep(duration: Duration) {
+    let reactor =
+        Reactor::current().expect("`sleep` works only inside `Executor::block_on` or `run_async`");
+    // A time too long for an `Instant` never ends.
+    let deadline = Instant::now().checked_add(duration);
+    let mut timer = Timer { reactor, key: None };
+    poll_fn(|cx| {
+        if deadline.is_some_and(|deadline| deadline <= Instant::now()) {
+            return Poll::Ready(());
+        }
+        let entry = WaitEntry { source: None, deadline, waker: cx.waker().clone() };
+        timer.reactor.waits.replace(&mut timer.key, entry);
+        Poll::Pending
+    })
+    .await;
+}
+
+/// Takes a sleep out of its worker's table when the future ends or is dropped.
+struct Timer {
+    reactor: Rc<Reactor>,
+    key: Option<WaitKey>,
+}
+
+impl Drop for Timer {
+    fn drop(&mut self) {
+        self.reactor.waits.cancel(self.key.take());
     }
 }

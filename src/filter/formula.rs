@@ -1,9 +1,61 @@
-//! Arithmetic on a packet's bytes and length, as operations on a short stack of 32-bit numbers.
-
-use super::bits::Layer;
+//! Naming a number in a packet, and arithmetic on such numbers and on the packet's length.
 
 /// `STACK_DEPTH` of bpf/parse.h.
 pub(super) const MAX_DEPTH: usize = 4;
+
+/// Where the offset of [`Bits`] counts from.
+#[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
+#[non_exhaustive]
+pub enum Layer {
+    /// The start of the packet.
+    Ethernet,
+    /// What follows any VLAN tags, such as the IP header.
+    Network,
+    /// What IPv4 or IPv6 carries, behind any options or extension headers. UDP's payload is at 8. A
+    /// fragment has no such layer.
+    Transport,
+}
+
+/// An unsigned number in a packet, in network order, for [`Match::equals`](super::Match::equals) and
+/// [`within`](super::Match::within).
+///
+/// ```
+/// use xskit::filter::{Bits, Layer};
+/// use xskit::Match;
+///
+/// let response_bit = Bits::u16(Layer::Transport, 10).masked(0x8000);
+/// let dns_query = Match::udp().and(Match::destination_ports([53])).and(Match::equals(response_bit, 0));
+/// ```
+#[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
+#[must_use]
+pub struct Bits {
+    pub(super) layer: Layer,
+    pub(super) offset: u16,
+    pub(super) bytes: u8,
+    pub(super) mask: u32,
+}
+
+impl Bits {
+    /// The byte at `offset`.
+    pub const fn u8(layer: Layer, offset: u16) -> Self {
+        Self { layer, offset, bytes: 1, mask: u32::MAX }
+    }
+
+    /// The two bytes from `offset` on.
+    pub const fn u16(layer: Layer, offset: u16) -> Self {
+        Self { bytes: 2, ..Self::u8(layer, offset) }
+    }
+
+    /// The four bytes from `offset` on.
+    pub const fn u32(layer: Layer, offset: u16) -> Self {
+        Self { bytes: 4, ..Self::u8(layer, offset) }
+    }
+
+    /// The same number with only the bits of `mask`, which stay in their places.
+    pub const fn masked(self, mask: u32) -> Self {
+        Self { mask: self.mask & mask, ..self }
+    }
+}
 
 /// In the order of the first `enum` in bpf/formula.h. Those from `Equal` on end a formula.
 #[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
@@ -34,7 +86,7 @@ pub(super) struct Read {
     pub(super) bytes: u8,
 }
 
-/// One that reads past the packet's end, or divides by 0, makes its formula false.
+/// One step of a [`Formula`]. An operation that reads past the packet's end, or divides by 0, makes its formula false.
 #[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
 pub(super) enum Operation {
     // These three push a number.
@@ -49,12 +101,13 @@ pub(super) enum Operation {
     Combine(Operator),
 }
 
+/// A calculation, as operations on a short stack of 32-bit numbers.
 #[derive(Clone, Debug, Eq, Hash, PartialEq)]
 pub(super) struct Formula(Vec<Operation>);
 
 impl Operator {
     /// As libpcap calculates. The result of a comparison is 0 or 1.
-    fn apply(self, left: u32, right: u32) -> Option<u32> {
+    fn calculate(self, left: u32, right: u32) -> Option<u32> {
         Some(match self {
             Self::Add => left.wrapping_add(right),
             Self::Subtract => left.wrapping_sub(right),
@@ -91,27 +144,33 @@ impl Formula {
         Self(vec![Operation::Read(Read { layer, at, bytes })])
     }
 
-    /// What lies this formula's value of bytes behind `at`.
+    /// Reads at `at` plus this formula's value.
     pub(super) fn read_further(mut self, layer: Layer, at: u16, bytes: u8) -> Self {
-        match self.constant().and_then(|further| at.checked_add(further.try_into().ok()?)) {
-            Some(at) => Self::read(layer, at, bytes),
-            None => {
-                self.0.push(Operation::ReadFurther(Read { layer, at, bytes }));
-                self
-            }
+        if let Some(further) = self.constant()
+            && let Ok(further) = u16::try_from(further)
+            && let Some(at) = at.checked_add(further)
+        {
+            return Self::read(layer, at, bytes);
         }
+        self.0.push(Operation::ReadFurther(Read { layer, at, bytes }));
+        self
     }
 
-    /// A constant on the right must not divide by 0, or shift by over 31: the verifier refuses both.
-    pub(super) fn then(mut self, operator: Operator, right: impl Into<Self>) -> Self {
+    /// Applies `operator` to this formula and `right`. A constant on the right must not divide by 0, or
+    /// shift by over 31: the verifier refuses both.
+    pub(super) fn apply(mut self, operator: Operator, right: impl Into<Self>) -> Self {
         let right = right.into();
-        let constants = self.constant().zip(right.constant());
-        if let Some(result) = constants.and_then(|(left, right)| operator.apply(left, right)) {
+        if let Some(left) = self.constant()
+            && let Some(right) = right.constant()
+            && let Some(result) = operator.calculate(left, right)
+        {
             return result.into();
         }
-        match right.constant() {
-            Some(number) => self.0.push(Operation::With(operator, number)),
-            None => self.0.extend(right.0.into_iter().chain([Operation::Combine(operator)])),
+        if let Some(number) = right.constant() {
+            self.0.push(Operation::With(operator, number));
+        } else {
+            self.0.extend(right.0);
+            self.0.push(Operation::Combine(operator));
         }
         self
     }
@@ -128,18 +187,21 @@ impl Formula {
     }
 
     pub(super) fn reads(&self, layer: Layer) -> bool {
-        self.0.iter().any(|operation| {
-            matches!(operation, Operation::Read(it) | Operation::ReadFurther(it) if it.layer == layer)
+        self.0.iter().any(|operation| match operation {
+            Operation::Read(read) | Operation::ReadFurther(read) => read.layer == layer,
+            _ => false,
         })
     }
 
     /// The most numbers that it has on the stack.
     pub(super) fn depth(&self) -> usize {
-        let depths = self.0.iter().scan(0_usize, |depth, operation| {
-            *depth = depth.saturating_add_signed(operation.growth());
-            Some(*depth)
-        });
-        depths.max().unwrap_or(0)
+        let mut depth = 0_usize;
+        let mut deepest = 0;
+        for operation in &self.0 {
+            depth = depth.saturating_add_signed(operation.growth());
+            deepest = deepest.max(depth);
+        }
+        deepest
     }
 }
 
@@ -155,12 +217,13 @@ impl Operation {
 
     /// The words of a `struct operation` of bpf/formula.h.
     pub(super) fn words(self) -> [u32; 4] {
-        let read = |kind, it: Read| [kind, it.layer as u32, it.at.into(), it.bytes.into()];
+        let of_read =
+            |kind, read: Read| [kind, read.layer as u32, read.at.into(), read.bytes.into()];
         match self {
             Self::Number(number) => [0, 0, number, 0],
             Self::Length => [1, 0, 0, 0],
-            Self::Read(it) => read(2, it),
-            Self::ReadFurther(it) => read(3, it),
+            Self::Read(read) => of_read(2, read),
+            Self::ReadFurther(read) => of_read(3, read),
             Self::With(operator, number) => [4, operator as u32, number, 0],
             Self::Combine(operator) => [5, operator as u32, 0, 0],
         }

@@ -6,10 +6,12 @@ use std::sync::Arc;
 
 use super::formula::{Formula, Operator};
 use super::prefix::{left_aligned, mask};
-use super::step::{Comparison, End, Field, MAX_STEPS, Next, Step, Test, found, summary};
-use super::{Bits, Layer, Prefix, Set};
+use super::step::{
+    Comparison, FlowEnd, HeaderField, MAX_STEPS, MatchStep, Next, StepTest, found, summary,
+};
+use super::{Bits, Layer, LookupSet, Prefix};
 
-/// Up to this many prefixes or port ranges get a step each. More are cheaper as one [`Set`].
+/// Up to this many prefixes or port ranges get a step each. More are cheaper as one [`LookupSet`].
 const LONGEST_SCAN: usize = 4;
 pub(super) const MAX_VLAN: u16 = 4095;
 
@@ -23,7 +25,8 @@ pub(super) const MAX_VLAN: u16 = 4095;
 /// match the same rule, and a rule for a port leaves them to later rules.
 ///
 /// ```
-/// use xskit::{Match, Prefix};
+/// use xskit::filter::Prefix;
+/// use xskit::Match;
 ///
 /// let office: Prefix = "192.0.2.0/24".parse()?;
 /// let web = Match::tcp().and(Match::destination_ports([80, 443])).and(!Match::source([office]));
@@ -44,14 +47,14 @@ pub(super) const MAX_VLAN: u16 = 4095;
 pub struct Match {
     /// Never empty, and every jump is forward. It is a flat list and not a tree, so that no
     /// expression is deep enough to overflow the stack.
-    pub(super) steps: Vec<Step>,
+    pub(super) steps: Vec<MatchStep>,
     /// Reported when the filter is loaded, so that building one needs no `?`.
-    pub(super) invalid: Option<Invalid>,
+    pub(super) invalid: Option<InvalidMatch>,
 }
 
 /// Why a [`Match`] cannot be loaded.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub(super) enum Invalid {
+pub(super) enum InvalidMatch {
     /// It has more than [`MAX_STEPS`].
     TooLong,
     /// This id is above [`MAX_VLAN`].
@@ -59,14 +62,14 @@ pub(super) enum Invalid {
 }
 
 impl Match {
-    pub(super) fn of(test: Test) -> Self {
-        let step = Step { test, if_true: Next::Answer(true), if_false: Next::Answer(false) };
+    pub(super) fn of(test: StepTest) -> Self {
+        let step = MatchStep { test, if_true: Next::Answer(true), if_false: Next::Answer(false) };
         Self { steps: vec![step], invalid: None }
     }
 
     /// Every packet.
     pub fn all() -> Self {
-        Self::of(Test::ALWAYS)
+        Self::of(StepTest::ALWAYS)
     }
 
     /// What keeps a host reachable: SSH (TCP from or to port 22), ARP, IPv6 neighbour discovery, and
@@ -91,28 +94,36 @@ impl Match {
     /// let ptp = Match::ether_type(0x88f7);
     /// ```
     pub fn ether_type(ether_type: u16) -> Self {
-        Self::of(Test::ether_type(ether_type))
+        Self::of(StepTest::ether_type(ether_type))
     }
 
     /// The length field of the IP header is below `limit`, which is not 0. That of IPv6 leaves the
     /// fixed header out.
-    #[allow(dead_code, reason = "only the UDP socket asks")]
+    #[cfg(feature = "udp")]
     pub(crate) fn ip_length_below(limit: u16) -> Self {
         // A lower number has a 0 where `limit` has a 1, and the same bits above that.
-        let lower_at = |bit: u32| {
-            let (mask, value) = (u16::MAX << bit, limit & !(u16::MAX >> (15 - bit)));
-            let [mask, value] = [mask, value].map(|number| u128::from(number) << 112);
-            let test =
-                Test::subject(Field::IpLength, End::Source, Comparison::Masked { mask, value });
-            Self::of(test.requiring(found::IP))
-        };
-        let bits = (0..u16::BITS).rev().filter(|bit| limit >> bit & 1 == 1);
-        bits.map(lower_at).reduce(Self::or).expect("the limit has a bit set")
+        let mut tests = Vec::new();
+        for bit in (0..u16::BITS).rev() {
+            if limit & (1 << bit) == 0 {
+                continue;
+            }
+            let this_bit_and_above = u16::MAX << bit;
+            let limit_above = limit & !(u16::MAX >> (15 - bit));
+            let comparison = Comparison::Masked {
+                mask: u128::from(this_bit_and_above) << 112,
+                value: u128::from(limit_above) << 112,
+            };
+            tests.push(
+                StepTest::subject(HeaderField::IpLength, FlowEnd::Source, comparison)
+                    .requiring(found::IP),
+            );
+        }
+        Self::any_of(tests.into_iter())
     }
 
     /// From this Ethernet address.
     pub fn source_mac(mac: [u8; 6]) -> Self {
-        Self::mac(End::Source, mac)
+        Self::mac(FlowEnd::Source, mac)
     }
 
     /// To this Ethernet address.
@@ -123,12 +134,12 @@ impl Match {
     /// let broadcast = Match::destination_mac([0xff; 6]);
     /// ```
     pub fn destination_mac(mac: [u8; 6]) -> Self {
-        Self::mac(End::Destination, mac)
+        Self::mac(FlowEnd::Destination, mac)
     }
 
     /// There is no VLAN tag in the packet. One that the NIC has stripped is not seen.
     pub fn untagged() -> Self {
-        Self::of(Test::flags(found::TAG, 0))
+        Self::of(StepTest::flags(found::TAG, 0))
     }
 
     /// The first or only VLAN tag has this id, from 0 to 4095.
@@ -165,7 +176,7 @@ impl Match {
     /// let gre_over_ipv4 = Match::ipv4().and(Match::protocol(47));
     /// ```
     pub fn protocol(number: u8) -> Self {
-        Self::of(Test::protocol(number))
+        Self::of(StepTest::protocol(number))
     }
 
     /// TCP over IPv4 or IPv6.
@@ -180,19 +191,20 @@ impl Match {
 
     /// Any fragment of an IPv4 or IPv6 datagram.
     pub fn fragment() -> Self {
-        Self::of(Test::ALWAYS.requiring(found::FRAGMENT))
+        Self::of(StepTest::ALWAYS.requiring(found::FRAGMENT))
     }
 
     /// IPv4 with options, or IPv6 with extension headers. Every fragment matches too, since the
     /// first may have options that the others lack.
     pub fn ip_options() -> Self {
-        Self::of(Test::ip_options())
+        Self::of(StepTest::ip_options())
     }
 
     /// IP from any of these networks or addresses. However many there are, it costs one lookup.
     ///
     /// ```
-    /// use xskit::{Match, Prefix};
+    /// use xskit::filter::Prefix;
+    /// use xskit::Match;
     ///
     /// let list = "192.0.2.0/24 198.51.100.7 2001:db8::/32";
     /// let prefixes: Vec<Prefix> = list.split(' ').map(str::parse).collect::<Result<_, _>>()?;
@@ -200,7 +212,7 @@ impl Match {
     /// # Ok::<(), xskit::Error>(())
     /// ```
     pub fn source(prefixes: impl IntoIterator<Item: Into<Prefix>>) -> Self {
-        Self::addresses(End::Source, prefixes.into_iter().map(Into::into).collect())
+        Self::addresses(FlowEnd::Source, prefixes.into_iter().map(Into::into).collect())
     }
 
     /// IP to any of these networks or addresses. However many there are, it costs one lookup.
@@ -213,12 +225,12 @@ impl Match {
     /// let to_server = Match::destination([Ipv4Addr::new(192, 0, 2, 1)]);
     /// ```
     pub fn destination(prefixes: impl IntoIterator<Item: Into<Prefix>>) -> Self {
-        Self::addresses(End::Destination, prefixes.into_iter().map(Into::into).collect())
+        Self::addresses(FlowEnd::Destination, prefixes.into_iter().map(Into::into).collect())
     }
 
     /// TCP, UDP or SCTP from any of these ports, such as `[53]` or `1024..=65535`.
     pub fn source_ports(ports: impl IntoIterator<Item = u16>) -> Self {
-        Self::numbers(found::PORTS, End::Source, ports.into_iter().collect())
+        Self::numbers(found::PORTS, FlowEnd::Source, ports.into_iter().collect())
     }
 
     /// TCP, UDP or SCTP to any of these ports, such as `[80, 443]` or `8000..9000`.
@@ -229,7 +241,7 @@ impl Match {
     /// let web = Match::tcp().and(Match::destination_ports([80, 443]));
     /// ```
     pub fn destination_ports(ports: impl IntoIterator<Item = u16>) -> Self {
-        Self::numbers(found::PORTS, End::Destination, ports.into_iter().collect())
+        Self::numbers(found::PORTS, FlowEnd::Destination, ports.into_iter().collect())
     }
 
     /// ICMP or ICMPv6 of any of these types. The two number them differently, so add
@@ -242,7 +254,7 @@ impl Match {
     /// let ping6 = Match::ipv6().and(Match::icmp_types([128]));
     /// ```
     pub fn icmp_types(types: impl IntoIterator<Item = u8>) -> Self {
-        Self::numbers(found::ICMP, End::Source, types.into_iter().map(u16::from).collect())
+        Self::numbers(found::ICMP, FlowEnd::Source, types.into_iter().map(u16::from).collect())
     }
 
     /// The packet has these bits, and they have this value. It needs Linux 5.18.
@@ -250,7 +262,8 @@ impl Match {
     /// Only the packet's end bounds a read, so on a short packet it may see Ethernet's padding.
     ///
     /// ```
-    /// use xskit::{Bits, Layer, Match};
+    /// use xskit::filter::{Bits, Layer};
+    /// use xskit::Match;
     ///
     /// let first_byte = Bits::u8(Layer::Transport, 8);
     /// let quic_long_header = Match::udp().and(Match::equals(first_byte.masked(0xc0), 0xc0));
@@ -262,13 +275,15 @@ impl Match {
     /// Like [`equals`](Self::equals), for a range of values.
     ///
     /// ```
-    /// use xskit::{Bits, Layer, Match};
+    /// use xskit::filter::{Bits, Layer};
+    /// use xskit::Match;
     ///
     /// let about_to_expire = Match::ipv4().and(Match::within(Bits::u8(Layer::Network, 8), ..2));
     /// ```
     pub fn within(bits: Bits, range: impl RangeBounds<u32>) -> Self {
         let read = Formula::read(bits.layer, bits.offset, bits.bytes);
-        let number = if bits.mask == u32::MAX { read } else { read.then(Operator::And, bits.mask) };
+        let number =
+            if bits.mask == u32::MAX { read } else { read.apply(Operator::And, bits.mask) };
         Self::number_within(number, range)
     }
 
@@ -295,14 +310,16 @@ impl Match {
             Bound::Excluded(after) => after.checked_sub(1),
             Bound::Unbounded => Some(u32::MAX),
         };
-        Self::holds(match first.zip(last).filter(|(first, last)| first <= last) {
-            None => 0.into(),
-            Some((first, last)) if first == last => number.then(Operator::Equal, first),
+        let formula = match (first, last) {
+            (Some(first), Some(last)) if first == last => number.apply(Operator::Equal, first),
             // A number below `first` wraps around to a high one.
-            Some((first, last)) => {
-                number.then(Operator::Subtract, first).then(Operator::AtMost, last - first)
+            (Some(first), Some(last)) if first < last => {
+                number.apply(Operator::Subtract, first).apply(Operator::AtMost, last - first)
             }
-        })
+            // The range is empty.
+            _ => Formula::from(0),
+        };
+        Self::holds(formula)
     }
 
     /// `formula` ends in a comparison.
@@ -311,7 +328,7 @@ impl Match {
         match formula.constant() {
             Some(0) => !Self::all(),
             Some(_) => Self::all(),
-            None => Self::of(Test::formula(formula).requiring(flags)),
+            None => Self::of(StepTest::formula(formula).requiring(flags)),
         }
     }
 
@@ -327,7 +344,7 @@ impl Match {
             other.steps[0].test = test;
             self.steps.pop();
         }
-        self.then_if(true, other)
+        self.continue_with(true, other)
     }
 
     /// Either matches.
@@ -339,7 +356,7 @@ impl Match {
     /// let dns = Match::tcp().or(Match::udp()).and(Match::destination_ports([53]));
     /// ```
     pub fn or(self, other: Self) -> Self {
-        self.then_if(false, other)
+        self.continue_with(false, other)
     }
 
     /// Whether any of its conditions asks for a VLAN tag. Such a condition never holds for a tag that was
@@ -359,21 +376,27 @@ impl Match {
 
     /// This match's last test and the first of `other` as one test, which saves the program a step.
     /// That is right only if no packet can match both sides without passing both tests.
-    fn merged_with_first_of(&self, other: &Self) -> Option<Test> {
-        let ((last, earlier), first) = (self.steps.split_last()?, other.steps.first()?);
-        let (yes, no) = (Next::Answer(true), Next::Answer(false));
-        let in_series = (last.if_true, last.if_false, first.if_false) == (yes, no, no)
-            && self.invalid.is_none()
-            && earlier.iter().all(|step| step.if_true != yes && step.if_false != yes);
-        last.test.merged(&first.test).filter(|_| in_series)
+    fn merged_with_first_of(&self, other: &Self) -> Option<StepTest> {
+        const YES: Next = Next::Answer(true);
+        const NO: Next = Next::Answer(false);
+        let (last, earlier) = self.steps.split_last()?;
+        let first = other.steps.first()?;
+        let last_is_needed = last.if_true == YES
+            && last.if_false == NO
+            && earlier.iter().all(|step| step.if_true != YES && step.if_false != YES);
+        let first_is_needed = first.if_false == NO;
+        if self.invalid.is_some() || !last_is_needed || !first_is_needed {
+            return None;
+        }
+        last.test.merged(&first.test)
     }
 
     /// Appends the steps of `other`, and jumps to them wherever this match would end with `answer`.
-    fn then_if(mut self, answer: bool, other: Self) -> Self {
+    fn continue_with(mut self, answer: bool, other: Self) -> Self {
         let len = self.steps.len();
         self.invalid = self.invalid.or(other.invalid);
         if self.cost() + other.cost() > MAX_STEPS {
-            self.invalid = self.invalid.or(Some(Invalid::TooLong));
+            self.invalid = self.invalid.or(Some(InvalidMatch::TooLong));
         }
         // It can never be loaded, so drop the steps: each later call would walk all of them.
         if self.invalid.is_some() {
@@ -395,51 +418,57 @@ impl Match {
         self.steps.iter().map(|step| step.test.cost()).sum()
     }
 
-    fn any_of(tests: impl Iterator<Item = Test>) -> Self {
+    fn any_of(tests: impl Iterator<Item = StepTest>) -> Self {
         tests.map(Self::of).reduce(Self::or).unwrap_or_else(|| !Self::all())
     }
 
     fn tag(depth: u8, id: u16) -> Self {
-        Self {
-            invalid: (id > MAX_VLAN).then_some(Invalid::Vlan(id)),
-            ..Self::of(Test::vlan(depth, id))
+        let mut matching = Self::of(StepTest::vlan(depth, id));
+        if id > MAX_VLAN {
+            matching.invalid = Some(InvalidMatch::Vlan(id));
         }
+        matching
     }
 
-    pub(super) fn mac(end: End, mac: [u8; 6]) -> Self {
-        let value = mac.iter().fold(0, |value, &byte| value << 8 | u128::from(byte)) << 80;
-        Self::of(Test::subject(Field::Mac, end, Comparison::Masked { mask: mask(48), value }))
+    pub(super) fn mac(end: FlowEnd, mac: [u8; 6]) -> Self {
+        let mut padded = [0; 16];
+        padded[..6].copy_from_slice(&mac);
+        let comparison = Comparison::Masked { mask: mask(48), value: u128::from_be_bytes(padded) };
+        Self::of(StepTest::subject(HeaderField::Mac, end, comparison))
     }
 
-    fn addresses(end: End, mut prefixes: Vec<Prefix>) -> Self {
+    fn addresses(end: FlowEnd, mut prefixes: Vec<Prefix>) -> Self {
         prefixes.sort_unstable();
         prefixes.dedup();
         if prefixes.len() > LONGEST_SCAN {
-            let set = Comparison::In(Arc::new(Set::of_prefixes(&prefixes)));
-            return Self::of(Test::subject(Field::Address, end, set).requiring(found::IP));
+            let set = Comparison::In(Arc::new(LookupSet::of_prefixes(&prefixes)));
+            return Self::of(
+                StepTest::subject(HeaderField::Address, end, set).requiring(found::IP),
+            );
         }
         let test = |prefix: &Prefix| masked_address(end, prefix.address(), mask(prefix.bits()));
         Self::any_of(prefixes.iter().map(|prefix| test(prefix).requiring(found::IP)))
     }
 
     /// Ports if `kind` is `found::PORTS`, and ICMP types if it is `found::ICMP`.
-    fn numbers(kind: u8, end: End, mut numbers: Vec<u16>) -> Self {
+    fn numbers(kind: u8, end: FlowEnd, mut numbers: Vec<u16>) -> Self {
         numbers.sort_unstable();
+        let runs = numbers.chunk_by(|number, next| next - number <= 1);
         let ranges: Vec<RangeInclusive<u16>> =
-            numbers.chunk_by(|a, b| b - a <= 1).map(|run| run[0]..=run[run.len() - 1]).collect();
+            runs.map(|run| run[0]..=run[run.len() - 1]).collect();
         if ranges.len() > LONGEST_SCAN {
-            let set = Comparison::In(Arc::new(Set::of_ports(&ranges)));
-            return Self::of(Test::subject(Field::Port, end, set).requiring(kind));
+            let set = Comparison::In(Arc::new(LookupSet::of_ports(&ranges)));
+            return Self::of(StepTest::subject(HeaderField::Port, end, set).requiring(kind));
         }
-        Self::any_of(ranges.into_iter().map(|range| Test::ports(end, range).requiring(kind)))
+        Self::any_of(ranges.into_iter().map(|range| StepTest::ports(end, range).requiring(kind)))
     }
 }
 
 /// Compares the address in an IP header or in an ARP packet. `mask` is left-aligned.
-pub(super) fn masked_address(end: End, address: IpAddr, mask: u128) -> Test {
+pub(super) fn masked_address(end: FlowEnd, address: IpAddr, mask: u128) -> StepTest {
     let family = if address.is_ipv4() { found::IPV4_ADDRESSES } else { found::IPV6_ADDRESSES };
     let comparison = Comparison::Masked { mask, value: left_aligned(address) };
-    Test::subject(Field::Address, end, comparison).requiring(family)
+    StepTest::subject(HeaderField::Address, end, comparison).requiring(family)
 }
 
 /// Matches exactly the packets that the original does not.
@@ -447,9 +476,11 @@ impl Not for Match {
     type Output = Self;
 
     fn not(mut self) -> Self {
-        for next in self.steps.iter_mut().flat_map(|step| [&mut step.if_true, &mut step.if_false]) {
-            if let Next::Answer(answer) = next {
-                *answer = !*answer;
+        for step in &mut self.steps {
+            for next in [&mut step.if_true, &mut step.if_false] {
+                if let Next::Answer(answer) = next {
+                    *answer = !*answer;
+                }
             }
         }
         self

@@ -1,12 +1,17 @@
 //! Rules that say where each packet goes.
 //!
-//! A [`Filter`] is a list of rules, each a [`Match`] and an [`Action`]. A `Match` is built by its
-//! methods or parsed by `syntax`, and is a flat list of the steps of `step`, some with a `formula`.
-//! `compile` turns all of it into an XDP program, and `table` into the bytes that the general program
-//! reads. Nothing here makes a system call, except to look up the name of a port or a protocol.
+//! A [`Filter`] is a list of rules, each a [`Match`] and an [`Action`]. A [`Classifier`] applies a filter
+//! to a packet in this process. Nothing here makes a system call, except to look up the name of a port or
+//! a protocol.
 
-mod action;
-mod bits;
+// Start with `rules.rs`, and then `matching.rs`.
+//
+// - A `Match` is built by its methods, or parsed by `syntax/`. It is a flat list of the steps of `step.rs`.
+// - A step may hold a `formula.rs` on the packet's bytes, or a `set.rs` of many addresses or ports.
+// - `compile/` turns a filter into an XDP program of its own, which `classifier.rs` interprets.
+// - `table.rs` turns a filter into the bytes that the general program in `bpf/` reads.
+
+mod classifier;
 mod compile;
 mod formula;
 mod matching;
@@ -17,11 +22,11 @@ mod step;
 mod syntax;
 mod table;
 
-pub use action::Action;
-pub use bits::{Bits, Layer};
-pub(crate) use compile::{Hints, Interpreter, Target, by_queue};
+pub use classifier::{Classifier, Verdict};
+pub(crate) use compile::{CompileTarget, HintSources, by_queue};
+pub use formula::{Bits, Layer};
 pub use matching::Match;
 pub use prefix::Prefix;
-pub use rules::Filter;
-pub(crate) use set::Set;
-pub(crate) use table::{MAX_VERDICTS, Verdict, actions_in};
+pub use rules::{Action, Filter};
+pub(crate) use set::LookupSet;
+pub(crate) use table::{MAX_VERDICTS, ResolvedAction, actions_in};

@@ -13,7 +13,7 @@ const OPERATION: &str = "make a prefix";
 /// ```
 /// use std::net::Ipv4Addr;
 ///
-/// use xskit::Prefix;
+/// use xskit::filter::Prefix;
 ///
 /// let network: Prefix = "2001:db8::/32".parse()?;
 /// assert_eq!(network.bits(), 32);
@@ -31,7 +31,7 @@ impl Prefix {
     /// The addresses whose first `bits` are those of `address`.
     ///
     /// ```
-    /// use xskit::Prefix;
+    /// use xskit::filter::Prefix;
     ///
     /// let network = Prefix::new([192, 0, 2, 77].into(), 24)?;
     /// assert_eq!(network.to_string(), "192.0.2.0/24");
@@ -65,7 +65,7 @@ impl Prefix {
     }
 
     #[inline]
-    #[allow(dead_code, reason = "only the router asks")]
+    #[cfg(feature = "route")]
     pub(crate) fn contains(&self, address: IpAddr) -> bool {
         self.address.is_ipv4() == address.is_ipv4()
             && left_aligned(address) & mask(self.bits) == left_aligned(self.address)

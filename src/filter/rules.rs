@@ -1,9 +1,37 @@
-//! The list of rules.
+//! The list of rules, and what a rule can do with a packet.
 
 use std::str::FromStr;
 
-use super::{Action, Match, Prefix};
+use super::{Match, Prefix};
 use crate::error::{Error, Result};
+
+/// What the XDP program does with a packet.
+///
+/// ```
+/// use xskit::{Action, Filter, Match};
+///
+/// let filter = Filter::none()
+///     .rule(Match::fragment(), Action::Drop)
+///     .rule(Match::vlan(7), Action::Reflect)
+///     .rule(Match::udp().and(Match::destination_ports([53])), Action::Socket);
+/// ```
+#[derive(Clone, Debug, Eq, Hash, PartialEq)]
+#[non_exhaustive]
+pub enum Action {
+    /// Gives it to the socket of its queue, or to the kernel if there is none.
+    Socket,
+    /// Like `Socket`, but chooses among the [sockets of a queue](crate::program::ProgramBuilder::sockets_per_queue)
+    /// by this number and not by flow.
+    Slot(u32),
+    /// Leaves it to the kernel's network stack.
+    Pass,
+    /// Discards it.
+    Drop,
+    /// Swaps its MAC addresses and sends it back out (`XDP_TX`).
+    Reflect,
+    /// Sends it, unchanged, out of the interface of this name.
+    Redirect(String),
+}
 
 /// A list of rules for the XDP program. The first that matches a packet decides what happens to it.
 ///
@@ -125,7 +153,7 @@ impl Filter {
     }
 
     /// Puts a rule before all others.
-    pub(crate) fn after(mut self, matching: Match, action: Action) -> Self {
+    pub(crate) fn with_first_rule(mut self, matching: Match, action: Action) -> Self {
         self.rules.insert(0, (matching, action));
         self
     }

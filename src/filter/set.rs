@@ -8,18 +8,19 @@ use super::prefix::left_aligned;
 
 /// A prefix: the first `bits` of `value`. A block of ports is a prefix of a 16-bit number.
 #[derive(Eq, Ord, PartialEq, PartialOrd)]
-struct Member {
+struct SetMember {
     is_ipv6: bool,
     bits: u8,
     value: [u8; 16],
 }
 
+/// A list that costs one lookup, however long it is.
 #[derive(Eq, PartialEq)]
-pub(crate) struct Set(Vec<Member>);
+pub(crate) struct LookupSet(Vec<SetMember>);
 
-impl Set {
+impl LookupSet {
     pub(super) fn of_prefixes(prefixes: &[Prefix]) -> Self {
-        let member = |prefix: &Prefix| Member {
+        let member = |prefix: &Prefix| SetMember {
             is_ipv6: prefix.address().is_ipv6(),
             bits: prefix.bits(),
             value: left_aligned(prefix.address()).to_be_bytes(),
@@ -34,8 +35,8 @@ impl Set {
         for mac in macs {
             let mut value = [0; 16];
             value[..6].copy_from_slice(mac);
-            members.push(Member { is_ipv6: false, bits: 48, value });
-            members.push(Member { is_ipv6: true, bits: 48, value });
+            members.push(SetMember { is_ipv6: false, bits: 48, value });
+            members.push(SetMember { is_ipv6: true, bits: 48, value });
         }
         Self(members)
     }
@@ -44,11 +45,12 @@ impl Set {
     pub(super) fn of_ports(ranges: &[RangeInclusive<u16>]) -> Self {
         let mut members = Vec::new();
         for range in ranges {
-            let (mut first, end) = (u32::from(*range.start()), u32::from(*range.end()) + 1);
+            let mut first = u32::from(*range.start());
+            let end = u32::from(*range.end()) + 1;
             while first < end {
                 let free_bits = first.trailing_zeros().min((end - first).ilog2());
                 let value = (u128::from(first) << 112).to_be_bytes();
-                members.push(Member { is_ipv6: false, bits: 16 - free_bits as u8, value });
+                members.push(SetMember { is_ipv6: false, bits: 16 - free_bits as u8, value });
                 first += 1 << free_bits;
             }
         }
@@ -74,7 +76,7 @@ impl Set {
     }
 }
 
-impl fmt::Debug for Set {
+impl fmt::Debug for LookupSet {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Set of {}", self.len())
     }

@@ -3,7 +3,7 @@
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
-use super::Set;
+use super::LookupSet;
 use super::formula::Formula;
 
 /// `MAX_STEPS` of bpf/rules.h: the steps of all of a filter's rules together.
@@ -11,8 +11,8 @@ pub(super) const MAX_STEPS: usize = 1024;
 
 /// A test, and where to go on from it.
 #[derive(Clone, Debug, Eq, PartialEq)]
-pub(super) struct Step {
-    pub(super) test: Test,
+pub(super) struct MatchStep {
+    pub(super) test: StepTest,
     pub(super) if_true: Next,
     pub(super) if_false: Next,
 }
@@ -51,19 +51,19 @@ pub(super) mod summary {
 
 /// Whose address or port is meant: the sender's or the receiver's.
 #[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
-pub(super) enum End {
+pub(super) enum FlowEnd {
     Source,
     Destination,
 }
 
-/// What a [`Comparison`] reads. Its number plus that of an [`End`] is a `subject` of bpf/rules.h.
+/// What a [`Comparison`] reads. Its number plus that of an [`FlowEnd`] is a `subject` of bpf/rules.h.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub(super) enum Field {
+pub(super) enum HeaderField {
     Address = 1,
     Mac = 3,
     Port = 5,
-    /// The length field of the IP header. It has no end, and goes with [`End::Source`].
-    #[allow(dead_code, reason = "only the UDP socket asks")]
+    /// The length field of the IP header. It has no end, and goes with [`FlowEnd::Source`].
+    #[cfg(feature = "udp")]
     IpLength = 7,
 }
 
@@ -72,35 +72,38 @@ pub(super) enum Comparison {
     /// The field's bits under `mask` equal `value`. A field shorter than 128 bits is in the top ones.
     Masked { mask: u128, value: u128 },
     /// The field is in the set.
-    In(Arc<Set>),
+    In(Arc<LookupSet>),
 }
 
 /// The one costly check that a step has room for.
 #[derive(Clone, Debug, Eq, PartialEq)]
-pub(super) enum Subject {
-    Field(Field, End, Comparison),
+pub(super) enum TestSubject {
+    Field(HeaderField, FlowEnd, Comparison),
     /// It ends in a comparison.
     Formula(Formula),
 }
 
 /// Three checks, all of which a packet must pass: of the summary, the ports and the subject.
 #[derive(Clone, Debug, Eq, PartialEq)]
-pub(super) struct Test {
+pub(super) struct StepTest {
     /// The bits of a packet's [`summary`] that must equal those of the next field.
     pub(super) summary_mask: u64,
     pub(super) summary: u64,
-    /// Indexed by [`End`]. Neither range is empty.
+    /// Indexed by [`FlowEnd`]. Neither range is empty.
     pub(super) ports: [RangeInclusive<u16>; 2],
-    pub(super) subject: Option<Subject>,
+    pub(super) subject: Option<TestSubject>,
 }
 
-impl Test {
+impl StepTest {
     pub(super) const ALWAYS: Self =
         Self { summary_mask: 0, summary: 0, ports: [0..=u16::MAX, 0..=u16::MAX], subject: None };
 
     fn bits(shift: u32, mask: u16, value: u16) -> Self {
-        let (summary_mask, summary) = (u64::from(mask) << shift, u64::from(value) << shift);
-        Self { summary_mask, summary, ..Self::ALWAYS }
+        Self {
+            summary_mask: u64::from(mask) << shift,
+            summary: u64::from(value) << shift,
+            ..Self::ALWAYS
+        }
     }
 
     pub(super) fn ether_type(ether_type: u16) -> Self {
@@ -125,25 +128,25 @@ impl Test {
         Self::bits(summary::OPTIONS, 1, 1)
     }
 
-    /// The program keeps an ICMP type as the source port, so with [`found::ICMP`] this tests that.
-    pub(super) fn ports(end: End, range: RangeInclusive<u16>) -> Self {
+    /// The program keeps an ICMP type as the source port, so with [`found::ICMP`] this tests the type.
+    pub(super) fn ports(end: FlowEnd, range: RangeInclusive<u16>) -> Self {
         let mut test = Self::ALWAYS;
         test.ports[end as usize] = range;
         test
     }
 
-    pub(super) fn subject(field: Field, end: End, comparison: Comparison) -> Self {
-        Self { subject: Some(Subject::Field(field, end, comparison)), ..Self::ALWAYS }
+    pub(super) fn subject(field: HeaderField, end: FlowEnd, comparison: Comparison) -> Self {
+        Self { subject: Some(TestSubject::Field(field, end, comparison)), ..Self::ALWAYS }
     }
 
     pub(super) fn formula(formula: Formula) -> Self {
-        Self { subject: Some(Subject::Formula(formula)), ..Self::ALWAYS }
+        Self { subject: Some(TestSubject::Formula(formula)), ..Self::ALWAYS }
     }
 
     /// How many of the general program's steps it takes.
     pub(super) fn cost(&self) -> usize {
         match &self.subject {
-            Some(Subject::Formula(formula)) => formula.operations().len(),
+            Some(TestSubject::Formula(formula)) => formula.operations().len(),
             _ => 1,
         }
     }
@@ -157,19 +160,27 @@ impl Test {
 
     /// One test for both, unless they have two subjects or contradict each other.
     pub(super) fn merged(&self, other: &Self) -> Option<Self> {
-        let common = self.summary_mask & other.summary_mask;
-        let ports = [0, 1].map(|end| {
-            let (ours, theirs) = (&self.ports[end], &other.ports[end]);
-            *ours.start().max(theirs.start())..=*ours.end().min(theirs.end())
-        });
-        let fits = (self.summary ^ other.summary) & common == 0
-            && !ports.iter().any(RangeInclusive::is_empty)
-            && (self.subject.is_none() || other.subject.is_none());
-        fits.then(|| Self {
+        let common_bits = self.summary_mask & other.summary_mask;
+        if (self.summary ^ other.summary) & common_bits != 0 {
+            return None;
+        }
+        let ports = [0, 1].map(|end| overlap(&self.ports[end], &other.ports[end]));
+        if ports.iter().any(RangeInclusive::is_empty) {
+            return None;
+        }
+        let subject = match (&self.subject, &other.subject) {
+            (Some(_), Some(_)) => return None,
+            (subject, None) | (None, subject) => subject.clone(),
+        };
+        Some(Self {
             summary_mask: self.summary_mask | other.summary_mask,
             summary: self.summary | other.summary,
             ports,
-            subject: self.subject.clone().or_else(|| other.subject.clone()),
+            subject,
         })
     }
+}
+
+fn overlap(one: &RangeInclusive<u16>, other: &RangeInclusive<u16>) -> RangeInclusive<u16> {
+    *one.start().max(other.start())..=*one.end().min(other.end())
 }

@@ -4,10 +4,16 @@
 //!
 //! [guide]: start::guide
 
+// The pages use every feature, so only a build with all of them tests their code.
+#![cfg(any(
+    not(doctest),
+    all(feature = "metrics-0_25", feature = "quinn-0_11", feature = "smoltcp-0_14")
+))]
+
 // The pages are the Markdown files in `docs/`. Each links to others by label, and defines its
 // labels at its foot as relative paths, which a git host follows. Markdown takes the first
 // definition of a label, so those of `links.md`, put in front, replace them with rustdoc's paths.
-// `tests/manual.rs` keeps the two in step.
+// `tests/api/manual.rs` keeps the two in step.
 macro_rules! pages {
     ($($name:ident = $path:literal,)+) => {$(
         #[doc = include_str!("links.md")]
@@ -17,27 +23,27 @@ macro_rules! pages {
     )+};
 }
 
-/// First steps: a tutorial, building, the modes, and moving from another library.
+/// First steps: a tutorial, the examples, building, and moving from another library.
 pub mod start {
     pages! {
         building = "start/building.md",
+        examples = "start/examples.md",
         guide = "start/guide.md",
         migrating = "start/migrating.md",
-        modes = "start/modes.md",
     }
 }
 
-/// One task on each page: UDP, TCP, routing, async, your own XDP program, deploying, restarting, tuning and debugging.
+/// One task on each page: UDP, TCP, headers and routes, async, your own XDP program, testing, deploying, restarting, tuning and debugging.
 pub mod how_to {
     pages! {
-        capture = "how-to/capture.md",
         deployment = "how-to/deployment.md",
         driving = "how-to/driving.md",
         firewall = "how-to/firewall.md",
         monitoring = "how-to/monitoring.md",
         own_program = "how-to/own-program.md",
+        packets = "how-to/packets.md",
         restarts = "how-to/restarts.md",
-        routing = "how-to/routing.md",
+        rigs = "how-to/rigs.md",
         sharing = "how-to/sharing.md",
         smoltcp = "how-to/smoltcp.md",
         troubleshooting = "how-to/troubleshooting.md",
@@ -46,7 +52,16 @@ pub mod how_to {
     }
 }
 
-/// For look-up: filters, memory, metadata, devices, kernels, the tool, and measurements.
+/// The `xskit` tool: its commands, watching a live process, and capture and replay.
+pub mod tool {
+    pages! {
+        capture = "tool/capture.md",
+        commands = "tool/commands.md",
+        watching = "tool/watching.md",
+    }
+}
+
+/// For look-up: security, filters, memory, metadata, devices, kernels, and measurements.
 pub mod reference {
     pages! {
         devices = "reference/devices.md",
@@ -55,7 +70,7 @@ pub mod reference {
         memory = "reference/memory.md",
         metadata = "reference/metadata.md",
         performance = "reference/performance.md",
-        tool = "reference/tool.md",
+        security = "reference/security.md",
     }
 }
 

@@ -57,7 +57,8 @@ impl QuinnSocket {
     ///
     /// If the kernel refuses that option.
     pub fn new(socket: UdpSocket) -> io::Result<Self> {
-        socket.set_mtu_discovery(MtuDiscovery::Probe).map(|()| Self { socket })
+        socket.set_mtu_discovery(MtuDiscovery::Probe)?;
+        Ok(Self { socket })
     }
 
     /// The socket, for its counters.
@@ -96,14 +97,17 @@ impl AsyncUdpSocket for QuinnSocket {
                 let Some((payload, &first)) = receiver.peek()? else { break };
                 let stride = payload.len().min(buffer.len());
                 buffer[..stride].copy_from_slice(&payload[..stride]);
-                (meta.addr, meta.dst_ip) = (first.source, first.reply().source);
-                (meta.len, meta.stride) = (stride, stride);
+                meta.addr = first.source;
+                meta.dst_ip = first.reply().source;
+                meta.len = stride;
+                meta.stride = stride;
                 meta.ecn = EcnCodepoint::from_bits(first.ecn as u8);
                 receiver.advance();
                 // quinn allocates for each buffer, so a run of like datagrams shares one.
                 while receiver.has_more()
                     && let Some((payload, arrival)) = receiver.peek()?
-                    && (*arrival, payload.len()) == (first, stride)
+                    && *arrival == first
+                    && payload.len() == stride
                     && let Some(room) = buffer.get_mut(meta.len..meta.len + stride)
                 {
                     room.copy_from_slice(payload);
@@ -115,7 +119,7 @@ impl AsyncUdpSocket for QuinnSocket {
                     break;
                 }
             }
-            Ok(Some(count).filter(|&count| count > 0))
+            Ok(if count > 0 { Some(count) } else { None })
         })
     }
 

@@ -31,7 +31,8 @@ pub fn prepend_ethernet(
     ether_type: u16,
 ) -> Result<()> {
     let header = ethernet_header(source, destination, ether_type);
-    packet.grow_front(ETHERNET_LEN).map(|front| front.copy_from_slice(&header))
+    packet.grow_front(ETHERNET_LEN)?.copy_from_slice(&header);
+    Ok(())
 }
 
 /// Changes both addresses of an Ethernet header. A packet too short to have them is left as it is.
@@ -64,10 +65,10 @@ pub fn set_macs(packet: &mut [u8], source: [u8; 6], destination: [u8; 6]) {
 pub fn swap_macs(packet: &mut [u8]) {
     let Some(addresses) = packet.first_chunk_mut::<12>() else { return };
     // Two loads and two stores, where swapping the halves takes four of each.
-    let (Some(&front), Some(&back)) = (addresses.first_chunk(), addresses.last_chunk()) else {
-        return;
-    };
-    let (front, back) = (u64::from_le_bytes(front), u64::from_le_bytes(back));
+    let Some(&front) = addresses.first_chunk() else { return };
+    let Some(&back) = addresses.last_chunk() else { return };
+    let front = u64::from_le_bytes(front);
+    let back = u64::from_le_bytes(back);
     addresses[..8].copy_from_slice(&(back >> 16 | front << 48).to_le_bytes());
     addresses[8..].copy_from_slice(&((front >> 16) as u32).to_le_bytes());
 }

@@ -7,7 +7,8 @@
 //! use std::net::SocketAddr;
 //! use xskit::packet::{self, ip, udp};
 //!
-//! let (from, to): (SocketAddr, SocketAddr) = ("192.0.2.1:5000".parse()?, "192.0.2.2:7".parse()?);
+//! let from: SocketAddr = "192.0.2.1:5000".parse()?;
+//! let to: SocketAddr = "192.0.2.2:7".parse()?;
 //! let header = ip::Header::new(from.ip(), to.ip(), ip::UDP)?.ttl(8);
 //! let mut batch = xskit::Umem::builder().frames(8).build()?.batch(8);
 //! batch.push(b"payload")?;
@@ -20,12 +21,14 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+// `ethernet`, `ip` and `udp` each have one header. `unfinished` finishes the checksums that a sender on
+// the same machine left for a NIC.
 mod ethernet;
 pub mod ip;
 pub mod udp;
 mod unfinished;
 
-#[allow(unused_imports, reason = "only the UDP socket asks")]
+#[cfg(feature = "udp")]
 pub(crate) use ethernet::{ETHERNET_LEN, ethernet_header};
 pub use ethernet::{prepend_ethernet, set_macs, swap_macs};
 pub use unfinished::finish_checksum;

@@ -13,6 +13,10 @@ use crate::umem::Packet;
 
 const IPV6_LEN: usize = 40;
 pub(crate) const UDP_LEN: usize = 8;
+/// Where two fields of the UDP header are.
+const LENGTH_OFFSET: usize = 4;
+const CHECKSUM_OFFSET: usize = 6;
+const HOP_LIMIT: u8 = 64;
 
 const NOT_UDP: Fixed = Fixed {
     kind: ErrorKind::Malformed,
@@ -51,10 +55,8 @@ pub struct Endpoint {
     pub address: SocketAddr,
 }
 
-const HOP_LIMIT: u8 = 64;
-
 /// Builds a whole Ethernet frame that carries `payload`, with its checksums. This allocates: it is
-/// for [templates](crate::UmemBuilder::template) and tests.
+/// for [templates](crate::umem::UmemBuilder::template) and tests.
 ///
 /// # Errors
 ///
@@ -76,14 +78,14 @@ pub fn build(from: Endpoint, to: Endpoint, payload: &[u8]) -> Result<Vec<u8>> {
     const OPERATION: &str = "build a UDP packet";
     let ethernet = PacketBuilder::ethernet2(from.mac, to.mac);
     let ip = match (from.address, to.address) {
-        (SocketAddr::V4(a), SocketAddr::V4(b)) => {
-            ethernet.ipv4(a.ip().octets(), b.ip().octets(), HOP_LIMIT)
+        (SocketAddr::V4(source), SocketAddr::V4(destination)) => {
+            ethernet.ipv4(source.ip().octets(), destination.ip().octets(), HOP_LIMIT)
         }
-        (SocketAddr::V6(a), SocketAddr::V6(b)) => {
-            ethernet.ipv6(a.ip().octets(), b.ip().octets(), HOP_LIMIT)
+        (SocketAddr::V6(source), SocketAddr::V6(destination)) => {
+            ethernet.ipv6(source.ip().octets(), destination.ip().octets(), HOP_LIMIT)
         }
-        (a, b) => {
-            let reason = format!("{a} and {b} are of different families");
+        (source, destination) => {
+            let reason = format!("{source} and {destination} are of different families");
             return Err(Error::invalid(OPERATION, reason, "use IPv4 or IPv6 for both"));
         }
     };
@@ -117,7 +119,8 @@ pub fn prepend(packet: &mut Packet<'_>, source: SocketAddr, destination: SocketA
 /// Fills the front of `datagram`, which has its payload in place. Each pair has the source first.
 #[inline]
 pub(crate) fn write_header(datagram: &mut [u8], addresses: [IpAddr; 2], [from, to]: [u16; 2]) {
-    let (len, (header, payload)) = (datagram.len() as u16, datagram.split_at_mut(UDP_LEN));
+    let len = datagram.len() as u16;
+    let (header, payload) = datagram.split_at_mut(UDP_LEN);
     let pseudo = Checksum::between(addresses, ip::UDP, len.into());
     let sum = pseudo.add_number(from).add_number(to).add_number(len).add(payload);
     let fields = [from.to_be_bytes(), to.to_be_bytes(), len.to_be_bytes(), sum.finish_nonzero()];
@@ -137,7 +140,7 @@ pub struct Parsed<'a> {
 }
 
 /// Where the parts of a UDP packet lie.
-struct Parts {
+struct UdpLayout {
     /// The source address, then the destination address.
     addresses: Range<usize>,
     /// The UDP header and payload.
@@ -146,7 +149,7 @@ struct Parts {
     destination: SocketAddr,
 }
 
-impl Parts {
+impl UdpLayout {
     #[inline]
     fn of(packet: &[u8]) -> Result<Self> {
         Self::find(packet).ok_or_else(|| NOT_UDP.error())
@@ -156,7 +159,8 @@ impl Parts {
     fn find(packet: &[u8]) -> Option<Self> {
         let (ethernet, rest) = packet.split_first_chunk::<ETHERNET_LEN>()?;
         let ip = IpSlice::from_slice(rest).ok()?;
-        let addresses = match (EtherType(u16::from_be_bytes([ethernet[12], ethernet[13]])), &ip) {
+        let ether_type = EtherType(u16::from_be_bytes([ethernet[12], ethernet[13]]));
+        let addresses = match (ether_type, &ip) {
             (EtherType::IPV4, IpSlice::Ipv4(_)) => ETHERNET_LEN + 12..ETHERNET_LEN + 20,
             (EtherType::IPV6, IpSlice::Ipv6(_)) => ETHERNET_LEN + 8..ETHERNET_LEN + IPV6_LEN,
             _ => return None,
@@ -167,7 +171,10 @@ impl Parts {
         }
         let udp = UdpSlice::from_slice(carried.payload).ok()?;
         let start = carried.payload.as_ptr().addr() - packet.as_ptr().addr();
-        (usize::from(udp.length()) >= UDP_LEN).then(|| Self {
+        if usize::from(udp.length()) < UDP_LEN {
+            return None;
+        }
+        Some(Self {
             addresses,
             udp: start..start + udp.slice().len(),
             source: (ip.source_addr(), udp.source_port()).into(),
@@ -196,12 +203,13 @@ impl Parts {
         if is_ipv4 && !Checksum::default().add(&packet[self.ipv4_header(packet)]).is_valid() {
             return Err(DAMAGED.error());
         }
-        let field = &packet[self.udp.start + 6..][..2];
+        let field = &packet[self.udp.start + CHECKSUM_OFFSET..][..2];
         let pseudo_header = self.pseudo_header(packet);
         if field == [0, 0] {
             // Only IPv4 allows a datagram without a checksum.
             if is_ipv4 { Ok(UdpChecksum::Missing) } else { Err(DAMAGED.error()) }
         } else if field == pseudo_header.folded() {
+            // The sender left it for a NIC to finish.
             Ok(UdpChecksum::Missing)
         } else if pseudo_header.add(&packet[self.udp.clone()]).is_valid() {
             Ok(UdpChecksum::Right)
@@ -223,9 +231,9 @@ impl Parts {
 
     #[inline]
     fn write_udp_checksum(&self, packet: &mut [u8]) {
-        packet[self.udp.start + 6..][..2].fill(0);
+        packet[self.udp.start + CHECKSUM_OFFSET..][..2].fill(0);
         let sum = self.pseudo_header(packet).add(&packet[self.udp.clone()]).finish_nonzero();
-        packet[self.udp.start + 6..][..2].copy_from_slice(&sum);
+        packet[self.udp.start + CHECKSUM_OFFSET..][..2].copy_from_slice(&sum);
     }
 }
 
@@ -258,12 +266,12 @@ enum UdpChecksum {
 /// ```
 #[inline]
 pub fn parse(packet: &[u8]) -> Result<Parsed<'_>> {
-    let parts = Parts::of(packet)?;
+    let layout = UdpLayout::of(packet)?;
     let mac = |at: usize| std::array::from_fn(|index| packet[at + index]);
     Ok(Parsed {
-        source: Endpoint { mac: mac(6), address: parts.source },
-        destination: Endpoint { mac: mac(0), address: parts.destination },
-        payload: &packet[parts.payload()],
+        source: Endpoint { mac: mac(6), address: layout.source },
+        destination: Endpoint { mac: mac(0), address: layout.destination },
+        payload: &packet[layout.payload()],
     })
 }
 
@@ -291,10 +299,10 @@ pub fn parse(packet: &[u8]) -> Result<Parsed<'_>> {
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 pub fn request_checksum(packet: &mut Packet<'_>) -> Result<()> {
-    let parts = Parts::of(packet)?;
-    packet.request_checksum(parts.udp.start, 6)?;
-    let seed = parts.pseudo_header(packet).folded();
-    packet[parts.udp.start + 6..][..2].copy_from_slice(&seed);
+    let layout = UdpLayout::of(packet)?;
+    packet.request_checksum(layout.udp.start, CHECKSUM_OFFSET)?;
+    let seed = layout.pseudo_header(packet).folded();
+    packet[layout.udp.start + CHECKSUM_OFFSET..][..2].copy_from_slice(&seed);
     Ok(())
 }
 
@@ -325,13 +333,13 @@ pub fn request_checksum(packet: &mut Packet<'_>) -> Result<()> {
 /// ```
 #[inline]
 pub fn reflect(packet: &mut [u8]) -> Result<()> {
-    let parts = Parts::of(packet)?;
-    let checksum = parts.verify(packet)?;
-    reverse(&parts, packet)?;
-    parts.write_ipv4_checksum(packet);
+    let layout = UdpLayout::of(packet)?;
+    let checksum = layout.verify(packet)?;
+    reverse(&layout, packet)?;
+    layout.write_ipv4_checksum(packet);
     // Swapping the addresses and the ports leaves their sum as it was.
     if checksum == UdpChecksum::Missing {
-        parts.write_udp_checksum(packet);
+        layout.write_udp_checksum(packet);
     }
     Ok(())
 }
@@ -344,10 +352,10 @@ pub fn reflect(packet: &mut [u8]) -> Result<()> {
 /// As for [`reflect`], except for wrong checksums.
 #[inline]
 pub fn reflect_unchecked(packet: &mut [u8]) -> Result<()> {
-    let parts = Parts::of(packet)?;
-    reverse(&parts, packet)?;
-    parts.write_ipv4_checksum(packet);
-    parts.write_udp_checksum(packet);
+    let layout = UdpLayout::of(packet)?;
+    reverse(&layout, packet)?;
+    layout.write_ipv4_checksum(packet);
+    layout.write_udp_checksum(packet);
     Ok(())
 }
 
@@ -379,9 +387,9 @@ pub fn reply(
     payload_len: usize,
     write: impl FnOnce(&mut [u8]),
 ) -> Result<()> {
-    let parts = Parts::of(packet)?;
-    parts.verify(packet)?;
-    write_reply(parts, packet, payload_len, write)
+    let layout = UdpLayout::of(packet)?;
+    layout.verify(packet)?;
+    write_reply(layout, packet, payload_len, write)
 }
 
 /// Like [`reply`], without verifying the old checksums, which saves reading the old payload. It is for
@@ -396,23 +404,23 @@ pub fn reply_unchecked(
     payload_len: usize,
     write: impl FnOnce(&mut [u8]),
 ) -> Result<()> {
-    write_reply(Parts::of(packet)?, packet, payload_len, write)
+    write_reply(UdpLayout::of(packet)?, packet, payload_len, write)
 }
 
 #[inline]
 fn write_reply(
-    mut parts: Parts,
+    mut layout: UdpLayout,
     packet: &mut Packet<'_>,
     payload_len: usize,
     write: impl FnOnce(&mut [u8]),
 ) -> Result<()> {
     let old_len = packet.len();
-    let old_end = parts.udp.end;
-    let end = parts.payload().start.saturating_add(payload_len);
+    let old_end = layout.udp.end;
+    let end = layout.payload().start.saturating_add(payload_len);
     let ip_len = u16::try_from(end - ETHERNET_LEN).map_err(|_| TOO_LONG.error())?;
     // Growing and `reverse` can both fail, so nothing is cut off until both have succeeded.
     packet.resize(end.max(old_len))?;
-    if let Err(error) = reverse(&parts, packet) {
+    if let Err(error) = reverse(&layout, packet) {
         packet.resize(old_len)?;
         return Err(error);
     }
@@ -420,23 +428,25 @@ fn write_reply(
     packet[old_end..old_len].fill(0);
     packet.resize(end)?;
 
-    parts.udp.end = end;
-    let udp_len = parts.udp.len() as u16;
-    let (at, len) = if parts.source.is_ipv4() { (2, ip_len) } else { (4, udp_len) };
-    packet[ETHERNET_LEN + at..][..2].copy_from_slice(&len.to_be_bytes());
-    packet[parts.udp.start + 4..][..2].copy_from_slice(&udp_len.to_be_bytes());
-    write(&mut packet[parts.payload()]);
-    parts.write_ipv4_checksum(packet);
-    parts.write_udp_checksum(packet);
+    layout.udp.end = end;
+    let udp_len = layout.udp.len() as u16;
+    // The length in an IPv4 header counts that header, and the length in an IPv6 header does not.
+    let (offset, len) = if layout.source.is_ipv4() { (2, ip_len) } else { (4, udp_len) };
+    packet[ETHERNET_LEN + offset..][..2].copy_from_slice(&len.to_be_bytes());
+    packet[layout.udp.start + LENGTH_OFFSET..][..2].copy_from_slice(&udp_len.to_be_bytes());
+    write(&mut packet[layout.payload()]);
+    layout.write_ipv4_checksum(packet);
+    layout.write_udp_checksum(packet);
     Ok(())
 }
 
 /// Swaps both ends' addresses and ports, and resets the hop limit. An error changes nothing.
 #[inline]
-fn reverse(parts: &Parts, packet: &mut [u8]) -> Result<()> {
-    let group_mac = (packet[0] | packet[6]) & 1 == 1;
-    let group_ip = parts.source.ip().is_multicast() || parts.destination.ip().is_multicast();
-    if group_mac || group_ip || parts.addresses.end != parts.udp.start {
+fn reverse(layout: &UdpLayout, packet: &mut [u8]) -> Result<()> {
+    let has_group_mac = (packet[0] | packet[6]) & 1 == 1;
+    let has_group_ip = layout.source.ip().is_multicast() || layout.destination.ip().is_multicast();
+    let has_options = layout.addresses.end != layout.udp.start;
+    if has_group_mac || has_group_ip || has_options {
         return Err(UNANSWERABLE.error());
     }
     let swap_halves = |pair: &mut [u8]| {
@@ -444,8 +454,9 @@ fn reverse(parts: &Parts, packet: &mut [u8]) -> Result<()> {
         first.swap_with_slice(second);
     };
     swap_macs(packet);
-    swap_halves(&mut packet[parts.addresses.clone()]);
-    swap_halves(&mut packet[parts.udp.start..][..4]);
-    packet[ETHERNET_LEN + if parts.source.is_ipv4() { 8 } else { 7 }] = HOP_LIMIT;
+    swap_halves(&mut packet[layout.addresses.clone()]);
+    swap_halves(&mut packet[layout.udp.start..][..4]);
+    let hop_limit_offset = if layout.source.is_ipv4() { 8 } else { 7 };
+    packet[ETHERNET_LEN + hop_limit_offset] = HOP_LIMIT;
     Ok(())
 }

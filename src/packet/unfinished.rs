@@ -113,6 +113,7 @@ impl<'a> IpLayer<'a> {
         Some(Self { addresses, protocol: carried.ip_number, payload: payload_start..start + len })
     }
 
+    /// The checksum of what it carries, if that holds just the sum of the pseudo-header.
     fn unfinished(self, packet: &[u8]) -> Option<Unfinished> {
         let field = match self.protocol {
             IpNumber::TCP => self.payload.start + 16,
@@ -120,9 +121,10 @@ impl<'a> IpLayer<'a> {
             _ => return None,
         };
         let seed = Checksum::pseudo_header(self.addresses, self.protocol.0, self.payload.len());
-        let is_seed =
-            field + 2 <= self.payload.end && packet.get(field..field + 2)? == seed.folded();
-        is_seed.then_some(Unfinished { segment: self.payload, field })
+        if field + 2 > self.payload.end || packet.get(field..field + 2)? != seed.folded() {
+            return None;
+        }
+        Some(Unfinished { segment: self.payload, field })
     }
 }
 
@@ -161,7 +163,10 @@ fn find_ip(packet: &[u8], mut ether_type: u16, mut start: usize) -> Option<usize
         start += 4;
         ether_type = number_at(packet, start - 2)?;
     }
-    matches!(ether_type, IPV4 | IPV6).then_some(start)
+    match ether_type {
+        IPV4 | IPV6 => Some(start),
+        _ => None,
+    }
 }
 
 fn number_at(packet: &[u8], at: usize) -> Option<u16> {

@@ -1,22 +1,20 @@
-//! The settings of a port.
+//! `PortBuilder`: the public way to write a `PortConfig`.
 
+use std::marker::PhantomData;
 use std::sync::Arc;
 
+use super::config::{PortConfig, ProgramSource};
+use super::open::open_port;
 use super::opened::Port;
+#[cfg(doc)]
+use crate::bind::Binding;
 use crate::bind::SocketOptions;
+use crate::error::Result;
 use crate::filter::Filter;
-use crate::program::{CustomProgramBuilder, Sharing, SocketMap};
+use crate::program::{CustomProgramBuilder, SocketMap};
+use crate::socket::{Duplex, RecvOnly, SendOnly};
 use crate::umem::{Framing, Hint, MultiBuffer, SingleBuffer, Umem, UmemBuilder};
 use crate::want::Want;
-
-/// What brings packets to a port's sockets.
-#[derive(Clone, Debug)]
-pub(crate) enum Steering {
-    Bundled(Filter),
-    Custom(CustomProgramBuilder),
-    /// A program that someone else attaches.
-    Map(Arc<SocketMap>),
-}
 
 /// Settings for a [`Port`].
 ///
@@ -32,33 +30,15 @@ pub(crate) enum Steering {
 #[derive(Debug)]
 #[must_use]
 pub struct PortBuilder<F: Framing = SingleBuffer> {
-    pub(super) interface: String,
-    pub(super) steering: Steering,
-    pub(super) native: Want,
-    /// Takes precedence over the one in `options`, whichever was set first.
-    pub(super) zero_copy: Option<Want>,
-    pub(super) queues: Option<Vec<u32>>,
-    pub(super) umem: UmemBuilder,
-    pub(super) options: SocketOptions,
-    pub(super) sockets_per_queue: u32,
-    /// Slots of each queue that are left for sockets that join later.
-    pub(crate) spare_slots: u32,
-    /// If set, the argument of [`ProgramBuilder::for_host`](crate::ProgramBuilder::for_host).
-    pub(crate) for_host: Option<bool>,
-    pub(super) hints: Vec<Hint>,
-    pub(crate) sharing: Sharing,
-    pub(super) is_replaceable: bool,
-    pub(super) takes_over: bool,
-    /// The user besides this process's own whose offer is taken.
-    pub(super) other_user: Option<u32>,
-    pub(super) is_dumpable: bool,
-    pub(super) shared_umem: Option<Umem<F>>,
+    interface: String,
+    pub(super) config: PortConfig,
+    framing: PhantomData<F>,
 }
 
 impl Port {
     /// Starts from the default settings. The sockets get the packets that match `filter`.
     pub fn builder(interface: &str, filter: Filter) -> PortBuilder {
-        PortBuilder::new(interface, Steering::Bundled(filter))
+        PortBuilder::new(interface, ProgramSource::Bundled(filter))
     }
 
     /// Like [`builder`](Self::builder), with an XDP program of your own instead of a filter.
@@ -68,138 +48,110 @@ impl Port {
     /// plus the socket's place among them.
     ///
     /// ```no_run
-    /// use xskit::{CustomProgramBuilder, Port};
+    /// use xskit::program::CustomProgramBuilder;
+    /// use xskit::Port;
     ///
     /// let port = Port::with_program("eth0", CustomProgramBuilder::from_file("steer.bpf.o")).open()?;
     /// # Ok::<(), xskit::Error>(())
     /// ```
     pub fn with_program(interface: &str, program: CustomProgramBuilder) -> PortBuilder {
         let native = program.native;
-        PortBuilder::new(interface, Steering::Custom(program)).native(native)
+        PortBuilder::new(interface, ProgramSource::Custom(program)).native(native)
     }
 
     /// Like [`with_program`](Self::with_program), for a program that another loader or process
     /// attaches. Attach it first, so that the sockets get the mode that goes with it.
     ///
     /// ```no_run
-    /// use xskit::{Port, SocketMap};
+    /// use xskit::program::SocketMap;
+    /// use xskit::Port;
     ///
     /// let port = Port::with_socket_map("eth0", SocketMap::from_pinned("/sys/fs/bpf/sockets")?).open()?;
     /// # Ok::<(), xskit::Error>(())
     /// ```
     pub fn with_socket_map(interface: &str, map: SocketMap) -> PortBuilder {
-        PortBuilder::new(interface, Steering::Map(Arc::new(map)))
+        PortBuilder::new(interface, ProgramSource::Map(Arc::new(map)))
     }
 }
 
 impl PortBuilder {
-    pub(crate) fn new(interface: &str, steering: Steering) -> Self {
-        Self {
-            interface: interface.to_owned(),
-            steering,
-            native: Want::Preferred,
-            zero_copy: None,
-            queues: None,
-            umem: UmemBuilder::default(),
-            options: SocketOptions::default(),
-            sockets_per_queue: 1,
-            spare_slots: 0,
-            for_host: None,
-            hints: Vec::new(),
-            sharing: Sharing::default(),
-            is_replaceable: false,
-            takes_over: false,
-            other_user: None,
-            is_dumpable: false,
-            shared_umem: None,
-        }
+    fn new(interface: &str, program: ProgramSource) -> Self {
+        let config = PortConfig::new(program);
+        Self { interface: interface.to_owned(), config, framing: PhantomData }
     }
 
     /// Lets packets span several frames, as jumbo frames must. This one switch sets both the
     /// sockets' flag and the program's. It undoes an earlier [`shared_umem`](Self::shared_umem).
-    pub fn multi_buffer(self) -> PortBuilder<MultiBuffer> {
-        self.with_shared_umem(None)
+    pub fn multi_buffer(mut self) -> PortBuilder<MultiBuffer> {
+        self.config.shared_umem = None;
+        self.with_framing()
     }
 }
 
 impl<F: Framing> Clone for PortBuilder<F> {
     fn clone(&self) -> Self {
-        self.with_shared_umem(self.shared_umem.clone())
+        Self {
+            interface: self.interface.clone(),
+            config: self.config.clone(),
+            framing: PhantomData,
+        }
     }
 }
 
 impl<F: Framing> PortBuilder<F> {
-    fn with_shared_umem<G: Framing>(&self, shared_umem: Option<Umem<G>>) -> PortBuilder<G> {
-        PortBuilder {
-            interface: self.interface.clone(),
-            steering: self.steering.clone(),
-            zero_copy: self.zero_copy,
-            native: self.native,
-            queues: self.queues.clone(),
-            umem: self.umem.clone(),
-            options: self.options.clone(),
-            sockets_per_queue: self.sockets_per_queue,
-            spare_slots: self.spare_slots,
-            for_host: self.for_host,
-            hints: self.hints.clone(),
-            sharing: self.sharing.clone(),
-            is_replaceable: self.is_replaceable,
-            takes_over: self.takes_over,
-            other_user: self.other_user,
-            is_dumpable: self.is_dumpable,
-            shared_umem,
-        }
+    fn with_framing<G: Framing>(mut self) -> PortBuilder<G> {
+        self.config.multi_buffer = G::MULTI;
+        PortBuilder { interface: self.interface, config: self.config, framing: PhantomData }
     }
 
     /// Puts every socket on `umem` instead of giving each queue its own, so that packets pass
     /// between queues, and between ports on the same UMEM, without copying. Allow about 4096 frames
     /// for each queue. A multi-buffer UMEM makes the port multi-buffer.
-    pub fn shared_umem<G: Framing>(self, umem: &Umem<G>) -> PortBuilder<G> {
-        self.with_shared_umem(Some(umem.clone()))
+    pub fn shared_umem<G: Framing>(mut self, umem: &Umem<G>) -> PortBuilder<G> {
+        self.config.shared_umem = Some(Arc::clone(&umem.region));
+        self.with_framing()
     }
 
     /// Binds this many sockets to each queue, and has the bundled program
-    /// [spread its flows](crate::ProgramBuilder::sockets_per_queue) over them. The default is 1.
+    /// [spread its flows](crate::program::ProgramBuilder::sockets_per_queue) over them. The default is 1.
     pub fn sockets_per_queue(mut self, count: u32) -> Self {
-        self.sockets_per_queue = count;
+        self.config.sockets_per_queue = count;
         self
     }
 
     /// Has each packet come with these hints; see
-    /// [`ProgramBuilder::hints`](crate::ProgramBuilder::hints). The port's own UMEMs then keep them.
+    /// [`ProgramBuilder::hints`](crate::program::ProgramBuilder::hints). The port's own UMEMs then keep them.
     /// A [shared one](Self::shared_umem) must have been [built to](UmemBuilder::rx_hints).
     ///
     /// Only the bundled program writes hints.
     pub fn hints(mut self, hints: impl IntoIterator<Item = Hint>) -> Self {
-        self.hints = hints.into_iter().collect();
+        self.config.hints = hints.into_iter().collect();
         self
     }
 
     /// Whether the program runs in the driver; see
-    /// [`ProgramBuilder::native`](crate::ProgramBuilder::native). Preferred by default.
+    /// [`ProgramBuilder::native`](crate::program::ProgramBuilder::native). Preferred by default.
     pub fn native(mut self, want: Want) -> Self {
-        self.native = want;
+        self.config.native = want;
         self
     }
 
-    /// Whether the NIC reads and writes the UMEM itself. Preferred by default. This takes precedence
-    /// over the [same setting](SocketOptions::zero_copy) in [`options`](Self::options).
+    /// Whether the NIC reads and writes the UMEM itself. Preferred by default.
+    ///
+    /// [`SocketOptions::zero_copy`] in [`options`](Self::options) is the same setting, and the last call wins.
     pub fn zero_copy(mut self, want: Want) -> Self {
-        self.zero_copy = Some(want);
+        self.config.set_zero_copy(want);
         self
     }
 
     /// Opens only these queues. Matching packets on the others go to the kernel, and
-    /// [`FilterStatistics::unclaimed`](crate::FilterStatistics::unclaimed) counts them.
+    /// [`FilterStatistics::unclaimed`](crate::program::FilterStatistics::unclaimed) counts them.
     ///
     /// In zero-copy mode a queue's UMEM sees all of that queue's traffic, whatever the filter. To
     /// keep other traffic out of this process, have the NIC steer yours to queues of its own
     /// (`ethtool -X` and `-N`), and open just those.
     pub fn queues(mut self, queues: impl IntoIterator<Item = u32>) -> Self {
-        let mut queues: Vec<u32> = queues.into_iter().collect();
-        queues.sort_unstable();
-        queues.dedup();
-        self.queues = Some(queues);
+        self.config.set_queues(queues);
         self
     }
 
@@ -210,7 +162,7 @@ impl<F: Framing> PortBuilder<F> {
     /// ends an executor's run normally. Flush and drop them at once, and each on its own thread if there are
     /// many: packets are lost until all are closed.
     pub fn replaceable(mut self, on: bool) -> Self {
-        self.is_replaceable = on;
+        self.config.is_replaceable = on;
         self
     }
 
@@ -218,7 +170,7 @@ impl<F: Framing> PortBuilder<F> {
     /// queue, opening [takes its place](crate::manual::how_to::restarts#a-port). The interface is never
     /// without a program. Off by default.
     pub fn take_over(mut self, on: bool) -> Self {
-        self.takes_over = on;
+        self.config.takes_over = on;
         self
     }
 
@@ -227,15 +179,15 @@ impl<F: Framing> PortBuilder<F> {
     ///
     /// Name only a user whom you trust: the old process can keep the link that attaches the program.
     pub fn take_over_from(mut self, user: u32) -> Self {
-        self.takes_over = true;
-        self.other_user = Some(user);
+        self.config.takes_over = true;
+        self.config.other_user = Some(user);
         self
     }
 
     /// Lets processes of the same user, or of root with `CAP_NET_RAW`, see the port's packets with `xskit dump`. That costs
     /// nothing until one does. Off by default.
     pub fn dumpable(mut self, on: bool) -> Self {
-        self.is_dumpable = on;
+        self.config.is_dumpable = on;
         self
     }
 
@@ -243,19 +195,59 @@ impl<F: Framing> PortBuilder<F> {
     /// that programs such as `xdp-filter` can be loaded later. A chain that is there already is always
     /// joined. Both need `CAP_SYS_ADMIN`.
     pub fn start_chain(mut self, on: bool) -> Self {
-        self.sharing.starts_chain = on;
+        self.config.sharing.starts_chain = on;
         self
     }
 
     /// The settings of each queue's UMEM.
     pub fn umem(mut self, umem: UmemBuilder) -> Self {
-        self.umem = umem;
+        self.config.umem = umem;
         self
     }
 
-    /// The settings of each socket.
+    /// The settings of each socket. They replace earlier ones, except that [`zero_copy`](Self::zero_copy)
+    /// stays as it is unless `options` set it too.
     pub fn options(mut self, options: SocketOptions) -> Self {
-        self.options = options;
+        self.config.set_options(options);
         self
+    }
+
+    /// Attaches the program and binds sockets that receive and send. That resets many NICs, so
+    /// on one that is switched on it waits up to ten seconds for the link.
+    ///
+    /// On a [bond](crate::manual::reference::devices#bonds-vlans-and-bridges) it binds the members
+    /// where that gives zero-copy mode, or native mode is required.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`UmemBuilder::build`], [`ProgramBuilder::attach`](crate::program::ProgramBuilder::attach)
+    /// and [`Binding::rx_tx`]. Nothing stays attached or bound.
+    ///
+    /// The settings, the queues, the MTU, the memlock limit, the capabilities and the features that the
+    /// driver reports are checked before the program is attached, so such a mistake leaves the link alone.
+    pub fn open(&self) -> Result<Port<Duplex, F>> {
+        open_port(&self.interface, &self.config)
+    }
+
+    /// Like [`open`](Self::open), with sockets that only receive.
+    ///
+    /// # Errors
+    ///
+    /// As for [`open`](Self::open).
+    pub fn open_receivers(&self) -> Result<Port<RecvOnly, F>> {
+        open_port(&self.interface, &self.config)
+    }
+
+    /// Binds sockets that only send, on the transmit queues. The filter, or your program, is not used.
+    ///
+    /// Many drivers send in zero-copy mode only under a native program, so in that mode one that
+    /// passes everything is attached, unless the interface already has one. So it is if native mode
+    /// is required. If that fails, such a driver gets copy mode.
+    ///
+    /// # Errors
+    ///
+    /// As for [`open`](Self::open).
+    pub fn open_senders(&self) -> Result<Port<SendOnly, F>> {
+        open_port(&self.interface, &self.config)
     }
 }

@@ -1,15 +1,28 @@
 //! A whole interface: the program, and a socket on each queue.
+//!
+//! `builder` writes the settings to the one `PortConfig` of `config`. `plan` checks them against the
+//! interface and decides what to bind, without changing anything. `open` then carries the plan out, and is
+//! the place to start reading.
+//!
+//! - `sockets`: making the UMEMs, and binding a socket to each queue
+//! - `opened`: the `Port` that results
+//! - `bond`: following which members a bond uses
+//! - `take_over`: taking the place of another process's port
+//! - `watch`: telling a `tracing` subscriber of the link's state
 
 mod bond;
 mod builder;
+mod config;
+mod open;
 mod opened;
-mod opening;
-mod program_counts;
+mod plan;
 mod sockets;
-mod succession;
+mod take_over;
 mod watch;
 
 pub use builder::PortBuilder;
-#[allow(unused_imports, reason = "only the UDP socket asks")]
-pub(crate) use builder::Steering;
+#[cfg(feature = "udp")]
+pub(crate) use config::{FrameLimit, Joiners, PortConfig, ProgramSource};
+#[cfg(feature = "udp")]
+pub(crate) use open::open_port;
 pub use opened::{Mode, Port};

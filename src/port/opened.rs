@@ -1,14 +1,13 @@
 //! A port that is open.
 
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError, Weak};
 
-use super::program_counts::ProgramCounts;
-use crate::counters::Counters;
-use crate::program::{Attached, CustomProgram, Fallbacks, Program};
+use crate::diagnostics::counters::{CounterSource, Counters, Counts};
+use crate::program::{Attached, CustomProgram, FilterStatistics, Program};
 use crate::socket::{Direction, Duplex, Socket};
 use crate::umem::{Framing, SingleBuffer};
-use crate::want::Fallback;
+use crate::want::{Fallback, FallbackKind};
 
 /// How packets get from the driver to a socket, from slowest to fastest.
 #[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
@@ -16,7 +15,7 @@ use crate::want::Fallback;
 pub enum Mode {
     /// There is no AF_XDP, and the kernel's own stack carries everything. Only a UDP socket that does
     /// not require its fast path can be in this mode.
-    Kernel = -1,
+    Kernel,
     /// The program runs in the network stack, and packets are copied. Works on any interface.
     Generic,
     /// The program runs in the driver, and packets are copied.
@@ -64,14 +63,29 @@ impl fmt::Display for Mode {
 #[derive(Debug)]
 pub struct Port<D: Direction = Duplex, F: Framing = SingleBuffer> {
     pub(crate) sockets: Vec<Socket<D, F>>,
-    pub(super) program: Option<Attached>,
+    program: Option<Attached>,
     /// Whether the program that feeds the sockets runs in the driver, whoever attached it.
-    pub(super) is_native: bool,
-    pub(super) fallbacks: Fallbacks,
-    pub(super) program_counts: Arc<ProgramCounts>,
+    is_native: bool,
+    program_counts: Arc<ProgramCounts>,
 }
 
 impl<D: Direction, F: Framing> Port<D, F> {
+    pub(super) fn new(
+        sockets: Vec<Socket<D, F>>,
+        program: Option<Attached>,
+        is_native: bool,
+        mut fallbacks: Vec<Fallback>,
+    ) -> Self {
+        fallbacks.retain(|fallback| fallback.kind() != FallbackKind::CompiledFilter);
+        let bundled = program.as_ref().and_then(Attached::bundled);
+        let program_counts = Arc::new(ProgramCounts {
+            program: bundled.map(Arc::downgrade).unwrap_or_default(),
+            fallbacks,
+            last: Mutex::default(),
+        });
+        Self { sockets, program, is_native, program_counts }
+    }
+
     /// The sockets, in the order of their queues. On a bond's members, one member after the other.
     pub fn sockets(&self) -> &[Socket<D, F>] {
         &self.sockets
@@ -95,15 +109,16 @@ impl<D: Direction, F: Framing> Port<D, F> {
     }
 
     /// The preferred features that the port does without, and why.
-    pub fn fallbacks(&self) -> &[Fallback] {
-        self.fallbacks.of(self.program().map(|program| program.form()).unwrap_or_default())
+    pub fn fallbacks(&self) -> Vec<Fallback> {
+        self.program_counts.fallbacks()
     }
 
     /// A handle on the counters of all its sockets and of its filter, for any thread. Packets, bytes and
     /// wake-ups count from the first call on, which costs a few instructions for each packet.
     pub fn counters(&self) -> Counters {
         let of_program = Counters::of(Arc::<ProgramCounts>::clone(&self.program_counts));
-        self.sockets.iter().map(|socket| socket.info().counters()).chain([of_program]).collect()
+        let of_sockets = self.sockets.iter().map(|socket| socket.info().counters());
+        of_sockets.chain([of_program]).collect()
     }
 
     /// The bundled program. A port from [`builder`](Port::builder) has it, unless it
@@ -114,7 +129,10 @@ impl<D: Direction, F: Framing> Port<D, F> {
 
     /// The program of a port from [`with_program`](Port::with_program).
     pub fn custom_program(&self) -> Option<&Arc<CustomProgram>> {
-        if let Some(Attached::Custom(program)) = &self.program { Some(program) } else { None }
+        match &self.program {
+            Some(Attached::Custom(program)) => Some(program),
+            _ => None,
+        }
     }
 }
 
@@ -124,5 +142,36 @@ impl<D: Direction, F: Framing> IntoIterator for Port<D, F> {
 
     fn into_iter(self) -> Self::IntoIter {
         self.sockets.into_iter()
+    }
+}
+
+/// What a port counts besides its sockets. A handle on the counters does not keep the program attached.
+#[derive(Debug)]
+struct ProgramCounts {
+    program: Weak<Program>,
+    /// The port's, apart from the one that comes and goes with the filter.
+    fallbacks: Vec<Fallback>,
+    /// From the last read that found the program.
+    last: Mutex<FilterStatistics>,
+}
+
+impl CounterSource for ProgramCounts {
+    fn add_to(&self, counts: &mut Counts) {
+        let mut last = self.last.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(program) = self.program.upgrade()
+            && let Ok(now) = program.statistics()
+        {
+            *last = now;
+        }
+        counts.drops.filtered += last.drop;
+        counts.rx_via_kernel += last.unclaimed;
+    }
+
+    fn fallbacks(&self) -> Vec<Fallback> {
+        let mut fallbacks = self.fallbacks.clone();
+        if let Some(program) = self.program.upgrade() {
+            fallbacks.extend(program.form().fallback());
+        }
+        fallbacks
     }
 }

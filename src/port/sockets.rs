@@ -1,159 +1,142 @@
-//! Binding a port's sockets, and making a `Port` of them.
+//! Making a port's UMEMs, and binding its sockets.
 
 use std::sync::Arc;
-use std::time::Duration;
 
-use super::builder::PortBuilder;
-use super::opened::Port;
-use super::program_counts::ProgramCounts;
-use super::{succession, watch};
-use crate::bind::{Binding, SocketOptions};
-use crate::device::Device;
-use crate::dump;
-use crate::error::{Error, ErrorKind, Result};
-use crate::program::{Attached, Fallbacks};
-use crate::queue::{BondMember, Roster};
-use crate::socket::{Direction, Kept, Socket};
-use crate::takeover::Predecessor;
-use crate::trace;
-use crate::umem::{Framing, Umem};
-use crate::want::{Fallback, FallbackKind, Want};
+use super::config::PortConfig;
+use super::plan::{InterfacePlan, SocketPlan};
+use crate::bind::{self, Binding, Directions, SocketOptions};
+use crate::device::{Device, Quirk};
+use crate::error::{Error, Result};
+use crate::queue::BondMember;
+use crate::socket::{Direction, Duplex, RecvOnly, SendOnly, Socket};
+use crate::umem::{Framing, Region, Umem};
+use crate::want::Want;
 
-/// Attaching resets many NICs, and a copper link takes seconds to negotiate.
-pub(super) const CARRIER_WAIT: Duration = Duration::from_secs(10);
+/// Binds the first socket of a queue, with the rings that this direction needs.
+pub(crate) trait BindSocket: Direction + Sized {
+    const DIRECTIONS: Directions;
 
-/// An interface, and the queues to bind there.
-pub(super) struct Target {
-    device: Device,
-    pub(super) queues: Vec<u32>,
-    bond_member: Option<Arc<BondMember>>,
+    fn bind<F: Framing>(binding: &Binding, umem: &Umem<F>) -> Result<Socket<Self, F>>;
 }
 
-impl<F: Framing> PortBuilder<F> {
-    pub(super) fn first_queue(&self) -> u32 {
-        self.queues.iter().flatten().next().copied().unwrap_or(0)
-    }
+impl BindSocket for Duplex {
+    const DIRECTIONS: Directions = Directions::Both;
 
-    pub(super) fn socket_options(&self) -> SocketOptions {
-        let mut options =
-            self.zero_copy.into_iter().fold(self.options.clone(), SocketOptions::zero_copy);
-        options.sharers = self.sockets_per_queue;
-        options.forbids_native = self.native == Want::Never;
-        options
+    fn bind<F: Framing>(binding: &Binding, umem: &Umem<F>) -> Result<Socket<Self, F>> {
+        Socket::new(binding.rx_tx(umem)?)
     }
+}
 
-    pub(super) fn target(
-        &self,
-        device: Device,
-        count: fn(&Device) -> u32,
-        bond_member: Option<Arc<BondMember>>,
-    ) -> Target {
-        let queues = self.queues.clone().unwrap_or_else(|| (0..count(&device)).collect());
-        Target { device, queues, bond_member }
+impl BindSocket for RecvOnly {
+    const DIRECTIONS: Directions = Directions::Rx;
+
+    fn bind<F: Framing>(binding: &Binding, umem: &Umem<F>) -> Result<Socket<Self, F>> {
+        Socket::receiver(binding.rx(umem)?)
     }
+}
 
-    /// With `old`, it asks that process for the queues at the last moment.
-    pub(super) fn bind<D: Direction>(
-        &self,
-        targets: &[Target],
-        old: Option<&Predecessor>,
-        bind: impl Fn(&Binding, &Umem<F>) -> Result<Socket<D, F>>,
-    ) -> Result<Vec<Socket<D, F>>> {
-        let umems = targets.iter().map(|target| target.queues.len()).sum();
-        let mut planned = Vec::new();
-        for Target { device, queues, bond_member } in targets {
-            let mut own_umem = self.umem.clone().near(device.numa_node());
-            if !self.hints.is_empty() {
-                own_umem = own_umem.rx_hints(true);
-            }
-            let mut options = self.socket_options();
-            options.bond_member.clone_from(bond_member);
-            for &queue in queues {
-                let located = |error: Error| error.on_queue(device.name(), queue);
-                let umem = self
-                    .shared_umem
-                    .clone()
-                    .map_or_else(|| own_umem.build_one_of(umems), Ok)
-                    .map_err(located)?;
-                let binding = Binding::new(device.name(), queue).options(options.clone());
-                old.map_or(Ok(()), |_| binding.check_receiving(device, &umem)).map_err(located)?;
-                planned.push((binding, options.clone(), umem));
-            }
+impl BindSocket for SendOnly {
+    const DIRECTIONS: Directions = Directions::Tx;
+
+    fn bind<F: Framing>(binding: &Binding, umem: &Umem<F>) -> Result<Socket<Self, F>> {
+        Socket::sender(binding.tx(umem)?)
+    }
+}
+
+/// A queue that has its UMEM, and is yet to be bound.
+pub(super) struct PreparedQueue<F: Framing> {
+    interface: String,
+    pub(super) number: u32,
+    options: SocketOptions,
+    pub(super) umem: Umem<F>,
+}
+
+/// Maps the UMEMs of `plan`, which touches no interface. On a bond's members, `bond_members` has the state
+/// of each; otherwise it is empty.
+pub(super) fn prepare<F: Framing>(
+    config: &PortConfig,
+    plan: &SocketPlan,
+    bond_members: &[Arc<BondMember>],
+) -> Result<Vec<PreparedQueue<F>>> {
+    let mut prepared = Vec::new();
+    for (index, InterfacePlan { device, queues }) in plan.interfaces.iter().enumerate() {
+        let mut own_umem = config.umem.clone().frames(plan.frames).near(device.numa_node());
+        if !config.hints.is_empty() {
+            own_umem = own_umem.rx_hints(true);
         }
-        if let Some(old) = old {
-            planned.iter().for_each(|(_, _, umem)| umem.region.prefault());
-            old.release().map_err(|error| error.on(&self.interface))?;
-        }
-        let mut sockets = Vec::new();
-        for (binding, options, umem) in planned {
-            let first = sockets.len();
-            sockets.push(bind(&binding, &umem)?);
-            for _ in 1..self.sockets_per_queue {
-                let joined = sockets[first].join(&options)?;
-                sockets.push(joined);
+        let mut options = plan.options.clone();
+        options.bond_member = bond_members.get(index).cloned();
+        for &number in queues {
+            let located = |error: Error| error.on_queue(device.name(), number);
+            let umem = match &config.shared_umem {
+                Some(region) => Umem::from_region(Arc::clone(region)),
+                None => own_umem.build_for_framing().map_err(located)?,
+            };
+            if options.wants_zero_copy() == Want::Required {
+                check_zero_copy(device, number, &umem.region).map_err(located)?;
             }
+            let interface = device.name().to_owned();
+            prepared.push(PreparedQueue { interface, number, options: options.clone(), umem });
         }
-        Ok(sockets)
     }
+    Ok(prepared)
+}
 
-    /// What the sockets keep alive together.
-    fn keep(&self, device: &Device, receives: bool, program: Option<Attached>) -> Result<Kept> {
-        let dump = self.is_dumpable.then(|| dump::Offer::new(device.name(), device.index()));
-        let offer = || {
-            let (roster, links) =
-                (Roster::default(), program.iter().map(Attached::links).collect());
-            succession::offer(device, self.first_queue(), roster.clone(), links)
-                .map(|server| (server, roster))
+/// The plan cannot make this check, which depends on the kind of pages that the UMEM has got.
+fn check_zero_copy(device: &Device, queue: u32, region: &Region) -> Result<()> {
+    // Such a driver is unsafe only until its carrier comes, which opening waits for later.
+    if device.has(Quirk::PostsBeforeFailing) && !device.has_carrier() {
+        return Ok(());
+    }
+    bind::check_zero_copy_is_safe(device, queue, region)
+}
+
+/// Gives the sockets of the first queue, then those of the second, and so on.
+pub(super) fn bind<D: BindSocket, F: Framing>(
+    config: &PortConfig,
+    queues: Vec<PreparedQueue<F>>,
+) -> Result<Vec<Socket<D, F>>> {
+    let mut sockets = Vec::new();
+    for queue in queues {
+        let binding = Binding::new(&queue.interface, queue.number).options(queue.options.clone());
+        let first = sockets.len();
+        sockets.push(D::bind(&binding, &queue.umem)?);
+        for _ in 1..config.sockets_per_queue {
+            let joined = sockets[first].join(&queue.options)?;
+            sockets.push(joined);
+        }
+    }
+    Ok(sockets)
+}
+
+#[cfg(feature = "testing")]
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::filter::Filter;
+    use crate::port::config::ProgramSource;
+    use crate::port::plan::Site;
+    use crate::testing::Model;
+    use crate::umem::SingleBuffer;
+
+    #[test]
+    fn frames_that_are_unsafe_for_the_driver_are_refused_before_any_bind() {
+        let mut config = PortConfig::new(ProgramSource::Bundled(Filter::all()));
+        config.umem = Umem::builder().frame_size(2048);
+        let prepare_on = |driver, zero_copy| {
+            let device = Model { driver, ..Model::default() }.device();
+            let plan = SocketPlan {
+                site: Site::NamedInterface,
+                native: Want::Required,
+                options: SocketOptions::new().zero_copy(zero_copy),
+                frames: 64,
+                interfaces: vec![InterfacePlan { device, queues: vec![0] }],
+            };
+            prepare::<SingleBuffer>(&config, &plan, &[]).map(drop)
         };
-        let succession = (self.is_replaceable && receives).then(offer).transpose()?;
-        Ok(Kept { succession, dump: dump.transpose()?, _program: program })
-    }
-
-    /// Gathers the sockets' fallbacks, and waits for the link. `device` is the interface as it was before
-    /// anything was attached or bound.
-    pub(super) fn finish<D: Direction>(
-        &self,
-        device: &Device,
-        mut sockets: Vec<Socket<D, F>>,
-        program: Option<Attached>,
-        is_native: bool,
-        mut fallbacks: Vec<Fallback>,
-    ) -> Result<Port<D, F>> {
-        let kept =
-            Arc::new(self.keep(device, sockets.iter().all(Socket::receives), program.clone())?);
-        for socket in &mut sockets {
-            for fallback in [socket.info().fallbacks(), socket.umem().fallbacks()].concat() {
-                if !fallbacks.contains(&fallback) {
-                    fallbacks.push(fallback);
-                }
-            }
-            socket.keep(Arc::clone(&kept));
-        }
-        // A NIC that is up but had no carrier may be recovering from an earlier program's detach, so it is
-        // waited for too. A software interface has no link to negotiate.
-        if device.has_carrier() || (device.is_up() && !device.is_software()) {
-            match device.wait_for_carrier(CARRIER_WAIT) {
-                Err(error) if error.kind() == ErrorKind::TimedOut => {
-                    fallbacks.push(Fallback::new(FallbackKind::Link, error.reason()));
-                }
-                result => result?,
-            }
-        }
-        let bundled = program.as_ref().and_then(Attached::bundled).map(Arc::downgrade);
-        let program_counts = Arc::new(ProgramCounts::new(bundled.unwrap_or_default(), &fallbacks));
-        let port = Port {
-            sockets,
-            program,
-            is_native,
-            fallbacks: Fallbacks::new(&fallbacks),
-            program_counts,
-        };
-        if trace::is_on() {
-            let (mode, count) = (port.mode(), port.sockets.len() / self.sockets_per_queue as usize);
-            trace::info("mode", device.name(), format_args!("{mode} mode; queues: {count}"));
-            trace::fallbacks(device.name(), &[], port.fallbacks());
-            watch::trace_link(device, port.sockets.iter().map(|socket| socket.info.device_queue()));
-        }
-        Ok(port)
+        prepare_on("ice", Want::Required).unwrap();
+        prepare_on("igb", Want::Preferred).unwrap();
+        let error = prepare_on("igb", Want::Required).unwrap_err();
+        assert!(error.remedy().contains("4096-byte frames"), "{error}");
     }
 }

@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
+use super::attach::XdpLinks;
 use super::bundled::Program;
 use super::custom::CustomProgram;
-use super::links::Links;
 use crate::error::Result;
 use crate::want::Fallback;
 
@@ -16,7 +16,10 @@ pub(crate) enum Attached {
 
 impl Attached {
     pub(crate) fn bundled(&self) -> Option<&Arc<Program>> {
-        if let Self::Bundled(program) = self { Some(program) } else { None }
+        match self {
+            Self::Bundled(program) => Some(program),
+            Self::Custom(_) => None,
+        }
     }
 
     pub(crate) fn is_native(&self) -> bool {
@@ -33,14 +36,14 @@ impl Attached {
         }
     }
 
-    pub(crate) fn links(&self) -> Links {
+    pub(crate) fn links(&self) -> XdpLinks {
         match self {
             Self::Bundled(program) => program.links(),
             Self::Custom(program) => program.links(),
         }
     }
 
-    pub(crate) fn fallbacks(&self) -> &[Fallback] {
+    pub(crate) fn fallbacks(&self) -> Vec<Fallback> {
         match self {
             Self::Bundled(program) => program.fallbacks(),
             Self::Custom(program) => program.fallbacks(),

@@ -6,18 +6,17 @@ use std::os::fd::AsFd;
 
 use crossbeam_utils::atomic::AtomicCell;
 
-use super::form::{Fallbacks, Form};
-use super::hook::{Sharing, Way};
-use super::links::Links;
-use super::rules::{FilterStatistics, Rules};
+use super::attach::{AttachMethod, Sharing, XdpLinks};
+use super::load::hints::{self, WantedHints};
+use super::load::{self, LoadSettings, ProgramForm};
+use super::maps::{FilterStatistics, LoadedFilter};
 use super::socket_map::SocketMap;
-use super::{hints, load};
 use crate::device::{Device, ProgramMode, Quirk};
+use crate::diagnostics::trace;
 use crate::error::{Error, ErrorKind, Result};
 use crate::filter::{Action, Filter, Match};
-use crate::lock::{Guard, Lock};
+use crate::lock::Lock;
 use crate::queue::SocketInfo;
-use crate::trace;
 use crate::umem::Hint;
 use crate::want::{Fallback, Want};
 
@@ -44,15 +43,16 @@ const SLOW_PROTOCOLS: u16 = 0x8809;
 /// ```
 #[derive(Debug)]
 pub struct Program {
-    rules: Lock<Rules>,
-    /// A copy of the one in `rules`, which are locked for the whole of a change.
-    form: AtomicCell<Form>,
+    loaded: Lock<LoadedFilter>,
+    /// A copy of the form in `loaded`, which is locked for the whole of a change.
+    form: AtomicCell<ProgramForm>,
     is_native: bool,
     socket_map: SocketMap,
     device: Device,
-    settings: load::Settings,
-    fallbacks: Fallbacks,
-    /// Whether it stands in for its interface's bond. A first rule then leaves LACP to that.
+    settings: LoadSettings,
+    /// The fallbacks that do not depend on the filter.
+    fallbacks: Vec<Fallback>,
+    /// Whether its interface is a member of a bond. An added first rule then passes LACP to the bond.
     is_for_bond: bool,
     /// The same program on the bond's other members.
     others: Vec<Program>,
@@ -64,8 +64,8 @@ pub struct Program {
 pub struct ProgramBuilder {
     filter: Filter,
     native: Want,
-    settings: load::Settings,
-    /// Only a port has it, since that [activates](Program::activate) the program once it has its queues.
+    settings: LoadSettings,
+    /// Only a port sets this, since it [activates](Program::activate) the program once it has its queues.
     pub(crate) sharing: Option<Sharing>,
 }
 
@@ -77,7 +77,7 @@ impl ProgramBuilder {
         self
     }
 
-    /// Loads the program as `xdp.frags`, for sockets of a [`MultiBuffer`](crate::MultiBuffer) UMEM.
+    /// Loads the program as `xdp.frags`, for sockets of a [`MultiBuffer`](crate::umem::MultiBuffer) UMEM.
     pub fn multi_buffer(mut self, on: bool) -> Self {
         self.settings.multi_buffer = on;
         self
@@ -93,13 +93,13 @@ impl ProgramBuilder {
         self
     }
 
-    /// Has each packet come with these [`Hints`](crate::Hints). None by default. The sockets' UMEMs
-    /// must [keep them](crate::UmemBuilder::rx_hints).
+    /// Has each packet come with these [`Hints`](crate::umem::Hints). None by default. The sockets' UMEMs
+    /// must [keep them](crate::umem::UmemBuilder::rx_hints).
     ///
     /// Any but [`Hint::Headers`] and [`Hint::Arrival`] makes native mode required. One that the driver is known to lack
     /// is among the [fallbacks](Program::fallbacks), and reads as `None`.
     pub fn hints(mut self, hints: impl IntoIterator<Item = Hint>) -> Self {
-        self.settings.hints = hints::Wanted::new(hints);
+        self.settings.hints = WantedHints::new(hints);
         self
     }
 
@@ -120,8 +120,10 @@ impl ProgramBuilder {
 
     /// Attaches it to each of a bond's `members`, of which there is at least one.
     pub(crate) fn attach_to_members(&self, members: &[Device]) -> Result<Program> {
-        let each = members.iter().map(|member| self.attach_one(member.name(), true));
-        let mut others = each.collect::<Result<Vec<_>>>()?;
+        let mut others = Vec::new();
+        for member in members {
+            others.push(self.attach_one(member.name(), true)?);
+        }
         let first = others.remove(0);
         Ok(Program { others, ..first })
     }
@@ -129,66 +131,75 @@ impl ProgramBuilder {
     /// For a program that must take no packet which the host's own stack would ignore or could take
     /// better: one from a VLAN, where the driver tells of it, or one in several buffers.
     pub(crate) fn for_host(mut self, has_long_packets: bool) -> Self {
-        (self.settings.untagged_only, self.settings.sees_fragments) = (true, has_long_packets);
+        self.settings.untagged_only = true;
+        self.settings.sees_fragments = has_long_packets;
         self
     }
 
     fn attach_one(&self, interface: &str, is_for_bond: bool) -> Result<Program> {
         let located = |error: Error| error.on(interface);
-        let filter = &*fit_for(&self.filter, is_for_bond).map_err(located)?;
-        check_sockets_per_queue(self.settings.sockets_per_queue)
-            .and_then(|()| filter.check())
-            .map_err(located)?;
+        let filter = filter_to_load(&self.filter, is_for_bond).map_err(located)?;
+        check_sockets_per_queue(self.settings.sockets_per_queue).map_err(located)?;
+        filter.check().map_err(located)?;
         let device = Device::query(interface)?;
-        let way =
-            self.sharing.as_ref().map_or(Ok(Way::Link), |it| it.way(&device)).map_err(located)?;
-        let attach =
-            |tag_function| self.attach_with(&device, filter, is_for_bond, way, tag_function);
-        let may_ask_driver =
-            self.settings.untagged_only && self.native != Want::Never && way == Way::Link;
-        if let Some(function) = may_ask_driver.then(|| hints::tag_function(&device)).flatten() {
-            match attach(Some(function)) {
-                Err(error) if error.kind() != ErrorKind::Busy => {}
-                result => return result,
+        let method = match &self.sharing {
+            Some(sharing) => sharing.attach_method(&device).map_err(located)?,
+            None => AttachMethod::Link,
+        };
+
+        // Only a native program that has the interface to itself can ask the driver about tags.
+        let may_ask_driver = self.native != Want::Never && method == AttachMethod::Link;
+        if self.settings.untagged_only
+            && may_ask_driver
+            && let Some(function) = hints::tag_function(&device)
+        {
+            match self.load_and_attach(&device, &filter, is_for_bond, method, Some(function)) {
+                Ok(program) => return Ok(program),
+                Err(error) if error.kind() == ErrorKind::Busy => return Err(error),
+                // A program that does not ask may still be accepted.
+                Err(_) => {}
             }
         }
-        attach(None)
+        self.load_and_attach(&device, &filter, is_for_bond, method, None)
     }
 
-    fn attach_with(
+    /// With a `tag_function`, the program passes each packet whose tag the NIC has stripped.
+    fn load_and_attach(
         &self,
         device: &Device,
         filter: &Filter,
         is_for_bond: bool,
-        way: Way,
+        attach_method: AttachMethod,
         tag_function: Option<u32>,
     ) -> Result<Program> {
-        let settings =
-            load::Settings { untagged_only: tag_function.is_some(), way, ..self.settings };
-        let device = device.clone();
         let located = |error: Error| error.on(device.name());
-        let (mut functions, mut fallbacks) =
-            settings.hints.check(&device, self.native).map_err(located)?;
-        functions.untagged_only = tag_function;
-        let mut rules = load::load(&settings, functions, Some(&device)).map_err(located)?;
-        let socket_map = SocketMap::duplicate(rules.sockets.as_fd()).map_err(located)?;
-        set_filter(&mut rules, &device, true, &settings, filter)?;
+        let settings =
+            LoadSettings { untagged_only: tag_function.is_some(), attach_method, ..self.settings };
+        let (mut hint_sources, mut fallbacks) =
+            settings.hints.check(device, self.native).map_err(located)?;
+        hint_sources.untagged_only = tag_function;
+        let mut loaded = load::load(&settings, hint_sources, Some(device)).map_err(located)?;
+        let socket_map = SocketMap::duplicate(loaded.sockets.as_fd()).map_err(located)?;
+        // The mode is not known yet, so choose a form that suits native mode.
+        load_filter(&mut loaded, device, true, &settings, filter)?;
+
         let native = if settings.needs_driver() { Want::Required } else { self.native };
         let sharing = self.sharing.clone().unwrap_or_default();
-        let placed = rules.entry.attach(&device, native, (way, &sharing)).map_err(located)?;
-        // Only now is it sure that the driver plays no part.
-        if !placed.native && rules.entry.form() == Form::DriverResets {
-            set_filter(&mut rules, &device, false, &settings, filter)?;
+        let attached_mode =
+            loaded.entry.attach(device, native, attach_method, &sharing).map_err(located)?;
+        // In generic mode the driver plays no part, so a compiled program can serve after all.
+        if !attached_mode.is_native && loaded.entry.form() == ProgramForm::DriverResets {
+            load_filter(&mut loaded, device, false, &settings, filter)?;
         }
-        fallbacks.extend(placed.fallbacks);
+        fallbacks.extend(attached_mode.fallbacks);
         Ok(Program {
-            form: rules.entry.form().into(),
-            rules: Lock::new(rules),
-            is_native: placed.native,
+            form: AtomicCell::new(loaded.entry.form()),
+            loaded: Lock::new(loaded),
+            is_native: attached_mode.is_native,
             socket_map,
-            device,
+            device: device.clone(),
             settings,
-            fallbacks: Fallbacks::new(&fallbacks),
+            fallbacks,
             is_for_bond,
             others: Vec::new(),
         })
@@ -201,7 +212,7 @@ impl Program {
         ProgramBuilder {
             filter,
             native: Want::Preferred,
-            settings: load::Settings::default(),
+            settings: LoadSettings::default(),
             sharing: None,
         }
     }
@@ -226,7 +237,9 @@ impl Program {
     /// As for [`register`](Self::register), and for a slot that the program does not have.
     pub fn register_slot(&self, socket: &impl AsRef<SocketInfo>, slot: u32) -> Result<()> {
         const OPERATION: &str = "register a socket";
-        if let Some(other) = self.others.iter().find(|it| socket.as_ref().is_bound_to(&it.device)) {
+        if let Some(other) =
+            self.others.iter().find(|other| socket.as_ref().is_bound_to(&other.device))
+        {
             return other.register_slot(socket, slot);
         }
         let socket = socket.as_ref();
@@ -236,7 +249,7 @@ impl Program {
             let reason = format!("the program is attached to {}", self.device.name());
             return invalid(&reason, "attach a program to the socket's own interface");
         }
-        let load::Settings { multi_buffer, sockets_per_queue, .. } = self.settings;
+        let LoadSettings { multi_buffer, sockets_per_queue, .. } = self.settings;
         if socket.region.layout.multi_buffer != multi_buffer {
             return invalid(
                 "only one of it and the program is multi-buffer",
@@ -272,40 +285,52 @@ impl Program {
     }
 
     /// The preferred features that the program does without now.
-    pub fn fallbacks(&self) -> &[Fallback] {
-        self.fallbacks.of(self.form())
+    pub fn fallbacks(&self) -> Vec<Fallback> {
+        let mut fallbacks = self.fallbacks.clone();
+        fallbacks.extend(self.form().fallback());
+        fallbacks
     }
 
-    pub(crate) fn form(&self) -> Form {
-        let mut forms = iter::once(self).chain(&self.others).map(|each| each.form.load());
-        forms.find(|&form| form != Form::Compiled).unwrap_or_default()
+    /// This program, and then those on a bond's other members.
+    fn with_others(&self) -> impl Iterator<Item = &Self> {
+        iter::once(self).chain(&self.others)
+    }
+
+    /// On a bond it is `Compiled` only if that is so on every member.
+    pub(crate) fn form(&self) -> ProgramForm {
+        for program in self.with_others() {
+            let form = program.form.load();
+            if form != ProgramForm::Compiled {
+                return form;
+            }
+        }
+        ProgramForm::Compiled
     }
 
     /// Whether a packet goes to the kernel if the NIC has stripped its tag.
-    #[allow(dead_code, reason = "only the UDP socket asks")]
+    #[cfg(feature = "udp")]
     pub(crate) fn passes_stripped_tags(&self) -> bool {
-        self.settings.untagged_only && self.others.iter().all(Self::passes_stripped_tags)
+        self.with_others().all(|program| program.settings.untagged_only)
     }
 
-    /// Has packets come to it, if they still go to the program of another process.
+    /// Has packets come to this program, if they still go to the program of another process.
     pub(crate) fn activate(&self) -> Result<()> {
-        self.rules().entry.activate().map_err(|error| error.on(self.device.name()))?;
-        self.others.iter().try_for_each(Self::activate)
+        for program in self.with_others() {
+            let mut loaded = program.loaded.lock();
+            loaded.entry.activate().map_err(|error| error.on(program.device.name()))?;
+        }
+        Ok(())
     }
 
-    pub(crate) fn links(&self) -> Links {
-        iter::once(self).chain(&self.others).map(|each| each.rules().entry.links()).collect()
-    }
-
-    fn rules(&self) -> Guard<'_, Rules> {
-        self.rules.lock()
+    pub(crate) fn links(&self) -> XdpLinks {
+        self.with_others().map(|program| program.loaded.lock().entry.links()).collect()
     }
 
     /// Replaces the filter while traffic flows. Each packet meets either the old rules or the new
     /// ones, and from the return on only the new. It takes some milliseconds, so keep it off the
     /// threads that move packets.
     ///
-    /// It needs no capability. But without those for [attaching](ProgramBuilder::attach) it cannot
+    /// It needs no capability. But without the capabilities for [attaching](ProgramBuilder::attach) it cannot
     /// load a program compiled for the filter, and the slower general one serves. That is among the
     /// [fallbacks](Self::fallbacks).
     ///
@@ -318,14 +343,18 @@ impl Program {
     /// [`ResourceLimit`](crate::ErrorKind::ResourceLimit). The old filter then stays. A bond's
     /// members change one after the other, and an error leaves it on those not yet changed.
     pub fn set_filter(&self, filter: &Filter) -> Result<()> {
-        let mut rules = self.rules();
-        let own =
-            fit_for(filter, self.is_for_bond).map_err(|error| error.on(self.device.name()))?;
-        set_filter(&mut rules, &self.device, self.is_native, &self.settings, &own)?;
-        let [before, now] = [self.form.swap(rules.entry.form()), rules.entry.form()]
-            .map(|it| self.fallbacks.of(it));
-        trace::fallbacks(self.device.name(), before, now);
-        self.others.iter().try_for_each(|other| other.set_filter(filter))
+        // Held to the end, so that two calls change a bond's members in the same order.
+        let mut loaded = self.loaded.lock();
+        let interface = self.device.name();
+        let own = filter_to_load(filter, self.is_for_bond).map_err(|error| error.on(interface))?;
+        load_filter(&mut loaded, &self.device, self.is_native, &self.settings, &own)?;
+        let form = loaded.entry.form();
+        let old_form = self.form.swap(form);
+        trace::fallbacks(interface, old_form.fallback().as_slice(), form.fallback().as_slice());
+        for other in &self.others {
+            other.set_filter(filter)?;
+        }
+        Ok(())
     }
 
     /// Counts the packets of each rule and each action.
@@ -334,16 +363,22 @@ impl Program {
     ///
     /// If the kernel refuses the lookup.
     pub fn statistics(&self) -> Result<FilterStatistics> {
-        let mut all = self.rules().statistics().map_err(|error| error.on(self.device.name()))?;
+        let own = self.loaded.lock().statistics();
+        let mut total = own.map_err(|error| error.on(self.device.name()))?;
         if self.is_for_bond {
-            all.rules.remove(0);
+            // The rule for LACP is not the user's.
+            total.rules.remove(0);
         }
-        self.others.iter().try_fold(all, |all, other| Ok(all.plus(&other.statistics()?)))
+        for other in &self.others {
+            total.add(&other.statistics()?);
+        }
+        Ok(total)
     }
 }
 
-/// On a bond's member the filter must pass LACP. It also runs while the bond does not use the member.
-fn fit_for(filter: &Filter, is_for_bond: bool) -> Result<Cow<'_, Filter>> {
+/// The user's `filter` as an interface is to run it. On a bond's member it must pass LACP, and it also
+/// runs while the bond does not use that member.
+fn filter_to_load(filter: &Filter, is_for_bond: bool) -> Result<Cow<'_, Filter>> {
     if !is_for_bond {
         return Ok(Cow::Borrowed(filter));
     }
@@ -354,7 +389,8 @@ fn fit_for(filter: &Filter, is_for_bond: bool) -> Result<Cow<'_, Filter>> {
             "open the bond in generic mode, or send those packets through a socket",
         ));
     }
-    Ok(Cow::Owned(filter.clone().after(Match::ether_type(SLOW_PROTOCOLS), Action::Pass)))
+    let lacp = Match::ether_type(SLOW_PROTOCOLS);
+    Ok(Cow::Owned(filter.clone().with_first_rule(lacp, Action::Pass)))
 }
 
 pub(crate) fn check_sockets_per_queue(count: u32) -> Result<()> {
@@ -364,36 +400,49 @@ pub(crate) fn check_sockets_per_queue(count: u32) -> Result<()> {
     Err(Error::invalid("spread flows", format!("sockets_per_queue is {count}"), "choose 1 to 256"))
 }
 
-fn set_filter(
-    rules: &mut Rules,
+/// Puts `filter` into the program on `device`, in the best form that the program can have.
+fn load_filter(
+    loaded: &mut LoadedFilter,
     device: &Device,
     is_native: bool,
-    settings: &load::Settings,
+    settings: &LoadSettings,
     filter: &Filter,
 ) -> Result<()> {
-    let ifindex = |name: &str| {
-        let target = Device::query(name)?;
-        if target.namespace() == device.namespace() {
-            return Ok(target.index());
-        }
-        let reason = format!("it redirects to {name}, which is in another network namespace");
-        Err(Error::invalid("load a filter", reason, "call this in the program's own namespace"))
-    };
-    let locate = |error: Error| match error.interface() {
+    // An error about the interface of a redirect names that interface already.
+    let located = |error: Error| match error.interface() {
         Some(_) => error,
         None => error.on(device.name()),
     };
-    let verdicts =
-        filter.check().and_then(|()| filter.verdicts(settings.sockets_per_queue, ifindex));
-    let may_compile = if settings.way == Way::Chain {
-        Err(Form::Chained)
-    } else if settings.way == Way::Link && is_native && !device.has(Quirk::SwapsInPlace) {
-        Err(Form::DriverResets)
-    } else if settings.needs_driver() && ifindex(device.name()).ok() != Some(device.index()) {
+    filter.check().map_err(located)?;
+    let actions = filter
+        .resolve_actions(settings.sockets_per_queue, |name| index_beside(device, name))
+        .map_err(located)?;
+    loaded.set(filter, &actions, best_form(device, is_native, settings)).map_err(located)
+}
+
+/// `Compiled`, or why the program on `device` cannot be swapped for a compiled one.
+fn best_form(device: &Device, is_native: bool, settings: &LoadSettings) -> ProgramForm {
+    // With a table of programs, the driver never sees a swap.
+    let driver_sees_swap = settings.attach_method == AttachMethod::Link && is_native;
+    let name_leads_to_device = || index_beside(device, device.name()).ok() == Some(device.index());
+    if settings.attach_method == AttachMethod::Chain {
+        ProgramForm::Chained
+    } else if driver_sees_swap && !device.has(Quirk::SwapsInPlace) {
+        ProgramForm::DriverResets
+    } else if settings.needs_driver() && !name_leads_to_device() {
         // The kernel would tie the program to whichever device has that index here.
-        Err(Form::OtherNamespace)
+        ProgramForm::OtherNamespace
     } else {
-        Ok(())
-    };
-    verdicts.and_then(|verdicts| rules.set(filter, &verdicts, may_compile)).map_err(locate)
+        ProgramForm::Compiled
+    }
+}
+
+/// The index of the interface `name`, which must be in the network namespace of `device`.
+fn index_beside(device: &Device, name: &str) -> Result<u32> {
+    let other = Device::query(name)?;
+    if other.namespace() == device.namespace() {
+        return Ok(other.index());
+    }
+    let reason = format!("it redirects to {name}, which is in another network namespace");
+    Err(Error::invalid("load a filter", reason, "call this in the program's own namespace"))
 }

@@ -8,14 +8,13 @@ use std::{fmt, fs};
 
 use libbpf_rs::{MapCore, MapType, ObjectBuilder, OpenObject, ProgramType};
 
-use super::attach::Placed;
-use super::hook::{Hook, Sharing, Way};
-use super::links::Links;
+use super::attach::{AttachedMode, Attachment, Sharing, XdpLinks};
+use super::load::{hints, libbpf};
 use super::socket_map::SocketMap;
-use super::{hints, libbpf};
 use crate::device::Device;
 use crate::error::{Error, ErrorKind, Result};
-use crate::sys::bpf::XdpOptions;
+use crate::sys::bpf;
+use crate::umem::Region;
 use crate::want::{Fallback, Want};
 
 const OPERATION: &str = "load your XDP program";
@@ -28,7 +27,8 @@ const OPERATION: &str = "load your XDP program";
 /// A [`Port`](crate::Port::with_program) attaches one, and registers a socket for every queue:
 ///
 /// ```no_run
-/// use xskit::{CustomProgramBuilder, Port};
+/// use xskit::program::CustomProgramBuilder;
+/// use xskit::Port;
 ///
 /// let port = Port::with_program("eth0", CustomProgramBuilder::from_file("steer.bpf.o")).open()?;
 /// let counters = port.custom_program().and_then(|program| program.map("counters"));
@@ -36,13 +36,14 @@ const OPERATION: &str = "load your XDP program";
 /// ```
 #[derive(Debug)]
 pub struct CustomProgram {
-    hook: Mutex<Hook>,
-    placed: Placed,
-    loaded: Loaded,
+    attachment: Mutex<Attachment>,
+    attached_mode: AttachedMode,
+    loaded: LoadedObject,
 }
 
+/// The descriptors that keep an object's program and maps in the kernel.
 #[derive(Debug)]
-struct Loaded {
+struct LoadedObject {
     program: OwnedFd,
     sockets: SocketMap,
     maps: Vec<(String, OwnedFd)>,
@@ -52,19 +53,19 @@ struct Loaded {
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct CustomProgramBuilder {
-    source: Source,
+    source: ObjectSource,
     program: Option<String>,
     socket_map: Option<String>,
     pub(crate) native: Want,
 }
 
 #[derive(Clone)]
-enum Source {
+enum ObjectSource {
     File(PathBuf),
     Bytes(Vec<u8>),
 }
 
-impl fmt::Debug for Source {
+impl fmt::Debug for ObjectSource {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::File(path) => path.fmt(f),
@@ -81,44 +82,45 @@ impl CustomProgram {
 
     /// The descriptor of any of the object's maps, by its name in the source.
     pub fn map(&self, name: &str) -> Option<BorrowedFd<'_>> {
-        self.loaded.maps.iter().find(|(own, _)| own == name).map(|(_, fd)| fd.as_fd())
+        let (_, fd) = self.loaded.maps.iter().find(|(map_name, _)| map_name == name)?;
+        Some(fd.as_fd())
     }
 
     /// Whether the program runs in the driver.
     pub fn is_native(&self) -> bool {
-        self.placed.native
+        self.attached_mode.is_native
     }
 
     /// The preferred features that the program does without.
-    pub fn fallbacks(&self) -> &[Fallback] {
-        &self.placed.fallbacks
+    pub fn fallbacks(&self) -> Vec<Fallback> {
+        self.attached_mode.fallbacks.clone()
     }
 
-    fn hook(&self) -> MutexGuard<'_, Hook> {
-        self.hook.lock().unwrap_or_else(PoisonError::into_inner)
+    fn attachment(&self) -> MutexGuard<'_, Attachment> {
+        self.attachment.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub(super) fn activate(&self) -> Result<()> {
-        self.hook().activate(self.loaded.program.as_fd())
+        self.attachment().activate(self.loaded.program.as_fd())
     }
 
-    pub(super) fn links(&self) -> Links {
-        self.hook().links()
+    pub(super) fn links(&self) -> XdpLinks {
+        self.attachment().links()
     }
 }
 
 impl CustomProgramBuilder {
     /// Starts from an object file, as `clang -O2 -g -target bpf` makes. It is read on attaching.
     pub fn from_file(path: impl AsRef<Path>) -> Self {
-        Self::new(Source::File(path.as_ref().to_owned()))
+        Self::new(ObjectSource::File(path.as_ref().to_owned()))
     }
 
     /// Starts from the contents of an object file, such as `include_bytes!` gives.
     pub fn from_bytes(object: &[u8]) -> Self {
-        Self::new(Source::Bytes(object.to_vec()))
+        Self::new(ObjectSource::Bytes(object.to_vec()))
     }
 
-    fn new(source: Source) -> Self {
+    fn new(source: ObjectSource) -> Self {
         Self { source, program: None, socket_map: None, native: Want::Preferred }
     }
 
@@ -135,7 +137,7 @@ impl CustomProgramBuilder {
     }
 
     /// Whether the program runs in the driver; see
-    /// [`ProgramBuilder::native`](crate::ProgramBuilder::native). Preferred by default.
+    /// [`ProgramBuilder::native`](crate::program::ProgramBuilder::native). Preferred by default.
     pub fn native(mut self, want: Want) -> Self {
         self.native = want;
         self
@@ -148,100 +150,117 @@ impl CustomProgramBuilder {
     ///
     /// [`ErrorKind::InvalidInput`] if the object cannot be read, if it leaves the program or the map
     /// in doubt, or if the verifier rejects it; libbpf then prints the log to standard error.
-    /// Otherwise as for [`ProgramBuilder::attach`](crate::ProgramBuilder::attach).
+    /// Otherwise as for [`ProgramBuilder::attach`](crate::program::ProgramBuilder::attach).
     pub fn attach(&self, interface: &str) -> Result<CustomProgram> {
-        self.attach_sharing(interface, &Sharing::default())
+        self.attach_for_sockets(interface, &Sharing::default(), &[])
     }
 
-    /// Of `sharing`, only the inherited links count.
-    pub(crate) fn attach_sharing(
+    /// Attaches only if the socket map can take each of `sockets`, given by its key and its UMEM. Of
+    /// `sharing`, only the inherited links count.
+    pub(crate) fn attach_for_sockets(
         &self,
         interface: &str,
         sharing: &Sharing,
+        sockets: &[(u32, &Region)],
     ) -> Result<CustomProgram> {
+        let located = |error: Error| error.on(interface);
         let device = Device::query(interface)?;
-        let loaded = self.load(&device).map_err(|error| error.on(interface))?;
-        let program = (loaded.program.as_fd(), XdpOptions { multi_buffer: false, bound_to: None });
-        let (hook, placed) = Hook::new(program, &device, self.native, (Way::Link, sharing))
-            .map_err(|error| error.on(interface))?;
-        Ok(CustomProgram { hook: hook.into(), placed, loaded })
+        let loaded = self.load(&device).map_err(located)?;
+        for &(key, region) in sockets {
+            loaded.sockets.check_room_for(key, region).map_err(located)?;
+        }
+        let program = loaded.program.as_fd();
+        let (attachment, attached_mode) =
+            Attachment::by_link(program, &device, self.native, &sharing.inherited)
+                .map_err(located)?;
+        Ok(CustomProgram { attachment: Mutex::new(attachment), attached_mode, loaded })
     }
 
-    fn load(&self, device: &Device) -> Result<Loaded> {
+    fn load(&self, device: &Device) -> Result<LoadedObject> {
         // libbpf reads these in place until the object is loaded.
         let bytes = self.read()?;
         let mut object = ObjectBuilder::default().open_memory(&bytes).map_err(|error| {
             let reason = format!("it is not a BPF object that libbpf can open: {error:#}");
             Error::invalid(OPERATION, reason, "build it with `clang -O2 -g -target bpf -c`")
         })?;
-        let (entry, sockets) = self.choose(&object)?;
+        let program_name = self.choose_program(&object)?;
+        let socket_map_name = self.choose_socket_map(&object)?;
         for mut program in object.progs_mut() {
-            program.set_autoload(program.name() == OsStr::new(&entry));
+            program.set_autoload(program.name() == program_name.as_str());
         }
         for mut map in object.maps_mut() {
             if map.map_type() == MapType::Xskmap && map.max_entries() == 0 {
-                map.set_max_entries(device.rx_queues().max(device.max_queues()))
-                    .map_err(refused)?;
+                let queues = device.rx_queues().max(device.max_queues());
+                map.set_max_entries(queues).map_err(explain_refusal)?;
             }
         }
         libbpf::check_capabilities()?;
-        crate::sys::bpf::keep_memlock_limit();
-        if object.progs().any(|own| own.autoload() && hints::writes_metadata(own.insns())) {
-            hints::check_helper(OPERATION)?;
+        bpf::keep_memlock_limit();
+        for program in object.progs() {
+            if program.autoload() && hints::writes_metadata(program.insns()) {
+                hints::check_adjust_meta(OPERATION)?;
+            }
         }
-        let object = object.load().map_err(refused)?;
+        let object = object.load().map_err(explain_refusal)?;
 
-        let own =
-            |fd: BorrowedFd<'_>| fd.try_clone_to_owned().map_err(|e| Error::io(OPERATION, &e));
-        let missing = || refused(libbpf_rs::Error::from_raw_os_error(libc::ENOENT));
+        // The object closes its descriptors when it is dropped, so keep copies.
+        let not_found = || explain_refusal(libbpf::not_found());
+        let program = object.progs().find(|program| program.name() == program_name.as_str());
+        let program = duplicate(program.ok_or_else(not_found)?.as_fd())?;
+        let mut sockets = None;
+        let mut maps = Vec::new();
         // A map that libbpf did not create has no descriptor.
-        let created = || object.maps().filter(|map| map.autocreate());
-        let program = object.progs().find(|program| program.name() == OsStr::new(&entry));
-        let sockets = created().find(|map| map.name() == OsStr::new(&sockets));
-        Ok(Loaded {
-            program: own(program.ok_or_else(missing)?.as_fd())?,
-            sockets: SocketMap::duplicate(sockets.ok_or_else(missing)?.as_fd())?.of_object(&bytes),
-            maps: created()
-                .map(|map| Ok((text(map.name()), own(map.as_fd())?)))
-                .collect::<Result<_>>()?,
-        })
+        for map in object.maps().filter(|map| map.autocreate()) {
+            if map.name() == socket_map_name.as_str() {
+                sockets = Some(SocketMap::duplicate(map.as_fd())?.of_object(&bytes));
+            }
+            maps.push((text(map.name()), duplicate(map.as_fd())?));
+        }
+        Ok(LoadedObject { program, sockets: sockets.ok_or_else(not_found)?, maps })
     }
 
     fn read(&self) -> Result<Vec<u8>> {
-        match &self.source {
-            Source::Bytes(bytes) => Ok(bytes.clone()),
-            Source::File(path) => fs::read(path).map_err(|error| match error.raw_os_error() {
-                Some(libc::EMFILE | libc::ENFILE) => Error::io(OPERATION, &error),
-                _ => Error::invalid(
-                    OPERATION,
-                    format!("{} cannot be read: {error}", path.display()),
-                    "check the path and its permissions",
-                ),
-            }),
-        }
+        let path = match &self.source {
+            ObjectSource::Bytes(bytes) => return Ok(bytes.clone()),
+            ObjectSource::File(path) => path,
+        };
+        fs::read(path).map_err(|error| match error.raw_os_error() {
+            Some(libc::EMFILE | libc::ENFILE) => Error::io(OPERATION, &error),
+            _ => {
+                let reason = format!("{} cannot be read: {error}", path.display());
+                Error::invalid(OPERATION, reason, "check the path and its permissions")
+            }
+        })
     }
 
-    /// The names of the program and of its socket map.
-    fn choose(&self, object: &OpenObject) -> Result<(String, String)> {
+    /// The name of the program to attach.
+    fn choose_program(&self, object: &OpenObject) -> Result<String> {
         let programs = object.progs().filter(|program| program.prog_type() == ProgramType::Xdp);
-        let programs = programs.map(|program| text(program.name())).collect();
-        let maps = object.maps().filter(|map| map.map_type() == MapType::Xskmap);
-        let maps = maps.map(|map| text(map.name())).collect();
-        Ok((
-            one_of(programs, self.program.as_deref(), "XDP program", "program")?,
-            one_of(maps, self.socket_map.as_deref(), "XSKMAP", "socket_map")?,
-        ))
+        let names = programs.map(|program| text(program.name())).collect();
+        choose(names, self.program.as_deref(), "XDP program", "program")
     }
+
+    /// The name of the map to register sockets in.
+    fn choose_socket_map(&self, object: &OpenObject) -> Result<String> {
+        let maps = object.maps().filter(|map| map.map_type() == MapType::Xskmap);
+        let names = maps.map(|map| text(map.name())).collect();
+        choose(names, self.socket_map.as_deref(), "XSKMAP", "socket_map")
+    }
+}
+
+fn duplicate(fd: BorrowedFd<'_>) -> Result<OwnedFd> {
+    fd.try_clone_to_owned().map_err(|error| Error::io(OPERATION, &error))
 }
 
 fn text(name: &OsStr) -> String {
     name.to_string_lossy().into_owned()
 }
 
-fn one_of(names: Vec<String>, wanted: Option<&str>, what: &str, setter: &str) -> Result<String> {
+/// The `wanted` one of `names`, or else the only one. An error calls them `what`, and points to `setter`.
+fn choose(names: Vec<String>, wanted: Option<&str>, what: &str, setter: &str) -> Result<String> {
     let reason = match (wanted, &names[..]) {
         (None, [only]) => return Ok(only.clone()),
-        (Some(name), _) if names.iter().any(|own| own == name) => return Ok(name.to_owned()),
+        (Some(name), _) if names.iter().any(|known| known == name) => return Ok(name.to_owned()),
         (_, []) => {
             let remedy = "put the program in `SEC(\"xdp\")`, and an XSKMAP in `SEC(\".maps\")`";
             return Err(Error::invalid(OPERATION, format!("the object has no {what}"), remedy));
@@ -254,7 +273,7 @@ fn one_of(names: Vec<String>, wanted: Option<&str>, what: &str, setter: &str) ->
 }
 
 /// The capabilities were checked, so here even EACCES is the verifier's word on the program.
-fn refused(error: libbpf_rs::Error) -> Error {
+fn explain_refusal(error: libbpf_rs::Error) -> Error {
     let general = libbpf::explain(OPERATION, &error);
     if general.kind() == ErrorKind::ResourceLimit {
         return general;

@@ -1,39 +1,34 @@
 //! XDP programs, which steer packets to sockets: the bundled one, and the user's own.
+//!
+//! [`Program`] is the bundled program, and runs a [`Filter`](crate::Filter). [`CustomProgram`] is one
+//! from your own object file. Either reaches its sockets through a [`SocketMap`].
+
+// Start with `bundled.rs`. It goes through the three folders in this order:
+//
+// - `load/` puts the program and its maps into the kernel,
+// - `maps/` writes a filter to those maps, and reads their counters, and
+// - `attach/` puts the program on an interface, and keeps it there.
 
 mod attach;
 mod attached;
 mod bundled;
-mod chain;
-mod classifier;
 mod custom;
-mod dispatcher;
 mod dry_run;
-mod entry;
-mod form;
-mod hints;
-mod hook;
-mod libbpf;
-mod links;
 mod load;
-mod queue_table;
-mod reading;
-mod rules;
-mod running;
+mod maps;
 mod socket_map;
 
-#[allow(unused_imports, reason = "only the UDP socket asks")]
+#[cfg(feature = "udp")]
 pub(crate) use attach::process_on;
+pub(crate) use attach::{Sharing, XdpLinks, programs_on};
 pub(crate) use attached::Attached;
 pub(crate) use bundled::check_sockets_per_queue;
 pub use bundled::{Program, ProgramBuilder};
-pub use classifier::Classifier;
 pub use custom::{CustomProgram, CustomProgramBuilder};
-pub use dry_run::{DryRun, Verdict};
-pub(crate) use form::Fallbacks;
-#[allow(unused_imports, reason = "only the UDP socket asks")]
-pub(crate) use hints::tag_function;
-pub(crate) use hook::Sharing;
-pub(crate) use links::Links;
-pub use rules::FilterStatistics;
-pub use running::RunningFilter;
+pub use dry_run::DryRun;
+#[cfg(feature = "udp")]
+pub(crate) use load::hints::tag_function;
+pub(crate) use load::libbpf::{has_capabilities, missing_capabilities};
+pub use maps::FilterStatistics;
+pub(crate) use maps::MapContents;
 pub use socket_map::SocketMap;

@@ -13,6 +13,7 @@ use crate::device::{Device, ProgramMode, Quirk};
 use crate::error::{Error, ErrorKind, Result};
 use crate::queue::{MapEntry, SocketInfo};
 use crate::sys::bpf_map::{self, FdMap};
+use crate::umem::Region;
 
 const OPEN: &str = "open a socket map";
 const INSERT: &str = "register a socket";
@@ -28,7 +29,8 @@ const REMOVE: &str = "unregister a socket";
 /// then empties a socket's key just before it closes, so that no frame is lost in its RX ring.
 ///
 /// ```no_run
-/// use xskit::{Port, SocketMap};
+/// use xskit::program::SocketMap;
+/// use xskit::Port;
 ///
 /// let map = SocketMap::from_pinned("/sys/fs/bpf/sockets")?;
 /// let port = Port::with_socket_map("eth0", map).open()?;
@@ -49,7 +51,7 @@ impl fmt::Debug for SocketMap {
 }
 
 impl SocketMap {
-    /// Takes over a map's descriptor. To keep yours, pass `fd.try_clone_to_owned()?`.
+    /// Takes ownership of a map's descriptor. To keep yours, pass `fd.try_clone_to_owned()?`.
     ///
     /// # Errors
     ///
@@ -78,26 +80,11 @@ impl SocketMap {
     /// system, which the kernel does not tell apart.
     pub fn from_pinned(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
-        let name = CString::new(path.as_os_str().as_bytes()).map_err(|_| Errno::ENOENT);
-        let opened = name.and_then(|name| bpf_map::open_pinned(&name));
-        Self::from_fd(opened.map_err(|errno| {
-            match errno {
-            Errno::ENOENT | Errno::ENOTDIR => Error::invalid(
-                OPEN,
-                format!("nothing is pinned at {}", path.display()),
-                "check the path, and that the BPF file system is mounted in this mount namespace",
-            )
-            .errno(errno),
-            Errno::EACCES => Error::new(
-                ErrorKind::PermissionDenied,
-                OPEN,
-                format!("{} is closed to this user, or is not a pinned object", path.display()),
-                "give a path in a BPF file system that this user may read and write",
-            )
-            .errno(errno),
-            _ => explain(OPEN, errno),
-        }
-        })?)
+        // No file has a NUL byte in its name.
+        let name = CString::new(path.as_os_str().as_bytes())
+            .map_err(|_| explain_pinned(path, Errno::ENOENT))?;
+        let fd = bpf_map::open_pinned(&name).map_err(|errno| explain_pinned(path, errno))?;
+        Self::from_fd(fd)
     }
 
     /// A map of an object that xskit has loaded.
@@ -133,14 +120,19 @@ impl SocketMap {
     ///
     /// [`ErrorKind::InvalidInput`] if the map has no such key, if the socket only sends, or if it
     /// is in zero-copy mode while its interface's program is generic. In the map of a
-    /// [`CustomProgram`](crate::CustomProgram), also if its UMEM's RX metadata
+    /// [`CustomProgram`](crate::program::CustomProgram), also if its UMEM's RX metadata
     /// [differs](crate::metadata::check) from the program's.
     /// [`ErrorKind::PermissionDenied`] if the map is read-only.
     pub fn insert(&self, key: u32, socket: &impl AsRef<SocketInfo>) -> Result<()> {
         let socket = socket.as_ref();
-        let device = Device::query(socket.interface()).ok().filter(|it| socket.is_bound_to(it));
-        let program = device.as_ref().and_then(|device| Some((device, device.program_mode()?)));
-        self.insert_under(key, socket, program)
+        // The name may lead to another interface, as in another network namespace.
+        if let Ok(device) = Device::query(socket.interface())
+            && socket.is_bound_to(&device)
+            && let Some(mode) = device.program_mode()
+        {
+            return self.insert_under(key, socket, Some((&device, mode)));
+        }
+        self.insert_under(key, socket, None)
     }
 
     /// `program` is the socket's interface and where its program runs, if it has one.
@@ -150,16 +142,25 @@ impl SocketMap {
         socket: &SocketInfo,
         program: Option<(&Device, ProgramMode)>,
     ) -> Result<()> {
-        let insert = || {
-            check_socket(socket, program)?;
-            self.check_key(INSERT, key)?;
-            let format = socket.region.rx_format().filter(|format| !format.is_hints());
-            if let (Some(format), Some(object)) = (format, &self.object) {
-                format.check(object)?;
-            }
-            socket.enter_map(&self.map, key, self.is_own).map_err(|errno| explain(INSERT, errno))
-        };
-        insert().map_err(|error| socket.locate(error))
+        let located = |error| socket.locate(error);
+        check_socket(socket, program).map_err(located)?;
+        self.check_room_for(key, &socket.region).map_err(located)?;
+        socket
+            .enter_map(&self.map, key, self.is_own)
+            .map_err(|errno| located(explain(INSERT, errno)))
+    }
+
+    /// What can be checked before a socket exists: that the map has `key`, and that the socket's UMEM,
+    /// `region`, expects the RX metadata that the map's program writes.
+    pub(crate) fn check_room_for(&self, key: u32, region: &Region) -> Result<()> {
+        self.check_key(INSERT, key)?;
+        if let Some(object) = &self.object
+            && let Some(format) = region.rx_format()
+            && !format.is_hints()
+        {
+            format.check(object)?;
+        }
+        Ok(())
     }
 
     /// Empties `key`, whether or not it has a socket.
@@ -205,6 +206,24 @@ fn check_socket(socket: &SocketInfo, program: Option<(&Device, ProgramMode)>) ->
         );
     }
     Ok(())
+}
+
+fn explain_pinned(path: &Path, errno: Errno) -> Error {
+    let path = path.display();
+    match errno {
+        Errno::ENOENT | Errno::ENOTDIR => {
+            let reason = format!("nothing is pinned at {path}");
+            let remedy =
+                "check the path, and that the BPF file system is mounted in this mount namespace";
+            Error::invalid(OPEN, reason, remedy).errno(errno)
+        }
+        Errno::EACCES => {
+            let reason = format!("{path} is closed to this user, or is not a pinned object");
+            let remedy = "give a path in a BPF file system that this user may read and write";
+            Error::new(ErrorKind::PermissionDenied, OPEN, reason, remedy).errno(errno)
+        }
+        _ => explain(OPEN, errno),
+    }
 }
 
 fn explain(operation: &'static str, errno: Errno) -> Error {

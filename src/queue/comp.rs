@@ -30,7 +30,10 @@ use crate::umem::{Batch, Contents, Framing, Region, SingleBuffer, TxTimestamp};
 /// ```
 #[derive(Debug)]
 pub struct CompQueue<F: Framing = SingleBuffer> {
+    /// The device queue's one consumer. Taking a slot makes its frame ours, unless a driver has
+    /// [miscounted](super::miscount), so only [`take`] consumes from it.
     pub(super) ring: Consumer<u64>,
+    /// The first socket of the device queue.
     pub(crate) info: Arc<SocketInfo>,
     framing: PhantomData<F>,
 }
@@ -42,9 +45,12 @@ pub struct CompQueue<F: Framing = SingleBuffer> {
 /// As for [`Region::timestamp_of`], for each of `addrs`.
 #[inline(never)]
 unsafe fn keep_timestamps(region: &Region, addrs: &[u64], kept: &ArrayQueue<TxTimestamp>) {
-    // SAFETY: passed on to the caller.
-    let timestamps = addrs.iter().filter_map(|&addr| unsafe { region.timestamp_of(addr) });
-    timestamps.for_each(|timestamp| _ = kept.force_push(timestamp));
+    for &addr in addrs {
+        // SAFETY: passed on to the caller.
+        if let Some(timestamp) = unsafe { region.timestamp_of(addr) } {
+            kept.force_push(timestamp);
+        }
+    }
 }
 
 /// Consumes up to `max` completions. `own` gets those that are real, once their timestamps are read.
@@ -55,7 +61,8 @@ fn take(
     max: usize,
     mut own: impl FnMut(&[u64]),
 ) -> usize {
-    let (device_queue, is_from_driver) = (info.device_queue(), info.is_zero_copy());
+    let device_queue = info.device_queue();
+    let is_from_driver = info.is_zero_copy();
     // SAFETY: `ring` is the one consumer, the kernel only writes to a completion ring, and the frames
     // whose timestamps are read have just come from it.
     unsafe {
@@ -91,9 +98,8 @@ impl<F: Framing> CompQueue<F> {
         let region = &*self.info.region;
         region.check_process()?;
         // SAFETY: what is taken from the completion ring is ours.
-        Ok(take(&mut self.ring, &self.info, usize::MAX, |addrs| unsafe {
-            region.return_to_pool(addrs.iter().copied())
-        }))
+        let free = |addrs: &[u64]| unsafe { region.return_to_pool(addrs.iter().copied()) };
+        Ok(take(&mut self.ring, &self.info, usize::MAX, free))
     }
 
     /// Passes every completed frame straight to `fill`, and says how many there were. Those that
@@ -104,10 +110,13 @@ impl<F: Framing> CompQueue<F> {
     /// [`ErrorKind::ForeignUmem`](crate::ErrorKind::ForeignUmem). Nothing is reaped.
     #[inline]
     pub fn reap_into(&mut self, fill: &mut FillQueue<F>) -> Result<usize> {
-        let ready = self.reap_into_up_to(fill, usize::MAX)?;
+        let mut reaped = self.reap_into_up_to(fill, usize::MAX)?;
         // Frames go to the pool only if the fill ring is full. Those that completed just now are left
         // for the next call, or a forwarder's fill ring would slowly drain into the pool.
-        Ok(if fill.ring.free(1) == 0 { ready + self.reap()? } else { ready })
+        if fill.ring.free(1) == 0 {
+            reaped += self.reap()?;
+        }
+        Ok(reaped)
     }
 
     /// Passes up to `max` completed frames to `fill`, and says how many.
@@ -115,8 +124,9 @@ impl<F: Framing> CompQueue<F> {
     pub(crate) fn reap_into_up_to(&mut self, fill: &mut FillQueue<F>, max: usize) -> Result<usize> {
         let region = &*self.info.region;
         region.check_same(&fill.info.region)?;
+        // No more than the fill ring has room for, so that `produce` takes every one.
         let count = fill.ring.free(self.ring.ready(max));
-        Ok(take(
+        let moved = take(
             &mut self.ring,
             &self.info,
             count,
@@ -132,7 +142,8 @@ impl<F: Framing> CompQueue<F> {
                     },
                 );
             },
-        ))
+        );
+        Ok(moved)
     }
 
     /// Facts and counters of the socket.
@@ -194,6 +205,7 @@ impl<F: Framing> CompQueue<F> {
         if reused == wanted {
             return Ok(reused);
         }
-        Ok(reused + batch.alloc_with(wanted - reused, len, contents)?)
+        let from_pool = batch.alloc_with(wanted - reused, len, contents)?;
+        Ok(reused + from_pool)
     }
 }

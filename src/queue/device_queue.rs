@@ -5,17 +5,17 @@ use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use crossbeam_queue::ArrayQueue;
 
-use super::detour::BondMember;
+use super::kernel_send::BondMember;
 use super::miscount::Miscount;
 use crate::device::Device;
-use crate::ring::{Producer, RawSocket, RingMemory, StandIn};
+use crate::ring::{Producer, RawSocket, RingMemory, SimulatedKernel};
 use crate::sys::abi::Desc;
 use crate::sys::packet_socket::PacketSocket;
 use crate::umem::{AccountId, Region, Registration, RingPeer, TxOffloads, TxTimestamp};
 
 /// How the rings are served.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Backend {
+pub(super) enum QueueMode {
     Copy,
     ZeroCopy,
     /// By the in-memory kernel with no driver, which needs no kick.
@@ -33,8 +33,8 @@ pub(crate) struct Location {
     pub(crate) queue: u32,
     /// Present if the interface was bound in the place of its bond.
     pub(crate) bond_member: Option<Arc<BondMember>>,
-    /// Present if the interface has no TX queue of this number.
-    pub(crate) other_tx: Option<Arc<PacketSocket>>,
+    /// Sends in the place of the TX ring. Present if the interface has no TX queue of this number.
+    pub(crate) tx_packet_socket: Option<Arc<PacketSocket>>,
 }
 
 impl Location {
@@ -49,8 +49,8 @@ impl Location {
 pub(crate) struct Receiving {
     /// How many frames a `Socket` keeps with the kernel.
     pub(crate) fill_frames: usize,
-    /// How many of those the driver must be left with, for the host's own traffic to go on.
-    #[allow(dead_code, reason = "only the UDP socket asks")]
+    /// How many of those the driver must be left with, for the host's own traffic to go on. At most
+    /// `fill_frames`, and 0 in copy mode.
     pub(crate) driver_frames: usize,
     /// Whether the driver may keep its list of a packet's pieces in the end of the first one's frame.
     pub(crate) overwrites_tail: bool,
@@ -77,11 +77,16 @@ pub(crate) struct Sending {
 /// A device queue's entry in the accounts of its UMEM. Dropping it closes the entry.
 #[derive(Debug)]
 pub(crate) struct Account {
+    /// The UMEM that every frame in the rings is of.
     region: Arc<Region>,
+    /// Open in the region's accounts for as long as this value lives.
     id: AccountId,
     registration: Registration,
+    /// The first socket's. Only its `FillQueue` produces into it; here it is for reading the indices.
     fill: RingMemory<u64>,
+    /// The first socket's. Only its `CompQueue` consumes from it.
     comp: RingMemory<u64>,
+    /// How far the producer index of `comp` is ahead of the truth. Always 0 in copy mode.
     miscount: Miscount,
 }
 
@@ -111,7 +116,8 @@ impl Account {
 impl Drop for Account {
     fn drop(&mut self) {
         if self.region.is_inherited() {
-            return self.region.forget_account(self.id);
+            self.region.forget_account(self.id);
+            return;
         }
         let umem_outlives_queue = Arc::strong_count(&self.region) > 1;
         // SAFETY: each queue keeps its `DeviceQueue` alive, and so this; they are all gone.
@@ -127,7 +133,7 @@ impl Drop for Account {
 pub(crate) struct DeviceQueue {
     account: Account,
     pub(crate) location: Location,
-    pub(super) backend: Backend,
+    pub(super) mode: QueueMode,
     pub(crate) receiving: Receiving,
     /// How many frames closed sockets have left the kernel short of `fill_frames`.
     fill_shortfall: AtomicUsize,
@@ -158,28 +164,38 @@ impl DeviceQueue {
         receiving: Receiving,
         sending: Sending,
     ) -> Arc<Self> {
+        debug_assert!(receiving.driver_frames <= receiving.fill_frames);
         let Registration { socket, peer, zero_copy, .. } = &account.registration;
-        let backend = match peer {
-            _ if *zero_copy => Backend::ZeroCopy,
-            RingPeer::Memory(_) => Backend::Memory,
-            RingPeer::Kernel(_) => Backend::Copy,
+        let mode = match peer {
+            _ if *zero_copy => QueueMode::ZeroCopy,
+            RingPeer::Memory(_) => QueueMode::Memory,
+            RingPeer::Kernel(_) => QueueMode::Copy,
         };
-        let shared_tx = socket.tx.clone().filter(|_| sending.shares_tx_ring);
-        let timestamps = || ArrayQueue::new(account.comp.size() as usize);
+        let mut shared_tx = None;
+        if sending.shares_tx_ring
+            && let Some(ring) = &socket.tx
+        {
+            // SAFETY: where the ring is shared, no `TxQueue` gets a producer of its own.
+            let producer = unsafe { Producer::new(ring.clone()) };
+            shared_tx = Some(Mutex::new(producer));
+        }
+        let mut timestamps = None;
+        if sending.offloads.timestamp {
+            timestamps = Some(ArrayQueue::new(account.comp.size() as usize));
+        }
         Arc::new(Self {
             location,
-            backend,
+            mode,
             receiving,
             fill_shortfall: 0.into(),
             sending,
             first_tx: socket.tx.clone(),
-            // SAFETY: where the ring is shared, no `TxQueue` gets a producer of its own.
-            shared_tx: shared_tx.map(|ring| unsafe { Producer::new(ring) }.into()),
+            shared_tx,
             sent_by_joined: 0.into(),
             has_joined_senders: false.into(),
             closed_senders: Mutex::default(),
             has_closed_senders: false.into(),
-            timestamps: sending.offloads.timestamp.then(timestamps),
+            timestamps,
             account,
         })
     }
@@ -206,9 +222,9 @@ impl DeviceQueue {
 
     /// The in-memory kernel, if that is at the other end of the rings.
     #[inline]
-    pub(crate) fn stand_in(&self) -> Option<&StandIn> {
-        if let RingPeer::Memory(stand_in) = &self.registration().peer {
-            Some(stand_in)
+    pub(crate) fn simulated_kernel(&self) -> Option<&dyn SimulatedKernel> {
+        if let RingPeer::Memory(kernel) = &self.registration().peer {
+            Some(&**kernel)
         } else {
             None
         }
@@ -220,10 +236,13 @@ impl DeviceQueue {
         self.location.bond_member.as_deref().filter(|member| member.is_idle())
     }
 
-    /// What sends in the place of the TX ring just now, if anything.
+    /// The packet socket that [sends](super::kernel_send) in the place of the TX ring just now, if one does.
     #[inline]
-    pub(crate) fn detour(&self) -> Option<&PacketSocket> {
-        self.idle_member().map(|member| &*member.bond).or(self.location.other_tx.as_deref())
+    pub(crate) fn kernel_path(&self) -> Option<&PacketSocket> {
+        match self.idle_member() {
+            Some(member) => Some(&member.bond),
+            None => self.location.tx_packet_socket.as_deref(),
+        }
     }
 
     /// How many completions wait.
@@ -248,7 +267,9 @@ impl DeviceQueue {
 
     pub(super) fn add_socket(&self, socket: &Arc<RawSocket>) {
         self.region().accounts().add_socket(self.account.id, Arc::clone(socket));
-        self.has_joined_senders.fetch_or(socket.tx.is_some(), Relaxed);
+        if socket.tx.is_some() {
+            self.has_joined_senders.store(true, Relaxed);
+        }
         self.reclaim_from_closed();
     }
 
@@ -295,6 +316,7 @@ impl DeviceQueue {
     /// Takes back what closed sockets still hold, and closes those that are done.
     pub(super) fn reclaim_from_closed(&self) {
         let reclaimed = self.region().accounts().reclaim_from_closed(self.account.id);
+        // Closing a socket takes milliseconds, so the accounts are unlocked meanwhile.
         drop(reclaimed.sockets);
         let missed = self.region().accounts().count_missed_rx(self.account.id);
         self.add_fill_shortfall(reclaimed.rx + missed);
@@ -309,6 +331,7 @@ impl DeviceQueue {
     /// Makes the shortfall the caller's to make up.
     #[inline]
     pub(crate) fn take_fill_shortfall(&self) -> usize {
+        // There is usually none, and a load costs less than a swap.
         if self.fill_shortfall.load(Relaxed) == 0 {
             0
         } else {

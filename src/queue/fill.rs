@@ -31,7 +31,10 @@ use crate::umem::{Batch, Framing, Region, SingleBuffer};
 /// ```
 #[derive(Debug)]
 pub struct FillQueue<F: Framing = SingleBuffer> {
+    /// The device queue's one producer. A published slot has the base of a frame of this UMEM, which is the
+    /// kernel's from then on.
     pub(super) ring: Producer<u64>,
+    /// The first socket of the device queue.
     pub(crate) info: Arc<SocketInfo>,
     framing: PhantomData<F>,
 }
@@ -41,7 +44,9 @@ pub struct FillQueue<F: Framing = SingleBuffer> {
 pub(crate) fn fill_from_pool(ring: &mut Producer<u64>, region: &Region, max: usize) -> usize {
     region.acquire(ring.free(max), |count, bases| {
         ring.produce(count, |_, slots| {
-            slots.iter_mut().zip(&mut *bases).for_each(|(slot, base)| *slot = base);
+            for (slot, base) in slots.iter_mut().zip(&mut *bases) {
+                *slot = base;
+            }
             // SAFETY: the frames have just left the pool, and the kernel does not see them yet.
             unsafe { region.clear_rx_metadata_markers(slots) };
         });
@@ -69,7 +74,8 @@ impl<F: Framing> FillQueue<F> {
         let region = &*self.info.region;
         region.check_same(batch.region())?;
         let descs = batch.descs();
-        let fitting = batch.whole_packets_within(self.ring.free(descs.len().min(max)));
+        let free = self.ring.free(descs.len().min(max));
+        let fitting = batch.whole_packets_within(free);
         let count = self.ring.produce(
             fitting,
             #[inline(always)]

@@ -2,34 +2,30 @@
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
-use std::time::Duration;
-use std::{mem, thread};
+use std::sync::{Arc, Mutex, OnceLock};
 
-use super::device_queue::{Backend, DeviceQueue, Sending};
-use super::duties::{Duties, Duty};
-use super::map_entry::MapEntry;
-use super::statistics::{Occupancy, Statistics};
-use super::tally::{OpenTally, Tally};
-use super::tap::Tap;
-use crate::counters::Counters;
+use super::counters::{OpenCounters, SocketCounters};
+use super::device_queue::{DeviceQueue, QueueMode, Sending};
+use super::flags::{SocketFlag, SocketFlags};
+use super::xskmap::MapEntry;
 use crate::device::Device;
-use crate::error::{Error, Result};
-use crate::retry;
+use crate::diagnostics::counters::Counters;
+use crate::diagnostics::tap::{Tap, TrafficDirection};
+use crate::error::Error;
 use crate::ring::{RawSocket, RingMemory};
-use crate::sys::bpf_map::FdMap;
-use crate::sys::xsk;
+use crate::sys::sock;
 use crate::umem::{Batch, Framing, Region, TxOffloads, TxTimestamp};
 use crate::want::Fallback;
 
-/// Far longer than a NAPI poll takes. It stands in where the kernel will not wait for one to end.
-const NAPI_POLL_WAIT: Duration = Duration::from_millis(20);
+/// Any value above zero switches busy polling on; a call that does not block polls once regardless.
+const BUSY_POLL_MICROSECONDS: u32 = 20;
 
-/// One bound socket, as its queues share it. Their `info` methods lead here, to its descriptor, facts
+/// One bound socket, as its queues share it. Their `info` methods lead here, to its file descriptor, facts
 /// and counters.
 ///
-/// The socket closes when the last of its queues is dropped. Its device queue stays bound until the
-/// sockets that joined it are gone too.
+/// The socket closes when the last of its queues is dropped, with two exceptions. The first socket of a
+/// device queue stays open until the sockets that joined it are gone too. A socket that joined stays open
+/// until its unsent packets have left.
 ///
 /// ```
 /// use xskit::{SocketOptions, Umem, testing::MemoryKernel};
@@ -38,7 +34,7 @@ const NAPI_POLL_WAIT: Duration = Duration::from_millis(20);
 /// let (mut kernel, (_fill, _comp, rx, _tx)) = MemoryKernel::new(&umem, &SocketOptions::new())?;
 /// kernel.deliver(b"ping");
 /// assert_eq!(rx.info().occupancy().rx, 1);
-/// assert_eq!(rx.info().statistics()?.rx_dropped, 0);
+/// assert_eq!(rx.info().counters().read().drops.rx_dropped, 0);
 /// # Ok::<(), xskit::Error>(())
 /// ```
 #[derive(Debug)]
@@ -49,23 +45,38 @@ pub struct SocketInfo {
     pub(crate) region: Arc<Region>,
     pub(super) sending: Sending,
     shares_registration: bool,
-    pub(crate) duties: Duties,
-    tally: OpenTally,
+    pub(crate) flags: SocketFlags,
+    counters: OpenCounters,
     /// Set if its packets may be dumped.
     pub(crate) tap: OnceLock<Arc<Tap>>,
     /// The XSKMAP entries that xskit has put the socket in.
-    map_entries: Mutex<Vec<Arc<MapEntry>>>,
+    pub(super) map_entries: Mutex<Vec<Arc<MapEntry>>>,
     /// Whether its `RxQueue` has been dropped.
-    rx_is_closed: AtomicBool,
-    /// Whether it has been [withdrawn](Self::withdraw).
-    is_withdrawn: AtomicBool,
+    pub(super) rx_is_closed: AtomicBool,
+    /// Whether it has left its XSKMAPs for good, and no packet is still on its way to it.
+    pub(super) is_withdrawn: AtomicBool,
     /// Whether system calls on the socket run the driver's NAPI loop instead of waking it.
     pub(super) prefers_busy_poll: AtomicBool,
     /// Last, so that it is dropped after the references above.
     device_queue: ReclaimOnDrop,
 }
 
-/// A device queue closes a socket when it finds that nothing else refers to it. This has it look.
+/// How many entries wait in each ring. A ring that the socket lacks counts as empty.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+#[non_exhaustive]
+pub struct Occupancy {
+    /// Free frames that the kernel has yet to take.
+    pub fill: usize,
+    /// Received packets that have yet to be read.
+    pub rx: usize,
+    /// Packets that the kernel has yet to take.
+    pub tx: usize,
+    /// Completions that have yet to be reaped.
+    pub comp: usize,
+}
+
+/// A device queue closes a socket when it finds that nothing else refers to it. Dropping this has the
+/// device queue look for such sockets.
 #[derive(Debug)]
 struct ReclaimOnDrop(Arc<DeviceQueue>);
 
@@ -91,15 +102,14 @@ impl SocketInfo {
             device_queue.add_socket(&socket);
         }
         let uses_first = socket.tx.is_some() && device_queue.shared_tx.is_some();
-        let of_kernel = device_queue.stand_in().is_none().then(|| Arc::clone(&socket));
         Self {
-            tally: OpenTally::new(of_kernel, Arc::clone(device_queue.region()), fallbacks),
+            counters: OpenCounters::new(&socket, &device_queue, fallbacks),
             sender: Arc::clone(if uses_first { first } else { &socket }),
             socket,
             region: Arc::clone(device_queue.region()),
             sending,
             shares_registration,
-            duties: Duties::default(),
+            flags: SocketFlags::default(),
             tap: OnceLock::new(),
             map_entries: Mutex::default(),
             rx_is_closed: false.into(),
@@ -136,11 +146,12 @@ impl SocketInfo {
     /// Whether the kernel confirmed zero-copy mode.
     #[inline]
     pub fn is_zero_copy(&self) -> bool {
-        self.device_queue().backend == Backend::ZeroCopy
+        self.device_queue().mode == QueueMode::ZeroCopy
     }
 
     /// Whether it was bound with `XDP_SHARED_UMEM`, so that its memory is pinned and counted once.
     /// Sockets of different modes register the same memory again instead.
+    #[doc(hidden)]
     pub fn shares_registration(&self) -> bool {
         self.shares_registration
     }
@@ -158,12 +169,15 @@ impl SocketInfo {
     /// Takes the oldest timestamp whose packet has been reaped, on any socket of this device queue.
     /// As many are kept as the completion ring has slots; after that the oldest are lost.
     pub fn next_timestamp(&self) -> Option<TxTimestamp> {
-        self.device_queue().timestamps.as_ref().filter(|_| !self.region.is_inherited())?.pop()
+        if self.region.is_inherited() {
+            return None;
+        }
+        self.device_queue().timestamps.as_ref()?.pop()
     }
 
     /// The preferred features that this socket does without.
-    pub fn fallbacks(&self) -> &[Fallback] {
-        &self.tally().fallbacks
+    pub fn fallbacks(&self) -> Vec<Fallback> {
+        self.own_counters().fallbacks.clone()
     }
 
     /// A handle on its counters, for any thread. Packets, bytes and wake-ups count from the first call on,
@@ -181,42 +195,39 @@ impl SocketInfo {
     /// # Ok::<(), xskit::Error>(())
     /// ```
     pub fn counters(&self) -> Counters {
-        self.duties.set(Duty::Count, true);
-        Counters::of(Arc::<Tally>::clone(self.tally()))
+        self.flags.set(SocketFlag::Count, true);
+        Counters::of(Arc::<SocketCounters>::clone(self.own_counters()))
     }
 
     #[inline]
-    pub(crate) fn tally(&self) -> &Arc<Tally> {
-        &self.tally.0
+    pub(crate) fn own_counters(&self) -> &Arc<SocketCounters> {
+        &self.counters.counters
     }
 
     /// Counts and copies the packets in the first `pieces` of `batch`, as far as anyone has asked.
-    pub(super) fn observe<F: Framing>(&self, batch: &Batch<F>, pieces: usize, is_outgoing: bool) {
+    pub(super) fn observe<F: Framing>(
+        &self,
+        batch: &Batch<F>,
+        pieces: usize,
+        direction: TrafficDirection,
+    ) {
         let packets = batch.packets_in(pieces);
-        if packets > 0 && self.duties.has(Duty::Count) {
-            let traffic = if is_outgoing { &self.tally().sent } else { &self.tally().received };
-            traffic.add(packets, batch.descs()[..pieces].iter().map(|it| it.len as usize).sum());
+        if packets == 0 {
+            return;
         }
-        if let Some(tap) = self.tap.get().filter(|_| packets > 0 && self.duties.has(Duty::Copy)) {
-            tap.copy(self.queue(), is_outgoing, || batch.packets().take(packets));
+        if self.flags.has(SocketFlag::Count) {
+            let traffic = match direction {
+                TrafficDirection::Incoming => &self.own_counters().received,
+                TrafficDirection::Outgoing => &self.own_counters().sent,
+            };
+            let bytes = batch.descs()[..pieces].iter().map(|desc| desc.len as usize).sum();
+            traffic.add(packets, bytes);
         }
-    }
-
-    /// Reads the counters, with one system call.
-    ///
-    /// # Errors
-    ///
-    /// If the kernel refuses the call.
-    pub fn statistics(&self) -> Result<Statistics> {
-        let spurious_completions =
-            if self.is_first() { self.device_queue().spurious_completions() } else { 0 };
-        if self.is_in_memory() {
-            return Ok(Statistics { spurious_completions, ..Statistics::default() });
+        if self.flags.has(SocketFlag::Copy)
+            && let Some(tap) = self.tap.get()
+        {
+            tap.copy(self.queue(), direction, || batch.packets().take(packets));
         }
-        let kernel = xsk::statistics(self.as_fd())
-            .map_err(|errno| self.locate(Error::os("read statistics", errno)))?;
-        let tx_dropped = self.tally().tx_dropped.load(Ordering::Relaxed);
-        Ok(Statistics { tx_dropped, spurious_completions, ..Statistics::of_kernel(&kernel) })
     }
 
     /// How full the rings are. In a forked child they count as empty.
@@ -234,8 +245,10 @@ impl SocketInfo {
 
     /// How many descriptors have been taken from the RX ring. It wraps around.
     pub(crate) fn rx_position(&self) -> u32 {
-        let ring = self.socket.rx.as_ref().filter(|_| !self.region.is_inherited());
-        ring.map_or(0, RingMemory::consumed)
+        if self.region.is_inherited() {
+            return 0;
+        }
+        self.socket.rx.as_ref().map_or(0, RingMemory::consumed)
     }
 
     /// How many descriptors can wait before the kernel drops packets.
@@ -246,10 +259,10 @@ impl SocketInfo {
 
     /// How many more packets the TX ring takes.
     #[inline]
-    #[allow(dead_code, reason = "only the UDP socket asks")]
+    #[cfg(feature = "udp")]
     pub(crate) fn tx_room(&self) -> usize {
-        self.sender.tx.as_ref().map_or(0, |ring| ring.size().saturating_sub(ring.occupied()))
-            as usize
+        let Some(ring) = &self.sender.tx else { return 0 };
+        ring.size().saturating_sub(ring.occupied()) as usize
     }
 
     /// Adds the interface and the queue to `error`.
@@ -269,11 +282,13 @@ impl SocketInfo {
 
     /// Whether closing the socket now could lose packets that were sent.
     pub(crate) fn is_sending(&self) -> bool {
-        match self.device_queue().backend {
-            _ if self.region.is_inherited() || self.device_queue().detour().is_some() => false,
-            Backend::Copy => self.occupancy().tx > 0,
-            Backend::ZeroCopy => self.device_queue().tx_in_flight() > self.occupancy().comp,
-            Backend::Memory => false,
+        if self.region.is_inherited() || self.device_queue().kernel_path().is_some() {
+            return false;
+        }
+        match self.device_queue().mode {
+            QueueMode::Copy => self.occupancy().tx > 0,
+            QueueMode::ZeroCopy => self.device_queue().tx_in_flight() > self.occupancy().comp,
+            QueueMode::Memory => false,
         }
     }
 
@@ -285,7 +300,7 @@ impl SocketInfo {
 
     /// Whether the rings have no kernel behind them, so that the descriptor never becomes ready.
     pub(crate) fn is_in_memory(&self) -> bool {
-        self.device_queue().stand_in().is_some()
+        self.device_queue().simulated_kernel().is_some()
     }
 
     #[cfg(feature = "testing")]
@@ -296,7 +311,7 @@ impl SocketInfo {
     /// Whether nothing that this socket sent is waiting. Where a device queue has several senders,
     /// their completions cannot be told apart, and it is enough that the kernel has taken the packets.
     pub(crate) fn is_flushed(&self) -> bool {
-        if self.device_queue().detour().is_some() {
+        if self.device_queue().kernel_path().is_some() {
             // What it had in its ring at a failover is as good as lost.
             true
         } else if self.device_queue().has_joined_senders.load(Ordering::Relaxed) {
@@ -304,37 +319,6 @@ impl SocketInfo {
         } else {
             self.device_queue().tx_in_flight() == 0
         }
-    }
-
-    /// Puts the socket in `map`, and remembers that for when it closes.
-    pub(crate) fn enter_map(
-        &self,
-        map: &Arc<FdMap>,
-        key: u32,
-        is_own_map: bool,
-    ) -> nix::Result<()> {
-        let mut entries = self.map_entries.lock().unwrap_or_else(PoisonError::into_inner);
-        let entry = MapEntry::insert(map, key, is_own_map, self.as_fd())?;
-        entries.retain(|earlier| earlier.is_current());
-        entries.push(entry);
-        Ok(())
-    }
-
-    fn take_map_entries(&self) -> Vec<Arc<MapEntry>> {
-        mem::take(&mut *self.map_entries.lock().unwrap_or_else(PoisonError::into_inner))
-    }
-
-    /// Takes it out of its XSKMAPs, and says whether the kernel agreed. A last packet may still come.
-    pub(crate) fn leave_maps(&self) -> bool {
-        self.take_map_entries().iter().fold(true, |all, entry| all & entry.delete())
-    }
-
-    /// Takes `sockets` out of their XSKMAPs for good, and returns when no further packet can reach them.
-    #[allow(dead_code, reason = "only the UDP socket asks")]
-    pub(crate) fn withdraw(sockets: &[Arc<Self>]) {
-        let left: Vec<_> = sockets.iter().filter(|socket| socket.leave_maps()).collect();
-        await_packets_in_progress();
-        left.iter().for_each(|socket| socket.is_withdrawn.store(true, Ordering::Relaxed));
     }
 
     /// Stops packets from reaching the socket, and returns its unread ones to the pool.
@@ -349,43 +333,20 @@ impl SocketInfo {
         unsafe { self.device_queue().close_rx(&self.socket) };
     }
 
-    /// Takes a socket that nobody reads out of its XSKMAPs, so that it uses up no frames that others
-    /// need. A lone receiver has no others, and is left for the kernel to remove.
-    pub(crate) fn leave_maps_if_closed(&self) {
-        if !self.rx_is_closed.load(Ordering::Relaxed)
-            || self.is_withdrawn.load(Ordering::Relaxed)
-            || !self.device_queue().shares_fill_ring()
-        {
-            return;
-        }
-        let entries = self.take_map_entries();
-        let mut has_left = !entries.is_empty();
-        for entry in &entries {
-            // Only packets that keep coming show that a key of someone else's map is still ours.
-            let is_ours = entry.is_own_map || (entries.len() == 1 && self.is_getting_packets());
-            has_left &= is_ours && entry.delete();
-        }
-        await_packets_in_progress();
-        if !has_left {
-            self.device_queue().expect_missed_rx();
-        }
+    /// Has each system call on the socket run the driver's NAPI loop for up to `budget` packets.
+    pub(crate) fn prefer_busy_poll(&self, budget: u16) -> nix::Result<()> {
+        let set = |name, value: u32| sock::set_option(self.as_fd(), libc::SOL_SOCKET, name, value);
+        set(libc::SO_PREFER_BUSY_POLL, 1)?;
+        self.prefers_busy_poll.store(true, Ordering::Relaxed);
+        set(libc::SO_BUSY_POLL_BUDGET, budget.into())?;
+        set(libc::SO_BUSY_POLL, BUSY_POLL_MICROSECONDS)
     }
 
-    /// Whether a program still redirects to the socket, though the kernel may have to drop the packets.
-    fn is_getting_packets(&self) -> bool {
-        let counts = || {
-            let dropped = self.statistics().ok().map(|it| (it.rx_dropped, it.rx_ring_full));
-            (self.socket.rx.as_ref().map(RingMemory::produced), dropped)
-        };
-        await_packets_in_progress();
-        let before = counts();
-        retry::until(NAPI_POLL_WAIT, || counts() != before, |&changed| changed)
-    }
-}
-
-fn await_packets_in_progress() {
-    if !xsk::await_packets_in_progress() {
-        thread::sleep(NAPI_POLL_WAIT);
+    /// Whether the kernel knows which NAPI loop feeds the socket. Without that it accepts the
+    /// options and ignores them.
+    pub(crate) fn has_napi_id(&self) -> bool {
+        sock::option::<u32>(self.as_fd(), libc::SOL_SOCKET, libc::SO_INCOMING_NAPI_ID)
+            .is_ok_and(|id| id != 0)
     }
 }
 

@@ -7,13 +7,13 @@ use std::time::Duration;
 use nix::errno::Errno;
 use nix::poll::PollFlags;
 
-use super::device_queue::Backend;
+use super::device_queue::QueueMode;
 use super::info::SocketInfo;
 use crate::device::{Device, ProgramMode};
 use crate::error::{Error, ErrorKind, Result};
-use crate::ring::{RawSocket, StandIn};
+use crate::ring::RawSocket;
 use crate::sys::abi::DEFAULT_TX_BUDGET;
-use crate::sys::xsk;
+use crate::sys::{poll, xsk};
 
 /// Where a [kick](super::TxQueue::kick) left the TX ring.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
@@ -38,8 +38,14 @@ impl SocketInfo {
     ///
     /// [`ErrorKind::DeviceGone`] once the interface has been deleted.
     pub fn is_up(&self) -> Result<bool> {
-        let answer = match self.device_queue().stand_in() {
-            Some(stand_in) if self.is_asleep_on_fill() => stand_in.kick(),
+        self.kick_rx()
+    }
+
+    /// Has the driver look at the fill ring, or with busy polling runs its NAPI loop. The answer to that
+    /// `recvfrom` also tells whether the interface is up, and is an error once it has been deleted.
+    pub(crate) fn kick_rx(&self) -> Result<bool> {
+        let answer = match self.device_queue().simulated_kernel() {
+            Some(kernel) if self.is_asleep_on_fill() => kernel.kick(),
             Some(_) => Ok(()),
             None => xsk::kick_rx(self.as_fd()),
         };
@@ -54,10 +60,14 @@ impl SocketInfo {
         !self.region.is_inherited() && self.device_queue().fill().needs_wakeup()
     }
 
-    /// The same from the kernel alone, since drivers give those two errnos for other reasons too.
+    /// Like [`is_up`](Self::is_up), but the driver is not asked, since drivers give `ENETDOWN` and `ENXIO`
+    /// for other reasons too.
     #[cold]
     fn is_up_without_kick(&self) -> Result<bool> {
-        match if self.is_in_memory() { Ok(()) } else { xsk::check_device(self.as_fd()) } {
+        if self.is_in_memory() {
+            return Ok(true);
+        }
+        match xsk::check_device(self.as_fd()) {
             Ok(()) => Ok(true),
             Err(Errno::ENETDOWN) => Ok(false),
             Err(errno) => Err(self.failure("use a socket", errno)),
@@ -66,26 +76,21 @@ impl SocketInfo {
 
     /// Fails once the interface has been deleted.
     pub(crate) fn check_device(&self) -> Result<()> {
-        self.is_up().map(drop)
-    }
-
-    /// Has the driver look at the fill ring, or with busy polling runs its NAPI loop. The system call
-    /// for that is the same `recvfrom` that tells the device's state.
-    pub(crate) fn wake_rx(&self) -> Result<()> {
-        self.check_device()
+        self.kick_rx()?;
+        Ok(())
     }
 
     /// Wakes a zero-copy driver that went to sleep for lack of frames, if there are some now.
     #[inline]
     pub(crate) fn kick_fill(&self) -> Result<()> {
         let device_queue = self.device_queue();
-        if device_queue.backend == Backend::ZeroCopy && device_queue.registration().need_wakeup {
+        if device_queue.mode == QueueMode::ZeroCopy && device_queue.registration().need_wakeup {
             self.region.check_process()?;
             // The new frames must be visible before the flag is read, or both sides could sleep.
             fence(Ordering::SeqCst);
             if device_queue.fill().needs_wakeup() && device_queue.fill().occupied() > 0 {
-                self.tally().note_kick();
-                self.wake_rx()?;
+                self.own_counters().note_kick();
+                self.kick_rx()?;
             }
         }
         Ok(())
@@ -96,7 +101,7 @@ impl SocketInfo {
     #[inline]
     pub(crate) fn kick_tx(&self) -> Result<Kick> {
         self.region.check_process()?;
-        if self.device_queue().backend == Backend::Memory {
+        if self.device_queue().mode == QueueMode::Memory {
             Ok(Kick::Done)
         } else {
             self.kick_kernel()
@@ -105,7 +110,7 @@ impl SocketInfo {
 
     // One stack frame down to the system call, since the CPU mispredicts each return after it.
     fn kick_kernel(&self) -> Result<Kick> {
-        if self.device_queue().detour().is_some() {
+        if self.device_queue().kernel_path().is_some() {
             return Ok(Kick::Done);
         }
         if self.device_queue().has_closed_senders.load(Ordering::Relaxed) {
@@ -114,7 +119,7 @@ impl SocketInfo {
         self.kick_ring_of(&self.sender)
     }
 
-    /// If another thread is at it, this one leaves it to that.
+    /// Kicks the closed sockets that have packets left, unless another thread is doing so just now.
     #[cold]
     fn kick_closed_senders(&self) {
         let device_queue = self.device_queue();
@@ -139,14 +144,15 @@ impl SocketInfo {
         let remaining = || end.wrapping_sub(tx.consumed()).cast_signed().max(0).cast_unsigned();
         // Before Linux 6.17, a kick that stops at its budget does not publish the consumer index. It
         // then looks stuck, so one more try is allowed for each budget's worth of packets.
-        let (mut unseen, budget) = (remaining(), self.sending.budget.max(DEFAULT_TX_BUDGET));
+        let mut unseen = remaining();
+        let budget = self.sending.budget.max(DEFAULT_TX_BUDGET);
         while remaining() > 0 {
             let before = progress();
-            self.tally().note_kick();
+            self.own_counters().note_kick();
             match xsk::kick_tx(socket.as_fd()) {
                 // The device dropped one packet, and the others are still in the ring.
                 Err(Errno::EBUSY) => {
-                    self.tally().tx_dropped.fetch_add(1, Ordering::Relaxed);
+                    self.own_counters().tx_dropped.fetch_add(1, Ordering::Relaxed);
                 }
                 Ok(()) | Err(Errno::EAGAIN) if progress() != before => {}
                 Err(Errno::EAGAIN) if unseen >= budget => unseen -= budget,
@@ -169,16 +175,17 @@ impl SocketInfo {
         let busy_polling = self.prefers_busy_poll.load(Ordering::Relaxed);
         if !device_queue.registration().need_wakeup || busy_polling || tx.needs_wakeup() {
             let before = tx.consumed();
-            self.tally().note_kick();
-            match device_queue
-                .stand_in()
-                .map_or_else(|| xsk::kick_tx(socket.as_fd()), StandIn::kick)
-            {
+            self.own_counters().note_kick();
+            let answer = match device_queue.simulated_kernel() {
+                Some(kernel) => kernel.kick(),
+                None => xsk::kick_tx(socket.as_fd()),
+            };
+            match answer {
                 // With busy polling, `sendto` runs the RX queue's NAPI loop and skips the wake-up.
                 // virtio-net and igb send from another loop, which would never run; `poll` still wakes
                 // that one.
                 Ok(()) if busy_polling && tx.consumed() == before && tx.occupied() > 0 => {
-                    xsk::poll(socket.as_fd(), PollFlags::POLLOUT, Duration::ZERO)
+                    poll::one(socket.as_fd(), PollFlags::POLLOUT, Duration::ZERO)
                         .map_err(|errno| self.failure("send", errno))?;
                 }
                 Ok(()) => {}
@@ -208,12 +215,11 @@ impl SocketInfo {
     }
 
     fn has_native_program(&self) -> bool {
-        if let Some(stand_in) = self.device_queue().stand_in() {
-            return stand_in.has_program.load(Ordering::Relaxed);
+        if let Some(kernel) = self.device_queue().simulated_kernel() {
+            return kernel.has_program();
         }
-        let has_one =
-            |it: Device| self.is_bound_to(&it) && it.program_mode() == Some(ProgramMode::Native);
-        Device::query(self.interface()).is_ok_and(has_one)
+        let Ok(device) = Device::query(self.interface()) else { return false };
+        self.is_bound_to(&device) && device.program_mode() == Some(ProgramMode::Native)
     }
 
     #[cold]

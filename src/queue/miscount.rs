@@ -13,7 +13,8 @@ use crate::umem::Layout;
 /// In a slot that the kernel has not written since it was last read.
 pub(crate) const UNWRITTEN: u64 = u64::MAX;
 
-/// How far a completion ring's producer index is known to be ahead of the truth.
+/// How far a completion ring's producer index is known to be ahead of the truth, modulo 2^32. Only the
+/// ring's consumer adds to it, and it never shrinks.
 #[derive(Debug, Default)]
 pub(super) struct Miscount(AtomicU32);
 
@@ -25,7 +26,8 @@ impl Miscount {
     /// How many completions wait, as far as is known without reading them.
     pub(super) fn claimed(&self, ring: &RingMemory<u64>) -> u32 {
         // The producer index last, so that the difference cannot be negative.
-        let (consumed, caught) = (ring.consumed(), self.caught());
+        let consumed = ring.consumed();
+        let caught = self.caught();
         ring.produced().wrapping_sub(caught).wrapping_sub(consumed)
     }
 

@@ -4,9 +4,10 @@ use std::marker::PhantomData;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
-use super::detour;
-use super::duties::Duty;
+use super::flags::SocketFlag;
 use super::info::SocketInfo;
+use super::kernel_send;
+use crate::diagnostics::tap::TrafficDirection;
 use crate::error::{ErrorKind, Fixed, Result};
 use crate::ring::Consumer;
 use crate::sys::abi::{Desc, FRAGMENT_LIST, XDP_PKT_CONTD};
@@ -42,7 +43,7 @@ const REPLACED: Fixed = Fixed {
 
 /// Yields the packets that an XDP program redirected to this socket.
 ///
-/// Its descriptor is readable while packets wait. Dropping it returns the unread ones to the pool.
+/// Its file descriptor is readable while packets wait. Dropping it returns the unread ones to the pool.
 ///
 /// ```
 /// use xskit::{SocketOptions, Umem, testing::MemoryKernel};
@@ -57,6 +58,8 @@ const REPLACED: Fixed = Fixed {
 /// ```
 #[derive(Debug)]
 pub struct RxQueue<F: Framing = SingleBuffer> {
+    /// The ring's one consumer, until dropping the queue hands the ring to the accounts. Taking a
+    /// descriptor makes its frame ours.
     ring: Consumer<Desc>,
     pub(crate) info: Arc<SocketInfo>,
     framing: PhantomData<F>,
@@ -68,7 +71,7 @@ impl<F: Framing> RxQueue<F> {
         let is_plain = info.region.rx_format().is_none()
             && !device_queue.receiving.overwrites_tail
             && device_queue.location.bond_member.is_none();
-        info.duties.set(Duty::Inspect, !is_plain);
+        info.flags.set(SocketFlag::Inspect, !is_plain);
         Self { ring, info, framing: PhantomData }
     }
 
@@ -100,53 +103,66 @@ impl<F: Framing> RxQueue<F> {
         if count == 0 {
             self.info.kick_fill()?;
         }
-        if self.info.duties.any_on_receiving() {
-            self.do_duties(batch)?;
+        if self.info.flags.any_on_receiving() {
+            self.act_on_flags(batch)?;
         }
         Ok(batch.len())
     }
 
+    /// Does what the socket's flags ask for after a receive. It is out of line, since most sockets have none.
     #[inline(never)]
-    fn do_duties(&self, batch: &mut Batch<F>) -> Result<()> {
-        let duties = &self.info.duties;
-        if duties.has(Duty::End) && batch.is_empty() && !self.info.is_readable() {
+    fn act_on_flags(&self, batch: &mut Batch<F>) -> Result<()> {
+        let flags = &self.info.flags;
+        if flags.has(SocketFlag::End) && batch.is_empty() && !self.info.is_readable() {
             return Err(REPLACED.error());
         }
-        if duties.has(Duty::Count) {
-            self.info.tally().note_receive(batch.is_empty());
+        if flags.has(SocketFlag::Count) {
+            self.info.own_counters().note_receive(batch.is_empty());
         }
-        let inspected = if duties.has(Duty::Inspect) { self.inspect(batch) } else { Ok(()) };
-        self.info.observe(batch, batch.frames(), false);
+        let inspected = if flags.has(SocketFlag::Inspect) { self.inspect(batch) } else { Ok(()) };
+        self.info.observe(batch, batch.frames(), TrafficDirection::Incoming);
         inspected
     }
 
     /// Keeps the metadata of new packets, and drops those that the user must not get.
     fn inspect(&self, batch: &mut Batch<F>) -> Result<()> {
-        let (device_queue, layout) = (self.info.device_queue(), self.info.region.layout);
+        let device_queue = self.info.device_queue();
         if self.info.region.rx_format().is_some() {
             batch.save_metadata();
         }
         if device_queue.idle_member().is_some() {
-            device_queue.add_fill_shortfall(detour::drop_repeats(batch));
+            let dropped = kernel_send::drop_repeats(batch);
+            device_queue.add_fill_shortfall(dropped);
         }
+        if device_queue.receiving.overwrites_tail {
+            self.drop_overwritten(batch)?;
+        }
+        Ok(())
+    }
+
+    /// Drops the packets whose first piece reaches into the end of its frame, where the driver has put its
+    /// list of the other pieces. It fails if there were any.
+    fn drop_overwritten(&self, batch: &mut Batch<F>) -> Result<()> {
+        let layout = self.info.region.layout;
         let is_overwritten = |first: &Desc| {
             let end = first.addr - layout.base_of(first.addr) + u64::from(first.len);
             first.options & XDP_PKT_CONTD != 0 && end + FRAGMENT_LIST > layout.frame_size.into()
         };
-        let (mut at, before) = (0, batch.frames());
-        while device_queue.receiving.overwrites_tail && at < batch.frames() {
+        let before = batch.frames();
+        let mut at = 0;
+        while at < batch.frames() {
             let packet = batch.pieces_of_packet_at(at);
             if is_overwritten(&batch.descs()[at]) {
-                batch.drop_pieces(packet)
+                batch.drop_pieces(packet);
             } else {
-                at = packet.end
+                at = packet.end;
             }
         }
         if batch.frames() == before {
             return Ok(());
         }
         // A `Socket` does not count the frames of a receive that fails.
-        device_queue.add_fill_shortfall(before);
+        self.info.device_queue().add_fill_shortfall(before);
         Err(OVERWRITTEN.error())
     }
 
@@ -157,13 +173,15 @@ impl<F: Framing> RxQueue<F> {
         let ends_packet = |&index: &usize| {
             self.ring.peek(index).is_some_and(|desc| desc.options & XDP_PKT_CONTD == 0)
         };
-        match if batch.is_for_one {
+        let last_piece = if batch.is_for_one {
             (0..ready).find(ends_packet)
         } else {
             (0..ready).rfind(ends_packet)
-        } {
+        };
+        match last_piece {
+            Some(index) => Ok(index + 1),
             None if ready == room => Err(TOO_SMALL.error()),
-            last => Ok(last.map_or(0, |last| last + 1)),
+            None => Ok(0),
         }
     }
 

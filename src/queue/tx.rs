@@ -2,15 +2,16 @@
 
 use std::marker::PhantomData;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::sync::{Arc, Mutex};
 
 use super::comp::CompQueue;
-use super::detour;
 use super::device_queue::Sending;
-use super::duties::Duty;
+use super::flags::SocketFlag;
 use super::info::SocketInfo;
+use super::kernel_send;
 use super::kick::Kick;
+use crate::diagnostics::tap::TrafficDirection;
 use crate::error::{ErrorKind, Fixed, Result};
 use crate::ring::Producer;
 use crate::simd;
@@ -32,7 +33,7 @@ impl SocketInfo {
     }
 }
 
-/// Without the FCS.
+/// The shortest Ethernet frame, without its checksum.
 const MIN_ETHERNET_LEN: usize = 60;
 
 /// Hands packets to the kernel for sending. Their frames come back through the
@@ -55,7 +56,8 @@ const MIN_ETHERNET_LEN: usize = 60;
 /// ```
 #[derive(Debug)]
 pub struct TxQueue<F: Framing = SingleBuffer> {
-    /// Absent if the senders of the device queue share one.
+    /// The ring's one producer, or `None` if the senders of the device queue share a ring. A published
+    /// descriptor is one that the kernel accepts, and its frame is the kernel's until it completes.
     ring: Option<Producer<Desc>>,
     pub(crate) info: Arc<SocketInfo>,
     framing: PhantomData<F>,
@@ -67,9 +69,9 @@ impl<F: Framing> TxQueue<F> {
             && info.region.layout.reserved == 0
             && info.region.rx_format().is_none()
             && info.device_queue().location.bond_member.is_none()
-            && info.device_queue().detour().is_none()
+            && info.device_queue().kernel_path().is_none()
             && info.is_first();
-        info.duties.set(Duty::Prepare, !is_plain);
+        info.flags.set(SocketFlag::Prepare, !is_plain);
         Self { ring, info, framing: PhantomData }
     }
 
@@ -98,7 +100,7 @@ impl<F: Framing> TxQueue<F> {
     /// Whether `comp` can be left unreaped while `frames` more are sent: it has room for all their
     /// completions, and the pool is not running low. This reads no shared memory but the pool's count.
     #[inline(always)]
-    pub(crate) fn need_not_reap(&self, comp: &CompQueue<F>, frames: usize) -> bool {
+    pub(crate) fn can_defer_reaping(&self, comp: &CompQueue<F>, frames: usize) -> bool {
         let Some(ring) = &self.ring else { return false };
         let in_flight = ring.position().wrapping_sub(comp.ring.position()) as usize;
         in_flight + frames <= comp.ring.size() as usize
@@ -109,10 +111,8 @@ impl<F: Framing> TxQueue<F> {
     #[cold]
     #[inline(never)]
     fn put_in_shared_ring(&self, batch: &mut Batch<F>, max: usize) -> Result<usize> {
-        let Some(Ok(mut ring)) = self.info.device_queue().shared_tx.as_ref().map(Mutex::try_lock)
-        else {
-            return Ok(0);
-        };
+        let Some(shared) = &self.info.device_queue().shared_tx else { return Ok(0) };
+        let Ok(mut ring) = shared.try_lock() else { return Ok(0) };
         Self::put(&mut ring, &self.info, batch, max)
     }
 
@@ -132,14 +132,14 @@ impl<F: Framing> TxQueue<F> {
             ring.free(wanted)
         };
         let mut fitting = batch.whole_packets_within(free);
-        if F::MULTI || info.duties.any_on_sending() {
-            if let Some(via) = info.device_queue().detour() {
+        if F::MULTI || info.flags.any_on_sending() {
+            if let Some(via) = info.device_queue().kernel_path() {
                 Self::check_first_packet(info, batch)?;
-                let (sent, dropped) =
-                    detour::send(via, batch, info.max_tx_pieces(), |batch, pieces| {
-                        info.observe(batch, pieces, true)
-                    })?;
-                info.tally().tx_dropped.fetch_add(dropped, Ordering::Relaxed);
+                let observe = |batch: &Batch<F>, pieces| {
+                    info.observe(batch, pieces, TrafficDirection::Outgoing)
+                };
+                let (sent, dropped) = kernel_send::send(via, batch, info.max_tx_pieces(), observe)?;
+                info.own_counters().tx_dropped.fetch_add(dropped, Ordering::Relaxed);
                 return Ok(sent);
             }
             fitting = Self::prepare(info, batch, fitting)?;
@@ -157,21 +157,23 @@ impl<F: Framing> TxQueue<F> {
     #[inline(never)]
     fn prepare(info: &SocketInfo, batch: &mut Batch<F>, pieces: usize) -> Result<usize> {
         let Sending { offloads, max_pieces, needs_padding, .. } = info.sending;
-
         let has_requests = info.region.layout.has_tx_metadata();
         // Checked even when `pieces` is 0, or a packet too large for the ring would wait for ever.
         Self::check_first_packet(info, batch)?;
+        // With single buffers and no requests, no packet needs a look of its own.
         let mut ready = if F::MULTI || has_requests { 0 } else { pieces };
         while ready < pieces {
             let packet = batch.pieces_of_packet_at(ready);
             if packet.len() > max_pieces {
                 break;
             }
-            match has_requests.then(|| batch.write_request(packet.clone(), offloads)) {
-                Some(Err(error)) if ready == 0 => return Err(error),
-                Some(Err(_)) => break,
-                _ => ready = packet.end,
+            if has_requests && let Err(error) = batch.write_request(packet.clone(), offloads) {
+                if ready == 0 {
+                    return Err(error);
+                }
+                break;
             }
+            ready = packet.end;
         }
         if info.region.rx_format().is_some() {
             batch.forget_metadata(ready);
@@ -182,7 +184,7 @@ impl<F: Framing> TxQueue<F> {
         if !info.is_first() && info.device_queue().shared_tx.is_none() {
             info.device_queue().sent_by_joined.fetch_add(ready as u32, Ordering::Relaxed);
         }
-        info.observe(batch, ready, true);
+        info.observe(batch, ready, TrafficDirection::Outgoing);
         Ok(ready)
     }
 

@@ -10,16 +10,27 @@ use nix::errno::Errno;
 
 use crate::sys::abi::{Plain, RingKind, RingOffsets};
 use crate::sys::mapping::Mapping;
-use crate::sys::xsk;
+use crate::sys::{sock, xsk};
 
 /// A mapped ring. Clones share it.
+///
+/// Each pointer is aligned and lies in the mapping, which [`within`](Self::within) checks. No field
+/// changes afterwards. The slots from the consumer index up to the producer index belong to the consumer,
+/// and the others to the producer.
 #[derive(Clone, Debug)]
 pub(crate) struct RingMemory<T> {
+    /// How many slots were ever published, modulo 2^32. Only the producer moves it.
     producer: NonNull<AtomicU32>,
+    /// How many slots were ever released, modulo 2^32. Only the consumer moves it.
     consumer: NonNull<AtomicU32>,
+    /// `XDP_RING_NEED_WAKEUP`, or nothing. Only the kernel's end writes it.
     flags: NonNull<AtomicU32>,
+    /// The first of `size` slots, which overlap none of the three words above. Index `i` names the slot
+    /// `i & (size - 1)`.
     slots: NonNull<T>,
+    /// A power of two, so that an index keeps its slot when it wraps around.
     size: u32,
+    /// Keeps the pointers valid, and the socket open.
     _mapping: Arc<Mapping>,
 }
 
@@ -31,7 +42,7 @@ unsafe impl<T: Plain> Sync for RingMemory<T> {}
 impl<T: Plain> RingMemory<T> {
     /// Has the kernel make a ring for `socket`, and maps it.
     pub(crate) fn create(socket: BorrowedFd<'_>, kind: RingKind, size: u32) -> nix::Result<Self> {
-        xsk::set_u32(socket, libc::SOL_XDP, kind.size_option(), size)?;
+        sock::set_option(socket, libc::SOL_XDP, kind.size_option(), size)?;
         let offsets = xsk::ring_offsets(socket, kind)?;
         let mapping = Mapping::shared(socket, kind.file_offset(), Self::bytes(offsets, size))?;
         Self::within(mapping, offsets, size)
@@ -41,7 +52,8 @@ impl<T: Plain> RingMemory<T> {
     #[cfg(feature = "testing")]
     pub(crate) fn anonymous(size: u32, first_index: u32) -> nix::Result<Self> {
         let offsets = RingOffsets { producer: 0, consumer: 128, flags: 256, slots: 320 };
-        let ring = Self::within(Mapping::anonymous(Self::bytes(offsets, size))?, offsets, size)?;
+        let mapping = Mapping::anonymous(Self::bytes(offsets, size))?;
+        let ring = Self::within(mapping, offsets, size)?;
         // SAFETY: the ring is new.
         unsafe { ring.empty_at(first_index) };
         Ok(ring)
@@ -61,6 +73,7 @@ impl<T: Plain> RingMemory<T> {
         offsets.slots as usize + size as usize * size_of::<T>()
     }
 
+    /// Finds the ring in `mapping`, or fails if `offsets` would put any part of it out of place.
     fn within(mapping: Mapping, offsets: RingOffsets, size: u32) -> nix::Result<Self> {
         let words = [offsets.producer, offsets.consumer, offsets.flags];
         let well_formed = size.is_power_of_two()
@@ -144,9 +157,14 @@ impl<T: Plain> RingMemory<T> {
     ///
     /// Nobody writes those slots meanwhile.
     pub(crate) unsafe fn copy_slots(&self, from: u32, to: u32) -> Vec<T> {
-        let indices = (0..to.wrapping_sub(from).min(self.size)).map(|n| from.wrapping_add(n));
-        // SAFETY: the mask keeps each slot within the ring; the rest is the contract.
-        indices.map(|index| unsafe { self.slots(index & (self.size - 1), 1) }[0]).collect()
+        let count = to.wrapping_sub(from).min(self.size);
+        let mut copies = Vec::with_capacity(count as usize);
+        for n in 0..count {
+            let slot = from.wrapping_add(n) & (self.size - 1);
+            // SAFETY: the mask keeps the slot within the ring; the rest is the contract.
+            copies.extend_from_slice(unsafe { self.slots(slot, 1) });
+        }
+        copies
     }
 
     /// # Safety
@@ -191,7 +209,9 @@ impl RingMemory<u64> {
         // SAFETY: only the consumer makes plain writes to published slots, and it is here.
         let slot =
             |n: u32| unsafe { self.shared_slot(from.wrapping_add(n)) }.load(Ordering::Relaxed);
-        let below = if (0..count).fold(0, |bits, n| bits | slot(n)) < limit {
+        // Since the limit is a power of two, one comparison covers the usual case, where all are below it.
+        let all_bits = (0..count).fold(0, |bits, n| bits | slot(n));
+        let below = if all_bits < limit {
             count
         } else {
             (0..count).find(|&n| slot(n) >= limit).unwrap_or(count)

@@ -11,16 +11,24 @@ use super::{Plain, RingMemory};
 /// The writing end.
 #[derive(Debug)]
 pub(crate) struct Producer<T> {
+    /// Nothing else produces into it.
     ring: RingMemory<T>,
+    /// The index of the next slot to write. Between calls it equals the ring's producer index.
     next: u32,
+    /// Never ahead of the ring's consumer index, and no later than a value that was read from it with
+    /// `Acquire`. So the slots from `next` up to `seen_consumed + size` are this end's to write.
     seen_consumed: u32,
 }
 
 /// The reading end.
 #[derive(Debug)]
 pub(crate) struct Consumer<T> {
+    /// Nothing else consumes from it.
     ring: RingMemory<T>,
+    /// The index of the next slot to read. Between calls it equals the ring's consumer index.
     next: u32,
+    /// Never behind `next`, and no later than a value that was read from the ring's producer index with
+    /// `Acquire`. So the slots from `next` up to this one are this end's to read.
     seen_produced: u32,
 }
 
@@ -74,11 +82,13 @@ impl<T: Plain> Producer<T> {
     ) -> usize {
         let earlier = self.seen_consumed;
         self.free(wanted);
+        // Steps back over the slots of a group that the consumer has only begun.
         while self.seen_consumed != earlier {
             let last = self.seen_consumed.wrapping_sub(1);
             let (start, _) = first_run(last, 1, self.ring.size());
             // SAFETY: the slot is within the ring, and only the one producer writes to it.
-            if !continues(&unsafe { self.ring.slots(start, 1) }[0]) {
+            let slots = unsafe { self.ring.slots(start, 1) };
+            if !continues(&slots[0]) {
                 break;
             }
             self.seen_consumed = last;
@@ -98,7 +108,8 @@ impl<T: Plain> Producer<T> {
         if count == 0 {
             return 0;
         }
-        let (mut done, (mut start, mut len)) = (0, first_run(self.next, count, self.ring.size()));
+        let mut done = 0;
+        let (mut start, mut len) = first_run(self.next, count, self.ring.size());
         // A loop, so that `write` has one call site and is inlined.
         loop {
             // SAFETY: the run ends within the ring, and free slots belong to the one producer.
@@ -107,7 +118,8 @@ impl<T: Plain> Producer<T> {
             if done == count {
                 break;
             }
-            (start, len) = (0, count - done);
+            start = 0;
+            len = count - done;
         }
         self.next = self.next.wrapping_add(count);
         // Release: the slots, and the frames that they name, are written before they are seen.
@@ -136,6 +148,7 @@ impl<T: Plain> Consumer<T> {
         self.ring.size()
     }
 
+    /// How many slots were ready at the last look at the producer index.
     #[inline]
     pub(crate) fn seen_ready(&self) -> usize {
         self.seen_produced.wrapping_sub(self.next).min(self.ring.size()) as usize
@@ -155,9 +168,13 @@ impl<T: Plain> Consumer<T> {
     /// The slot `index` places ahead, if it was seen to be ready. It stays in the ring.
     #[inline]
     pub(crate) fn peek(&self, index: usize) -> Option<&T> {
+        if index >= self.seen_ready() {
+            return None;
+        }
         let (start, _) = first_run(self.next.wrapping_add(index as u32), 1, self.ring.size());
         // SAFETY: the slot is within the ring, and the producer leaves ready slots alone.
-        (index < self.seen_ready()).then(|| &unsafe { self.ring.slots(start, 1) }[0])
+        let slots = unsafe { self.ring.slots(start, 1) };
+        Some(&slots[0])
     }
 
     /// Takes up to `wanted` slots and says how many. `read` sees one or two runs of them, and is
@@ -202,14 +219,17 @@ impl<T: Plain> Consumer<T> {
         if count == 0 {
             return 0;
         }
-        let (mut done, (mut start, mut len)) = (0, first_run(self.next, count, self.ring.size()));
+        let mut done = 0;
+        let (mut start, mut len) = first_run(self.next, count, self.ring.size());
+        // A loop, so that `read` has one call site and is inlined.
         loop {
             read(&mut self.ring, done as usize, start, len);
             done += len;
             if done == count {
                 break;
             }
-            (start, len) = (0, count - done);
+            start = 0;
+            len = count - done;
         }
         self.next = self.next.wrapping_add(count);
         // Release: the slots are read before the producer can reuse them.

@@ -1,85 +1,17 @@
 //! The calls that put the thread to sleep.
 
-use std::os::fd::AsFd;
-use std::sync::atomic::Ordering;
-use std::thread;
-use std::time::{Duration, Instant};
-
-use nix::poll::PollFlags;
+use std::time::Duration;
 
 use super::direction::{Direction, Receives, Sends};
-use super::retry::Retry;
 use super::state::Socket;
-use crate::error::{Error, ErrorKind, Fixed, Result};
-use crate::sys::xsk;
+use super::waiting::Outcome;
+use crate::error::Result;
 use crate::umem::{Batch, Contents, Frame, Framing};
+use crate::wait::Thread;
 
 const FOREVER: Duration = Duration::MAX;
 
-pub(crate) const STOPPED: Fixed = Fixed {
-    kind: ErrorKind::Stopped,
-    operation: "go on waiting",
-    reason: "the executor is stopping",
-    remedy: "pass this error up, and the worker ends normally",
-};
-
-/// The state of one blocking call. It reads the clock only once the call has to wait.
-struct Waiter {
-    timeout: Duration,
-    start: Option<Instant>,
-    retry: Retry,
-}
-
-impl Waiter {
-    #[inline]
-    fn new(timeout: Duration) -> Self {
-        Self { timeout, start: None, retry: Retry::default() }
-    }
-
-    fn time_left(&mut self) -> Duration {
-        self.timeout.saturating_sub(self.start.get_or_insert_with(Instant::now).elapsed())
-    }
-}
-
 impl<D: Direction, F: Framing> Socket<D, F> {
-    /// Sleeps until packets may have come. False means that the time is up.
-    fn await_packets(&mut self, waiter: &mut Waiter) -> Result<bool> {
-        self.check_abort()?;
-        let left = waiter.time_left();
-        if let Some(nap) = self.nap() {
-            thread::sleep(nap.less_slack().min(left));
-            return Ok(!left.is_zero());
-        }
-        let pause = self.idle_pause(&mut waiter.retry);
-        let readable = xsk::poll(self.as_fd(), PollFlags::POLLIN, pause.min(left))
-            .map_err(|errno| self.info.locate(Error::os("wait for packets", errno)))?;
-        if !readable {
-            self.info.check_device()?;
-        }
-        Ok(!left.is_zero())
-    }
-
-    /// Sleeps a little, for sending to move on. False means that the time is up.
-    ///
-    /// The descriptor is of no use here: it is writable whenever the ring is half empty.
-    fn await_progress(&self, waiter: &mut Waiter) -> Result<bool> {
-        self.check_abort()?;
-        let left = waiter.time_left();
-        match waiter.retry.next_pause().min(left) {
-            Duration::ZERO => thread::yield_now(),
-            pause => {
-                thread::sleep(pause);
-                self.info.check_device()?;
-            }
-        }
-        Ok(!left.is_zero())
-    }
-
-    fn check_abort(&self) -> Result<()> {
-        let aborted = self.abort.as_ref().is_some_and(|flag| flag.load(Ordering::Relaxed));
-        if aborted { Err(STOPPED.error()) } else { Ok(()) }
-    }
-
     /// Lends out the one-packet batch, and empties it afterwards.
     pub(crate) fn with_single<T>(&mut self, call: impl FnOnce(&mut Self, &mut Batch<F>) -> T) -> T {
         let mut single = self.single.take().unwrap_or_else(|| self.umem().batch_for_one());
@@ -136,13 +68,15 @@ impl<D: Receives, F: Framing> Socket<D, F> {
     /// As for [`recv`](Self::recv).
     #[inline]
     pub fn recv_timeout(&mut self, batch: &mut Batch<F>, timeout: Duration) -> Result<usize> {
-        let mut waiter = Waiter::new(timeout);
-        loop {
-            let count = self.try_recv(batch)?;
-            if count > 0 || !self.await_packets(&mut waiter)? {
-                return Ok(count);
-            }
+        let received = Thread::new(timeout).block_on(
+            #[inline(always)]
+            |thread, cx| self.poll_recv(thread, cx, batch),
+        )?;
+        if received.is_none() {
+            // The caller may free frames or send before its next call, which is then to look soon.
+            self.waits.receiving.restart_pauses();
         }
+        Ok(received.unwrap_or(0))
     }
 
     /// Waits for one packet. Simple, and much slower than a batch.
@@ -176,7 +110,8 @@ impl<D: Receives, F: Framing> Socket<D, F> {
     /// As for [`recv`](Self::recv).
     pub fn recv_one_timeout(&mut self, timeout: Duration) -> Result<Option<Frame<F>>> {
         self.with_single(|socket, single| {
-            socket.recv_timeout(single, timeout).map(|_| single.pop())
+            socket.recv_timeout(single, timeout)?;
+            Ok(single.pop())
         })
     }
 }
@@ -186,7 +121,7 @@ impl<D: Sends, F: Framing> Socket<D, F> {
     /// them. Call [`flush`](Self::flush) before dropping the socket, or the last ones may be lost.
     ///
     /// It waits for as long as the interface is down. With no carrier, a copy-mode device drops
-    /// the packets, and [`Statistics::tx_dropped`](crate::Statistics::tx_dropped) counts them. A
+    /// the packets, and [`Drops::tx_dropped`](crate::diagnostics::Drops::tx_dropped) counts them. A
     /// zero-copy driver may then leave them in the ring, which [`flush`](Self::flush) waits out.
     ///
     /// ```
@@ -197,7 +132,9 @@ impl<D: Sends, F: Framing> Socket<D, F> {
     /// # kernel.deliver(&[0; 60]);
     /// let mut batch = socket.batch(64);
     /// socket.recv(&mut batch)?;
-    /// batch.iter_mut().for_each(|mut packet| xskit::packet::swap_macs(&mut packet));
+    /// for mut packet in &mut batch {
+    ///     xskit::packet::swap_macs(&mut packet);
+    /// }
     /// socket.send_all(&mut batch)?;
     /// assert!(batch.is_empty());
     /// # Ok::<(), xskit::Error>(())
@@ -219,23 +156,23 @@ impl<D: Sends, F: Framing> Socket<D, F> {
     /// As for [`send_all`](Self::send_all).
     #[inline]
     pub fn send_all_timeout(&mut self, batch: &mut Batch<F>, timeout: Duration) -> Result<bool> {
-        let sent = self.send_some(batch)?;
-        if !sent.needs_kick && batch.is_empty() { Ok(true) } else { self.send_rest(batch, timeout) }
+        if let Outcome::Done(()) = self.send_step(batch)? {
+            return Ok(true);
+        }
+        let sent = self.repeat(timeout, |socket| socket.send_step(batch))?;
+        Ok(sent.is_some())
     }
 
+    /// Repeats `step` until it is done, or gives `None` when the time is up. Callers that are usually done
+    /// at the first try make that try themselves, so that this stays out of their loops.
     #[cold]
-    fn send_rest(&mut self, batch: &mut Batch<F>, timeout: Duration) -> Result<bool> {
-        let mut waiter = Waiter::new(timeout);
-        while self.await_progress(&mut waiter)? {
-            let sent = self.send_some(batch)?;
-            if !sent.needs_kick && batch.is_empty() {
-                return Ok(true);
-            }
-            if sent.packets > 0 {
-                waiter.retry = Retry::default();
-            }
-        }
-        Ok(false)
+    fn repeat<T>(
+        &mut self,
+        timeout: Duration,
+        step: impl FnMut(&mut Self) -> Result<Outcome<T>>,
+    ) -> Result<Option<T>> {
+        self.waits.sending.reset();
+        Thread::new(timeout).block_on(|thread, cx| self.poll_steps(thread, cx, step))
     }
 
     /// Keeps kicking and reaping until every packet sent so far has completed. Closing the last
@@ -266,13 +203,8 @@ impl<D: Sends, F: Framing> Socket<D, F> {
     ///
     /// As for [`try_flush`](Self::try_flush).
     pub fn flush_timeout(&mut self, timeout: Duration) -> Result<bool> {
-        let mut waiter = Waiter::new(timeout);
-        while !self.try_flush()? {
-            if !self.await_progress(&mut waiter)? {
-                return Ok(false);
-            }
-        }
-        Ok(true)
+        let flushed = self.repeat(timeout, Self::flush_step)?;
+        Ok(flushed.is_some())
     }
 
     /// Like [`try_alloc`](Self::try_alloc), but waits until it can add at least one packet. It
@@ -321,14 +253,12 @@ impl<D: Sends, F: Framing> Socket<D, F> {
         len: usize,
         contents: Contents,
     ) -> Result<usize> {
-        let mut waiter = Waiter::new(FOREVER);
-        loop {
-            let added = self.alloc_some(batch, count, len, contents)?;
-            if added > 0 || count == 0 || batch.room() < batch.frames_for(len) {
-                return Ok(added);
-            }
-            self.await_progress(&mut waiter)?;
+        if let Outcome::Done(added) = self.alloc_step(batch, count, len, contents)? {
+            return Ok(added);
         }
+        let added =
+            self.repeat(FOREVER, |socket| socket.alloc_step(batch, count, len, contents))?;
+        Ok(added.unwrap_or(0))
     }
 
     /// Copies `packet`, from its Ethernet header on, into a frame and sends it. It waits for a free

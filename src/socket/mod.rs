@@ -1,23 +1,22 @@
-//! A socket whose queues look after each other.
+//! Sockets whose four queues look after each other: [`Socket`] for threads, and [`AsyncSocket`] for
+//! futures.
 
+// `state` has the type, and `nonblocking` the calls that move packets. `waiting` says what to wait for
+// when those find nothing, and `blocking` and `asynchronous` hand that to a back end of `wait`.
+mod asynchronous;
 mod blocking;
-mod closing;
-mod coalesce;
 mod direction;
-mod kept;
 mod nonblocking;
+mod port_resources;
 mod refill;
-mod retry;
 mod shareable;
 mod state;
+mod waiting;
 
-pub(crate) use blocking::STOPPED;
-pub(crate) use closing::close_together;
-#[allow(unused_imports, reason = "only the UDP socket asks")]
-pub(crate) use coalesce::Coalescer;
-pub(crate) use coalesce::Nap;
+pub use asynchronous::AsyncSocket;
 pub use direction::{Direction, Duplex, Receives, RecvOnly, SendOnly, Sends};
-pub(crate) use kept::Kept;
-pub(crate) use nonblocking::Sent;
-pub(crate) use retry::{HEALTH_INTERVAL, Retry};
+pub(crate) use port_resources::PortResources;
 pub use state::Socket;
+pub(crate) use state::close_together;
+
+pub use crate::wait::Runtime;

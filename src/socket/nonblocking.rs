@@ -1,14 +1,10 @@
 //! The calls that never wait. Every other way to drive a socket is a loop around these.
 
-use std::time::{Duration, Instant};
-
-use super::coalesce::Nap;
 use super::direction::{Direction, Receives, Sends};
-use super::retry::{ALERT_INTERVAL, HEALTH_INTERVAL, Retry};
 use super::shareable::Shareable;
 use super::state::{Inbound, Socket};
 use crate::error::Result;
-use crate::queue::{CompQueue, Duty, Kick};
+use crate::queue::{CompQueue, Kick};
 use crate::umem::{Batch, Contents, Framing};
 
 /// What one try at sending achieved.
@@ -33,33 +29,16 @@ impl<D: Direction, F: Framing> Socket<D, F> {
         Ok(())
     }
 
-    /// Whether there is work that no event will announce, so that a waiter must set a timer.
-    pub(crate) fn needs_timer(&self) -> bool {
-        self.lacks_frames()
-            || self.info.device_queue().tx_in_flight() > 0
-            || self.info.is_in_memory()
-    }
-
-    /// Whether it owes the fill ring frames.
+    /// Whether the fill ring has fewer frames than it should.
     #[inline]
     pub(crate) fn lacks_frames(&self) -> bool {
         self.inbound.as_ref().is_some_and(|inbound| inbound.refill.is_short())
     }
 
+    /// Whether packets were received since the last top-up, even if an advance has covered them.
     #[inline]
-    fn has_fill_shortfall(&self) -> bool {
-        self.inbound.as_ref().is_some_and(|inbound| inbound.refill.shortfall > 0)
-    }
-
-    /// For a receiver that found no packet: whether to wait without watching the socket.
-    pub(crate) fn nap(&mut self) -> Option<Nap> {
-        self.inbound.as_mut()?.coalescer.as_mut()?.nap(self.info.rx_position(), Instant::now())
-    }
-
-    /// How long a receiver may sleep without an event.
-    pub(crate) fn idle_pause(&self, retry: &mut Retry) -> Duration {
-        let pause = if self.needs_timer() { retry.next_pause() } else { HEALTH_INTERVAL };
-        if self.info.duties.has(Duty::StayAlert) { pause.min(ALERT_INTERVAL) } else { pause }
+    fn has_received_since_top_up(&self) -> bool {
+        self.inbound.as_ref().is_some_and(|inbound| inbound.refill.to_replace > 0)
     }
 }
 
@@ -77,7 +56,9 @@ impl<D: Receives, F: Framing> Socket<D, F> {
     /// # kernel.deliver(b"ping");
     /// let mut batch = socket.batch(64);
     /// while socket.try_recv(&mut batch)? > 0 {
-    ///     batch.iter().for_each(|packet| println!("{} bytes", packet.len()));
+    ///     for packet in &batch {
+    ///         println!("{} bytes", packet.len());
+    ///     }
     ///     socket.recycle(&mut batch)?;
     /// }
     /// # Ok::<(), xskit::Error>(())
@@ -94,10 +75,10 @@ impl<D: Receives, F: Framing> Socket<D, F> {
         let Some(inbound) = &mut self.inbound else { return Ok(0) };
         inbound.refill.top_up(&mut self.completions, &inbound.rx)?;
         let count = inbound.rx.recv(batch)?;
-        inbound.refill.shortfall += batch.frames();
+        inbound.refill.to_replace += batch.frames();
         if !batch.is_full() {
             // Closed sockets may have left a shortfall. Looking costs a little, so full batches skip it.
-            inbound.refill.shortfall += self.info.device_queue().take_fill_shortfall();
+            inbound.refill.to_replace += self.info.device_queue().take_fill_shortfall();
         }
         if count == 0 {
             inbound.empty_polls = inbound.empty_polls.wrapping_add(1);
@@ -131,8 +112,9 @@ impl<D: Receives, F: Framing> Socket<D, F> {
     #[inline(always)]
     pub fn recycle(&mut self, batch: &mut Batch<F>) -> Result<()> {
         if let Some(Inbound { refill, .. }) = &mut self.inbound {
-            let (wanted, batch) = (refill.shortfall.saturating_sub(refill.advance), &mut *batch);
-            refill.shortfall -= refill.fill.count_if_unlocked(
+            let wanted = refill.to_replace.saturating_sub(refill.advance);
+            let batch = &mut *batch;
+            refill.to_replace -= refill.fill.count_if_unlocked(
                 #[inline(always)]
                 move |fill| fill.recycle_up_to(batch, wanted),
             )?;
@@ -180,20 +162,20 @@ impl<D: Sends, F: Framing> Socket<D, F> {
         // than a trip through the pool. So if one is coming, reap only when the completion ring lacks
         // room for this batch, or the pool is running low.
         let next_call_takes_completions =
-            std::mem::take(&mut self.allocated_since_send) || self.has_fill_shortfall();
-        if let (true, Some(tx), Shareable::Own(comp)) =
-            (next_call_takes_completions, &mut self.tx, &self.completions)
-            && tx.need_not_reap(comp, batch.frames())
+            std::mem::take(&mut self.allocated_since_send) || self.has_received_since_top_up();
+        if next_call_takes_completions
+            && let Some(tx) = &mut self.tx
+            && let Shareable::Own(comp) = &self.completions
+            && tx.can_defer_reaping(comp, batch.frames())
         {
-            return Ok(Sent {
-                packets: tx.send_up_to(batch, usize::MAX)?,
-                needs_kick: tx.kick()? != Kick::Done,
-            });
+            let packets = tx.send_up_to(batch, usize::MAX)?;
+            let needs_kick = tx.kick()? != Kick::Done;
+            return Ok(Sent { packets, needs_kick });
         }
         self.reap_and_send(batch, next_call_takes_completions)
     }
 
-    /// The same for any socket, also one that shares its rings.
+    /// The slower way of [`send_some`](Self::send_some), which suits any socket, also one that shares its rings.
     #[inline(never)]
     fn reap_and_send(
         &mut self,
@@ -209,10 +191,11 @@ impl<D: Sends, F: Framing> Socket<D, F> {
             room = self.reap_for_room()?;
         }
         let Some(tx) = &mut self.tx else { return Ok(Sent { packets: 0, needs_kick: false }) };
-        // With room for every completion, the kernel never has to wait for us to reap.
+        // A lone sender leaves room for every completion, so the kernel never waits for it to reap.
         let packets = tx.send_up_to(batch, room)?;
         let needs_kick = tx.kick()? != Kick::Done;
-        if !next_call_takes_completions {
+        // Joined senders can fill the completion ring, which stops the kernel until one of them reaps.
+        if !next_call_takes_completions || needs_kick {
             self.reap_for_room()?;
         }
         Ok(Sent { packets, needs_kick })
@@ -220,7 +203,8 @@ impl<D: Sends, F: Framing> Socket<D, F> {
 
     fn reap_for_room(&mut self) -> Result<usize> {
         self.completions.count_if_unlocked(CompQueue::reap)?;
-        Ok(self.info.device_queue().tx_load().1)
+        let (_, room) = self.info.device_queue().tx_load();
+        Ok(room)
     }
 
     /// Kicks and reaps, and says whether every packet sent so far has completed. Among
@@ -246,7 +230,7 @@ impl<D: Sends, F: Framing> Socket<D, F> {
     }
 
     /// Like [`try_alloc`](Self::try_alloc), but the packets keep **whatever their frames held
-    /// before**: the [template](crate::UmemBuilder::template), or an earlier packet.
+    /// before**: the [template](crate::umem::UmemBuilder::template), or an earlier packet.
     ///
     /// # Errors
     ///

@@ -11,12 +11,12 @@ use crate::umem::Framing;
 #[derive(Debug)]
 pub(super) struct Refill<F: Framing> {
     pub(super) fill: Shareable<FillQueue<F>>,
-    /// How many frames this socket has to give the kernel, mostly one for each that it has received.
-    /// It takes no more than that from the pool, which leaves the rest for sending.
-    pub(super) shortfall: usize,
-    /// How many it has given in advance, which cover as much of the shortfall.
+    /// Frames that have left the fill ring and that this socket is to replace: mostly one for each packet
+    /// received since the last top-up. It takes no more from the pool, which leaves the rest for sending.
+    pub(super) to_replace: usize,
+    /// How many it has given in advance. The fill ring is short of `to_replace - advance` frames.
     pub(super) advance: usize,
-    /// When many frames complete together, one top-up can so serve several batches.
+    /// When many frames complete together, an advance lets one top-up serve several batches.
     max_advance: usize,
     device_queue: Arc<DeviceQueue>,
 }
@@ -26,19 +26,20 @@ impl<F: Framing> Refill<F> {
         let device_queue = Arc::clone(fill.info.device_queue());
         // This counts the frames of any sockets that have closed, too.
         device_queue.take_fill_shortfall();
-        let shortfall = device_queue.receiving.fill_frames.saturating_sub(device_queue.rx_frames());
+        let to_replace =
+            device_queue.receiving.fill_frames.saturating_sub(device_queue.rx_frames());
         let max_advance = device_queue.receiving.fill_frames / 8;
-        Self { fill: Shareable::Own(fill), shortfall, advance: 0, max_advance, device_queue }
+        Self { fill: Shareable::Own(fill), to_replace, advance: 0, max_advance, device_queue }
     }
 
     /// Whether the kernel has fewer frames than it should.
     #[inline]
     pub(super) fn is_short(&self) -> bool {
-        self.shortfall > self.advance
+        self.to_replace > self.advance
     }
 
-    /// If it [is short](Self::is_short), makes that up: from completions, which skip the pool, then
-    /// from the pool.
+    /// Gives the kernel the frames that it [is short of](Self::is_short): first completed ones, which
+    /// skip the pool, and then free ones from the pool.
     #[inline(always)]
     pub(super) fn top_up(
         &mut self,
@@ -48,8 +49,9 @@ impl<F: Framing> Refill<F> {
         if !self.is_short() {
             return Ok(());
         }
-        let wanted = self.shortfall - self.advance;
-        // Only for packets that already wait, and from plenty: a sender may need all spare frames.
+        let wanted = self.to_replace - self.advance;
+        // An advance is given only for packets that already wait, and only while the pool has plenty,
+        // since a sender may need the spare frames.
         let spare = self.device_queue.region().free_frames() / 4;
         let most = wanted + self.max_advance.min(rx.seen_waiting()).min(spare);
         let given = self.fill.count_if_unlocked(
@@ -63,18 +65,18 @@ impl<F: Framing> Refill<F> {
                 Ok(if passed < wanted { passed + fill.refill(wanted - passed)? } else { passed })
             },
         )?;
-        (self.shortfall, self.advance) =
-            (wanted.saturating_sub(given), given.saturating_sub(wanted));
+        self.to_replace = wanted.saturating_sub(given);
+        self.advance = given.saturating_sub(wanted);
         Ok(())
     }
 
-    /// The same for a socket that has joined the device queue.
+    /// A use of the same fill ring, for a socket that joins the device queue.
     pub(super) fn share(&mut self) -> Self {
         let device_queue = Arc::clone(&self.device_queue);
         // The advances of many sockets would add up.
         self.max_advance = 0;
         let fill = self.fill.share();
-        let mut shared = Self { fill, shortfall: 0, advance: 0, max_advance: 0, device_queue };
+        let mut shared = Self { fill, to_replace: 0, advance: 0, max_advance: 0, device_queue };
         shared.make_up_for_closed_sockets();
         shared
     }
@@ -92,7 +94,7 @@ impl<F: Framing> Drop for Refill<F> {
     fn drop(&mut self) {
         // In a forked child, a thread that is gone may hold the lock.
         if !self.device_queue.region().is_inherited() {
-            self.device_queue.add_fill_shortfall(self.shortfall.saturating_sub(self.advance));
+            self.device_queue.add_fill_shortfall(self.to_replace.saturating_sub(self.advance));
             self.make_up_for_closed_sockets();
         }
     }

@@ -4,17 +4,19 @@ use std::marker::PhantomData;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
+use std::thread;
 use std::time::{Duration, Instant};
 
-use super::coalesce::Coalescer;
 use super::direction::{Direction, Duplex, RecvOnly, SendOnly};
-use super::kept::Kept;
+use super::port_resources::PortResources;
 use super::refill::Refill;
 use super::shareable::Shareable;
+use super::waiting::WaitState;
 use crate::bind::{self, Directions, SocketOptions};
 use crate::error::{Error, Result};
-use crate::queue::{CompQueue, Ends, FillQueue, Queues, RxQueue, SocketInfo, TxQueue};
+use crate::queue::{CompQueue, FillQueue, Queues, RxQueue, SocketInfo, SocketQueues, TxQueue};
 use crate::umem::{Batch, Framing, SingleBuffer, Umem};
+use crate::wait::Coalescer;
 
 /// An AF_XDP socket that refills, reaps and kicks by itself.
 ///
@@ -46,15 +48,19 @@ use crate::umem::{Batch, Framing, SingleBuffer, Umem};
 /// ```
 ///
 /// Dropping a socket blocks for some milliseconds, while the kernel closes it. Its unread packets
-/// return to the pool, and its other frames [once the kernel has let go](crate::Umem::census).
-/// [Flush](Self::flush) first, since what is still in the TX ring may never be sent.
+/// return to the pool at once. The frames in its fill and TX rings return at the UMEM's next bind or
+/// [census](crate::Umem::census), once the kernel has let go of them. [Flush](Self::flush) first, since
+/// what is still in the TX ring may never be sent.
 //
 // There is no `Drop`; the fields do the work, in this order:
-// 1. `RxQueue` takes the socket out of its XSKMAPs, and frees the unread packets.
+// 1. `RxQueue` frees the unread packets. If other sockets share the fill ring, it first takes the socket
+//    out of its XSKMAPs. A lone socket is taken out by the kernel, in step 5.
 // 2. `Refill` tops up the fill ring, if other sockets still use it.
-// 3. `TxQueue` leaves its unsent packets to their kicks.
-// 4. `SocketInfo` has the device queue close the descriptor.
-// 5. With the last socket goes the `DeviceQueue`, whose `Account` notes what the kernel still has.
+// 3. `TxQueue` leaves its unsent packets to the kicks of those sockets.
+// 4. With `SocketInfo`, a socket that joined closes, unless it has unsent packets.
+// 5. With the last socket goes the `DeviceQueue`. Its first socket closes only now, and its `Account` notes
+//    which frames the kernel still has.
+// 6. With the last socket of a port go the `PortResources`, which detaches the program.
 #[derive(Debug)]
 pub struct Socket<D: Direction = Duplex, F: Framing = SingleBuffer> {
     /// Carries the packet of a one-packet call, and is empty between calls. It is dropped first, so
@@ -65,13 +71,12 @@ pub struct Socket<D: Direction = Duplex, F: Framing = SingleBuffer> {
     /// Present if `D` sends.
     pub(super) tx: Option<TxQueue<F>>,
     pub(super) completions: Shareable<CompQueue<F>>,
+    pub(super) waits: WaitState,
     pub(crate) info: Arc<SocketInfo>,
     /// Whether the last batch came from `alloc`, so that the next will want its completions.
     pub(super) allocated_since_send: bool,
-    /// Once this is set, blocking calls give up.
-    pub(super) abort: Option<Arc<AtomicBool>>,
     /// Present if the socket is one of a port's.
-    kept: Option<Arc<Kept>>,
+    port_resources: Option<Arc<PortResources>>,
     direction: PhantomData<D>,
 }
 
@@ -84,13 +89,12 @@ pub(super) struct Inbound<F: Framing> {
     /// Counts receives that found nothing. Each time that it wraps around, the socket asks whether
     /// its device still exists, so that even a program that never sleeps learns of a deletion.
     pub(super) empty_polls: u16,
-    pub(super) coalescer: Option<Coalescer>,
 }
 
 impl<F: Framing> Inbound<F> {
     fn new(fill: FillQueue<F>, rx: RxQueue<F>) -> Result<Self> {
         check_same_socket(&fill.info, &rx.info)?;
-        Ok(Self { rx, refill: Refill::new(fill), empty_polls: 0, coalescer: None })
+        Ok(Self { rx, refill: Refill::new(fill), empty_polls: 0 })
     }
 }
 
@@ -99,7 +103,8 @@ fn check_same_socket(one: &SocketInfo, other: &SocketInfo) -> Result<()> {
     if std::ptr::eq(one, other) {
         return Ok(());
     }
-    let (reason, remedy) = ("the queues come from different binds", "pass the queues of one bind");
+    let reason = "the queues come from different binds";
+    let remedy = "pass the queues of one bind";
     Err(one.locate(Error::invalid("make a Socket", reason, remedy)))
 }
 
@@ -134,12 +139,16 @@ impl<F: Framing> Socket<Duplex, F> {
     /// ```
     pub fn split(mut self) -> (Socket<RecvOnly, F>, Socket<SendOnly, F>) {
         // Both halves can reap, or an idle sender would keep frames that the receiver needs.
-        let (for_recv, for_send) = (self.completions.share(), self.completions);
-        let mut recv = Socket::assemble(self.inbound, None, for_recv, Arc::clone(&self.info));
-        let mut send = Socket::assemble(None, self.tx, for_send, self.info);
-        recv.kept.clone_from(&self.kept);
-        send.kept = self.kept;
-        (recv, send)
+        let completions = self.completions.share();
+        let mut receiver =
+            Socket::assemble(self.inbound, None, completions, Arc::clone(&self.info));
+        let mut sender = Socket::assemble(None, self.tx, self.completions, self.info);
+        sender.waits.set = Arc::clone(&self.waits.set);
+        receiver.waits.set = self.waits.set;
+        receiver.waits.coalescer = self.waits.coalescer;
+        receiver.port_resources.clone_from(&self.port_resources);
+        sender.port_resources = self.port_resources;
+        (receiver, sender)
     }
 }
 
@@ -180,11 +189,11 @@ impl<D: Direction, F: Framing> Socket<D, F> {
             inbound,
             tx,
             completions,
+            waits: WaitState::new(&info),
             info,
             allocated_since_send: false,
-            abort: None,
             single,
-            kept: None,
+            port_resources: None,
             direction: PhantomData,
         }
     }
@@ -219,16 +228,17 @@ impl<D: Direction, F: Framing> Socket<D, F> {
             (Some(_), None) => Directions::Rx,
             (None, _) => Directions::Tx,
         };
-        let Ends { info, rx, tx, .. } = bind::join(&self.info, options, directions)?;
-        let inbound = self.inbound.as_mut().zip(rx);
-        let inbound = inbound.map(|(own, rx)| Inbound {
-            rx,
-            refill: own.refill.share(),
-            empty_polls: 0,
-            coalescer: None,
-        });
+        let SocketQueues { info, rx, tx, .. } = bind::join(&self.info, options, directions)?;
+        let mut inbound = None;
+        if let Some(own) = &mut self.inbound
+            && let Some(rx) = rx
+        {
+            inbound = Some(Inbound { rx, refill: own.refill.share(), empty_polls: 0 });
+        }
         let mut joined = Self::assemble(inbound, tx, self.completions.share(), info);
-        self.kept.iter().for_each(|kept| joined.keep(Arc::clone(kept)));
+        if let Some(port_resources) = &self.port_resources {
+            joined.hold(Arc::clone(port_resources));
+        }
         Ok(joined)
     }
 
@@ -243,8 +253,9 @@ impl<D: Direction, F: Framing> Socket<D, F> {
     /// | more often | sleeps for `delay`, or until a quarter of the RX ring should be full |
     /// | so fast that this takes under 50 µs | does not sleep |
     ///
-    /// Clients that wait for their answers are seldom held up, since it stays awake if sleeping halves
-    /// the rate. A sudden burst is not foreseen, so give the [RX ring](SocketOptions::rx_ring) room for what can come in `delay`.
+    /// Clients that wait for their answers are seldom held up, since the socket stays awake if sleeping
+    /// halves the rate. A sudden burst is not foreseen, so give the [RX ring](SocketOptions::rx_ring) room
+    /// for what can come in `delay`.
     ///
     /// ```
     /// # use xskit::{Socket, SocketOptions, Umem, testing::MemoryKernel};
@@ -258,33 +269,30 @@ impl<D: Direction, F: Framing> Socket<D, F> {
     /// # Ok::<(), xskit::Error>(())
     /// ```
     pub fn coalesce(&mut self, delay: Duration) {
-        if let Some(inbound) = &mut self.inbound {
-            let (room, position) = (self.info.rx_room(), self.info.rx_position());
-            inbound.coalescer = Coalescer::new(delay, room, position, Instant::now());
+        if self.receives() {
+            let room = self.info.rx_room();
+            let position = self.info.rx_position();
+            self.waits.coalescer = Coalescer::new(delay, room, position, Instant::now());
         }
     }
 
-    pub(crate) fn keep(&mut self, kept: Arc<Kept>) {
-        kept.add(&self.info);
-        self.kept = Some(kept);
+    pub(crate) fn hold(&mut self, port_resources: Arc<PortResources>) {
+        port_resources.add(&self.info);
+        self.port_resources = Some(port_resources);
     }
 
     /// Has blocking calls fail with [`ErrorKind::Stopped`](crate::ErrorKind::Stopped) once `flag`
     /// is set.
     pub(crate) fn abort_on(&mut self, flag: Arc<AtomicBool>) {
-        self.abort = Some(flag);
+        self.waits.abort = Some(flag);
     }
 
-    pub(crate) fn kept(&self) -> Option<Arc<Kept>> {
-        self.kept.clone()
+    pub(crate) fn port_resources(&self) -> Option<Arc<PortResources>> {
+        self.port_resources.clone()
     }
 
     pub(crate) fn receives(&self) -> bool {
         self.inbound.is_some()
-    }
-
-    pub(crate) fn coalesces(&self) -> bool {
-        self.inbound.as_ref().is_some_and(|inbound| inbound.coalescer.is_some())
     }
 
     /// The socket's packet memory.
@@ -313,4 +321,17 @@ impl<D: Direction, F: Framing> AsFd for Socket<D, F> {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.info.as_fd()
     }
+}
+
+/// Drops each socket on a thread of its own. A close waits for an RCU grace period, and closes that
+/// overlap share one.
+pub(crate) fn close_together<T: Send>(mut sockets: Vec<T>) {
+    let last = sockets.pop();
+    thread::scope(|scope| {
+        for socket in sockets {
+            // If no thread can be had, the closure is dropped here, and the socket with it.
+            let _ = thread::Builder::new().spawn_scoped(scope, || drop(socket));
+        }
+        drop(last);
+    });
 }

@@ -1,8 +1,11 @@
 //! The BPF calls that libbpf-rs does not wrap, or not for a bare descriptor.
 
 use std::ffi::CStr;
+use std::mem::MaybeUninit;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::sync::{Mutex, Once};
 
+use libbpf_rs::query::{LinkInfoIter, LinkTypeInfo};
 use libbpf_rs::{MapHandle, MapType, libbpf_sys};
 pub(crate) use libbpf_sys::{XDP_FLAGS_DRV_MODE, XDP_FLAGS_SKB_MODE};
 use nix::errno::Errno;
@@ -15,15 +18,16 @@ pub(super) fn check(status: i32) -> nix::Result<i32> {
 /// Stops libbpf from lifting `RLIMIT_MEMLOCK` for the whole process. It does that when it takes the
 /// kernel to be older than 5.11, and its probe says so wrongly if no descriptor is free.
 pub(crate) fn keep_memlock_limit() {
-    static ONCE: std::sync::Once = std::sync::Once::new();
+    static ONCE: Once = Once::new();
     // SAFETY: the call takes no pointer, and only stores its argument.
     ONCE.call_once(|| _ = unsafe { libbpf_sys::libbpf_set_memlock_rlim(0) });
 }
 
 /// Keeps libbpf from printing during `call`, in any thread.
 pub(crate) fn quietly<T>(call: impl FnOnce() -> T) -> T {
-    static TURN: std::sync::Mutex<()> = std::sync::Mutex::new(());
-    let _turn = TURN.lock();
+    // libbpf has one printer for the process, and two callers would each restore the other's.
+    static SWAPPING: Mutex<()> = Mutex::new(());
+    let _guard = SWAPPING.lock();
     // SAFETY: the call only swaps a function pointer, which may be null.
     let printer = unsafe { libbpf_sys::libbpf_set_print(None) };
     let result = call();
@@ -42,8 +46,14 @@ pub(crate) struct XdpOptions {
 
 impl XdpOptions {
     pub(crate) fn flags(self) -> u32 {
-        let frags = if self.multi_buffer { libbpf_sys::BPF_F_XDP_HAS_FRAGS } else { 0 };
-        frags | self.bound_to.map_or(0, |_| libbpf_sys::BPF_F_XDP_DEV_BOUND_ONLY)
+        let mut flags = 0;
+        if self.multi_buffer {
+            flags |= libbpf_sys::BPF_F_XDP_HAS_FRAGS;
+        }
+        if self.bound_to.is_some() {
+            flags |= libbpf_sys::BPF_F_XDP_DEV_BOUND_ONLY;
+        }
+        flags
     }
 }
 
@@ -53,7 +63,7 @@ pub(crate) fn load_xdp(
     code: &[libbpf_sys::bpf_insn],
     wanted: XdpOptions,
 ) -> nix::Result<OwnedFd> {
-    let mut options = std::mem::MaybeUninit::<libbpf_sys::bpf_prog_load_opts>::zeroed();
+    let mut options = MaybeUninit::<libbpf_sys::bpf_prog_load_opts>::zeroed();
     let options = options.as_mut_ptr();
     // SAFETY: `options` points to a zeroed struct, which is valid. It, the two C strings and the
     // instructions outlive the call, and the kernel verifies the instructions.
@@ -82,13 +92,15 @@ pub(crate) fn update_link(
     program: BorrowedFd<'_>,
     only_for: Option<BorrowedFd<'_>>,
 ) -> nix::Result<()> {
-    let mut options = std::mem::MaybeUninit::<libbpf_sys::bpf_link_update_opts>::zeroed();
+    let mut options = MaybeUninit::<libbpf_sys::bpf_link_update_opts>::zeroed();
     let options = options.as_mut_ptr();
     // SAFETY: `options` points to a zeroed struct, which is valid, and outlives the call.
     let status = unsafe {
         (*options).sz = size_of::<libbpf_sys::bpf_link_update_opts>() as _;
-        (*options).flags = only_for.map_or(0, |_| libbpf_sys::BPF_F_REPLACE);
-        (*options).old_prog_fd = only_for.map_or(0, |old| old.as_raw_fd() as u32);
+        if let Some(old) = only_for {
+            (*options).flags = libbpf_sys::BPF_F_REPLACE;
+            (*options).old_prog_fd = old.as_raw_fd() as u32;
+        }
         libbpf_sys::bpf_link_update(link.as_raw_fd(), program.as_raw_fd(), options)
     };
     check(status).map(drop)
@@ -101,8 +113,10 @@ pub(crate) fn swap_xdp(
     old: Option<BorrowedFd<'_>>,
     new: Option<BorrowedFd<'_>>,
 ) -> nix::Result<()> {
-    let [old, new] = [old, new].map(|program| program.map_or(-1, |it| it.as_raw_fd()));
-    let mut options = std::mem::MaybeUninit::<libbpf_sys::bpf_xdp_attach_opts>::zeroed();
+    // -1 stands for no program.
+    let old = old.map_or(-1, |program| program.as_raw_fd());
+    let new = new.map_or(-1, |program| program.as_raw_fd());
+    let mut options = MaybeUninit::<libbpf_sys::bpf_xdp_attach_opts>::zeroed();
     let options = options.as_mut_ptr();
     // SAFETY: `options` points to a zeroed struct, which is valid, and outlives the call.
     let status = unsafe {
@@ -135,7 +149,7 @@ fn create_link(
     function: u32,
 ) -> nix::Result<OwnedFd> {
     // libbpf refuses options with any stray byte, so the padding must be zero too.
-    let mut options = std::mem::MaybeUninit::<libbpf_sys::bpf_link_create_opts>::zeroed();
+    let mut options = MaybeUninit::<libbpf_sys::bpf_link_create_opts>::zeroed();
     let options = options.as_mut_ptr();
     // SAFETY: `options` points to a zeroed struct, which is valid, and outlives the call.
     let link = check(unsafe {
@@ -150,7 +164,7 @@ fn create_link(
 
 /// Runs an XDP program once on a copy of `packet`. Its verdict is not carried out.
 pub(crate) fn test_run(program: BorrowedFd<'_>, packet: &[u8]) -> nix::Result<()> {
-    let mut options = std::mem::MaybeUninit::<libbpf_sys::bpf_test_run_opts>::zeroed();
+    let mut options = MaybeUninit::<libbpf_sys::bpf_test_run_opts>::zeroed();
     let options = options.as_mut_ptr();
     // SAFETY: `options` points to a zeroed struct, which is valid. It and the packet outlive the call.
     let status = unsafe {
@@ -183,13 +197,17 @@ pub(crate) enum Holder {
 }
 
 pub(crate) fn holder_of(program_id: u32, ifindex: u32) -> Holder {
-    use libbpf_rs::query::{LinkInfoIter, LinkTypeInfo};
     // The list of links is just empty without the capability, so this asks for something else first.
     if libbpf_rs::Program::fd_from_id(program_id).is_err() {
         return Holder::Unknown;
     }
-    let mut links = LinkInfoIter::default().filter(|link| link.prog_id == program_id);
-    let found =
-        links.find(|link| matches!(&link.info, LinkTypeInfo::Xdp(xdp) if xdp.ifindex == ifindex));
-    found.map_or(Holder::Device, |link| Holder::Link(link.id))
+    for link in LinkInfoIter::default() {
+        if link.prog_id == program_id
+            && let LinkTypeInfo::Xdp(xdp) = &link.info
+            && xdp.ifindex == ifindex
+        {
+            return Holder::Link(link.id);
+        }
+    }
+    Holder::Device
 }

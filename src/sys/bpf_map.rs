@@ -34,8 +34,10 @@ impl FdMap {
         let map = MapInfo::new(fd.as_fd())?;
         // A program or a link answers this call too, and its type can have the same number.
         // The sizes tell them apart, and `update` and `delete` rely on them.
-        let fits = map.map_type() == kind && (map.info.key_size, map.info.value_size) == (4, 4);
-        Ok(fits.then_some(Self { fd, id: map.info.id, entries: map.info.max_entries }))
+        if map.map_type() != kind || map.info.key_size != 4 || map.info.value_size != 4 {
+            return Ok(None);
+        }
+        Ok(Some(Self { fd, id: map.info.id, entries: map.info.max_entries }))
     }
 
     pub(crate) fn fd(&self) -> &OwnedFd {
@@ -52,16 +54,25 @@ impl FdMap {
     }
 
     pub(crate) fn update(&self, key: u32, value: BorrowedFd<'_>) -> nix::Result<()> {
-        let (map, value) = (self.fd.as_raw_fd(), value.as_raw_fd());
-        let (key, value) = ((&raw const key).cast(), (&raw const value).cast());
+        let map = self.fd.as_raw_fd();
+        let value = value.as_raw_fd();
         let flags = libbpf_sys::BPF_ANY.into();
         // SAFETY: the kernel reads four bytes of each, as `new` found.
-        check(unsafe { libbpf_sys::bpf_map_update_elem(map, key, value, flags) }).map(drop)
+        let status = unsafe {
+            libbpf_sys::bpf_map_update_elem(
+                map,
+                (&raw const key).cast(),
+                (&raw const value).cast(),
+                flags,
+            )
+        };
+        check(status).map(drop)
     }
 
     pub(crate) fn delete(&self, key: u32) -> nix::Result<()> {
-        let (map, key) = (self.fd.as_raw_fd(), (&raw const key).cast());
+        let map = self.fd.as_raw_fd();
         // SAFETY: the kernel reads four bytes of the key, as `new` found.
-        check(unsafe { libbpf_sys::bpf_map_delete_elem(map, key) }).map(drop)
+        let status = unsafe { libbpf_sys::bpf_map_delete_elem(map, (&raw const key).cast()) };
+        check(status).map(drop)
     }
 }

@@ -11,6 +11,7 @@ use super::bpf::check;
 /// The kernel's `MAX_USED_MAPS`.
 const MOST_MAPS: usize = 64;
 
+/// A program that is in the kernel, and what the kernel says of it.
 #[derive(Debug)]
 pub(crate) struct Loaded {
     pub(crate) fd: OwnedFd,
@@ -21,7 +22,7 @@ pub(crate) struct Loaded {
 }
 
 /// How many programs of `attach_type` there are on a cgroup, a network namespace or an interface's index.
-#[allow(dead_code, reason = "only the host's policy is read so")]
+#[cfg(feature = "udp")]
 pub(crate) fn count_attached(target: i32, attach_type: u32, flags: u32) -> nix::Result<u32> {
     let mut count = 0;
     let none = std::ptr::null_mut();
@@ -33,8 +34,10 @@ pub(crate) fn count_attached(target: i32, attach_type: u32, flags: u32) -> nix::
 impl Loaded {
     /// Needs `CAP_SYS_ADMIN`.
     pub(crate) fn by_id(id: u32) -> nix::Result<Self> {
-        // SAFETY: the call takes no pointer, and the descriptor is new, so nothing else owns it.
-        Self::new(unsafe { OwnedFd::from_raw_fd(check(sys::bpf_prog_get_fd_by_id(id))?) })
+        // SAFETY: the call takes no pointer.
+        let fd = check(unsafe { sys::bpf_prog_get_fd_by_id(id) })?;
+        // SAFETY: the descriptor is new, so nothing else owns it.
+        Self::new(unsafe { OwnedFd::from_raw_fd(fd) })
     }
 
     pub(crate) fn new(fd: OwnedFd) -> nix::Result<Self> {
@@ -70,23 +73,24 @@ impl AsFd for Loaded {
 pub(crate) fn interface_of(link: BorrowedFd<'_>) -> Option<u32> {
     let mut info = MaybeUninit::<sys::bpf_link_info>::zeroed();
     let mut len = size_of::<sys::bpf_link_info>() as u32;
-    // SAFETY: zeros are a valid struct and hold no pointer, the kernel writes at most `len` bytes to it,
-    // and every member of its union is plain numbers.
-    unsafe {
-        check(sys::bpf_obj_get_info_by_fd(
-            link.as_raw_fd(),
-            info.as_mut_ptr().cast(),
-            &raw mut len,
-        ))
-        .ok()?;
-        let info = info.assume_init();
-        (info.type_ == sys::BPF_LINK_TYPE_XDP).then_some(info.__bindgen_anon_1.xdp.ifindex)
+    // SAFETY: zeros hold no pointer, and the kernel writes at most `len` bytes to the struct.
+    let status = unsafe {
+        sys::bpf_obj_get_info_by_fd(link.as_raw_fd(), info.as_mut_ptr().cast(), &raw mut len)
+    };
+    check(status).ok()?;
+    // SAFETY: the struct is plain numbers, and began as zeros.
+    let info = unsafe { info.assume_init() };
+    if info.type_ != sys::BPF_LINK_TYPE_XDP {
+        return None;
     }
+    // SAFETY: every member of the union is plain numbers.
+    Some(unsafe { info.__bindgen_anon_1.xdp.ifindex })
 }
 
 /// Lists `map` among those of `program`, which does not use it.
 pub(crate) fn bind_map(program: BorrowedFd<'_>, map: BorrowedFd<'_>) -> nix::Result<()> {
     // SAFETY: the options may be null, and there is no other pointer.
-    check(unsafe { sys::bpf_prog_bind_map(program.as_raw_fd(), map.as_raw_fd(), std::ptr::null()) })
-        .map(drop)
+    let status =
+        unsafe { sys::bpf_prog_bind_map(program.as_raw_fd(), map.as_raw_fd(), std::ptr::null()) };
+    check(status).map(drop)
 }

@@ -1,11 +1,8 @@
 //! `sendmsg` with control messages. nix would allocate for them, and rustix has none for IP.
 
-#![allow(dead_code, reason = "only the UDP socket asks")]
-
 use std::mem::offset_of;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsRawFd, BorrowedFd};
-use std::ptr;
 
 use nix::errno::Errno;
 use nix::sys::socket::{MsgFlags, SockaddrLike, SockaddrStorage, sendto};
@@ -27,7 +24,8 @@ impl Default for Controls {
 
 impl Controls {
     pub(crate) fn add(&mut self, level: i32, name: i32, value: &[u8]) {
-        let (message, len) = (&mut self.bytes[self.len..], HEADER + value.len());
+        let message = &mut self.bytes[self.len..];
+        let len = HEADER + value.len();
         let mut put = |at: usize, bytes: &[u8]| message[at..][..bytes.len()].copy_from_slice(bytes);
         put(0, &len.to_ne_bytes());
         put(offset_of!(libc::cmsghdr, cmsg_level), &level.to_ne_bytes());
@@ -36,7 +34,7 @@ impl Controls {
         self.len += len.next_multiple_of(size_of::<usize>());
     }
 
-    /// `struct in_pktinfo` has it after the interface's index, and `struct in6_pktinfo` before.
+    /// Names the source address. `struct in_pktinfo` has that after the interface's index, and `struct in6_pktinfo` before.
     pub(crate) fn add_source(&mut self, address: IpAddr) {
         match address {
             IpAddr::V4(v4) => self.add(
@@ -61,7 +59,9 @@ pub(crate) fn send(
     controls: &Controls,
 ) -> nix::Result<()> {
     let to = to.map(SockaddrStorage::from);
-    if let (Some(to), 0) = (&to, controls.len) {
+    if let Some(to) = &to
+        && controls.len == 0
+    {
         // The kernel has less to copy.
         return sendto(fd.as_raw_fd(), payload, to, MsgFlags::MSG_DONTWAIT).map(drop);
     }
@@ -69,11 +69,15 @@ pub(crate) fn send(
         libc::iovec { iov_base: payload.as_ptr().cast_mut().cast(), iov_len: payload.len() };
     // SAFETY: it has only numbers and pointers, for which zero is valid.
     let mut message: libc::msghdr = unsafe { std::mem::zeroed() };
-    message.msg_name = to.as_ref().map_or(ptr::null(), SockaddrLike::as_ptr).cast_mut().cast();
-    message.msg_namelen = to.as_ref().map_or(0, SockaddrLike::len);
-    (message.msg_iov, message.msg_iovlen) = (&raw mut part, 1);
+    if let Some(to) = &to {
+        message.msg_name = to.as_ptr().cast_mut().cast();
+        message.msg_namelen = to.len();
+    }
+    message.msg_iov = &raw mut part;
+    message.msg_iovlen = 1;
     message.msg_control = controls.bytes.as_ptr().cast_mut().cast();
     message.msg_controllen = controls.len as _;
     // SAFETY: each pointer is good for its length, and the kernel only reads through them.
-    Errno::result(unsafe { libc::sendmsg(fd.as_raw_fd(), &message, libc::MSG_DONTWAIT) }).map(drop)
+    let sent = unsafe { libc::sendmsg(fd.as_raw_fd(), &message, libc::MSG_DONTWAIT) };
+    Errno::result(sent).map(drop)
 }

@@ -10,6 +10,7 @@ pub(crate) fn is_confidential_guest() -> bool {
     // SAFETY: every x86-64 processor has the instruction.
     let cpuid = |leaf| unsafe { std::arch::x86_64::__cpuid(leaf) };
     let is_guest = cpuid(1).ecx >> 31 == 1;
+    // The leaf begins with the signature "IntelTDX".
     let has_tdx = cpuid(0).eax >= TDX_LEAF && cpuid(TDX_LEAF).ebx.to_le_bytes() == *b"Inte";
     // Hypervisors show this bit only to guests that may run encrypted.
     let has_sev = cpuid(EXTENDED_LEAVES).eax >= SEV_LEAF && cpuid(SEV_LEAF).eax & 2 != 0;

@@ -6,7 +6,9 @@
 use std::os::fd::{AsRawFd, OwnedFd};
 
 use nix::errno::Errno;
-use nix::sys::socket::{AddressFamily, SockFlag, SockType, socket};
+use rustix::net::{AddressFamily, SocketType};
+
+use super::sock;
 
 /// Queues in use, and the most that the driver offers.
 #[derive(Clone, Copy, Debug)]
@@ -44,7 +46,7 @@ impl Ethtool {
         for (to, from) in name[..libc::IFNAMSIZ - 1].iter_mut().zip(interface.bytes()) {
             *to = from as libc::c_char;
         }
-        let socket = socket(AddressFamily::Inet, SockType::Datagram, SockFlag::SOCK_CLOEXEC, None)?;
+        let socket = sock::open(AddressFamily::INET, SocketType::DGRAM)?;
         Ok(Self { socket, name })
     }
 
@@ -55,7 +57,8 @@ impl Ethtool {
         let mut words = [0; WORDS];
         words[0] = command;
         // SAFETY: the caller says that the reply fits.
-        unsafe { self.exchange(&mut words) }.map(|()| words)
+        unsafe { self.exchange(&mut words) }?;
+        Ok(words)
     }
 
     /// Overwrites the request in `words` with its reply.
@@ -119,15 +122,19 @@ impl Ethtool {
         // SAFETY: the kernel writes two words, and at most as many blocks of four as were asked for.
         unsafe { self.exchange(&mut words) }?;
         let (blocks, _) = words[2..].as_chunks::<4>();
-        let active = names.into_iter().enumerate().filter_map(|(bit, name)| {
-            let [changeable, _, active, _] = blocks[bit / 32].map(|set| set >> (bit % 32) & 1 == 1);
-            active.then_some(ActiveFeature { name, changeable })
-        });
-        Ok(active.collect())
+        let mut features = Vec::new();
+        for (bit, name) in names.into_iter().enumerate() {
+            let [available, _requested, active, _never_changed] = blocks[bit / 32];
+            let mask = 1 << (bit % 32);
+            if active & mask != 0 {
+                features.push(ActiveFeature { name, changeable: available & mask != 0 });
+            }
+        }
+        Ok(features)
     }
 
-    /// Switches the features with these kernel names on or off. The driver may have its own way, so read
-    /// them back.
+    /// Switches the features with these kernel names on or off. The driver may decide otherwise, so
+    /// read them back.
     pub(crate) fn set_features(&self, features: &[&str], on: bool) -> nix::Result<()> {
         const ETHTOOL_SFEATURES: u32 = 0x3b;
         let names = self.feature_names()?;
@@ -138,8 +145,11 @@ impl Ethtool {
             if features.contains(&name.as_str()) {
                 // Each block has the bits to change, and then their values.
                 let block = 2 + 2 * (bit / 32);
-                words[block] |= 1 << (bit % 32);
-                words[block + 1] |= u32::from(on) << (bit % 32);
+                let mask = 1 << (bit % 32);
+                words[block] |= mask;
+                if on {
+                    words[block + 1] |= mask;
+                }
             }
         }
         // SAFETY: the kernel reads two words and the blocks of two that they announce, and writes nothing.
@@ -152,9 +162,11 @@ impl Ethtool {
         const ETHTOOL_GSSET_INFO: u32 = 0x37;
         const ETH_SS_FEATURES: u32 = 4;
         const NAME_WORDS: usize = 8;
+        // The mask of string sets has 64 bits, and so takes two words.
         let mask = (1_u64 << ETH_SS_FEATURES).to_ne_bytes();
-        let mask = |half: usize| u32::from_ne_bytes(mask.as_chunks().0[half]);
-        let mut info = [ETHTOOL_GSSET_INFO, 0, mask(0), mask(1), 0];
+        let (halves, _) = mask.as_chunks();
+        let mask_word = |index: usize| u32::from_ne_bytes(halves[index]);
+        let mut info = [ETHTOOL_GSSET_INFO, 0, mask_word(0), mask_word(1), 0];
         // SAFETY: `struct ethtool_sset_info` has four words, and one more for each bit of the mask.
         unsafe { self.exchange(&mut info) }?;
         let count = info[4];

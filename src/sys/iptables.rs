@@ -4,9 +4,9 @@ use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
 
 use nix::errno::Errno;
-use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
+use rustix::net::{AddressFamily, SocketType};
 
-use super::netlink::u32_at;
+use super::sock;
 
 /// IPv4 and IPv6 give their options the same numbers.
 const SO_GET_INFO: i32 = 64;
@@ -28,7 +28,7 @@ pub(crate) struct Table {
 pub(crate) fn read(is_ipv6: bool, name: &str) -> io::Result<Option<Table>> {
     let family = if is_ipv6 { AddressFamily::INET6 } else { AddressFamily::INET };
     let level = if is_ipv6 { libc::IPPROTO_IPV6 } else { libc::IPPROTO_IP };
-    let socket = socket_with(family, SocketType::DGRAM, SocketFlags::CLOEXEC, None)?;
+    let socket = sock::open(family, SocketType::DGRAM)?;
     let request = |len| {
         let mut bytes = name.as_bytes().to_vec();
         bytes.resize(len, 0);
@@ -41,9 +41,16 @@ pub(crate) fn read(is_ipv6: bool, name: &str) -> io::Result<Option<Table>> {
             Err(Errno::ENOENT) => return Ok(None),
             result => result?,
         }
-        let word = |index: usize| u32_at(&info, NAME_LEN + 4 * index).unwrap_or(0) as usize;
-        let valid_hooks = (0..HOOKS).filter(|hook| word(0) & 1 << hook != 0);
-        let hooks = valid_hooks.map(|hook| (hook, word(1 + hook))).collect();
+        // After the name come words: a mask of the hooks, the first entry of each hook, the last entry of
+        // each, the number of entries, and their size.
+        let (words, _) = info[NAME_LEN..].as_chunks();
+        let word = |index: usize| u32::from_ne_bytes(words[index]) as usize;
+        let mut hooks = Vec::new();
+        for hook in 0..HOOKS {
+            if word(0) & (1 << hook) != 0 {
+                hooks.push((hook, word(1 + hook)));
+            }
+        }
         let entry_count = word(1 + 2 * HOOKS);
         let size = word(2 + 2 * HOOKS);
 

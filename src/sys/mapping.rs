@@ -6,6 +6,7 @@
 use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::ffi::c_void;
+use std::mem::ManuallyDrop;
 use std::num::NonZeroUsize;
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::ptr::{self, NonNull};
@@ -24,7 +25,7 @@ static FORK_DEPTH: AtomicU32 = AtomicU32::new(0);
 
 thread_local! {
     // `ManuallyDrop` spares the key a destructor, so it stays usable while its thread exits.
-    static HELD_FOR_FORK: Cell<Option<std::mem::ManuallyDrop<MutexGuard<'static, Ranges>>>> =
+    static HELD_FOR_FORK: Cell<Option<ManuallyDrop<MutexGuard<'static, Ranges>>>> =
         const { Cell::new(None) };
 }
 
@@ -47,7 +48,8 @@ unsafe impl Sync for Mapping {}
 impl Mapping {
     /// Zeroed private memory.
     pub(crate) fn anonymous(len: usize) -> nix::Result<Self> {
-        Self::guarded(len, |len| map_anonymous(len, MapFlags::MAP_PRIVATE))?.wiped_on_fork()
+        let mapping = Self::guarded(len, |len| map_anonymous(len, MapFlags::MAP_PRIVATE))?;
+        mapping.wiped_on_fork()
     }
 
     /// Zeroed private memory that the kernel is asked to back with huge pages. `len` is a multiple
@@ -88,8 +90,10 @@ impl Mapping {
     /// Has pages that are touched from now on come from `node`: only from there, if `strictly`.
     pub(crate) fn place_on(&self, node: u32, strictly: bool) -> nix::Result<()> {
         const WORD: usize = libc::c_ulong::BITS as usize;
-        let mut mask = [0 as libc::c_ulong; 1024 / WORD];
-        *mask.get_mut(node as usize / WORD).ok_or(Errno::EINVAL)? = 1 << (node as usize % WORD);
+        const MOST_NODES: usize = 1024;
+        let mut mask = [0 as libc::c_ulong; MOST_NODES / WORD];
+        let word = mask.get_mut(node as usize / WORD).ok_or(Errno::EINVAL)?;
+        *word = 1 << (node as usize % WORD);
         let mode = if strictly { libc::MPOL_BIND } else { libc::MPOL_PREFERRED };
         // SAFETY: the kernel reads one bit fewer than it is told, which is the whole mask.
         let status = unsafe {
@@ -99,7 +103,7 @@ impl Mapping {
                 self.len,
                 mode,
                 mask.as_ptr(),
-                1025_usize,
+                MOST_NODES + 1,
                 0,
             )
         };
@@ -108,8 +112,10 @@ impl Mapping {
 
     /// The NUMA node of the first page.
     pub(crate) fn node(&self) -> nix::Result<u32> {
+        /// `MPOL_F_NODE | MPOL_F_ADDR`.
         const NODE_OF_ADDRESS: usize = 3;
-        let (mut node, no_mask) = (0_u32, ptr::null_mut::<libc::c_ulong>());
+        let mut node = 0_u32;
+        let no_mask = ptr::null_mut::<libc::c_ulong>();
         // SAFETY: the call writes one `int`, to `node`.
         let status = unsafe {
             libc::syscall(
@@ -121,40 +127,49 @@ impl Mapping {
                 NODE_OF_ADDRESS,
             )
         };
-        Errno::result(status).map(|_| node)
+        Errno::result(status)?;
+        Ok(node)
     }
 
     /// Gives every page its memory now. Needs Linux 5.14.
     pub(crate) fn prefault(&self) -> nix::Result<()> {
         // SAFETY: the advice leaves the contents alone.
-        Errno::result(unsafe {
+        let status = unsafe {
             libc::madvise(self.base.as_ptr().cast(), self.len, libc::MADV_POPULATE_WRITE)
-        })
-        .map(drop)
+        };
+        Errno::result(status).map(drop)
     }
 
     /// Memory shared with the kernel through `fd`.
     pub(crate) fn shared(fd: BorrowedFd<'_>, offset: i64, len: usize) -> nix::Result<Self> {
         let flags = MapFlags::MAP_SHARED | MapFlags::MAP_POPULATE;
-        let (access, fd) = (READ_WRITE.bits(), fd.as_raw_fd());
+        let access = READ_WRITE.bits();
+        let fd = fd.as_raw_fd();
         Self::guarded(len, |len| {
             // SAFETY: the kernel picks the address, so nothing is replaced. `mmap64`, since two of the
             // rings' offsets do not fit the `off_t` of a 32-bit target.
             let base = unsafe {
                 libc::mmap64(ptr::null_mut(), len.get(), access, flags.bits(), fd, offset)
             };
-            NonNull::new(base).filter(|_| base != libc::MAP_FAILED).ok_or_else(Errno::last)
+            if base == libc::MAP_FAILED {
+                return Err(Errno::last());
+            }
+            NonNull::new(base).ok_or(Errno::ENOMEM)
         })
     }
 
+    /// Calls `map`, and lists the result for the fork handler. No fork can come between the two.
     fn guarded(
         len: usize,
         map: impl FnOnce(NonZeroUsize) -> nix::Result<NonNull<c_void>>,
     ) -> nix::Result<Self> {
         install_fork_handlers()?;
         let mut ranges = lock_ranges();
-        let usable = NonZeroUsize::new(len).filter(|_| isize::try_from(len).is_ok());
-        let base = map(usable.ok_or(Errno::ENOMEM)?)?;
+        // No pointer may be offset by more.
+        if isize::try_from(len).is_err() {
+            return Err(Errno::ENOMEM);
+        }
+        let base = map(NonZeroUsize::new(len).ok_or(Errno::ENOMEM)?)?;
         ranges.insert(base.addr().get(), len);
         Ok(Self { base: base.cast(), len, fork_depth: FORK_DEPTH.load(Ordering::Relaxed) })
     }
@@ -194,7 +209,7 @@ fn map_anonymous(len: NonZeroUsize, flags: MapFlags) -> nix::Result<NonNull<c_vo
     unsafe { mman::mmap_anonymous(None, len, READ_WRITE, flags) }
 }
 
-/// Says whether it could.
+/// Replaces a range with memory that faults when it is touched, and says whether it could.
 ///
 /// # Safety
 ///
@@ -226,11 +241,11 @@ fn install_fork_handlers() -> nix::Result<()> {
 }
 
 extern "C" fn before_fork() {
-    HELD_FOR_FORK.set(Some(std::mem::ManuallyDrop::new(lock_ranges())));
+    HELD_FOR_FORK.set(Some(ManuallyDrop::new(lock_ranges())));
 }
 
 fn take_held_ranges() -> Option<MutexGuard<'static, Ranges>> {
-    HELD_FOR_FORK.take().map(std::mem::ManuallyDrop::into_inner)
+    HELD_FOR_FORK.take().map(ManuallyDrop::into_inner)
 }
 
 extern "C" fn after_fork_in_parent() {

@@ -1,9 +1,10 @@
 //! Widening an interface's address filter for as long as a packet socket is open.
 
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, OwnedFd};
 
-use nix::errno::Errno;
-use nix::sys::socket::{AddressFamily, SockFlag, SockType, socket};
+use rustix::net::{AddressFamily, SocketType};
+
+use super::sock;
 
 /// The destinations to let in.
 #[derive(Clone, Copy, Debug)]
@@ -14,18 +15,19 @@ pub(crate) enum Addresses {
 
 /// A packet socket with one membership, which the kernel ends when the socket closes.
 #[derive(Debug)]
-pub(crate) struct Member {
+pub(crate) struct MembershipSocket {
     socket: OwnedFd,
     index: u32,
     addresses: Addresses,
 }
 
-impl Member {
+impl MembershipSocket {
     pub(crate) fn join(index: u32, addresses: Addresses) -> nix::Result<Self> {
         // With no protocol the socket receives nothing, and costs the data path nothing.
-        let socket = socket(AddressFamily::Packet, SockType::Raw, SockFlag::SOCK_CLOEXEC, None)?;
+        let socket = sock::open(AddressFamily::PACKET, SocketType::RAW)?;
         let member = Self { socket, index, addresses };
-        member.set(libc::PACKET_ADD_MEMBERSHIP).map(|()| member)
+        member.set(libc::PACKET_ADD_MEMBERSHIP)?;
+        Ok(member)
     }
 
     /// Ends the membership for every process that has the socket.
@@ -45,11 +47,7 @@ impl Member {
             mr_address: [0; 8],
         };
         request.mr_address[..address.len()].copy_from_slice(address);
-        let (value, len) = ((&raw const request).cast(), size_of_val(&request) as libc::socklen_t);
-        // SAFETY: the pointer and the length are those of `request`, which the kernel only reads.
-        let status = unsafe {
-            libc::setsockopt(self.socket.as_raw_fd(), libc::SOL_PACKET, option, value, len)
-        };
-        Errno::result(status).map(drop)
+        // SAFETY: the request holds no address of memory.
+        unsafe { sock::set(self.socket.as_fd(), libc::SOL_PACKET, option, &request) }
     }
 }

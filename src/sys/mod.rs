@@ -1,4 +1,17 @@
-//! Kernel structs, and one small function for each system call.
+//! Kernel structs, and one small function for each system call. `xsk` is the place to start.
+//!
+//! | Subject | Files |
+//! |---|---|
+//! | AF_XDP | `xsk` has the calls, `abi` the structs, and `mapping` the memory of UMEMs and rings |
+//! | BPF | `bpf` loads and attaches; `bpf_map` and `bpf_program` work on what others may have made |
+//! | Interfaces | `netlink`, `ethtool`, `sysfs`, `membership` |
+//! | Other sockets | `sock` opens them and has their options; `packet_socket`; `rights` and `control` have control messages |
+//! | The process | `process` has the check for a fork, and `thread` the handle of a background thread; `capabilities`, `poll`, `cpu` |
+//! | The firewall | `iptables` |
+//!
+//! Each kind of call has one library: rustix for sockets, capabilities and mounts; socket2 for socket
+//! options; nix for waiting, timers, scheduling, mappings, signals and control messages. Where that
+//! library lacks a call, another serves, and libc last of all.
 
 #![allow(unsafe_code)]
 
@@ -6,16 +19,21 @@ pub(crate) mod abi;
 pub(crate) mod bpf;
 pub(crate) mod bpf_map;
 pub(crate) mod bpf_program;
+pub(crate) mod capabilities;
+#[cfg(feature = "udp")]
 pub(crate) mod control;
 pub(crate) mod cpu;
 pub(crate) mod ethtool;
-#[allow(dead_code, reason = "only the host's policy is read so")]
+#[cfg(feature = "udp")]
 pub(crate) mod iptables;
 pub(crate) mod mapping;
 pub(crate) mod membership;
 pub(crate) mod netlink;
 pub(crate) mod packet_socket;
+pub(crate) mod poll;
 pub(crate) mod process;
 pub(crate) mod rights;
+pub(crate) mod sock;
 pub(crate) mod sysfs;
+pub(crate) mod thread;
 pub(crate) mod xsk;

@@ -4,7 +4,9 @@ use std::io::IoSlice;
 use std::os::fd::{AsRawFd, OwnedFd};
 
 use nix::errno::Errno;
-use nix::sys::socket::{AddressFamily, MsgFlags, SockFlag, SockType, sendmsg, socket};
+use rustix::net::{AddressFamily, SendAncillaryBuffer, SendFlags, SocketType, sendmsg};
+
+use super::sock;
 
 /// An `AF_PACKET` socket with no protocol, which therefore receives nothing.
 #[derive(Debug)]
@@ -12,7 +14,7 @@ pub(crate) struct PacketSocket(OwnedFd);
 
 impl PacketSocket {
     pub(crate) fn bind(ifindex: u32) -> nix::Result<Self> {
-        let socket = socket(AddressFamily::Packet, SockType::Raw, SockFlag::SOCK_CLOEXEC, None)?;
+        let socket = sock::open(AddressFamily::PACKET, SocketType::RAW)?;
         let address = libc::sockaddr_ll {
             sll_family: libc::AF_PACKET as u16,
             sll_protocol: 0,
@@ -25,10 +27,13 @@ impl PacketSocket {
         let len = size_of_val(&address) as libc::socklen_t;
         // SAFETY: the pointer and the length are those of `address`, which the kernel only reads.
         let status = unsafe { libc::bind(socket.as_raw_fd(), (&raw const address).cast(), len) };
-        Errno::result(status).map(|_| Self(socket))
+        Errno::result(status)?;
+        Ok(Self(socket))
     }
 
     pub(crate) fn send(&self, pieces: &[IoSlice<'_>]) -> nix::Result<()> {
-        sendmsg::<()>(self.0.as_raw_fd(), pieces, &[], MsgFlags::MSG_DONTWAIT, None).map(drop)
+        let mut no_control = SendAncillaryBuffer::default();
+        sendmsg(&self.0, pieces, &mut no_control, SendFlags::DONTWAIT).map_err(sock::errno)?;
+        Ok(())
     }
 }

@@ -1,4 +1,5 @@
-//! Messages on a Unix socket that carry descriptors.
+//! Messages on a Unix socket that carry descriptors. These use rustix, which gives the received
+//! descriptors an owner even if the list was cut short.
 
 use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;

@@ -48,17 +48,21 @@ impl Generator {
         let builder = Port::builder(from.name(), Filter::none()).queues([0]);
         let builder = builder.umem(Umem::builder().frames(2048).template(packet));
         let port = from.namespace().run(|| builder.open_senders())??;
-        let (stop, len) = (Arc::new(AtomicBool::new(false)), packet.len());
-        let (stopped, namespace) = (Arc::clone(&stop), from.namespace().clone());
+        let stop = Arc::new(AtomicBool::new(false));
+        let stopped = Arc::clone(&stop);
+        let len = packet.len();
+        let namespace = from.namespace().clone();
         let send = move || {
             let start = Instant::now();
             let more = || !stopped.load(Ordering::Relaxed) && start.elapsed() < duration;
-            let umem = port.sockets()[0].umem();
-            let sent: Result<u64> =
-                port.into_iter().map(|mut socket| send(&mut socket, len, count, more)).sum();
+            let mut socket = port.into_iter().next().expect("it has queue 0");
+            let umem = socket.umem();
+            let sent = send(&mut socket, len, count, more);
+            drop(socket);
             // A driver resets its queue as the kernel releases it, a little after the close, and drops
             // what is in it. The census waits for that, so that the caller's next packets are safe.
-            namespace.run(|| umem.census()).and(sent)
+            namespace.run(|| umem.census())?;
+            sent
         };
         let thread = thread::Builder::new().name("xskit-generator".to_owned()).spawn(send);
         let thread = thread.map_err(|error| Error::io("start a generator", &error))?;

@@ -58,7 +58,9 @@ impl Link {
     /// As for [`Device::query`].
     pub fn existing(namespace: Namespace, name: &str) -> Result<Self> {
         let device = namespace.run(|| Device::query(name))??;
-        let (mut ipv4, mut ipv6) = (Ipv4Addr::UNSPECIFIED, Ipv6Addr::UNSPECIFIED);
+        let mut ipv4 = Ipv4Addr::UNSPECIFIED;
+        let mut ipv6 = Ipv6Addr::UNSPECIFIED;
+        // Backwards, so that the first of each family is the one that stays.
         for address in namespace.run(|| device.addresses())??.into_iter().rev() {
             match address {
                 IpAddr::V4(address) => ipv4 = address,
@@ -156,13 +158,16 @@ impl Link {
         let answer = self.query("count packets")?;
         let counters =
             answer.get(LINK_HEADER..).and_then(|list| netlink::attribute(list, libc::IFLA_STATS64));
+        // `rx_packets` is the first field of `struct rtnl_link_stats64`.
         Ok(counters.and_then(<[u8]>::first_chunk).map_or(0, |&first| u64::from_ne_bytes(first)))
     }
 
     /// Whether the kernel has noticed the carrier, and sends its own traffic over the link.
     pub(super) fn is_running(&self) -> Result<bool> {
         // The third word of `struct ifinfomsg` has the flags.
-        let flags = self.query(OPERATION)?.as_chunks().0.get(2).copied().map(u32::from_ne_bytes);
+        let answer = self.query(OPERATION)?;
+        let (words, _) = answer.as_chunks::<4>();
+        let flags = words.get(2).copied().map(u32::from_ne_bytes);
         Ok(flags.is_some_and(|flags| flags & libc::IFF_RUNNING as u32 != 0))
     }
 
@@ -207,8 +212,13 @@ impl Link {
     /// As for [`set_up`](Self::set_up).
     pub fn add_address(&self, own: IpAddr) -> Result<()> {
         let mut address = AddressMessage::default();
-        (address.header.family, address.header.prefix_len) =
-            if own.is_ipv4() { (AddressFamily::Inet, 24) } else { (AddressFamily::Inet6, 64) };
+        if own.is_ipv4() {
+            address.header.family = AddressFamily::Inet;
+            address.header.prefix_len = 24;
+        } else {
+            address.header.family = AddressFamily::Inet6;
+            address.header.prefix_len = 64;
+        }
         address.header.flags = AddressHeaderFlags::Nodad;
         address.header.index = self.device()?.index();
         address.attributes = vec![AddressAttribute::Local(own), AddressAttribute::Address(own)];

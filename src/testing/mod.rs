@@ -4,16 +4,21 @@
 //! [`Profile`] it plays a NIC's driver in zero-copy mode.
 //! [`VethPair`] gives the real kernel on a private link, and [`Generator`] loads it; these need root.
 
+// `simulator` has the in-memory kernel, and `quirks` tests the library against its profiles. `veth` makes
+// a pair of `link`s, each in a `namespace`, and `generator` sends on one.
+
 mod generator;
 mod link;
 mod namespace;
 #[cfg(test)]
 mod quirks;
+mod simulator;
 mod veth;
 
 pub use generator::Generator;
 pub use link::Link;
 pub use namespace::{Entered, Namespace};
+#[cfg(test)]
+pub(crate) use simulator::Model;
+pub use simulator::{MemoryKernel, Profile};
 pub use veth::{VethBuilder, VethPair};
-
-pub use crate::bind::{MemoryKernel, Profile};

@@ -55,7 +55,9 @@ impl Namespace {
             unshare(CloneFlags::CLONE_NEWNET).map_err(|errno| explain(OPERATION, errno))?;
             current(OPERATION)
         };
-        let creator = thread::Builder::new().spawn(create).map_err(|e| Error::io(OPERATION, &e))?;
+        // `unshare` moves the thread that calls it, so that is one of its own.
+        let creator =
+            thread::Builder::new().spawn(create).map_err(|error| Error::io(OPERATION, &error))?;
         let file = creator.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
         Ok(Self(Arc::new(file)))
     }

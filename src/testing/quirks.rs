@@ -4,7 +4,8 @@ use std::collections::BTreeSet;
 
 use nix::errno::Errno;
 
-use crate::bind::{Habit, MemoryKernel, Profile, SocketOptions};
+use super::simulator::{Behaviour, MemoryKernel, Profile};
+use crate::bind::SocketOptions;
 use crate::error::ErrorKind;
 use crate::packet::udp::{self, Endpoint};
 use crate::queue::Kick;
@@ -16,8 +17,8 @@ fn named(name: &str) -> Profile {
     name.parse().unwrap()
 }
 
-fn with_habit(habit: Habit) -> impl Iterator<Item = &'static Profile> {
-    Profile::ALL.iter().filter(move |profile| profile.has(habit))
+fn with_behaviour(behaviour: Behaviour) -> impl Iterator<Item = &'static Profile> {
+    Profile::ALL.iter().filter(move |profile| profile.has(behaviour))
 }
 
 fn required() -> SocketOptions {
@@ -43,9 +44,13 @@ fn usual() -> UmemBuilder {
 
 #[track_caller]
 fn assert_copies<F: Framing>(socket: &Socket<Duplex, F>, words: &str) {
-    let fallback = socket.info().fallbacks().iter().find(|it| it.kind() == FallbackKind::ZeroCopy);
+    let fallback = socket
+        .info()
+        .fallbacks()
+        .into_iter()
+        .find(|fallback| fallback.kind() == FallbackKind::ZeroCopy);
     assert!(
-        !socket.info().is_zero_copy() && fallback.unwrap().reason().contains(words),
+        !socket.info().is_zero_copy() && fallback.as_ref().unwrap().reason().contains(words),
         "{fallback:?}"
     );
 }
@@ -86,7 +91,7 @@ fn invented_completions_give_no_frame_two_owners() {
         kernel.complete_all();
         socket.try_alloc(&mut batch, 1, 60).unwrap();
         batch.clear();
-        assert_eq!(socket.info().statistics().unwrap().spurious_completions, 10 * round);
+        assert_eq!(socket.info().counters().read().spurious_completions, 10 * round);
     }
     let umem = socket.umem();
     kernel.redirect(10);
@@ -118,7 +123,7 @@ fn invented_completions_free_no_unsent_frame_at_a_close() {
 
 #[test]
 fn joined_senders_with_small_rings_overrun_nothing() {
-    for profile in with_habit(Habit::TakesBatches) {
+    for profile in with_behaviour(Behaviour::TakesBatches) {
         let options = SocketOptions::new().tx_ring(32);
         let (mut kernel, mut first) = open_on(profile, &usual().build().unwrap(), &options);
         let mut batch = first.batch(32);
@@ -152,25 +157,25 @@ fn a_failed_bind_writes_off_what_the_nic_may_hold() {
 
 #[test]
 fn a_stalled_reader_never_cuts_off_the_kernel() {
-    for (profile, frames, sharers) in Profile::ALL.iter().flat_map(|profile| {
-        [(64, 1), (512, 1), (1536, 1), (1536, 4), (1700, 1), (8192, 1), (8192, 8)]
-            .map(|(frames, sharers)| (profile, frames, sharers))
-    }) {
-        let mut options = SocketOptions::new();
-        options.sharers = sharers;
-        let (mut kernel, mut first) =
-            open_on(profile, &usual().frames(frames).build().unwrap(), &options);
-        let mut sockets: Vec<_> = (1..sharers).map(|_| first.join(&options).unwrap()).collect();
-        sockets.push(first);
-        for socket in &sockets {
-            assert!(kernel.deliver_to(socket, &[0; 60]), "{profile} with {frames} frames");
-            while kernel.deliver_to(socket, &[0; 60]) {}
-        }
-        assert_eq!(kernel.pass(5000), 5000, "{profile} with {frames} frames for {sharers}");
-        let first = sockets.last().unwrap();
-        if !first.info().is_zero_copy() {
-            assert!(profile.has(Habit::FreesByBlock) && frames < 1700, "{profile}");
-            assert_copies(first, "can stall");
+    let cases = [(64, 1), (512, 1), (1536, 1), (1536, 4), (1700, 1), (8192, 1), (8192, 8)];
+    for profile in Profile::ALL {
+        for (frames, sharers) in cases {
+            let mut options = SocketOptions::new();
+            options.sharers = sharers;
+            let (mut kernel, mut first) =
+                open_on(profile, &usual().frames(frames).build().unwrap(), &options);
+            let mut sockets: Vec<_> = (1..sharers).map(|_| first.join(&options).unwrap()).collect();
+            sockets.push(first);
+            for socket in &sockets {
+                assert!(kernel.deliver_to(socket, &[0; 60]), "{profile} with {frames} frames");
+                while kernel.deliver_to(socket, &[0; 60]) {}
+            }
+            assert_eq!(kernel.pass(5000), 5000, "{profile} with {frames} frames for {sharers}");
+            let first = sockets.last().unwrap();
+            if !first.info().is_zero_copy() {
+                assert!(profile.has(Behaviour::FreesByBlock) && frames < 1700, "{profile}");
+                assert_copies(first, "can stall");
+            }
         }
     }
 }
@@ -191,12 +196,15 @@ fn a_kick_is_done_only_if_the_driver_goes_on_alone() {
         let umem = usual().build().unwrap();
         let (mut kernel, (_fill, mut comp, _rx, mut tx)) =
             MemoryKernel::with_profile(profile, &umem, &SocketOptions::new()).unwrap();
-        let (mut batch, mut on_wire) = (umem.batch(2000), 0);
+        let mut batch = umem.batch(2000);
+        let mut on_wire = 0;
         batch.alloc(2000, 60).unwrap();
         assert_eq!(tx.send(&mut batch).unwrap(), 2000);
         let mut is_done = false;
         for _ in 0..1000 {
-            is_done = is_done || tx.kick().unwrap() == Kick::Done;
+            if !is_done {
+                is_done = tx.kick().unwrap() == Kick::Done;
+            }
             // The wire is slower than the driver.
             on_wire += kernel.transmit(8, |_| {});
             kernel.complete(0);
@@ -212,7 +220,8 @@ fn small_frames_carry_a_full_size_packet() {
         let (mut kernel, mut socket) = open(profile, usual().frame_size(2048));
         assert!(kernel.deliver(&[7; 1514]), "{profile}: {:?}", kernel.faults());
         assert_eq!(socket.recv_one().unwrap()[..], [7; 1514]);
-        let must_copy = profile.has(Habit::RoundsRoom) || profile.has(Habit::NeedsPageFrames);
+        let must_copy =
+            profile.has(Behaviour::RoundsRoom) || profile.has(Behaviour::NeedsPageFrames);
         assert_eq!(socket.info().is_zero_copy(), !must_copy, "{profile}");
     }
 }
@@ -231,7 +240,7 @@ fn a_refusal_for_the_frame_size_does_not_advise_a_lower_mtu() {
 
 #[test]
 fn a_jumbo_packet_is_whole_or_an_error() {
-    for profile in with_habit(Habit::FillsTail).map(|profile| profile.mtu(9000)) {
+    for profile in with_behaviour(Behaviour::FillsTail).map(|profile| profile.mtu(9000)) {
         let received = |profile: &Profile, options: SocketOptions| {
             let umem = usual().build_multi_buffer().unwrap();
             let (mut kernel, mut socket) = open_on(profile, &umem, &options);
@@ -243,7 +252,7 @@ fn a_jumbo_packet_is_whole_or_an_error() {
         assert_copies(&socket, "overwrite");
         assert_eq!(is_whole, Ok(true));
         assert_eq!(received(&profile, required()).1, Err(ErrorKind::Unsupported));
-        assert_eq!(received(&Profile { habits: &[], ..profile }, required()).1, Ok(true));
+        assert_eq!(received(&Profile { behaviours: &[], ..profile }, required()).1, Ok(true));
     }
 }
 
@@ -272,7 +281,7 @@ fn a_missing_program_is_told_from_a_missing_carrier() {
 
 #[test]
 fn the_bytes_before_a_packet_ask_for_nothing() {
-    for profile in with_habit(Habit::ReadsAnyRequest) {
+    for profile in with_behaviour(Behaviour::ReadsAnyRequest) {
         let (mut kernel, mut socket) = open(profile, usual().tx_metadata(true));
         let mut batch = socket.batch(1);
         batch.push(&[0xff; 100]).unwrap();
@@ -303,6 +312,9 @@ fn a_bare_ethernet_header_is_sent() {
         let mut batch = socket.batch(1);
         batch.push(&[7; 14]).unwrap();
         let wire = sent(&mut kernel, &mut socket, batch).concat();
-        assert!(wire.starts_with(&[7; 14]) && wire[14..].iter().all(|&it| it == 0), "{profile}");
+        assert!(
+            wire.starts_with(&[7; 14]) && wire[14..].iter().all(|&byte| byte == 0),
+            "{profile}"
+        );
     }
 }

@@ -18,17 +18,18 @@
 //! never says which frame it is.
 
 use std::collections::BTreeSet;
+use std::mem;
 use std::os::fd::AsFd;
 use std::sync::atomic::{Ordering, fence};
 use std::sync::{Arc, MutexGuard};
-use std::{iter, mem};
 
-use super::census::Census;
+use super::Census;
 use super::layout::Layout;
-use super::pool::{Chain, Pool};
+use super::pool::Pool;
 use super::teardown::{RELEASE_WAIT, RingPeer, Teardown};
 use crate::retry;
 use crate::ring::{RawSocket, RingMemory};
+use crate::sys::abi::Desc;
 use crate::sys::mapping::HUGE_PAGE;
 use crate::sys::xsk::{self, QueueAddress};
 
@@ -39,10 +40,14 @@ const MAX_CLOSED_SENDERS: usize = 64;
 /// A bound socket, whose registration of the UMEM others can share with `XDP_SHARED_UMEM`.
 #[derive(Clone, Debug)]
 pub(crate) struct Registration {
+    /// The first socket of its device queue, which made the fill and completion rings.
     pub(crate) socket: Arc<RawSocket>,
+    /// The real kernel with the device queue's address, or the in-memory one.
     pub(crate) peer: RingPeer,
-    /// A socket that shares the registration inherits this and the next two.
+    /// The mode that the kernel confirmed. A socket that shares the registration inherits this and the
+    /// next two.
     pub(crate) zero_copy: bool,
+    /// Whether it was bound with `XDP_USE_NEED_WAKEUP`, so that the rings' flags say when to kick.
     pub(crate) need_wakeup: bool,
     /// Whether the kernel took the UMEM with room for TX requests.
     pub(crate) has_metadata: bool,
@@ -55,13 +60,17 @@ pub(crate) struct AccountId(u64);
 /// Every device queue of one UMEM that holds frames, open or closed.
 #[derive(Default)]
 pub(super) struct Accounts {
-    next_id: u64,
+    /// The highest id given out. It only grows, so no id names two device queues.
+    last_id: u64,
+    /// One for each live `DeviceQueue` of the UMEM.
     open: Vec<OpenQueue>,
+    /// Those that closed with frames left in the kernel, until the kernel is known to have released them.
     closed: Vec<ClosedQueue>,
     /// Frames that the kernel has let go of, and that no ring named. Never more than the frames
     /// that have no owner, or elimination would take a frame from one.
     released_unnamed: usize,
-    /// Frames that a driver took during a bind that failed. It may keep them for good.
+    /// Frames that a driver took during a bind that failed. It may keep them for good, so they never
+    /// return to the pool, not even by elimination.
     written_off: BTreeSet<u32>,
 }
 
@@ -72,42 +81,56 @@ impl Accounts {
     }
 }
 
-/// All counts of slots here are modulo 2^32, like the ring indices that they are compared with.
+/// A device queue that is bound.
+///
+/// The `u32` counts are modulo 2^32, like the ring indices that they are compared with.
 struct OpenQueue {
     id: AccountId,
     registration: Registration,
+    /// Only the indices of this ring and the next are read while the device queue is open. Their slots
+    /// are read as it closes, and are never written from here.
     fill: RingMemory<u64>,
     comp: RingMemory<u64>,
-    /// Oldest first. A socket that only this list refers to has been closed by the user.
-    sockets: Vec<Member>,
-    /// What was taken from the RX rings, and put in the TX rings, of sockets no longer listed.
+    /// Oldest first. A socket that only this list refers to has been closed by the user. Each socket that
+    /// xskit bound here is either in this list, or in the next two counts.
+    sockets: Vec<AccountedSocket>,
+    /// The descriptors that were taken from the RX rings of sockets no longer listed.
     gone_rx: u32,
+    /// The descriptors that were put in the TX rings of sockets no longer listed.
     gone_tx: u32,
+    /// How many sockets with an RX ring were ever listed. It never shrinks.
     rx_rings_ever: usize,
-    /// Whether a socket stopped receiving while it may have been in an XSKMAP still.
+    /// Whether a socket stopped receiving while it may have been in an XSKMAP still. It is never unset.
     may_miss_rx: bool,
-    /// Fill frames that were delivered to sockets after the last look at their rings.
+    /// Fill frames that were delivered to sockets after the last look at their rings. It never shrinks,
+    /// and they still count among the [`rx_frames`](Self::rx_frames).
     missed_rx: usize,
-    /// Frames in the TX rings of closed sockets that were given up.
+    /// Frames in the TX rings of closed sockets that were given up. They never complete, and still count
+    /// among the [`tx_frames`](Self::tx_frames).
     abandoned_tx: usize,
-    /// Whether a socket left the list while the kernel still had frames that it sent.
+    /// Whether a socket left the list while the kernel still had frames that it sent. It is never unset,
+    /// since the count of completions then proves nothing about the TX rings that are left.
     left_while_sending: bool,
 }
 
-struct Member {
+/// A socket on an open device queue.
+struct AccountedSocket {
+    /// Keeps the socket open, so that its rings can be read after the user has dropped it.
     socket: Arc<RawSocket>,
     /// How far its RX ring has been emptied, once its `RxQueue` is gone. The ring's own consumer
     /// index then stays put, so that a socket that still gets packets soon has no room for more.
+    /// The frames before this index have been taken, each once.
     rx_emptied_to: Option<u32>,
 }
 
+/// A device queue whose sockets have closed. The kernel may still use the frames counted here.
 struct ClosedQueue {
     id: AccountId,
     /// `None` if nothing could show that the kernel is done with the frames.
     teardown: Option<Teardown>,
-    /// The indices of the frames that lay in its fill and TX rings.
+    /// The indices of the frames that lay in its fill and TX rings. None of them has another owner.
     named: BTreeSet<u32>,
-    /// How many more frames it had.
+    /// How many more frames it had. Too low a count only loses frames, and it is never too high.
     unnamed: usize,
 }
 
@@ -124,7 +147,8 @@ pub(crate) struct Reclaimed {
 
 /// The accounts of one UMEM, locked.
 pub(crate) struct LockedAccounts<'a> {
-    pub(super) queues: MutexGuard<'a, Accounts>,
+    pub(super) accounts: MutexGuard<'a, Accounts>,
+    /// The pool of the same UMEM. Other threads go on using it, since the lock does not cover it.
     pub(super) pool: &'a Pool,
     pub(super) layout: &'a Layout,
     /// How many of the layout's frames are in use.
@@ -136,34 +160,46 @@ fn distance(ahead: u32, behind: u32) -> usize {
     ahead.wrapping_sub(behind).cast_signed().max(0) as usize
 }
 
-impl Member {
+impl AccountedSocket {
+    /// Whether the user has dropped the socket, so that only the account keeps it open.
+    fn is_closed(&self) -> bool {
+        Arc::strong_count(&self.socket) == 1
+    }
+
+    /// How many descriptors have been taken from its RX ring, by the user or by the account.
     fn rx_taken(&self) -> u32 {
-        self.rx_emptied_to.or(self.socket.rx.as_ref().map(RingMemory::consumed)).unwrap_or(0)
+        match self.rx_emptied_to {
+            Some(index) => index,
+            None => self.socket.rx.as_ref().map_or(0, RingMemory::consumed),
+        }
     }
 
     /// Takes the frames that wait in an RX ring whose `RxQueue` is gone.
     fn take_unread(&mut self, layout: &Layout) -> Vec<u32> {
-        let (Some(rx), Some(from)) = (&self.socket.rx, &mut self.rx_emptied_to) else {
-            return Vec::new();
-        };
+        let Some(rx) = &self.socket.rx else { return Vec::new() };
+        let Some(from) = self.rx_emptied_to else { return Vec::new() };
         let to = rx.produced();
+        self.rx_emptied_to = Some(to);
         // SAFETY: the kernel leaves produced slots alone until the consumer index passes them.
-        let descs = unsafe { rx.copy_slots(mem::replace(from, to), to) };
+        let descs = unsafe { rx.copy_slots(from, to) };
         descs.iter().map(|desc| layout.index_of(Layout::flatten(desc.addr))).collect()
     }
 }
 
 impl OpenQueue {
-    fn sum(&self, start: u32, index: impl Fn(&Member) -> Option<u32>) -> u32 {
-        self.sockets.iter().filter_map(index).fold(start, u32::wrapping_add)
+    fn tx_rings(&self) -> impl Iterator<Item = &RingMemory<Desc>> {
+        self.sockets.iter().filter_map(|entry| entry.socket.tx.as_ref())
     }
 
+    /// The descriptors that were ever taken from its RX rings.
     fn rx_taken(&self) -> u32 {
-        self.sum(self.gone_rx, |member| Some(member.rx_taken()))
+        self.sockets.iter().map(AccountedSocket::rx_taken).fold(self.gone_rx, u32::wrapping_add)
     }
 
+    /// The descriptors that the kernel ever put in its RX rings, as far as those were seen.
     fn rx_delivered(&self) -> u32 {
-        self.sum(self.gone_rx, |member| member.socket.rx.as_ref().map(RingMemory::produced))
+        let rings = self.sockets.iter().filter_map(|entry| entry.socket.rx.as_ref());
+        rings.map(RingMemory::produced).fold(self.gone_rx, u32::wrapping_add)
     }
 
     /// Frames given for receiving, and not taken back.
@@ -175,8 +211,8 @@ impl OpenQueue {
     /// Frames given for sending, and not taken back.
     fn tx_frames(&self) -> usize {
         let reaped = self.comp.consumed();
-        let produced = |member: &Member| member.socket.tx.as_ref().map(RingMemory::produced);
-        distance(self.sum(self.gone_tx, produced), reaped)
+        let sent = self.tx_rings().map(RingMemory::produced).fold(self.gone_tx, u32::wrapping_add);
+        distance(sent, reaped)
     }
 
     fn is_sending(&self, socket: &RawSocket) -> bool {
@@ -185,35 +221,37 @@ impl OpenQueue {
     }
 
     fn has_skbs_in_flight(&self) -> bool {
-        self.sockets.iter().any(|member| self.is_sending(&member.socket))
+        self.sockets.iter().any(|entry| self.is_sending(&entry.socket))
     }
 
     /// Waits a while for the packets that the kernel has taken to complete, and says whether they did.
     fn await_completions(&self) -> bool {
-        let consumed = |member: &Member| member.socket.tx.as_ref().map(RingMemory::consumed);
         let are_done = || {
-            distance(self.sum(self.gone_tx, consumed), self.comp.produced()) == 0
-                && !self.has_skbs_in_flight()
+            let taken =
+                self.tx_rings().map(RingMemory::consumed).fold(self.gone_tx, u32::wrapping_add);
+            distance(taken, self.comp.produced()) == 0 && !self.has_skbs_in_flight()
         };
         retry::until(RELEASE_WAIT, are_done, |&done| done)
     }
 
     /// Moves the sockets that the user has closed to `reclaimed`, unless they have packets left to send.
     fn remove_closed_sockets(&mut self, reclaimed: &mut Reclaimed) {
-        let is_closed = |member: &Member| Arc::strong_count(&member.socket) == 1;
-        let mut closed = self.sockets.iter().filter(|member| is_closed(member)).count();
-        for mut member in mem::take(&mut self.sockets) {
-            let was_closed = is_closed(&member);
+        let mut closed = self.sockets.iter().filter(|entry| entry.is_closed()).count();
+        for mut entry in mem::take(&mut self.sockets) {
+            let was_closed = entry.is_closed();
             // What the last holder of the socket put in its TX ring is seen from here on.
             fence(Ordering::Acquire);
-            let (unsent, rx_taken) = (member.socket.unsent(), member.rx_taken());
+            let unsent = entry.socket.unsent();
+            let rx_taken = entry.rx_taken();
             if was_closed && (unsent == 0 || closed > MAX_CLOSED_SENDERS) {
-                match Arc::try_unwrap(member.socket) {
+                match Arc::try_unwrap(entry.socket) {
                     Ok(socket) => {
                         let sent = socket.tx.as_ref().map_or(0, RingMemory::produced);
                         self.gone_rx = self.gone_rx.wrapping_add(rx_taken);
                         self.gone_tx = self.gone_tx.wrapping_add(sent);
-                        self.left_while_sending |= unsent > 0 || self.is_sending(&socket);
+                        if unsent > 0 || self.is_sending(&socket) {
+                            self.left_while_sending = true;
+                        }
                         self.abandoned_tx += unsent as usize;
                         reclaimed.tx += unsent;
                         reclaimed.sockets.push(socket);
@@ -221,26 +259,31 @@ impl OpenQueue {
                         continue;
                     }
                     // Another socket is kicking it just now.
-                    Err(socket) => member.socket = socket,
+                    Err(socket) => entry.socket = socket,
                 }
             }
-            self.sockets.push(member);
+            self.sockets.push(entry);
         }
     }
 
     /// Counts the frames that left the fill ring and reached no RX ring that is listed, and says how
     /// many are new. In zero-copy mode they cannot be told from those that the driver has posted.
     fn count_missed_rx(&mut self) -> usize {
+        if !self.may_miss_rx || self.registration.zero_copy {
+            return 0;
+        }
         // After an RX ring overflows, the kernel keeps one frame for the next packet.
         let sample = || distance(self.fill.consumed(), self.rx_delivered()).saturating_sub(1);
-        let first = if self.may_miss_rx && !self.registration.zero_copy { sample() } else { 0 };
+        let first = sample();
         if first <= self.missed_rx {
             return 0;
         }
         // Packets on their way between the two rings look missing too, but not for long.
         xsk::await_packets_in_progress();
         let missed = first.min(sample()).max(self.missed_rx);
-        missed - mem::replace(&mut self.missed_rx, missed)
+        let newly_missed = missed - self.missed_rx;
+        self.missed_rx = missed;
+        newly_missed
     }
 
     /// An index of the fill ring from which on no frame has come back to us, if one is known.
@@ -259,7 +302,7 @@ impl OpenQueue {
                 !self.registration.zero_copy && self.rx_rings_ever == 1 && has_caught_up
             }
         };
-        is_current.then(|| self.fill.consumed())
+        if is_current { Some(self.fill.consumed()) } else { None }
     }
 
     /// The frames that wait in the fill ring. The socket may go on receiving into them.
@@ -282,18 +325,20 @@ impl OpenQueue {
     /// A TX ring's consumer index can lag behind the completions. It does not if every packet before
     /// it has completed, and there are just that many completions.
     fn unsent_frames(&self) -> Vec<u64> {
-        let rings = || self.sockets.iter().filter_map(|member| member.socket.tx.as_ref());
-        let starts: Vec<u32> = rings().map(RingMemory::consumed).collect();
+        // The consumer indices are read first, and only once, so the checks are about these very values.
+        let starts: Vec<u32> = self.tx_rings().map(RingMemory::consumed).collect();
         let is_idle = !self.left_while_sending && !self.has_skbs_in_flight();
         let taken = starts.iter().copied().fold(self.gone_tx, u32::wrapping_add);
         if !is_idle || self.comp.produced() != taken {
             return Vec::new();
         }
-        // SAFETY: every `TxQueue` is gone, and the kernel only reads these rings.
-        let descs = rings()
-            .zip(starts)
-            .flat_map(|(tx, from)| unsafe { tx.copy_slots(from, tx.produced()) });
-        descs.map(|desc| desc.addr).collect()
+        let mut addrs = Vec::new();
+        for (tx, from) in self.tx_rings().zip(starts) {
+            // SAFETY: every `TxQueue` is gone, and the kernel only reads these rings.
+            let descs = unsafe { tx.copy_slots(from, tx.produced()) };
+            addrs.extend(descs.iter().map(|desc| desc.addr));
+        }
+        addrs
     }
 }
 
@@ -305,17 +350,17 @@ impl ClosedQueue {
 
 impl LockedAccounts<'_> {
     fn position(&self, id: AccountId) -> usize {
-        self.queues.open.iter().position(|queue| queue.id == id).expect("the account is open")
+        self.accounts.open.iter().position(|queue| queue.id == id).expect("the account is open")
     }
 
     fn get(&mut self, id: AccountId) -> &mut OpenQueue {
         let position = self.position(id);
-        &mut self.queues.open[position]
+        &mut self.accounts.open[position]
     }
 
     /// The registrations that a new socket could share.
     pub(crate) fn registrations(&self) -> impl Iterator<Item = &Registration> {
-        self.queues.open.iter().map(|queue| &queue.registration)
+        self.accounts.open.iter().map(|queue| &queue.registration)
     }
 
     /// Starts the account of a device queue whose first socket has just been bound.
@@ -334,9 +379,10 @@ impl LockedAccounts<'_> {
             // The bind shows as much as a probe would, and a process with no capability cannot probe.
             self.take_back(|closed| closed.is_at(address));
         }
-        self.queues.next_id += 1;
-        let (id, first) = (AccountId(self.queues.next_id), Arc::clone(&registration.socket));
-        self.queues.open.push(OpenQueue {
+        self.accounts.last_id += 1;
+        let id = AccountId(self.accounts.last_id);
+        let first = Arc::clone(&registration.socket);
+        self.accounts.open.push(OpenQueue {
             id,
             registration,
             fill,
@@ -354,17 +400,19 @@ impl LockedAccounts<'_> {
         id
     }
 
-    /// Adds a socket that has joined the device queue. It stays open until a [`reclaim_from_closed`](Self::reclaim_from_closed)
-    /// finds no other reference to it.
+    /// Adds a socket that has joined the device queue. It stays open until
+    /// [`reclaim_from_closed`](Self::reclaim_from_closed) finds no other reference to it.
     pub(crate) fn add_socket(&mut self, id: AccountId, socket: Arc<RawSocket>) {
         let queue = self.get(id);
-        queue.rx_rings_ever += usize::from(socket.rx.is_some());
-        queue.sockets.push(Member { socket, rx_emptied_to: None });
+        if socket.rx.is_some() {
+            queue.rx_rings_ever += 1;
+        }
+        queue.sockets.push(AccountedSocket { socket, rx_emptied_to: None });
     }
 
     /// How many of the device queue's sockets have a TX ring.
     pub(crate) fn senders(&mut self, id: AccountId) -> usize {
-        self.get(id).sockets.iter().filter(|member| member.socket.tx.is_some()).count()
+        self.get(id).tx_rings().count()
     }
 
     /// Whether the device queue has had more than one socket with an RX ring.
@@ -378,15 +426,16 @@ impl LockedAccounts<'_> {
         queue.rx_frames().saturating_sub(queue.missed_rx)
     }
 
-    /// Takes over the RX ring of `socket`, which [`reclaim_from_closed`](Self::reclaim_from_closed) empties from now on.
+    /// Has [`reclaim_from_closed`](Self::reclaim_from_closed) empty the RX ring of `socket` from now on.
     ///
     /// # Safety
     ///
     /// Nothing else consumes from the ring any more.
     pub(crate) unsafe fn close_rx(&mut self, id: AccountId, socket: &RawSocket) {
-        let queue = self.get(id);
-        for member in queue.sockets.iter_mut().filter(|it| std::ptr::eq(&*it.socket, socket)) {
-            member.rx_emptied_to = Some(member.rx_taken());
+        for entry in &mut self.get(id).sockets {
+            if std::ptr::eq(&*entry.socket, socket) {
+                entry.rx_emptied_to = Some(entry.rx_taken());
+            }
         }
     }
 
@@ -398,10 +447,13 @@ impl LockedAccounts<'_> {
     /// Returns the unread packets of closed RX rings to the pool, and hands over the closed sockets
     /// that have nothing left to send.
     pub(crate) fn reclaim_from_closed(&mut self, id: AccountId) -> Reclaimed {
-        let (pool, layout) = (self.pool, self.layout);
-        let (queue, mut reclaimed) = (self.get(id), Reclaimed::default());
-        for member in &mut queue.sockets {
-            pool.put(member.take_unread(layout).into_iter().inspect(|_| reclaimed.rx += 1));
+        let Self { pool, layout, .. } = *self;
+        let queue = self.get(id);
+        let mut reclaimed = Reclaimed::default();
+        for entry in &mut queue.sockets {
+            let unread = entry.take_unread(layout);
+            reclaimed.rx += unread.len();
+            pool.put(unread.into_iter());
         }
         queue.remove_closed_sockets(&mut reclaimed);
         reclaimed
@@ -413,7 +465,7 @@ impl LockedAccounts<'_> {
     }
 
     /// Ends the account of a device queue, just before its sockets close. Naming the frames can take
-    /// some milliseconds, which is worth it only if the UMEM `umem_outlives_queue`. In zero-copy mode only
+    /// some milliseconds, which is worth it only if `umem_outlives_queue`. In zero-copy mode only
     /// the first `completions` in the ring count, since a driver can claim too many.
     ///
     /// # Safety
@@ -425,19 +477,23 @@ impl LockedAccounts<'_> {
         completions: u32,
         umem_outlives_queue: bool,
     ) {
-        let (position, layout) = (self.position(id), self.layout);
-        let mut queue = self.queues.open.remove(position);
+        let layout = self.layout;
+        let position = self.position(id);
+        let mut queue = self.accounts.open.remove(position);
         let held = queue.rx_frames() + queue.tx_frames();
         // A copy-mode skb writes its TX timestamp into its frame as it is freed. Deleting the device
         // releases the queue without waiting for that, so with such an skb left no probe can be trusted.
         let has_timestamps = layout.has_tx_metadata() && !queue.registration.zero_copy;
         let can_be_released = umem_outlives_queue && (!has_timestamps || queue.await_completions());
+
+        // The frames that wait for the kernel can be named now, and return after the release.
         let mut named = BTreeSet::new();
         if umem_outlives_queue {
             let addrs = queue.unused_fill_frames().into_iter().chain(queue.unsent_frames());
             named.extend(addrs.map(|addr| layout.index_of(addr)));
         }
 
+        // The frames that wait for us return at once.
         let from = queue.comp.consumed();
         let claimed =
             if queue.registration.zero_copy { completions } else { queue.comp.occupied() };
@@ -449,42 +505,49 @@ impl LockedAccounts<'_> {
         };
         let mut returned: Vec<_> =
             completed.into_iter().map(|addr| layout.index_of(addr)).collect();
-        for member in &mut queue.sockets {
-            member.rx_emptied_to = Some(member.rx_taken());
-            returned.extend(member.take_unread(layout));
+        for entry in &mut queue.sockets {
+            entry.rx_emptied_to = Some(entry.rx_taken());
+            returned.extend(entry.take_unread(layout));
         }
         // A frame can have moved on from the fill or a TX ring since those were read.
-        returned.iter().for_each(|frame| _ = named.remove(frame));
+        for frame in &returned {
+            named.remove(frame);
+        }
         let left = held.saturating_sub(returned.len());
         self.pool.put(returned.into_iter());
         if left > 0 {
             let Registration { peer, zero_copy, .. } = queue.registration;
-            let teardown = can_be_released.then(|| Teardown::of(peer, zero_copy));
+            let teardown = if can_be_released { Some(Teardown::of(peer, zero_copy)) } else { None };
             let unnamed = left.saturating_sub(named.len());
-            self.queues.closed.push(ClosedQueue { id, teardown, named, unnamed });
+            self.accounts.closed.push(ClosedQueue { id, teardown, named, unnamed });
         }
     }
 
     /// Gives up the frames at `addrs`, which a driver took during a bind that failed.
     pub(crate) fn write_off(&mut self, addrs: Vec<u64>) {
-        self.queues.written_off.extend(addrs.into_iter().map(|addr| self.layout.index_of(addr)));
+        self.accounts.written_off.extend(addrs.into_iter().map(|addr| self.layout.index_of(addr)));
     }
 
     /// How many lost frames a successful bind to `address` would put in the pool.
     pub(crate) fn freed_by_bind(&self, address: &QueueAddress) -> usize {
-        let there = self.queues.closed.iter().filter(|queue| queue.is_at(address));
+        let there = self.accounts.closed.iter().filter(|queue| queue.is_at(address));
         there.map(|queue| queue.named.len()).sum()
     }
 
     /// The releases that closed device queues wait for. Checking one can be slow, so unlock first.
     pub(super) fn awaited(&self) -> Vec<(AccountId, Teardown)> {
-        let closed = self.queues.closed.iter();
-        closed.filter_map(|queue| Some((queue.id, queue.teardown.clone()?))).collect()
+        let mut awaited = Vec::new();
+        for queue in &self.accounts.closed {
+            if let Some(teardown) = &queue.teardown {
+                awaited.push((queue.id, teardown.clone()));
+            }
+        }
+        awaited
     }
 
     /// Takes back the frames of the closed device queues that are released.
     fn take_back(&mut self, mut is_released: impl FnMut(&ClosedQueue) -> bool) {
-        let Accounts { closed, released_unnamed, .. } = &mut *self.queues;
+        let Accounts { closed, released_unnamed, .. } = &mut *self.accounts;
         for queue in closed.extract_if(.., |queue| is_released(queue)) {
             *released_unnamed += queue.unnamed;
             self.pool.put(queue.named.into_iter());
@@ -494,26 +557,23 @@ impl LockedAccounts<'_> {
     /// If the pool has all frames but the unnamed ones, then those are the frames that it lacks.
     fn find_unnamed(&mut self) {
         let Self { pool, layout, frames, .. } = *self;
-        let Accounts { released_unnamed, written_off, .. } = &mut *self.queues;
+        let Accounts { released_unnamed, written_off, .. } = &mut *self.accounts;
         let others = frames - written_off.len() - *released_unnamed;
         if *released_unnamed == 0 || pool.free() != others {
             return;
         }
         // Only what is in our hands counts, since another thread may take frames at any moment.
-        let mut chain = Chain::default();
-        let taken: Vec<_> = iter::from_fn(|| {
-            pool.replenish(&mut chain);
-            pool.unlink(&mut chain)
-        })
-        .take(frames)
-        .collect();
+        let taken = pool.take_up_to(frames);
         if taken.len() != others {
-            return pool.put(taken.into_iter());
+            pool.put(taken.into_iter());
+            return;
         }
+        // No frame has an owner but us, so all of them go to the pool.
         *released_unnamed = 0;
         // A layout has frames that are not in use only where they straddle two huge pages.
         let uses_all = frames == layout.frames as usize;
-        let in_use = (0..layout.frames).filter(|&it| uses_all || !layout.straddles(it, HUGE_PAGE));
+        let in_use =
+            (0..layout.frames).filter(|&frame| uses_all || !layout.straddles(frame, HUGE_PAGE));
         pool.put(in_use.rev().filter(|frame| !written_off.contains(frame)));
     }
 
@@ -521,14 +581,18 @@ impl LockedAccounts<'_> {
     pub(super) fn census(&mut self, released: &[AccountId]) -> Census {
         self.take_back(|closed| released.contains(&closed.id));
         self.find_unnamed();
-        let Accounts { open, closed, released_unnamed, written_off, .. } = &*self.queues;
-        let (mut kernel, mut lost) = (0, released_unnamed + written_off.len());
+        let Accounts { open, closed, released_unnamed, written_off, .. } = &*self.accounts;
+        let mut kernel = 0;
+        let mut lost = released_unnamed + written_off.len();
         for queue in open {
             let held = queue.rx_frames() + queue.tx_frames();
             let out_of_reach = held.min(queue.missed_rx + queue.abandoned_tx);
-            (kernel, lost) = (kernel + held - out_of_reach, lost + out_of_reach);
+            kernel += held - out_of_reach;
+            lost += out_of_reach;
         }
-        lost += closed.iter().map(|queue| queue.named.len() + queue.unnamed).sum::<usize>();
+        for queue in closed {
+            lost += queue.named.len() + queue.unnamed;
+        }
         let pool = self.pool.free();
         Census { pool, user: self.frames.saturating_sub(pool + kernel + lost), kernel, lost }
     }

@@ -4,12 +4,12 @@ use std::ptr;
 use std::sync::Arc;
 
 use super::layout::{Layout, MAX_FRAMES, MAX_STRIDE, STRIDE_UNIT};
-use super::memory::{OPERATION, Pages, Placement};
+use super::memory::{NumaNode, OPERATION, Placement};
 use super::metadata::Metadata;
-use super::metadata::format::{self, Format};
+use super::metadata::format::{self, RxFormat};
 use super::{Framing, MultiBuffer, Region, Umem};
 use crate::error::{Error, ErrorKind, Result};
-use crate::sys::mapping::HUGE_PAGE;
+
 use crate::sys::{abi, process};
 use crate::want::Want;
 
@@ -39,7 +39,7 @@ pub struct UmemBuilder {
     headroom: u32,
     template: Vec<u8>,
     tx_metadata: bool,
-    rx_format: Option<Format>,
+    rx_format: Option<RxFormat>,
     placement: Placement,
 }
 
@@ -117,16 +117,16 @@ impl UmemBuilder {
         self
     }
 
-    /// Keeps the [`Hints`](crate::Hints) of received packets, in 24 bytes for each frame. Off by
+    /// Keeps the [`Hints`](crate::umem::Hints) of received packets, in 24 bytes for each frame. Off by
     /// default; a [`Port`](crate::Port) that asks for hints switches it on for its own UMEMs.
     ///
     /// Packets come with hints or with [a struct of yours](Self::rx_metadata): the later call wins.
     pub fn rx_hints(mut self, on: bool) -> Self {
-        self.rx_format = if on {
-            Some(Format::hints())
-        } else {
-            self.rx_format.filter(|format| !format.is_hints())
-        };
+        if on {
+            self.rx_format = Some(RxFormat::hints());
+        } else if self.rx_format.is_some_and(|format| format.is_hints()) {
+            self.rx_format = None;
+        }
         self
     }
 
@@ -134,7 +134,7 @@ impl UmemBuilder {
     /// [`Packet::metadata`](super::Packet::metadata). Its size is a multiple of 4, up to 208 bytes.
     /// Before Linux 6.8 a program can write only 28.
     pub fn rx_metadata<T: Metadata>(mut self) -> Self {
-        self.rx_format = Some(Format::of::<T>());
+        self.rx_format = Some(RxFormat::of::<T>());
         self
     }
 
@@ -148,7 +148,8 @@ impl UmemBuilder {
     /// Whether to ask for transparent huge pages. By default, never.
     ///
     /// ```
-    /// use xskit::{Pages, Umem, Want};
+    /// use xskit::umem::Pages;
+    /// use xskit::{Umem, Want};
     ///
     /// let umem = Umem::builder().frames(512).transparent_huge_pages(Want::Preferred).build()?;
     /// if umem.pages() == Pages::Normal {
@@ -164,7 +165,7 @@ impl UmemBuilder {
     /// Takes the memory from this NUMA node alone. By default a [`Port`](crate::Port) prefers its
     /// NIC's node, and otherwise the kernel chooses.
     pub fn numa_node(mut self, node: u32) -> Self {
-        self.placement.node = Some((node, true));
+        self.placement.node = Some(NumaNode { id: node, is_required: true });
         self
     }
 
@@ -176,7 +177,9 @@ impl UmemBuilder {
 
     /// Prefers the NIC's NUMA node, unless the user has chosen one.
     pub(crate) fn near(mut self, node: Option<u32>) -> Self {
-        self.placement.node = self.placement.node.or(node.map(|node| (node, false)));
+        if self.placement.node.is_none() {
+            self.placement.node = node.map(|id| NumaNode { id, is_required: false });
+        }
         self
     }
 
@@ -188,7 +191,7 @@ impl UmemBuilder {
     /// if the memory cannot be had or the default size cannot fit the memlock limit.
     /// [`ErrorKind::Unsupported`] for huge pages that were required.
     pub fn build(&self) -> Result<Umem> {
-        self.build_one_of(1)
+        self.build_for_framing()
     }
 
     /// Like [`build`](Self::build), for packets that may span several frames. Every socket on the
@@ -204,28 +207,14 @@ impl UmemBuilder {
     ///
     /// The same as those of [`build`](Self::build).
     pub fn build_multi_buffer(&self) -> Result<Umem<MultiBuffer>> {
-        self.build_one_of(1)
+        self.build_for_framing()
     }
 
-    /// Builds one of `count` UMEMs that must fit the memlock limit together.
-    pub(crate) fn build_one_of<F: Framing>(&self, count: usize) -> Result<Umem<F>> {
-        self.validate()?;
-        let frames = self.frames.map_or_else(|| self.default_frames(count), Ok)?;
-        let layout_for = |pages| {
-            let mut layout = self.layout(frames);
-            layout.multi_buffer = F::MULTI;
-            layout.reserved =
-                if self.tx_metadata { size_of::<abi::TxMetadata>() as u32 } else { 0 };
-            // Frames that straddle two huge pages stay unused, so there must be that many more.
-            let mut index = 0;
-            while pages == Pages::ExplicitHuge && index < layout.frames {
-                layout.frames += u32::from(layout.straddles(index, HUGE_PAGE));
-                index += 1;
-            }
-            layout
-        };
-        let memory = self.placement.map(|pages| layout_for(pages).bytes())?;
-        let layout = layout_for(memory.pages);
+    /// [`build`](Self::build) or [`build_multi_buffer`](Self::build_multi_buffer), whichever `F` asks for.
+    pub(crate) fn build_for_framing<F: Framing>(&self) -> Result<Umem<F>> {
+        let planned = self.planned_layout(1, process::memlock_limit(), F::MULTI)?;
+        let memory = self.placement.map(|pages| planned.on_pages(pages).bytes())?;
+        let layout = planned.on_pages(memory.pages);
         let region = Region::new(layout, memory, self.rx_format);
         if !self.template.is_empty() {
             for index in 0..layout.frames {
@@ -244,11 +233,33 @@ impl UmemBuilder {
         Layout::new(frames, self.frame_size, self.stride.unwrap_or(self.frame_size), self.headroom)
     }
 
+    /// The layout of each of `umems` UMEMs that must fit `memlock_limit` together. It maps nothing.
+    pub(crate) fn planned_layout(
+        &self,
+        umems: usize,
+        memlock_limit: Option<u64>,
+        multi_buffer: bool,
+    ) -> Result<Layout> {
+        self.validate()?;
+        let frames = match self.frames {
+            Some(frames) => frames,
+            None => self.frames_within(memlock_limit, umems)?,
+        };
+        let mut layout = self.layout(frames);
+        layout.multi_buffer = multi_buffer;
+        if self.tx_metadata {
+            layout.reserved = size_of::<abi::TxMetadata>() as u32;
+        }
+        Ok(layout)
+    }
+
     pub(crate) fn validate(&self) -> Result<()> {
         let invalid =
             |reason: String, remedy: String| Err(Error::invalid(OPERATION, reason, remedy));
         let Self { frame_size, headroom, .. } = *self;
-        if let Some(frames) = self.frames.filter(|frames| !(1..=MAX_FRAMES).contains(frames)) {
+        if let Some(frames) = self.frames
+            && !(1..=MAX_FRAMES).contains(&frames)
+        {
             return invalid(format!("frames is {frames}"), format!("choose 1 to {MAX_FRAMES}"));
         }
         let page = process::page_size();
@@ -272,13 +283,15 @@ impl UmemBuilder {
                 format!("choose at most {most_headroom} for {frame_size}-byte frames"),
             );
         }
-        if [self.placement.explicit_huge, self.placement.transparent_huge] == [Want::Required; 2] {
+        if self.placement.explicit_huge == Want::Required
+            && self.placement.transparent_huge == Want::Required
+        {
             return invalid(
                 "both kinds of huge pages are required".into(),
                 "require one at most".into(),
             );
         }
-        if let Some(Format { name, size, .. }) = self.rx_format
+        if let Some(RxFormat { name, size, .. }) = self.rx_format
             && !(size.is_multiple_of(4) && (4..=format::MAX_SIZE).contains(&size))
         {
             return invalid(
@@ -296,9 +309,9 @@ impl UmemBuilder {
         Ok(())
     }
 
-    /// How many frames each of `umems` UMEMs gets if the user has not chosen.
-    pub(crate) fn default_frames(&self, umems: usize) -> Result<u32> {
-        let Some(limit) = process::memlock_limit() else { return Ok(DEFAULT_FRAMES) };
+    /// The default number of frames for each of `umems` UMEMs that must fit `memlock_limit` together.
+    fn frames_within(&self, memlock_limit: Option<u64>, umems: usize) -> Result<u32> {
+        let Some(limit) = memlock_limit else { return Ok(DEFAULT_FRAMES) };
         // The limit is summed over all of a user's processes, so leave them a quarter.
         let bytes_per_frame = self.layout(1).bytes() * umems as u64;
         let fitting = limit / 4 * 3 / bytes_per_frame;

@@ -1,7 +1,9 @@
 //! How a UMEM is cut into frames.
 
+use super::memory::Pages;
 use crate::simd;
 use crate::sys::abi::{Desc, UNALIGNED_OFFSET_SHIFT, XDP_PACKET_HEADROOM};
+use crate::sys::mapping::HUGE_PAGE;
 
 /// With [`MAX_STRIDE`], this keeps addresses small enough for [`Layout::index_of`] to be exact.
 pub(super) const MAX_FRAMES: u32 = 1 << 24;
@@ -15,11 +17,13 @@ pub(super) const STRIDE_UNIT: u32 = 64;
 pub(crate) struct Layout {
     /// All that the mapping holds, with those that stay unused because they straddle huge pages.
     pub(crate) frames: u32,
+    /// A power of two. No packet reaches further than this from its frame's base.
     pub(crate) frame_size: u32,
     /// The user's, on top of `XDP_PACKET_HEADROOM`. It leaves room for a packet in the frame.
     pub(crate) headroom: u32,
     /// Bytes at the start of each frame that no packet may grow into, kept for TX metadata.
     pub(crate) reserved: u32,
+    /// Whether a packet may span frames. It agrees with the `Framing` of every handle on the UMEM.
     pub(crate) multi_buffer: bool,
     /// From one frame's base to the next. At least `frame_size`.
     stride: u32,
@@ -34,6 +38,21 @@ impl Layout {
         let aligned = stride == frame_size && stride.is_power_of_two();
         let reciprocal = if aligned { 0 } else { u64::MAX / u64::from(stride) + 1 };
         Self { frames, frame_size, headroom, reserved: 0, multi_buffer: false, stride, reciprocal }
+    }
+
+    /// The layout that has as many usable frames on this kind of `pages`.
+    pub(super) fn on_pages(mut self, pages: Pages) -> Self {
+        if pages == Pages::ExplicitHuge {
+            // Frames that straddle two huge pages stay unused, so there must be that many more.
+            let mut index = 0;
+            while index < self.frames {
+                if self.straddles(index, HUGE_PAGE) {
+                    self.frames += 1;
+                }
+                index += 1;
+            }
+        }
+        self
     }
 
     /// Whether the frames lie back to back, as the kernel's aligned mode has them. Any other layout
@@ -150,14 +169,18 @@ impl Layout {
         addr: impl Fn(&From) -> u64,
         make: impl Fn(u64) -> To,
     ) {
-        to.iter_mut().zip(from).for_each(|(to, from)| *to = make(self.base_of(addr(from))));
+        for (to, from) in to.iter_mut().zip(from) {
+            *to = make(self.base_of(addr(from)));
+        }
     }
 
     /// In the unaligned mode, an RX address has the frame's base in its low 48 bits and the
     /// packet's offset in the upper 16. This adds the two.
     #[inline]
     pub(crate) fn flatten(addr: u64) -> u64 {
-        (addr & ((1 << UNALIGNED_OFFSET_SHIFT) - 1)) + (addr >> UNALIGNED_OFFSET_SHIFT)
+        let base = addr & ((1 << UNALIGNED_OFFSET_SHIFT) - 1);
+        let offset = addr >> UNALIGNED_OFFSET_SHIFT;
+        base + offset
     }
 }
 

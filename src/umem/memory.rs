@@ -1,6 +1,7 @@
 //! Getting a UMEM's memory: page size, NUMA node and prefaulting.
 
 use std::fs;
+use std::ops::Range;
 
 use nix::errno::Errno;
 
@@ -28,9 +29,17 @@ pub enum Pages {
 pub(super) struct Placement {
     pub(super) explicit_huge: Want,
     pub(super) transparent_huge: Want,
-    /// A NUMA node, and whether it is required (the user's choice) or only preferred (the NIC's).
-    pub(super) node: Option<(u32, bool)>,
+    /// `None` leaves the choice to the kernel.
+    pub(super) node: Option<NumaNode>,
     pub(super) prefault: bool,
+}
+
+/// The NUMA node that the memory should come from.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct NumaNode {
+    pub(super) id: u32,
+    /// The user's choice is required, and the NIC's node is only preferred.
+    pub(super) is_required: bool,
 }
 
 /// The memory that was mapped, and each preferred kind of pages that it lacks.
@@ -56,10 +65,11 @@ impl Placement {
             (self.transparent_huge, Pages::TransparentHuge, FallbackKind::TransparentHugePages),
         ];
         for (want, pages, kind) in choices {
+            if want == Want::Never {
+                continue;
+            }
             // Explicit pages come first, but must not win over transparent ones that are required.
-            if want == Want::Never
-                || (want == Want::Preferred && self.transparent_huge == Want::Required)
-            {
+            if want == Want::Preferred && self.transparent_huge == Want::Required {
                 continue;
             }
             match self.map_as(pages, bytes(pages)) {
@@ -73,66 +83,82 @@ impl Placement {
     }
 
     fn map_as(&self, pages: Pages, bytes: u64) -> Result<Mapping> {
-        let lacking = |reason: String, remedy: &str| {
-            Error::new(ErrorKind::Unsupported, OPERATION, reason, remedy)
-        };
-        let no_explicit = |errno| {
-            let reason =
-                format!("{} free huge pages of 2 MiB are needed", bytes.div_ceil(HUGE_PAGE as u64));
-            lacking(reason, "reserve them with `sysctl vm.nr_hugepages`").errno(errno)
-        };
-        let no_transparent = || {
-            let reason = "the kernel did not back all of it with transparent huge pages".to_owned();
-            lacking(reason, "set transparent_hugepage to `madvise`, or free some memory")
-        };
         let failed = |errno| Error::os(OPERATION, errno);
         let mapping = match pages {
             Pages::ExplicitHuge => {
-                Mapping::explicit_huge(round_up(bytes, HUGE_PAGE)?).map_err(no_explicit)?
+                let len = round_up(bytes, HUGE_PAGE)?;
+                Mapping::explicit_huge(len).map_err(|errno| no_explicit_pages(bytes, errno))?
             }
-            Pages::TransparentHuge => Mapping::transparent_huge(round_up(bytes, HUGE_PAGE)?)
-                .map_err(|_| no_transparent())?,
-            // The kernel registers whole pages only.
-            Pages::Normal => Mapping::anonymous(round_up(bytes, process::page_size() as usize)?)
-                .map_err(failed)?,
+            Pages::TransparentHuge => {
+                let len = round_up(bytes, HUGE_PAGE)?;
+                Mapping::transparent_huge(len).map_err(|_| no_transparent_pages())?
+            }
+            Pages::Normal => {
+                // The kernel registers whole pages only.
+                let len = round_up(bytes, process::page_size() as usize)?;
+                Mapping::anonymous(len).map_err(failed)?
+            }
         };
-        if let Some((node, required)) = self.node
-            && let Err(errno) = mapping.place_on(node, required)
-            && required
-        {
-            let reason =
-                format!("NUMA node {node} does not exist, has no memory, or is not allowed here");
-            return Err(
-                Error::invalid(OPERATION, reason, "`numactl -H` lists the nodes").errno(errno)
-            );
-        }
-        // Touch huge pages now. A reserved one can still be missing on the chosen node, which would
-        // be a SIGBUS later, and the kernel decides on transparent ones only at the fault.
-        match pages {
-            Pages::ExplicitHuge => mapping.prefault().map_err(no_explicit)?,
-            _ if self.prefault || pages == Pages::TransparentHuge => {
-                mapping.prefault().map_err(failed)?
+        if let Some(node) = self.node {
+            match mapping.place_on(node.id, node.is_required) {
+                Err(errno) if node.is_required => return Err(no_such_node(node.id, errno)),
+                _ => {}
             }
-            _ => {}
         }
-        if pages == Pages::TransparentHuge && is_all_huge(&mapping) != Some(true) {
-            return Err(no_transparent());
+        match pages {
+            // A reserved page can still be missing on the chosen node, which would be a SIGBUS later.
+            Pages::ExplicitHuge => {
+                mapping.prefault().map_err(|errno| no_explicit_pages(bytes, errno))?
+            }
+            // The kernel decides on transparent pages only at the fault.
+            Pages::TransparentHuge => {
+                mapping.prefault().map_err(failed)?;
+                if !is_all_huge(&mapping) {
+                    return Err(no_transparent_pages());
+                }
+            }
+            Pages::Normal if self.prefault => mapping.prefault().map_err(failed)?,
+            Pages::Normal => {}
         }
         Ok(mapping)
     }
 }
 
-/// Whether transparent huge pages back the whole mapping, by its entry in `/proc/self/smaps`.
-/// `None` if that cannot be read.
-fn is_all_huge(mapping: &Mapping) -> Option<bool> {
-    let holds_it = |line: &&str| {
-        let range = line.split(' ').next().and_then(|range| range.split_once('-'));
-        let bound = |hex| usize::from_str_radix(hex, 16).ok();
-        let range = range.and_then(|(start, end)| Some(bound(start)?..bound(end)?));
-        range.is_some_and(|range| range.contains(&mapping.base().addr().get()))
-    };
-    let smaps = fs::read_to_string("/proc/self/smaps").ok()?;
-    let entry = smaps.lines().skip_while(|line| !holds_it(line));
+fn no_explicit_pages(bytes: u64, errno: Errno) -> Error {
+    let pages = bytes.div_ceil(HUGE_PAGE as u64);
+    let reason = format!("{pages} free huge pages of 2 MiB are needed");
+    let remedy = "reserve them with `sysctl vm.nr_hugepages`";
+    Error::new(ErrorKind::Unsupported, OPERATION, reason, remedy).errno(errno)
+}
+
+fn no_transparent_pages() -> Error {
+    let reason = "the kernel did not back all of it with transparent huge pages";
+    let remedy = "set transparent_hugepage to `madvise`, or free some memory";
+    Error::new(ErrorKind::Unsupported, OPERATION, reason, remedy)
+}
+
+fn no_such_node(node: u32, errno: Errno) -> Error {
+    let reason = format!("NUMA node {node} does not exist, has no memory, or is not allowed here");
+    Error::invalid(OPERATION, reason, "`numactl -H` lists the nodes").errno(errno)
+}
+
+/// Whether `/proc/self/smaps` shows that transparent huge pages back the whole mapping.
+fn is_all_huge(mapping: &Mapping) -> bool {
+    let Ok(smaps) = fs::read_to_string("/proc/self/smaps") else { return false };
+    let address = mapping.base().addr().get();
+    let starts_its_entry =
+        |line: &str| address_range(line).is_some_and(|range| range.contains(&address));
+    let entry = smaps.lines().skip_while(|line| !starts_its_entry(line));
     let field = |name| entry.clone().find_map(|line| line.strip_prefix(name)).map(str::trim);
-    Some(field("Size:")? == field("AnonHugePages:")?)
+    let size = field("Size:");
+    size.is_some() && size == field("AnonHugePages:")
+}
+
+/// The addresses in the first line of an entry in `smaps`, such as `7f3a1000-7f3a5000 rw-p ...`.
+fn address_range(line: &str) -> Option<Range<usize>> {
+    let (range, _) = line.split_once(' ')?;
+    let (start, end) = range.split_once('-')?;
+    let start = usize::from_str_radix(start, 16).ok()?;
+    let end = usize::from_str_radix(end, 16).ok()?;
+    Some(start..end)
 }

@@ -5,12 +5,15 @@
 
 use std::sync::atomic::Ordering;
 
-use super::sync::{ArrayQueue, AtomicU32, AtomicUsize};
+use super::{ArrayQueue, AtomicU32, AtomicUsize};
 
 /// Some free frames, owned by whoever holds this.
 #[derive(Debug, Default)]
 pub(crate) struct Chain {
+    /// The index of the first frame. It means nothing while `len` is 0.
     head: u32,
+    /// Following [`Pool::links`] from `head` visits this many different frames, and no other chain or
+    /// owner has any of them. The last frame's link is stale, so only this count ends the chain.
     len: u32,
 }
 
@@ -21,12 +24,18 @@ impl Chain {
     }
 }
 
+/// Frames are named by their index. Any thread may give and take them.
 pub(crate) struct Pool {
-    /// For each chained frame, the one after it. The queue orders access to these.
+    /// For each chained frame, the one after it. Only a frame's owner touches its link, and passing
+    /// through `chains` orders one owner's accesses before the next's, so they are all relaxed.
     links: Box<[AtomicU32]>,
+    /// The frames that the pool owns. No chain here is empty, and there is a slot for every frame, so a
+    /// push always finds room.
     chains: ArrayQueue<Chain>,
+    /// At least 1. No chain is longer, which bounds what a batch can keep in reserve.
     longest_chain: u32,
-    /// Never less than the frames in `chains`, and equal to it at rest.
+    /// Never less than the frames in `chains`, and equal to it at rest: it grows before a push, and
+    /// shrinks after a pop. Who owns a frame never depends on it.
     free: AtomicUsize,
 }
 
@@ -95,5 +104,18 @@ impl Pool {
         chain.len = chain.len.checked_sub(1)?;
         chain.head = self.links[frame as usize].load(Ordering::Relaxed);
         Some(frame)
+    }
+
+    /// Takes frames until there are no more, or it has `max`. This allocates.
+    pub(crate) fn take_up_to(&self, max: usize) -> Vec<u32> {
+        let mut chain = Chain::default();
+        let mut taken = Vec::new();
+        while taken.len() < max {
+            self.replenish(&mut chain);
+            let Some(frame) = self.unlink(&mut chain) else { break };
+            taken.push(frame);
+        }
+        self.put_chain(&mut chain);
+        taken
     }
 }

@@ -6,13 +6,13 @@ use std::panic::RefUnwindSafe;
 use std::ptr::NonNull;
 use std::sync::{Mutex, PoisonError};
 
+use super::Census;
 use super::account::{AccountId, Accounts, LockedAccounts};
-use super::census::Census;
 use super::layout::Layout;
 use super::memory::{Memory, Pages};
-use super::metadata::format::Format;
-use super::metadata::tables::{Request, Table};
-use super::pool::Pool;
+use super::metadata::format::{RxFormat, RxMetadataTable};
+use super::metadata::requests::TxRequest;
+use super::pool::{Chain, Pool};
 use crate::error::{ErrorKind, Fixed, Result};
 use crate::sys::abi::Desc;
 use crate::sys::mapping::HUGE_PAGE;
@@ -40,47 +40,54 @@ pub(super) struct NextPiece(pub(super) UnsafeCell<Desc>);
 unsafe impl Sync for NextPiece {}
 impl RefUnwindSafe for NextPiece {}
 
+/// One UMEM. Every value that owns a frame or a ring of it keeps an `Arc` of this, so the memory is
+/// mapped for as long as anything can reach it.
+///
+/// The tables have a row for each of the layout's frames. Only a frame's owner touches its row.
 pub(crate) struct Region {
+    /// Never changes. Every frame in it lies within `memory`.
     pub(crate) layout: Layout,
     pub(super) pool: Pool,
-    /// The frames in use. The layout may have more, which straddle huge pages.
+    /// The frames in use. The layout may have more, which straddle huge pages and never have an owner.
     pub(super) frames: usize,
-    /// Empty without TX metadata.
-    pub(super) requests: Box<[Request]>,
-    pub(super) received: Option<Table>,
-    /// Links the pieces of a `Frame`, which so needs no memory of its own. Empty for single buffers.
+    /// The table of TX offload requests. Empty without TX metadata.
+    pub(super) requests: Box<[TxRequest]>,
+    /// The table of what the XDP program put before each packet, if the UMEM keeps that.
+    pub(super) rx_metadata: Option<RxMetadataTable>,
+    /// The table that links the pieces of a `Frame`, which so needs no memory of its own. Empty for
+    /// single buffers.
     pub(super) next_pieces: Box<[NextPiece]>,
     pub(super) memory: Memory,
-    queues: Mutex<Accounts>,
+    /// The frames that the kernel holds. The data path never takes this lock.
+    accounts: Mutex<Accounts>,
+}
+
+/// A table with a default row for each frame, or an empty one if it is not needed.
+fn table<Row: Default>(layout: &Layout, is_needed: bool) -> Box<[Row]> {
+    let rows = if is_needed { layout.frames } else { 0 };
+    (0..rows).map(|_| Row::default()).collect()
 }
 
 impl Region {
-    pub(super) fn new(layout: Layout, memory: Memory, rx_format: Option<Format>) -> Self {
+    pub(super) fn new(layout: Layout, memory: Memory, rx_format: Option<RxFormat>) -> Self {
         // Each batch can hold one chain of free frames in reserve. Chains are short in a small pool, so
         // that a few batches cannot empty it that way.
-        let pool = Pool::new(layout.frames, (layout.frames / 64).clamp(1, 64));
+        let longest_chain = (layout.frames / 64).clamp(1, 64);
+        let pool = Pool::new(layout.frames, longest_chain);
         if memory.pages == Pages::ExplicitHuge {
-            let mut chain = Default::default();
-            let all: Vec<_> = std::iter::from_fn(|| {
-                pool.replenish(&mut chain);
-                pool.unlink(&mut chain)
-            })
-            .collect();
+            // A frame in two huge pages is not in one piece for DMA, so it leaves the pool for good.
+            let all = pool.take_up_to(usize::MAX);
             pool.put(all.into_iter().filter(|&index| !layout.straddles(index, HUGE_PAGE)));
         }
-        let requests = (0..if layout.has_tx_metadata() { layout.frames } else { 0 })
-            .map(|_| Request::default());
         Self {
             layout,
             frames: pool.free(),
             pool,
-            requests: requests.collect(),
-            received: rx_format.map(|format| Table::new(format, layout.frames)),
-            next_pieces: (0..if layout.multi_buffer { layout.frames } else { 0 })
-                .map(|_| NextPiece::default())
-                .collect(),
+            requests: table(&layout, layout.has_tx_metadata()),
+            rx_metadata: rx_format.map(|format| RxMetadataTable::new(format, layout.frames)),
+            next_pieces: table(&layout, layout.multi_buffer),
             memory,
-            queues: Mutex::default(),
+            accounts: Mutex::default(),
         }
     }
 
@@ -104,34 +111,45 @@ impl Region {
     /// Pins the memory and makes it the UMEM of `socket`. It says whether the kernel will read TX
     /// metadata, which an older one refuses.
     pub(crate) fn register(&self, socket: BorrowedFd<'_>) -> nix::Result<bool> {
-        let alignment =
-            if self.layout.is_aligned() { 0 } else { libc::XDP_UMEM_UNALIGNED_CHUNK_FLAG };
-        let register = |tx_metadata_len| {
-            let umem = libc::xdp_umem_reg {
-                addr: self.base().as_ptr().expose_provenance() as u64,
-                // Not the rest of a last huge page, which would count against the memlock limit.
-                len: self.layout.bytes().next_multiple_of(process::page_size().into()),
-                chunk_size: self.layout.frame_size,
-                headroom: self.layout.headroom,
-                flags: alignment
-                    | if tx_metadata_len > 0 { libc::XDP_UMEM_TX_METADATA_LEN } else { 0 },
-                tx_metadata_len,
-            };
-            // SAFETY: the range is a `Mapping`, which is unmapped when its last user is gone.
-            unsafe { xsk::register_umem(socket, &umem) }.map(|()| tx_metadata_len > 0)
-        };
-        match register(self.layout.reserved) {
-            Err(nix::Error::EINVAL) if self.layout.has_tx_metadata() => register(0),
-            result => result,
+        if self.layout.has_tx_metadata() {
+            match self.register_with(socket, self.layout.reserved) {
+                Ok(()) => return Ok(true),
+                Err(nix::Error::EINVAL) => {}
+                Err(errno) => return Err(errno),
+            }
         }
+        self.register_with(socket, 0)?;
+        Ok(false)
     }
 
+    fn register_with(&self, socket: BorrowedFd<'_>, tx_metadata_len: u32) -> nix::Result<()> {
+        let mut flags = 0;
+        if !self.layout.is_aligned() {
+            flags |= libc::XDP_UMEM_UNALIGNED_CHUNK_FLAG;
+        }
+        if tx_metadata_len > 0 {
+            flags |= libc::XDP_UMEM_TX_METADATA_LEN;
+        }
+        let umem = libc::xdp_umem_reg {
+            addr: self.base().as_ptr().expose_provenance() as u64,
+            // Not the rest of a last huge page, which would count against the memlock limit.
+            len: self.layout.bytes().next_multiple_of(process::page_size().into()),
+            chunk_size: self.layout.frame_size,
+            headroom: self.layout.headroom,
+            flags,
+            tx_metadata_len,
+        };
+        // SAFETY: the range is a `Mapping`, which is unmapped when its last user is gone.
+        unsafe { xsk::register_umem(socket, &umem) }
+    }
+
+    /// Whether this process is a forked child of the one that made the UMEM.
     #[inline]
     pub(crate) fn is_inherited(&self) -> bool {
         self.memory.mapping.is_inherited()
     }
 
-    /// Does the slowest part of registering it now, where the kernel can.
+    /// Gives every page its memory, where the kernel can. That is the slowest part of registering.
     pub(crate) fn prefault(&self) {
         let _ = self.memory.mapping.prefault();
     }
@@ -184,7 +202,7 @@ impl Region {
         wanted: usize,
         mut give: impl FnMut(usize, &mut Bases<'_>),
     ) -> usize {
-        let mut bases = Bases { region: self, chain: Default::default() };
+        let mut bases = Bases { region: self, chain: Chain::default() };
         let mut taken = 0;
         while taken < wanted {
             let count = self.pool.replenish(&mut bases.chain).min(wanted - taken);
@@ -201,24 +219,29 @@ impl Region {
     /// Locks the account of the frames that the kernel holds. Not for a forked child, where a thread
     /// that is gone may hold the lock.
     pub(crate) fn accounts(&self) -> LockedAccounts<'_> {
-        let queues = self.queues.lock().unwrap_or_else(PoisonError::into_inner);
-        LockedAccounts { queues, pool: &self.pool, layout: &self.layout, frames: self.frames }
+        let accounts = self.accounts.lock().unwrap_or_else(PoisonError::into_inner);
+        LockedAccounts { accounts, pool: &self.pool, layout: &self.layout, frames: self.frames }
     }
 
     pub(crate) fn census(&self) -> Census {
         if self.is_inherited() {
             return Census { pool: 0, user: 0, kernel: 0, lost: self.frames };
         }
+        // Checking a release can wait, so the accounts are unlocked meanwhile.
         let awaited = self.accounts().awaited();
-        let released = awaited.into_iter().filter(|(_, teardown)| teardown.is_done());
-        let released: Vec<_> = released.map(|(id, _)| id).collect();
+        let mut released = Vec::new();
+        for (id, teardown) in awaited {
+            if teardown.is_done() {
+                released.push(id);
+            }
+        }
         self.accounts().census(&released)
     }
 
     /// Drops an account in a forked child, where its descriptors would keep the parent's queue bound.
     pub(crate) fn forget_account(&self, id: AccountId) {
-        if let Ok(mut queues) = self.queues.try_lock() {
-            queues.forget(id);
+        if let Ok(mut accounts) = self.accounts.try_lock() {
+            accounts.forget(id);
         }
     }
 }
@@ -226,7 +249,7 @@ impl Region {
 /// The base addresses of frames just taken from the pool.
 pub(crate) struct Bases<'a> {
     region: &'a Region,
-    chain: super::pool::Chain,
+    chain: Chain,
 }
 
 impl Iterator for Bases<'_> {

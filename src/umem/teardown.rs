@@ -5,7 +5,7 @@ use std::sync::atomic::{Ordering, fence};
 use std::time::{Duration, Instant};
 
 use crate::retry;
-use crate::ring::StandIn;
+use crate::ring::SimulatedKernel;
 use crate::sys::xsk::{self, QueueAddress, QueueState};
 
 /// How long the kernel may take to release a closed socket's queue and locked memory. It usually
@@ -17,15 +17,18 @@ pub(crate) const RELEASE_WAIT: Duration = Duration::from_millis(750);
 pub(crate) enum RingPeer {
     Kernel(QueueAddress),
     #[cfg_attr(not(feature = "testing"), expect(dead_code))]
-    Memory(Arc<StandIn>),
+    Memory(Arc<dyn SimulatedKernel>),
 }
 
 /// The kernel's release of a device queue after its last socket closes. It does that in the background,
 /// and tells nobody.
 #[derive(Clone)]
 pub(super) struct Teardown {
+    /// Who is asked about the release.
     peer: RingPeer,
+    /// Whether a driver had the frames, and may use them for longer than its interface can be seen.
     zero_copy: bool,
+    /// No check waits beyond [`RELEASE_WAIT`] after this.
     closed_at: Instant,
 }
 
@@ -43,8 +46,8 @@ impl Teardown {
     /// Whether it has certainly happened. Soon after the close, this waits for it.
     pub(super) fn is_done(&self) -> bool {
         let address = match &self.peer {
-            RingPeer::Memory(stand_in) => {
-                let is_gone = stand_in.kernel.strong_count() == 0;
+            RingPeer::Memory(kernel) => {
+                let is_gone = kernel.is_gone();
                 // Its last writes to the frames must come before those of their next owner.
                 fence(Ordering::Acquire);
                 return is_gone;

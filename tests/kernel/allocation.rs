@@ -6,7 +6,7 @@ use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 
 use xskit::testing::MemoryKernel;
-use xskit::{Socket, SocketOptions, Umem};
+use xskit::{SocketOptions, Umem};
 
 use crate::rig::Rig;
 
@@ -15,7 +15,7 @@ in_every_mode!(a_socket_on_the_kernel);
 thread_local! {
     static ALLOCATIONS: Cell<usize> = const { Cell::new(0) };
 /// Allocated and not freed, modulo the word size.
-static BYTES: Cell<usize> = const { Cell::new(0) };
+    static BYTES: Cell<usize> = const { Cell::new(0) };
 }
 
 struct Counting;
@@ -55,7 +55,8 @@ fn the_queues_and_every_batch_operation() {
     let umem = Umem::builder().frames(4096).build().unwrap();
     let (mut kernel, (mut fill, mut comp, mut rx, mut tx)) =
         MemoryKernel::new(&umem, &SocketOptions::new()).unwrap();
-    let (mut batch, mut other) = (umem.batch(64), umem.batch(64));
+    let mut batch = umem.batch(64);
+    let mut other = umem.batch(64);
     let allocations = allocations_in(|| {
         for _ in 0..200 {
             assert_eq!(kernel.deliver_unwritten(48, 60), 48);
@@ -68,7 +69,9 @@ fn the_queues_and_every_batch_operation() {
             batch.push(&[0; 60]).unwrap();
             batch.push_frame(other.pop().unwrap()).unwrap();
             comp.alloc(&mut batch, 4, 60).unwrap();
-            assert!(rx.recv(&mut batch).is_err() && batch.push(&[]).is_err());
+            // Errors must not allocate either.
+            assert!(rx.recv(&mut batch).is_err());
+            assert!(batch.push(&[]).is_err());
             tx.send(&mut batch).unwrap();
             tx.kick().unwrap();
             kernel.complete_all();
@@ -82,8 +85,10 @@ fn the_queues_and_every_batch_operation() {
 }
 
 fn a_socket_on_the_kernel(rig: &Rig) {
-    let (mut socket, client): (Socket, _) = (rig.socket(), rig.client());
-    let (mut batch, reply) = (socket.batch(16), rig.outbound(&[0; 18]));
+    let mut socket = rig.socket();
+    let client = rig.client();
+    let mut batch = socket.batch(16);
+    let reply = rig.outbound(&[0; 18]);
     let allocations = allocations_in(|| {
         for _ in 0..300 {
             client.send(&[0; 18]).unwrap();

@@ -11,7 +11,8 @@ use std::time::Duration;
 use futures_util::{SinkExt, StreamExt, TryStreamExt};
 use xskit::executor::{self, Executor};
 use xskit::packet::udp;
-use xskit::{AsyncSocket, ErrorKind, Mode, Runtime};
+use xskit::socket::{AsyncSocket, Runtime};
+use xskit::{ErrorKind, Mode};
 
 use crate::rig::{HEADERS, PATIENCE, Rig, datagram, numbered, scaled, wait_until};
 
@@ -87,7 +88,8 @@ async fn echo_with_cancellations<R: Runtime>(
     cancelled: &AtomicUsize,
 ) {
     let mut random = fastrand::Rng::with_seed(7);
-    let (mut batch, mut spare) = (socket.batch(37), socket.batch(4));
+    let mut batch = socket.batch(37);
+    let mut spare = socket.batch(4);
     let mut echoed = 0;
     while echoed < total {
         let Some(count) = cancel_after(random.u8(1..3), socket.recv(&mut batch)).await else {
@@ -116,7 +118,8 @@ async fn echo_with_cancellations<R: Runtime>(
 
 fn cancellations_lose_and_repeat_nothing(rig: &Rig) {
     const BURST: u32 = 50;
-    let (client, total) = (rig.client(), scaled(400) * BURST);
+    let client = rig.client();
+    let total = scaled(400) * BURST;
     for on_tokio in [true, false] {
         let socket = rig.socket_with(rig.umem(), rig.options().tx_ring(4));
         let cancelled = Arc::new(AtomicUsize::new(0));
@@ -146,10 +149,12 @@ fn cancellations_lose_and_repeat_nothing(rig: &Rig) {
         for first in (0..total).step_by(BURST as usize) {
             wait_until("more futures are cancelled", || cancelled.load(Ordering::Relaxed) >= 10);
             cancelled.store(0, Ordering::Relaxed);
-            (first..first + BURST)
-                .for_each(|number| assert!(client.send(&numbered(number)).is_ok()));
-            (first..first + BURST)
-                .for_each(|number| assert_eq!(datagram(&client), numbered(number)));
+            for number in first..first + BURST {
+                client.send(&numbered(number)).unwrap();
+            }
+            for number in first..first + BURST {
+                assert_eq!(datagram(&client), numbered(number));
+            }
         }
         server.join().unwrap();
     }
@@ -159,14 +164,17 @@ fn cancellations_lose_and_repeat_nothing(rig: &Rig) {
 #[test]
 fn a_send_that_is_cancelled_midway_keeps_the_rest_in_order() {
     Rig::with(Mode::Native, |rig| {
-        let (socket, client) =
-            (rig.socket_with(rig.umem(), rig.options().tx_ring(8)), rig.client());
+        let socket = rig.socket_with(rig.umem(), rig.options().tx_ring(8));
+        let client = rig.client();
         tokio_block_on(async {
             let mut socket = xskit::tokio::AsyncSocket::new(socket).unwrap();
-            let (mut batch, mut random) = (socket.batch(64), fastrand::Rng::with_seed(3));
+            let mut batch = socket.batch(64);
+            let mut random = fastrand::Rng::with_seed(3);
             for _ in 0..10 {
                 let count = random.u32(9..64);
-                (0..count).for_each(|number| batch.push(&rig.outbound(&numbered(number))).unwrap());
+                for number in 0..count {
+                    batch.push(&rig.outbound(&numbered(number))).unwrap();
+                }
                 rig.near.set_up(false).unwrap();
                 for _ in 0..200 {
                     assert!(
@@ -176,7 +184,9 @@ fn a_send_that_is_cancelled_midway_keeps_the_rest_in_order() {
                 }
                 rig.near.set_up(true).unwrap();
                 socket.send_all(&mut batch).await.unwrap();
-                (0..count).for_each(|number| assert_eq!(datagram(&client), numbered(number)));
+                for number in 0..count {
+                    assert_eq!(datagram(&client), numbered(number));
+                }
                 socket.flush().await.unwrap();
             }
         });
@@ -184,7 +194,8 @@ fn a_send_that_is_cancelled_midway_keeps_the_rest_in_order() {
 }
 
 fn halves_forward_a_stream_into_a_sink(rig: &Rig) {
-    let (socket, client) = (rig.socket(), rig.client());
+    let socket = rig.socket();
+    let client = rig.client();
     let runtime = tokio::runtime::Runtime::new().unwrap();
     let _inside = runtime.enter();
     let (receiver, mut sender) = xskit::tokio::AsyncSocket::new(socket).unwrap().split();
@@ -203,8 +214,12 @@ fn halves_forward_a_stream_into_a_sink(rig: &Rig) {
         sender.close().await
     });
     for first in (0..1000).step_by(100) {
-        (first..first + 100).for_each(|number| assert!(client.send(&numbered(number)).is_ok()));
-        (first..first + 100).for_each(|number| assert_eq!(datagram(&client), numbered(number)));
+        for number in first..first + 100 {
+            client.send(&numbered(number)).unwrap();
+        }
+        for number in first..first + 100 {
+            assert_eq!(datagram(&client), numbered(number));
+        }
     }
     runtime.block_on(receiving).unwrap().unwrap();
     runtime.block_on(sending).unwrap().unwrap();
@@ -216,14 +231,16 @@ fn a_send_waits_out_a_link_that_is_down() {
 }
 
 fn send_while_down(rig: &Rig) {
-    let (mut socket, client) = (rig.socket(), rig.client());
+    let mut socket = rig.socket();
+    let client = rig.client();
     let packet = rig.outbound(&numbered(1));
     rig.near.set_up(false).unwrap();
+    let counters = socket.info().counters();
     let sender = thread::spawn(move || {
         socket.send_one(&packet).unwrap();
         socket
     });
-    thread::sleep(Duration::from_millis(50));
+    wait_until("the send has kicked again and again", || counters.read().kicks > 8);
     assert!(!sender.is_finished());
     rig.near.set_up(true).unwrap();
     assert_eq!(datagram(&client), numbered(1));
@@ -253,7 +270,8 @@ fn alloc_waits_for_a_frame(rig: &Rig) {
     let socket = rig.socket();
     tokio_block_on(async {
         let mut socket = xskit::tokio::AsyncSocket::new(socket).unwrap();
-        let (mut hoard, mut batch) = (socket.batch(usize::MAX), socket.batch(8));
+        let mut hoard = socket.batch(usize::MAX);
+        let mut batch = socket.batch(8);
         socket.alloc(&mut hoard, usize::MAX, 60).await.unwrap();
         assert_eq!(socket.try_alloc(&mut batch, 8, 60).unwrap(), 0);
         let release = async {
@@ -266,7 +284,8 @@ fn alloc_waits_for_a_frame(rig: &Rig) {
 
 fn send_one_keeps_its_place_among_the_sinks_frames(rig: &Rig) {
     async fn test<R: Runtime>(rig: &Rig, socket: &mut AsyncSocket<R>) {
-        let (client, mut batch) = (rig.client(), socket.batch(1));
+        let client = rig.client();
+        let mut batch = socket.batch(1);
         // Between two calls the sink gathers more than the TX ring holds.
         for number in 0..40 {
             let packet = rig.outbound(&numbered(number));
@@ -277,7 +296,9 @@ fn send_one_keeps_its_place_among_the_sinks_frames(rig: &Rig) {
                 socket.feed(batch.pop().unwrap()).await.unwrap();
             }
         }
-        (0..40).for_each(|number| assert_eq!(datagram(&client), numbered(number)));
+        for number in 0..40 {
+            assert_eq!(datagram(&client), numbered(number));
+        }
     }
     under_both_runtimes!(rig, test);
 }
@@ -297,7 +318,8 @@ fn send_one_refuses_bad_lengths(rig: &Rig) {
 
 fn send_one_waits_for_a_frame(rig: &Rig) {
     async fn test<R: Runtime>(rig: &Rig, socket: &mut AsyncSocket<R>) {
-        let (client, mut all) = (rig.client(), socket.batch(usize::MAX));
+        let client = rig.client();
+        let mut all = socket.batch(usize::MAX);
         socket.alloc(&mut all, usize::MAX, 60).await.unwrap();
         let [cancelled, awaited] = [1, 2].map(|number| rig.outbound(&numbered(number)));
         assert!(cancel_after(20, socket.send_one(&cancelled)).await.is_none());

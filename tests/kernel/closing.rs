@@ -4,9 +4,10 @@
 //! the pool: how large a burst arrives, or how many distinct frames can be allocated.
 
 use std::collections::BTreeSet;
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 
 use libbpf_rs::{MapCore, MapFlags, MapHandle, MapInfo};
+use xskit::program::SocketMap;
 use xskit::testing::{Generator, VethPair};
 use xskit::{
     Action, ErrorKind, FallbackKind, Filter, Match, Mode, Program, Socket, SocketOptions, Umem,
@@ -35,9 +36,26 @@ pub fn program_with_two_slots(rig: &Rig) -> Program {
     Program::builder(filter).native(native).sockets_per_queue(2).attach(rig.near.name()).unwrap()
 }
 
+/// A packet from the far end to `port` here.
+fn packet_to(rig: &Rig, port: u16, payload: &[u8]) -> Vec<u8> {
+    xskit::packet::udp::build(rig.far.endpoint(PORT), rig.near.endpoint(port), payload).unwrap()
+}
+
 fn flood(rig: &Rig, port: u16) -> Generator {
-    let packet = xskit::packet::udp::build(rig.far.endpoint(PORT), rig.near.endpoint(port), b"x");
-    Generator::start(&rig.far, &packet.unwrap(), u64::MAX, 10 * PATIENCE).unwrap()
+    Generator::start(&rig.far, &packet_to(rig, port, b"x"), u64::MAX, 10 * PATIENCE).unwrap()
+}
+
+/// The program's map as another loader would give it to xskit.
+fn adopted_map(program: &Program) -> SocketMap {
+    let fd = program.socket_map().as_fd().try_clone_to_owned().unwrap();
+    SocketMap::from_fd(fd).unwrap()
+}
+
+/// Puts `socket` into the program's map without xskit's knowledge.
+fn insert_unnoticed(program: &Program, key: u32, socket: BorrowedFd<'_>) {
+    let id = MapInfo::new(program.socket_map().as_fd()).unwrap().info.id;
+    let map = MapHandle::from_map_id(id).unwrap();
+    map.update(&key.to_ne_bytes(), &socket.as_raw_fd().to_ne_bytes(), MapFlags::ANY).unwrap();
 }
 
 /// The RX ring is the larger, so that only the fill ring limits a burst.
@@ -54,7 +72,8 @@ fn first_socket(rig: &Rig, umem: &Umem) -> Socket {
 /// Sends `count` packets that nobody reads, so that each needs a frame of its own.
 #[track_caller]
 pub fn assert_burst_arrives(rig: &Rig, socket: &Socket, count: usize) {
-    let (client, waiting) = (rig.client(), socket.info().occupancy().rx);
+    let client = rig.client();
+    let waiting = socket.info().occupancy().rx;
     // A driver refills its own ring in blocks, and may leave the last frames unused.
     let count = if rig.mode == Mode::ZeroCopy { count - 64 } else { count };
     for sent in 1..=count {
@@ -71,7 +90,8 @@ fn assert_pool_has(umem: &Umem, frames: usize) {
     let mut all = umem.batch(umem.frames());
     all.alloc_unzeroed(usize::MAX, 1).unwrap();
     let distinct: BTreeSet<_> = all.iter().map(<[u8]>::as_ptr).collect();
-    assert_eq!((all.len(), distinct.len()), (frames, frames));
+    assert_eq!(all.len(), frames);
+    assert_eq!(distinct.len(), frames);
 }
 
 /// Reads for a moment, and leaves the last batch unrecycled.
@@ -84,14 +104,16 @@ fn read_a_little(socket: &mut Socket) {
 }
 
 fn joined_sockets_close_under_a_flood(rig: &Rig) {
-    let (program, umem) = (program_with_two_slots(rig), rig.umem().build().unwrap());
+    let program = program_with_two_slots(rig);
+    let umem = rig.umem().build().unwrap();
     let mut stays = first_socket(rig, &umem);
     program.register(&stays).unwrap();
-    let (at_rest, flood) = (umem.census(), flood(rig, OTHER_PORT));
+    let at_rest = umem.census();
+    let flood = flood(rig, OTHER_PORT);
     for round in 0..scaled(200) {
         // A small ring overflows, and a large one uses the fill ring up.
-        let mut joined =
-            stays.join(&rig.options().rx_ring([64, 1024][round as usize % 2])).unwrap();
+        let ring_size = if round % 2 == 0 { 64 } else { 1024 };
+        let mut joined = stays.join(&rig.options().rx_ring(ring_size)).unwrap();
         program.register_slot(&joined, 1).unwrap();
         read_a_little(&mut joined);
     }
@@ -104,16 +126,18 @@ fn joined_sockets_close_under_a_flood(rig: &Rig) {
 }
 
 fn the_first_socket_closes_under_a_flood(rig: &Rig) {
-    let (program, umem) = (program_with_two_slots(rig), rig.umem().build().unwrap());
+    let program = program_with_two_slots(rig);
+    let umem = rig.umem().build().unwrap();
     let mut first = first_socket(rig, &umem);
     let stays = first.join(&options(rig)).unwrap();
-    program.register_slot(&first, 1).and(program.register(&stays)).unwrap();
+    program.register_slot(&first, 1).unwrap();
+    program.register(&stays).unwrap();
     let flood = flood(rig, OTHER_PORT);
     read_a_little(&mut first);
     drop(first);
     // Its packets now go to the kernel.
-    let heir = kernel_socket(&rig.near, (rig.near.ipv4(), OTHER_PORT).into());
-    assert_eq!(datagram(&heir), b"x");
+    let local = kernel_socket(&rig.near, (rig.near.ipv4(), OTHER_PORT).into());
+    assert_eq!(datagram(&local), b"x");
     flood.stop().unwrap();
     rig.assert_ping_works();
     assert_burst_arrives(rig, &stays, FILL);
@@ -122,12 +146,13 @@ fn the_first_socket_closes_under_a_flood(rig: &Rig) {
 #[test]
 fn a_closing_socket_leaves_the_one_that_replaced_it_in_the_map() {
     Rig::with(Mode::Native, |rig| {
-        let (program, umem) = (program_with_two_slots(rig), rig.umem().build().unwrap());
+        let program = program_with_two_slots(rig);
+        let umem = rig.umem().build().unwrap();
         let mut first = first_socket(rig, &umem);
-        let (old, mut new) = (first.join(&rig.options()), first.join(&rig.options()).unwrap());
-        let same_map = program.socket_map().as_fd().try_clone_to_owned().unwrap();
-        program.register(old.as_ref().unwrap()).unwrap();
-        xskit::SocketMap::from_fd(same_map).unwrap().insert(0, &new).unwrap();
+        let old = first.join(&rig.options()).unwrap();
+        let mut new = first.join(&rig.options()).unwrap();
+        program.register(&old).unwrap();
+        adopted_map(&program).insert(0, &new).unwrap();
         drop(old);
         rig.client().send(b"still").unwrap();
         assert_eq!(payload(&mut new), b"still");
@@ -138,26 +163,27 @@ fn a_closing_socket_leaves_the_one_that_replaced_it_in_the_map() {
 #[test]
 fn frames_lost_through_an_unknown_map_are_counted_and_made_up() {
     Rig::with(Mode::Native, |rig| {
-        let (program, umem) = (program_with_two_slots(rig), rig.umem().frames(1 << 15).build());
-        let (umem, id) =
-            (umem.unwrap(), MapInfo::new(program.socket_map().as_fd()).unwrap().info.id);
-        let (map, mut stays) = (MapHandle::from_map_id(id).unwrap(), first_socket(rig, &umem));
+        let program = program_with_two_slots(rig);
+        let umem = rig.umem().frames(1 << 15).build().unwrap();
+        let mut stays = first_socket(rig, &umem);
         program.register(&stays).unwrap();
         let client = kernel_socket(&rig.far, (rig.far.ipv4(), 0).into());
 
         let joined = stays.join(&rig.options()).unwrap();
-        let fd = joined.as_fd().as_raw_fd().to_ne_bytes();
-        map.update(&1_u32.to_ne_bytes(), &fd, MapFlags::ANY).unwrap();
+        insert_unnoticed(&program, 1, joined.as_fd());
         // The duplicate stretches the moment between the last look at the ring and the close.
         let duplicate = joined.as_fd().try_clone_to_owned().unwrap();
         drop(joined);
-        (0..100).for_each(|_| _ = client.send_to(b"lost", (rig.near.ipv4(), OTHER_PORT)).unwrap());
+        for _ in 0..100 {
+            client.send_to(b"lost", (rig.near.ipv4(), OTHER_PORT)).unwrap();
+        }
         rig.assert_ping_works();
         drop(duplicate);
 
         drop(stays.join(&rig.options()).unwrap());
         // One missing frame could be the one that the kernel keeps after an overflow.
-        assert_eq!((umem.census().lost, umem.census().kernel), (99, FILL));
+        assert_eq!(umem.census().lost, 99);
+        assert_eq!(umem.census().kernel, FILL);
         assert_burst_arrives(rig, &stays, FILL - 1);
         drop(stays);
         assert_eq!(umem.census().pool, umem.frames());
@@ -183,15 +209,9 @@ fn a_frame_that_the_user_holds_is_not_freed_for_one_that_went_to_a_foreign_socke
         let index = rig.near.device().unwrap().index();
         let addr = SocketAddrXdp::new(SocketAddrXdpFlags::XDP_SHARED_UMEM, index, 0);
         bind(&foreign, &SocketAddrXdpWithSharedUmem { addr, shared_umem_fd: rx.as_fd() }).unwrap();
-        let id = MapInfo::new(program.socket_map().as_fd()).unwrap().info.id;
-        let map = MapHandle::from_map_id(id).unwrap();
-        map.update(&1_u32.to_ne_bytes(), &foreign.as_raw_fd().to_ne_bytes(), MapFlags::ANY)
-            .unwrap();
+        insert_unnoticed(&program, 1, foreign.as_fd());
 
-        let packet_to = |port| {
-            xskit::packet::udp::build(rig.far.endpoint(PORT), rig.near.endpoint(port), b"held")
-        };
-        rig.inject(&[packet_to(OTHER_PORT).unwrap(), packet_to(PORT).unwrap()]);
+        rig.inject(&[packet_to(rig, OTHER_PORT, b"held"), packet_to(rig, PORT, b"held")]);
         let mut held = umem.batch(1);
         wait_until("the packet has come", || rx.recv(&mut held).unwrap() == 1);
         drop(foreign);
@@ -209,13 +229,17 @@ fn a_frame_that_the_user_holds_is_not_freed_for_one_that_went_to_a_foreign_socke
 }
 
 fn joined_senders_close_on_a_dead_link(rig: &Rig) {
-    let (mut stays, client) = (rig.socket(), rig.client());
-    let (umem, mut batch) = (stays.umem(), stays.batch(25));
+    let mut stays = rig.socket();
+    let client = rig.client();
+    let umem = stays.umem();
+    let mut batch = stays.batch(25);
     let at_rest = umem.census();
     rig.near.set_up(false).unwrap();
     for _ in 0..20 {
         let mut joined = stays.join(&rig.options()).unwrap();
-        (0..25).for_each(|_| batch.push(&rig.outbound(b"late")).unwrap());
+        for _ in 0..25 {
+            batch.push(&rig.outbound(b"late")).unwrap();
+        }
         assert_eq!(joined.try_send(&mut batch).unwrap(), 25);
     }
     assert_eq!(umem.census().kernel, at_rest.kernel + 500);
@@ -223,16 +247,20 @@ fn joined_senders_close_on_a_dead_link(rig: &Rig) {
     wait_until("the frames are back", || {
         stays.try_recv(&mut batch).unwrap() == 0 && umem.census() == at_rest
     });
-    (0..500).for_each(|_| assert_eq!(datagram(&client), b"late"));
+    for _ in 0..500 {
+        assert_eq!(datagram(&client), b"late");
+    }
     assert_pool_has(&umem, at_rest.pool);
 }
 
 fn ports_open_and_close_on_one_umem(rig: &Rig) {
     let umem = rig.umem().frames(8192).build().unwrap();
+    // A guest is slow, and sends a shorter burst.
+    let burst = if scaled(20) > 1 { 1000 } else { 128 };
     for _ in 0..9 {
         let port = rig.port(Filter::udp_port(PORT)).queues([0]).shared_umem(&umem).open().unwrap();
         assert!(!port.fallbacks().iter().any(|fallback| fallback.kind() == FallbackKind::Frames));
-        assert_burst_arrives(rig, &port.sockets()[0], if scaled(20) > 1 { 1000 } else { 128 });
+        assert_burst_arrives(rig, &port.sockets()[0], burst);
     }
     assert_eq!(umem.census().pool, 8192);
     assert_pool_has(&umem, 8192);
@@ -245,14 +273,16 @@ fn a_port_that_comes_and_goes_beside_another_gives_its_frames_back() {
     Rig::with_veth(VethPair::builder().queues(2), Mode::Native, |rig| {
         let umem = rig.umem().frames(8192).build().unwrap();
         let stays = xskit::Binding::new(rig.near.name(), 1).rx(&umem).unwrap();
-        let (mut held, mut batch) = (umem.batch(1), umem.batch(300));
+        let mut held = umem.batch(1);
+        let mut batch = umem.batch(300);
         held.push(b"held").unwrap();
         let at_rest = umem.census();
         let mut lost = 0;
         for round in 0..8 {
-            let port = rig.port(Filter::udp_port(PORT)).queues([0]).shared_umem(&umem);
-            let port = port.options(rig.options().rx_ring([64, 2048][round % 2])).open();
-            let mut socket = port.unwrap().into_iter().next().unwrap();
+            let ring_size = if round % 2 == 0 { 64 } else { 2048 };
+            let builder = rig.port(Filter::udp_port(PORT)).queues([0]).shared_umem(&umem);
+            let port = builder.options(rig.options().rx_ring(ring_size)).open().unwrap();
+            let mut socket = port.into_iter().next().unwrap();
             let flood = rig.flood();
             read_a_little(&mut socket);
             if round < 4 {
@@ -278,11 +308,13 @@ fn a_port_that_comes_and_goes_beside_another_gives_its_frames_back() {
 
 /// The socket lives on in the duplicate, and can still be given packets.
 fn a_duplicate_descriptor_keeps_the_frames_lost(rig: &Rig) {
-    let (_program, umem) = (rig.program(Filter::none()), rig.umem().build().unwrap());
+    let _program = rig.program(Filter::none());
+    let umem = rig.umem().build().unwrap();
     let socket = first_socket(rig, &umem);
     let duplicate = socket.as_fd().try_clone_to_owned().unwrap();
     drop(socket);
-    assert_eq!((umem.census().lost, umem.census().kernel), (FILL, 0));
+    assert_eq!(umem.census().lost, FILL);
+    assert_eq!(umem.census().kernel, 0);
     assert_pool_has(&umem, umem.frames() - FILL);
     drop(duplicate);
     wait_until("the frames are back", || umem.census().lost == 0);
@@ -295,7 +327,10 @@ fn an_open_that_is_short_of_frames_says_so() {
         let umem = rig.umem().frames(3000).build().unwrap();
         let open = |queue| rig.port(Filter::none()).queues([queue]).shared_umem(&umem).open();
         let shortage = |port: &xskit::Port| {
-            let found = port.fallbacks().iter().find(|one| one.kind() == FallbackKind::Frames);
+            let found = port
+                .fallbacks()
+                .into_iter()
+                .find(|fallback| fallback.kind() == FallbackKind::Frames);
             found.map(|fallback| fallback.reason().to_owned())
         };
         let port = open(0).unwrap();
@@ -314,17 +349,14 @@ fn an_open_that_is_short_of_frames_says_so() {
 #[test]
 fn a_closing_socket_spares_a_key_that_another_loader_has_reassigned() {
     Rig::with(Mode::Native, |rig| {
-        let (program, umem) =
-            (program_with_two_slots(rig), rig.umem().frames(8192).build().unwrap());
-        let fd = program.socket_map().as_fd();
-        let adopted = xskit::SocketMap::from_fd(fd.try_clone_to_owned().unwrap()).unwrap();
-        let raw = MapHandle::from_map_id(MapInfo::new(fd).unwrap().info.id).unwrap();
+        let program = program_with_two_slots(rig);
+        let umem = rig.umem().frames(8192).build().unwrap();
+        let adopted = adopted_map(&program);
         let mut stays = first_socket(rig, &umem);
 
         let replaced = stays.join(&rig.options()).unwrap();
         adopted.insert(0, &replaced).unwrap();
-        let heir = stays.as_fd().as_raw_fd().to_ne_bytes();
-        raw.update(&0_u32.to_ne_bytes(), &heir, MapFlags::ANY).unwrap();
+        insert_unnoticed(&program, 0, stays.as_fd());
         drop(replaced);
         rig.client().send(b"still").unwrap();
         assert_eq!(payload(&mut stays), b"still");
@@ -335,10 +367,10 @@ fn a_closing_socket_spares_a_key_that_another_loader_has_reassigned() {
 #[test]
 fn a_socket_under_a_flood_leaves_another_loaders_map() {
     Rig::with(Mode::Native, |rig| {
-        let (program, umem) = (program_with_two_slots(rig), rig.umem().build().unwrap());
-        let fd = program.socket_map().as_fd().try_clone_to_owned().unwrap();
-        let (adopted, mut stays) =
-            (xskit::SocketMap::from_fd(fd).unwrap(), first_socket(rig, &umem));
+        let program = program_with_two_slots(rig);
+        let umem = rig.umem().build().unwrap();
+        let adopted = adopted_map(&program);
+        let mut stays = first_socket(rig, &umem);
         let _flood = flood(rig, OTHER_PORT);
         let unclaimed = || program.statistics().unwrap().unclaimed;
         // On a busy machine the flood can pause for the whole of one close.
@@ -346,7 +378,8 @@ fn a_socket_under_a_flood_leaves_another_loaders_map() {
             let mut joined = stays.join(&rig.options().rx_ring(64)).unwrap();
             adopted.insert(1, &joined).unwrap();
             read_a_little(&mut joined);
-            let (_duplicate, before) = (joined.as_fd().try_clone_to_owned().unwrap(), unclaimed());
+            let _duplicate = joined.as_fd().try_clone_to_owned().unwrap();
+            let before = unclaimed();
             drop(joined);
             rig.client().send_to(b"x", (rig.near.ipv4(), OTHER_PORT)).unwrap();
             unclaimed() > before
@@ -357,7 +390,8 @@ fn a_socket_under_a_flood_leaves_another_loaders_map() {
 #[test]
 fn a_receiver_that_closed_alone_leaves_the_map_when_another_joins() {
     Rig::with(Mode::Native, |rig| {
-        let (program, umem) = (program_with_two_slots(rig), rig.umem().build().unwrap());
+        let program = program_with_two_slots(rig);
+        let umem = rig.umem().build().unwrap();
         let (fill, rx) = rig.binding().options(options(rig)).rx(&umem).unwrap();
         program.register(&rx).unwrap();
         drop(rx);
@@ -373,12 +407,13 @@ fn a_receiver_that_closed_alone_leaves_the_map_when_another_joins() {
 fn passed_sockets_reuse_a_umem_without_any_capability() {
     Rig::with(Mode::Native, |rig| {
         let umem = rig.umem().frames(1000).build().unwrap();
-        let sockets: Vec<_> = (0..4).map(|_| xskit::UnboundSocket::new().unwrap()).collect();
+        let sockets: Vec<_> = (0..4).map(|_| xskit::bind::UnboundSocket::new().unwrap()).collect();
         crate::startup::without(&[caps::Capability::CAP_NET_RAW], || {
             for socket in sockets {
                 let binding = rig.binding().options(options(rig)).socket(socket);
                 let (fill, _rx) = binding.rx(&umem).unwrap();
-                assert_eq!((fill.info().occupancy().fill, umem.census().lost), (FILL, 0));
+                assert_eq!(fill.info().occupancy().fill, FILL);
+                assert_eq!(umem.census().lost, 0);
             }
             assert_eq!(umem.census().lost, FILL);
         });
@@ -391,16 +426,23 @@ fn passed_sockets_reuse_a_umem_without_any_capability() {
 fn only_so_many_closed_senders_are_kept() {
     Rig::with(Mode::Native, |rig| {
         let mut stays = rig.socket();
-        let (umem, mut batch) = (stays.umem(), stays.batch(1));
+        let umem = stays.umem();
+        let mut batch = stays.batch(1);
         let at_rest = umem.census();
         let shares_ring = |socket: &Socket| {
-            socket.info().fallbacks().iter().any(|one| one.kind() == FallbackKind::OwnTxRing)
+            socket
+                .info()
+                .fallbacks()
+                .iter()
+                .any(|fallback| fallback.kind() == FallbackKind::OwnTxRing)
         };
+        // Each closed sender with a TX ring of its own is kept until that ring empties, up to 64 of them.
         let given_up = if shares_ring(&stays.join(&rig.options()).unwrap()) { 0 } else { 6 };
         rig.near.set_up(false).unwrap();
         for _ in 0..70 {
             batch.push(&rig.outbound(b"late")).unwrap();
-            assert_eq!(stays.join(&rig.options()).unwrap().try_send(&mut batch).unwrap(), 1);
+            let mut joined = stays.join(&rig.options()).unwrap();
+            assert_eq!(joined.try_send(&mut batch).unwrap(), 1);
         }
         assert_eq!(umem.census().lost, given_up);
         rig.restore_link();
@@ -413,6 +455,7 @@ fn only_so_many_closed_senders_are_kept() {
     });
 }
 
+#[cfg(feature = "net")]
 mod udp {
     use std::net::SocketAddr;
 
@@ -432,9 +475,10 @@ mod udp {
                 crate::rig::unhide_tags(&rig.near);
                 let builder =
                     UdpSocket::builder(rig.near.name()).frames_per_queue(frames).queue_depth(depth);
-                let bind = |port| builder.bind((rig.near.ipv4(), port).into());
-                let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
-                runtime.unwrap().block_on(test(rig, &|port| bind(port).unwrap()));
+                let bind = |port| builder.bind((rig.near.ipv4(), port).into()).unwrap();
+                let runtime =
+                    tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+                runtime.block_on(test(rig, &bind));
             })
         });
     }
@@ -442,7 +486,8 @@ mod udp {
     #[test]
     fn sockets_close_under_a_flood() {
         with_two_ports(4096, 512, async |rig, bind| {
-            let (stays, flood) = (bind(PORT), flood(rig, OTHER_PORT));
+            let stays = bind(PORT);
+            let flood = flood(rig, OTHER_PORT);
             for _ in 0..scaled(600) {
                 let socket = bind(OTHER_PORT);
                 let mut batch = socket.batch(64);
@@ -453,31 +498,38 @@ mod udp {
             let client = rig.client();
             for _ in 0..10 {
                 rig.assert_ping_works();
-                (0..50).for_each(|_| _ = client.send(b"burst").unwrap());
+                for _ in 0..50 {
+                    client.send(b"burst").unwrap();
+                }
             }
             rig.assert_ping_works();
-            assert_eq!(stays.statistics().unwrap().overflowed, 0);
+            assert_eq!(stays.statistics().unwrap().drops.total(), 0);
             for _ in 0..500 {
-                tokio::time::timeout(PATIENCE, stays.recv_from(&mut [0; 8]))
-                    .await
-                    .unwrap()
-                    .unwrap();
+                let mut buffer = [0; 8];
+                let received = tokio::time::timeout(PATIENCE, stays.recv_from(&mut buffer));
+                received.await.unwrap().unwrap();
             }
-            assert_eq!(stays.statistics().unwrap().received_via_kernel, 0);
+            assert_eq!(stays.statistics().unwrap().rx_via_kernel, 0);
         });
+    }
+
+    /// Whether one datagram left without a wait.
+    fn send_at_once(socket: &UdpSocket, payload: &[u8], to: SocketAddr) -> bool {
+        let sending = tokio::task::unconstrained(socket.send_to(payload, to));
+        matches!(sending.now_or_never(), Some(Ok(_)))
     }
 
     /// Whether one datagram left at once, and through AF_XDP.
     fn send_fast(socket: &UdpSocket, to: SocketAddr) -> bool {
-        let before = socket.statistics().unwrap().sent_via_kernel;
-        let sent = tokio::task::unconstrained(socket.send_to(b"fast", to)).now_or_never();
-        matches!(sent, Some(Ok(_))) && socket.statistics().unwrap().sent_via_kernel == before
+        let before = socket.statistics().unwrap().tx_via_kernel;
+        send_at_once(socket, b"fast", to) && socket.statistics().unwrap().tx_via_kernel == before
     }
 
     #[test]
     fn senders_close_on_a_dead_link() {
         with_two_ports(512, 64, async |rig, bind| {
-            let (stays, client) = (bind(PORT), rig.client());
+            let stays = bind(PORT);
+            let client = rig.client();
             let nobody = SocketAddr::from((rig.far.ipv4(), 9));
             for _ in 0..20 {
                 let socket = bind(OTHER_PORT);
@@ -486,8 +538,7 @@ mod udp {
                 std::thread::scope(|scope| {
                     let near = &rig.near;
                     scope.spawn(|| near.set_up(false).unwrap());
-                    let runs = || tokio::task::unconstrained(socket.send_to(b"late", nobody));
-                    while matches!(runs().now_or_never(), Some(Ok(_))) {}
+                    while send_at_once(&socket, b"late", nobody) {}
                 });
                 drop(socket);
                 rig.near.set_up(true).unwrap();

@@ -7,7 +7,8 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use xskit::executor::{self, Executor, spawn_local, yield_now};
 use xskit::net::UdpSocket;
-use xskit::{AsyncSocket, ErrorKind, Mode, Runtime};
+use xskit::socket::{AsyncSocket, Runtime};
+use xskit::{ErrorKind, Mode};
 
 use crate::allocation::allocations_in;
 use crate::rig::{PATIENCE, PORT, Rig, numbered, wait_until};
@@ -21,12 +22,12 @@ const PACKETS: usize = 400;
 const GAP: Duration = Duration::from_micros(300);
 
 #[derive(Default)]
-struct Tally {
+struct Received {
     packets: AtomicUsize,
     batches: AtomicUsize,
 }
 
-impl Tally {
+impl Received {
     /// Counts a batch, and says whether more is to come.
     fn add(&self, packets: usize) -> bool {
         self.batches.fetch_add(1, Ordering::Relaxed);
@@ -35,8 +36,9 @@ impl Tally {
 }
 
 /// Sends a steady stream to `receive`, which must take all of it in few batches.
-fn assert_gathers(rig: &Rig, receive: impl FnOnce(&Tally)) {
-    let (client, tally) = (rig.client(), Tally::default());
+fn assert_gathers(rig: &Rig, receive: impl FnOnce(&Received)) {
+    let client = rig.client();
+    let received = Received::default();
     thread::scope(|scope| {
         scope.spawn(|| {
             for number in 0..PACKETS {
@@ -44,9 +46,10 @@ fn assert_gathers(rig: &Rig, receive: impl FnOnce(&Tally)) {
                 thread::sleep(GAP);
             }
         });
-        receive(&tally);
+        receive(&received);
     });
-    let (packets, batches) = (tally.packets.into_inner(), tally.batches.into_inner());
+    let packets = received.packets.into_inner();
+    let batches = received.batches.into_inner();
     assert!(packets == PACKETS && batches < PACKETS / 4, "{packets} in {batches} batches");
 }
 
@@ -54,9 +57,9 @@ fn blocking_calls(rig: &Rig) {
     let mut socket = rig.socket();
     socket.coalesce(DELAY);
     let mut batch = socket.batch(PACKETS);
-    assert_gathers(rig, |tally| {
+    assert_gathers(rig, |received| {
         let allocations = allocations_in(|| {
-            while tally.add(socket.recv(&mut batch).unwrap()) {
+            while received.add(socket.recv(&mut batch).unwrap()) {
                 socket.recycle(&mut batch).unwrap();
             }
         });
@@ -65,46 +68,53 @@ fn blocking_calls(rig: &Rig) {
 }
 
 fn a_closure(rig: &Rig) {
-    let (socket, executor) = (rig.socket(), Executor::new().coalesce(DELAY).batch_size(PACKETS));
+    let socket = rig.socket();
+    let executor = Executor::new().coalesce(DELAY).batch_size(PACKETS);
     let handle = &executor.handle();
-    assert_gathers(rig, |tally| {
-        let report = executor.run([socket], |_| {
+    assert_gathers(rig, |received| {
+        let counters = socket.info().counters();
+        let result = executor.run([socket], |_| {
             |batch, _| {
-                if !tally.add(batch.len()) {
+                if !received.add(batch.len()) {
                     handle.stop();
                 }
                 Ok(())
             }
         });
-        assert_eq!(report.unwrap().workers[0].packets, PACKETS as u64);
+        result.unwrap();
+        assert_eq!(counters.read().rx_packets, PACKETS as u64);
     });
 }
 
-async fn receive<R: Runtime>(mut socket: AsyncSocket<R>, tally: &Tally) -> xskit::Result<()> {
+async fn receive<R: Runtime>(mut socket: AsyncSocket<R>, received: &Received) -> xskit::Result<()> {
     let mut batch = socket.batch(PACKETS);
-    while tally.add(socket.recv(&mut batch).await?) {
+    while received.add(socket.recv(&mut batch).await?) {
         socket.recycle(&mut batch)?;
     }
     Ok(())
 }
 
 fn a_future(rig: &Rig) {
-    let (socket, executor) = (rig.socket(), Executor::new().coalesce(DELAY));
-    assert_gathers(rig, |tally| {
-        executor.run_async([socket], async |socket| receive(socket, tally).await).unwrap();
+    let socket = rig.socket();
+    let executor = Executor::new().coalesce(DELAY);
+    assert_gathers(rig, |received| {
+        executor.run_async([socket], async |socket| receive(socket, received).await).unwrap();
     });
 }
 
 #[test]
 fn a_stop_wakes_a_spawned_task_that_naps() {
     Rig::with(Mode::Native, |rig| {
-        let (socket, client) = (rig.socket(), rig.client());
+        let socket = rig.socket();
+        let client = rig.client();
         let executor = Executor::new().coalesce(DELAY).drain(PATIENCE);
         let handle = executor.handle();
         let run = async {
             let mut socket = executor::AsyncSocket::new(socket).unwrap();
             let mut batch = socket.batch(PACKETS);
-            (0..100).for_each(|number| assert!(client.send(&numbered(number)).is_ok()));
+            for number in 0..100 {
+                client.send(&numbered(number)).unwrap();
+            }
             wait_until("all have come", || socket.info().occupancy().rx == 100);
             thread::sleep(GAP);
             assert_eq!(socket.recv(&mut batch).await.unwrap(), 100);
@@ -128,8 +138,8 @@ fn runtime() -> tokio::runtime::Runtime {
 fn tokio_sockets(rig: &Rig) {
     let mut socket = rig.socket();
     socket.coalesce(DELAY);
-    assert_gathers(rig, |tally| {
-        let task = async { receive(xskit::tokio::AsyncSocket::new(socket)?, tally).await };
+    assert_gathers(rig, |received| {
+        let task = async { receive(xskit::tokio::AsyncSocket::new(socket)?, received).await };
         runtime().block_on(task).unwrap();
     });
 }
@@ -139,15 +149,15 @@ fn the_udp_socket(rig: &Rig) {
     let _inside = runtime.enter();
     let builder = crate::net::builder(rig).queue_depth(512).coalesce(DELAY);
     let socket: UdpSocket = builder.bind((rig.near.ipv4(), PORT).into()).unwrap();
-    assert_gathers(rig, |tally| {
+    assert_gathers(rig, |received| {
         let next = async || socket.recv_from(&mut [0; 64]).await.unwrap();
         let waiting = || std::iter::from_fn(|| next().now_or_never()).count();
         runtime.block_on(tokio::task::unconstrained(async {
             next().await;
-            while tally.add(1 + waiting()) {
+            while received.add(1 + waiting()) {
                 next().await;
             }
         }));
     });
-    assert_eq!(socket.statistics().unwrap().received_via_kernel, 0);
+    assert_eq!(socket.statistics().unwrap().rx_via_kernel, 0);
 }

@@ -8,9 +8,9 @@ use std::{env, fs, thread};
 use caps::{CapSet, Capability};
 use netlink_packet_core::{NLA_F_NESTED, NLM_F_ACK, NLM_F_REQUEST};
 use netlink_sys::protocols::NETLINK_GENERIC;
-use xskit::testing::Link;
-use xskit::testing::VethPair;
-use xskit::{Device, ErrorKind, Features, Filter, Mode, Offload, ProgramMode};
+use xskit::device::{Features, Offload, ProgramMode};
+use xskit::testing::{Link, VethPair};
+use xskit::{Device, ErrorKind, Filter, Mode};
 
 use crate::rig::{HEADERS, PATIENCE, Rig, skip, wait_until};
 use crate::startup::assert_fails;
@@ -61,7 +61,8 @@ fn attribute(kind: u16, value: &[u8]) -> Vec<u8> {
 /// Sends a generic netlink request, and gives the attributes of the answer.
 fn request(family: u16, command: u8, attributes: &[u8]) -> Vec<u8> {
     let len = (20 + attributes.len() as u32).to_ne_bytes();
-    let (family, flags) = (family.to_ne_bytes(), (NLM_F_REQUEST | NLM_F_ACK).to_ne_bytes());
+    let family = family.to_ne_bytes();
+    let flags = (NLM_F_REQUEST | NLM_F_ACK).to_ne_bytes();
     let message = [&len[..], &family, &flags, &[0; 8], &[command, 1, 0, 0], attributes].concat();
     let socket = netlink_sys::Socket::new(NETLINK_GENERIC).unwrap();
     socket.send(&message, 0).unwrap();
@@ -81,6 +82,7 @@ fn switch(link: &Link, feature: &str, on: bool) {
     let id = list.find(|nla| nla.kind() == libc::CTRL_ATTR_FAMILY_ID as u16).unwrap();
     let family = u16::from_ne_bytes(id.value().try_into().unwrap());
 
+    // The numbers are those of `ETHTOOL_A_FEATURES_*` and `ETHTOOL_A_BITSET_*` in `ethtool_netlink.h`.
     let nest = |kind, inner: &[u8]| attribute(kind | NLA_F_NESTED, inner);
     let header = nest(1, &attribute(1, &link.device().unwrap().index().to_ne_bytes()));
     let mut bit = attribute(2, format!("{feature}\0").as_bytes());
@@ -165,7 +167,8 @@ fn offloads_are_reported_while_they_are_on() {
 #[test]
 fn switching_off_the_reported_offload_finishes_checksums() {
     Rig::with(Mode::Generic, |rig| {
-        let (mut socket, client) = (rig.socket(), rig.client());
+        let mut socket = rig.socket();
+        let client = rig.client();
         let checksum = |packet: &[u8]| packet[HEADERS - 2..HEADERS].to_vec();
         let mut arrives_finished = || {
             client.send(b"payload").unwrap();
@@ -252,7 +255,7 @@ fn a_test_link_can_finish_its_checksums() {
     Rig::with_veth(VethPair::builder().unfinished_checksums(false), Mode::Native, |rig| {
         let mut socket = rig.socket();
         rig.client().send(b"whole").unwrap();
-        let packet = socket.recv_one_timeout(crate::rig::PATIENCE).unwrap().unwrap();
+        let packet = socket.recv_one_timeout(PATIENCE).unwrap().unwrap();
         assert_eq!(packet[34..], rig.inbound(b"whole")[34..]);
     });
 }

@@ -21,17 +21,22 @@ fn every_way_works_without_need_wakeup(rig: &Rig) {
     let client = rig.client();
     for way in every_way() {
         let server = way.start(rig.socket_with(rig.umem(), rig.options().need_wakeup(false)));
-        (0..20).for_each(|number| round_trip(&client, &numbered(number)));
+        for number in 0..20 {
+            round_trip(&client, &numbered(number));
+        }
         finish(&client, server);
     }
 }
 
 /// In zero-copy mode the kernel's traffic needs frames of the UMEM too.
 fn ping_survives_a_stalled_reader(rig: &Rig) {
-    let (socket, client) = (rig.socket(), rig.client());
+    let socket = rig.socket();
+    let client = rig.client();
     wait_until("the RX ring has overflowed many times over", || {
-        (0..100).for_each(|_| assert!(client.send(&[0; 18]).is_ok()));
-        socket.info().statistics().unwrap().rx_ring_full > 1000
+        for _ in 0..100 {
+            client.send(&[0; 18]).unwrap();
+        }
+        socket.info().counters().read().drops.rx_ring_full > 1000
     });
     rig.assert_ping_works();
     let local = kernel_socket(&rig.near, (rig.near.ipv4(), PORT + 1).into());
@@ -45,15 +50,18 @@ fn small_frames_carry_full_size_packets_or_are_refused(rig: &Rig) {
     let builder = rig.port(Filter::udp_port(PORT)).queues([0]).umem(rig.umem().frame_size(2048));
     if rig.near.device().unwrap().driver() == Some("igb") {
         let error = builder.open().unwrap_err();
-        return assert!(error.to_string().contains("4096-byte frames"), "{error}");
+        assert!(error.to_string().contains("4096-byte frames"), "{error}");
+        return;
     }
-    let (mut socket, client) = (builder.open().unwrap().into_iter().next().unwrap(), rig.client());
+    let mut socket = builder.open().unwrap().into_iter().next().unwrap();
+    let client = rig.client();
     client.send(&[7; 1472]).unwrap();
     assert_eq!(crate::rig::payload(&mut socket), [7; 1472]);
 }
 
 fn a_short_packet_arrives(rig: &Rig) {
-    let (mut socket, client) = (rig.socket(), rig.client());
+    let mut socket = rig.socket();
+    let client = rig.client();
     socket.send_one(&rig.outbound(b"")).unwrap();
     assert_eq!(datagram(&client), b"");
     assert!(socket.flush_timeout(PATIENCE).unwrap());

@@ -10,21 +10,19 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::signal::{Signal, kill};
 use nix::sys::wait::{WaitPidFlag, waitpid};
 use nix::unistd::Pid;
-use xskit::net::BlockingUdpSocket;
+use xskit::Mode;
 use xskit::packet::udp;
 use xskit::testing::VethPair;
-use xskit::{Mode, Want};
 
-use crate::rig::{
-    HEADERS, PATIENCE, PORT, Rig, datagram, kernel_socket, numbered, skip, wait_until,
-};
+use crate::rig::{HEADERS, PORT, Rig, datagram, kernel_socket, numbered, skip, wait_until};
 
 /// A running example, killed when this is dropped.
 pub struct Example(Child);
 
 impl Example {
     pub fn spawn<'a>(name: &str, arguments: impl IntoIterator<Item = &'a str>) -> Option<Self> {
-        Some(Self::of(Command::new(Self::path(name)?).args(arguments)))
+        let mut command = Command::new(Self::path(name)?);
+        Some(Self::of(command.args(arguments)))
     }
 
     pub fn of(command: &mut Command) -> Self {
@@ -36,8 +34,9 @@ impl Example {
         let path = PathBuf::from(env!("CARGO_BIN_EXE_xskit")).with_file_name("examples").join(name);
         if !path.exists() {
             skip("the examples are not built; run all tests, or `cargo build --examples`");
+            return None;
         }
-        path.exists().then_some(path)
+        Some(path)
     }
 
     pub fn status(&mut self) -> Option<ExitStatus> {
@@ -109,6 +108,7 @@ pub fn assert_echoes(rig: &Rig, flows: u32) {
     }
 }
 
+#[cfg(feature = "tokio")]
 #[test]
 fn tokio_echo_serves_every_queue_spares_arp_and_fails_with_its_device() {
     Rig::with_veth(VethPair::builder().queues(3), Mode::Native, |rig| {
@@ -124,7 +124,7 @@ fn tokio_echo_serves_every_queue_spares_arp_and_fails_with_its_device() {
         rig.assert_ping_works();
 
         rig.near.delete().unwrap();
-        wait_until("the example exits", || example.0.try_wait().unwrap().is_some());
+        wait_until("the example exits", || example.status().is_some());
         assert!(!example.0.wait().unwrap().success());
         assert!(example.next_message().contains("was deleted"));
     });
@@ -182,7 +182,8 @@ fn four_rings_sends_back_from_every_queue() {
         let Some(_example) = Example::start("four_rings", rig) else { return };
         wait_for_every_queue(rig);
         // Only the MAC addresses are swapped, so this is addressed to come back to the client.
-        let (client, mut packet) = (rig.client(), rig.outbound(b"round trip"));
+        let client = rig.client();
+        let mut packet = rig.outbound(b"round trip");
         xskit::packet::swap_macs(&mut packet);
         rig.inject(&[packet]);
         assert_eq!(datagram(&client), b"round trip");
@@ -191,8 +192,10 @@ fn four_rings_sends_back_from_every_queue() {
 
 #[test]
 fn the_echoes_answer_neither_for_other_hosts_nor_damaged_datagrams() {
-    let names =
-        ["tokio_echo", "pipeline", "priority", "own_program", "drop_capabilities", "hand_over"];
+    let mut names = vec!["pipeline", "priority", "own_program", "drop_capabilities", "hand_over"];
+    if cfg!(feature = "tokio") {
+        names.push("tokio_echo");
+    }
     for name in names {
         Rig::with(Mode::Native, |rig| {
             let Some(_example) = Example::start(name, rig) else { return };
@@ -208,8 +211,14 @@ fn the_echoes_answer_neither_for_other_hosts_nor_damaged_datagrams() {
     }
 }
 
+#[cfg(feature = "net")]
 #[test]
 fn udp_server_takes_over_from_another_user_only_if_named() {
+    use xskit::Want;
+    use xskit::net::BlockingUdpSocket;
+
+    use crate::rig::PATIENCE;
+
     const NOBODY: u32 = 65534;
     Rig::with(Mode::Native, |rig| {
         let port = PORT.to_string();
@@ -220,8 +229,9 @@ fn udp_server_takes_over_from_another_user_only_if_named() {
 
         let mut spellings = vec![NOBODY.to_string()];
         // A guest has no list of users.
-        let listed = nix::unistd::User::from_uid(NOBODY.into()).ok().flatten();
-        spellings.extend(listed.map(|user| user.name));
+        if let Ok(Some(user)) = nix::unistd::User::from_uid(NOBODY.into()) {
+            spellings.push(user.name);
+        }
         for user in spellings {
             let bind_as_nobody = || {
                 rustix::thread::set_thread_uid(rustix::thread::Uid::from_raw(NOBODY)).unwrap();

@@ -4,13 +4,15 @@
 
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Mutex;
+use std::sync::{Mutex, OnceLock};
 use std::time::Duration;
 use std::{fs, thread};
 
+use futures_util::FutureExt;
+use futures_util::future::join;
 use nix::mount::{MsFlags, mount};
 use nix::sched::{CloneFlags, CpuSet, sched_getaffinity, unshare};
-use nix::unistd::Pid;
+use nix::unistd::{Pid, gettid};
 use xskit::executor::{Executor, Handle, Wait};
 use xskit::packet::udp;
 use xskit::testing::VethPair;
@@ -41,18 +43,14 @@ impl Drop for StopOnDrop {
     }
 }
 
-fn while_echoing(
-    executor: Executor,
-    socket: Socket,
-    test: impl FnOnce(&Handle),
-) -> xskit::executor::Report {
+fn while_echoing(executor: Executor, socket: Socket, test: impl FnOnce(&Handle)) {
     thread::scope(|scope| {
         let handle = StopOnDrop(executor.handle());
         let run = scope.spawn(|| executor.run([socket], |_| echo));
         test(&handle.0);
         drop(handle);
-        run.join().unwrap().unwrap()
-    })
+        run.join().unwrap().unwrap();
+    });
 }
 
 fn allowed_cores() -> Vec<usize> {
@@ -74,9 +72,13 @@ fn loaded_port(rig: &Rig, each: usize) -> Port {
 #[test]
 fn each_worker_is_pinned_to_a_core_of_its_own() {
     Rig::with_veth(VethPair::builder().queues(2), Mode::Native, |rig| {
-        let (executor, seen) = (Executor::new().drain(PATIENCE), Mutex::new(Vec::new()));
+        let executor = Executor::new().drain(PATIENCE);
+        let seen = Mutex::new(Vec::new());
         executor.handle().stop();
-        let report = executor.run(loaded_port(rig, 1), |worker| {
+        let port = loaded_port(rig, 1);
+        let counters: Vec<_> =
+            port.sockets().iter().map(|socket| socket.info().counters()).collect();
+        let result = executor.run(port, |worker| {
             assert_eq!(allowed_cores(), [worker.core.unwrap()]);
             seen.lock().unwrap().push(worker.core);
             echo
@@ -84,7 +86,8 @@ fn each_worker_is_pinned_to_a_core_of_its_own() {
         let mut seen = seen.into_inner().unwrap();
         seen.dedup();
         assert_eq!(seen.len(), allowed_cores().len().min(2));
-        assert!(report.unwrap().workers.iter().all(|worker| worker.packets > 0));
+        result.unwrap();
+        assert!(counters.iter().all(|socket| socket.read().rx_packets > 0));
     });
 }
 
@@ -92,11 +95,13 @@ fn each_worker_is_pinned_to_a_core_of_its_own() {
 fn one_worker_takes_its_sockets_in_turn() {
     Rig::with_veth(VethPair::builder().queues(3), Mode::Native, |rig| {
         let executor = Executor::new().cores([allowed_cores()[0]]).batch_size(4);
-        let (handle, turns) = (executor.handle(), Mutex::new(Vec::new()));
-        let report = executor.run(loaded_port(rig, 20), |_| {
+        let handle = executor.handle();
+        let turns = Mutex::new(Vec::new());
+        let result = executor.run(loaded_port(rig, 20), |_| {
             // State of the worker's own, which need not be `Send`.
             let count = std::rc::Rc::new(std::cell::Cell::new(0));
-            let (handle, turns) = (&handle, &turns);
+            let handle = &handle;
+            let turns = &turns;
             move |batch, socket| {
                 turns.lock().unwrap().push((socket.info().queue(), batch.len()));
                 if count.replace(count.get() + 1) == 14 {
@@ -105,7 +110,7 @@ fn one_worker_takes_its_sockets_in_turn() {
                 Ok(())
             }
         });
-        assert_eq!(report.unwrap().workers.len(), 1);
+        result.unwrap();
         assert_eq!(turns.into_inner().unwrap()[..15], [(0, 4), (1, 4), (2, 4)].repeat(5));
     });
 }
@@ -153,11 +158,14 @@ fn a_stop_drains_what_was_waiting(rig: &Rig) {
     let client = rig.client();
     for with_futures in [false, true] {
         let socket = rig.socket();
-        (0..200).for_each(|number| assert!(client.send(&numbered(number)).is_ok()));
+        for number in 0..200 {
+            client.send(&numbered(number)).unwrap();
+        }
         wait_until("all have come", || socket.info().occupancy().rx == 200);
         let executor = Executor::new().drain(PATIENCE);
         executor.handle().stop();
-        let report = if with_futures {
+        let counters = socket.info().counters();
+        let result = if with_futures {
             executor.run_async([socket], async |mut socket| {
                 let mut batch = socket.batch(64);
                 loop {
@@ -169,28 +177,31 @@ fn a_stop_drains_what_was_waiting(rig: &Rig) {
         } else {
             executor.run([socket], |_| echo)
         };
-        let report = report.unwrap();
-        assert_eq!(
-            (report.workers[0].packets, report.workers[0].batches, report.unsent),
-            (200, 4, 0)
-        );
-        (0..200).for_each(|number| assert_eq!(datagram(&client), numbered(number)));
+        result.unwrap();
+        assert_eq!(counters.read().rx_packets, 200);
+        assert_eq!(counters.read().drops.tx_unsent, 0);
+        for number in 0..200 {
+            assert_eq!(datagram(&client), numbered(number));
+        }
     }
 }
 
 fn a_flood_does_not_hold_up_a_stop(rig: &Rig) {
-    let (socket, _flood) = (rig.socket(), rig.flood());
+    let socket = rig.socket();
+    let _flood = rig.flood();
     let executor = Executor::new().drain(Duration::MAX);
     let handle = executor.handle();
+    let counters = socket.info().counters();
     // The handler is slower than the flood, so the ring never runs empty.
-    let report = executor.run([socket], |_| {
+    let result = executor.run([socket], |_| {
         |_, _| {
             handle.stop();
             thread::sleep(Duration::from_millis(5));
             Ok(())
         }
     });
-    assert!(report.unwrap().workers[0].packets <= 2048 + 2 * 64);
+    result.unwrap();
+    assert!(counters.read().rx_packets <= 2048 + 2 * 64);
 }
 
 #[test]
@@ -207,12 +218,24 @@ fn the_drain_time_ends_a_send_that_cannot_finish() {
             handle.stop();
             echo(batch, socket)
         };
-        assert_eq!(executor.run([socket], |_| &stop_and_echo).unwrap().unsent, 1);
+        let counters = socket.info().counters();
+        executor.run([socket], |_| &stop_and_echo).unwrap();
+        assert_eq!(counters.read().drops.tx_unsent, 1);
     });
 }
 
+/// The state of one of this process's threads, and the clock ticks for which it has run.
+fn thread_status(thread: Pid) -> (String, u64) {
+    let stat = fs::read_to_string(format!("/proc/self/task/{thread}/stat")).unwrap();
+    let (_, after_name) = stat.rsplit_once(") ").unwrap();
+    let fields: Vec<_> = after_name.split(' ').collect();
+    let user: u64 = fields[11].parse().unwrap();
+    let system: u64 = fields[12].parse().unwrap();
+    (fields[0].to_owned(), user + system)
+}
+
 #[test]
-fn counters_are_live_and_show_who_sleeps() {
+fn an_idle_worker_spins_or_sleeps_as_it_was_told() {
     Rig::with(Mode::Native, |rig| {
         let client = rig.client();
         for (wait, sleeps) in [
@@ -222,19 +245,29 @@ fn counters_are_live_and_show_who_sleeps() {
             (Wait::Adaptive, true),
             (Wait::Coalesce, true),
         ] {
-            let report = while_echoing(Executor::new().wait(wait), rig.socket(), |handle| {
+            let socket = rig.socket();
+            let counters = socket.info().counters();
+            let executor = Executor::new().wait(wait);
+            let worker = OnceLock::new();
+            let make_handler = |_: &xskit::executor::Worker| {
+                worker.set(gettid()).unwrap();
+                echo
+            };
+            thread::scope(|scope| {
+                let _stop = StopOnDrop(executor.handle());
+                scope.spawn(|| executor.run([socket], make_handler).unwrap());
                 for number in 1..4 {
                     round_trip(&client, &numbered(number));
-                    assert_eq!(handle.statistics()[0].packets, u64::from(number));
+                    assert_eq!(counters.read().rx_packets, u64::from(number));
                 }
-                // A spinner looks so often that an adaptive worker would long be asleep.
-                let before = handle.statistics()[0].idle_polls;
-                wait_until("it idles", || {
-                    let now = handle.statistics()[0];
-                    now.idle_polls > 0 && (now.sleeps > 0 || now.idle_polls > before + 10_000)
-                });
+                let status = || thread_status(*worker.get().unwrap());
+                if sleeps {
+                    wait_until("it sleeps", || status().0 == "S");
+                } else {
+                    let (_, before) = status();
+                    wait_until("it spins", || status().1 > before + 3);
+                }
             });
-            assert_eq!(report.workers[0].sleeps > 0, sleeps, "{wait:?}");
         }
     });
 }
@@ -273,8 +306,10 @@ fn busy_poller() -> Executor {
 }
 
 fn napi_id(socket: &OwnedFd) -> u32 {
-    let (mut id, mut len) = (0_u32, size_of::<u32>() as libc::socklen_t);
-    let (level, option) = (libc::SOL_SOCKET, libc::SO_INCOMING_NAPI_ID);
+    let mut id = 0_u32;
+    let mut len = size_of::<u32>() as libc::socklen_t;
+    let level = libc::SOL_SOCKET;
+    let option = libc::SO_INCOMING_NAPI_ID;
     // SAFETY: `id` has room for the `len` bytes that the kernel may write.
     let status = unsafe {
         libc::getsockopt(socket.as_raw_fd(), level, option, (&raw mut id).cast(), &mut len)
@@ -299,22 +334,22 @@ fn while_busy_polling(rig: &Rig, test: impl FnOnce(&Handle, bool)) {
 }
 
 fn busy_polling_says_whether_it_works(rig: &Rig) {
+    let mut without_napi_id = None;
     while_busy_polling(rig, |handle, has_napi_id| {
         if has_napi_id {
             assert_eq!(handle.fallbacks(), []);
         } else {
-            // Gives the executor's periodic look a chance to go wrong. A late one fails nothing.
-            thread::sleep(Duration::from_millis(700));
-            assert!(!handle.is_busy_polling());
-            assert!(
-                rig.mode != Mode::ZeroCopy && handle.fallbacks()[0].reason().contains("no NAPI id")
-            );
-            assert_eq!(
-                (deferral_settings(rig), busy_poll_rx_packets()),
-                (["0", "0"].map(String::from), 0)
-            );
+            assert_ne!(rig.mode, Mode::ZeroCopy);
+            assert_eq!(deferral_settings(rig), ["0", "0"]);
+            without_napi_id = Some(handle.clone());
         }
     });
+    // The executor looks for a NAPI id once more as its run ends, which was after the packet.
+    if let Some(handle) = without_napi_id {
+        assert!(!handle.is_busy_polling());
+        assert!(handle.fallbacks()[0].reason().contains("no NAPI id"));
+        assert_eq!(busy_poll_rx_packets(), 0);
+    }
 }
 
 fn busy_polling_runs_the_driver_and_restores_the_settings(rig: &Rig) {
@@ -324,10 +359,15 @@ fn busy_polling_runs_the_driver_and_restores_the_settings(rig: &Rig) {
             return skip("this kernel gives the device no NAPI id");
         }
         assert_eq!(deferral_settings(rig), ["2", "200000"]);
-        let (client, polled) = (rig.client(), busy_poll_rx_packets());
+        let client = rig.client();
+        let polled = busy_poll_rx_packets();
         wait_until("the kernel counts a busy-polled packet", || {
-            (0..50).for_each(|number| assert!(client.send(&numbered(number)).is_ok()));
-            (0..50).for_each(|number| assert_eq!(datagram(&client), numbered(number)));
+            for number in 0..50 {
+                client.send(&numbered(number)).unwrap();
+            }
+            for number in 0..50 {
+                assert_eq!(datagram(&client), numbered(number));
+            }
             busy_poll_rx_packets() > polled
         });
     });
@@ -352,21 +392,23 @@ fn a_future_that_ignores_the_stop_is_dropped() {
     Rig::with(Mode::Native, |rig| {
         let executor = Executor::new().drain(Duration::from_millis(10));
         executor.handle().stop();
-        let report = executor.run_async([rig.socket()], async |mut socket| {
+        let result = executor.run_async([rig.socket()], async |mut socket| {
             loop {
                 assert_eq!(socket.recv_one().await.unwrap_err().kind(), ErrorKind::Stopped);
             }
         });
-        assert_eq!(report.unwrap().workers[0].packets, 0);
+        result.unwrap();
     });
 }
 
 #[test]
 fn futures_that_finish_with_the_link_down_end_the_run() {
     Rig::with(Mode::Native, |rig| {
-        let (socket, packet) = (rig.socket(), rig.outbound(b"stuck"));
+        let socket = rig.socket();
+        let packet = rig.outbound(b"stuck");
         rig.near.set_up(false).unwrap();
-        let report = Executor::new().drain(Duration::from_millis(10)).run_async(
+        let counters = socket.info().counters();
+        let result = Executor::new().drain(Duration::from_millis(10)).run_async(
             [socket],
             async |mut socket| {
                 let mut batch = socket.batch(1);
@@ -374,16 +416,77 @@ fn futures_that_finish_with_the_link_down_end_the_run() {
                 socket.try_send(&mut batch).map(drop)
             },
         );
-        assert_eq!(report.unwrap().unsent, 1);
+        result.unwrap();
+        assert_eq!(counters.read().drops.tx_unsent, 1);
     });
 }
 
 #[test]
-fn an_async_socket_belongs_to_its_run() {
+fn an_async_socket_waits_on_whichever_run_polls_it() {
     Rig::with(Mode::Native, |rig| {
         let make = async { xskit::executor::AsyncSocket::new(rig.socket()).unwrap() };
         let mut socket = Executor::new().block_on(make).unwrap();
-        let error = Executor::new().block_on(socket.recv_one()).unwrap().unwrap_err();
-        assert!(error.remedy().contains("into_inner"), "{error}");
+
+        let stopped = Executor::new();
+        stopped.handle().stop();
+        let error = stopped.block_on(socket.recv_one()).unwrap().unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Stopped);
+
+        // The receive is polled first, and so waits before the packet is sent.
+        let send = async { rig.client().send(&numbered(1)).unwrap() };
+        let (frame, _) = Executor::new().block_on(join(socket.recv_one(), send)).unwrap();
+        assert!(frame.unwrap().ends_with(&numbered(1)));
+
+        let outside = socket.recv_one().now_or_never().unwrap().unwrap_err();
+        assert_eq!(outside.reason(), "no executor runs here");
+    });
+}
+
+#[test]
+fn the_last_of_many_futures_ends_the_run_with_its_error() {
+    const SOCKETS: usize = 40;
+    Rig::with(Mode::Native, |rig| {
+        let options = rig.options();
+        let mut sockets = vec![rig.socket()];
+        while sockets.len() < SOCKETS {
+            let joined = sockets[0].join(&options).unwrap();
+            sockets.push(joined);
+        }
+        let last = sockets[SOCKETS - 1].as_fd().as_raw_fd();
+        let executor = Executor::new().cores([allowed_cores()[0]]);
+        let result = executor.run_async(sockets, async |socket| {
+            if socket.as_fd().as_raw_fd() == last {
+                return Err(Error::other("from the last"));
+            }
+            xskit::executor::sleep(PATIENCE).await;
+            Err(Error::other("the run went on"))
+        });
+        let error = result.unwrap_err();
+        assert_eq!(std::error::Error::source(&error).unwrap().to_string(), "from the last");
+    });
+}
+
+#[test]
+fn the_queue_of_a_future_that_ends_early_goes_to_the_kernel() {
+    Rig::with_veth(VethPair::builder().queues(2), Mode::Native, |rig| {
+        let listener = kernel_socket(&rig.near, (rig.near.ipv4(), PORT).into());
+        listener.set_nonblocking(true).unwrap();
+        let port = rig.port(Filter::udp_port(PORT)).open().unwrap();
+        let executor = Executor::new().cores([allowed_cores()[0]]);
+        let serve = async |mut socket: xskit::executor::AsyncSocket| {
+            while socket.info().queue() == 0 {
+                socket.recv_one().await?;
+            }
+            Ok(())
+        };
+        thread::scope(|scope| {
+            let _stop = StopOnDrop(executor.handle());
+            scope.spawn(|| executor.run_async(port, serve).unwrap());
+            wait_until("a flow of the other queue reaches the kernel", || {
+                let client = kernel_socket(&rig.far, (rig.far.ipv4(), 0).into());
+                client.send_to(b"flow", (rig.near.ipv4(), PORT)).unwrap();
+                listener.recv(&mut []).is_ok()
+            });
+        });
     });
 }

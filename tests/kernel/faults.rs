@@ -25,7 +25,8 @@ const GONE: &[&str] = &["near0 queue 0", "was deleted", "open a new one"];
 /// Receives more of a flood than the UMEM holds, so that old packets cannot pass for new ones.
 #[track_caller]
 pub fn assert_flood_arrives(rig: &Rig, socket: &mut Socket) {
-    let (mut batch, expected) = (socket.batch(64), rig.inbound(&[0; 18]));
+    let mut batch = socket.batch(64);
+    let expected = rig.inbound(&[0; 18]);
     let mut received = 0;
     while received <= socket.umem().frames() {
         assert!(socket.recv_timeout(&mut batch, PATIENCE).unwrap() > 0, "the flood has stopped");
@@ -37,7 +38,8 @@ pub fn assert_flood_arrives(rig: &Rig, socket: &mut Socket) {
 
 /// Discards packets until none comes for a while.
 fn drain(socket: &mut Socket) -> xskit::Result<()> {
-    let (mut batch, start) = (socket.batch(64), Instant::now());
+    let mut batch = socket.batch(64);
+    let start = Instant::now();
     while socket.recv_timeout(&mut batch, QUIET)? > 0 {
         assert!(start.elapsed() < PATIENCE, "packets keep coming");
         socket.recycle(&mut batch)?;
@@ -48,19 +50,27 @@ fn drain(socket: &mut Socket) -> xskit::Result<()> {
 /// Like [`assert_flood_arrives`], for a socket that an echo server has taken.
 fn assert_flood_is_echoed(rig: &Rig, frames: usize) {
     let client = rig.client();
-    (0..=frames).for_each(|_| assert_eq!(datagram(&client), [0; 18]));
+    for _ in 0..=frames {
+        assert_eq!(datagram(&client), [0; 18]);
+    }
 }
 
 /// A client that is past the last echo of a flood. Its first probes may find the rings still full.
 fn client_after_flood(rig: &Rig) -> UdpSocket {
-    let (client, mut buffer, mut number) = (rig.client(), [0; 2048], 0);
+    let client = rig.client();
+    let mut buffer = [0; 2048];
+    let mut number = 0;
     client.set_read_timeout(Some(QUIET)).unwrap();
     wait_until("the latest probe is echoed", || {
         number += 1;
         let probe = numbered(number);
         client.send(&probe).unwrap();
-        std::iter::from_fn(|| client.recv(&mut buffer).ok().map(|len| buffer[..len] == probe))
-            .any(|is_probe| is_probe)
+        while let Ok(len) = client.recv(&mut buffer) {
+            if buffer[..len] == probe {
+                return true;
+            }
+        }
+        false
     });
     client.set_read_timeout(Some(PATIENCE)).unwrap();
     client
@@ -70,7 +80,8 @@ fn a_flood_resumes_after_the_link_flaps(rig: &Rig) {
     for way in every_way() {
         let socket = rig.socket();
         let frames = socket.umem().frames();
-        let (server, flood) = (way.start(socket), rig.flood());
+        let server = way.start(socket);
+        let flood = rig.flood();
         assert_flood_is_echoed(rig, 0);
         rig.near.set_up(false).unwrap();
         thread::sleep(Duration::from_millis(20));
@@ -87,8 +98,8 @@ fn a_stalled_consumer_loses_packets_but_no_frames(rig: &Rig) {
     let at_rest = socket.umem().census();
     let flood = rig.flood();
     let dropped = |socket: &Socket| {
-        let statistics = socket.info().statistics().unwrap();
-        statistics.rx_dropped + statistics.rx_ring_full
+        let drops = socket.info().counters().read().drops;
+        drops.rx_dropped + drops.rx_ring_full
     };
     for _ in 0..3 {
         assert_flood_arrives(rig, &mut socket);
@@ -108,7 +119,8 @@ fn a_stalled_consumer_loses_packets_but_no_frames(rig: &Rig) {
 fn an_exhausted_pool_is_an_error_until_frames_return(rig: &Rig) {
     let mut socket = rig.socket();
     let umem = socket.umem();
-    let (at_rest, flood) = (umem.census(), rig.flood());
+    let at_rest = umem.census();
+    let flood = rig.flood();
     let mut hoard = Vec::new();
     wait_until("every frame is hoarded", || {
         hoard.extend(std::iter::from_fn(|| socket.recv_one_timeout(QUIET).unwrap()));
@@ -132,7 +144,8 @@ fn an_exhausted_pool_is_an_error_until_frames_return(rig: &Rig) {
 fn deleting_the_device_under_a_flood_ends_both_sides() {
     for way in every_way() {
         Rig::with(Mode::Native, |rig| {
-            let (server, flood) = (way.start(rig.socket()), rig.flood());
+            let server = way.start(rig.socket());
+            let flood = rig.flood();
             assert_flood_is_echoed(rig, 0);
             rig.near.delete().unwrap();
             wait_until("the server ends", || server.is_finished());
@@ -146,15 +159,18 @@ fn deleting_the_device_under_a_flood_ends_both_sides() {
 #[test]
 fn sends_to_a_peer_that_is_down_are_counted_until_it_returns() {
     Rig::with(Mode::Native, |rig| {
-        let (mut socket, _flood) = (rig.socket(), rig.flood());
+        let mut socket = rig.socket();
+        let _flood = rig.flood();
         assert_flood_arrives(rig, &mut socket);
         rig.far.set_up(false).unwrap();
         drain(&mut socket).unwrap();
         assert!(socket.info().is_up().unwrap() && !rig.near.device().unwrap().has_carrier());
 
-        (0..100).for_each(|number| socket.send_one(&rig.outbound(&numbered(number))).unwrap());
+        for number in 0..100 {
+            socket.send_one(&rig.outbound(&numbered(number))).unwrap();
+        }
         assert!(socket.flush_timeout(PATIENCE).unwrap());
-        assert_eq!(socket.info().statistics().unwrap().tx_dropped, 100);
+        assert_eq!(socket.info().counters().read().drops.tx_dropped, 100);
 
         rig.far.set_up(true).unwrap();
         assert_flood_arrives(rig, &mut socket);
@@ -187,8 +203,12 @@ fn a_peer_whose_namespace_ends_takes_the_device_along() {
 fn after_an_mtu_change_what_does_not_fit_is_counted() {
     Rig::with(Mode::Native, |rig| {
         let umem = rig.umem().frame_size(2048);
-        let (mut socket, flood) = (rig.socket_with(umem.clone(), rig.options()), rig.flood());
-        let set_mtu = |mtu| [&rig.near, &rig.far].map(|end| end.set_mtu(mtu).unwrap());
+        let mut socket = rig.socket_with(umem.clone(), rig.options());
+        let flood = rig.flood();
+        let set_mtu = |mtu| {
+            rig.near.set_mtu(mtu).unwrap();
+            rig.far.set_mtu(mtu).unwrap();
+        };
         assert_flood_arrives(rig, &mut socket);
 
         set_mtu(600);
@@ -197,18 +217,18 @@ fn after_an_mtu_change_what_does_not_fit_is_counted() {
         socket.send_one(&rig.outbound(&[1; 1000])).unwrap();
         socket.send_one(&rig.outbound(&[2; 500])).unwrap();
         assert_eq!(datagram(&client), [2; 500]);
-        assert_eq!(socket.info().statistics().unwrap().tx_dropped, 1);
+        assert_eq!(socket.info().counters().read().drops.tx_dropped, 1);
 
         set_mtu(3000);
         assert_flood_arrives(rig, &mut socket);
         // The flood's own drops would hide the one that matters.
         flood.stop().unwrap();
         drain(&mut socket).unwrap();
-        let before = socket.info().statistics().unwrap().rx_dropped;
+        let before = socket.info().counters().read().drops.rx_dropped;
         client.send(&[3; 2500]).unwrap();
         client.send(&[4; 1700]).unwrap();
         assert_eq!(payload(&mut socket), [4; 1700]);
-        assert_eq!(socket.info().statistics().unwrap().rx_dropped, before + 1);
+        assert_eq!(socket.info().counters().read().drops.rx_dropped, before + 1);
 
         drop(socket);
         let reopened = rig.port(Filter::udp_port(PORT)).umem(umem).open();

@@ -11,9 +11,9 @@ use etherparse::{IpFragOffset, IpHeaders, Ipv4Header, PacketBuilder};
 use libbpf_rs::libbpf_sys::{BPF_FUNC_xdp_adjust_meta, BPF_TCX_EGRESS, bpf_link_create};
 use libbpf_rs::{ObjectBuilder, ProgramType};
 use xskit::testing::VethPair;
+use xskit::umem::{Framing, Hint, Hints, VlanTag};
 use xskit::{
-    Action, ErrorKind, Filter, Framing, Hint, Hints, Match, Mode, Port, PortBuilder, Program,
-    Socket, SocketOptions, VlanTag, Want,
+    Action, ErrorKind, Filter, Match, Mode, Port, PortBuilder, Program, Socket, SocketOptions, Want,
 };
 
 use crate::examples::Example;
@@ -34,28 +34,25 @@ pub fn allows_metadata() -> bool {
 }
 
 /// `None` after a skip, for a kernel without the helper, the function or multi-buffer sockets.
-fn open_port<F: Framing>(port: PortBuilder<F>) -> Option<Port<xskit::Duplex, F>> {
-    match port.queues([0]).open() {
-        Err(error)
-            if error.kind() == ErrorKind::Unsupported
-                && ["bpf_xdp_", "multi-buffer"]
-                    .iter()
-                    .any(|word| error.reason().contains(word)) =>
-        {
+fn open_port<F: Framing>(port: PortBuilder<F>) -> Option<Port<xskit::socket::Duplex, F>> {
+    let port = match port.queues([0]).open() {
+        Ok(port) => port,
+        Err(error) => {
+            let is_lacking =
+                error.reason().contains("bpf_xdp_") || error.reason().contains("multi-buffer");
+            assert!(error.kind() == ErrorKind::Unsupported && is_lacking, "{error}");
             skip(error.reason());
-            None
+            return None;
         }
-        port => {
-            // The kernel frees a program some time after its last use. Linux 6.18.15 has crashed
-            // removing a device that such a program was still bound to, so the namespace stays.
-            std::mem::forget(std::fs::File::open("/proc/thread-self/ns/net").unwrap());
-            assert!(is_compiled(port.as_ref().unwrap().fallbacks()));
-            port.ok()
-        }
-    }
+    };
+    // The kernel frees a program some time after its last use. Linux 6.18.15 has crashed
+    // removing a device that such a program was still bound to, so the namespace stays.
+    std::mem::forget(std::fs::File::open("/proc/thread-self/ns/net").unwrap());
+    assert!(is_compiled(&port.fallbacks()));
+    Some(port)
 }
 
-fn open<F: Framing>(port: PortBuilder<F>) -> Option<Socket<xskit::Duplex, F>> {
+fn open<F: Framing>(port: PortBuilder<F>) -> Option<Socket<xskit::socket::Duplex, F>> {
     open_port(port)?.into_iter().next()
 }
 
@@ -94,7 +91,8 @@ fn assert_headers(rig: &Rig, compiled: bool) {
     let port = rig.port(filter.clone()).hints([Hint::Headers]);
     let Some(mut socket) = open_in_form(port, &filter, compiled) else { return };
     let ethernet = || PacketBuilder::ethernet2(MAC, rig.near.mac());
-    let [mut tagged, mut fragment] = [vec![], vec![]];
+    let mut tagged = Vec::new();
+    let mut fragment = Vec::new();
     let tcp =
         ethernet().single_vlan(7.try_into().unwrap()).ipv6([1; 16], [2; 16], 9).tcp(1, 2, 3, 4);
     tcp.write(&mut tagged, &[]).unwrap();
@@ -113,9 +111,12 @@ fn assert_headers(rig: &Rig, compiled: bool) {
     let with = |sample: Sample, change: fn(&mut Sample)| {
         Sample { macs: [rig.near.mac(), MAC], ..sample }.but(change)
     };
-    let options = with(Sample::v4(1), |it| (it.options, it.protocol) = (40, 47));
-    let extended = with(Sample::v6(1), |it| it.extensions = vec![(0, 8), (60, 248)]);
-    let too_far = with(Sample::v6(1), |it| it.extensions = vec![(0, 8), (60, 256)]);
+    let options = with(Sample::v4(1), |sample| {
+        sample.options = 40;
+        sample.protocol = 47;
+    });
+    let extended = with(Sample::v6(1), |sample| sample.extensions = vec![(0, 8), (60, 248)]);
+    let too_far = with(Sample::v6(1), |sample| sample.extensions = vec![(0, 8), (60, 256)]);
     rig.inject(&[tagged, fragment, not_ip, options, extended, too_far]);
     for expected in [
         (Some(0x86dd), Some(14 + tag), Some(6), Some(54 + tag)),
@@ -128,7 +129,8 @@ fn assert_headers(rig: &Rig, compiled: bool) {
         assert_eq!(headers(next_hints(&mut socket)), expected);
     }
 
-    let (client, mut batch) = (rig.client(), socket.batch(1));
+    let client = rig.client();
+    let mut batch = socket.batch(1);
     for number in 0..50 {
         client.send(&numbered(number)).unwrap();
         socket.recv(&mut batch).unwrap();
@@ -140,7 +142,7 @@ fn assert_headers(rig: &Rig, compiled: bool) {
         socket.send_all(&mut batch).unwrap();
         assert_eq!(datagram(&client), numbered(number));
     }
-    assert_eq!(socket.info().statistics().unwrap().tx_invalid, 0);
+    assert_eq!(socket.info().counters().read().drops.tx_invalid, 0);
 }
 
 fn what_the_driver_lacks_is_none_and_needs_no_further_capability(rig: &Rig) {
@@ -165,7 +167,7 @@ fn a_filter_set_from_another_namespace_keeps_the_drivers_hints() {
         rig.client().send(&numbered(0)).unwrap();
         assert!(next_hints(&mut port.into_iter().next().unwrap()).hash.is_some());
         program.set_filter(&Filter::none()).unwrap();
-        assert!(is_compiled(program.fallbacks()));
+        assert!(is_compiled(&program.fallbacks()));
     });
 }
 
@@ -190,20 +192,23 @@ fn each_set_of_hints_brings_the_drivers_values_and_no_others() {
         if open(port().hints(ALL)).is_none() {
             return;
         }
-        let (client, _offload) = (rig.client(), offload(rig));
-        // Each set of the driver's hints in each form, with the other two in changing company.
+        let client = rig.client();
+        let _offload = offload(rig);
+        // Each set of the driver's hints, with and without the headers, in each form. The arrival
+        // time is asked for in half of the turns, by a parity that mixes it with all of those.
         for turn in 0..32 {
-            let set = turn & 15 | (turn ^ turn >> 3 ^ turn >> 4) << 4 & 16;
+            let wants_arrival = (turn ^ (turn >> 3) ^ (turn >> 4)) & 1;
+            let set = (turn & 15) | (wants_arrival << 4);
             let asked: Vec<Hint> =
-                (0..5).filter(|at| set >> at & 1 == 1).map(|at| ALL[at]).collect();
-            let (port, filter) = (port().hints(asked.clone()), Filter::udp_port(PORT));
-            let mut socket = open_in_form(port, &filter, turn < 16).unwrap();
+                (0..5).filter(|at| set & (1 << at) != 0).map(|at| ALL[at]).collect();
+            let port = port().hints(asked.clone());
+            let mut socket = open_in_form(port, &Filter::udp_port(PORT), turn < 16).unwrap();
             // The frames come round with and without a tag.
             for len in (0..40).map(|number| 60 + number / 3) {
                 let before = monotonic();
                 client.send(&vec![0; len - 42]).unwrap();
                 let hints = next_hints(&mut socket);
-                let is_between = hints.arrival.map(|it| (before..=monotonic()).contains(&it));
+                let is_between = hints.arrival.map(|time| (before..=monotonic()).contains(&time));
                 assert_eq!(is_between, asked.contains(&Hint::Arrival).then_some(true));
                 let has_tag = asked.contains(&Hint::Vlan) && len % 2 == 0;
                 assert_eq!(
@@ -226,7 +231,7 @@ fn the_first_piece_of_a_jumbo_frame_has_the_hints() {
         let mut batch = socket.batch(8);
         rig.client().send(&[7; 8000]).unwrap();
         socket.recv(&mut batch).unwrap();
-        let hints: Vec<Hints> = batch.iter_mut().flatten().map(|piece| piece.hints()).collect();
+        let hints: Vec<Hints> = batch.packets_mut().flatten().map(|piece| piece.hints()).collect();
         assert!(hints[0].hash.is_some() && hints[0].transport_offset == Some(34), "{hints:?}");
         assert_eq!(hints[1..], [Hints::default(); 2]);
     });
@@ -239,14 +244,15 @@ fn what_cannot_be_delivered_is_refused_with_its_cause() {
         let generic = port().native(Want::Never).hints([Hint::Hash]).open();
         assert_fails(generic, ErrorKind::InvalidInput, &["native mode", "Hint::Headers"]);
         let shared = port().hints([Hint::Headers]).shared_umem(&rig.umem().build().unwrap()).open();
+        assert_fails(shared, ErrorKind::InvalidInput, &["rx_hints"]);
         if !allows_metadata() {
+            let refused = port().hints([Hint::Headers]).open();
             assert_fails(
-                shared,
+                refused,
                 ErrorKind::Unsupported,
                 &["refuses `bpf_xdp_adjust_meta`", "near0"],
             );
         } else {
-            assert_fails(shared, ErrorKind::InvalidInput, &["rx_hints"]);
             let on_loopback = Program::builder(Filter::none()).hints([Hint::Hash]).attach("lo");
             let has_functions = rig.near.device().unwrap().features().unwrap().is_some();
             let cause = if has_functions { "no native XDP" } else { "Linux 6.3" };
@@ -265,24 +271,21 @@ fn assert_balances(rig: &Rig, flags: &[&str]) {
     let message = example.next_message();
     assert!(message.starts_with("balancing"), "{message}");
     let options = SocketOptions::new().zero_copy(Want::Never);
-    let far = Port::builder(
-        rig.far.name(),
-        Filter::none().rule(Match::destination_ports([PORT]), Action::Socket),
-    )
-    .options(options)
-    .umem(rig.umem());
+    let filter = Filter::none().rule(Match::destination_ports([PORT]), Action::Socket);
+    let far = Port::builder(rig.far.name(), filter).options(options).umem(rig.umem());
     let mut far =
         rig.far.namespace().run(|| far.open()).unwrap().unwrap().into_iter().next().unwrap();
 
     // veth has no steady hash for what an AF_XDP socket sends, so with hints all flows are the kernel's.
     let client = |flow| kernel_socket(&rig.far, (rig.far.ipv4(), 1000 + flow).into());
-    let (clients, mut chosen) = ((0..FLOWS).map(client).collect::<Vec<_>>(), BTreeMap::new());
+    let clients: Vec<_> = (0..FLOWS).map(client).collect();
+    let mut chosen = BTreeMap::new();
     // Backwards too, so that taking turns with no memory would not pass.
     for flow in (0..FLOWS).chain((0..FLOWS).rev()) {
         let payload = numbered(flow.into());
         if flow % 4 == 0 && !flags.contains(&"--hints") {
-            let (ethernet, mut packet) =
-                (PacketBuilder::ethernet2(rig.far.mac(), rig.near.mac()), vec![]);
+            let ethernet = PacketBuilder::ethernet2(rig.far.mac(), rig.near.mac());
+            let mut packet = Vec::new();
             ethernet
                 .ipv6([1; 16], [2; 16], 9)
                 .tcp(flow, PORT, 0, 0)
@@ -294,10 +297,8 @@ fn assert_balances(rig: &Rig, flags: &[&str]) {
         }
         let forwarded = far.recv_one_timeout(PATIENCE).unwrap().expect("a forwarded packet");
         assert!(forwarded.ends_with(&payload));
-        assert_eq!(
-            (&forwarded[..5], &forwarded[6..12]),
-            (&[2, 0, 0, 0, 2][..], &rig.near.mac()[..])
-        );
+        assert_eq!(forwarded[..5], [2, 0, 0, 0, 2]);
+        assert_eq!(forwarded[6..12], rig.near.mac());
         assert_eq!(*chosen.entry(flow).or_insert(forwarded[5]), forwarded[5], "flow {flow} moved");
     }
     assert_eq!(chosen.into_values().collect::<BTreeSet<_>>(), [1, 2, 3].into());

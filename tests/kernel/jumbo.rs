@@ -6,7 +6,8 @@ use std::process::Command;
 use xskit::executor::Executor;
 use xskit::net::BlockingUdpSocket;
 use xskit::testing::VethPair;
-use xskit::{Batch, ErrorKind, Filter, Mode, MultiBuffer, Port, PortBuilder, Umem};
+use xskit::umem::MultiBuffer;
+use xskit::{Batch, ErrorKind, Filter, Mode, Port, PortBuilder, Umem};
 
 use crate::rig::{HEADERS, PATIENCE, PORT, Rig, kernel_socket, skip, wait_until};
 use crate::startup::assert_fails;
@@ -15,7 +16,7 @@ in_driver_modes!(the_mode_is_reported_and_small_packets_pass);
 
 const MTU: u32 = 9000;
 
-fn open(builder: PortBuilder) -> Option<Port<xskit::Duplex, MultiBuffer>> {
+fn open(builder: PortBuilder) -> Option<Port<xskit::socket::Duplex, MultiBuffer>> {
     match builder.multi_buffer().open() {
         Err(error) if error.reason() == "this kernel has no multi-buffer sockets" => {
             skip(error.reason());
@@ -38,8 +39,8 @@ fn whole<'a>(pieces: impl Iterator<Item = &'a [u8]>) -> Vec<u8> {
 /// Rewrites the headers in the first piece, and leaves the payload where it lies.
 fn answer(headers_for: impl Fn(&[u8]) -> Vec<u8>, batch: &mut Batch<MultiBuffer>) {
     let replies: Vec<_> =
-        batch.iter().map(|pieces| headers_for(&whole(pieces)[HEADERS..])).collect();
-    for (mut pieces, reply) in batch.iter_mut().zip(replies) {
+        batch.packets().map(|pieces| headers_for(&whole(pieces)[HEADERS..])).collect();
+    for (mut pieces, reply) in batch.packets_mut().zip(replies) {
         pieces.next().unwrap()[..HEADERS].copy_from_slice(&reply[..HEADERS]);
     }
 }
@@ -62,12 +63,16 @@ fn jumbo_packets_cross_batch_and_ring_boundaries_whole() {
             else {
                 return;
             };
-            let (socket, client) = (&mut port.sockets_mut()[0], rig.client());
-            let (umem, mut batch, mut moved) = (socket.umem(), socket.batch(7), socket.batch(11));
+            let socket = &mut port.sockets_mut()[0];
+            let client = rig.client();
+            let umem = socket.umem();
+            let mut batch = socket.batch(7);
+            let mut moved = socket.batch(11);
             let at_rest = umem.census();
             for first in (0..350).step_by(7) {
-                (first..first + 7)
-                    .for_each(|number| assert!(client.send(&payload(number)).is_ok()));
+                for number in first..first + 7 {
+                    client.send(&payload(number)).unwrap();
+                }
                 let mut received = 0;
                 while received < 7 {
                     let count = socket.recv_timeout(&mut batch, PATIENCE).unwrap();
@@ -76,12 +81,16 @@ fn jumbo_packets_cross_batch_and_ring_boundaries_whole() {
                     socket.send_all(&mut moved).unwrap();
                     received += count;
                 }
-                (first..first + 7).for_each(|number| assert_echoed(&client, number));
+                for number in first..first + 7 {
+                    assert_echoed(&client, number);
+                }
             }
             wait_until("every frame is back", || {
-                socket.try_recv(&mut batch).unwrap() == 0 && umem.census() == at_rest
+                // Receiving is what reaps and refills.
+                let received = socket.try_recv(&mut batch).unwrap();
+                received == 0 && umem.census() == at_rest
             });
-            assert_eq!(socket.info().statistics().unwrap().tx_invalid, 0);
+            assert_eq!(socket.info().counters().read().drops.tx_invalid, 0);
         });
     }
 }
@@ -90,7 +99,8 @@ fn jumbo_packets_cross_batch_and_ring_boundaries_whole() {
 fn too_many_pieces_are_refused_on_both_sides_and_nothing_is_lost() {
     Rig::with_veth(VethPair::builder().mtu(MTU), Mode::Native, |rig| {
         let Some(mut port) = open(rig.port(Filter::udp_port(PORT))) else { return };
-        let (socket, client) = (&mut port.sockets_mut()[0], rig.client());
+        let socket = &mut port.sockets_mut()[0];
+        let client = rig.client();
         let mut batch = socket.batch(64);
         assert_eq!(socket.info().max_tx_pieces(), 18);
         for packet in [rig.outbound(&payload(0)), vec![0; 18 * 3840 + 1], rig.outbound(&payload(2))]
@@ -110,7 +120,7 @@ fn too_many_pieces_are_refused_on_both_sides_and_nothing_is_lost() {
             &["pieces"],
         );
         assert_eq!(socket.recv(&mut batch).unwrap(), 1);
-        assert!(whole(batch.iter().flatten())[HEADERS..] == payload(0));
+        assert!(whole(batch.packets().flatten())[HEADERS..] == payload(0));
     });
 }
 
@@ -120,36 +130,43 @@ fn the_executor_and_tokio_carry_jumbo_packets() {
         let client = rig.client();
         let loaded = || {
             let port = open(rig.port(Filter::udp_port(PORT)))?;
-            (0..8).for_each(|number| assert!(client.send(&payload(number)).is_ok()));
+            for number in 0..8 {
+                client.send(&payload(number)).unwrap();
+            }
             wait_until("all 14 pieces have come", || port.sockets()[0].info().occupancy().rx == 14);
             Some(port)
         };
-        let ends = (rig.near.endpoint(PORT), rig.far.endpoint(PORT));
-        let headers = |payload: &[u8]| xskit::packet::udp::build(ends.0, ends.1, payload).unwrap();
+        let near = rig.near.endpoint(PORT);
+        let far = rig.far.endpoint(PORT);
+        let headers = |payload: &[u8]| xskit::packet::udp::build(near, far, payload).unwrap();
         let Some(port) = loaded() else { return };
         let executor = Executor::new().drain(PATIENCE);
         executor.handle().stop();
-        let report = executor.run(port, |_| {
+        let counters = port.counters();
+        let result = executor.run(port, |_| {
             |batch, socket| {
                 answer(headers, batch);
                 socket.send_all(batch)
             }
         });
-        assert_eq!(report.unwrap().workers[0].packets, 8);
-        (0..8).for_each(|number| assert_echoed(&client, number));
+        result.unwrap();
+        assert_eq!(counters.read().rx_packets, 8);
+        for number in 0..8 {
+            assert_echoed(&client, number);
+        }
 
-        tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(
-            async {
-                let mut socket =
-                    xskit::tokio::AsyncSocket::new(loaded().unwrap().into_iter().next().unwrap())
-                        .unwrap();
-                let mut batch = socket.batch(64);
-                assert_eq!(socket.recv(&mut batch).await.unwrap(), 8);
-                answer(headers, &mut batch);
-                socket.send_all(&mut batch).await.unwrap();
-            },
-        );
-        (0..8).for_each(|number| assert_echoed(&client, number));
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+        runtime.block_on(async {
+            let socket = loaded().unwrap().into_iter().next().unwrap();
+            let mut socket = xskit::tokio::AsyncSocket::new(socket).unwrap();
+            let mut batch = socket.batch(64);
+            assert_eq!(socket.recv(&mut batch).await.unwrap(), 8);
+            answer(headers, &mut batch);
+            socket.send_all(&mut batch).await.unwrap();
+        });
+        for number in 0..8 {
+            assert_echoed(&client, number);
+        }
     });
 }
 
@@ -166,7 +183,7 @@ fn the_tool_sends_jumbo_packets() {
         wait_until("all have come", || socket.info().occupancy().rx == 300);
         let mut batch = socket.batch(512);
         assert_eq!(socket.recv(&mut batch).unwrap(), 100);
-        for (pieces, port) in batch.iter().zip([9, 10].into_iter().cycle()) {
+        for (pieces, port) in batch.packets().zip([9, 10].into_iter().cycle()) {
             let packet = whole(pieces);
             let source = xskit::packet::udp::parse(&packet).unwrap().source;
             assert_eq!((packet.len(), source.address.port()), (9014, port));
@@ -192,7 +209,8 @@ fn the_mode_is_reported_and_small_packets_pass(rig: &Rig) {
     let is_veth = rig.mode != Mode::ZeroCopy;
     let lack = if is_veth { "no zero-copy mode" } else { "no multi-buffer in zero-copy" };
     assert!(port.fallbacks()[0].reason().contains(lack), "{:?}", port.fallbacks());
-    let (socket, client) = (&mut port.sockets_mut()[0], rig.client());
+    let socket = &mut port.sockets_mut()[0];
+    let client = rig.client();
     let mut batch = socket.batch(8);
     client.send(&[5; 100]).unwrap();
     assert_eq!(socket.recv_timeout(&mut batch, PATIENCE).unwrap(), 1);
@@ -223,7 +241,8 @@ fn only_open_senders_count_against_the_completion_ring() {
 #[test]
 fn slots_of_a_packet_that_is_half_taken_are_not_reused() {
     Rig::with_veth(VethPair::builder().mtu(MTU), Mode::Native, |rig| {
-        let (umem, client) = (rig.umem().build_multi_buffer().unwrap(), rig.client());
+        let umem = rig.umem().build_multi_buffer().unwrap();
+        let client = rig.client();
         let binding = rig.binding().options(rig.options().tx_ring(16).comp_ring(8));
         let (mut comp, mut tx) = match binding.tx(&umem) {
             Err(error) if error.kind() == ErrorKind::Unsupported => return skip(error.reason()),
@@ -231,17 +250,23 @@ fn slots_of_a_packet_that_is_half_taken_are_not_reused() {
         };
         let mut batch = umem.batch(30);
         // Three pieces each.
-        (0..10).for_each(|number| batch.push(&rig.outbound(&payload(8 * number))).unwrap());
+        for number in 0..10 {
+            batch.push(&rig.outbound(&payload(8 * number))).unwrap();
+        }
         assert_eq!(tx.send(&mut batch).unwrap(), 5);
         // The completion ring has room for two packets, and two pieces of the third.
         tx.kick().unwrap();
         let sent = tx.send(&mut batch).unwrap();
         assert!(sent <= 2, "{sent} packets went in, with {:?}", tx.info().occupancy());
         wait_until("all have completed", || {
-            tx.send(&mut batch).and(tx.kick()).and(comp.reap()).unwrap();
+            tx.send(&mut batch).unwrap();
+            tx.kick().unwrap();
+            comp.reap().unwrap();
             umem.census().pool == umem.frames()
         });
-        (0..10).for_each(|number| assert_echoed(&client, 8 * number));
+        for number in 0..10 {
+            assert_echoed(&client, 8 * number);
+        }
     });
 }
 
@@ -249,33 +274,40 @@ fn slots_of_a_packet_that_is_half_taken_are_not_reused() {
 #[test]
 fn joined_senders_get_back_only_the_frames_of_packets_that_have_left() {
     Rig::with_veth(VethPair::builder().mtu(MTU), Mode::Native, |rig| {
-        let (umem, client) = (rig.umem().frames(64).build_multi_buffer().unwrap(), rig.client());
+        let umem = rig.umem().frames(64).build_multi_buffer().unwrap();
+        let client = rig.client();
         let options = rig.options().tx_ring(64).comp_ring(32);
         let (mut comp, mut first) = match rig.binding().options(options).tx(&umem) {
             Err(error) if error.kind() == ErrorKind::Unsupported => return skip(error.reason()),
             queues => queues.unwrap(),
         };
         let mut second = comp.join_tx(&rig.options().tx_ring(8)).unwrap();
-        let (mut batch, mut frames_of) = (umem.batch(64), Vec::new());
+        let mut batch = umem.batch(64);
+        let mut frames_of = Vec::new();
         let frame = |piece: &[u8]| piece.as_ptr().addr() / 4096;
         // Ten packets of three pieces, and two pieces of the next, fill the completion ring.
         for (tx, numbers) in [(&mut first, 0..11), (&mut second, 11..12)] {
-            numbers.for_each(|number| batch.push(&rig.outbound(&[number; 8000])).unwrap());
-            frames_of.extend(batch.iter().map(|pieces| pieces.map(frame).collect::<Vec<_>>()));
-            tx.send(&mut batch).and(tx.kick()).and(comp.reap()).unwrap();
+            for number in numbers {
+                batch.push(&rig.outbound(&[number; 8000])).unwrap();
+            }
+            frames_of.extend(batch.packets().map(|pieces| pieces.map(frame).collect::<Vec<_>>()));
+            tx.send(&mut batch).unwrap();
+            tx.kick().unwrap();
+            comp.reap().unwrap();
             assert!(batch.is_empty());
         }
 
         rig.assert_ping_works();
         client.set_nonblocking(true).unwrap();
-        let (mut number, mut arrived) = ([0], Vec::new());
+        let mut number = [0];
+        let mut arrived = Vec::new();
         while client.recv(&mut number).is_ok() {
             arrived.push(usize::from(number[0]));
         }
         assert!(arrived.contains(&11), "{arrived:?}");
         comp.reap().unwrap();
         while batch.push(&[0; 60]).is_ok() {}
-        let free: Vec<_> = batch.iter().flatten().map(frame).collect();
+        let free: Vec<_> = batch.packets().flatten().map(frame).collect();
         for (number, frames) in frames_of.iter().enumerate() {
             let has_left = arrived.contains(&number);
             assert!(frames.iter().all(|frame| free.contains(frame) == has_left), "{number}");
@@ -297,12 +329,12 @@ fn a_udp_socket_gets_the_datagrams_that_the_driver_splits() {
         let mut buffer = [0; 4096];
         for (to, headers) in [(IpAddr::from(rig.near.ipv4()), 42), (rig.near.ipv6().into(), 62)] {
             for packet_len in [3520, 3521, 3840] {
-                let before = socket.statistics().unwrap().received_via_kernel;
+                let before = socket.statistics().unwrap().rx_via_kernel;
                 let sent = &payload(0)[..packet_len - headers];
                 client.send_to(sent, (to, PORT)).unwrap();
                 let len = socket.recv(&mut buffer).unwrap();
                 assert_eq!(&buffer[..len], sent);
-                let is_fast = socket.statistics().unwrap().received_via_kernel == before;
+                let is_fast = socket.statistics().unwrap().rx_via_kernel == before;
                 assert!(is_fast || (packet_len > 3520 && !joins_pieces), "{packet_len} bytes");
             }
         }

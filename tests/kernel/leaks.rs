@@ -62,33 +62,53 @@ impl BpfObject {
             assert_eq!(bpf::bpf_prog_get_info_by_fd(fd.as_raw_fd(), &mut info, &mut len), 0);
         }
         assert!(info.nr_map_ids > 0);
-        let maps = maps[..info.nr_map_ids as usize].iter().map(|&id| Self::Map(id));
-        let types = (info.btf_id != 0).then_some(Self::Types(info.btf_id));
-        maps.chain(types).chain([Self::Program(program), Self::Link(link_of(program))]).collect()
+        let mut objects = vec![Self::Program(program), Self::Link(link_of(program))];
+        for &id in &maps[..info.nr_map_ids as usize] {
+            objects.push(Self::Map(id));
+        }
+        if info.btf_id != 0 {
+            objects.push(Self::Types(info.btf_id));
+        }
+        objects
     }
 }
 
+/// The id of the BPF link by which this process has attached `program`.
 fn link_of(program: u32) -> u32 {
-    let link_in = |entry: fs::DirEntry| {
-        let facts = fs::read_to_string(entry.path()).ok()?;
+    for entry in fs::read_dir("/proc/self/fdinfo").unwrap().flatten() {
+        // Another thread may have closed the descriptor.
+        let Ok(facts) = fs::read_to_string(entry.path()) else { continue };
         let field =
             |name| facts.lines().find_map(|line| line.strip_prefix(name)?.trim().parse().ok());
-        field("link_id:").filter(|_| field("prog_id:") == Some(program))
-    };
-    fs::read_dir("/proc/self/fdinfo").unwrap().flatten().find_map(link_in).expect("a BPF link")
+        if field("prog_id:") == Some(program)
+            && let Some(link) = field("link_id:")
+        {
+            return link;
+        }
+    }
+    panic!("program {program} has no BPF link");
 }
 
-/// How many mappings there are, and how many of them are rings, or UMEMs, which are wiped on fork.
-fn mappings() -> (usize, usize) {
+/// How many memory mappings the process has.
+#[derive(Debug)]
+struct Mappings {
+    all: usize,
+    /// Rings, which map a socket, and UMEMs, which are wiped on fork.
+    ours: usize,
+}
+
+fn mappings() -> Mappings {
     let smaps = fs::read_to_string("/proc/self/smaps").unwrap();
     let flags: Vec<_> = smaps.lines().filter_map(|line| line.strip_prefix("VmFlags:")).collect();
     let umems = flags.iter().filter(|flags| flags.contains(" wf")).count();
-    (flags.len(), umems + smaps.matches("socket:[").count())
+    let rings = smaps.matches("socket:[").count();
+    Mappings { all: flags.len(), ours: umems + rings }
 }
 
 /// Opens a port, passes a packet each way and closes it, `count` times.
 fn cycle(rig: &Rig, count: u32) -> Vec<BpfObject> {
-    let (client, mut seen) = (rig.client(), Vec::new());
+    let client = rig.client();
+    let mut seen = Vec::new();
     for number in 0..count {
         let umem = rig.umem().frames(FRAMES).frame_size(FRAME_SIZE);
         let mut socket = rig.socket_with(umem, rig.options());
@@ -128,13 +148,15 @@ fn a_thousand_opens_and_closes_leak_nothing() {
                     }
                 });
             };
-            let (descriptors, own_mappings) = (open_descriptors(), mappings().1);
+            let descriptors = open_descriptors();
+            let own_mappings = mappings().ours;
             // The allocator keeps what it maps for its first threads and its first sizes.
             cycle_in_each_mode(1);
-            let all_mappings = mappings().0;
+            let all_mappings = mappings().all;
             cycle_in_each_mode(scaled(CYCLES).div_ceil(MODES.len() as u32));
-            assert_eq!((open_descriptors(), mappings().1), (descriptors, own_mappings));
-            assert!(mappings().0 < all_mappings + 32, "{all_mappings}, then {:?}", mappings());
+            assert_eq!(open_descriptors(), descriptors);
+            assert_eq!(mappings().ours, own_mappings);
+            assert!(mappings().all < all_mappings + 32, "{all_mappings}, then {:?}", mappings());
 
             // The whole limit fits only if not one page is still counted.
             let bind = |frames| {
@@ -142,7 +164,7 @@ fn a_thousand_opens_and_closes_leak_nothing() {
             };
             assert_fails(bind(LOCKABLE_FRAMES + 1), ErrorKind::ResourceLimit, &["memlock"]);
             wait_until("all locked memory is released", || {
-                bind(LOCKABLE_FRAMES).is_ok_and(|_open| mappings().1 > own_mappings)
+                bind(LOCKABLE_FRAMES).is_ok_and(|_open| mappings().ours > own_mappings)
             });
         });
     });

@@ -18,23 +18,28 @@ fn permutations(items: &[usize]) -> Vec<Vec<usize>> {
     if items.is_empty() {
         return vec![Vec::new()];
     }
-    let starting_with = |&first: &usize| {
+    let mut all = Vec::new();
+    for &first in items {
         let rest: Vec<_> = items.iter().copied().filter(|&item| item != first).collect();
-        permutations(&rest).into_iter().map(move |tail| [vec![first], tail].concat())
-    };
-    items.iter().flat_map(starting_with).collect()
+        for tail in permutations(&rest) {
+            all.push([vec![first], tail].concat());
+        }
+    }
+    all
 }
 
 /// Drops the UMEM and the four queues in each of their 120 orders, and a batch in each position.
 fn every_drop_order_frees_the_queue(rig: &Rig) {
-    let (program, client) = (rig.program(Filter::udp_port(PORT)), rig.client());
+    let program = rig.program(Filter::udp_port(PORT));
+    let client = rig.client();
     let orders = permutations(&[0, 1, 2, 3, 4]).into_iter().enumerate();
     for (round, order) in orders.step_by(120 / scaled(120) as usize) {
         let umem = Umem::builder().frames(512).build().unwrap();
         let (fill, comp, mut rx, tx) = rig.binding().rx_tx(&umem).unwrap();
         program.register(&rx).unwrap();
         rig.await_carrier();
-        let (mut batch, expected) = (umem.batch(4), numbered(round as u32));
+        let mut batch = umem.batch(4);
+        let expected = numbered(round as u32);
         client.send(&expected).unwrap();
         wait_until("the new socket receives", || rx.recv(&mut batch).unwrap() == 1);
 
@@ -47,9 +52,13 @@ fn every_drop_order_frees_the_queue(rig: &Rig) {
             Some(Box::new(tx)),
         ];
         for (step, index) in order.into_iter().enumerate() {
-            batch.take_if(|_| step == round % 6);
+            if step == round % 6 {
+                batch = None;
+            }
             parts[index] = None;
-            assert!(batch.iter().all(|batch| batch.get(0).unwrap()[HEADERS..] == expected));
+            if let Some(batch) = &batch {
+                assert_eq!(batch.get(0).unwrap()[HEADERS..], expected);
+            }
         }
     }
 }
@@ -66,10 +75,13 @@ fn the_program_stays_while_any_socket_half_lives(rig: &Rig) {
 }
 
 fn closing_returns_unread_packets_and_completions_at_once(rig: &Rig) {
-    let (mut socket, client) = (rig.socket(), rig.client());
+    let mut socket = rig.socket();
+    let client = rig.client();
     let umem = socket.umem();
     let lent = umem.census().kernel;
-    (0..10).for_each(|number| assert!(client.send(&numbered(number)).is_ok()));
+    for number in 0..10 {
+        client.send(&numbered(number)).unwrap();
+    }
     socket.send_one(&rig.outbound(b"unreaped")).unwrap();
     assert_eq!(datagram(&client), b"unreaped");
     wait_until("both rings have entries", || {

@@ -6,7 +6,8 @@ use xskit::{Fallback, FallbackKind, Filter, Mode, Port, Want};
 
 use crate::rig::{PORT, Rig, guest_namespace, payload, skip};
 
-fn on(machine: &str, test: impl FnOnce(&Rig)) {
+/// Runs `test` if this is the guest called `machine`, and else skips it.
+fn on_machine(machine: &str, test: impl FnOnce(&Rig)) {
     if env::var("XSKIT_MACHINE").is_ok_and(|this| this == machine) {
         Rig::with(Mode::ZeroCopy, test);
     } else {
@@ -16,7 +17,8 @@ fn on(machine: &str, test: impl FnOnce(&Rig)) {
 
 #[track_caller]
 fn reason(fallbacks: &[Fallback], kind: FallbackKind) -> &str {
-    fallbacks.iter().find(|fallback| fallback.kind() == kind).expect("a fallback").reason()
+    let fallback = fallbacks.iter().find(|fallback| fallback.kind() == kind);
+    fallback.expect("a fallback").reason()
 }
 
 mod bounce {
@@ -24,13 +26,14 @@ mod bounce {
 
     #[test]
     fn a_frame_keeps_its_bytes_when_its_socket_closes() {
-        on("bounce", |rig| {
+        on_machine("bounce", |rig| {
             let builder = Port::builder("near0", Filter::udp_port(PORT)).umem(rig.umem());
             let mut port = builder.open().unwrap();
             rig.client().send(b"ping").unwrap();
             let mut frame = port.sockets_mut()[0].recv_one().unwrap();
             frame.fill(7);
-            let (fallbacks, umem) = (port.fallbacks().to_vec(), port.sockets()[0].umem());
+            let fallbacks = port.fallbacks();
+            let umem = port.sockets()[0].umem();
             drop(port);
             // This waits until the kernel has let go.
             umem.census();
@@ -46,17 +49,17 @@ mod iommu {
 
     #[test]
     fn frames_that_cross_pages_get_copy_mode_even_on_huge_pages() {
-        on("iommu", |rig| {
+        on_machine("iommu", |rig| {
             let huge = rig.umem().explicit_huge_pages(Want::Required);
-            for (umem, mode) in [(huge.clone(), Mode::ZeroCopy), (huge.stride(4160), Mode::Native)]
-            {
+            let crossing = huge.clone().stride(4160);
+            for (umem, mode) in [(huge, Mode::ZeroCopy), (crossing, Mode::Native)] {
                 let mut port =
                     Port::builder("near0", Filter::udp_port(PORT)).umem(umem).open().unwrap();
                 assert_eq!(port.mode(), mode, "{:?}", port.fallbacks());
                 rig.client().send(b"ping").unwrap();
                 assert_eq!(payload(&mut port.sockets_mut()[0]), b"ping");
                 if mode == Mode::Native {
-                    assert!(reason(port.fallbacks(), FallbackKind::ZeroCopy).contains("IOMMU"));
+                    assert!(reason(&port.fallbacks(), FallbackKind::ZeroCopy).contains("IOMMU"));
                 }
             }
         });
@@ -75,11 +78,12 @@ mod tap {
     fn sent_on_tap() -> u64 {
         let counters = std::fs::read_to_string("/proc/thread-self/net/dev").unwrap();
         let (_, row) = counters.split_once("tap0:").unwrap();
+        // Eight columns for receiving, then the bytes and the packets sent.
         row.split_whitespace().nth(9).unwrap().parse().unwrap()
     }
 
     fn on_tap(test: impl FnOnce(&Rig)) {
-        on("tap", |rig| {
+        on_machine("tap", |rig| {
             let tap = Link::existing(guest_namespace("tap").unwrap(), "tap0").unwrap();
             tap.set_up(true).unwrap();
             test(&Rig::between(tap, rig.far.clone(), Mode::Native));
@@ -94,7 +98,8 @@ mod tap {
             let send_on_each = |zero_copy| {
                 let builder = Port::builder("tap0", Filter::all()).zero_copy(zero_copy);
                 let mut port = builder.umem(rig.umem()).open().unwrap();
-                assert!(queues() > before && port.sockets().len() == queues(), "{port:?}");
+                assert!(queues() > before);
+                assert_eq!(port.sockets().len(), queues(), "{port:?}");
                 for socket in port.sockets_mut() {
                     let sent = sent_on_tap();
                     socket.send_one(&[2; 60]).unwrap();
@@ -104,15 +109,17 @@ mod tap {
                         wait_until("it has left", || sent_on_tap() > sent);
                     }
                 }
-                port.fallbacks().to_vec()
+                port.fallbacks()
             };
-            let [fallbacks, _] = [Want::Preferred, Want::Never].map(send_on_each);
+            let fallbacks = send_on_each(Want::Preferred);
+            send_on_each(Want::Never);
             assert!(reason(&fallbacks, FallbackKind::ZeroCopy).contains("crash the kernel"));
 
             ip(&rig.near, "address add 198.19.0.1/24 dev tap0");
             let builder = UdpSocket::builder("tap0").frames_per_queue(1024);
             let sockets = builder.bind_each_queue(([198, 19, 0, 1], PORT).into()).unwrap();
-            assert!(queues() > before && sockets.len() == queues());
+            assert!(queues() > before);
+            assert_eq!(sockets.len(), queues());
             drop(sockets);
 
             apply(rig, reason(&fallbacks, FallbackKind::OwnTxRing));
@@ -130,7 +137,7 @@ mod tap {
             assert!(merges());
             let builder =
                 Port::builder("tap0", Filter::none()).umem(rig.umem()).native(Want::Never);
-            let fallbacks = builder.open().unwrap().fallbacks().to_vec();
+            let fallbacks = builder.open().unwrap().fallbacks();
             assert!(!merges());
             apply(rig, reason(&fallbacks, FallbackKind::MergingOffloads));
             assert!(merges());

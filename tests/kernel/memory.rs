@@ -3,7 +3,8 @@
 use std::collections::HashSet;
 use std::fs;
 
-use xskit::{ErrorKind, Filter, Mode, Pages, Socket, Umem, Want};
+use xskit::umem::Pages;
+use xskit::{ErrorKind, Filter, Mode, Socket, Umem, Want};
 
 use crate::rig::{Rig, in_own_process, skip};
 use crate::startup::assert_fails;
@@ -26,15 +27,15 @@ fn assert_echoes(rig: &Rig, mut socket: Socket) {
         socket.send_all(&mut batch).unwrap();
         count
     });
-    let statistics = socket.info().statistics().unwrap();
-    assert_eq!((statistics.rx_invalid, statistics.tx_invalid), (0, 0));
+    let counts = socket.info().counters().read();
+    assert_eq!((counts.rx_invalid, counts.drops.tx_invalid), (0, 0));
 }
 
 fn explicit_huge_pages_carry_an_odd_stride(rig: &Rig) {
     let builder = rig.umem().stride(4160).explicit_huge_pages(Want::Preferred);
     let umem = builder.build().unwrap();
     if umem.pages() != Pages::ExplicitHuge {
-        assert_eq!(umem.fallbacks()[0].feature(), "explicit huge pages");
+        assert_eq!(umem.fallbacks()[0].kind(), xskit::FallbackKind::ExplicitHugePages);
         assert_fails(
             builder.explicit_huge_pages(Want::Required).build(),
             ErrorKind::Unsupported,
@@ -44,6 +45,7 @@ fn explicit_huge_pages_carry_an_odd_stride(rig: &Rig) {
     }
     let mut all = umem.batch(usize::MAX);
     assert_eq!(all.alloc(usize::MAX, umem.max_packet_len()).unwrap(), 2048);
+    // The huge pages that the first and the last byte of a packet's frame lie in.
     let huge_pages = |packet: &[u8]| {
         [packet.as_ptr().addr() - 256, packet.as_ptr_range().end.addr() - 1]
             .map(|at| at / HUGE_PAGE)
@@ -88,7 +90,8 @@ fn kibibytes(field: &str) -> usize {
 fn prefaulting_and_transparent_huge_pages_are_what_they_claim() {
     in_own_process(|| {
         const SIZE: usize = 32 << 10;
-        let (builder, before) = (Umem::builder().frames(8192), kibibytes("Rss:"));
+        let builder = Umem::builder().frames(8192);
+        let before = kibibytes("Rss:");
         let _lazy = builder.build().unwrap();
         assert!(kibibytes("Rss:") < before + SIZE / 2);
         let _eager = builder.clone().prefault(true).build().unwrap();
@@ -111,14 +114,14 @@ fn prefaulting_and_transparent_huge_pages_are_what_they_claim() {
 
 #[test]
 fn memory_comes_from_the_chosen_node() {
-    let nodes =
-        (0..8).filter(|node| fs::exists(format!("/sys/devices/system/node/node{node}")).unwrap());
-    let placed: Vec<_> = nodes
-        .map(|node| {
-            (Umem::builder().frames(64).numa_node(node).prefault(true).build().unwrap(), node)
-        })
-        .collect();
-    assert!(placed.iter().all(|(umem, node)| umem.numa_node() == Some(*node)), "{placed:?}");
+    let mut nodes = 0;
+    for node in 0..8 {
+        if fs::exists(format!("/sys/devices/system/node/node{node}")).unwrap() {
+            let umem = Umem::builder().frames(64).numa_node(node).prefault(true).build().unwrap();
+            assert_eq!(umem.numa_node(), Some(node));
+            nodes += 1;
+        }
+    }
     for absent in [1000, u32::MAX] {
         assert_fails(
             Umem::builder().numa_node(absent).build(),
@@ -126,7 +129,7 @@ fn memory_comes_from_the_chosen_node() {
             &["NUMA node"],
         );
     }
-    if placed.len() < 2 {
+    if nodes < 2 {
         skip(
             "only the refusals were tested: there is one NUMA node, and scripts/test-kernels has two",
         );

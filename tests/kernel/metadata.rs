@@ -1,6 +1,7 @@
 //! A struct from a program of the user's own.
 
-use xskit::{CustomProgramBuilder, ErrorKind, Mode, Socket, Want, rx_metadata};
+use xskit::program::CustomProgramBuilder;
+use xskit::{ErrorKind, Mode, Socket, Want, rx_metadata};
 
 use crate::rig::{PATIENCE, Rig, skip};
 use crate::startup::assert_fails;
@@ -26,7 +27,7 @@ fn a_struct_is_checked_and_comes_with_its_own_packet_only(rig: &Rig) {
             }
             program => program.unwrap(),
         };
-    let bind = |umem: xskit::UmemBuilder| {
+    let bind = |umem: xskit::umem::UmemBuilder| {
         Socket::new(rig.binding().rx_tx(&umem.build().unwrap()).unwrap()).unwrap()
     };
     assert_fails(
@@ -37,19 +38,26 @@ fn a_struct_is_checked_and_comes_with_its_own_packet_only(rig: &Rig) {
 
     // On veth, few enough frames that each is used again, with and without a struct.
     let frames = if rig.mode == Mode::ZeroCopy { 2048 } else { 16 };
-    let (mut socket, client) =
-        (bind(rig.umem().frames(frames).rx_metadata::<Verdict>()), rig.client());
+    let mut socket = bind(rig.umem().frames(frames).rx_metadata::<Verdict>());
+    let client = rig.client();
     rig.await_carrier();
     rig.restore_link();
     program.socket_map().register(&socket).unwrap();
     for number in 0..100 {
         let payload = vec![0xee; 100 + number / 3];
         client.send(&payload).unwrap();
-        let frame = std::iter::repeat_with(|| socket.recv_one_timeout(PATIENCE).unwrap().unwrap())
-            .find(|frame| frame.ends_with(&payload))
-            .unwrap();
-        let (cookie, len) = (0x0102_0304_0506_0708, frame.len() as u32);
+        // The program redirects everything, so other packets can come between.
+        let frame = loop {
+            let frame = socket.recv_one_timeout(PATIENCE).unwrap().unwrap();
+            if frame.ends_with(&payload) {
+                break frame;
+            }
+        };
+        let cookie = 0x0102_0304_0506_0708;
+        let len = frame.len() as u32;
         let expected = Verdict { cookie, len, source: rig.far.mac(), r#type: -2 };
-        assert_eq!(frame.metadata(), (len % 2 == 0).then_some(expected));
+        // The program writes its struct only before packets of even length.
+        let expected = if len.is_multiple_of(2) { Some(expected) } else { None };
+        assert_eq!(frame.metadata(), expected);
     }
 }

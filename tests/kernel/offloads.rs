@@ -6,10 +6,11 @@ use std::time::Duration;
 use nix::time::{ClockId, clock_gettime};
 use xskit::packet::udp;
 use xskit::testing::VethPair;
-use xskit::{Batch, ErrorKind, Filter, Mode, Socket, Want};
+use xskit::{Batch, ErrorKind, FallbackKind, Filter, Mode, Socket, Want};
 
 use crate::rig::{HEADERS, PATIENCE, Rig, datagram, numbered, skip};
 use crate::startup::assert_fails;
+use crate::traffic::assert_arrive;
 
 in_every_mode!(
     checksums_are_right_whoever_computes_them,
@@ -38,32 +39,26 @@ fn checksums_are_right_whoever_computes_them(rig: &Rig) {
             .into_iter()
             .find(|path| std::fs::exists(path).unwrap());
         let Some(ethtool) = ethtool else { return skip("it needs ethtool") };
-        assert!(
-            Command::new(ethtool)
-                .args(["-K", "near0", "tx", "off"])
-                .output()
-                .unwrap()
-                .status
-                .success()
-        );
+        let output = Command::new(ethtool).args(["-K", "near0", "tx", "off"]).output().unwrap();
+        assert!(output.status.success(), "{output:?}");
     }
     let client = rig.client();
     for want in [Want::Preferred, Want::Never] {
         let mut socket = socket(rig, want);
-        let explained = socket
-            .info()
-            .fallbacks()
-            .iter()
-            .any(|fallback| fallback.feature() == "checksum offload");
+        let fallbacks = socket.info().fallbacks();
+        let explained =
+            fallbacks.iter().any(|fallback| fallback.kind() == FallbackKind::ChecksumOffload);
         assert_eq!(socket.info().tx_offloads().checksum, want == Want::Preferred && !explained);
         let mut batch = socket.batch(64);
         // The far kernel drops this one, which shows that it checks the others.
         let mut wrong = rig.outbound(b"a wrong checksum..");
         wrong[HEADERS] ^= 1;
         batch.push(&wrong).unwrap();
-        (0..60).for_each(|number| push_unfinished(rig, &mut batch, number));
+        for number in 0..60 {
+            push_unfinished(rig, &mut batch, number);
+        }
         socket.send_all(&mut batch).unwrap();
-        (0..60).for_each(|number| assert_eq!(datagram(&client), numbered(number)));
+        assert_arrive(&client, 0..60);
     }
 }
 
@@ -78,8 +73,9 @@ fn a_checksum_spans_pieces_of_odd_length_and_follows_a_new_front() {
                 }
                 queues => queues.unwrap(),
             };
-        let (mut socket, client, mut batch) =
-            (Socket::sender(queues).unwrap(), rig.client(), umem.batch(8));
+        let mut socket = Socket::sender(queues).unwrap();
+        let client = rig.client();
+        let mut batch = umem.batch(8);
         let payload: Vec<u8> = (0..8001_u32).map(|index| (index * 13) as u8).collect();
         let mut packet = rig.outbound(&payload);
         let pseudo_header = [&packet[26..34], &[0, 17], &packet[38..40]].concat();
@@ -87,7 +83,7 @@ fn a_checksum_spans_pieces_of_odd_length_and_follows_a_new_front() {
             !etherparse::checksum::Sum16BitWords::new().add_slice(&pseudo_header).ones_complement();
         packet[40..42].copy_from_slice(&seed.to_ne_bytes());
         batch.push(&packet[14..]).unwrap();
-        let mut first = batch.iter_mut().flatten().next().unwrap();
+        let mut first = batch.packets_mut().flatten().next().unwrap();
         first.request_checksum(20, 6).unwrap();
         first.grow_front(14).unwrap().copy_from_slice(&packet[..14]);
         socket.send_all(&mut batch).unwrap();
@@ -98,15 +94,16 @@ fn a_checksum_spans_pieces_of_odd_length_and_follows_a_new_front() {
 }
 
 fn a_request_that_cannot_be_met_never_reaches_the_ring(rig: &Rig) {
-    let (mut socket, client) = (socket(rig, Want::Never), rig.client());
+    let mut socket = socket(rig, Want::Never);
+    let client = rig.client();
     let mut batch = socket.batch(4);
-    (0..3).for_each(|number| push_unfinished(rig, &mut batch, number));
+    for number in 0..3 {
+        push_unfinished(rig, &mut batch, number);
+    }
     let mut second = batch.get_mut(1).unwrap();
     assert_eq!(second.headroom(), 256 - 24);
-    assert!(
-        second.request_checksum(second.len() - 1, 0).is_err()
-            && second.request_checksum(usize::MAX, 2).is_err()
-    );
+    assert!(second.request_checksum(second.len() - 1, 0).is_err());
+    assert!(second.request_checksum(usize::MAX, 2).is_err());
     second.resize(41).unwrap();
     assert_fails(
         socket.send_all(&mut batch),
@@ -124,14 +121,14 @@ fn a_request_that_cannot_be_met_never_reaches_the_ring(rig: &Rig) {
     batch.retain_mut(|packet| packet.len() > 41);
     socket.send_all(&mut batch).unwrap();
     assert_eq!([datagram(&client), datagram(&client)], [numbered(0), numbered(2)]);
-    assert_eq!(socket.info().statistics().unwrap().tx_invalid, 0);
+    assert_eq!(socket.info().counters().read().drops.tx_invalid, 0);
 }
 
 #[test]
 fn timestamps_come_back_with_their_tokens_and_launch_times_pass() {
     Rig::with(Mode::Native, |rig| {
-        let (mut socket, client) =
-            (rig.socket_with(rig.umem().frames(16).tx_metadata(true), rig.options()), rig.client());
+        let mut socket = rig.socket_with(rig.umem().frames(16).tx_metadata(true), rig.options());
+        let client = rig.client();
         if !socket.info().tx_offloads().timestamp {
             return skip("this kernel could write a timestamp late");
         }
@@ -140,7 +137,8 @@ fn timestamps_come_back_with_their_tokens_and_launch_times_pass() {
         // The few frames come round with and without requests.
         for number in 0..100 {
             batch.push(&rig.outbound(&numbered(number))).unwrap();
-            let (mut packet, before) = (batch.get_mut(0).unwrap(), now());
+            let mut packet = batch.get_mut(0).unwrap();
+            let before = now();
             if number % 3 == 0 {
                 packet.request_timestamp(number.into()).unwrap();
                 packet.request_launch_time(before).unwrap();
@@ -150,11 +148,13 @@ fn timestamps_come_back_with_their_tokens_and_launch_times_pass() {
             assert_eq!(datagram(&client), numbered(number));
             assert!(socket.flush_timeout(PATIENCE).unwrap());
             let stamp = socket.info().next_timestamp();
-            assert_eq!(stamp.map(|stamp| stamp.token), (number % 3 == 0).then_some(number.into()));
-            assert!(
-                stamp.is_none_or(|stamp| (before..=now()).contains(&stamp.nanoseconds.unwrap())),
-                "{stamp:?}"
-            );
+            if number % 3 == 0 {
+                let stamp = stamp.unwrap();
+                assert_eq!(stamp.token, u64::from(number));
+                assert!((before..=now()).contains(&stamp.nanoseconds.unwrap()), "{stamp:?}");
+            } else {
+                assert_eq!(stamp, None);
+            }
         }
     });
 }

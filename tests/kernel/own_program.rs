@@ -7,8 +7,10 @@ use std::{env, process};
 use libbpf_rs::{MapCore, MapFlags, MapHandle, MapInfo};
 use nix::mount::{MsFlags, mount, umount};
 use nix::sched::{CloneFlags, unshare};
+use xskit::program::{CustomProgramBuilder, SocketMap};
 use xskit::testing::VethPair;
-use xskit::{CustomProgramBuilder, ErrorKind, Filter, Hint, Mode, Port, Socket, SocketMap, Want};
+use xskit::umem::Hint;
+use xskit::{ErrorKind, Filter, Mode, Port, Socket, Want};
 
 use crate::examples::{Example, assert_echoes};
 use crate::rig::{PORT, Rig, datagram, in_own_process, kernel_socket, payload, wait_until};
@@ -34,9 +36,11 @@ fn an_object_is_attached_and_steers_until_it_is_dropped(rig: &Rig) {
     let program =
         CustomProgramBuilder::from_bytes(STEER).native(native).attach(rig.near.name()).unwrap();
     assert_eq!(program.is_native(), rig.mode != Mode::Generic);
-    let (ports, key) = (handle(program.map("ports").unwrap()), PORT.to_ne_bytes());
+    let ports = handle(program.map("ports").unwrap());
+    let key = PORT.to_ne_bytes();
     ports.update(&key, &[0; 8], MapFlags::ANY).unwrap();
-    let (mut socket, client) = (bound(rig), rig.client());
+    let mut socket = bound(rig);
+    let client = rig.client();
     let local = kernel_socket(&rig.near, (rig.near.ipv4(), PORT).into());
     rig.restore_link();
 
@@ -56,7 +60,8 @@ fn an_object_is_attached_and_steers_until_it_is_dropped(rig: &Rig) {
 fn a_file_with_several_programs_and_maps_needs_their_names() {
     Rig::with_veth(VethPair::builder().ipv6(false), Mode::Native, |rig| {
         let path = env::temp_dir().join(format!("xskit-{}.bpf.o", process::id()));
-        let (object, invalid) = (CustomProgramBuilder::from_file(&path), ErrorKind::InvalidInput);
+        let object = CustomProgramBuilder::from_file(&path);
+        let invalid = ErrorKind::InvalidInput;
         assert_fails(object.attach("near0"), invalid, &["cannot be read", ".bpf.o"]);
         for junk in [&[][..], b"not an object", &SEVERAL[..100]] {
             assert_fails(
@@ -91,7 +96,8 @@ fn a_file_with_several_programs_and_maps_needs_their_names() {
 fn a_map_refuses_what_could_never_work() {
     Rig::with(Mode::Native, |rig| {
         let program = CustomProgramBuilder::from_bytes(STEER).attach("near0").unwrap();
-        let (map, invalid) = (program.socket_map(), ErrorKind::InvalidInput);
+        let map = program.socket_map();
+        let invalid = ErrorKind::InvalidInput;
         let other_map = program.map("ports").unwrap().try_clone_to_owned().unwrap();
         for fd in [other_map, File::open("/dev/null").unwrap().into()] {
             assert_fails(SocketMap::from_fd(fd), invalid, &["not an XSKMAP"]);
@@ -116,7 +122,8 @@ fn a_pinned_map_takes_sockets() {
         fs::create_dir(&directory).unwrap();
         mount(Some("bpf"), &directory, Some("bpf"), MsFlags::empty(), NONE).unwrap();
 
-        let (program, path) = (rig.program(Filter::udp_port(PORT)), directory.join("sockets"));
+        let program = rig.program(Filter::udp_port(PORT));
+        let path = directory.join("sockets");
         assert_fails(
             SocketMap::from_pinned(&path),
             ErrorKind::InvalidInput,
@@ -154,7 +161,9 @@ fn assert_every_queue_receives(rig: &Rig, port: &mut Port, ports_map: BorrowedFd
         let client = kernel_socket(&rig.far, (rig.far.ipv4(), 0).into());
         client.send_to(b"any queue", (rig.near.ipv4(), PORT)).unwrap();
         for (socket, heard) in port.sockets_mut().iter_mut().zip(&mut heard) {
-            *heard |= socket.try_recv(&mut socket.batch(8)).unwrap() > 0;
+            if socket.try_recv(&mut socket.batch(8)).unwrap() > 0 {
+                *heard = true;
+            }
         }
         heard == [true; 3]
     });
@@ -163,10 +172,12 @@ fn assert_every_queue_receives(rig: &Rig, port: &mut Port, ports_map: BorrowedFd
 #[test]
 fn a_port_opens_every_queue_under_a_program_or_a_map() {
     Rig::with_veth(VethPair::builder().queues(3), Mode::Native, |rig| {
-        let (name, steer) = (rig.near.name(), CustomProgramBuilder::from_bytes(STEER));
+        let name = rig.near.name();
+        let steer = CustomProgramBuilder::from_bytes(STEER);
         let attached = || rig.near.device().unwrap().program_id().is_some();
         let mut port = Port::with_program(name, steer.clone()).umem(rig.umem()).open().unwrap();
-        assert_eq!((port.mode(), port.program().is_none()), (Mode::Native, true));
+        assert_eq!(port.mode(), Mode::Native);
+        assert!(port.program().is_none());
         let ports = port.custom_program().unwrap().map("ports").unwrap().try_clone_to_owned();
         assert_every_queue_receives(rig, &mut port, ports.unwrap().as_fd());
         let last = port.into_iter().last();
@@ -185,7 +196,8 @@ fn a_port_opens_every_queue_under_a_program_or_a_map() {
         let mut port = builder.clone().native(Want::Required).open().unwrap();
         assert_eq!(port.mode(), Mode::Native);
         assert_every_queue_receives(rig, &mut port, program.map("ports").unwrap());
-        drop((port, program));
+        drop(port);
+        drop(program);
         rig.await_no_program();
         let unattached = builder.native(Want::Required).open();
         assert_fails(unattached, ErrorKind::InvalidInput, &["no program is attached"]);

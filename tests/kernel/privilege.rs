@@ -10,9 +10,11 @@ use std::process::Command;
 
 use caps::CapSet;
 use caps::Capability::{CAP_BPF, CAP_NET_ADMIN, CAP_NET_RAW};
+use xskit::bind::UnboundSocket;
 use xskit::privilege::{drop_capabilities, receive_descriptors, send_descriptors};
+use xskit::program::SocketMap;
 use xskit::testing::VethPair;
-use xskit::{Binding, ErrorKind, Filter, Mode, Socket, SocketMap, UnboundSocket, Want};
+use xskit::{Binding, ErrorKind, Filter, Mode, Socket, Want};
 
 use crate::examples::{Example, assert_echoes};
 use crate::process::limit_locked_memory;
@@ -46,7 +48,8 @@ fn assert_no_thread_has(process: u32, sets: &[&str]) {
 }
 
 fn a_passed_socket_gets_the_best_mode_with_no_capability(rig: &Rig) {
-    let (program, client) = (rig.program(Filter::udp_port(PORT)), rig.client());
+    let program = rig.program(Filter::udp_port(PORT));
+    let client = rig.client();
     let (parent, child) = UnixStream::pair().unwrap();
     // Each round finds the queue still held by the socket of the one before.
     for _ in 0..3 {
@@ -64,8 +67,12 @@ fn a_passed_socket_gets_the_best_mode_with_no_capability(rig: &Rig) {
             socket
         });
         let info = socket.info();
-        let fell_back = info.fallbacks().iter().any(|fallback| fallback.feature() == "zero-copy");
-        assert_eq!((info.is_zero_copy(), !fell_back), [rig.mode == Mode::ZeroCopy; 2].into());
+        let fell_back = info
+            .fallbacks()
+            .iter()
+            .any(|fallback| fallback.kind() == xskit::FallbackKind::ZeroCopy);
+        assert_eq!(info.is_zero_copy(), rig.mode == Mode::ZeroCopy);
+        assert_eq!(fell_back, rig.mode != Mode::ZeroCopy);
         rig.restore_link();
         powerless(|| {
             client.send(b"to the powerless").unwrap();
@@ -79,7 +86,8 @@ fn a_passed_socket_gets_the_best_mode_with_no_capability(rig: &Rig) {
 #[test]
 fn the_three_documented_capabilities_are_enough_and_each_is_needed() {
     Rig::with(Mode::Native, |rig| {
-        let (client, all) = (rig.client(), caps::read(None, CapSet::Effective).unwrap());
+        let client = rig.client();
+        let all = caps::read(None, CapSet::Effective).unwrap();
         let three = [CAP_NET_RAW, CAP_NET_ADMIN, CAP_BPF];
         let open_without = |missing| {
             let kept = three.into_iter().filter(|&own| Some(own) != missing).collect();
@@ -100,7 +108,8 @@ fn the_three_documented_capabilities_are_enough_and_each_is_needed() {
 }
 
 fn set_option<T>(socket: &impl AsFd, name: i32, value: &T) {
-    let (fd, len) = (socket.as_fd().as_raw_fd(), size_of::<T>() as u32);
+    let fd = socket.as_fd().as_raw_fd();
+    let len = size_of::<T>() as u32;
     let value = std::ptr::from_ref(value).cast();
     // SAFETY: `value` is readable. A socket that is never bound writes to no UMEM.
     assert_eq!(unsafe { libc::setsockopt(fd, libc::SOL_XDP, name, value, len) }, 0);
@@ -112,7 +121,8 @@ fn a_socket_with_a_ring_a_umem_or_a_device_is_refused() {
     struct Page(#[expect(dead_code)] [u8; 4096]);
 
     Rig::with(Mode::Native, |rig| {
-        let (umem, page) = (rig.umem().build().unwrap(), Box::new(Page([0; 4096])));
+        let umem = rig.umem().build().unwrap();
+        let page = Box::new(Page([0; 4096]));
         let assert_refused = |spoil: &dyn Fn(&OwnedFd), words| {
             let socket = UnboundSocket::new().unwrap();
             let kept = duplicate(&socket);
@@ -129,6 +139,7 @@ fn a_socket_with_a_ring_a_umem_or_a_device_is_refused() {
         ] {
             assert_refused(&|socket| set_option(socket, option, &1_u32), words);
         }
+        // `struct xdp_umem_reg` has the chunk size and the headroom in one of its 64-bit words.
         let chunk_size =
             u64::from_ne_bytes([2048_u32.to_ne_bytes(), [0; 4]].concat().try_into().unwrap());
         let registration = [(&raw const *page).addr() as u64, 4096, chunk_size, 0];
@@ -171,9 +182,11 @@ fn a_duplicate_finds_no_frames_after_a_failed_bind() {
     use rustix::net::xdp::{SocketAddrXdp, SocketAddrXdpFlags};
 
     Rig::with(Mode::Native, |rig| {
-        let (program, client) = (rig.program(Filter::udp_port(PORT)), rig.client());
+        let program = rig.program(Filter::udp_port(PORT));
+        let client = rig.client();
         let [umem, other] = [(); 2].map(|()| rig.umem().frames(64).build().unwrap());
-        let (blocker, socket) = (rig.binding().rx(&other).unwrap(), UnboundSocket::new().unwrap());
+        let blocker = rig.binding().rx(&other).unwrap();
+        let socket = UnboundSocket::new().unwrap();
         let kept = duplicate(&socket);
         assert_fails(rig.binding().socket(socket).rx(&umem), ErrorKind::Busy, &[]);
         let mut all = umem.batch(64);
@@ -184,7 +197,8 @@ fn a_duplicate_finds_no_frames_after_a_failed_bind() {
         let address = SocketAddrXdp::new(SocketAddrXdpFlags::XDP_COPY, index, 0);
         wait_until("the queue is free", || rustix::net::bind(&kept, &address).is_ok());
         let id = MapInfo::new(program.socket_map().as_fd()).unwrap().info.id;
-        let (key, value) = (0_u32.to_ne_bytes(), kept.as_raw_fd().to_ne_bytes());
+        let key = 0_u32.to_ne_bytes();
+        let value = kept.as_raw_fd().to_ne_bytes();
         MapHandle::from_map_id(id).unwrap().update(&key, &value, MapFlags::ANY).unwrap();
         client.send(b"for nobody").unwrap();
         rig.assert_ping_works();

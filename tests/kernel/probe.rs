@@ -6,7 +6,8 @@ use std::thread;
 use caps::CapSet;
 use serde_json::Value;
 use xskit::testing::VethPair;
-use xskit::{Filter, Hint, Mode, Port, Program, SocketOptions};
+use xskit::umem::Hint;
+use xskit::{Filter, Mode, Port, Program, SocketOptions};
 
 use crate::process::limit_locked_memory;
 use crate::rig::{Rig, in_own_process, skip};

@@ -77,7 +77,9 @@ fn under_a_flood_from_the_kernel(rig: &Rig, test: impl FnOnce()) {
         let (_testing, ended) = mpsc::channel::<()>();
         scope.spawn(move || {
             while ended.recv_timeout(Duration::from_micros(50)) == Err(RecvTimeoutError::Timeout) {
-                (0..64).for_each(|_| _ = client.send(&[0; 18]));
+                for _ in 0..64 {
+                    let _ = client.send(&[0; 18]);
+                }
             }
         });
         test();
@@ -161,7 +163,8 @@ impl AtWork {
 
     fn assert_calls_are_refused(&mut self, rig: &Rig) {
         let Self { socket, batch, .. } = self;
-        let (umem, mut empty) = (socket.umem(), socket.batch(8));
+        let umem = socket.umem();
+        let mut empty = socket.batch(8);
         let results = [
             socket.recv(&mut empty).map(drop),
             socket.recv_one().map(drop),
@@ -200,7 +203,8 @@ fn a_forked_child_is_refused_and_the_parent_carries_on() {
         inherited.assert_frame_is_fenced_off();
         Rig::with(Mode::Native, |own| {
             // Its UMEM is just the size that would fit a hole left by the parent's.
-            let (mut socket, _flood) = (own.socket(), own.flood());
+            let mut socket = own.socket();
+            let _flood = own.flood();
             assert_flood_arrives(own, &mut socket);
             inherited.assert_frame_is_fenced_off();
             let run = Executor::new().run([inherited.socket], |_| |_, _| Ok(()));
@@ -235,7 +239,8 @@ fn a_daemon_drops_what_it_inherited_and_takes_the_queue_again() {
             let _flood = rig.flood();
             // `daemon` ends the process that calls it, so that cannot be the test's.
             let (launcher, ()) = Forked::with((), |()| {
-                let (mut inherited, launcher) = (AtWork::open(rig), Pid::this());
+                let mut inherited = AtWork::open(rig);
+                let launcher = Pid::this();
                 unistd::daemon(true, true).unwrap();
                 limit_lifetime();
                 wait_until("the launcher has ended", || Pid::parent() != launcher);
@@ -298,7 +303,7 @@ fn a_udp_socket_keeps_its_queue_when_its_first_receive_finds_no_descriptor() {
                 assert!(starved.unwrap().unwrap_err().to_string().contains("ulimit -n"));
                 rig.client().send(b"ping").unwrap();
                 let (len, _) = tokio::time::timeout(PATIENCE, receive()).await.unwrap().unwrap();
-                assert_eq!((len, socket.statistics().unwrap().received_via_kernel), (4, 0));
+                assert_eq!((len, socket.statistics().unwrap().rx_via_kernel), (4, 0));
             });
         });
     });
@@ -327,21 +332,24 @@ fn the_executor_names_the_descriptor_limit_wherever_it_strikes() {
         Rig::with_veth(VethPair::builder().queues(2), Mode::Native, |rig| {
             let open = || (rig.port(Filter::udp_port(PORT)).open().unwrap(), rig.flood());
             for futures in [false, true] {
-                let report = starve_of_descriptors(open, |(port, _flood)| {
+                let counters = starve_of_descriptors(open, |(port, _flood)| {
+                    let counters = port.counters();
                     let executor = Executor::new();
                     let handle = executor.handle();
                     if futures {
-                        return executor.run_async(port, async |mut socket| {
-                            socket.recv(&mut socket.batch(8)).await.map(|_| handle.stop())
-                        });
+                        return executor
+                            .run_async(port, async |mut socket| {
+                                socket.recv(&mut socket.batch(8)).await.map(|_| handle.stop())
+                            })
+                            .map(|()| counters);
                     }
                     let stop = |_: &mut Batch, _: &mut Socket| {
                         handle.stop();
                         Ok(())
                     };
-                    executor.run(port, |_| &stop)
+                    executor.run(port, |_| &stop).map(|()| counters)
                 });
-                assert!(report.workers.iter().any(|worker| worker.packets > 0));
+                assert!(counters.read().rx_packets > 0);
             }
         });
     });
@@ -350,8 +358,8 @@ fn the_executor_names_the_descriptor_limit_wherever_it_strikes() {
 /// Holds this thread, and those it starts, to `bytes` of locked memory. The kernel sums that by
 /// real user id, so the process takes one that nothing else has.
 pub fn limit_locked_memory(bytes: u64) {
-    let (nobody_else, effective) =
-        (Uid::from_raw((1 << 30) + std::process::id()), Uid::effective());
+    let nobody_else = Uid::from_raw((1 << 30) + std::process::id());
+    let effective = Uid::effective();
     unistd::setresuid(nobody_else, effective, effective).unwrap();
     caps::drop(None, CapSet::Effective, Capability::CAP_IPC_LOCK).unwrap();
     setrlimit(Resource::RLIMIT_MEMLOCK, bytes, bytes).unwrap();

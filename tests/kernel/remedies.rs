@@ -9,7 +9,8 @@ use std::time::Duration;
 use serde_json::Value;
 use tempfile::TempDir;
 use xskit::testing::{Link, VethPair};
-use xskit::{ErrorKind, Filter, Hint, Mode, Port, Program, Want};
+use xskit::umem::Hint;
+use xskit::{ErrorKind, Filter, Mode, Port, Program, Want};
 
 use crate::own_program::STEER;
 use crate::probe::probe;
@@ -20,7 +21,7 @@ use crate::tool::xskit;
 #[track_caller]
 pub fn apply(rig: &Rig, remedy: &str) {
     let commands: Vec<_> =
-        remedy.split("run `").skip(1).filter_map(|it| it.split_once('`')).collect();
+        remedy.split("run `").skip(1).filter_map(|part| part.split_once('`')).collect();
     assert!(!commands.is_empty(), "no command in: {remedy}");
     for (command, rest) in commands {
         let at_peer =
@@ -38,8 +39,8 @@ fn remedies(id: &str) -> Vec<String> {
     let report = probe("-i near0");
     let findings = report["interfaces"][0]["findings"].as_array().unwrap().iter();
     findings
-        .filter(|it| it["id"] == id)
-        .map(|it| it["remedy"].as_str().unwrap().to_owned())
+        .filter(|finding| finding["id"] == id)
+        .map(|finding| finding["remedy"].as_str().unwrap().to_owned())
         .collect()
 }
 
@@ -55,12 +56,20 @@ fn assert_mended<T>(
     open: impl Fn(&Rig) -> xskit::Result<()>,
     (kind, id): (ErrorKind, Option<&str>),
 ) {
-    for id in [None].into_iter().chain(id.map(Some)) {
+    // `None` stands for the error's own remedy.
+    let mut advisers = vec![None];
+    if id.is_some() {
+        advisers.push(id);
+    }
+    for id in advisers {
         Rig::with_veth(VethPair::builder().queues(queues), Mode::Native, |rig| {
             let _spoilt = spoil(rig);
             let error = open(rig).unwrap_err();
             assert_eq!(error.kind(), kind, "{error}");
-            let remedy = id.map_or(error.remedy().to_owned(), |id| remedies(id).concat());
+            let remedy = match id {
+                Some(id) => remedies(id).concat(),
+                None => error.remedy().to_owned(),
+            };
             apply(rig, &remedy);
             open(rig).unwrap_or_else(|error| panic!("after \"{remedy}\": {error}"));
             // A child that another test has just forked can hold the program of `open` for a moment.
@@ -70,7 +79,8 @@ fn assert_mended<T>(
 }
 
 fn set_mtus(rig: &Rig, mtu: u32) {
-    [&rig.near, &rig.far].into_iter().for_each(|end| end.set_mtu(mtu).unwrap());
+    rig.near.set_mtu(mtu).unwrap();
+    rig.far.set_mtu(mtu).unwrap();
 }
 
 fn ethtool(link: &Link, option: &str, settings: &str) {
@@ -132,20 +142,22 @@ fn offloads_are_switched_off() {
         ethtool(&rig.near, "-K", "gro on");
         let offloads = rig.near.device().unwrap().interfering_offloads().unwrap();
         assert!(offloads.len() > 4, "{offloads:?}");
-        offloads.iter().for_each(|offload| apply(rig, &offload.to_string()));
+        for offload in &offloads {
+            apply(rig, &offload.to_string());
+        }
         // From here, the peer's settings cannot be seen.
         let left = rig.near.device().unwrap().interfering_offloads().unwrap();
-        assert!(
-            left.iter().all(|it| it.remedy.as_ref().is_some_and(|it| it.contains("PEER"))),
-            "{left:?}"
-        );
+        for offload in left {
+            assert!(offload.remedy.as_ref().unwrap().contains("PEER"), "{offload}");
+        }
     });
 }
 
 #[test]
 fn a_peer_is_made_to_finish_its_checksums() {
     Rig::with(Mode::Native, |rig| {
-        let (mut socket, client) = (rig.socket(), rig.client());
+        let mut socket = rig.socket();
+        let client = rig.client();
         let mut checksum = || {
             client.send(b"ping").unwrap();
             socket.recv_one_timeout(PATIENCE).unwrap().unwrap()[40..42].to_vec()
@@ -172,13 +184,16 @@ fn a_peer_is_made_to_leave_its_vlan_tags_in() {
         let mut port = rig.port(Filter::all()).open().unwrap();
         let mut is_tagged = || {
             client.send_to(b"ping", ("198.19.0.1", PORT)).unwrap();
-            let next = || port.sockets_mut()[0].recv_one_timeout(PATIENCE).unwrap();
-            std::iter::from_fn(next).find(|it| it.ends_with(b"ping")).unwrap()[12..16]
-                == [0x81, 0, 0, 10]
+            loop {
+                let packet = port.sockets_mut()[0].recv_one_timeout(PATIENCE).unwrap().unwrap();
+                if packet.ends_with(b"ping") {
+                    return packet[12..16] == [0x81, 0, 0, 10];
+                }
+            }
         };
         assert!(!is_tagged());
         let offloads = rig.near.device().unwrap().interfering_offloads().unwrap();
-        apply(rig, &offloads.iter().find(|it| it.name == "rxvlan").unwrap().to_string());
+        apply(rig, &offloads.iter().find(|offload| offload.name == "rxvlan").unwrap().to_string());
         assert!(is_tagged());
     });
 }
@@ -215,12 +230,15 @@ fn probe_as_nobody(copy: &TempDir, ulimit: &str) -> Option<Value> {
     let probe = "/usr/bin/setpriv --reuid=65534 ./xskit probe --json -i near0 --bind";
     let script = format!("{ulimit} || exit 77; exec {probe}");
     let output = Command::new("sh").args(["-c", &script]).current_dir(copy).output().unwrap();
-    let report = || serde_json::from_slice(&output.stdout).unwrap_or_else(|_| panic!("{output:?}"));
-    (output.status.code() != Some(77)).then(report)
+    if output.status.code() == Some(77) {
+        return None;
+    }
+    Some(serde_json::from_slice(&output.stdout).unwrap_or_else(|_| panic!("{output:?}")))
 }
 
 fn advised_command<'a>(part: &'a Value, id: &str) -> Option<&'a str> {
-    let finding = part["findings"].as_array().unwrap().iter().find(|it| it["id"] == id)?;
+    let finding =
+        part["findings"].as_array().unwrap().iter().find(|finding| finding["id"] == id)?;
     finding["remedy"].as_str()?.split('`').nth(1)
 }
 

@@ -1,4 +1,5 @@
-//! A link with xskit at its near end and the kernel's own stack at the far one.
+//! A link with xskit at its near end and the kernel's own stack at the far one, and the helpers that
+//! all kernel tests share.
 
 use std::io::{self, Write};
 use std::net::{SocketAddr, UdpSocket};
@@ -11,11 +12,13 @@ use std::{env, fmt, thread};
 use nix::sys::socket::{
     AddressFamily, SockFlag, SockProtocol, SockType, setsockopt, socket, sockopt,
 };
+use xskit::device::KeptTags;
 use xskit::packet::udp;
 use xskit::testing::{Entered, Generator, Link, Namespace, VethBuilder, VethPair};
+use xskit::umem::UmemBuilder;
 use xskit::{
-    Binding, Device, ErrorKind, Filter, KeptTags, Mode, Port, PortBuilder, Program, Socket,
-    SocketOptions, Umem, UmemBuilder, Want,
+    Binding, Device, ErrorKind, Filter, Mode, Port, PortBuilder, Program, Socket, SocketOptions,
+    Umem, Want,
 };
 
 pub const PORT: u16 = 7777;
@@ -61,7 +64,8 @@ pub fn skip(why: impl fmt::Display) {
 pub fn in_own_process(test: impl FnOnce()) {
     const MARKER: &str = "XSKIT_OWN_PROCESS";
     if env::var_os(MARKER).is_some() {
-        return test();
+        test();
+        return;
     }
     let mut child = Command::new(env::current_exe().unwrap());
     let output = child.args(["--exact", &test_name()]).env(MARKER, "1").output().unwrap();
@@ -97,13 +101,19 @@ pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
 
 /// A count for a long loop. `XSKIT_SLOWDOWN` divides it, for an emulator or a sanitizer.
 pub fn scaled(count: u32) -> u32 {
-    count / env::var("XSKIT_SLOWDOWN").map_or(1, |factor| factor.parse().unwrap())
+    match env::var("XSKIT_SLOWDOWN") {
+        Ok(factor) => count / factor.parse::<u32>().unwrap(),
+        Err(_) => count,
+    }
 }
 
 /// A payload whose length and every byte depend on `number`.
 pub fn numbered(number: u32) -> Vec<u8> {
-    let filler = (0..14 + number % 900).map(|index| (index.wrapping_mul(31) ^ number) as u8);
-    number.to_be_bytes().into_iter().chain(filler).collect()
+    let mut payload = number.to_be_bytes().to_vec();
+    for index in 0..14 + number % 900 {
+        payload.push((index.wrapping_mul(31) ^ number) as u8);
+    }
+    payload
 }
 
 /// The test's thread stays in the near namespace while this lives.
@@ -115,6 +125,7 @@ pub struct Rig {
 }
 
 impl Rig {
+    /// Runs `test` on a new veth pair, or in zero-copy mode on a guest's NICs. It skips what cannot run.
     pub fn with(mode: Mode, test: impl FnOnce(&Self)) {
         if mode == Mode::ZeroCopy {
             Self::with_nics(test);
@@ -133,18 +144,16 @@ impl Rig {
         static IN_USE: Mutex<()> = Mutex::new(());
         let Some(near) = guest_namespace("near") else { return };
         let _only_user = IN_USE.lock().unwrap_or_else(PoisonError::into_inner);
-        let ends = [(near, "near0"), (guest_namespace("far").unwrap(), "far0")];
-        let [near, far] = ends.map(|(namespace, name)| {
-            let link = Link::existing(namespace, name).unwrap();
-            link.set_up(true).unwrap();
-            link
-        });
+        let far = guest_namespace("far").unwrap();
+        let near = Link::existing(near, "near0").unwrap();
+        near.set_up(true).unwrap();
+        let far = Link::existing(far, "far0").unwrap();
+        far.set_up(true).unwrap();
         let rig = Self::between(near, far, Mode::ZeroCopy);
         // Undoes whatever the last test left.
         rig.restore_link();
-        for (end, other) in [(&rig.near, &rig.far), (&rig.far, &rig.near)] {
-            end.set_neighbour(other.ipv4().into(), other.mac()).unwrap();
-        }
+        rig.near.set_neighbour(rig.far.ipv4().into(), rig.far.mac()).unwrap();
+        rig.far.set_neighbour(rig.near.ipv4().into(), rig.near.mac()).unwrap();
         test(&rig);
     }
 
@@ -254,28 +263,32 @@ impl Rig {
 
     /// Pings the near end's kernel from the far end.
     pub fn assert_ping_works(&self) {
+        const IPV4_HEADER: usize = 20;
+        const ECHO_REPLY: u8 = 0;
         const ECHO_REQUEST: [u8; 8] = [8, 0, 0xf7, 0xff, 0, 0, 0, 0];
         let open = || {
             socket(AddressFamily::Inet, SockType::Raw, SockFlag::SOCK_CLOEXEC, SockProtocol::Icmp)
         };
+        // The standard library has no raw socket, but its UDP socket has the calls that one needs.
         let ping = UdpSocket::from(self.far.namespace().run(open).unwrap().unwrap());
         ping.set_read_timeout(Some(Duration::from_millis(200))).unwrap();
         let mut reply = [0xff; 64];
         wait_until("a ping is answered", || {
             ping.send_to(&ECHO_REQUEST, (self.near.ipv4(), 0)).unwrap();
-            ping.recv(&mut reply).is_ok() && reply[20] == 0
+            ping.recv(&mut reply).is_ok() && reply[IPV4_HEADER] == ECHO_REPLY
         });
     }
 
     /// Puts hand-made packets on the wire from the far end.
     pub fn inject(&self, packets: &[Vec<u8>]) {
         let umem = Umem::builder().frames(64).build().unwrap();
-        let binding =
-            Binding::new(self.far.name(), 0).options(SocketOptions::new().zero_copy(Want::Never));
-        let mut socket =
-            Socket::sender(self.far.namespace().run(|| binding.tx(&umem)).unwrap().unwrap())
-                .unwrap();
-        packets.iter().for_each(|packet| socket.send_one(packet).unwrap());
+        let options = SocketOptions::new().zero_copy(Want::Never);
+        let binding = Binding::new(self.far.name(), 0).options(options);
+        let queues = self.far.namespace().run(|| binding.tx(&umem)).unwrap().unwrap();
+        let mut socket = Socket::sender(queues).unwrap();
+        for packet in packets {
+            socket.send_one(packet).unwrap();
+        }
         assert!(socket.flush_timeout(PATIENCE).unwrap());
     }
 }
@@ -289,7 +302,7 @@ pub fn unhide_tags(link: &Link) {
     }
 }
 
-/// Runs a command whose words are apart by spaces in `namespace`, and gives its complaint if it fails.
+/// Runs a command whose words are separated by spaces in `namespace`, and gives its complaint if it fails.
 pub fn try_command(namespace: &Namespace, line: &str) -> Result<(), String> {
     let mut words = line.split(' ');
     let mut command = Command::new(words.next().unwrap());
@@ -308,10 +321,12 @@ pub fn search_path() -> String {
 
 fn run_command(namespace: &Namespace, command: &mut Command, line: &str) -> Result<(), String> {
     command.env("PATH", search_path());
-    let output =
-        namespace.run(|| command.output()).unwrap().unwrap_or_else(|it| panic!("{line}: {it}"));
-    let complaint = || format!("{line}: {}", String::from_utf8_lossy(&output.stderr).trim());
-    if output.status.success() { Ok(()) } else { Err(complaint()) }
+    let output = namespace.run(|| command.output()).unwrap();
+    let output = output.unwrap_or_else(|error| panic!("{line}: {error}"));
+    if output.status.success() {
+        return Ok(());
+    }
+    Err(format!("{line}: {}", String::from_utf8_lossy(&output.stderr).trim()))
 }
 
 /// Runs `ip` in the namespace of `link`.
@@ -322,23 +337,23 @@ pub fn ip(link: &Link, arguments: &str) {
 
 /// One of the namespaces that a guest keeps its NICs in. Elsewhere this skips the test.
 pub fn guest_namespace(name: &str) -> Option<Namespace> {
-    let directory = env::var_os("XSKIT_NIC_NAMESPACES").map(PathBuf::from);
-    if directory.is_none() {
+    let Some(directory) = env::var_os("XSKIT_NIC_NAMESPACES") else {
         skip("it needs zero-copy NICs; scripts/test-kernels runs it");
-    }
-    directory.map(|directory| Namespace::open(directory.join(name)).unwrap())
+        return None;
+    };
+    Some(Namespace::open(PathBuf::from(directory).join(name)).unwrap())
 }
 
+/// An ordinary UDP socket in the namespace of `link`, with room for any burst that a test sends.
 pub fn kernel_socket(link: &Link, address: SocketAddr) -> UdpSocket {
-    let bind = || link.namespace().run(|| UdpSocket::bind(address)).unwrap();
-    let mut bound = bind();
+    let mut bound = None;
     // A closed socket keeps its port while another test's child is between `fork` and `exec`.
     wait_until("the port is free", || {
-        let is_in_use = matches!(&bound, Err(error) if error.kind() == io::ErrorKind::AddrInUse);
-        if is_in_use {
-            bound = bind();
+        match link.namespace().run(|| UdpSocket::bind(address)).unwrap() {
+            Ok(socket) => bound = Some(socket),
+            Err(error) => assert_eq!(error.kind(), io::ErrorKind::AddrInUse, "{address}: {error}"),
         }
-        !is_in_use
+        bound.is_some()
     });
     let socket = bound.unwrap();
     socket.set_read_timeout(Some(PATIENCE)).unwrap();
@@ -346,6 +361,7 @@ pub fn kernel_socket(link: &Link, address: SocketAddr) -> UdpSocket {
     socket
 }
 
+/// The payload of the next datagram.
 #[track_caller]
 pub fn datagram(socket: &UdpSocket) -> Vec<u8> {
     let mut buffer = [0; 2048];
@@ -355,7 +371,7 @@ pub fn datagram(socket: &UdpSocket) -> Vec<u8> {
 
 /// The payload of the next IPv4 packet.
 #[track_caller]
-pub fn payload<D: xskit::Receives>(socket: &mut Socket<D>) -> Vec<u8> {
+pub fn payload<D: xskit::socket::Receives>(socket: &mut Socket<D>) -> Vec<u8> {
     let packet = socket.recv_one_timeout(PATIENCE).unwrap().expect("a packet for the socket");
     let payload = udp::parse(&packet).unwrap().payload.to_vec();
     // Nothing may follow it, but for a NIC's padding up to Ethernet's minimum.

@@ -28,83 +28,125 @@ fn with_both_families(test: impl FnOnce(&Rig)) {
 }
 
 /// Runs `ip` on all of `lines`, also past those that fail, and gives the output.
-fn batch(lines: impl Iterator<Item = String>) -> String {
+fn batch(lines: impl IntoIterator<Item = String>) -> String {
     let file = tempfile::NamedTempFile::new().unwrap();
-    fs::write(&file, lines.map(|line| line + "\n").collect::<String>()).unwrap();
+    let script: String = lines.into_iter().map(|line| line + "\n").collect();
+    fs::write(&file, script).unwrap();
     let output = Command::new("ip").args(["-json", "-force", "-batch"]).arg(file.path()).output();
     String::from_utf8(output.unwrap().stdout).unwrap()
 }
 
-/// Asserts that the router and `ip route get` agree on the next hop and the source of each flow, from
-/// the host itself or `forwarded`. It says how many have a route.
+fn address(text: &str) -> IpAddr {
+    text.parse().unwrap()
+}
+
+fn next_hop(router: &mut Router, to: IpAddr) -> Result<IpAddr, NoRoute> {
+    router.route(&Flow::to(to)).map(|route| route.next_hop)
+}
+
+/// Whether the copy has the answer itself. Asking the kernel allocates.
+fn is_in_the_copy(router: &mut Router, flow: Flow) -> bool {
+    // No answer is kept for ports that were never asked about.
+    let flow = flow.transport(packet::ip::UDP, fastrand::u16(1..), fastrand::u16(1..));
+    allocations_in(|| _ = router.route(&flow)) == 0
+}
+
+/// The next hop and the source that `ip route get` has given for `to`, if it has found a route.
+fn kernels_answer(answers: &[Value], to: IpAddr) -> Option<(IpAddr, IpAddr)> {
+    for answer in answers {
+        let field = |name: &str| answer[0][name].as_str().map(address);
+        if field("dst") == Some(to) {
+            let next_hop = field("gateway").unwrap_or(to);
+            let source = field("prefsrc").or(field("from")).unwrap();
+            return Some((next_hop, source));
+        }
+    }
+    None
+}
+
+/// Asserts that the router and `ip route get` agree on the next hop and the source of a flow to each
+/// destination, and says how many have a route. The flows are the host's own, or else `forwarded` from
+/// a source and an interface.
 #[track_caller]
-fn assert_agrees(router: &mut Router, all: &[IpAddr], forwarded: Option<(IpAddr, u32)>) -> usize {
-    let from = forwarded.map_or(String::new(), |(source, _)| format!(" from {source} iif near0"));
-    let output = batch(all.iter().map(|to| format!("route get {to}{from} ipproto udp")));
+fn assert_agrees(
+    router: &mut Router,
+    destinations: &[IpAddr],
+    forwarded: Option<(IpAddr, u32)>,
+) -> usize {
+    let from = match forwarded {
+        Some((source, _)) => format!(" from {source} iif near0"),
+        None => String::new(),
+    };
+    let output = batch(destinations.iter().map(|to| format!("route get {to}{from} ipproto udp")));
     let answers: Vec<Value> =
         output.lines().filter_map(|line| serde_json::from_str(line).ok()).collect();
-    let address = |value: &Value| value.as_str().map(|text| text.parse::<IpAddr>().unwrap());
     let mut routed = 0;
-    for &to in all {
-        let theirs = answers.iter().map(|it| &it[0]).find(|it| address(&it["dst"]) == Some(to));
-        let theirs = theirs.map(|it| {
-            let source = address(&it["prefsrc"]).or(address(&it["from"]));
-            (address(&it["gateway"]).unwrap_or(to), source.unwrap())
-        });
-        let flow =
-            forwarded.map_or(Flow::to(to), |(from, on)| Flow::to(to).source(from).arrived_on(on));
+    for &to in destinations {
+        let mut flow = Flow::to(to);
+        if let Some((source, interface)) = forwarded {
+            flow = flow.source(source).arrived_on(interface);
+        }
         let ours = router.route(&flow).map(|route| (route.next_hop, route.source));
-        assert_eq!(ours, theirs.ok_or(NoRoute::Unreachable), "{flow:?}");
-        routed += usize::from(ours.is_ok());
+        let theirs = kernels_answer(&answers, to).ok_or(NoRoute::Unreachable);
+        assert_eq!(ours, theirs, "{flow:?}");
+        if ours.is_ok() {
+            routed += 1;
+        }
     }
     routed
+}
+
+/// One of so few addresses that routes to them overlap, and lookups hit those routes.
+fn random_address(rng: &mut Rng, is_ipv6: bool) -> IpAddr {
+    let high = rng.u8(..4);
+    let low = rng.u8(..4);
+    if is_ipv6 {
+        [0x3fff, high.into(), low.into(), 0, 0, 0, 0, 0].into()
+    } else {
+        [100, high, low, 0].into()
+    }
+}
+
+/// A command of `ip` that adds, replaces or deletes a route or a rule. It may fail.
+fn random_change(rng: &mut Rng) -> String {
+    let is_ipv6 = rng.bool();
+    let gateways =
+        if is_ipv6 { ["2001:2::2", "2001:db8:2::2"] } else { ["198.18.0.2", "10.2.0.2"] };
+    let lengths = if is_ipv6 { [30, 32, 47, 48] } else { [14, 16, 23, 24] };
+    let prefix = format!("{}/{}", random_address(rng, is_ipv6), lengths[rng.usize(..4)]);
+    let via = gateways[rng.usize(..2)];
+    let table = ["main", "main", "7"][rng.usize(..3)];
+    let place = format!("{prefix} metric {} table {table}", rng.u8(1..3));
+    match rng.u8(..12) {
+        0..3 => format!("route add {place} via {via}"),
+        3 => format!("route replace {place} via {via}"),
+        4 => format!("route append {place} via {via}"),
+        5 => format!("route replace {} {place}", ["blackhole", "throw"][rng.usize(..2)]),
+        6 => format!("rule add priority {} to {prefix} table 7", rng.u8(1..9)),
+        7 => format!("rule del priority {}", rng.u8(1..9)),
+        _ => format!("route del {place}"),
+    }
 }
 
 #[test]
 fn the_copy_follows_random_changes() {
     with_both_families(|rig| {
-        let (_second, mut router, rng) =
-            (branch(&rig.near, 2), Router::new().unwrap(), &mut Rng::with_seed(1));
-        let arrival = (IpAddr::from(rig.far.ipv4()), rig.near.device().unwrap().index());
-        let flow = Flow::to(beyond(2, 2)[0]).source(arrival.0).arrived_on(arrival.1);
+        let _second = branch(&rig.near, 2);
+        let mut router = Router::new().unwrap();
+        let rng = &mut Rng::with_seed(1);
+        let sender = IpAddr::from(rig.far.ipv4());
+        let interface = rig.near.device().unwrap().index();
+        let flow = Flow::to(beyond(2, 2)[0]).source(sender).arrived_on(interface);
         assert_eq!(router.route(&flow), Err(NoRoute::ForwardingOff));
         sysctl(&rig.near, "ipv4/ip_forward", "1");
-        // Few enough that they overlap, and are hit.
-        let address = |rng: &mut Rng, is_ipv6| match (rng.u8(..4), rng.u8(..4)) {
-            (high, low) if is_ipv6 => {
-                IpAddr::from([0x3fff, high.into(), low.into(), 0, 0, 0, 0, 0])
-            }
-            (high, low) => [100, high, low, 0].into(),
-        };
         let mut routed = 0;
         for _ in 0..scaled(200) {
-            let mut change = || {
-                let is_ipv6 = rng.bool();
-                let (gateways, bits) = match is_ipv6 {
-                    true => (["2001:2::2", "2001:db8:2::2"], [30, 32, 47, 48]),
-                    false => (["198.18.0.2", "10.2.0.2"], [14, 16, 23, 24]),
-                };
-                let prefix = format!("{}/{}", address(rng, is_ipv6), bits[rng.usize(..4)]);
-                let (via, table) =
-                    (gateways[rng.usize(..2)], ["main", "main", "7"][rng.usize(..3)]);
-                let place = format!("{prefix} metric {} table {table}", rng.u8(1..3));
-                match rng.u8(..12) {
-                    0..3 => format!("route add {place} via {via}"),
-                    3 => format!("route replace {place} via {via}"),
-                    4 => format!("route append {place} via {via}"),
-                    5 => {
-                        format!("route replace {} {place}", ["blackhole", "throw"][rng.usize(..2)])
-                    }
-                    6 => format!("rule add priority {} to {prefix} table 7", rng.u8(1..9)),
-                    7 => format!("rule del priority {}", rng.u8(1..9)),
-                    _ => format!("route del {place}"),
-                }
-            };
-            batch(std::iter::repeat_with(&mut change).take(20));
+            batch((0..20).map(|_| random_change(rng)));
             router.refresh();
-            let all = [false, true].map(|is_ipv6| [(); 12].map(|()| address(rng, is_ipv6)));
-            routed += assert_agrees(&mut router, all.as_flattened(), None);
-            assert_agrees(&mut router, &all[0], Some(arrival));
+            let v4: Vec<_> = (0..12).map(|_| random_address(rng, false)).collect();
+            let v6: Vec<_> = (0..12).map(|_| random_address(rng, true)).collect();
+            routed += assert_agrees(&mut router, &[&v4[..], &v6].concat(), None);
+            assert_agrees(&mut router, &v4, Some((sender, interface)));
         }
         assert!(routed > scaled(200) as usize, "{routed}");
     });
@@ -113,45 +155,41 @@ fn the_copy_follows_random_changes() {
 #[test]
 fn a_full_table_is_followed_with_no_allocation() {
     with_both_families(|rig| {
-        let (count, second) = (scaled(1_000_000), branch(&rig.near, 2));
+        let count = scaled(1_000_000);
+        let second = branch(&rig.near, 2);
         let gateways = [IpAddr::from(rig.far.ipv4()), beyond(2, 2)[0]];
-        let network = |number: u32| Ipv4Addr::from_bits((16 << 24) + (number << 8));
-        let route = |verb, number: u32, turn: u32| {
-            format!(
-                "route {verb} {}/24 via {}",
-                network(number),
-                gateways[((number + turn) % 2) as usize]
-            )
-        };
+        let network = |number: u32| IpAddr::from(Ipv4Addr::from_bits((16 << 24) + (number << 8)));
+        // Networks take the two gateways in turn. Every hundredth is moved to the other.
+        let first_gateway = |number: u32| gateways[number as usize % 2];
+        let other_gateway = |number: u32| first_gateway(number + 1);
+        let add =
+            |number| format!("route add {}/24 via {}", network(number), first_gateway(number));
+        let replace =
+            |number| format!("route replace {}/24 via {}", network(number), other_gateway(number));
         // The first half is dumped, and the second announced faster than it can be read.
-        batch((0..count / 2).map(|number| route("add", number, 0)));
+        batch((0..count / 2).map(add));
         let mut router = Router::new().unwrap();
-        batch((count / 2..count).map(|number| route("add", number, 0)));
-        batch((0..count).step_by(100).map(|number| route("replace", number, 1)));
+        batch((count / 2..count).map(add));
+        batch((0..count).step_by(100).map(replace));
         router.refresh();
-        let next_hop = |router: &mut Router, number| {
-            router.route(&Flow::to(network(number).into())).map(|it| it.next_hop)
-        };
         let look_up_all = || {
             for number in 0..count {
-                let turn = u32::from(number % 100 == 0);
-                assert_eq!(
-                    next_hop(&mut router, number),
-                    Ok(gateways[((number + turn) % 2) as usize])
-                );
+                let gateway =
+                    if number % 100 == 0 { other_gateway(number) } else { first_gateway(number) };
+                assert_eq!(next_hop(&mut router, network(number)), Ok(gateway));
             }
         };
         assert_eq!(allocations_in(look_up_all), 0);
 
         // The kernel removes half of them, and announces none.
         second.near().set_up(false).unwrap();
-        wait_until("the routes are gone", || next_hop(&mut router, 1) == Err(NoRoute::Unreachable));
+        wait_until("the routes are gone", || {
+            next_hop(&mut router, network(1)) == Err(NoRoute::Unreachable)
+        });
         router.refresh();
         let look_up_some = || {
-            assert_eq!(
-                [2, 3].map(|it| next_hop(&mut router, it)),
-                [Ok(gateways[0]), Err(NoRoute::Unreachable)]
-            );
+            assert_eq!(next_hop(&mut router, network(2)), Ok(gateways[0]));
+            assert_eq!(next_hop(&mut router, network(3)), Err(NoRoute::Unreachable));
         };
         assert_eq!(allocations_in(look_up_some), 0);
     });
@@ -160,7 +198,8 @@ fn a_full_table_is_followed_with_no_allocation() {
 #[test]
 fn a_path_mtu_is_learnt_for_its_destination_alone() {
     with_both_families(|rig| {
-        let (remote, mut router) = (behind_router(rig), Router::new().unwrap());
+        let remote = behind_router(rig);
+        let mut router = Router::new().unwrap();
         remote.near().set_mtu(1300).unwrap();
         let sender = kernel_socket(&rig.near, ([0; 8], 0).into());
         for (to, other) in beyond(1, 2).into_iter().zip(beyond(1, 3)) {
@@ -183,12 +222,13 @@ fn a_path_mtu_is_learnt_for_its_destination_alone() {
 fn a_neighbour_is_resolved_and_what_is_not_unicast_is_named() {
     with_both_families(|rig| {
         let mut router = Router::new().unwrap();
-        for address in ["198.18.0.7", "2001:2::7"].map(|it| it.parse().unwrap()) {
+        for address in ["198.18.0.7", "2001:2::7"].map(address) {
             rig.far.add_address(address).unwrap();
             assert_eq!(router.route(&Flow::to(address)), Err(NoRoute::Unresolved));
             wait_until("it is resolved", || router.route(&Flow::to(address)).is_ok());
             let route = router.route(&Flow::to(address)).unwrap();
-            assert_eq!((route.source_mac, route.next_hop_mac), (rig.near.mac(), rig.far.mac()));
+            assert_eq!(route.source_mac, rig.near.mac());
+            assert_eq!(route.next_hop_mac, rig.far.mac());
         }
         for (to, reason) in [
             ("198.18.0.1", NoRoute::Local),
@@ -204,34 +244,18 @@ fn a_neighbour_is_resolved_and_what_is_not_unicast_is_named() {
 #[test]
 fn what_the_copy_cannot_follow_is_asked_and_said() {
     with_both_families(|rig| {
-        let (_second, mut router) = (branch(&rig.near, 2), Router::new().unwrap());
+        let _second = branch(&rig.near, 2);
+        let mut router = Router::new().unwrap();
         assert_eq!(router.fallbacks(), []);
         ip(&rig.near, "route add default nexthop via 198.18.0.2 nexthop via 10.2.0.2");
         router.refresh();
-        assert_eq!(
-            router.fallbacks().iter().map(|it| it.kind()).collect::<Vec<_>>(),
-            [FallbackKind::RouteCopy]
-        );
+        let kinds: Vec<_> = router.fallbacks().iter().map(|fallback| fallback.kind()).collect();
+        assert_eq!(kinds, [FallbackKind::RouteCopy]);
         let all: Vec<_> = (0..100).map(|host| [100, 0, 0, host].into()).collect();
         assert_eq!(assert_agrees(&mut router, &all, None), 100);
         ip(&rig.near, "route del default");
         wait_until("the fallback is gone", || router.fallbacks().is_empty());
     });
-}
-
-fn address(text: &str) -> IpAddr {
-    text.parse().unwrap()
-}
-
-fn next_hop(router: &mut Router, to: IpAddr) -> Result<IpAddr, NoRoute> {
-    router.route(&Flow::to(to)).map(|route| route.next_hop)
-}
-
-/// Whether the copy has the answer itself. Asking the kernel allocates.
-fn is_in_the_copy(router: &mut Router, flow: Flow) -> bool {
-    // No answer is kept for ports that were never asked about.
-    let flow = flow.transport(packet::ip::UDP, fastrand::u16(1..), fastrand::u16(1..));
-    allocations_in(|| _ = router.route(&flow)) == 0
 }
 
 #[test]
@@ -248,7 +272,7 @@ fn a_failed_ipv6_gateway_is_passed_over_and_left_alone() {
         rig.far.add_address(to).unwrap();
         // The kernel adds the local route of a new IPv6 address in the background.
         wait_until("the far end has the address", || {
-            let answer = rig.far.namespace().run(|| batch([format!("route get {to}")].into_iter()));
+            let answer = rig.far.namespace().run(|| batch([format!("route get {to}")]));
             answer.unwrap().contains("local")
         });
         let mut router = Router::new().unwrap();
@@ -261,7 +285,7 @@ fn a_failed_ipv6_gateway_is_passed_over_and_left_alone() {
             assert_eq!(next_hop(&mut router, to), Ok(alive));
             router.refresh();
             assert_eq!(assert_agrees(&mut router, &[to], None), 1);
-            let neighbour = batch([format!("neighbour show {dead}")].into_iter());
+            let neighbour = batch([format!("neighbour show {dead}")]);
             assert!(neighbour.contains("FAILED"), "{neighbour}");
         }
         let listener = kernel_socket(&rig.far, (to, PORT).into());
@@ -336,7 +360,7 @@ fn routes_that_go_unannounced_leave_a_large_table() {
         assert_eq!(next_hop(&mut router, refused), Err(NoRoute::Unreachable));
 
         second.far().set_up(false).unwrap();
-        let has_object = || batch(["nexthop show".to_owned()].into_iter()).contains("10.2.0.2");
+        let has_object = || batch(["nexthop show".to_owned()]).contains("10.2.0.2");
         wait_until("the kernel has removed the next hop", || !has_object());
         second.far().set_up(true).unwrap();
         second.near().device().unwrap().wait_for_carrier(crate::rig::PATIENCE).unwrap();
@@ -420,22 +444,19 @@ fn fragmentation_needed(rig: &Rig, to: IpAddr, has_good_checksum: bool) -> Vec<u
     let destination = udp::Endpoint { address: SocketAddr::new(to, 9), ..rig.far.endpoint(9) };
     let quoted = udp::build(rig.near.endpoint(PORT), destination, &[0; 1400]).unwrap();
     let mut icmp = [&[3, 4, 0, 0, 0, 0], &1300_u16.to_be_bytes()[..], &quoted[14..42]].concat();
-    let checksum = internet_checksum(&icmp) ^ u16::from(!has_good_checksum);
-    icmp[2..4].copy_from_slice(&checksum.to_be_bytes());
+    let checksum = packet::checksum(&icmp);
+    icmp[2..4].copy_from_slice(&checksum);
+    if !has_good_checksum {
+        icmp[3] ^= 1;
+    }
 
     // A UDP packet of the same length has the other headers, but for the protocol.
     let mut packet = rig.inbound(&icmp[8..]);
     packet[23..26].copy_from_slice(&[1, 0, 0]);
-    let checksum = internet_checksum(&packet[14..34]);
-    packet[24..26].copy_from_slice(&checksum.to_be_bytes());
+    let checksum = packet::checksum(&packet[14..34]);
+    packet[24..26].copy_from_slice(&checksum);
     packet[34..].copy_from_slice(&icmp);
     packet
-}
-
-fn internet_checksum(bytes: &[u8]) -> u16 {
-    let words = bytes.as_chunks().0.iter().map(|&word| u32::from(u16::from_be_bytes(word)));
-    let sum: u32 = words.sum();
-    !((sum % 0xffff) as u16)
 }
 
 #[test]

@@ -80,12 +80,13 @@ fn a_cable_that_loses_one_packet_fails() {
     Rig::with(Mode::Native, |rig| {
         add_pair(&rig.near, ["one0", "wire0"], 1500);
         add_pair(&rig.near, ["other0", "wire1"], 1500);
-        let _cable = [("wire0", "wire1"), ("wire1", "wire0")].map(|(from, to)| {
+        let forward = |from: &str, to: &str| {
             let filter = Filter::none()
                 .rule("udp src port 2400".parse::<Match>().unwrap(), Action::Drop)
                 .otherwise(Action::Redirect(to.to_owned()));
             Program::builder(filter).native(xskit::Want::Never).attach(from).unwrap()
-        });
+        };
+        let _cable = [forward("wire0", "wire1"), forward("wire1", "wire0")];
         let (report, _) = selftest("--near one0 --far other0");
         let sizes = &report["modes"][0]["checks"][0];
         assert!(report["passed"] == false && sizes["received"] == 1454, "{report:#}");

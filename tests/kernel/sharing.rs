@@ -11,7 +11,7 @@ use xskit::{Binding, ErrorKind, Filter, Mode, Port, Socket, Umem};
 
 use crate::examples::Example;
 use crate::rig::{
-    HEADERS, PATIENCE, PORT, Rig, datagram, kernel_socket, numbered, payload, scaled, wait_until,
+    PATIENCE, PORT, Rig, datagram, kernel_socket, numbered, payload, scaled, wait_until,
 };
 use crate::startup::assert_fails;
 use crate::wakeups::round_trip;
@@ -25,10 +25,21 @@ in_every_mode!(
     a_closed_sibling_leaves_the_fill_ring_whole,
 );
 
+/// A client at the far end, whose source port makes it a flow of its own.
 fn flow(rig: &Rig, port: u16) -> std::net::UdpSocket {
     let client = kernel_socket(&rig.far, (rig.far.ipv4(), port).into());
     client.connect((rig.near.ipv4(), PORT)).unwrap();
     client
+}
+
+fn send_on_flows(rig: &Rig, count: u16) {
+    for source in 2000..2000 + count {
+        flow(rig, source).send(&[0; 18]).unwrap();
+    }
+}
+
+fn unread_packets(sockets: &[Socket]) -> usize {
+    sockets.iter().map(|socket| socket.info().occupancy().rx).sum()
 }
 
 fn flows_spread_over_the_sockets_of_one_queue(rig: &Rig) {
@@ -36,33 +47,32 @@ fn flows_spread_over_the_sockets_of_one_queue(rig: &Rig) {
         rig.port(Filter::udp_port(PORT)).queues([0]).sockets_per_queue(3).open().unwrap();
     let umem = port.sockets()[0].umem();
     let at_rest = umem.census();
-    let (mut batch, mut homes) = (umem.batch(64), HashMap::new());
+    let mut batch = umem.batch(64);
+    let mut socket_of_flow = HashMap::new();
     // Far more packets than there are frames.
     for _ in 0..100 {
-        (2000..2030).for_each(|source| assert!(flow(rig, source).send(&[0; 18]).is_ok()));
+        send_on_flows(rig, 30);
         let mut received = 0;
         wait_until("all have come", || {
             for (index, socket) in port.sockets_mut().iter_mut().enumerate() {
                 received += socket.try_recv(&mut batch).unwrap();
                 for packet in &batch {
-                    assert_eq!(
-                        *homes.entry(udp::parse(packet).unwrap().source).or_insert(index),
-                        index
-                    );
+                    let source = udp::parse(packet).unwrap().source;
+                    let first_socket = *socket_of_flow.entry(source).or_insert(index);
+                    assert_eq!(first_socket, index);
                 }
                 socket.recycle(&mut batch).unwrap();
             }
             received == 30
         });
     }
-    assert!((0..3).all(|index| homes.values().any(|&home| home == index)), "{homes:?}");
+    let used: BTreeSet<_> = socket_of_flow.values().collect();
+    assert_eq!(used.len(), 3, "{socket_of_flow:?}");
     assert_eq!(umem.census(), at_rest);
 
     // The first socket may go first, and no socket's unread packets are lost.
-    (2000..2030).for_each(|source| assert!(flow(rig, source).send(&[0; 18]).is_ok()));
-    wait_until("all have come", || {
-        port.sockets().iter().map(|s| s.info().occupancy().rx).sum::<usize>() == 30
-    });
+    send_on_flows(rig, 30);
+    wait_until("all have come", || unread_packets(port.sockets()) == 30);
     drop(port);
     assert_eq!(umem.census().pool, umem.frames());
 }
@@ -81,15 +91,20 @@ fn joined_sockets_echo_under_the_executor(rig: &Rig) {
     });
     let clients: Vec<_> = (3000..3040).map(|source| flow(rig, source)).collect();
     for number in 0..scaled(200) {
-        clients.iter().for_each(|client| assert!(client.send(&numbered(number)).is_ok()));
-        clients.iter().for_each(|client| assert_eq!(datagram(client), numbered(number)));
+        for client in &clients {
+            client.send(&numbered(number)).unwrap();
+        }
+        for client in &clients {
+            assert_eq!(datagram(client), numbered(number));
+        }
     }
     handle.stop();
-    assert_eq!(server.join().unwrap().unwrap().sockets.len(), 4);
+    server.join().unwrap().unwrap();
 }
 
 fn tx_queues_share_one_completion_queue(rig: &Rig) {
-    let (umem, client) = (rig.umem().build().unwrap(), rig.client());
+    let umem = rig.umem().build().unwrap();
+    let client = rig.client();
     let _program = rig.program(Filter::none());
     let (mut comp, first) = rig.binding().tx(&umem).unwrap();
     rig.await_carrier();
@@ -99,7 +114,9 @@ fn tx_queues_share_one_completion_queue(rig: &Rig) {
     let mut batch = umem.batch(1);
     for number in 0..200 {
         // The socket that was bound first stays open for the one that joined it.
-        queues.truncate(if number < 100 { 2 } else { 1 });
+        if number == 100 {
+            queues.pop();
+        }
         let index = number as usize % queues.len();
         batch.push(&rig.outbound(&numbered(number))).unwrap();
         assert_eq!(queues[index].send(&mut batch).unwrap(), 1);
@@ -113,15 +130,21 @@ fn tx_queues_share_one_completion_queue(rig: &Rig) {
 
 fn joined_senders_on_two_threads_send_each_packet_once(rig: &Rig) {
     const BURST: u32 = 50;
-    let (mut first, client) = (rig.socket(), rig.client());
-    let (mut second, umem) = (first.join(&rig.options()).unwrap(), first.umem());
+    let mut first = rig.socket();
+    let client = rig.client();
+    let mut second = first.join(&rig.options()).unwrap();
+    let umem = first.umem();
     let at_rest = umem.census();
     for _ in 0..scaled(100) {
         std::thread::scope(|scope| {
             for (socket, from) in [(&mut first, 0), (&mut second, BURST)] {
                 let packets: Vec<_> =
-                    (from..from + BURST).map(|n| rig.outbound(&numbered(n))).collect();
-                scope.spawn(move || packets.iter().for_each(|each| socket.send_one(each).unwrap()));
+                    (from..from + BURST).map(|number| rig.outbound(&numbered(number))).collect();
+                scope.spawn(move || {
+                    for packet in &packets {
+                        socket.send_one(packet).unwrap();
+                    }
+                });
             }
         });
         let arrived: BTreeSet<_> = (0..2 * BURST).map(|_| datagram(&client)).collect();
@@ -143,11 +166,10 @@ fn a_second_device_shares_or_registers_again(rig: &Rig) {
             .shared_umem(&umem);
         let mut far = rig.far.namespace().run(|| far.open()).unwrap().unwrap();
         rig.await_carrier();
-        let (near, far) = (&mut near.sockets_mut()[0], &mut far.sockets_mut()[0]);
-        assert_eq!(
-            (near.info().shares_registration(), far.info().shares_registration()),
-            (false, shares)
-        );
+        let near = &mut near.sockets_mut()[0];
+        let far = &mut far.sockets_mut()[0];
+        assert!(!near.info().shares_registration());
+        assert_eq!(far.info().shares_registration(), shares);
 
         let mut batch = umem.batch(1);
         far.send_one(&rig.inbound(&numbered(3))).unwrap();
@@ -166,16 +188,19 @@ fn queues_of_one_device_share_and_a_taken_one_is_still_busy() {
         assert!(port.sockets()[1].info().shares_registration());
         assert_fails(rig.binding().tx(&umem), ErrorKind::Busy, &["queue 0"]);
 
-        let (mut batch, mut crossed) = (umem.batch(1), [0; 2]);
+        let mut batch = umem.batch(1);
+        let mut crossed = [0; 2];
         for source in 2000..2040 {
-            let (client, mut queue) = (flow(rig, source), 0);
+            let client = flow(rig, source);
+            let mut queue = 0;
             client.send(b"across").unwrap();
             wait_until("it comes", || {
-                queue ^= 1;
+                queue = 1 - queue;
                 port.sockets_mut()[queue].try_recv(&mut batch).unwrap() == 1
             });
             batch.retain_mut(|packet| udp::reflect(packet).is_ok());
-            port.sockets_mut()[queue ^ 1].send_all(&mut batch).unwrap();
+            // The answer leaves on the other queue.
+            port.sockets_mut()[1 - queue].send_all(&mut batch).unwrap();
             assert_eq!(datagram(&client), b"across");
             crossed[queue] += 1;
         }
@@ -208,9 +233,12 @@ fn assert_bridged(left: &Link, right: &Link, count: u32) {
             let packet = |number: u32| {
                 udp::build(from.endpoint(PORT), to.endpoint(PORT), &number.to_be_bytes()).unwrap()
             };
-            (first..first + 100).for_each(|number| sender.send_one(&packet(number)).unwrap());
-            (first..first + 100)
-                .for_each(|number| assert_eq!(datagram(&server), number.to_be_bytes()));
+            for number in first..first + 100 {
+                sender.send_one(&packet(number)).unwrap();
+            }
+            for number in first..first + 100 {
+                assert_eq!(datagram(&server), number.to_be_bytes());
+            }
         }
     }
 }
@@ -228,11 +256,11 @@ fn the_bridge_example_survives_one_way_traffic() {
 #[test]
 fn the_tool_forwards_between_two_ports() {
     with_two_links(|left, right| {
-        for more in ["--copy", "--multi-buffer"] {
+        for option in ["--copy", "--multi-buffer"] {
             let mut command = Command::new(env!("CARGO_BIN_EXE_xskit"));
             command
                 .args("l2fwd -i left0 --to right0 --json --count 1000 --duration 60".split(' '))
-                .arg(more);
+                .arg(option);
             let mut tool = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
             let mut messages =
                 BufReader::new(tool.stderr.take().unwrap()).lines().map(Result::unwrap);
@@ -259,25 +287,29 @@ fn the_priority_example_lets_urgent_answers_overtake() {
         let client = rig.client();
         round_trip(&client, b"awake");
         let mut urgent = rig.inbound(b"urgent");
+        // The DSCP of expedited forwarding, in the IPv4 header.
         urgent[15] = 46 << 2;
         xskit::packet::ip::Editor::new(&mut urgent).unwrap().write_checksums();
+        let mut packets = vec![rig.inbound(b"bulk.."); 200];
+        packets.push(urgent);
         example.signal(Signal::SIGSTOP);
-        rig.inject(&[vec![rig.inbound(b"bulk.."); 200], vec![urgent]].concat());
+        rig.inject(&packets);
         example.signal(Signal::SIGCONT);
         assert_eq!(datagram(&client), b"urgent");
-        (0..200).for_each(|_| assert_eq!(datagram(&client), rig.inbound(b"bulk..")[HEADERS..]));
+        for _ in 0..200 {
+            assert_eq!(datagram(&client), b"bulk..");
+        }
     });
 }
 
 fn a_closed_sibling_leaves_the_fill_ring_whole(rig: &Rig) {
     let port = rig.port(Filter::all()).queues([0]).sockets_per_queue(2).open().unwrap();
     let mut sockets: Vec<_> = port.into_iter().collect();
-    let (umem, mut batch) = (sockets[0].umem(), sockets[0].batch(5));
+    let umem = sockets[0].umem();
+    let mut batch = sockets[0].batch(5);
     let at_rest = umem.census();
-    (2000..2060).for_each(|source| assert!(flow(rig, source).send(&[0; 18]).is_ok()));
-    wait_until("all have come", || {
-        sockets.iter().map(|s| s.info().occupancy().rx).sum::<usize>() == 60
-    });
+    send_on_flows(rig, 60);
+    wait_until("all have come", || unread_packets(&sockets) == 60);
     // It closes with packets both read and unread.
     assert_eq!(sockets[1].try_recv(&mut batch).unwrap(), 5);
     sockets.truncate(1);
@@ -290,18 +322,37 @@ fn a_closed_sibling_leaves_the_fill_ring_whole(rig: &Rig) {
 #[test]
 fn a_siblings_full_ring_does_not_block_sending() {
     Rig::with(Mode::Native, |rig| {
-        let (options, client) = (rig.options().tx_ring(8), rig.client());
+        let options = rig.options().tx_ring(8);
+        let client = rig.client();
         let mut idle = rig.socket_with(rig.umem(), options.clone());
-        let (mut active, mut batch) = (idle.join(&options).unwrap(), idle.batch(8));
+        let mut active = idle.join(&options).unwrap();
+        let mut batch = idle.batch(8);
         rig.near.set_up(false).unwrap();
         batch.alloc(8, 60).unwrap();
         assert_eq!(idle.try_send(&mut batch).unwrap(), 8);
         rig.near.set_up(true).unwrap();
         batch.push(&rig.outbound(b"through")).unwrap();
-        assert!(
-            active.send_all_timeout(&mut batch, PATIENCE).unwrap()
-                && active.flush_timeout(PATIENCE).unwrap()
-        );
+        assert!(active.send_all_timeout(&mut batch, PATIENCE).unwrap());
+        assert!(active.flush_timeout(PATIENCE).unwrap());
         assert_eq!(datagram(&client), b"through");
+    });
+}
+
+/// A receive announces another that would reap, but here none follows, and the sibling is idle.
+#[test]
+fn a_joined_sender_reaps_when_the_completion_ring_is_full() {
+    Rig::with(Mode::Native, |rig| {
+        let mut socket = rig.socket_with(rig.umem(), rig.options().comp_ring(8));
+        let _sibling = socket.join(&rig.options()).unwrap();
+        let client = rig.client();
+        client.send(&numbered(0)).unwrap();
+        socket.recv_one().unwrap();
+
+        let mut batch = socket.batch(1);
+        for number in 0..20 {
+            batch.push(&rig.outbound(&numbered(number))).unwrap();
+            assert!(socket.send_all_timeout(&mut batch, crate::rig::PATIENCE).unwrap(), "{number}");
+            assert_eq!(datagram(&client), numbered(number));
+        }
     });
 }

@@ -167,8 +167,9 @@ fn corrupt_segments_are_refused(rig: &Rig) {
 #[test]
 fn unfinished_checksums_are_finished_over_ipv6() {
     Rig::with_veth(VethPair::builder().ipv6(true), Mode::Native, |rig| {
-        let (mut device, near, far) =
-            (PortDevice::new([rig.socket()]).unwrap(), rig.near.ipv6(), rig.far.ipv6());
+        let mut device = PortDevice::new([rig.socket()]).unwrap();
+        let near = rig.near.ipv6();
+        let far = rig.far.ipv6();
         kernel_socket(&rig.far, (far, 0).into()).send_to(b"odd", (near, PORT)).unwrap();
         let packet = receive(&mut device);
         let datagram = UdpPacket::new_checked(&packet[54..]).unwrap();
@@ -177,7 +178,8 @@ fn unfinished_checksums_are_finished_over_ipv6() {
 }
 
 fn an_empty_pool_holds_packets_back(rig: &Rig) {
-    let (mut device, client) = (PortDevice::new([rig.socket()]).unwrap(), rig.client());
+    let mut device = PortDevice::new([rig.socket()]).unwrap();
+    let client = rig.client();
     let umem = device.sockets()[0].umem();
     let mut hoard = umem.batch(umem.frames());
     hoard.alloc_unzeroed(umem.frames(), 60).unwrap();
@@ -195,19 +197,23 @@ fn an_empty_pool_holds_packets_back(rig: &Rig) {
 
 fn a_full_ring_loses_nothing(rig: &Rig) {
     let socket = rig.socket_with(rig.umem(), rig.options().tx_ring(4));
-    let (mut device, client) = (PortDevice::new([socket]).unwrap(), rig.client());
+    let mut device = PortDevice::new([socket]).unwrap();
+    let client = rig.client();
     for number in 0..300 {
         wait_until("there is a token", || send(&mut device, &rig.outbound(&numbered(number))));
     }
     assert!(device.flush_timeout(PATIENCE).unwrap());
-    (0..300).for_each(|number| assert_eq!(datagram(&client), numbered(number)));
+    for number in 0..300 {
+        assert_eq!(datagram(&client), numbered(number));
+    }
 }
 
 #[test]
 fn packets_outlast_a_link_that_is_down() {
     Rig::with(Mode::Native, |rig| {
         let socket = rig.socket_with(rig.umem(), rig.options().tx_ring(4));
-        let (mut device, packet) = (PortDevice::new([socket]).unwrap(), rig.outbound(&numbered(1)));
+        let mut device = PortDevice::new([socket]).unwrap();
+        let packet = rig.outbound(&numbered(1));
         let client = rig.client();
         rig.near.set_up(false).unwrap();
         let taken = (0..1000).take_while(|_| send(&mut device, &packet)).count();
@@ -228,7 +234,8 @@ fn packets_outlast_a_link_that_is_down() {
 #[test]
 fn an_oversize_packet_is_reported_once_and_dropping_sends_the_rest() {
     Rig::with(Mode::Native, |rig| {
-        let (mut device, client) = (PortDevice::new([rig.socket()]).unwrap(), rig.client());
+        let mut device = PortDevice::new([rig.socket()]).unwrap();
+        let client = rig.client();
         assert_eq!(device.capabilities().max_transmission_unit, 1514);
         assert!(send(&mut device, &[0; 9000]));
         assert_eq!(device.wait(None).unwrap_err().kind(), ErrorKind::InvalidLength);
@@ -242,7 +249,8 @@ fn an_oversize_packet_is_reported_once_and_dropping_sends_the_rest() {
 #[test]
 fn a_deleted_device_is_reported() {
     Rig::with(Mode::Native, |rig| {
-        let (mut device, packet) = (PortDevice::new([rig.socket()]).unwrap(), rig.outbound(b"x"));
+        let mut device = PortDevice::new([rig.socket()]).unwrap();
+        let packet = rig.outbound(b"x");
         let umem = device.sockets()[0].umem();
         rig.near.delete().unwrap();
         assert_eq!(device.wait(None).unwrap_err().kind(), ErrorKind::DeviceGone);

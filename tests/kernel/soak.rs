@@ -8,7 +8,8 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
-use xskit::{Batch, Binding, Mode, Program, SendOnly, Socket, SocketOptions};
+use xskit::socket::SendOnly;
+use xskit::{Batch, Binding, Mode, Program, Socket, SocketOptions};
 
 use crate::closing::{OTHER_PORT, assert_burst_arrives, program_with_two_slots};
 use crate::rig::{HEADERS, PATIENCE, Rig, in_own_process, kernel_socket, scaled, wait_until};
@@ -51,12 +52,12 @@ impl Patterns {
 
 /// What the two ends tell each other, as counts of packets.
 #[derive(Default)]
-struct Pace {
+struct SendWindow {
     sent: AtomicU64,
     allowed: AtomicU64,
 }
 
-impl Pace {
+impl SendWindow {
     fn sent(&self) -> u64 {
         self.sent.load(Ordering::Relaxed)
     }
@@ -66,14 +67,16 @@ impl Pace {
     }
 }
 
-fn send(socket: &mut Socket<SendOnly>, mut patterns: Patterns, total: u64, pace: &Pace) {
+fn send(socket: &mut Socket<SendOnly>, mut patterns: Patterns, total: u64, window: &SendWindow) {
     let mut batch = socket.batch(BATCH);
     for first in (0..total).step_by(BATCH) {
-        wait_until("the receiver catches up", || first < pace.allowed.load(Ordering::Relaxed));
+        wait_until("the receiver catches up", || first < window.allowed.load(Ordering::Relaxed));
         let end = total.min(first + BATCH as u64);
-        (first..end).for_each(|number| batch.push(patterns.packet(number)).unwrap());
+        for number in first..end {
+            batch.push(patterns.packet(number)).unwrap();
+        }
         assert!(socket.send_all_timeout(&mut batch, PATIENCE).unwrap());
-        pace.sent.store(end, Ordering::Relaxed);
+        window.sent.store(end, Ordering::Relaxed);
     }
     assert!(socket.flush_timeout(PATIENCE).unwrap());
 }
@@ -92,7 +95,8 @@ struct Receiver {
 impl Receiver {
     fn new(rig: &Rig, socket: Socket, total: u64) -> Self {
         let patterns = Patterns::new(rig);
-        let (batch, awaited) = (socket.batch(BATCH), vec![u64::MAX; total.div_ceil(64) as usize]);
+        let batch = socket.batch(BATCH);
+        let awaited = vec![u64::MAX; total.div_ceil(64) as usize];
         Self { socket, batch, patterns, total, awaited, received: 0, latest: 0 }
     }
 
@@ -103,7 +107,8 @@ impl Receiver {
             let number = u64::from_be_bytes(*packet[HEADERS..].first_chunk().unwrap());
             let intact = number < self.total && packet == self.patterns.packet(number);
             assert!(intact, "packet {number} is corrupt: {packet:02x?}");
-            let (word, bit) = (&mut self.awaited[(number / 64) as usize], 1 << (number % 64));
+            let word = &mut self.awaited[(number / 64) as usize];
+            let bit = 1 << (number % 64);
             assert!(*word & bit != 0, "packet {number} came twice");
             *word &= !bit;
             self.latest = number;
@@ -118,17 +123,19 @@ impl Receiver {
     }
 
     /// Receives while the sender runs, with stalls, and gives the resident memory at each of them.
-    fn run(&mut self, pace: &Pace, sender_is_done: impl Fn() -> bool) -> Vec<u64> {
+    fn run(&mut self, window: &SendWindow, sender_is_done: impl Fn() -> bool) -> Vec<u64> {
         let between_stalls = (self.total / STALLS).max(FEWEST_PACKETS / 2);
-        let (mut next_stall, mut memory) = (between_stalls / 2, Vec::new());
+        let mut next_stall = between_stalls / 2;
+        let mut memory = Vec::new();
         while !sender_is_done() {
             // An empty ring means that whatever else was sent has been dropped.
-            pace.allow(if self.check_batch() { self.latest } else { pace.sent() } + WINDOW);
+            let accounted_for = if self.check_batch() { self.latest } else { window.sent() };
+            window.allow(accounted_for + WINDOW);
             if self.latest >= next_stall {
                 next_stall += between_stalls;
-                let end = self.total.min(pace.sent() + OVERRUN);
-                pace.allow(end);
-                wait_until("the sender overruns the receiver", || pace.sent() >= end);
+                let end = self.total.min(window.sent() + OVERRUN);
+                window.allow(end);
+                wait_until("the sender overruns the receiver", || window.sent() >= end);
                 memory.push(resident_kib());
             }
         }
@@ -136,8 +143,8 @@ impl Receiver {
     }
 
     fn dropped(&self) -> u64 {
-        let statistics = self.socket.info().statistics().unwrap();
-        statistics.rx_dropped + statistics.rx_ring_full
+        let drops = self.socket.info().counters().read().drops;
+        drops.rx_dropped + drops.rx_ring_full
     }
 }
 
@@ -149,13 +156,14 @@ fn resident_kib() -> u64 {
 }
 
 /// Opens and closes joined sockets, each under traffic, until `is_done`. It says how many.
-fn come_and_go(
+fn join_and_close(
     mut host: Socket,
     program: &Program,
     client: &UdpSocket,
     is_done: &AtomicBool,
 ) -> u64 {
-    let (options, mut count) = (SocketOptions::new().rx_ring(64), 0);
+    let options = SocketOptions::new().rx_ring(64);
+    let mut count = 0;
     while !is_done.load(Ordering::Relaxed) {
         let mut joined = host.join(&options).unwrap();
         program.register_slot(&joined, 1).unwrap();
@@ -163,7 +171,10 @@ fn come_and_go(
         thread::scope(|scope| {
             scope.spawn(|| {
                 while !is_closed.load(Ordering::Relaxed) {
-                    (0..8).for_each(|_| _ = client.send(b"passing"));
+                    for _ in 0..8 {
+                        // Once the slot is empty, the kernel answers that the port is closed.
+                        let _ = client.send(b"passing");
+                    }
                     thread::sleep(Duration::from_micros(200));
                 }
             });
@@ -189,29 +200,46 @@ fn soak(rig: &Rig, total: u64) -> String {
     let client = kernel_socket(&rig.far, (rig.far.ipv4(), 0).into());
     client.connect((rig.near.ipv4(), OTHER_PORT)).unwrap();
     let at_rest = receiver.socket.umem().census();
-    let (umem, binding) = (rig.umem().build().unwrap(), Binding::new(rig.far.name(), 0));
-    let queues = rig.far.namespace().run(|| binding.options(rig.options()).tx(&umem)).unwrap();
+    let umem = rig.umem().build().unwrap();
+    let binding = Binding::new(rig.far.name(), 0).options(rig.options());
+    let queues = rig.far.namespace().run(|| binding.tx(&umem)).unwrap();
     let mut sender = Socket::sender(queues.unwrap()).unwrap();
 
-    let (patterns, pace, start) = (Patterns::new(rig), Pace::default(), Instant::now());
+    let patterns = Patterns::new(rig);
+    let window = SendWindow::default();
+    let start = Instant::now();
     let is_done = AtomicBool::new(false);
     let (mut memory, closes) = thread::scope(|scope| {
-        let sending = scope.spawn(|| send(&mut sender, patterns, total, &pace));
-        let closing = scope.spawn(|| come_and_go(host, &program, &client, &is_done));
-        let run = AssertUnwindSafe(|| receiver.run(&pace, || sending.is_finished()));
+        let sending = scope.spawn(|| send(&mut sender, patterns, total, &window));
+        let closing = scope.spawn(|| join_and_close(host, &program, &client, &is_done));
+        // The scope waits for its threads, so they must be told to end after a panic too.
+        let run = AssertUnwindSafe(|| receiver.run(&window, || sending.is_finished()));
         let memory = panic::catch_unwind(run);
         is_done.store(true, Ordering::Relaxed);
-        (memory.unwrap_or_else(|panic| panic::resume_unwind(panic)), closing.join().unwrap())
+        let memory = memory.unwrap_or_else(|panic| panic::resume_unwind(panic));
+        // The run can end in a stall, with every frame in the RX ring. A socket that has just joined gets
+        // no packet until some are read.
+        while !closing.is_finished() {
+            receiver.check_batch();
+        }
+        let closes = closing.join().unwrap();
+        (memory, closes)
     });
-    let refused = sender.info().statistics().unwrap().tx_dropped;
+    let refused = sender.info().counters().read().drops.tx_dropped;
     let deadline = Instant::now() + PATIENCE;
-    while receiver.check_batch()
-        || (receiver.received + receiver.dropped() + refused < total && Instant::now() < deadline)
-    {
+    loop {
+        if receiver.check_batch() {
+            continue;
+        }
+        let accounted_for = receiver.received + receiver.dropped() + refused;
+        if accounted_for >= total || Instant::now() >= deadline {
+            break;
+        }
     }
     memory.push(resident_kib());
 
-    let (received, dropped) = (receiver.received, receiver.dropped());
+    let received = receiver.received;
+    let dropped = receiver.dropped();
     let growth = memory.iter().max().unwrap() - memory[0];
     let summary = format!(
         "{total} packets in {:.1?}: {received} intact, {dropped} dropped by the receiver, \
@@ -221,7 +249,8 @@ fn soak(rig: &Rig, total: u64) -> String {
     assert_eq!(received + dropped + refused, total, "{summary}");
     assert!(dropped > 0 && received > total / 2, "{summary}");
     assert!(growth <= MEMORY_SLACK_KIB, "{summary}: {memory:?}");
-    assert_eq!((receiver.socket.umem().census(), umem.census().pool), (at_rest, umem.frames()));
+    assert_eq!(receiver.socket.umem().census(), at_rest);
+    assert_eq!(umem.census().pool, umem.frames());
     assert!(closes > 0, "{summary}");
     assert_burst_arrives(rig, &receiver.socket, at_rest.kernel);
     summary
@@ -237,10 +266,11 @@ fn every_packet_arrives_intact_or_is_counted() {
                 soak(rig, FEWEST_PACKETS.max(scaled(1_000_000).into()));
                 return;
             };
-            let total = asked.parse().ok().filter(|&total| total >= FEWEST_PACKETS);
-            let total = total.unwrap_or_else(|| panic!("ask for {FEWEST_PACKETS} packets or more"));
+            let total = asked.parse().expect("XSKIT_SOAK_PACKETS is a number");
+            assert!(total >= FEWEST_PACKETS, "ask for {FEWEST_PACKETS} packets or more");
+            let summary = soak(rig, total);
             // Writing to the stream itself gets past the capture.
-            writeln!(std::io::stderr(), "\n{}", soak(rig, total)).unwrap();
+            writeln!(std::io::stderr(), "\n{summary}").unwrap();
         });
     });
 }

@@ -1,6 +1,7 @@
 //! Bonds, VLANs, bridges and tunnels. Most of these need a guest's kernel.
 
 use std::net::UdpSocket as KernelSocket;
+use std::os::fd::{AsFd, AsRawFd};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread;
 use std::time::Duration;
@@ -38,7 +39,8 @@ fn on_both([near, far]: [&Namespace; 2], lines: &[&str]) -> Result<(), String> {
 /// Gives the interfaces called `top0` their addresses, and makes them the ends of a rig.
 fn top_rig(namespaces: [&Namespace; 2], mode: Mode) -> Rig {
     on_both(namespaces, &["address add 198.19.0.HOST/24 dev top0", "link set top0 up"]).unwrap();
-    let [near, far] = namespaces.map(|it| Link::existing(it.clone(), "top0").unwrap());
+    let [near, far] =
+        namespaces.map(|namespace| Link::existing(namespace.clone(), "top0").unwrap());
     let rig = Rig::between(near, far, mode);
     rig.restore_link();
     rig
@@ -68,15 +70,18 @@ fn assert_echoes(clients: &[KernelSocket], settled: impl FnOnce()) {
     for (number, client) in (0..64).zip(clients.iter().cycle()) {
         client.send(&numbered(number)).unwrap();
         // Answers from the wait above may come late.
-        let len = (0..).map(|_| client.recv(&mut answer).expect("an answer")).find(|&len| len != 6);
-        assert_eq!(answer[..len.unwrap()], numbered(number));
+        let mut len = client.recv(&mut answer).expect("an answer");
+        while answer[..len] == *b"there?" {
+            len = client.recv(&mut answer).expect("an answer");
+        }
+        assert_eq!(answer[..len], numbered(number));
     }
 }
 
 /// Sets its flag even if the test fails, so that the servers end.
-struct Stop<'a>(&'a AtomicBool);
+struct StopOnDrop<'a>(&'a AtomicBool);
 
-impl Drop for Stop<'_> {
+impl Drop for StopOnDrop<'_> {
     fn drop(&mut self) {
         self.0.store(true, Relaxed);
     }
@@ -95,15 +100,18 @@ fn serving_port(port: Port, test: impl FnOnce()) {
         }
     };
     thread::scope(|scope| {
-        let _stop = Stop(&is_over);
-        port.into_iter().for_each(|socket| drop(scope.spawn(|| serve(socket))));
+        let _stop = StopOnDrop(&is_over);
+        for socket in port {
+            scope.spawn(|| serve(socket));
+        }
         test();
     });
 }
 
 /// Echoes on `socket` while `test` runs. That is given a check that all is answered, on the fast path.
 fn serving_udp(rig: &Rig, socket: &UdpSocket, test: impl FnOnce(&dyn Fn())) {
-    let (is_over, clients) = (AtomicBool::new(false), clients(rig));
+    let is_over = AtomicBool::new(false);
+    let clients = clients(rig);
     let serve = async {
         let mut buffer = [0; 2048];
         while !is_over.load(Relaxed) {
@@ -114,7 +122,7 @@ fn serving_udp(rig: &Rig, socket: &UdpSocket, test: impl FnOnce(&dyn Fn())) {
         }
     };
     thread::scope(|scope| {
-        let _stop = Stop(&is_over);
+        let _stop = StopOnDrop(&is_over);
         scope.spawn(|| run(serve));
         test(&|| {
             // On a bridge, a macvlan and a bond in generic mode, only the kernel sees a VLAN tag.
@@ -244,7 +252,7 @@ fn bonded(mode: Mode, settings: &str, test: impl FnOnce(&Rig)) {
         for member in ["member0", "member1"] {
             let pair =
                 VethPair::builder().ipv4(false).near_end(namespaces[0], member).build().unwrap();
-            let far = std::os::fd::AsRawFd::as_raw_fd(&std::os::fd::AsFd::as_fd(namespaces[1]));
+            let far = namespaces[1].as_fd().as_raw_fd();
             let far = format!("/proc/{}/fd/{far}", std::process::id());
             pair.far().set_up(false).unwrap();
             unhide_tags(pair.near());
@@ -324,7 +332,8 @@ bonds!(
 #[test]
 fn a_socket_on_the_backup_member_sends_through_the_bond() {
     bonded(Mode::Native, ACTIVE_BACKUP, |rig| {
-        let (mut port, client) = (port(rig), rig.client());
+        let mut port = port(rig);
+        let client = rig.client();
         for (number, socket) in (0..).zip(port.sockets_mut()) {
             socket.send_one(&rig.outbound(&numbered(number))).unwrap();
             socket.flush().unwrap();

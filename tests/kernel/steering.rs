@@ -1,7 +1,6 @@
 //! Which packets the XDP program takes, and which it leaves to the kernel.
 
 use std::net::{IpAddr, SocketAddr};
-use std::time::Duration;
 
 use xskit::packet::udp::{self, Endpoint};
 use xskit::testing::VethPair;
@@ -125,8 +124,12 @@ fn packets_on_a_queue_with_no_socket_are_counted_and_reach_the_kernel() {
         send_flows(rig, 100);
         wait_until("each is taken or counted", || waiting(&port)[0] + unclaimed() == 100);
         assert!((1..100).contains(&unclaimed()));
-        (0..unclaimed()).for_each(|_| assert_eq!(datagram(&local), b"flow"));
-        local.set_read_timeout(Some(Duration::from_millis(20))).unwrap();
-        assert!(local.recv(&mut [0; 8]).is_err());
+        for _ in 0..unclaimed() {
+            assert_eq!(datagram(&local), b"flow");
+        }
+        // A datagram that had gone both ways would be ahead of this one.
+        let own = kernel_socket(&rig.near, (rig.near.ipv4(), 0).into());
+        own.send_to(b"the last", (rig.near.ipv4(), PORT)).unwrap();
+        assert_eq!(datagram(&local), b"the last");
     });
 }

@@ -16,7 +16,8 @@ impl OtherThreads {
         let namespace = |task: &Path| fs::read_link(task.join("ns/net")).ok();
         let own = Path::new("/proc").join(fs::read_link("/proc/thread-self").unwrap());
         let mut all_had = true;
-        for task in fs::read_dir(own.parent().unwrap()).unwrap().map(|task| task.unwrap().path()) {
+        for entry in fs::read_dir(own.parent().unwrap()).unwrap() {
+            let task = entry.unwrap().path();
             if task == own || namespace(&task) != namespace(&own) {
                 continue;
             }
@@ -24,9 +25,13 @@ impl OtherThreads {
             let Ok(stat) = fs::read_to_string(task.join("stat")) else { continue };
             // After the name come the state, ten other fields, and the user and system time.
             let fields: Vec<_> = stat.rsplit(')').next().unwrap().split_whitespace().collect();
-            let ticks = fields[11..13].iter().map(|field| field.parse::<u64>().unwrap()).sum();
+            let ticks = fields[11].parse::<u64>().unwrap() + fields[12].parse::<u64>().unwrap();
             let has_run = self.ticks.insert(task, ticks).is_some_and(|before| ticks > before);
-            all_had &= fields[0] == "S" || has_run;
+            let is_asleep = fields[0] == "S";
+            // No early return: every thread's time is noted for the next call.
+            if !is_asleep && !has_run {
+                all_had = false;
+            }
         }
         all_had
     }

@@ -1,15 +1,15 @@
 //! The `xskit` tool, run as a user would.
 
-use std::io::{BufRead, BufReader};
-use std::process::{Child, ChildStderr, Command, Stdio};
+use std::io::BufRead;
+use std::path::Path;
+use std::process::{Command, Stdio};
 
-use nix::sys::signal::{Signal, kill};
-use nix::unistd::Pid;
 use serde_json::Value;
 use xskit::packet::udp::{self, Endpoint};
 use xskit::testing::VethPair;
 use xskit::{Filter, Mode};
 
+use crate::capture::Tool;
 use crate::executor::deferral_settings;
 use crate::rig::{PATIENCE, Rig, wait_until};
 
@@ -26,51 +26,15 @@ pub fn xskit(arguments: &str) -> Command {
     command
 }
 
-/// The tool with its sockets ready. It is killed if a test fails first.
-struct Running {
-    child: Option<Child>,
-    _messages: BufReader<ChildStderr>,
-}
-
-impl Running {
-    fn start(rig: &Rig, workload: &str, more: &str) -> Self {
-        let mode = match rig.mode {
-            Mode::Generic => "--mode generic",
-            Mode::Native => "--mode native --copy",
-            _ => "--zero-copy",
-        };
-        let limit = PATIENCE.as_secs();
-        let line =
-            format!("{workload} -i {} {mode} --json --duration {limit} {more}", rig.near.name());
-        let mut child = xskit(&line).spawn().unwrap();
-        let (mut messages, mut first) =
-            (BufReader::new(child.stderr.take().unwrap()), String::new());
-        messages.read_line(&mut first).unwrap();
-        // Unless it is to be native, a sender in copy mode needs no program.
-        let has_program = workload != "txpush" || rig.mode != Mode::Generic;
-        let mode = if has_program { rig.mode.to_string() } else { "copy".to_owned() };
-        assert!(first.contains(&format!("{mode} mode")), "{first}");
-        Self { child: Some(child), _messages: messages }
-    }
-
-    fn interrupt(&self) {
-        kill(Pid::from_raw(self.child.as_ref().unwrap().id() as i32), Signal::SIGINT).unwrap();
-    }
-
-    fn summary(mut self) -> Value {
-        let output = self.child.take().unwrap().wait_with_output().unwrap();
-        assert!(output.status.success());
-        serde_json::from_slice(&output.stdout).unwrap()
-    }
-}
-
-impl Drop for Running {
-    fn drop(&mut self) {
-        if let Some(child) = &mut self.child {
-            let _ = child.kill();
-            let _ = child.wait();
-        }
-    }
+/// Starts a workload with `--json`, and waits until its sockets are open in the rig's mode.
+fn start(rig: &Rig, workload: &str, more: &str) -> Tool {
+    let line = format!("{workload} --json --duration {} {more}", PATIENCE.as_secs());
+    let tool = Tool::spawn(rig, Path::new("/"), &line, None).ready();
+    // Unless it is to be native, a sender in copy mode needs no program.
+    let has_program = workload != "txpush" || rig.mode != Mode::Generic;
+    let mode = if has_program { rig.mode.to_string() } else { "copy".to_owned() };
+    assert!(tool.messages.contains(&format!("{mode} mode")), "{}", tool.messages);
+    tool
 }
 
 /// Takes everything that reaches the far end.
@@ -78,17 +42,15 @@ fn far_port(rig: &Rig) -> xskit::Port {
     let options = xskit::SocketOptions::new().zero_copy(xskit::Want::Never);
     let builder =
         xskit::Port::builder(rig.far.name(), Filter::all()).umem(rig.umem()).options(options);
-    rig.far
-        .namespace()
-        .run(|| builder.native(xskit::Want::Never).queues([0]).open())
-        .unwrap()
-        .unwrap()
+    let builder = builder.native(xskit::Want::Never).queues([0]);
+    rig.far.namespace().run(|| builder.open()).unwrap().unwrap()
 }
 
 fn txpush_sends_exactly_its_count(rig: &Rig) {
     let mut far = far_port(rig);
-    let summary = Running::start(rig, "txpush", "--count 501 --batch 100 --size 100").summary();
-    assert_eq!((&summary["workload"], &summary["packets"]), (&"txpush".into(), &501.into()));
+    let summary = start(rig, "txpush", "--count 501 --batch 100 --size 100").summary();
+    assert_eq!(summary["workload"], "txpush");
+    assert_eq!(summary["packets"], 501);
     let socket = &mut far.sockets_mut()[0];
     wait_until("all have come", || socket.info().occupancy().rx >= 501);
     let mut batch = socket.batch(1024);
@@ -99,7 +61,8 @@ fn txpush_sends_exactly_its_count(rig: &Rig) {
 fn txpush_builds_the_packets_asked_for(rig: &Rig) {
     let mut far = far_port(rig);
     let socket = &mut far.sockets_mut()[0];
-    let (own, given) = (rig.near.mac(), [2, 0xab, 0, 0, 0, 7]);
+    let own = rig.near.mac();
+    let given = [2, 0xab, 0, 0, 0, 7];
     let far_mac = rig.far.mac().map(|byte| format!("{byte:02x}")).join(":");
     let ipv4 = "--src 192.0.2.1:65533 --dst 192.0.2.2:53 --src-mac 02:ab:00:00:00:07 --size 99";
     let ipv6 = "--dst 2001:db8::2 --pps 2k";
@@ -114,7 +77,7 @@ fn txpush_builds_the_packets_asked_for(rig: &Rig) {
     }
     for (options, mac, from, to, payload, tag) in cases {
         let options = format!("{options} --dst-mac {far_mac} --flows 3 --batch 4 --count 10");
-        assert_eq!(Running::start(rig, "txpush", &options).summary()["packets"], 10);
+        assert_eq!(start(rig, "txpush", &options).summary()["packets"], 10);
         for number in 0..10 {
             let mut from = Endpoint { mac, address: from.parse().unwrap() };
             from.address.set_port(from.address.port() + number % 3);
@@ -128,14 +91,11 @@ fn txpush_builds_the_packets_asked_for(rig: &Rig) {
 
 fn rxdrop_stops_at_its_count(rig: &Rig) {
     for wait in ["spin", "busy-poll", "sleep", "adaptive", "coalesce", "coalesce --delay 5000"] {
-        let tool = Running::start(rig, "rxdrop", &format!("--filter all --count 70 --wait {wait}"));
+        let mut tool = start(rig, "rxdrop", &format!("--filter all --count 70 --wait {wait}"));
         rig.inject(&vec![rig.inbound(&[0; 18]); 100]);
         let summary = tool.summary();
-        assert_eq!(
-            (&summary["packets"], &summary["rx_dropped"]),
-            (&70.into(), &0.into()),
-            "{wait}"
-        );
+        assert_eq!(summary["packets"], 70, "{wait}");
+        assert_eq!(summary["rx_dropped"], 0, "{wait}");
     }
 }
 
@@ -143,7 +103,7 @@ fn rxdrop_stops_at_its_count(rig: &Rig) {
 #[test]
 fn rxdrop_defers_interrupts_with_its_default_way_to_wait() {
     Rig::with(Mode::Native, |rig| {
-        let tool = Running::start(rig, "rxdrop", "--filter all --count 1 --defer-interrupts");
+        let mut tool = start(rig, "rxdrop", "--filter all --count 1 --defer-interrupts");
         wait_until("interrupts are deferred", || deferral_settings(rig) == ["2", "50000"]);
         rig.inject(&[rig.inbound(&[0; 18])]);
         assert_eq!(tool.summary()["packets"], 1);
@@ -154,7 +114,7 @@ fn rxdrop_defers_interrupts_with_its_default_way_to_wait() {
 #[test]
 fn a_receiver_takes_only_what_its_expression_matches() {
     Rig::with(Mode::Native, |rig| {
-        let tool = Running::start(rig, "rxdrop", "--filter !icmp&&(udp||arp) --count 2");
+        let mut tool = start(rig, "rxdrop", "--filter !icmp&&(udp||arp) --count 2");
         rig.assert_ping_works();
         rig.inject(&vec![rig.inbound(&[0; 18]); 2]);
         assert_eq!(tool.summary()["packets"], 2);
@@ -164,7 +124,7 @@ fn a_receiver_takes_only_what_its_expression_matches() {
 fn l2fwd_sends_back_with_swapped_addresses(rig: &Rig) {
     let mut far = far_port(rig);
     let socket = &mut far.sockets_mut()[0];
-    let tool = Running::start(rig, "l2fwd", "--filter all");
+    let mut tool = start(rig, "l2fwd", "--filter all");
     for number in 0..50 {
         let mut packet = rig.inbound(&crate::rig::numbered(number));
         socket.send_one(&packet).unwrap();

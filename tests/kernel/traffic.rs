@@ -1,10 +1,13 @@
 //! Packets through each layer, with the kernel's stack checking the bytes at the far end.
 
+use std::net::UdpSocket;
+use std::ops::Range;
 use std::thread;
 use std::time::Duration;
 
+use xskit::queue::Kick;
 use xskit::testing::Generator;
-use xskit::{Batch, Filter, Kick, Mode, Socket};
+use xskit::{Batch, Filter, Mode, Socket};
 
 use crate::rig::{HEADERS, PATIENCE, PORT, Rig, datagram, numbered, payload, wait_until};
 
@@ -28,19 +31,37 @@ pub fn answer(rig: &Rig, batch: &mut Batch) {
     }
 }
 
+fn send_numbered(client: &UdpSocket, numbers: Range<u32>) {
+    for number in numbers {
+        client.send(&numbered(number)).unwrap();
+    }
+}
+
+/// Checks that the next datagrams for `client` are these, in order.
+#[track_caller]
+pub fn assert_arrive(client: &UdpSocket, numbers: Range<u32>) {
+    for number in numbers {
+        assert_eq!(datagram(client), numbered(number));
+    }
+}
+
 /// Has the client send `rounds` bursts, and checks that `serve` answers each in full and in order.
 pub fn echo_bursts(rig: &Rig, rounds: u32, burst: u32, mut serve: impl FnMut() -> usize) {
     let client = rig.client();
     for round in 0..rounds {
         let numbers = round * burst..(round + 1) * burst;
-        numbers.clone().for_each(|number| assert!(client.send(&numbered(number)).is_ok()));
+        send_numbered(&client, numbers.clone());
         let mut served = 0;
         wait_until("the burst is served", || {
-            served +=
-                std::iter::from_fn(|| Some(serve()).filter(|&count| count > 0)).sum::<usize>();
+            loop {
+                match serve() {
+                    0 => break,
+                    count => served += count,
+                }
+            }
             served == burst as usize
         });
-        numbers.for_each(|number| assert_eq!(datagram(&client), numbered(number)));
+        assert_arrive(&client, numbers);
     }
 }
 
@@ -51,7 +72,7 @@ fn four_queues_echo_more_packets_than_there_are_frames(rig: &Rig) {
     program.register(&rx).unwrap();
     rig.await_carrier();
     assert_eq!(rx.info().is_zero_copy(), rig.mode == Mode::ZeroCopy);
-    let lent = umem.census().kernel;
+    let with_kernel = umem.census().kernel;
 
     let mut batch = umem.batch(64);
     echo_bursts(rig, 50, 100, || {
@@ -63,9 +84,12 @@ fn four_queues_echo_more_packets_than_there_are_frames(rig: &Rig) {
         count
     });
     let census = umem.census();
-    assert_eq!((census.kernel, census.user, census.lost), (lent, 0, 0));
-    let statistics = rx.info().statistics().unwrap();
-    assert_eq!((statistics.rx_dropped, statistics.tx_invalid, statistics.tx_dropped), (0, 0, 0));
+    assert_eq!((census.kernel, census.user, census.lost), (with_kernel, 0, 0));
+    let counts = rx.info().counters().read();
+    assert_eq!(
+        (counts.drops.rx_dropped, counts.drops.tx_invalid, counts.drops.tx_dropped),
+        (0, 0, 0)
+    );
 }
 
 fn odd_batches_cross_unequal_rings(rig: &Rig) {
@@ -91,12 +115,15 @@ fn a_socket_that_only_receives(rig: &Rig) {
 
 fn a_socket_that_only_sends(rig: &Rig) {
     let mut port = rig.port(Filter::none()).queues([0]).open_senders().unwrap();
-    let (client, socket) = (rig.client(), &mut port.sockets_mut()[0]);
+    let client = rig.client();
+    let socket = &mut port.sockets_mut()[0];
     let mut batch = socket.batch(200);
-    for numbers in (0..3000).collect::<Vec<_>>().chunks(200) {
-        numbers.iter().for_each(|&number| batch.push(&rig.outbound(&numbered(number))).unwrap());
+    for first in (0..3000).step_by(200) {
+        for number in first..first + 200 {
+            batch.push(&rig.outbound(&numbered(number))).unwrap();
+        }
         socket.send_all(&mut batch).unwrap();
-        numbers.iter().for_each(|&number| assert_eq!(datagram(&client), numbered(number)));
+        assert_arrive(&client, first..first + 200);
     }
     assert!(socket.flush_timeout(PATIENCE).unwrap());
     assert_eq!(socket.info().occupancy().comp, 0);
@@ -117,9 +144,10 @@ fn halves_work_in_two_threads(rig: &Rig) {
     let replies: Vec<_> = (0..COUNT).map(|number| rig.outbound(&numbered(number))).collect();
     thread::scope(|scope| {
         scope.spawn(move || {
-            (0..COUNT).for_each(|_| {
-                forward.send(receiver.recv_one_timeout(PATIENCE).unwrap().unwrap()).unwrap()
-            });
+            for _ in 0..COUNT {
+                let frame = receiver.recv_one_timeout(PATIENCE).unwrap().unwrap();
+                forward.send(frame).unwrap();
+            }
         });
         scope.spawn(move || {
             let mut batch = sender.batch(1);
@@ -132,14 +160,15 @@ fn halves_work_in_two_threads(rig: &Rig) {
             sender.flush().unwrap();
         });
         for first in (0..COUNT).step_by(40) {
-            (first..first + 40).for_each(|number| assert!(client.send(&numbered(number)).is_ok()));
-            (first..first + 40).for_each(|number| assert_eq!(datagram(&client), numbered(number)));
+            send_numbered(&client, first..first + 40);
+            assert_arrive(&client, first..first + 40);
         }
     });
 }
 
 fn packets_grow_and_shrink_on_their_way_back(rig: &Rig) {
-    let (mut socket, client) = (rig.socket(), rig.client());
+    let mut socket = rig.socket();
+    let client = rig.client();
     let mut batch = socket.batch(1);
     // Odd amounts give odd addresses, whose completions lose bit 0.
     for prefix in [1, 2, 7, 100] {
@@ -148,8 +177,8 @@ fn packets_grow_and_shrink_on_their_way_back(rig: &Rig) {
         let expected = [&vec![0; prefix][..], &numbered(0), &[0; 3]].concat();
         let mut packet = batch.get_mut(0).unwrap();
         packet.shrink_front(HEADERS).unwrap();
-        packet.grow_front(HEADERS + prefix).unwrap()[..HEADERS]
-            .copy_from_slice(&rig.outbound(&expected)[..HEADERS]);
+        packet.grow_front(HEADERS + prefix).unwrap();
+        packet[..HEADERS].copy_from_slice(&rig.outbound(&expected)[..HEADERS]);
         packet.resize(packet.len() + 3).unwrap();
         socket.send_all(&mut batch).unwrap();
         assert_eq!(datagram(&client), expected);
@@ -167,9 +196,10 @@ fn a_timeout_gives_nothing(rig: &Rig) {
 }
 
 fn receiving_cannot_starve_sending(rig: &Rig) {
-    let (mut socket, client) = (rig.socket(), rig.client());
-    (0..2500).for_each(|number| assert!(client.send(&numbered(number)).is_ok()));
-    wait_until("the RX ring overflows", || socket.info().statistics().unwrap().rx_ring_full > 0);
+    let mut socket = rig.socket();
+    let client = rig.client();
+    send_numbered(&client, 0..2500);
+    wait_until("the RX ring overflows", || socket.info().counters().read().drops.rx_ring_full > 0);
     socket.send_one(&rig.outbound(b"still here")).unwrap();
     assert_eq!(datagram(&client), b"still here");
 }
@@ -177,7 +207,8 @@ fn receiving_cannot_starve_sending(rig: &Rig) {
 fn a_generator_sends_exactly_its_count(rig: &Rig) {
     let mut socket = rig.socket();
     let packet = rig.inbound(&numbered(4));
-    assert_eq!(Generator::start(&rig.far, &packet, 200, PATIENCE).unwrap().wait().unwrap(), 200);
+    let generator = Generator::start(&rig.far, &packet, 200, PATIENCE).unwrap();
+    assert_eq!(generator.wait().unwrap(), 200);
     wait_until("all have come", || socket.info().occupancy().rx == 200);
     let mut batch = socket.batch(256);
     assert_eq!(socket.recv(&mut batch).unwrap(), 200);
@@ -219,14 +250,17 @@ fn one_kick_empties_a_whole_ring() {
 #[test]
 fn a_kick_reports_a_full_completion_ring_and_a_link_that_is_down() {
     Rig::with(Mode::Native, |rig| {
-        let (umem, client) = (rig.umem().build().unwrap(), rig.client());
+        let umem = rig.umem().build().unwrap();
+        let client = rig.client();
         let (mut comp, mut tx) =
             rig.binding().options(rig.options().comp_ring(4)).tx(&umem).unwrap();
         let mut batch = umem.batch(8);
-        (0..6).for_each(|number| batch.push(&rig.outbound(&numbered(number))).unwrap());
+        for number in 0..6 {
+            batch.push(&rig.outbound(&numbered(number))).unwrap();
+        }
         tx.send(&mut batch).unwrap();
         assert_eq!(tx.kick().unwrap(), Kick::Again);
-        (0..4).for_each(|number| assert_eq!(datagram(&client), numbered(number)));
+        assert_arrive(&client, 0..4);
         wait_until("four have completed", || tx.info().occupancy().comp == 4);
         assert_eq!(comp.reap().unwrap(), 4);
 
@@ -235,14 +269,15 @@ fn a_kick_reports_a_full_completion_ring_and_a_link_that_is_down() {
         assert!(!tx.info().is_up().unwrap());
         rig.near.set_up(true).unwrap();
         assert_eq!(tx.kick().unwrap(), Kick::Done);
-        (4..6).for_each(|number| assert_eq!(datagram(&client), numbered(number)));
+        assert_arrive(&client, 4..6);
     });
 }
 
 #[test]
 fn packets_that_the_device_refuses_are_counted_and_the_rest_leave() {
     Rig::with(Mode::Native, |rig| {
-        let (umem, client) = (rig.umem().build().unwrap(), rig.client());
+        let umem = rig.umem().build().unwrap();
+        let client = rig.client();
         let mut socket = Socket::sender(rig.binding().tx(&umem).unwrap()).unwrap();
         let mut batch = socket.batch(4);
         for packet in [&[0; 3000][..], &rig.outbound(b"one"), &[0; 3000], &rig.outbound(b"two")] {
@@ -251,7 +286,7 @@ fn packets_that_the_device_refuses_are_counted_and_the_rest_leave() {
         socket.send_all(&mut batch).unwrap();
         assert_eq!([datagram(&client), datagram(&client)], [b"one", b"two"]);
         socket.flush().unwrap();
-        assert_eq!(socket.info().statistics().unwrap().tx_dropped, 2);
+        assert_eq!(socket.info().counters().read().drops.tx_dropped, 2);
         assert_eq!(umem.census().pool, umem.frames());
     });
 }

@@ -43,15 +43,19 @@ pub fn finish(client: &std::net::UdpSocket, server: thread::JoinHandle<xskit::Re
 /// Waits for the echo, and says whether the server ignored the packet meanwhile: several times in a
 /// row, it slept or ran and did not answer. Waiting for a core does not count.
 fn is_ignored_before_its_echo(client: &std::net::UdpSocket, payload: &[u8]) -> bool {
-    let (mut server, mut buffer) = (OtherThreads::default(), [0; 2048]);
-    let (mut chances, mut is_ignored) = (0, false);
+    let mut server = OtherThreads::default();
+    let mut buffer = [0; 2048];
+    let mut chances = 0;
+    let mut is_ignored = false;
     client.send(payload).unwrap();
     wait_until("the echo comes", || {
         if let Ok(len) = client.recv(&mut buffer) {
             assert_eq!(&buffer[..len], payload);
             return true;
         }
-        is_ignored |= chances == 5;
+        if chances == 5 {
+            is_ignored = true;
+        }
         chances = if server.had_their_chance() { chances + 1 } else { 0 };
         false
     });
@@ -66,8 +70,12 @@ fn lock_step_ping_pong(rig: &Rig) {
 fn lock_step_bursts(rig: &Rig) {
     lock_step(rig, 300, |client, random| {
         client.set_read_timeout(Some(PATIENCE)).unwrap();
-        (0..16).for_each(|number| assert!(client.send(&numbered(number)).is_ok()));
-        (0..16).for_each(|number| assert_eq!(datagram(client), numbered(number)));
+        for number in 0..16 {
+            client.send(&numbered(number)).unwrap();
+        }
+        for number in 0..16 {
+            assert_eq!(datagram(client), numbered(number));
+        }
         thread::sleep(Duration::from_micros(random.u64(0..400)));
     });
 }
@@ -86,13 +94,17 @@ fn lock_step(
         let server = way.start(rig.socket());
         let mut random = fastrand::Rng::with_seed(1);
         let mut ignored = 0;
-        for number in 0..if way.sleeps() { scaled(pings) } else { pings / 50 } {
+        let pings = if way.sleeps() { scaled(pings) } else { pings / 50 };
+        for number in 0..pings {
             before_each(&client, &mut random);
             client.set_read_timeout(Some(LOOK_INTERVAL)).unwrap();
             // Pauses around the adaptive spin aim each packet at the moment of falling asleep.
-            let (start, pause) = (Instant::now(), Duration::from_micros(random.u64(0..70)));
+            let start = Instant::now();
+            let pause = Duration::from_micros(random.u64(0..70));
             while start.elapsed() < pause {}
-            ignored += u32::from(is_ignored_before_its_echo(&client, &numbered(number)));
+            if is_ignored_before_its_echo(&client, &numbered(number)) {
+                ignored += 1;
+            }
             assert!(ignored < 5, "{way:?} waited for its timer");
         }
         client.set_read_timeout(Some(PATIENCE)).unwrap();
@@ -108,8 +120,12 @@ fn the_end_of_a_burst_leaves_and_is_reaped(rig: &Rig) {
         let umem = socket.umem();
         let at_rest = umem.census();
         let server = way.start(socket);
-        (0..150).for_each(|number| assert!(client.send(&numbered(number)).is_ok()));
-        (0..150).for_each(|number| assert_eq!(datagram(&client), numbered(number)));
+        for number in 0..150 {
+            client.send(&numbered(number)).unwrap();
+        }
+        for number in 0..150 {
+            assert_eq!(datagram(&client), numbered(number));
+        }
         wait_until("every frame is back", || umem.census() == at_rest);
         finish(&client, server);
     }
@@ -142,9 +158,9 @@ fn a_starved_fill_ring_recovers(rig: &Rig) {
                 let start = Instant::now();
                 while flooding.load(Ordering::Relaxed) && start.elapsed() < PATIENCE {
                     // An emulated cable pushes back once the NIC has no frames.
-                    (0..64).for_each(|_| {
-                        _ = send(client.as_raw_fd(), &[0; 18], MsgFlags::MSG_DONTWAIT)
-                    });
+                    for _ in 0..64 {
+                        _ = send(client.as_raw_fd(), &[0; 18], MsgFlags::MSG_DONTWAIT);
+                    }
                     thread::sleep(Duration::from_micros(200));
                 }
             });

@@ -1,7 +1,8 @@
 //! The library's own ring and pool source, run under loom.
 //!
 //! Both files reach shared memory only through names in their parent module. This one supplies
-//! versions that loom tracks, so the library needs no `cfg` for it.
+//! versions that loom tracks, so the library needs no `cfg` for it: `memory.rs` for the ring, and
+//! `sync.rs` for the pool. The tests are in `ring_tests.rs` and `pool_tests.rs`.
 
 #![expect(unsafe_code, reason = "the ring and loom's cells are unsafe to use")]
 
@@ -17,3 +18,4 @@ mod ring_tests;
 mod sync;
 
 use memory::{Plain, RingMemory};
+use sync::{ArrayQueue, AtomicU32, AtomicUsize};

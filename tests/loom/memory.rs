@@ -38,7 +38,7 @@ impl Plain for Tracked {
 }
 
 #[derive(Debug)]
-struct Shared<T> {
+struct RingParts<T> {
     producer: AtomicU32,
     consumer: AtomicU32,
     slots: Box<[UnsafeCell<T>]>,
@@ -46,12 +46,12 @@ struct Shared<T> {
 
 /// The `Arc` is the standard one, since loom's would order the threads when it is dropped.
 #[derive(Debug)]
-pub struct RingMemory<T>(Arc<Shared<T>>);
+pub struct RingMemory<T>(Arc<RingParts<T>>);
 
 impl<T: Plain> RingMemory<T> {
     /// Two handles on one ring, whose indices both start at `first_index`.
     pub fn pair(size: u32, first_index: u32) -> (Self, Self) {
-        let shared = Arc::new(Shared {
+        let shared = Arc::new(RingParts {
             producer: AtomicU32::new(first_index),
             consumer: AtomicU32::new(first_index),
             slots: (0..size).map(|_| UnsafeCell::default()).collect(),
@@ -82,7 +82,9 @@ impl<T: Plain> RingMemory<T> {
     pub unsafe fn slots(&self, start: u32, len: u32) -> &[T] {
         // SAFETY: `run` checks the bounds, and the caller promises the rest.
         let slots = unsafe { slice::from_raw_parts(self.run(start, len), len as usize) };
-        slots.iter().for_each(|slot| slot.tracked().0.with(|_| ()));
+        for slot in slots {
+            slot.tracked().0.with(|_| ());
+        }
         slots
     }
 
@@ -92,7 +94,9 @@ impl<T: Plain> RingMemory<T> {
     pub unsafe fn slots_mut(&mut self, start: u32, len: u32) -> &mut [T] {
         // SAFETY: as in `slots`.
         let slots = unsafe { slice::from_raw_parts_mut(self.run(start, len), len as usize) };
-        slots.iter().for_each(|slot| slot.tracked().0.with_mut(|_| ()));
+        for slot in slots.iter() {
+            slot.tracked().0.with_mut(|_| ());
+        }
         slots
     }
 }

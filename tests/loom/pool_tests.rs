@@ -6,7 +6,7 @@ use std::rc::Rc;
 use loom::thread;
 
 use crate::memory::Tracked;
-use crate::pool::{Chain, Pool};
+use crate::pool::Pool;
 
 /// A pool and its frames, each of which counts how often it was taken.
 struct Frames {
@@ -22,13 +22,7 @@ impl Frames {
 
     /// Takes up to `wanted` frames and writes to each, which loom refuses if it has two owners.
     fn take(&self, wanted: usize) -> Vec<u32> {
-        let mut chain = Chain::default();
-        let next = || {
-            self.pool.replenish(&mut chain);
-            self.pool.unlink(&mut chain)
-        };
-        let taken: Vec<u32> = iter::from_fn(next).take(wanted).collect();
-        self.pool.put_chain(&mut chain);
+        let taken = self.pool.take_up_to(wanted);
         for &frame in &taken {
             let uses = &self.uses[frame as usize];
             uses.set(uses.get() + 1);
@@ -71,7 +65,9 @@ fn a_chain_is_linked_before_another_thread_follows_it() {
         let all = frames.take(3);
         let theirs = Rc::clone(&frames);
         let giver = thread::spawn(move || {
-            theirs.uses.iter().for_each(|uses| uses.set(0));
+            for uses in &theirs.uses {
+                uses.set(0);
+            }
             // In a new order, so that a stale link leads to the wrong frame.
             theirs.pool.put([all[1], all[2], all[0]].into_iter());
         });

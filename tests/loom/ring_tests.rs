@@ -32,6 +32,13 @@ fn until(total: usize, mut step: impl FnMut(usize) -> usize) {
     }
 }
 
+/// Writes consecutive numbers to `slots`, from `first` on.
+fn number(slots: &[Tracked], first: usize) {
+    for (index, slot) in slots.iter().enumerate() {
+        slot.set((first + index) as u32);
+    }
+}
+
 /// Sends `total` numbers, more than the ring holds, so that slots are reused.
 fn stream(size: u32, first_index: u32, total: usize, write_burst: usize, read_burst: usize) {
     explore(move || {
@@ -39,7 +46,7 @@ fn stream(size: u32, first_index: u32, total: usize, write_burst: usize, read_bu
         let writer = thread::spawn(move || {
             until(total, |sent| {
                 producer.produce(write_burst.min(total - sent), |before, slots| {
-                    (sent + before + 1..).zip(slots).for_each(|(n, slot)| slot.set(n as u32));
+                    number(slots, sent + before + 1);
                 })
             });
             producer.position()
@@ -55,10 +62,9 @@ fn stream(size: u32, first_index: u32, total: usize, write_burst: usize, read_bu
             })
         });
         let end = first_index.wrapping_add(total as u32);
-        assert_eq!(
-            (writer.join().unwrap(), consumer.position(), consumer.size()),
-            (end, end, size)
-        );
+        assert_eq!(writer.join().unwrap(), end);
+        assert_eq!(consumer.position(), end);
+        assert_eq!(consumer.size(), size);
         assert_eq!(seen, Vec::from_iter(1..=total as u32));
         assert_eq!(consumer.ready(1), 0);
     });
@@ -84,8 +90,8 @@ fn unequal_bursts_keep_their_order() {
 fn a_frames_contents_travel_with_its_address() {
     explore(|| {
         let frames = Rc::new([Tracked::default(), Tracked::default()]);
-        let ((mut fill, mut kernel_fill), (mut kernel_rx, mut rx)) =
-            (ring(2, u32::MAX), ring(1, u32::MAX));
+        let (mut fill, mut kernel_fill) = ring(2, u32::MAX);
+        let (mut kernel_rx, mut rx) = ring(1, u32::MAX);
         let kernel_frames = Rc::clone(&frames);
         let kernel = thread::spawn(move || {
             until(2, |_| {
@@ -115,10 +121,12 @@ fn a_group_that_is_half_taken_keeps_its_slots() {
     explore(|| {
         let (mut producer, mut consumer) = ring(4, u32::MAX - 2);
         // Two groups of two. An odd slot continues.
-        producer.produce(4, |before, slots| {
-            (before + 1..).zip(slots).for_each(|(n, slot)| slot.set(n as u32));
+        producer.produce(4, |before, slots| number(slots, before + 1));
+        let reader = thread::spawn(move || {
+            for _ in 0..3 {
+                consumer.consume(1, |_, _| {});
+            }
         });
-        let reader = thread::spawn(move || (0..3).for_each(|_| _ = consumer.consume(1, |_, _| {})));
         let mut free = || producer.free_by_groups(4, |slot| slot.get() % 2 == 1);
         assert!([0, 2].contains(&free()));
         reader.join().unwrap();

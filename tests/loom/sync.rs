@@ -24,8 +24,13 @@ pub struct ArrayQueue<T> {
 
 impl<T> ArrayQueue<T> {
     pub fn new(capacity: usize) -> Self {
-        let (items, pushes, stamps, turn) = Default::default();
-        Self { capacity, items, pushes, stamps, turn }
+        Self {
+            capacity,
+            items: RefCell::default(),
+            pushes: Cell::new(0),
+            stamps: Default::default(),
+            turn: AtomicU32::new(0),
+        }
     }
 
     pub fn push(&self, item: T) -> Result<(), T> {

@@ -9,10 +9,10 @@ use xskit::{Batch, Packet};
 use crate::ledger::Ledger;
 use crate::packet::{Expected, Tags};
 use crate::program::BatchOp;
-use crate::world::{Event, Held, World, unless};
+use crate::world::{Event, Held, World, succeeds_unless};
 
 /// A batch, and what should be in it.
-pub struct Modelled {
+pub struct ModelledBatch {
     pub real: Batch,
     pub umem: usize,
     pub packets: Vec<Expected>,
@@ -20,7 +20,7 @@ pub struct Modelled {
     pub reserve: usize,
 }
 
-impl Modelled {
+impl ModelledBatch {
     pub fn new(ledgers: &[Ledger], umem: usize, capacity: usize) -> Self {
         Self { real: ledgers[umem].umem.batch(capacity), umem, packets: Vec::new(), reserve: 0 }
     }
@@ -46,6 +46,7 @@ impl Modelled {
     }
 }
 
+/// Whether the callback says yes at call number `call`.
 fn chosen(mask: u64, call: usize) -> bool {
     mask >> call & 1 == 1
 }
@@ -74,7 +75,8 @@ impl World {
     pub fn on_batch(&mut self, slot: usize, op: BatchOp) {
         let umem = self.batches[slot].umem;
         let pool = self.pool(umem);
-        let (batch, ledger) = (&mut self.batches[slot], &mut self.ledgers[umem]);
+        let batch = &mut self.batches[slot];
+        let ledger = &mut self.ledgers[umem];
         match op {
             BatchOp::Push { len } => {
                 let bytes = self.tags.fresh(len);
@@ -83,7 +85,7 @@ impl World {
                     (batch.room() == 0, BatchFull),
                     (pool + batch.reserve == 0, OutOfFrames),
                 ];
-                if unless(batch.real.push(&bytes), &reasons).is_none() {
+                if succeeds_unless(batch.real.push(&bytes), &reasons).is_none() {
                     return;
                 }
                 batch.packets.push(ledger.admit(batch.real.iter().last().unwrap(), bytes));
@@ -100,11 +102,13 @@ impl World {
             BatchOp::Alloc { count, len, zeroed } => {
                 let alloc = if zeroed { Batch::alloc } else { Batch::alloc_unzeroed };
                 let result = alloc(&mut batch.real, count, len);
-                let Some(added) = unless(result, &[(!ledger.fits(len), InvalidLength)]) else {
+                let Some(added) = succeeds_unless(result, &[(!ledger.fits(len), InvalidLength)])
+                else {
                     return;
                 };
                 let wanted = count.min(batch.room());
-                assert_eq!(added, wanted.min(pool + mem::take(&mut batch.reserve)));
+                assert_eq!(added, wanted.min(pool + batch.reserve));
+                batch.reserve = 0;
                 batch.admit_allocated(len, zeroed, ledger, &mut self.tags);
                 if added < wanted {
                     self.events.insert(Event::PoolRanDry);
@@ -138,7 +142,7 @@ impl World {
                 }
             }
             BatchOp::Replace { capacity, forget } => {
-                let old = mem::replace(batch, Modelled::new(&self.ledgers, umem, capacity));
+                let old = mem::replace(batch, ModelledBatch::new(&self.ledgers, umem, capacity));
                 if forget {
                     mem::forget(old.real);
                     self.ledgers[umem].forget(old.packets);
@@ -150,7 +154,8 @@ impl World {
             BatchOp::AppendTo { to } => {
                 let Ok([from, to]) = self.batches.get_disjoint_mut([slot, to]) else { return };
                 let result = to.real.append(&mut from.real);
-                if let Some(moved) = unless(result, &[(from.umem != to.umem, ForeignUmem)]) {
+                if let Some(moved) = succeeds_unless(result, &[(from.umem != to.umem, ForeignUmem)])
+                {
                     assert_eq!(moved, to.room().min(from.packets.len()));
                     to.packets.extend(from.take_front(moved));
                 }
@@ -180,14 +185,24 @@ impl World {
         let outcome = surviving(|| from.real.move_if(&mut to.real, callback(mask, panic_at)))
             .map(|result| result.map_err(|error| error.kind()));
         if from.umem != to.umem {
-            return assert_eq!(outcome, Some(Err(ForeignUmem)));
+            assert_eq!(outcome, Some(Err(ForeignUmem)));
+            return;
         }
-        let (before, mut panicked) = (to.packets.len(), false);
+        let mut moved = 0;
+        let mut panicked = false;
         for (call, packet) in mem::take(&mut from.packets).into_iter().enumerate() {
-            panicked |= to.room() > 0 && Some(call) == panic_at;
-            let moves = !panicked && to.room() > 0 && chosen(mask, call);
-            if moves { &mut to.packets } else { &mut from.packets }.push(packet);
+            let is_asked = !panicked && to.room() > 0;
+            if is_asked && Some(call) == panic_at {
+                panicked = true;
+            }
+            if is_asked && !panicked && chosen(mask, call) {
+                to.packets.push(packet);
+                moved += 1;
+            } else {
+                from.packets.push(packet);
+            }
         }
-        assert_eq!(outcome, (!panicked).then_some(Ok(to.packets.len() - before)));
+        let expected = if panicked { None } else { Some(Ok(moved)) };
+        assert_eq!(outcome, expected);
     }
 }

@@ -6,8 +6,10 @@
 use std::collections::{BTreeSet, VecDeque};
 
 use fastrand::Rng;
+use xskit::socket::Duplex;
 use xskit::testing::{MemoryKernel, Profile};
-use xskit::{Batch, Duplex, ErrorKind, Frame, Framing, Socket, SocketOptions, Umem, UmemBuilder};
+use xskit::umem::{Framing, UmemBuilder};
+use xskit::{Batch, ErrorKind, Frame, Socket, SocketOptions, Umem};
 
 const PROGRAMS: u64 = 12;
 const STEPS: usize = 500;
@@ -16,56 +18,84 @@ const SHORTEST: usize = 60;
 
 type Bytes = Vec<u8>;
 
-struct Member<F: Framing> {
+struct ModelledSocket<F: Framing> {
     socket: Socket<Duplex, F>,
+    /// Delivered to it, and not yet received.
     unread: VecDeque<Bytes>,
+    /// Given to it, and not yet on the wire.
     unsent: VecDeque<Bytes>,
 }
 
-struct Program<F: Framing> {
+impl<F: Framing> ModelledSocket<F> {
+    fn new(socket: Socket<Duplex, F>) -> Self {
+        Self { socket, unread: VecDeque::new(), unsent: VecDeque::new() }
+    }
+}
+
+/// How many packets reached the wire.
+#[derive(Default)]
+struct Sent {
+    all: usize,
+    spanning_frames: usize,
+}
+
+fn flip_lowest_bits(bytes: &mut [u8]) {
+    for byte in bytes {
+        *byte ^= 1;
+    }
+}
+
+/// One random program in progress. Beside each batch and frame are the bytes that it should have.
+struct Run<F: Framing> {
     random: Rng,
     kernel: MemoryKernel,
     umem: Umem<F>,
     options: SocketOptions,
-    members: Vec<Member<F>>,
+    sockets: Vec<ModelledSocket<F>>,
     batches: [(Batch<F>, VecDeque<Bytes>); 3],
     frames: Vec<(Frame<F>, Bytes)>,
     longest: usize,
     /// Other traffic can fill igc's ring, and nothing then keeps it from losing a packet.
     may_redirect: bool,
-    /// How many packets reached the wire, and how many of those spanned frames.
-    sent: [usize; 2],
+    sent: Sent,
 }
 
-impl<F: Framing> Program<F> {
+impl<F: Framing> Run<F> {
     fn packet(&mut self) -> Bytes {
         let longest = if self.random.bool() { 2 * SHORTEST } else { self.longest };
-        let (len, seed) = (self.random.usize(SHORTEST..=longest), self.random.u64(..));
+        let len = self.random.usize(SHORTEST..=longest);
+        let seed = self.random.u64(..);
+        // The pattern has nine bytes, so that pieces which change places show.
         seed.to_le_bytes().into_iter().chain([seed as u8]).cycle().take(len).collect()
     }
 
     fn transmit(&mut self, max: usize) {
         self.kernel.transmit(max, |packet| {
-            let is_next =
-                |member: &&mut Member<F>| member.unsent.front().is_some_and(|it| it == packet);
-            let sender = self.members.iter_mut().find(is_next).expect("a packet that was sent");
+            let is_next = |modelled: &&mut ModelledSocket<F>| {
+                modelled.unsent.front().is_some_and(|next| next == packet)
+            };
+            let sender = self.sockets.iter_mut().find(is_next).expect("a packet that was sent");
             sender.unsent.pop_front();
-            self.sent[0] += 1;
-            self.sent[1] += usize::from(packet.len() > self.umem.max_packet_len());
+            self.sent.all += 1;
+            if packet.len() > self.umem.max_packet_len() {
+                self.sent.spanning_frames += 1;
+            }
         });
     }
 
     fn step(&mut self) {
-        let (at, slot) =
-            (self.random.usize(..self.members.len()), self.random.usize(..self.batches.len()));
-        let (count, packet) = (1 << self.random.usize(..8), self.packet());
-        let (member, (batch, packets)) = (&mut self.members[at], &mut self.batches[slot]);
+        let at = self.random.usize(..self.sockets.len());
+        let slot = self.random.usize(..self.batches.len());
+        let count = 1 << self.random.usize(..8);
+        let packet = self.packet();
+        let modelled = &mut self.sockets[at];
+        let (batch, packets) = &mut self.batches[slot];
         match self.random.usize(..20) {
             0..3 => {
                 for _ in 0..count {
                     let packet = self.packet();
-                    if self.kernel.deliver_to(&self.members[at].socket, &packet) {
-                        self.members[at].unread.push_back(packet);
+                    if self.kernel.deliver_to(&self.sockets[at].socket, &packet) {
+                        self.sockets[at].unread.push_back(packet);
                     }
                 }
             }
@@ -75,19 +105,19 @@ impl<F: Framing> Program<F> {
             8 if self.may_redirect && self.random.bool() => _ = self.kernel.redirect(count / 8),
             8 => self.kernel.set_carrier(self.random.usize(..4) > 0),
             9..12 if batch.is_empty() => {
-                let count = member.socket.try_recv(batch).unwrap();
-                packets.extend(member.unread.drain(..count));
+                let count = modelled.socket.try_recv(batch).unwrap();
+                packets.extend(modelled.unread.drain(..count));
             }
-            9..14 => match member.socket.try_send(batch) {
-                Ok(count) => member.unsent.extend(packets.drain(..count)),
-                Err(error) => panic!("{error}"),
-            },
+            9..14 => {
+                let count = modelled.socket.try_send(batch).unwrap();
+                modelled.unsent.extend(packets.drain(..count));
+            }
             14 => {
-                member.socket.recycle(batch).unwrap();
+                modelled.socket.recycle(batch).unwrap();
                 packets.clear();
             }
             15 => {
-                let added = member.socket.try_alloc(batch, count, packet.len()).unwrap();
+                let added = modelled.socket.try_alloc(batch, count, packet.len()).unwrap();
                 for pieces in batch.packets_mut().skip(packets.len()) {
                     let mut bytes = self.random.u64(..).to_le_bytes().into_iter().cycle();
                     let mut whole = Vec::new();
@@ -105,14 +135,18 @@ impl<F: Framing> Program<F> {
                 Ok(()) => packets.push_back(packet),
                 Err(kind) => assert!(matches!(kind, ErrorKind::BatchFull | ErrorKind::OutOfFrames)),
             },
-            17 if self.random.bool() => self.frames.extend(batch.pop().zip(packets.pop_back())),
+            17 if self.random.bool() => {
+                if let Some(frame) = batch.pop() {
+                    self.frames.push((frame, packets.pop_back().unwrap()));
+                }
+            }
             17 => self.frames.extend(batch.drain().zip(packets.drain(..)).take(2)),
             18 => match self.frames.pop() {
                 Some((mut frame, mut bytes)) if self.random.bool() => {
-                    frame
-                        .pieces_mut()
-                        .for_each(|mut piece| piece.iter_mut().for_each(|it| *it ^= 1));
-                    bytes.iter_mut().for_each(|it| *it ^= 1);
+                    for mut piece in frame.pieces_mut() {
+                        flip_lowest_bits(&mut piece);
+                    }
+                    flip_lowest_bits(&mut bytes);
                     match batch.push_frame(frame) {
                         Ok(()) => packets.push_back(bytes),
                         Err(refused) => self.frames.push((refused.into_inner(), bytes)),
@@ -120,16 +154,12 @@ impl<F: Framing> Program<F> {
                 }
                 dropped => drop(dropped),
             },
-            _ if at > 0 && member.unsent.is_empty() => drop(self.members.remove(at)),
-            _ if self.members.len() < 3 && self.random.usize(..4) == 0 => {
-                let socket = self.members[at].socket.join(&self.options).unwrap();
-                self.members.push(Member {
-                    socket,
-                    unread: VecDeque::new(),
-                    unsent: VecDeque::new(),
-                });
+            _ if at > 0 && modelled.unsent.is_empty() => drop(self.sockets.remove(at)),
+            _ if self.sockets.len() < 3 && self.random.usize(..4) == 0 => {
+                let socket = self.sockets[at].socket.join(&self.options).unwrap();
+                self.sockets.push(ModelledSocket::new(socket));
             }
-            _ => _ = self.members[at].socket.try_flush().unwrap(),
+            _ => _ = self.sockets[at].socket.try_flush().unwrap(),
         }
     }
 
@@ -137,50 +167,63 @@ impl<F: Framing> Program<F> {
         let mut frames = BTreeSet::new();
         let mut visit = |pieces: Vec<&[u8]>, expected: &Bytes| {
             assert!(pieces.concat() == *expected, "a packet has changed");
-            assert!(
-                pieces.iter().all(|piece| frames.insert(piece.as_ptr())),
-                "a frame has two owners"
-            );
+            for piece in pieces {
+                assert!(frames.insert(piece.as_ptr()), "a frame has two owners");
+            }
         };
         for (batch, packets) in &self.batches {
             assert_eq!(batch.len(), packets.len());
-            batch.packets().zip(packets).for_each(|(pieces, bytes)| visit(pieces.collect(), bytes));
+            for (pieces, bytes) in batch.packets().zip(packets) {
+                visit(pieces.collect(), bytes);
+            }
         }
-        self.frames.iter().for_each(|(frame, bytes)| visit(frame.pieces().collect(), bytes));
+        for (frame, bytes) in &self.frames {
+            visit(frame.pieces().collect(), bytes);
+        }
         let census = self.umem.census();
         assert!(census.user >= frames.len() && census.lost == 0, "{census:?}");
     }
 
+    /// Has each socket receive and flush once, and the kernel send. True if nothing was left to do.
+    fn settle(&mut self) -> bool {
+        let mut is_settled = true;
+        let (batch, _) = &mut self.batches[0];
+        for modelled in &mut self.sockets {
+            let received = modelled.socket.try_recv(batch).unwrap();
+            let read = batch.packets().map(|pieces| pieces.collect::<Vec<_>>().concat());
+            assert!(read.eq(modelled.unread.drain(..batch.len())));
+            batch.clear();
+            let is_flushed = modelled.socket.try_flush().unwrap();
+            if received > 0 || !is_flushed || !modelled.unsent.is_empty() {
+                is_settled = false;
+            }
+        }
+        self.transmit(usize::MAX);
+        while self.kernel.complete(0) {}
+        is_settled
+    }
+
     /// All that is on its way must arrive, and each frame must then come back once.
-    fn finish(mut self) -> [usize; 2] {
+    fn finish(mut self) -> Sent {
         self.kernel.set_carrier(true);
         self.frames.clear();
         self.batches = [(); 3].map(|()| (self.umem.batch(64), VecDeque::new()));
-        let is_done = (0..2000).any(|_| {
-            let mut is_done = true;
-            for member in &mut self.members {
-                let batch = &mut self.batches[0].0;
-                is_done &= member.socket.try_recv(batch).unwrap() == 0;
-                let read = batch.packets().map(|pieces| pieces.collect::<Vec<_>>().concat());
-                assert!(read.eq(member.unread.drain(..batch.len())));
-                batch.clear();
-                is_done &= member.socket.try_flush().unwrap() && member.unsent.is_empty();
-            }
-            self.transmit(usize::MAX);
-            while self.kernel.complete(0) {}
-            is_done
-        });
+        let mut rounds = 0;
+        while !self.settle() {
+            rounds += 1;
+            assert!(rounds < 2000, "it is stuck");
+        }
         assert!(
-            is_done && self.members.iter().all(|member| member.unread.is_empty()),
-            "it is stuck"
+            self.sockets.iter().all(|modelled| modelled.unread.is_empty()),
+            "a packet never came"
         );
-        for member in &mut self.members {
-            member.socket.try_recv(&mut self.batches[0].0).unwrap();
+        for modelled in &mut self.sockets {
+            modelled.socket.try_recv(&mut self.batches[0].0).unwrap();
         }
         assert!(self.kernel.deliver(&[0; SHORTEST]), "it receives no more");
         assert!(self.kernel.faults().is_empty(), "{:?}", self.kernel.faults());
 
-        drop((self.members, self.batches, self.kernel));
+        drop((self.sockets, self.batches, self.kernel));
         assert_eq!(self.umem.census().pool, self.umem.frames());
         let mut all = self.umem.batch(usize::MAX);
         all.alloc_unzeroed(usize::MAX, 1).unwrap();
@@ -190,13 +233,14 @@ impl<F: Framing> Program<F> {
     }
 }
 
-/// Says how many packets reached the wire, and how many of those spanned frames.
-fn run<F: Framing>(
+/// Runs every program against one profile, and adds up what they sent.
+fn run_all<F: Framing>(
     profile: Option<&Profile>,
     longest: usize,
     build: fn(&UmemBuilder) -> xskit::Result<Umem<F>>,
-) -> [usize; 2] {
-    let each = (0..PROGRAMS).map(|seed| {
+) -> Sent {
+    let mut total = Sent::default();
+    for seed in 0..PROGRAMS {
         println!("{:?} with seed {seed}", profile.map(Profile::to_string));
         let mut random = Rng::with_seed(seed);
         let frames = [64, 300, 1800, 4096][seed as usize % 4];
@@ -209,12 +253,12 @@ fn run<F: Framing>(
         }
         .unwrap();
         let socket = Socket::new(queues).unwrap();
-        let mut program = Program {
+        let mut run = Run {
             batches: [4, 16, 200].map(|capacity| (umem.batch(capacity), VecDeque::new())),
-            members: vec![Member { socket, unread: VecDeque::new(), unsent: VecDeque::new() }],
+            sockets: vec![ModelledSocket::new(socket)],
             may_redirect: profile.is_some_and(|profile| profile.to_string() != "igc"),
             frames: Vec::new(),
-            sent: [0; 2],
+            sent: Sent::default(),
             random,
             kernel,
             umem,
@@ -222,28 +266,30 @@ fn run<F: Framing>(
             longest,
         };
         for _ in 0..STEPS {
-            program.step();
-            program.check();
+            run.step();
+            run.check();
         }
-        program.finish()
-    });
-    each.fold([0; 2], |[all, spanning], one| [all + one[0], spanning + one[1]])
+        let sent = run.finish();
+        total.all += sent.all;
+        total.spanning_frames += sent.spanning_frames;
+    }
+    total
 }
 
 #[test]
 fn no_driver_stalls_or_gives_a_frame_two_owners() {
     for profile in Profile::ALL.iter().map(Some).chain([None]) {
-        let [sent, _] = run(profile, 1514, UmemBuilder::build);
+        let sent = run_all(profile, 1514, UmemBuilder::build).all;
         assert!(sent > 1000, "the programs sent only {sent} packets");
     }
 }
 
 /// Only these two have multi-buffer in zero-copy mode. The others get copy mode, like `None`.
 #[test]
-fn nor_with_packets_that_span_frames() {
+fn no_driver_stalls_or_gives_a_frame_two_owners_when_packets_span_frames() {
     let profiles = ["ice", "i40e"].map(|name| name.parse::<Profile>().unwrap());
     for profile in profiles.iter().map(Some).chain([None]) {
-        let [_, spanning] = run(profile, 9000, UmemBuilder::build_multi_buffer);
+        let spanning = run_all(profile, 9000, UmemBuilder::build_multi_buffer).spanning_frames;
         assert!(spanning > 100, "the programs sent only {spanning} such packets");
     }
 }

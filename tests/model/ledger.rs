@@ -12,6 +12,7 @@ pub struct Ledger {
     pub shape: Shape,
     /// The address of the first frame.
     base: usize,
+    /// The frames of packets that were passed to `mem::forget`.
     pub forgotten: Vec<usize>,
     /// Free frames that were forgotten with a batch. The model never saw which they are.
     pub forgotten_in_reserve: usize,
@@ -50,7 +51,8 @@ impl Ledger {
     /// The frame and the offset of `view`, worked out without the library's masks.
     pub fn locate(&self, view: &[u8]) -> (usize, usize) {
         let addr = view.as_ptr().addr().wrapping_sub(self.base);
-        let (frame, offset) = (addr / self.shape.stride, addr % self.shape.stride);
+        let frame = addr / self.shape.stride;
+        let offset = addr % self.shape.stride;
         assert!(frame < self.shape.frames, "a packet lies outside its UMEM");
         assert!(offset + view.len() <= self.shape.frame_size, "a packet leaves its frame");
         (frame, offset)

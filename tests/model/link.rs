@@ -2,15 +2,14 @@
 
 use std::collections::VecDeque;
 
+use xskit::queue::SocketInfo;
+use xskit::socket::{RecvOnly, SendOnly};
 use xskit::testing::MemoryKernel;
-use xskit::{
-    CompQueue, ErrorKind, FillQueue, RecvOnly, RxQueue, SendOnly, Socket, SocketInfo,
-    SocketOptions, TxQueue,
-};
+use xskit::{CompQueue, ErrorKind, FillQueue, RxQueue, Socket, SocketOptions, TxQueue};
 
 use crate::ledger::Ledger;
 use crate::packet::{Expected, Tags};
-use crate::program::{Driver, KernelOp, Rings};
+use crate::program::{Api, KernelOp, Rings};
 use crate::world::{Event, Events};
 
 /// Something that keeps a link open.
@@ -82,28 +81,28 @@ impl Link {
             return None;
         }
         let (kernel, (fill, comp, rx, tx)) = opened.unwrap();
-        let parts = match rings.driver {
-            Driver::Queues => vec![Part::Fill(fill), Part::Comp(comp), Part::Rx(rx), Part::Tx(tx)],
-            Driver::Socket => vec![Part::Duplex(Socket::new((fill, comp, rx, tx)).unwrap())],
-            Driver::Halves => {
+        let parts = match rings.api {
+            Api::Queues => vec![Part::Fill(fill), Part::Comp(comp), Part::Rx(rx), Part::Tx(tx)],
+            Api::Socket => vec![Part::Duplex(Socket::new((fill, comp, rx, tx)).unwrap())],
+            Api::Halves => {
                 let (receiver, sender) = Socket::new((fill, comp, rx, tx)).unwrap().split();
                 vec![Part::Receiver(receiver), Part::Sender(sender)]
             }
-            Driver::OneWaySockets => vec![
+            Api::OneWaySockets => vec![
                 Part::Receiver(Socket::receiver((fill, rx)).unwrap()),
                 Part::Sender(Socket::sender((comp, tx)).unwrap()),
             ],
         };
-        let (rx, tx, in_flight, comp) = Default::default();
+
         Some(Self {
             rings,
             parts,
             kernel,
             fill: rings.fill_frames,
-            rx,
-            tx,
-            in_flight,
-            comp,
+            rx: VecDeque::new(),
+            tx: VecDeque::new(),
+            in_flight: VecDeque::new(),
+            comp: VecDeque::new(),
             sent: 0,
             rx_freed: 0,
             comp_freed: 0,
@@ -214,7 +213,8 @@ impl Link {
                 let possible = comp_room > 0 && !self.in_flight.is_empty();
                 assert_eq!(self.kernel.complete(index), possible);
                 if possible {
-                    self.comp.extend(self.in_flight.remove(index));
+                    let frame = self.in_flight.remove(index).unwrap();
+                    self.comp.push_back(frame);
                     if index > 0 {
                         events.insert(Event::CompletedOutOfOrder);
                     }
@@ -225,7 +225,8 @@ impl Link {
                 assert_eq!(self.kernel.complete_all(), count);
                 for _ in 0..count {
                     let next = self.in_flight.pop_front();
-                    self.comp.extend(next.or_else(|| self.tx.pop_front().map(|sent| sent.frame)));
+                    let frame = next.unwrap_or_else(|| self.tx.pop_front().unwrap().frame);
+                    self.comp.push_back(frame);
                 }
             }
         }

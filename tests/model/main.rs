@@ -1,6 +1,11 @@
 //! Random programs on the public API, after each step of which every frame is in exactly one place.
 //!
 //! The model keeps its own account, and knows a frame by the address of the bytes that it is shown.
+//!
+//! - `program.rs` generates the programs, and `world.rs` runs and checks one. Start with those.
+//! - `batches.rs`, `packet.rs` and `queues.rs` make each call, and say what it must do.
+//! - `ledger.rs` models a UMEM, and `link.rs` a socket's rings with the kernel behind them.
+//! - `drivers.rs` stands apart: looser programs against each driver's profile.
 
 mod batches;
 mod drivers;
@@ -32,7 +37,9 @@ fn every_frame_is_in_exactly_one_place() {
         let mut world = World::new(&program);
         for (op, on_another_thread) in program.steps {
             if on_another_thread {
-                thread::scope(|scope| drop(scope.spawn(|| world.apply(op))));
+                thread::scope(|scope| {
+                    scope.spawn(|| world.apply(op));
+                });
             } else {
                 world.apply(op);
             }

@@ -34,10 +34,11 @@ impl Expected {
 
     /// Makes `edit` to both the model and `packet`, which must refuse just what does not fit.
     pub fn edit(&mut self, packet: &mut Packet, edit: Edit, frame_size: usize, tags: &mut Tags) {
-        let (len, room) = (self.bytes.len(), frame_size - self.offset);
+        let len = self.bytes.len();
+        let room = frame_size - self.offset;
         assert_eq!((packet.headroom(), packet.tailroom()), (self.offset, room - len));
         let accepted = |result: xskit::Result<()>, fits: bool| {
-            let refusal = (!fits).then_some(ErrorKind::InvalidLength);
+            let refusal = if fits { None } else { Some(ErrorKind::InvalidLength) };
             assert_eq!(result.err().map(|error| error.kind()), refusal, "{edit:?}");
             fits
         };

@@ -10,7 +10,7 @@ pub const LINKS: usize = 3;
 
 /// Which UMEM a batch or link is of. Most share the first, so that most calls are accepted.
 pub fn umem_of(slot: usize, slots: usize) -> usize {
-    usize::from(slot == slots - 1)
+    if slot == slots - 1 { 1 } else { 0 }
 }
 
 #[derive(Clone, Debug)]
@@ -22,6 +22,7 @@ pub struct Program {
     pub steps: Vec<(Op, bool)>,
 }
 
+/// The settings of a UMEM.
 #[derive(Clone, Copy, Debug)]
 pub struct Shape {
     pub frames: usize,
@@ -30,6 +31,7 @@ pub struct Shape {
     pub headroom: usize,
 }
 
+/// The settings of a link: the slots of each ring, and where their indices start.
 #[derive(Clone, Copy, Debug)]
 pub struct Rings {
     pub fill: usize,
@@ -38,11 +40,12 @@ pub struct Rings {
     pub comp: usize,
     pub fill_frames: usize,
     pub first_index: u32,
-    pub driver: Driver,
+    pub api: Api,
 }
 
+/// What a link's rings are worked through.
 #[derive(Clone, Copy, Debug)]
-pub enum Driver {
+pub enum Api {
     Queues,
     Socket,
     Halves,
@@ -146,23 +149,17 @@ fn shape() -> impl Strategy<Value = Shape> {
 fn rings() -> impl Strategy<Value = Rings> {
     let size = || (0..6).prop_map(|power| 1_usize << power);
     let first_index = prop_oneof![1 => Just(0), 4 => u32::MAX - 12..=u32::MAX];
-    let drivers = &[
-        Driver::Queues,
-        Driver::Queues,
-        Driver::Queues,
-        Driver::Socket,
-        Driver::Halves,
-        Driver::OneWaySockets,
-    ];
-    ([size(), size(), size(), size()], 1..24_usize, first_index, select(&drivers[..])).prop_map(
-        |([fill, rx, tx, comp], frames, first_index, driver)| Rings {
+    let apis =
+        &[Api::Queues, Api::Queues, Api::Queues, Api::Socket, Api::Halves, Api::OneWaySockets];
+    ([size(), size(), size(), size()], 1..24_usize, first_index, select(&apis[..])).prop_map(
+        |([fill, rx, tx, comp], frames, first_index, api)| Rings {
             fill,
             rx,
             tx,
             comp,
             fill_frames: frames.min(fill),
             first_index,
-            driver,
+            api,
         },
     )
 }

@@ -2,23 +2,25 @@
 
 use xskit::ErrorKind::{BatchNotEmpty, ForeignUmem, InvalidLength};
 
-use crate::batches::Modelled;
+use crate::batches::ModelledBatch;
 use crate::ledger::Ledger;
 use crate::link::{Link, Part};
 use crate::packet::Tags;
-use crate::program::{Driver, LINKS, QueueOp, umem_of};
-use crate::world::{Event, Events, World, unless};
+use crate::program::{Api, LINKS, QueueOp, umem_of};
+use crate::world::{Event, Events, World, succeeds_unless};
 
 /// One operation in progress. Each method gives `None` if it was refused, or its queue is closed.
 struct Call<'a> {
     link: &'a mut Link,
-    batch: &'a mut Modelled,
+    batch: &'a mut ModelledBatch,
     ledger: &'a Ledger,
     tags: &'a mut Tags,
     events: &'a mut Events,
     /// The free frames of the link's UMEM beforehand.
     pool: usize,
+    /// Whether the batch is of another UMEM than the link.
     foreign: bool,
+    /// Whether the link is worked through its four queues, and not through a `Socket`.
     bare: bool,
 }
 
@@ -29,10 +31,20 @@ impl World {
         let Some(link) = self.links[link_slot].as_mut().filter(|link| link.is_open()) else {
             return;
         };
-        let (batch, ledger) = (&mut self.batches[batch_slot], &self.ledgers[umem]);
-        let (foreign, bare) = (batch.umem != umem, matches!(link.rings.driver, Driver::Queues));
-        let (tags, events) = (&mut self.tags, &mut self.events);
-        let mut call = Call { link, batch, ledger, tags, events, pool, foreign, bare };
+        let batch = &mut self.batches[batch_slot];
+        let ledger = &self.ledgers[umem];
+        let foreign = batch.umem != umem;
+        let bare = matches!(link.rings.api, Api::Queues);
+        let mut call = Call {
+            link,
+            batch,
+            ledger,
+            tags: &mut self.tags,
+            events: &mut self.events,
+            pool,
+            foreign,
+            bare,
+        };
         let done = match op {
             QueueOp::Recv => call.recv(),
             QueueOp::Send => call.send(),
@@ -67,7 +79,8 @@ impl Call<'_> {
             _ => None,
         })?;
         let occupied = !self.batch.packets.is_empty();
-        let count = unless(result, &[(self.foreign, ForeignUmem), (occupied, BatchNotEmpty)])?;
+        let count =
+            succeeds_unless(result, &[(self.foreign, ForeignUmem), (occupied, BatchNotEmpty)])?;
         assert_eq!(count, self.batch.room().min(self.link.rx.len()));
         for (view, bytes) in self.batch.real.iter().zip(self.link.rx.drain(..count)) {
             self.batch.packets.push(self.ledger.admit(view, bytes));
@@ -76,7 +89,8 @@ impl Call<'_> {
     }
 
     fn send(&mut self) -> Option<()> {
-        let (link, batch) = (&mut *self.link, &mut self.batch.real);
+        let link = &mut *self.link;
+        let batch = &mut self.batch.real;
         let result = link.parts.iter_mut().find_map(|part| match part {
             Part::Tx(tx) => Some(tx.send(batch)),
             Part::Duplex(socket) => Some(socket.try_send(batch)),
@@ -86,7 +100,7 @@ impl Call<'_> {
         if self.foreign {
             self.events.insert(Event::ForeignUmemRefused);
         }
-        let count = unless(result, &[(self.foreign, ForeignUmem)])?;
+        let count = succeeds_unless(result, &[(self.foreign, ForeignUmem)])?;
         let mut room = link.rings.tx - link.tx.len();
         if !self.bare {
             // A socket sends no more than the completion ring can take back.
@@ -102,14 +116,15 @@ impl Call<'_> {
     }
 
     fn recycle(&mut self) -> Option<()> {
-        let (batch, all) = (&mut self.batch.real, self.batch.packets.len());
+        let batch = &mut self.batch.real;
+        let all = self.batch.packets.len();
         let result = self.link.parts.iter_mut().find_map(|part| match part {
             Part::Fill(fill) => Some(fill.recycle(batch)),
             Part::Duplex(socket) => Some(socket.recycle(batch).map(|()| all)),
             Part::Receiver(socket) => Some(socket.recycle(batch).map(|()| all)),
             _ => None,
         })?;
-        let count = unless(result, &[(self.foreign, ForeignUmem)])?;
+        let count = succeeds_unless(result, &[(self.foreign, ForeignUmem)])?;
         if self.bare {
             assert_eq!(count, all.min(self.fill_room()));
             self.link.fill += count;
@@ -162,8 +177,9 @@ impl Call<'_> {
             _ => None,
         })?;
         let reasons = [(self.foreign, ForeignUmem), (!self.ledger.fits(len), InvalidLength)];
-        let added = unless(result, &reasons)?;
-        let (first, completed) = (self.batch.packets.len(), self.link.comp.len());
+        let added = succeeds_unless(result, &reasons)?;
+        let first = self.batch.packets.len();
+        let completed = self.link.comp.len();
         let available = completed + self.batch.reserve + self.pool;
         assert_eq!(added, count.min(self.batch.room()).min(available));
         self.batch.admit_allocated(len, zeroed, self.ledger, self.tags);

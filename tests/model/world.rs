@@ -6,7 +6,7 @@ use std::mem;
 use bytes::Bytes;
 use xskit::{ErrorKind, Frame};
 
-use crate::batches::Modelled;
+use crate::batches::ModelledBatch;
 use crate::ledger::Ledger;
 use crate::link::Link;
 use crate::packet::{Expected, Tags};
@@ -32,17 +32,17 @@ pub enum Event {
 
 impl Event {
     pub const ALL: [Self; 13] = [
-        Self::CallbackPanicked,
         Self::ArrivedAfterClosing,
         Self::ArrivedWhileClosing,
+        Self::CallbackPanicked,
         Self::ClosedWithUnread,
-        Self::FoundByElimination,
-        Self::ReleasedBesideOthers,
         Self::CompletedOutOfOrder,
         Self::CompletionReused,
         Self::ForeignUmemRefused,
+        Self::FoundByElimination,
         Self::IndexWrapped,
         Self::PoolRanDry,
+        Self::ReleasedBesideOthers,
         Self::ReserveKept,
         Self::SentFromOddAddress,
     ];
@@ -59,7 +59,7 @@ pub struct Held<T> {
 
 pub struct World {
     pub ledgers: [Ledger; 2],
-    pub batches: [Modelled; BATCHES],
+    pub batches: [ModelledBatch; BATCHES],
     pub links: [Option<Link>; LINKS],
     pub frames: Vec<Held<Frame>>,
     bytes: Vec<Held<Bytes>>,
@@ -69,7 +69,7 @@ pub struct World {
 
 /// Checks that a call failed for the first of `reasons` that holds, or succeeded if none does.
 #[track_caller]
-pub fn unless<T>(result: xskit::Result<T>, reasons: &[(bool, ErrorKind)]) -> Option<T> {
+pub fn succeeds_unless<T>(result: xskit::Result<T>, reasons: &[(bool, ErrorKind)]) -> Option<T> {
     let refusal = reasons.iter().find(|(holds, _)| *holds).map(|&(_, kind)| kind);
     assert_eq!(result.as_ref().err().map(xskit::Error::kind), refusal);
     result.ok()
@@ -79,11 +79,20 @@ impl World {
     pub fn new(program: &Program) -> Self {
         let ledgers = program.shapes.map(Ledger::new);
         let batches = std::array::from_fn(|slot| {
-            Modelled::new(&ledgers, umem_of(slot, BATCHES), program.capacities[slot])
+            ModelledBatch::new(&ledgers, umem_of(slot, BATCHES), program.capacities[slot])
         });
-        let (links, frames, bytes, tags, events) = Default::default();
-        let mut world = Self { ledgers, batches, links, frames, bytes, tags, events };
-        (0..LINKS).for_each(|slot| world.reopen(slot, program.links[slot]));
+        let mut world = Self {
+            ledgers,
+            batches,
+            links: Default::default(),
+            frames: Vec::new(),
+            bytes: Vec::new(),
+            tags: Tags::default(),
+            events: Events::new(),
+        };
+        for (slot, rings) in program.links.into_iter().enumerate() {
+            world.reopen(slot, rings);
+        }
         world
     }
 
@@ -123,7 +132,8 @@ impl World {
     /// Unnamed frames come back when the pool has all others.
     fn eliminate(&mut self) {
         for umem in 0..self.ledgers.len() {
-            let (pool, ledger) = (self.pool(umem), &mut self.ledgers[umem]);
+            let pool = self.pool(umem);
+            let ledger = &mut self.ledgers[umem];
             if !ledger.unnamed.is_empty() && pool + ledger.unnamed.len() == ledger.shape.frames {
                 ledger.unnamed.clear();
                 self.events.insert(Event::FoundByElimination);
@@ -157,8 +167,13 @@ impl World {
             }
             HeldOp::IntoBatch(slot) => {
                 let batch = &mut self.batches[slot];
-                let foreign = (batch.umem != umem).then_some(ErrorKind::ForeignUmem);
-                let refusal = foreign.or((batch.room() == 0).then_some(ErrorKind::BatchFull));
+                let refusal = if batch.umem != umem {
+                    Some(ErrorKind::ForeignUmem)
+                } else if batch.room() == 0 {
+                    Some(ErrorKind::BatchFull)
+                } else {
+                    None
+                };
                 let result = batch.real.push_frame(real);
                 assert_eq!(result.as_ref().err().map(|refused| refused.error().kind()), refusal);
                 match result {
@@ -215,7 +230,9 @@ impl World {
     }
 
     pub fn check(&self) {
-        self.links.iter().flatten().for_each(Link::check);
+        for link in self.links.iter().flatten() {
+            link.check();
+        }
         for (umem, ledger) in self.ledgers.iter().enumerate() {
             let mut places = vec![None; ledger.shape.frames];
             let mut claim = |frame: usize, place: &'static str| {
@@ -223,10 +240,16 @@ impl World {
                     panic!("frame {frame} of UMEM {umem} is both {other} and {place}");
                 }
             };
-            ledger.forgotten.iter().for_each(|&frame| claim(frame, "forgotten"));
-            let lost = self.links(umem).flat_map(|link| &link.lost.sent).chain(&ledger.unnamed);
-            lost.for_each(|&frame| claim(frame, "lost"));
-            self.open_links(umem).flat_map(Link::known_frames).for_each(|sent| claim(sent, "sent"));
+            for &frame in &ledger.forgotten {
+                claim(frame, "forgotten");
+            }
+            let lost = self.links(umem).flat_map(|link| &link.lost.sent);
+            for &frame in lost.chain(&ledger.unnamed) {
+                claim(frame, "lost");
+            }
+            for frame in self.open_links(umem).flat_map(Link::known_frames) {
+                claim(frame, "sent");
+            }
             let mut visit = |view: &[u8], expected: &Expected, place| {
                 ledger.verify(view, expected);
                 claim(expected.frame, place);
@@ -270,7 +293,9 @@ impl World {
         }
         self.check();
         // With the kernels gone, each pool must give every frame that was not forgotten, once.
-        (0..LINKS).for_each(|slot| self.release(slot));
+        for slot in 0..LINKS {
+            self.release(slot);
+        }
         self.empty_pools();
         self.check();
         self.events
@@ -279,13 +304,14 @@ impl World {
     /// Drops every batch, and then has one for each UMEM take all of its free frames.
     fn empty_pools(&mut self) {
         self.batches = std::array::from_fn(|slot| {
-            Modelled::new(&self.ledgers, umem_of(slot, BATCHES), usize::MAX)
+            ModelledBatch::new(&self.ledgers, umem_of(slot, BATCHES), usize::MAX)
         });
         self.eliminate();
         self.check();
         for (umem, slot) in [(0, 0), (1, BATCHES - 1)] {
             let left = self.pool(umem);
-            let (batch, ledger) = (&mut self.batches[slot], &self.ledgers[umem]);
+            let batch = &mut self.batches[slot];
+            let ledger = &self.ledgers[umem];
             assert_eq!(batch.real.alloc(usize::MAX, 8).unwrap(), left);
             batch.admit_allocated(8, true, ledger, &mut self.tags);
         }

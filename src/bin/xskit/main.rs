@@ -1,4 +1,7 @@
 //! The `xskit` tool: the classic AF_XDP workloads, on the library's public API alone.
+//!
+//! This file has the command line. `commands` has a module for each command, and `support` has what
+//! several of them share. `commands/rxdrop.rs` is the shortest way in.
 
 #![forbid(unsafe_code)]
 
@@ -110,11 +113,16 @@ mod tests {
 
     /// The words of an example, as a shell would pass them, up to any pipe or redirection.
     fn words(line: &str) -> Vec<&str> {
-        let pieces = line.split('\'').enumerate().flat_map(|(index, piece)| match index % 2 {
-            0 => piece.split_whitespace().collect(),
-            _ => vec![piece],
-        });
-        let from_name = pieces.skip_while(|&word| word != "xskit");
+        let mut words = Vec::new();
+        for (index, piece) in line.split('\'').enumerate() {
+            let is_quoted = index % 2 == 1;
+            if is_quoted {
+                words.push(piece);
+            } else {
+                words.extend(piece.split_whitespace());
+            }
+        }
+        let from_name = words.into_iter().skip_while(|&word| word != "xskit");
         from_name.take_while(|word| !["|", ">", "<"].contains(word)).collect()
     }
 

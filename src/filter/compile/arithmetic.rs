@@ -2,7 +2,7 @@
 
 use libbpf_rs::libbpf_sys as sys;
 
-use super::assembler::{Assembler, If, Label, Op, Operand, Register};
+use super::assembler::{Assembler, If, JumpLabel, Op, Operand, Register};
 use super::registers::{CONTEXT, FOUND, NETWORK, R0, R1, R2, R3, R4, STACK, context, word};
 use crate::filter::Layer;
 use crate::filter::formula::{Formula, Operation, Operator, Read};
@@ -19,9 +19,10 @@ pub(super) fn emit(
     code: &mut Assembler,
     formula: &Formula,
     header_len: i16,
-    [yes, no]: [Label; 2],
+    [yes, no]: [JumpLabel; 2],
 ) {
-    let (slot, mut depth) = (|depth: isize| -8 * depth as i16, 0);
+    let slot = |depth: isize| -8 * depth as i16;
+    let mut depth = 0;
     for &operation in formula.operations() {
         if operation.growth() > 0 && depth > 0 {
             code.store(R0, 8, STACK, slot(depth));
@@ -57,7 +58,7 @@ pub(super) fn emit(
 }
 
 /// Gives R0 and R1 libpcap's meaning, where BPF has another.
-fn guard(code: &mut Assembler, operator: Operator, no: Label) {
+fn guard(code: &mut Assembler, operator: Operator, no: JumpLabel) {
     match operator {
         Operator::Divide | Operator::Remainder => code.jump32(R1, If::Equal, 0, no),
         Operator::ShiftLeft | Operator::ShiftRight => {
@@ -72,7 +73,7 @@ fn guard(code: &mut Assembler, operator: Operator, no: Label) {
 }
 
 /// A comparison jumps to `yes` if it holds.
-fn apply(code: &mut Assembler, operator: Operator, right: Operand, yes: Label) {
+fn apply(code: &mut Assembler, operator: Operator, right: Operand, yes: JumpLabel) {
     match operator {
         Operator::Add => code.op32(Op::Add, R0, right),
         Operator::Subtract => code.op32(Op::Subtract, R0, right),
@@ -94,11 +95,13 @@ fn apply(code: &mut Assembler, operator: Operator, right: Operand, yes: Label) {
 }
 
 /// Jumps to `done` with the number in R0, if it has a fixed place in the packet's first buffer.
-fn read_in_place(code: &mut Assembler, read: Read, header_len: i16, [done, no]: [Label; 2]) {
+fn read_in_place(code: &mut Assembler, read: Read, header_len: i16, [done, no]: [JumpLabel; 2]) {
     if read.at > FARTHEST_IN_PLACE {
         return;
     }
-    let (elsewhere, mut at, mut base) = (code.label(), read.at as i16, NETWORK);
+    let elsewhere = code.label();
+    let mut at = read.at as i16;
+    let mut base = NETWORK;
     match read.layer {
         Layer::Ethernet => {
             base = R0;
@@ -114,16 +117,17 @@ fn read_in_place(code: &mut Assembler, read: Read, header_len: i16, [done, no]: 
     code.load(R1, 4, CONTEXT, context::DATA_END);
     code.set_sum(R2, base, i32::from(at) + i32::from(read.bytes));
     code.jump(R2, If::Above, R1, elsewhere);
-    take(code, read.bytes, base, at);
+    load_number(code, read.bytes, base, at);
     code.goto(done);
     code.place(elsewhere);
 }
 
 /// Reads R0 bytes further on. Only the kernel may add a variable to a pointer, or look in later buffers.
-fn read_through_kernel(code: &mut Assembler, read: Read, no: Label) {
+fn read_through_kernel(code: &mut Assembler, read: Read, no: JumpLabel) {
     match read.layer {
         Layer::Ethernet => code.set(R2, 0),
         Layer::Network => {
+            // The Ethernet header, and 4 bytes for each tag: its flag is shifted to be worth 4.
             code.set(R2, 14);
             for tag in [found::TAG, found::SECOND_TAG] {
                 code.set(R1, FOUND);
@@ -143,17 +147,18 @@ fn read_through_kernel(code: &mut Assembler, read: Read, no: Label) {
     code.set(R4, u32::from(read.bytes));
     code.call(sys::BPF_FUNC_xdp_load_bytes);
     code.jump32(R0, If::Unequal, 0, no);
-    take(code, read.bytes, STACK, COPIED);
+    load_number(code, read.bytes, STACK, COPIED);
 }
 
 /// Puts the transport header's offset in R2.
-fn find_transport(code: &mut Assembler, absent: Label) {
+fn find_transport(code: &mut Assembler, absent: JumpLabel) {
     code.set(R2, FOUND);
     code.op32(Op::ShiftRight, R2, u32::from(word::TRANSPORT_OFFSET));
     code.jump32(R2, If::Equal, 0, absent);
 }
 
-fn take(code: &mut Assembler, bytes: u8, base: Register, at: i16) {
+/// Puts a number that lies in network order in R0.
+fn load_number(code: &mut Assembler, bytes: u8, base: Register, at: i16) {
     code.load(R0, bytes, base, at);
     if bytes > 1 {
         code.swap_order(R0, bytes.into());

@@ -61,7 +61,7 @@ pub(super) enum If {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Label(usize);
+pub(super) struct JumpLabel(usize);
 
 const GOTO: u8 = (sys::BPF_JMP | sys::BPF_JA) as u8;
 const EXIT: u8 = (sys::BPF_JMP | sys::BPF_EXIT) as u8;
@@ -69,22 +69,22 @@ const EXIT: u8 = (sys::BPF_JMP | sys::BPF_EXIT) as u8;
 #[derive(Default)]
 pub(super) struct Assembler {
     /// Each with the label that it may jump to.
-    instructions: Vec<(bpf_insn, Option<Label>)>,
+    instructions: Vec<(bpf_insn, Option<JumpLabel>)>,
     /// Where each label is in `instructions`.
     places: Vec<Option<usize>>,
 }
 
 impl Assembler {
-    pub(super) fn label(&mut self) -> Label {
+    pub(super) fn label(&mut self) -> JumpLabel {
         self.places.push(None);
-        Label(self.places.len() - 1)
+        JumpLabel(self.places.len() - 1)
     }
 
-    pub(super) fn place(&mut self, label: Label) {
+    pub(super) fn place(&mut self, label: JumpLabel) {
         self.places[label.0] = Some(self.instructions.len());
     }
 
-    pub(super) fn is_placed(&self, label: Label) -> bool {
+    pub(super) fn is_placed(&self, label: JumpLabel) -> bool {
         self.places[label.0].is_some()
     }
 
@@ -168,53 +168,92 @@ impl Assembler {
     }
 
     /// Compares all 64 bits, as pointers must be.
-    pub(super) fn jump(&mut self, left: Register, is: If, right: impl Into<Operand>, to: Label) {
+    pub(super) fn jump(
+        &mut self,
+        left: Register,
+        is: If,
+        right: impl Into<Operand>,
+        to: JumpLabel,
+    ) {
         self.binary(sys::BPF_JMP | is as u32, left, right.into());
         self.aim_last_at(to);
     }
 
-    pub(super) fn jump32(&mut self, left: Register, is: If, right: impl Into<Operand>, to: Label) {
+    pub(super) fn jump32(
+        &mut self,
+        left: Register,
+        is: If,
+        right: impl Into<Operand>,
+        to: JumpLabel,
+    ) {
         self.binary(sys::BPF_JMP32 | is as u32, left, right.into());
         self.aim_last_at(to);
     }
 
-    pub(super) fn goto(&mut self, to: Label) {
+    pub(super) fn goto(&mut self, to: JumpLabel) {
         self.push(GOTO.into(), Register(0), 0, 0, 0);
         self.aim_last_at(to);
     }
 
-    fn aim_last_at(&mut self, label: Label) {
-        self.instructions.last_mut().expect("a jump was just pushed").1 = Some(label);
+    fn aim_last_at(&mut self, label: JumpLabel) {
+        let (_, target) = self.instructions.last_mut().expect("a jump was just pushed");
+        *target = Some(label);
     }
 
     fn target_of(&self, at: usize) -> Option<usize> {
-        self.instructions[at].1.map(|label| self.places[label.0].expect("its label is placed"))
+        let (_, label) = self.instructions[at];
+        Some(self.places[label?.0].expect("its label is placed"))
+    }
+
+    /// For each instruction, whether any path from the first leads to it.
+    fn reachable(&self) -> Vec<bool> {
+        let mut reached = vec![false; self.instructions.len()];
+        let mut to_visit = vec![0];
+        while let Some(at) = to_visit.pop() {
+            if reached[at] {
+                continue;
+            }
+            reached[at] = true;
+            if let Some(target) = self.target_of(at) {
+                to_visit.push(target);
+            }
+            if !matches!(self.instructions[at].0.code, GOTO | EXIT) {
+                to_visit.push(at + 1);
+            }
+        }
+        reached
     }
 
     /// `None` if a jump is too far. Unreachable code is left out, since the verifier refuses it.
     pub(super) fn finish(self) -> Option<Vec<bpf_insn>> {
-        let (mut kept, mut to_visit) = (vec![false; self.instructions.len()], vec![0]);
-        while let Some(at) = to_visit.pop() {
-            if !std::mem::replace(&mut kept[at], true) {
-                let goes_on = ![GOTO, EXIT].contains(&self.instructions[at].0.code);
-                to_visit.extend(self.target_of(at).into_iter().chain(goes_on.then_some(at + 1)));
-            }
-        }
-        // How many instructions are kept from each one to the end. A jump over none is dropped.
-        let mut left = vec![0_i32; kept.len() + 1];
+        let mut kept = self.reachable();
+        // How many instructions are kept from each one to the end.
+        let mut remaining = vec![0_i32; kept.len() + 1];
         for at in (0..kept.len()).rev() {
-            let is_idle = |to: usize| to > at && left[to] == left[at + 1];
-            kept[at] = kept[at] && !self.target_of(at).is_some_and(is_idle);
-            left[at] = left[at + 1] + i32::from(kept[at]);
-        }
-        let resolved = (0..kept.len()).filter(|&at| kept[at]).map(|at| {
-            let mut instruction = self.instructions[at].0;
-            if let Some(to) = self.target_of(at) {
-                instruction.off = (left[at + 1] - left[to]).try_into().ok()?;
+            // A jump over no instruction is dropped.
+            if let Some(target) = self.target_of(at)
+                && target > at
+                && remaining[target] == remaining[at + 1]
+            {
+                kept[at] = false;
             }
-            Some(instruction)
-        });
-        resolved.collect()
+            remaining[at] = remaining[at + 1];
+            if kept[at] {
+                remaining[at] += 1;
+            }
+        }
+
+        let mut program = Vec::new();
+        for (at, &(mut instruction, _)) in self.instructions.iter().enumerate() {
+            if !kept[at] {
+                continue;
+            }
+            if let Some(target) = self.target_of(at) {
+                instruction.off = (remaining[at + 1] - remaining[target]).try_into().ok()?;
+            }
+            program.push(instruction);
+        }
+        Some(program)
     }
 }
 

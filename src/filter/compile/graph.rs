@@ -3,36 +3,36 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use super::check::{self, Check, Fact, Family, needs};
-use super::target::Target;
+use super::CompileTarget;
+use super::check::{self, BranchCheck, Fact, Family, needs};
 use crate::filter::step::Next;
-use crate::filter::table::Verdict;
-use crate::filter::{Filter, Set};
+use crate::filter::table::ResolvedAction;
+use crate::filter::{Filter, LookupSet};
 
-/// A node's place in the graph. Equal nodes have the same.
-pub(super) type Id = usize;
+/// A node's place in the graph. Equal nodes have the same id.
+pub(super) type NodeId = usize;
 
 #[derive(Clone, Debug, Eq, Hash, PartialEq)]
 pub(super) enum Node {
     Branch {
-        check: Check,
-        yes: Id,
-        no: Id,
+        check: BranchCheck,
+        yes: NodeId,
+        no: NodeId,
     },
     /// Counts the packet for the verdict with this number.
     Count {
         number: usize,
-        then: Id,
+        then: NodeId,
     },
     /// Chooses a socket of the packet's queue.
     Slot {
         slot: u32,
-        then: Id,
+        then: NodeId,
     },
     /// Chooses one by the packet's flow.
     Hash {
         family: Family,
-        then: Id,
+        then: NodeId,
     },
     /// Gives the packet to the socket that was chosen.
     Deliver,
@@ -48,9 +48,9 @@ pub(super) enum Node {
 pub(super) struct Graph {
     /// Each with the [`needs`] of itself and of all that can follow it.
     nodes: Vec<(Node, u8)>,
-    ids: HashMap<Node, Id>,
+    ids: HashMap<Node, NodeId>,
     /// Where each [`Family`] starts.
-    roots: [Id; 4],
+    roots: [NodeId; 4],
     /// What delivering needs of the parser.
     for_hints: u8,
 }
@@ -58,9 +58,9 @@ pub(super) struct Graph {
 impl Graph {
     pub(super) fn new(
         filter: &Filter,
-        verdicts: &[Verdict],
-        set_id: &dyn Fn(&Arc<Set>) -> u32,
-        target: &Target,
+        verdicts: &[ResolvedAction],
+        set_id: &dyn Fn(&Arc<LookupSet>) -> u32,
+        target: &CompileTarget,
     ) -> Self {
         let for_hints =
             if target.hints.headers { needs::NETWORK | needs::FOUND | needs::OFFSET } else { 0 };
@@ -73,15 +73,19 @@ impl Graph {
             // From the end backwards, so that whatever a step jumps to is already there.
             let mut next_rule = decide(&mut graph, filter.rules.len());
             for (number, (matching, _)) in filter.rules.iter().enumerate().rev() {
-                let (matched, mut later) = (decide(&mut graph, number), Vec::new());
+                let matched = decide(&mut graph, number);
+                // The first node of each later step of this rule, the nearest step last.
+                let mut later = Vec::new();
                 for step in matching.steps.iter().rev() {
                     let [yes, no] = [step.if_true, step.if_false].map(|next| match next {
                         Next::Ahead(places) => later[later.len() - places],
                         Next::Answer(true) => matched,
                         Next::Answer(false) => next_rule,
                     });
-                    let demands = check::demands(&step.test, family, set_id);
-                    later.push(demands.map_or(no, |demands| graph.all_of(demands, yes, no)));
+                    match check::demands(&step.test, family, set_id) {
+                        Some(demands) => later.push(graph.all_of(demands, yes, no)),
+                        None => later.push(no),
+                    }
                 }
                 next_rule = later[later.len() - 1];
             }
@@ -90,13 +94,19 @@ impl Graph {
         graph
     }
 
-    fn carry_out(&mut self, verdict: Verdict, family: Family, target: &Target) -> Id {
+    /// The first node of the action `verdict`.
+    fn carry_out(
+        &mut self,
+        verdict: ResolvedAction,
+        family: Family,
+        target: &CompileTarget,
+    ) -> NodeId {
         let node = match verdict {
-            Verdict::Pass => Node::Pass,
-            Verdict::Drop => Node::Drop,
-            Verdict::Reflect => Node::Reflect,
-            Verdict::Redirect { ifindex } => Node::Redirect { ifindex },
-            Verdict::Socket { slot } => {
+            ResolvedAction::Pass => Node::Pass,
+            ResolvedAction::Drop => Node::Drop,
+            ResolvedAction::Reflect => Node::Reflect,
+            ResolvedAction::Redirect { ifindex } => Node::Redirect { ifindex },
+            ResolvedAction::Socket { slot } => {
                 let then = self.add(Node::Deliver);
                 match slot {
                     None if target.sockets_per_queue > 1 && family.is_ip() => {
@@ -110,22 +120,27 @@ impl Graph {
     }
 
     /// Leads to `yes` if each of `demands` is met, and else to `no`.
-    fn all_of(&mut self, mut demands: Vec<Fact>, yes: Id, no: Id) -> Id {
+    fn all_of(&mut self, mut demands: Vec<Fact>, yes: NodeId, no: NodeId) -> NodeId {
         let mut met = self.follow(yes, &demands);
         while let Some((check, wanted)) = demands.pop() {
+            // If this demand fails, the earlier ones are known to be met.
             demands.push((check.clone(), !wanted));
             let unmet = self.follow(no, &demands);
             demands.pop();
-            if met != unmet {
-                let (yes, no) = if wanted { (met, unmet) } else { (unmet, met) };
-                met = self.add(Node::Branch { check, yes, no });
+            if met == unmet {
+                continue;
             }
+            met = if wanted {
+                self.add(Node::Branch { check, yes: met, no: unmet })
+            } else {
+                self.add(Node::Branch { check, yes: unmet, no: met })
+            };
         }
         met
     }
 
     /// The first node from `id` on that `facts` do not decide.
-    fn follow(&self, mut id: Id, facts: &[Fact]) -> Id {
+    fn follow(&self, mut id: NodeId, facts: &[Fact]) -> NodeId {
         while let Node::Branch { check, yes, no } = self.node(id)
             && let Some(holds) = check.given(facts)
         {
@@ -134,30 +149,35 @@ impl Graph {
         id
     }
 
-    fn add(&mut self, node: Node) -> Id {
-        let own = match &node {
+    fn add(&mut self, node: Node) -> NodeId {
+        if let Some(&id) = self.ids.get(&node) {
+            return id;
+        }
+        let mut needed = match &node {
             Node::Branch { check, .. } => check.needs(),
             Node::Hash { .. } => needs::NETWORK | needs::TRANSPORT,
             Node::Deliver => self.for_hints,
             _ => 0,
         };
-        let needs = node.successors().fold(own, |needs, id| needs | self.needs(id));
-        *self.ids.entry(node).or_insert_with_key(|node| {
-            self.nodes.push((node.clone(), needs));
-            self.nodes.len() - 1
-        })
+        for next in node.successors() {
+            needed |= self.needs(next);
+        }
+        let id = self.nodes.len();
+        self.nodes.push((node.clone(), needed));
+        self.ids.insert(node, id);
+        id
     }
 
     /// Where to start with a packet of `family`, of which `facts` are known.
-    pub(super) fn entry(&self, family: Family, facts: &[Fact]) -> Id {
+    pub(super) fn entry(&self, family: Family, facts: &[Fact]) -> NodeId {
         self.follow(self.roots[family as usize], facts)
     }
 
-    pub(super) fn node(&self, id: Id) -> &Node {
+    pub(super) fn node(&self, id: NodeId) -> &Node {
         &self.nodes[id].0
     }
 
-    pub(super) fn needs(&self, id: Id) -> u8 {
+    pub(super) fn needs(&self, id: NodeId) -> u8 {
         self.nodes[id].1
     }
 
@@ -168,11 +188,15 @@ impl Graph {
     /// For each node, how many of those that can run lead to it.
     pub(super) fn predecessors(&self) -> Vec<u32> {
         let mut counts = vec![0; self.nodes.len()];
-        self.roots.iter().for_each(|&root| counts[root] += 1);
+        for root in self.roots {
+            counts[root] += 1;
+        }
         // A node is added after all that follow it.
         for (id, (node, _)) in self.nodes.iter().enumerate().rev() {
             if counts[id] > 0 {
-                node.successors().for_each(|next| counts[next] += 1);
+                for next in node.successors() {
+                    counts[next] += 1;
+                }
             }
         }
         counts
@@ -180,14 +204,13 @@ impl Graph {
 }
 
 impl Node {
-    fn successors(&self) -> impl Iterator<Item = Id> {
-        let both = match *self {
-            Self::Branch { yes, no, .. } => [Some(yes), Some(no)],
+    fn successors(&self) -> Vec<NodeId> {
+        match *self {
+            Self::Branch { yes, no, .. } => vec![yes, no],
             Self::Count { then, .. } | Self::Slot { then, .. } | Self::Hash { then, .. } => {
-                [Some(then), None]
+                vec![then]
             }
-            _ => [None, None],
-        };
-        both.into_iter().flatten()
+            _ => Vec::new(),
+        }
     }
 }

@@ -1,10 +1,10 @@
-//! Code that puts `struct xskit_hints` of bpf/hints.bpf.c before the packet.
+//! Code that puts `struct xskit_hints` of bpf/hints.h before the packet.
 
 use libbpf_rs::libbpf_sys as sys;
 
-use super::assembler::{Assembler, If, Label, Op, Register};
+use super::HintSources;
+use super::assembler::{Assembler, If, JumpLabel, Op, Register};
 use super::registers::{CONTEXT, FOUND, HITS, NETWORK, R0, R1, R2, R3, STACK, context, word};
-use super::target::Hints;
 use crate::filter::step::found;
 use crate::umem::{HAS_PROTOCOL, HINTS_MARKER, Hint};
 
@@ -29,7 +29,13 @@ const READ_ETHER_TYPE: Register = NETWORK;
 /// The stack slots where the driver's functions leave their results, one for each.
 const SLOTS: [i16; 5] = [-8, -16, -24, -32, -40];
 
-pub(super) fn emit(code: &mut Assembler, wanted: Hints) {
+pub(super) fn emit(code: &mut Assembler, wanted: HintSources) {
+    fetch(code, wanted);
+    write_struct(code, wanted);
+}
+
+/// Leaves the values in [`SLOTS`], and sets a bit in [`BITS`] for each that is there.
+fn fetch(code: &mut Assembler, wanted: HintSources) {
     let [timestamp, hash, hash_type, tpid, tci] = SLOTS;
     code.set(BITS, 0);
     let from_driver: [(_, _, &[i16]); 3] = [
@@ -38,7 +44,8 @@ pub(super) fn emit(code: &mut Assembler, wanted: Hints) {
         (Hint::Vlan, wanted.vlan, &[tpid, tci]),
     ];
     for (hint, function, results) in from_driver {
-        let (Some(function), absent) = (function, code.label()) else { continue };
+        let Some(function) = function else { continue };
+        let absent = code.label();
         code.set(R0, 0);
         for (&slot, argument) in results.iter().zip([R2, R3]) {
             code.store(R0, 8, STACK, slot);
@@ -68,8 +75,11 @@ pub(super) fn emit(code: &mut Assembler, wanted: Hints) {
     if wanted.headers {
         code.load(READ_ETHER_TYPE, 2, NETWORK, -2);
     }
+}
 
-    // R2 points to the struct from here on.
+/// Makes room before the packet, and fills it in. R2 points to the struct.
+fn write_struct(code: &mut Assembler, wanted: HintSources) {
+    let [timestamp, hash, _hash_type, tpid, tci] = SLOTS;
     let done = code.label();
     code.set(R1, CONTEXT);
     code.set(R2, -i32::from(LEN));
@@ -80,14 +90,19 @@ pub(super) fn emit(code: &mut Assembler, wanted: Hints) {
     code.set_sum(R0, R2, LEN.into());
     code.jump(R0, If::Above, R1, done);
     code.set(R0, 0);
-    (0..MARKER).step_by(8).for_each(|at| code.store(R0, 8, R2, at));
+    for at in (0..MARKER).step_by(8) {
+        code.store(R0, 8, R2, at);
+    }
     let copies = [
         (wanted.timestamp.is_some() || wanted.arrival, timestamp, TIMESTAMP, 8),
         (wanted.hash.is_some(), hash, HASH, 4),
         (wanted.vlan.is_some(), tpid, VLAN_TPID, 2),
         (wanted.vlan.is_some(), tci, VLAN_TCI, 2),
     ];
-    for (_, slot, field, bytes) in copies.into_iter().filter(|&(is_wanted, ..)| is_wanted) {
+    for (is_wanted, slot, field, bytes) in copies {
+        if !is_wanted {
+            continue;
+        }
         code.load(R0, bytes, STACK, slot);
         if field == VLAN_TPID {
             code.swap_order(R0, 2);
@@ -104,8 +119,9 @@ pub(super) fn emit(code: &mut Assembler, wanted: Hints) {
 }
 
 /// Jumps if the NIC has stripped a VLAN's tag, as `xskit_untagged` of bpf/hints.bpf.c tells. It keeps R2.
-pub(super) fn jump_if_stripped(code: &mut Assembler, function: u32, tagged: Label) {
-    let ([.., tpid, tci], untagged) = (SLOTS, code.label());
+pub(super) fn jump_if_stripped(code: &mut Assembler, function: u32, tagged: JumpLabel) {
+    let [.., tpid, tci] = SLOTS;
+    let untagged = code.label();
     code.set(BITS, R2);
     code.set(R0, 0);
     for (slot, argument) in [(tpid, R2), (tci, R3)] {
@@ -121,6 +137,7 @@ pub(super) fn jump_if_stripped(code: &mut Assembler, function: u32, tagged: Labe
     code.set(R2, BITS);
 }
 
+/// Fills in the fields of [`Hint::Headers`], from what the parser left in [`FOUND`].
 fn write_headers(code: &mut Assembler) {
     let take = |code: &mut Assembler, to, shift: u32, mask: u32| {
         code.set(to, FOUND);

@@ -7,9 +7,8 @@ use std::collections::{BTreeSet, HashSet};
 
 use libbpf_rs::libbpf_sys::{self as sys, bpf_insn};
 
-use super::assembler::{If, Op};
 use super::registers::context;
-use super::target::{Hints, Target};
+use super::{CompileTarget, HintSources};
 use crate::filter::prefix::mask;
 
 const AREA: u32 = 24;
@@ -20,7 +19,7 @@ const HITS: u64 = 4 << AREA;
 const STACK_BYTES: usize = 512;
 
 /// Numbers stand in for the maps' descriptors.
-pub(super) const TARGET: Target = Target {
+pub(super) const TARGET: CompileTarget = CompileTarget {
     settings: 0,
     sockets: 0,
     sets: 1,
@@ -28,7 +27,7 @@ pub(super) const TARGET: Target = Target {
     unclaimed: 0,
     generation: 0,
     sockets_per_queue: 1,
-    hints: Hints {
+    hints: HintSources {
         hash: None,
         timestamp: None,
         vlan: None,
@@ -43,14 +42,22 @@ pub(crate) struct Interpreter {
     code: Vec<bpf_insn>,
     /// What the kernel's trie would have: the set's id, the length of a prefix, and the prefix.
     members: HashSet<(u32, u32, u128)>,
-    /// The first two of those.
+    /// For each set, the lengths of prefix that it has, so that a lookup tries only those.
     lengths: BTreeSet<(u32, u32)>,
 }
 
-/// Splits a `struct member`.
-fn member(key: &[u8; 24]) -> (u32, u32, u128) {
-    let word = |at: usize| u32::from_ne_bytes(std::array::from_fn(|n| key[at + n]));
-    (word(4), word(0) - u32::BITS, u128::from_be_bytes(std::array::from_fn(|n| key[8 + n])))
+/// Splits a `struct member` into the set's id, the length of the prefix, and the address.
+fn parse_key(key: &[u8; 24]) -> (u32, u32, u128) {
+    let [l0, l1, l2, l3, s0, s1, s2, s3, address @ ..] = *key;
+    // The length in a key counts the set's id too.
+    let bits = u32::from_ne_bytes([l0, l1, l2, l3]) - u32::BITS;
+    (u32::from_ne_bytes([s0, s1, s2, s3]), bits, u128::from_be_bytes(address))
+}
+
+/// A pointer's area, and its offset into that area.
+fn split(pointer: u64) -> (u64, usize) {
+    let offset = pointer % (1 << AREA);
+    (pointer - offset, offset as usize)
 }
 
 fn prefix(address: u128, bits: u32) -> u128 {
@@ -66,6 +73,7 @@ fn width(code: u32) -> usize {
     }
 }
 
+/// What a load of these `bytes` gives.
 fn number(bytes: &[u8]) -> u64 {
     let append = |value: u64, &byte: &u8| value << 8 | u64::from(byte);
     if cfg!(target_endian = "big") {
@@ -76,70 +84,78 @@ fn number(bytes: &[u8]) -> u64 {
 }
 
 fn calculate(op: u32, left: u64, right: u64) -> u64 {
-    let is = |known: Op| op == known as u32;
-    match () {
-        () if is(Op::Add) => left.wrapping_add(right),
-        () if is(Op::Multiply) => left.wrapping_mul(right),
-        () if is(Op::Subtract) => left.wrapping_sub(right),
-        () if is(Op::Divide) => left / right,
-        () if is(Op::Remainder) => left % right,
-        () if is(Op::Xor) => left ^ right,
-        () if is(Op::Or) => left | right,
-        () if is(Op::And) => left & right,
-        () if is(Op::ShiftLeft) => left << right,
-        () if is(Op::ShiftRight) => left >> right,
-        () if is(Op::Move) => right,
-        () => unreachable!("the assembler has no operation {op:#x}"),
+    match op {
+        sys::BPF_ADD => left.wrapping_add(right),
+        sys::BPF_SUB => left.wrapping_sub(right),
+        sys::BPF_MUL => left.wrapping_mul(right),
+        sys::BPF_DIV => left / right,
+        sys::BPF_MOD => left % right,
+        sys::BPF_XOR => left ^ right,
+        sys::BPF_OR => left | right,
+        sys::BPF_AND => left & right,
+        sys::BPF_LSH => left << right,
+        sys::BPF_RSH => left >> right,
+        sys::BPF_MOV => right,
+        _ => unreachable!("the assembler has no operation {op:#x}"),
     }
 }
 
-fn holds(op: u32, left: u64, right: u64) -> bool {
-    let is = |known: If| op == known as u32;
-    match () {
-        () if op == sys::BPF_JA => true,
-        () if is(If::Equal) => left == right,
-        () if is(If::Unequal) => left != right,
-        () if is(If::Above) => left > right,
-        () if is(If::AtLeast) => left >= right,
-        () if is(If::Below) => left < right,
-        () if is(If::AtMost) => left <= right,
-        () if is(If::Shares) => left & right != 0,
-        () => unreachable!("the assembler has no jump {op:#x}"),
+fn is_jump_taken(op: u32, left: u64, right: u64) -> bool {
+    match op {
+        sys::BPF_JA => true,
+        sys::BPF_JEQ => left == right,
+        sys::BPF_JNE => left != right,
+        sys::BPF_JGT => left > right,
+        sys::BPF_JGE => left >= right,
+        sys::BPF_JLT => left < right,
+        sys::BPF_JLE => left <= right,
+        sys::BPF_JSET => left & right != 0,
+        _ => unreachable!("the assembler has no jump {op:#x}"),
     }
 }
 
 impl Interpreter {
     pub(super) fn new(code: Vec<bpf_insn>, keys: impl Iterator<Item = [u8; 24]>) -> Self {
-        let members: HashSet<_> = keys
-            .map(|key| member(&key))
-            .map(|(set, bits, it)| (set, bits, prefix(it, bits)))
-            .collect();
-        Self { code, lengths: members.iter().map(|&(set, bits, _)| (set, bits)).collect(), members }
+        let mut members = HashSet::new();
+        let mut lengths = BTreeSet::new();
+        for key in keys {
+            let (set, bits, address) = parse_key(&key);
+            members.insert((set, bits, prefix(address, bits)));
+            lengths.insert((set, bits));
+        }
+        Self { code, members, lengths }
     }
 
     fn has_member(&self, key: &[u8; 24]) -> bool {
-        let (set, longest, address) = member(key);
+        let (set, longest, address) = parse_key(key);
         let mut lengths = self.lengths.range((set, 0)..=(set, longest));
         lengths.any(|&(_, bits)| self.members.contains(&(set, bits, prefix(address, bits))))
     }
 
     /// The number of the verdict that the program counts, or `None` if it gives up on the packet.
     pub(crate) fn run(&self, packet: &[u8]) -> Option<usize> {
+        // A pointer to the packet's end must stay in the packet's area.
         let packet = &packet[..packet.len().min(1 << (AREA - 1))];
-        let (mut registers, mut stack, mut at) = ([0_u64; 11], [0_u8; STACK_BYTES], 0_usize);
-        (registers[1], registers[10]) = (CONTEXT, STACK + STACK_BYTES as u64);
-        let split = |pointer: u64| (pointer >> AREA << AREA, (pointer % (1 << AREA)) as usize);
+        let mut stack = [0_u8; STACK_BYTES];
+        let mut registers = [0_u64; 11];
+        registers[1] = CONTEXT;
+        registers[10] = STACK + STACK_BYTES as u64;
+        let mut at = 0;
         loop {
             let instruction = self.code[at];
-            let (code, to) = (u32::from(instruction.code), usize::from(instruction.dst_reg()));
-            let (class, op) = (code & 0x07, code & 0xf0);
-            let (left, source) = (registers[to], registers[usize::from(instruction.src_reg())]);
+            let code = u32::from(instruction.code);
+            let class = code & 0x07;
+            let op = code & 0xf0;
+            let to = usize::from(instruction.dst_reg());
+            let left = registers[to];
+            let source = registers[usize::from(instruction.src_reg())];
             let right = if code & sys::BPF_X != 0 { source } else { instruction.imm as u64 };
-            let mask =
-                if [sys::BPF_ALU, sys::BPF_JMP32].contains(&class) { 0xffff_ffff } else { !0 };
+            let is_32_bits = matches!(class, sys::BPF_ALU | sys::BPF_JMP32);
+            let mask = if is_32_bits { u64::from(u32::MAX) } else { u64::MAX };
             let place = |base: u64| split(base.wrapping_add_signed(instruction.off.into()));
             at += 1;
             match (class, op) {
+                // A 64-bit constant takes two instructions.
                 (sys::BPF_LD, _) => {
                     registers[to] =
                         u64::from(instruction.imm as u32) | (self.code[at].imm as u64) << 32;
@@ -167,24 +183,46 @@ impl Interpreter {
                     registers[to] = calculate(op, left & mask, right & mask) & mask;
                 }
                 (_, sys::BPF_EXIT) => return None,
-                (_, sys::BPF_CALL) if right == sys::BPF_FUNC_xdp_get_buff_len.into() => {
-                    registers[0] = packet.len() as u64;
-                }
-                (_, sys::BPF_CALL) if right == sys::BPF_FUNC_xdp_load_bytes.into() => {
-                    let [from, to, len] = [2, 3, 4].map(|at| split(registers[at]).1);
-                    let bytes = packet.get(from..from + len).filter(|_| from <= u16::MAX.into());
-                    bytes.inspect(|bytes| stack[to..][..len].copy_from_slice(bytes));
-                    registers[0] = bytes.is_none().into();
-                }
-                (_, sys::BPF_CALL) if registers[1] == TARGET.hits as u64 => registers[0] = HITS,
                 (_, sys::BPF_CALL) => {
                     registers[0] =
-                        self.has_member(stack[split(registers[2]).1..].first_chunk()?).into();
+                        self.call(instruction.imm as u32, &registers, packet, &mut stack)?;
                 }
-                _ if holds(op, left & mask, right & mask) => {
-                    at = at.wrapping_add_signed(instruction.off.into());
+                _ => {
+                    if is_jump_taken(op, left & mask, right & mask) {
+                        at = at.wrapping_add_signed(instruction.off.into());
+                    }
                 }
-                _ => {}
+            }
+        }
+    }
+
+    /// What `helper` returns for the arguments in `registers`.
+    fn call(
+        &self,
+        helper: u32,
+        registers: &[u64; 11],
+        packet: &[u8],
+        stack: &mut [u8],
+    ) -> Option<u64> {
+        let offset_in = |register: usize| split(registers[register]).1;
+        match helper {
+            sys::BPF_FUNC_xdp_get_buff_len => Some(packet.len() as u64),
+            sys::BPF_FUNC_xdp_load_bytes => {
+                let from = offset_in(2);
+                let to = offset_in(3);
+                let len = offset_in(4);
+                // The kernel also refuses an offset beyond 16 bits.
+                if from > u16::MAX.into() || from + len > packet.len() {
+                    return Some(1);
+                }
+                stack[to..][..len].copy_from_slice(&packet[from..][..len]);
+                Some(0)
+            }
+            // What is left is `bpf_map_lookup_elem`, on the counters or on the sets.
+            _ if registers[1] == TARGET.hits as u64 => Some(HITS),
+            _ => {
+                let key = stack[offset_in(2)..].first_chunk()?;
+                Some(self.has_member(key).into())
             }
         }
     }

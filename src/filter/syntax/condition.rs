@@ -3,10 +3,17 @@
 //! `host A or tcp or host B` has one list, of A and B. So has `not host A and tcp and not host B`,
 //! which is the negation of an `or`. No test has a side effect, so their order does not matter.
 
-use std::ops::Not;
+use std::ops::{Not, RangeInclusive};
+use std::sync::Arc;
 
-use super::list::List;
-use crate::filter::Match;
+use super::qualifier::DirectionQualifier;
+use super::scope::Scope;
+use crate::filter::prefix::mask;
+use crate::filter::step::{Comparison, HeaderField, StepTest, found};
+use crate::filter::{LookupSet, Match, Prefix};
+
+/// Up to this many members get their own tests, which a compiled program runs faster than a lookup.
+const LONGEST_SCAN: usize = 16;
 
 /// How a condition's lists are joined to each other, and to its other tests.
 #[derive(Clone, Copy, PartialEq)]
@@ -17,7 +24,7 @@ enum Join {
     AndNot,
 }
 
-/// It has other tests, or a list, or both.
+/// A part of an expression. It has lists, or other tests, or both.
 pub(super) struct Condition {
     others: Option<Match>,
     join: Join,
@@ -39,12 +46,19 @@ impl Condition {
         if let Some(others) = right.others {
             left.add_tests(others);
         }
-        for mut list in right.lists {
-            if !left.lists.iter_mut().any(|known| known.absorb(&mut list)) {
-                left.lists.push(list);
-            }
+        for list in right.lists {
+            left.add_list(list);
         }
         left
+    }
+
+    fn add_list(&mut self, mut list: List) {
+        for known in &mut self.lists {
+            if known.absorb(&mut list) {
+                return;
+            }
+        }
+        self.lists.push(list);
     }
 
     /// The same condition, ready for more terms of `join`. Lists of the other join cannot grow further.
@@ -96,4 +110,146 @@ impl Not for Condition {
         let join = if self.join == Join::Or { Join::AndNot } else { Join::Or };
         Self { others: self.others.map(Match::not), join, lists: self.lists }
     }
+}
+
+/// Primitives that differ only in their address, network or port. A long list becomes a set.
+///
+/// It holds for a packet that has any of its members. It is never empty, and reads no header inside a tunnel.
+pub(super) struct List {
+    scope: Scope,
+    direction: DirectionQualifier,
+    members: Members,
+}
+
+enum Members {
+    /// All of one IP version. `within` has the packets of the protocol that qualifies them.
+    Prefixes {
+        within: Match,
+        is_ipv6: bool,
+        prefixes: Vec<Prefix>,
+    },
+    Macs(Vec<[u8; 6]>),
+    /// Of one IP protocol, or of any that has ports.
+    Ports {
+        protocol: Option<u8>,
+        ranges: Vec<RangeInclusive<u16>>,
+    },
+}
+
+impl List {
+    pub(super) fn of_prefix(
+        scope: Scope,
+        direction: DirectionQualifier,
+        within: Match,
+        prefix: Prefix,
+    ) -> Self {
+        let is_ipv6 = prefix.address().is_ipv6();
+        let members = Members::Prefixes { within, is_ipv6, prefixes: vec![prefix] };
+        Self { scope, direction, members }
+    }
+
+    pub(super) fn of_mac(direction: DirectionQualifier, mac: [u8; 6]) -> Self {
+        Self { scope: Scope::default(), direction, members: Members::Macs(vec![mac]) }
+    }
+
+    pub(super) fn of_ports(
+        scope: Scope,
+        direction: DirectionQualifier,
+        protocol: Option<u8>,
+        range: RangeInclusive<u16>,
+    ) -> Self {
+        Self { scope, direction, members: Members::Ports { protocol, ranges: vec![range] } }
+    }
+
+    /// Moves the members of `other` to this list if the two differ in nothing else, and says whether it did.
+    fn absorb(&mut self, other: &mut Self) -> bool {
+        if self.scope != other.scope || self.direction != other.direction {
+            return false;
+        }
+        match (&mut self.members, &mut other.members) {
+            (
+                Members::Prefixes { within, is_ipv6, prefixes },
+                Members::Prefixes { within: other_within, is_ipv6: other_is_ipv6, prefixes: more },
+            ) if within == other_within && is_ipv6 == other_is_ipv6 => prefixes.append(more),
+            (
+                Members::Ports { protocol, ranges },
+                Members::Ports { protocol: other_protocol, ranges: more },
+            ) if protocol == other_protocol => ranges.append(more),
+            (Members::Macs(macs), Members::Macs(more)) => macs.append(more),
+            _ => return false,
+        }
+        true
+    }
+
+    fn into_match(self) -> Match {
+        let Self { scope, direction, members } = self;
+        let look_up = |within: Match, field, flags, set| {
+            let set = Arc::new(set);
+            direction.over(|end| {
+                let test = StepTest::subject(field, end, Comparison::In(Arc::clone(&set)));
+                within.clone().and(Match::of(test.requiring(flags)))
+            })
+        };
+        match members {
+            Members::Prefixes { within, prefixes, .. } if prefixes.len() <= LONGEST_SCAN => {
+                any_of(&prefixes, |prefix| {
+                    let compare = |end| scope.address(end, prefix.address(), mask(prefix.bits()));
+                    direction.over(|end| within.clone().and(compare(end)))
+                })
+            }
+            Members::Prefixes { within, is_ipv6, mut prefixes } => {
+                prefixes.sort_unstable();
+                prefixes.dedup();
+                // As with a single host, ARP's addresses count too.
+                let flags = if is_ipv6 { found::IPV6_ADDRESSES } else { found::IPV4_ADDRESSES };
+                look_up(
+                    within.and(scope.all()),
+                    HeaderField::Address,
+                    flags,
+                    LookupSet::of_prefixes(&prefixes),
+                )
+            }
+            Members::Macs(macs) if macs.len() <= LONGEST_SCAN => {
+                any_of(&macs, |&mac| direction.over(|end| Match::mac(end, mac)))
+            }
+            Members::Macs(mut macs) => {
+                macs.sort_unstable();
+                macs.dedup();
+                look_up(Match::all(), HeaderField::Mac, 0, LookupSet::of_macs(&macs))
+            }
+            Members::Ports { protocol, ranges } if ranges.len() <= LONGEST_SCAN => {
+                any_of(&ranges, |range| {
+                    direction.over(|end| scope.ports(protocol, end, range.clone()))
+                })
+            }
+            Members::Ports { protocol, ranges } => {
+                let within = scope.carrying(protocol);
+                look_up(
+                    within,
+                    HeaderField::Port,
+                    found::PORTS,
+                    LookupSet::of_ports(&merge_ranges(ranges)),
+                )
+            }
+        }
+    }
+}
+
+fn any_of<T>(members: &[T], matching: impl Fn(&T) -> Match) -> Match {
+    members.iter().map(matching).reduce(Match::or).expect("a list is never empty")
+}
+
+/// The same ports, in ranges that neither overlap nor touch.
+fn merge_ranges(mut ranges: Vec<RangeInclusive<u16>>) -> Vec<RangeInclusive<u16>> {
+    ranges.sort_unstable_by_key(|range| *range.start());
+    let mut merged: Vec<RangeInclusive<u16>> = Vec::new();
+    for range in ranges {
+        match merged.last_mut() {
+            Some(last) if *range.start() <= last.end().saturating_add(1) => {
+                *last = *last.start()..=*last.end().max(range.end());
+            }
+            _ => merged.push(range),
+        }
+    }
+    merged
 }

@@ -2,13 +2,18 @@
 //!
 //! The terms are those of pcap-filter(7). An expression joins *primitives*, such as
 //! `udp dst port 53`, and a primitive is *qualifiers* (protocol, direction and kind) and a value.
+//!
+//! Start with [`ExpressionParser::expression`] in this file.
+//!
+//! - `words` cuts the text into words. `qualifier`, `value` and `names` read single words.
+//! - `primitive` says what a primitive means, and `relation` reads comparisons such as `len > 100`.
+//! - `scope` tracks which headers a word looks at after `vlan`, `mpls` or `pppoes`.
+//! - `condition` joins the results, and gathers long lists of hosts or ports into sets.
 
 mod condition;
-mod direction;
-mod list;
 mod names;
 mod primitive;
-mod protocol;
+mod qualifier;
 mod relation;
 mod scope;
 mod value;
@@ -17,10 +22,9 @@ mod words;
 use std::str::FromStr;
 
 use condition::Condition;
-use direction::Direction;
-use names::Lists;
-use primitive::{Kind, Qualifiers};
-use protocol::Protocol;
+use names::SystemNames;
+use primitive::Qualifiers;
+use qualifier::{DirectionQualifier, Protocol, ValueKind};
 use scope::Scope;
 use words::{Word, Words, without_comments};
 
@@ -81,35 +85,41 @@ impl FromStr for Match {
             return Err(Error::invalid("parse a filter", reason, remedy));
         }
         let expression = without_comments(expression);
-        let mut parser = Parser {
+        let mut parser = ExpressionParser {
             words: Words::new(&expression),
             qualifiers: None,
             scope: Scope::default(),
-            lists: Lists::default(),
+            names: SystemNames::default(),
         };
         let matching = parser.expression(0)?.into_match();
-        match parser.words.next() {
-            word if word.is_end() && matching.invalid.is_some() => Err(too_many_tests(word)),
-            word if word.is_end() => Ok(matching),
-            word if word.is(")") => Err(word.error("closes no bracket", "remove it")),
-            word => Err(word.error("cannot follow here", "put `and` or `or` between conditions")),
+        let word = parser.words.next();
+        if word.is(")") {
+            return Err(word.error("closes no bracket", "remove it"));
         }
+        if !word.is_end() {
+            return Err(word.error("cannot follow here", "put `and` or `or` between conditions"));
+        }
+        if matching.invalid.is_some() {
+            return Err(too_many_tests(word));
+        }
+        Ok(matching)
     }
 }
 
-struct Parser<'a> {
+struct ExpressionParser<'a> {
     words: Words<'a>,
-    /// Those of the last primitive, which a bare value inherits, as in `port 53 or 80`.
+    /// The qualifiers of the last primitive, which a bare value inherits, as in `port 53 or 80`.
     qualifiers: Option<Qualifiers<'a>>,
     scope: Scope,
-    lists: Lists,
+    names: SystemNames,
 }
 
 fn too_many_tests(word: Word<'_>) -> Error {
     word.error(format!("takes it past {MAX_STEPS} tests"), USE_LISTS)
 }
 
-impl<'a> Parser<'a> {
+impl<'a> ExpressionParser<'a> {
+    /// Reads terms that are joined by `and` and `or`. `nesting` counts the brackets and `not`s around them.
     fn expression(&mut self, nesting: usize) -> Result<Condition> {
         let mut word = self.words.peek(0);
         let mut condition = self.term(nesting)?;
@@ -128,6 +138,7 @@ impl<'a> Parser<'a> {
         }
     }
 
+    /// Reads a primitive, a comparison, a negated term or an expression in brackets.
     fn term(&mut self, nesting: usize) -> Result<Condition> {
         let word = self.words.peek(0);
         word.check_nesting(nesting)?;
@@ -150,7 +161,7 @@ impl<'a> Parser<'a> {
         }
         let protocol = self.words.take_as(Protocol::named);
         let direction = self.direction();
-        let kind = self.words.take_as(Kind::named);
+        let kind = self.words.take_as(ValueKind::named);
         if direction.is_none() && kind.is_none() {
             return self.without_value(word, protocol);
         }
@@ -159,18 +170,23 @@ impl<'a> Parser<'a> {
         if self.words.peek(0).is_any(&["(", "not", "!"]) {
             return self.term(nesting + 1);
         }
-        qualifiers.apply(&mut self.words, self.scope, &self.lists)
+        qualifiers.apply(&mut self.words, self.scope, &self.names)
     }
 
     /// Reads `src`, `dst`, `src or dst` or `src and dst`.
-    fn direction(&mut self) -> Option<Direction> {
-        let first = self.words.take_as(Direction::named)?;
-        let other = if first == Direction::Source { "dst" } else { "src" };
-        let pair = match self.words.peek(0) {
-            _ if !self.words.peek(1).is(other) => return Some(first),
-            word if word.is_any(&["or", "||"]) => Direction::Either,
-            word if word.is_any(&["and", "&&"]) => Direction::Both,
-            _ => return Some(first),
+    fn direction(&mut self) -> Option<DirectionQualifier> {
+        let first = self.words.take_as(DirectionQualifier::named)?;
+        let other = if first == DirectionQualifier::Source { "dst" } else { "src" };
+        if !self.words.peek(1).is(other) {
+            return Some(first);
+        }
+        let join = self.words.peek(0);
+        let pair = if join.is_any(&["or", "||"]) {
+            DirectionQualifier::Either
+        } else if join.is_any(&["and", "&&"]) {
+            DirectionQualifier::Both
+        } else {
+            return Some(first);
         };
         self.words.next();
         self.words.next();
@@ -187,14 +203,17 @@ impl<'a> Parser<'a> {
         if let Some((_, remedy)) = LEFT_OUT.iter().find(|(words, _)| word.is_any(words)) {
             return Err(word.error("is a word of tcpdump that xskit does not take", *remedy));
         }
-        match inherited {
-            _ if word.is_end() => Err(word.error("comes too soon", "add a condition, or `all`")),
-            Some(qualifiers) if word.may_be_value() && !word.is_any(&["and", "or"]) => {
-                self.qualifiers = inherited;
-                qualifiers.apply(&mut self.words, self.scope, &self.lists)
-            }
-            _ => Err(word.error("does not start a condition", KNOWN)),
+        if word.is_end() {
+            return Err(word.error("comes too soon", "add a condition, or `all`"));
         }
+        if let Some(qualifiers) = inherited
+            && word.may_be_value()
+            && !word.is_any(&["and", "or"])
+        {
+            self.qualifiers = inherited;
+            return qualifiers.apply(&mut self.words, self.scope, &self.names);
+        }
+        Err(word.error("does not start a condition", KNOWN))
     }
 
     /// A term that is `protocol` alone, or starts with a keyword of its own, such as `vlan`.
@@ -226,7 +245,10 @@ impl<'a> Parser<'a> {
     }
 
     fn optional_number(&mut self, what: &str, most: u32) -> Result<Option<u32>> {
-        let word = self.words.take_as(|word| word.is_number().then_some(word));
-        word.map(|word| value::number(word, what, most)).transpose()
+        if !self.words.peek(0).is_number() {
+            return Ok(None);
+        }
+        let number = value::number(self.words.next(), what, most)?;
+        Ok(Some(number))
     }
 }

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 
 use super::words::Word;
 
-/// tcpdump's own, for offsets and values.
+/// tcpdump's own names, for offsets and values.
 pub(super) const CONSTANTS: &[(&str, u32)] = &[
     ("tcpflags", 13),
     ("tcp-fin", 0x01),
@@ -66,6 +66,9 @@ pub(super) const CONSTANTS: &[(&str, u32)] = &[
     ("icmp6-multicastrouterterm", 153),
 ];
 
+const TCP: u8 = 6;
+const UDP: u8 = 17;
+
 pub(super) const SERVICES: &str = "/etc/services";
 pub(super) const PROTOCOLS: &str = "/etc/protocols";
 
@@ -74,19 +77,22 @@ type Entries = HashMap<String, Vec<String>>;
 
 /// The system's lists. Each is read when an expression first needs it.
 #[derive(Default)]
-pub(super) struct Lists {
+pub(super) struct SystemNames {
     services: OnceCell<Entries>,
     protocols: OnceCell<Entries>,
 }
 
-impl Lists {
+impl SystemNames {
     /// The port of a service, and its IP protocol unless both TCP and UDP have it.
     pub(super) fn port(&self, name: Word<'_>) -> Option<(u16, Option<u8>)> {
         let entries = entries(&self.services, SERVICES, name)?;
-        let over = |suffix| entries.iter().find_map(|it| it.strip_suffix(suffix)?.parse().ok());
-        match (over("/tcp"), over("/udp")) {
-            (Some(tcp), udp) => Some((tcp, (udp != Some(tcp)).then_some(6))),
-            (None, udp) => Some((udp?, Some(17))),
+        let port_over =
+            |suffix| entries.iter().find_map(|entry| entry.strip_suffix(suffix)?.parse().ok());
+        match (port_over("/tcp"), port_over("/udp")) {
+            (Some(tcp), Some(udp)) if tcp == udp => Some((tcp, None)),
+            (Some(tcp), _) => Some((tcp, Some(TCP))),
+            (None, Some(udp)) => Some((udp, Some(UDP))),
+            (None, None) => None,
         }
     }
 
@@ -101,10 +107,13 @@ fn entries<'a>(list: &'a OnceCell<Entries>, path: &str, name: Word<'_>) -> Optio
 
 /// A list that cannot be read has no names.
 fn read(path: &str) -> Entries {
-    let (text, mut entries) = (std::fs::read(path).unwrap_or_default(), Entries::new());
+    let text = std::fs::read(path).unwrap_or_default();
+    let mut entries = Entries::new();
     for line in String::from_utf8_lossy(&text).to_ascii_lowercase().lines() {
         let mut words = line.split('#').next().unwrap_or_default().split_whitespace();
-        let (Some(name), Some(entry)) = (words.next(), words.next()) else { continue };
+        // A line has a name, its entry, and any aliases.
+        let Some(name) = words.next() else { continue };
+        let Some(entry) = words.next() else { continue };
         for name in words.chain([name]) {
             entries.entry(name.to_owned()).or_default().push(entry.to_owned());
         }

@@ -1,7 +1,7 @@
 //! Comparisons of lengths and bytes, such as `tcp[tcpflags] & tcp-syn != 0`.
 
 use super::names::CONSTANTS;
-use super::protocol::Protocol;
+use super::qualifier::Protocol;
 use super::scope::Scope;
 use super::value;
 use super::words::{Word, Words};
@@ -33,74 +33,79 @@ const ARITHMETIC: &[(&str, (Operator, u8, u8))] = &[
     ("%", (Operator::Remainder, 7, 0)),
     ("^", (Operator::Xor, 7, 0)),
 ];
+/// How tightly a leading `-` binds.
 const NEGATION: u8 = 6;
 const LENGTH: [&str; 2] = ["len", "length"];
 
-/// Whether a comparison comes next. If `expects_value`, as after `net 10/8 or`, a number starts none
-/// unless one of [`COMPARISONS`] follows it.
+/// Whether a comparison comes next. If `expects_value`, as after `net 10/8 or`, a number that is
+/// followed by `/` or `-` starts none.
 pub(super) fn is_next(words: &Words<'_>, expects_value: bool) -> bool {
     let mut ahead = words.clone();
     let first = ahead.next_in_formula();
-    let second = if first.is("(") { words.past_brackets() } else { ahead }.next_in_formula();
-    let (compares, calculates) =
-        (second.look_up(COMPARISONS).is_some(), second.look_up(ARITHMETIC).is_some());
-    match first {
-        _ if first.is("(") => compares || calculates,
-        _ if first.is_number() && expects_value => {
-            compares || calculates && !second.is_any(&["/", "-"])
-        }
-        _ if first.is_number() => compares || calculates,
-        _ => {
-            second.is("[")
-                || first.is("-")
-                || first.is_any(&LENGTH)
-                || first.look_up(CONSTANTS).is_some()
-        }
+    if first.is("(") {
+        ahead = words.past_brackets();
     }
+    let second = ahead.next_in_formula();
+    let compares = second.look_up(COMPARISONS).is_some();
+    let calculates = second.look_up(ARITHMETIC).is_some();
+    if first.is_number() && expects_value && second.is_any(&["/", "-"]) {
+        // It is a network or a range of ports.
+        return false;
+    }
+    if first.is("(") || first.is_number() {
+        return compares || calculates;
+    }
+    second.is("[") || first.is("-") || first.is_any(&LENGTH) || first.look_up(CONSTANTS).is_some()
 }
 
+/// Reads a comparison.
 pub(super) fn read(words: &mut Words<'_>, scope: Scope, nesting: usize) -> Result<Match> {
-    let (first, mut reader) =
-        (words.clone().next_in_formula(), Reader { words, scope, headers: Vec::new() });
+    let mut reader = FormulaReader { words, scope, headers: Vec::new() };
+    let first = reader.peek();
     let left = reader.formula(0, nesting)?;
     let symbol = reader.words.next_in_formula();
-    let comparison = symbol.look_up(COMPARISONS).ok_or_else(|| {
-        symbol.error("is where a comparison must be", "compare the number, as with `!= 0`")
-    })?;
-    let formula = left.then(comparison, reader.formula(0, nesting)?);
+    let Some(comparison) = symbol.look_up(COMPARISONS) else {
+        let remedy = "compare the number, as with `!= 0`";
+        return Err(symbol.error("is where a comparison must be", remedy));
+    };
+    let right = reader.formula(0, nesting)?;
+    let formula = left.apply(comparison, right);
     if formula.depth() > MAX_DEPTH {
         let what = format!("starts a comparison that keeps over {MAX_DEPTH} numbers at once");
         return Err(first.error(what, "put its innermost brackets first"));
     }
-    Ok(reader.headers.into_iter().fold(Match::all(), Match::and).and(Match::holds(formula)))
+    let mut matching = Match::all();
+    for header in reader.headers {
+        matching = matching.and(header);
+    }
+    Ok(matching.and(Match::holds(formula)))
 }
 
-struct Reader<'a, 'b> {
+struct FormulaReader<'a, 'b> {
     words: &'a mut Words<'b>,
     scope: Scope,
     /// For each protocol that is read, the packets that have it. The comparison is false for others.
     headers: Vec<Match>,
 }
 
-impl<'b> Reader<'_, 'b> {
+impl<'b> FormulaReader<'_, 'b> {
     /// Reads up to an operator that binds no tighter than `looser`.
     fn formula(&mut self, looser: u8, nesting: usize) -> Result<Formula> {
         let mut formula = self.operand(nesting)?;
         while let Some((operator, left, right)) = self.peek().look_up(ARITHMETIC)
             && left > looser
         {
-            let (symbol, operand) =
-                (self.words.next_in_formula(), self.formula(right, nesting + 1)?);
+            let symbol = self.words.next_in_formula();
+            let operand = self.formula(right, nesting + 1)?;
             match (operator, operand.constant()) {
                 (Operator::Divide | Operator::Remainder, Some(0)) => {
                     return Err(symbol.error("divides by 0", "give another number"));
                 }
                 (Operator::ShiftLeft | Operator::ShiftRight, Some(32..)) => {
-                    return Err(
-                        symbol.error("shifts by over 31 bits", "numbers have 32; shift by less")
-                    );
+                    let remedy = "numbers have 32; shift by less";
+                    return Err(symbol.error("shifts by over 31 bits", remedy));
                 }
-                _ => formula = formula.then(operator, operand),
+                _ => formula = formula.apply(operator, operand),
             }
         }
         Ok(formula)
@@ -111,10 +116,11 @@ impl<'b> Reader<'_, 'b> {
         word.check_nesting(nesting)?;
         if word.is("(") {
             let inner = self.formula(0, nesting + 1)?;
-            return self.expect(")").map(|()| inner);
+            self.expect(")")?;
+            return Ok(inner);
         }
         if word.is("-") {
-            return Ok(self.formula(NEGATION, nesting + 1)?.then(Operator::Multiply, u32::MAX));
+            return Ok(self.formula(NEGATION, nesting + 1)?.apply(Operator::Multiply, u32::MAX));
         }
         if word.is_any(&LENGTH) {
             return Ok(Formula::length());
@@ -139,13 +145,15 @@ impl<'b> Reader<'_, 'b> {
             || name.error("has no bytes that xskit can read", "count from `ether[0]` or `ip[0]`");
         let protocol = Protocol::named(name).ok_or_else(unknown)?;
         self.expect("[")?;
-        let (index, mut bytes) = (self.formula(0, nesting + 1)?, 1);
+        let index = self.formula(0, nesting + 1)?;
+        let mut bytes = 1;
         if self.peek().is(":") {
             self.expect(":")?;
             let size = self.words.next_in_formula();
-            let known = value::number(size, "size", 4).ok().filter(|it: &u8| it.is_power_of_two());
-            bytes = known
-                .ok_or_else(|| size.error("is not a size", "read 1, 2 or 4 bytes at a time"))?;
+            bytes = match value::number(size, "size", 4_u8) {
+                Ok(bytes @ (1 | 2 | 4)) => bytes,
+                _ => return Err(size.error("is not a size", "read 1, 2 or 4 bytes at a time")),
+            };
         }
         self.expect("]")?;
         let (header, number) =
@@ -161,10 +169,10 @@ impl<'b> Reader<'_, 'b> {
     }
 
     fn expect(&mut self, symbol: &str) -> Result<()> {
-        match self.words.next_in_formula() {
-            word if word.is(symbol) => Ok(()),
-            word => Err(word
-                .error("cannot follow here", format!("put `{symbol}` or an operator before it"))),
+        let word = self.words.next_in_formula();
+        if word.is(symbol) {
+            return Ok(());
         }
+        Err(word.error("cannot follow here", format!("put `{symbol}` or an operator before it")))
     }
 }

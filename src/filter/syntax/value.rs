@@ -4,7 +4,7 @@ use std::fmt::Display;
 use std::net::{IpAddr, Ipv4Addr};
 use std::ops::RangeInclusive;
 
-use super::names::{Lists, SERVICES};
+use super::names::{SERVICES, SystemNames};
 use super::words::{Word, Words};
 use crate::error::Result;
 use crate::filter::prefix::{left_aligned, mask};
@@ -19,17 +19,20 @@ where
         octal if octal.starts_with('0') => u32::from_str_radix(octal, 8),
         decimal => decimal.parse(),
     };
-    let in_range = parsed.ok().and_then(|it| T::try_from(it).ok()).filter(|number| *number <= most);
-    in_range.ok_or_else(|| {
-        word.error(format!("is not a {what}"), format!("give a number from 0 to {most}"))
-    })
+    if let Ok(parsed) = parsed
+        && let Ok(number) = T::try_from(parsed)
+        && number <= most
+    {
+        return Ok(number);
+    }
+    Err(word.error(format!("is not a {what}"), format!("give a number from 0 to {most}")))
 }
 
-/// With the only IP protocol that has it, if it is a name and that is so.
-pub(super) fn port(word: Word<'_>, lists: &Lists) -> Result<(u16, Option<u8>)> {
+/// A port by its number or its name. A name that only one IP protocol has comes with that protocol.
+pub(super) fn port(word: Word<'_>, names: &SystemNames) -> Result<(u16, Option<u8>)> {
     // Names come first, since an error takes time to find its place in a long expression.
     let is_digits = word.text.bytes().all(|byte| byte.is_ascii_digit());
-    if !is_digits && let Some(named) = lists.port(word) {
+    if !is_digits && let Some(named) = names.port(word) {
         return Ok(named);
     }
     if word.may_be_value() && !word.is_number() {
@@ -41,18 +44,18 @@ pub(super) fn port(word: Word<'_>, lists: &Lists) -> Result<(u16, Option<u8>)> {
 /// Both ends are decimal or names, and may come in either order.
 pub(super) fn port_range(
     word: Word<'_>,
-    lists: &Lists,
+    names: &SystemNames,
 ) -> Result<(RangeInclusive<u16>, Option<u8>)> {
     let (one, other) = word.text.split_once('-').unwrap_or((word.text, word.text));
-    let end = |text: &str| {
-        text.parse().map(|port| (port, None)).ok().or_else(|| lists.port(word.part(text)))
+    let read_end = |text: &str| match text.parse() {
+        Ok(port) => Some((port, None)),
+        Err(_) => names.port(word.part(text)),
     };
-    match (end(one), end(other)) {
-        (Some((one, of_one)), Some((other, of_other))) => {
-            Ok((one.min(other)..=one.max(other), of_one.filter(|_| of_one == of_other)))
-        }
-        _ => Err(word.error("is not a range of ports", "write it as 1024-65535")),
-    }
+    let not_a_range = || word.error("is not a range of ports", "write it as 1024-65535");
+    let (one, protocol_of_one) = read_end(one).ok_or_else(not_a_range)?;
+    let (other, protocol_of_other) = read_end(other).ok_or_else(not_a_range)?;
+    let protocol = if protocol_of_one == protocol_of_other { protocol_of_one } else { None };
+    Ok((one.min(other)..=one.max(other), protocol))
 }
 
 /// Six bytes with `:`, `-` or `.` between, or twelve digits as in `0200.5e00.5301`.
@@ -64,24 +67,32 @@ pub(super) fn mac(word: Word<'_>) -> Result<[u8; 6]> {
         _ if parts.iter().all(|part| part.len() % 4 == 0) => parts.concat(),
         _ => String::new(),
     };
-    let is_whole = digits.len() == 12 && !parts.contains(&"");
-    let mac = u64::from_str_radix(&digits, 16).ok().filter(|_| is_whole);
-    let mac = mac.and_then(|mac| mac.to_be_bytes().last_chunk().copied());
-    mac.ok_or_else(|| word.error("is not an Ethernet address", "write it as 02:00:5e:00:53:01"))
+    if digits.len() == 12
+        && !parts.contains(&"")
+        && let Ok(number) = u64::from_str_radix(&digits, 16)
+    {
+        let [_, _, mac @ ..] = number.to_be_bytes();
+        return Ok(mac);
+    }
+    Err(word.error("is not an Ethernet address", "write it as 02:00:5e:00:53:01"))
 }
 
 /// An address, and a left-aligned mask for all of it.
 pub(super) fn host(words: &mut Words<'_>) -> Result<(IpAddr, u128)> {
     let word = words.next();
     let Ok(address) = word.text.parse::<IpAddr>() else {
-        return Err(
-            word.error("is not an IP address", "give one; the names of hosts are not looked up")
-        );
+        let remedy = "give one; the names of hosts are not looked up";
+        return Err(word.error("is not an IP address", remedy));
     };
-    match words.peek(0) {
-        slash if slash.is("/") => Err(slash.error("makes a network", "put `net` before it")),
-        _ => Ok((address, mask(if address.is_ipv4() { 32 } else { 128 }))),
+    let next = words.peek(0);
+    if next.is("/") {
+        return Err(next.error("makes a network", "put `net` before it"));
     }
+    Ok((address, mask(bits_of(address))))
+}
+
+fn bits_of(address: IpAddr) -> u8 {
+    if address.is_ipv4() { 32 } else { 128 }
 }
 
 /// An address and a left-aligned mask, from `A/BITS`, `A mask M`, or the first bytes alone.
@@ -94,10 +105,11 @@ pub(super) fn network(words: &mut Words<'_>) -> Result<(IpAddr, u128)> {
         Err(_) => leading_bytes(word.text).ok_or_else(|| unreadable(word))?,
     };
     let mask = if words.take(&["/"]) {
-        mask(number(words.next(), "prefix length", if address.is_ipv4() { 32 } else { 128 })?)
+        mask(number(words.next(), "prefix length", bits_of(address))?)
     } else if address.is_ipv4() && words.take(&["mask"]) {
         let word = words.next();
-        left_aligned(leading_bytes(word.text).ok_or_else(|| unreadable(word))?.0)
+        let (netmask, _) = leading_bytes(word.text).ok_or_else(|| unreadable(word))?;
+        left_aligned(netmask)
     } else {
         mask(written_bits)
     };

@@ -5,6 +5,7 @@ use std::fmt::Display;
 use crate::error::Error;
 
 const MAX_NESTING: usize = 64;
+/// The symbols of two characters.
 const PAIRS: [&str; 8] = ["&&", "||", "<<", ">>", "<=", ">=", "==", "!="];
 
 /// Leaves out each `#` and the rest of its line. Every word keeps its line and its column.
@@ -88,6 +89,7 @@ impl<'a> Word<'a> {
     }
 }
 
+/// A cursor over an expression. A clone of it looks ahead.
 #[derive(Clone)]
 pub(super) struct Words<'a> {
     expression: &'a str,
@@ -105,20 +107,24 @@ impl<'a> Words<'a> {
 
     /// The next word of a formula, where `:` is a symbol, and so is `-` except in `tcp-syn` and its like.
     pub(super) fn next_in_formula(&mut self) -> Word<'a> {
-        let has_names =
-            |it: &str| ["tcp", "icmp", "icmp6"].iter().any(|of| of.eq_ignore_ascii_case(it));
+        let starts_name = |before: &str| {
+            ["tcp", "icmp", "icmp6"].iter().any(|protocol| protocol.eq_ignore_ascii_case(before))
+        };
         self.cut(|letter, before| {
-            letter.is_alphanumeric() || "._".contains(letter) || letter == '-' && has_names(before)
+            letter.is_alphanumeric()
+                || "._".contains(letter)
+                || (letter == '-' && starts_name(before))
         })
     }
 
-    /// `in_word` is given a letter, and those of its word before it.
+    /// Takes the next word. `in_word` says whether a letter belongs to it, given the letters before.
     fn cut(&mut self, in_word: impl Fn(char, &str) -> bool) -> Word<'a> {
         let rest = self.rest.trim_start();
         let len = match rest.char_indices().find(|&(at, letter)| !in_word(letter, &rest[..at])) {
             Some((0, _)) if PAIRS.iter().any(|pair| rest.starts_with(pair)) => 2,
             Some((0, symbol)) => symbol.len_utf8(),
-            end => end.map_or(rest.len(), |(at, _)| at),
+            Some((end, _)) => end,
+            None => rest.len(),
         };
         self.rest = &rest[len..];
         Word { text: &rest[..len], before: &self.expression[..self.expression.len() - rest.len()] }
@@ -127,26 +133,42 @@ impl<'a> Words<'a> {
     /// The word after the next `skipped` ones, without moving on.
     pub(super) fn peek(&self, skipped: usize) -> Word<'a> {
         let mut ahead = self.clone();
-        (0..skipped).fold(ahead.next(), |_, _| ahead.next())
+        for _ in 0..skipped {
+            ahead.next();
+        }
+        ahead.next()
     }
 
     /// What follows the bracket that closes the next word, an opening one.
     pub(super) fn past_brackets(&self) -> Self {
-        let (mut open, rest) = (0, self.rest.trim_start());
-        let end = rest.find(|letter| {
-            open += i32::from(letter == '(') - i32::from(letter == ')');
-            open == 0
-        });
-        Self { rest: &rest[end.map_or(rest.len(), |at| at + 1)..], ..*self }
+        let rest = self.rest.trim_start();
+        let mut open = 0;
+        for (at, letter) in rest.char_indices() {
+            match letter {
+                '(' => open += 1,
+                ')' => open -= 1,
+                _ => {}
+            }
+            if open == 0 {
+                return Self { rest: &rest[at + 1..], ..*self };
+            }
+        }
+        Self { rest: "", ..*self }
     }
 
     /// Moves past the next word if it is one of `keywords`.
     pub(super) fn take(&mut self, keywords: &[&str]) -> bool {
-        self.take_as(|word| word.is_any(keywords).then_some(())).is_some()
+        let is_keyword = self.peek(0).is_any(keywords);
+        if is_keyword {
+            self.next();
+        }
+        is_keyword
     }
 
     /// Moves past the next word if `read` knows it.
     pub(super) fn take_as<T>(&mut self, read: impl FnOnce(Word<'a>) -> Option<T>) -> Option<T> {
-        read(self.peek(0)).inspect(|_| _ = self.next())
+        let meaning = read(self.peek(0))?;
+        self.next();
+        Some(meaning)
     }
 }

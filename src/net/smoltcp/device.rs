@@ -1,10 +1,9 @@
 //! The sockets of an interface as one smoltcp device.
 
 use std::os::fd::{AsFd, BorrowedFd};
-use std::thread;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use nix::poll::PollFlags;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 use smoltcp::phy::{self, DeviceCapabilities, Medium};
 use smoltcp::time;
@@ -14,8 +13,8 @@ use super::inbox::{Inbox, RxToken};
 use super::outbox::{Outbox, TxToken};
 use crate::device::{Device, Quirk};
 use crate::error::{Error, Result};
-use crate::socket::{HEALTH_INTERVAL, Retry, Socket};
-use crate::sys::xsk;
+use crate::socket::Socket;
+use crate::wait::{IdleTimer, Thread, Until, WaitSet};
 
 const OPERATION: &str = "make a smoltcp device";
 
@@ -53,13 +52,15 @@ pub struct PortDevice {
     current: usize,
     outbox: Outbox,
     /// Has every socket, so that the user waits on one descriptor.
-    epoll: Epoll,
+    epoll: Arc<Epoll>,
+    /// Has `epoll` alone.
+    wait_set: Arc<WaitSet>,
     mac: EthernetAddress,
     /// With the Ethernet header. It fits both the MTU and the frames of every socket.
     max_packet_len: usize,
     /// Whether the last request for a frame to write in failed.
     starved: bool,
-    retry: Retry,
+    idle_timer: IdleTimer,
     /// The first error inside smoltcp's calls, which cannot return one.
     error: Option<Error>,
 }
@@ -78,12 +79,20 @@ impl PortDevice {
         let first = sockets.first().ok_or_else(|| {
             Error::invalid(OPERATION, "there is no socket", "pass a port, or at least one socket")
         })?;
-        let (bound, location) =
-            (Device::query(first.info().interface())?, &first.info().device_queue().location);
-        let device = bound.master()?.filter(|_| location.bond_member.is_some()).unwrap_or(bound);
+        let mut device = Device::query(first.info().interface())?;
+        // Sockets on a bond's members send and receive with the bond's address.
+        if first.info().device_queue().location.bond_member.is_some()
+            && let Some(bond) = device.master()?
+        {
+            device = bond;
+        }
         let invalid = |reason, remedy| Error::invalid(OPERATION, reason, remedy).on(device.name());
-        let interfaces = [vec![device.clone()], device.bindable_members()?].concat();
-        if !sockets.iter().all(|socket| interfaces.iter().any(|it| socket.info().is_bound_to(it))) {
+        let mut interfaces = device.bindable_members()?;
+        interfaces.push(device.clone());
+        let is_on_device = |socket: &Socket| {
+            interfaces.iter().any(|interface| socket.info().is_bound_to(interface))
+        };
+        if !sockets.iter().all(is_on_device) {
             return Err(invalid(
                 "a socket is bound to another interface",
                 "pass the sockets of one interface, in the network namespace that has it",
@@ -94,7 +103,7 @@ impl PortDevice {
             .ok_or_else(|| invalid("it has no MAC address", "use an Ethernet interface"))?;
 
         let os = |errno| Error::os(OPERATION, errno).on(device.name());
-        let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC).map_err(os)?;
+        let epoll = Arc::new(Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC).map_err(os)?);
         for socket in &sockets {
             epoll.add(socket, EpollEvent::new(EpollFlags::EPOLLIN, 0)).map_err(os)?;
         }
@@ -105,11 +114,12 @@ impl PortDevice {
             inboxes: sockets.iter().map(|socket| Inbox::new(socket, unfinished)).collect(),
             current: 0,
             outbox: Outbox::new(first),
+            wait_set: WaitSet::new(Vec::new(), Some(Arc::clone(&epoll))),
             epoll,
             mac: EthernetAddress(mac),
             max_packet_len: frame_limits.fold(link_limit, usize::min),
             starved: false,
-            retry: Retry::default(),
+            idle_timer: IdleTimer::default(),
             error: None,
             sockets,
         })
@@ -149,23 +159,16 @@ impl PortDevice {
     /// # Ok(()) }
     /// ```
     pub fn wait(&mut self, timeout: Option<time::Duration>) -> Result<()> {
-        let (timeout, start) = (timeout.map_or(Duration::MAX, Into::into), Instant::now());
+        let mut thread = Thread::new(timeout.map_or(Duration::MAX, Into::into));
         loop {
             let pause = self.drive_rings()?;
             if self.starved {
-                thread::sleep(pause);
-                return self.check_device();
-            }
-            let left = timeout.saturating_sub(start.elapsed());
-            if left.is_zero() || self.holds_packets() {
+                Thread::new(Duration::MAX).sleep(&self.wait_set, Until::Retry(pause))?;
                 return Ok(());
             }
-            if xsk::poll(self.as_fd(), PollFlags::POLLIN, pause.min(left)).map_err(|errno| {
-                self.sockets[0].info().locate(Error::os("wait for packets", errno))
-            })? {
+            if self.holds_packets() || !thread.sleep(&self.wait_set, Until::Packet(Some(pause)))? {
                 return Ok(());
             }
-            self.check_device()?;
         }
     }
 
@@ -202,7 +205,6 @@ impl PortDevice {
         if self.holds_packets() && !self.starved {
             return Ok(Duration::ZERO);
         }
-        self.check_device()?;
         Ok(pause)
     }
 
@@ -239,20 +241,18 @@ impl PortDevice {
     /// Sends, reaps, recycles and receives without waiting, and says how soon it must be called
     /// again.
     fn drive_rings(&mut self) -> Result<Duration> {
-        self.error.take().map_or(Ok(()), Err)?;
+        if let Some(error) = self.error.take() {
+            return Err(error);
+        }
         self.outbox.send(&mut self.sockets[0])?;
         self.sockets[0].kick_and_reap()?;
-        let mut needs_timer = self.starved || !self.outbox.is_empty();
         for (socket, inbox) in self.sockets.iter_mut().zip(&mut self.inboxes) {
             inbox.recycle(socket)?;
             inbox.fetch(socket)?;
-            needs_timer |= socket.needs_timer();
         }
-        Ok(if needs_timer { self.retry.next_pause() } else { HEALTH_INTERVAL })
-    }
-
-    fn check_device(&self) -> Result<()> {
-        self.sockets[0].info().check_device()
+        let has_work =
+            self.starved || !self.outbox.is_empty() || self.sockets.iter().any(Socket::needs_timer);
+        self.idle_timer.limit(self.sockets[0].info(), has_work, Instant::now())
     }
 
     /// Whether packets wait in an inbox. They have left the RX rings, so the descriptor does not
@@ -281,7 +281,7 @@ impl PortDevice {
     fn reserve(&mut self) -> Result<bool> {
         self.starved = !self.outbox.reserve(&mut self.sockets[0])?;
         if !self.starved {
-            self.retry = Retry::default();
+            self.idle_timer.reset();
         }
         Ok(!self.starved)
     }
@@ -310,7 +310,10 @@ impl phy::Device for PortDevice {
     }
 
     fn transmit(&mut self, _: time::Instant) -> Option<TxToken<'_>> {
-        self.succeeds(Self::reserve).then(|| self.outbox.token(&mut self.error))
+        if !self.succeeds(Self::reserve) {
+            return None;
+        }
+        Some(self.outbox.token(&mut self.error))
     }
 
     fn capabilities(&self) -> DeviceCapabilities {

@@ -6,14 +6,15 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::choices::Choices;
-use super::endpoint::Endpoint;
-use super::interface::{InterfaceOptions, OPERATION};
+use super::config::UdpConfig;
+use super::endpoint::LocalEndpoint;
+use super::interface::OPERATION;
 use super::kernel::Kernel;
 use super::socket::base::{Udp, no_address};
-use super::succession;
-use super::waiting::Waiting;
+use super::take_over;
 use crate::error::Error;
+use crate::filter::Filter;
+use crate::port::{PortConfig, ProgramSource};
 use crate::program::SocketMap;
 #[cfg(doc)]
 use crate::socket::Socket;
@@ -22,14 +23,17 @@ use crate::want::Want;
 /// About what a NIC's own interrupt moderation adds.
 const DEFAULT_DELAY: Duration = Duration::from_micros(100);
 
-impl<W: Waiting> Udp<W> {
+impl<W: Default> Udp<W> {
     /// Starts from the default settings, for a socket whose fast path is on `interface`. For a member of
     /// a bond or a bridge it is on that, as a fallback says.
     pub fn builder(interface: &str) -> UdpBuilder<W> {
-        let choices = Choices {
+        let config = UdpConfig {
             interfaces: vec![interface.to_owned()],
             fast_path: None,
-            options: InterfaceOptions::default(),
+            // The filter gets its rules as sockets bind.
+            port: PortConfig::new(ProgramSource::Bundled(Filter::none())),
+            frames_per_queue: None,
+            queue_depth: None,
             delay: DEFAULT_DELAY,
             unfinished_checksums: None,
             is_replaceable: false,
@@ -37,7 +41,7 @@ impl<W: Waiting> Udp<W> {
             bypasses_firewall: false,
         };
         UdpBuilder {
-            choices,
+            config,
             only_v6: None,
             last_port: None,
             takes_over: false,
@@ -67,13 +71,15 @@ impl<W: Waiting> Udp<W> {
 ///
 /// let builder = UdpSocket::builder("eth0").native(Want::Required).queue_depth(1024);
 /// let socket = builder.bind("[::]:7777".parse()?)?;
-/// socket.fallbacks().iter().for_each(|fallback| eprintln!("{fallback}"));
+/// for fallback in socket.fallbacks() {
+///     eprintln!("{fallback}");
+/// }
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 #[derive(Debug)]
 #[must_use]
-pub struct UdpBuilder<W: Waiting> {
-    choices: Choices,
+pub struct UdpBuilder<W> {
+    config: UdpConfig,
     only_v6: Option<bool>,
     last_port: Option<u16>,
     takes_over: bool,
@@ -82,13 +88,13 @@ pub struct UdpBuilder<W: Waiting> {
     waiting: PhantomData<fn() -> W>,
 }
 
-impl<W: Waiting> Clone for UdpBuilder<W> {
+impl<W> Clone for UdpBuilder<W> {
     fn clone(&self) -> Self {
-        Self { choices: self.choices.clone(), ..*self }
+        Self { config: self.config.clone(), ..*self }
     }
 }
 
-impl<W: Waiting> UdpBuilder<W> {
+impl<W: Default> UdpBuilder<W> {
     /// Whether it uses AF_XDP at all. By default that is required, except that the socket works through the
     /// kernel for as long as another process has the queues, or [the host's policy](crate::manual::how_to::firewall)
     /// may touch its datagrams. With [`Want::Required`] the bind fails in those cases too.
@@ -98,7 +104,7 @@ impl<W: Waiting> UdpBuilder<W> {
     /// it within seconds of its becoming free. For that its thread keeps all the caller's capabilities, until
     /// [`drop_capabilities`](crate::privilege::drop_capabilities).
     pub fn fast_path(mut self, want: Want) -> Self {
-        self.choices.fast_path = Some(want);
+        self.config.fast_path = Some(want);
         self
     }
 
@@ -106,7 +112,7 @@ impl<W: Waiting> UdpBuilder<W> {
     /// to its datagrams. IPsec still holds, and the few datagrams that go through the kernel socket still
     /// meet every rule. Off by default.
     pub fn bypass_firewall(mut self, on: bool) -> Self {
-        self.choices.bypasses_firewall = on;
+        self.config.bypasses_firewall = on;
         self
     }
 
@@ -116,7 +122,7 @@ impl<W: Waiting> UdpBuilder<W> {
     /// Its thread keeps the caller's capabilities until
     /// [`drop_capabilities`](crate::privilege::drop_capabilities), to take the fast path back if that process fails.
     pub fn replaceable(mut self, on: bool) -> Self {
-        self.choices.is_replaceable = on;
+        self.config.is_replaceable = on;
         self
     }
 
@@ -145,7 +151,7 @@ impl<W: Waiting> UdpBuilder<W> {
     /// Lets processes of the same user, or of root with `CAP_NET_RAW`, see the packets of its fast path with `xskit dump`. That
     /// costs nothing until one does. Off by default.
     pub fn dumpable(mut self, on: bool) -> Self {
-        self.choices.is_dumpable = on;
+        self.config.is_dumpable = on;
         self
     }
 
@@ -153,28 +159,27 @@ impl<W: Waiting> UdpBuilder<W> {
     /// [further processes](crate::manual::how_to::sharing#queues-of-their-own) that name theirs too. Its
     /// datagrams on those come through the kernel.
     pub fn queues(mut self, queues: impl IntoIterator<Item = u32>) -> Self {
-        let queues: std::collections::BTreeSet<_> = queues.into_iter().collect();
-        self.choices.options.queues = Some(queues.into_iter().collect());
+        self.config.port.set_queues(queues);
         self
     }
 
     /// Attaches no program, and gets what [another loader's](crate::manual::how_to::sharing#under-another-loaders-program)
     /// redirects to `map`, where each queue's key is its number. This is for one socket on one interface.
     pub fn socket_map(mut self, map: SocketMap) -> Self {
-        self.choices.options.map = Some(Arc::new(map));
+        self.config.port.program = ProgramSource::Map(Arc::new(map));
         self
     }
 
     /// As [`PortBuilder::start_chain`](crate::PortBuilder::start_chain).
     pub fn start_chain(mut self, on: bool) -> Self {
-        self.choices.options.starts_chain = on;
+        self.config.port.sharing.starts_chain = on;
         self
     }
 
     /// Gives it a fast path on this interface too. Each datagram leaves by the one that its route names.
     pub fn also_on(mut self, interface: &str) -> Self {
-        if !self.choices.interfaces.iter().any(|known| known == interface) {
-            self.choices.interfaces.push(interface.to_owned());
+        if !self.config.interfaces.iter().any(|known| known == interface) {
+            self.config.interfaces.push(interface.to_owned());
         }
         self
     }
@@ -194,13 +199,13 @@ impl<W: Waiting> UdpBuilder<W> {
 
     /// Whether the XDP program runs in the driver. Preferred by default.
     pub fn native(mut self, want: Want) -> Self {
-        self.choices.options.native = want;
+        self.config.port.native = want;
         self
     }
 
     /// Whether the NIC reads and writes the frames itself. Preferred by default.
     pub fn zero_copy(mut self, want: Want) -> Self {
-        self.choices.options.zero_copy = want;
+        self.config.port.set_zero_copy(want);
         self
     }
 
@@ -208,14 +213,14 @@ impl<W: Waiting> UdpBuilder<W> {
     /// for receiving. The default is 8192, or what fits the memlock limit. With more than 8 queues and
     /// no [`queue_depth`](Self::queue_depth), it is 2560 and room for the driver's own ring.
     pub fn frames_per_queue(mut self, frames: u32) -> Self {
-        self.choices.options.frames_per_queue = Some(frames);
+        self.config.frames_per_queue = Some(frames);
         self
     }
 
     /// How many unread datagrams the socket holds on each queue: a power of two. The default is 512,
     /// or less with few frames. The depths of an interface's sockets must fit its frames together.
     pub fn queue_depth(mut self, datagrams: u32) -> Self {
-        self.choices.options.queue_depth = Some(datagrams);
+        self.config.queue_depth = Some(datagrams);
         self
     }
 
@@ -227,7 +232,7 @@ impl<W: Waiting> UdpBuilder<W> {
     /// for that long, so that one system call sends it all. If the reader stops, it leaves within a few
     /// milliseconds, or when the socket is dropped.
     pub fn coalesce(mut self, delay: Duration) -> Self {
-        self.choices.delay = delay;
+        self.config.delay = delay;
         self
     }
 
@@ -235,7 +240,7 @@ impl<W: Waiting> UdpBuilder<W> {
     /// on the same machine leaves it. Its payload is then unchecked. By default, only on virtio-net
     /// and on software interfaces such as veth, a bridge or a bond.
     pub fn unfinished_checksums(mut self, accept: bool) -> Self {
-        self.choices.unfinished_checksums = Some(accept);
+        self.config.unfinished_checksums = Some(accept);
         self
     }
 
@@ -268,8 +273,14 @@ impl<W: Waiting> UdpBuilder<W> {
         &self,
         addresses: impl IntoIterator<Item = SocketAddr>,
     ) -> io::Result<Udp<W>> {
-        let next = |earlier: io::Result<_>, address| earlier.or_else(|_| self.bind(address));
-        addresses.into_iter().fold(Err(no_address()), next)
+        let mut last_error = no_address();
+        for address in addresses {
+            match self.bind(address) {
+                Ok(socket) => return Ok(socket),
+                Err(error) => last_error = error,
+            }
+        }
+        Err(last_error)
     }
 
     /// Like [`bind`](Self::bind), for an ordinary socket that is bound already. It keeps its options,
@@ -302,30 +313,36 @@ impl<W: Waiting> UdpBuilder<W> {
         Udp::all_of(self.open_with(socket, true)?)
     }
 
-    fn open_with(&self, socket: std::net::UdpSocket, each_queue: bool) -> io::Result<Endpoint> {
+    fn open_with(
+        &self,
+        socket: std::net::UdpSocket,
+        each_queue: bool,
+    ) -> io::Result<LocalEndpoint> {
         self.validate()?;
         let address = socket.local_addr()?;
         if address.port() == 0 {
             return Err(Error::invalid(OPERATION, "the socket has no port", "bind it first").into());
         }
         // It has the address already, so without an offer it can still serve.
-        let offer = self
-            .takes_over
-            .then(|| succession::find(address, address.port(), self.other_user).ok());
-        let old = offer.flatten().map(|offer| (offer.from, offer.links));
+        let mut old = None;
+        if self.takes_over
+            && let Ok(offer) = take_over::find(address, address.port(), self.other_user)
+        {
+            old = Some((offer.from, offer.links));
+        }
         let endpoint =
-            Endpoint::new(Kernel::new(vec![socket])?, self.choices.clone(), each_queue, old)?;
+            LocalEndpoint::new(Kernel::new(vec![socket])?, self.config.clone(), each_queue, old)?;
         // Its owner may have set any option.
         endpoint.lend();
         Ok(endpoint)
     }
 
     fn validate(&self) -> crate::error::Result<()> {
-        if self.choices.options.map.is_some() && self.choices.interfaces.len() > 1 {
+        if self.config.port.foreign_map().is_some() && self.config.interfaces.len() > 1 {
             let reason = "a socket map serves one interface";
             return Err(Error::invalid(OPERATION, reason, "do without `also_on`"));
         }
-        self.choices.options.validate()
+        self.config.validate()
     }
 
     /// Binds a socket for each queue, to run on a core each. The NIC spreads flows over them.
@@ -363,8 +380,9 @@ impl<W: Waiting> UdpBuilder<W> {
         Udp::all_of(self.open(address, true)?)
     }
 
-    fn open(&self, address: SocketAddr, each_queue: bool) -> io::Result<Endpoint> {
-        let (first, last) = (address.port(), self.last_port.unwrap_or(address.port()));
+    fn open(&self, address: SocketAddr, each_queue: bool) -> io::Result<LocalEndpoint> {
+        let first = address.port();
+        let last = self.last_port.unwrap_or(first);
         if last < first || (first == 0 && last != 0) {
             let reason = format!("the ports would be from {first} to {last}");
             let remedy = "give the address a port from 1 to `last_port`";
@@ -372,15 +390,15 @@ impl<W: Waiting> UdpBuilder<W> {
         }
         self.validate()?;
         let (kernel, old) = if self.takes_over {
-            succession::take_or_bind(address, last, self.only_v6, self.other_user)?
+            take_over::take_or_bind(address, last, self.only_v6, self.other_user)?
         } else {
             (Kernel::bind(address, last, self.only_v6)?, None)
         };
         let may_carry_everything =
-            self.choices.is_replaceable || !self.choices.fast_interfaces().is_empty();
+            self.config.is_replaceable || !self.config.fast_interfaces().is_empty();
         if may_carry_everything && old.is_none() {
             kernel.enlarge();
         }
-        Endpoint::new(kernel, self.choices.clone(), each_queue, old)
+        LocalEndpoint::new(kernel, self.config.clone(), each_queue, old)
     }
 }

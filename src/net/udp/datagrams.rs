@@ -3,7 +3,7 @@
 use std::ops::{Deref, DerefMut};
 use std::{fmt, io};
 
-use super::envelope::{Arrival, Departure};
+use super::addressing::{Arrival, Departure};
 use crate::error::{ErrorKind, Fixed};
 use crate::packet::udp::UDP_LEN;
 use crate::umem::{Batch, Packet};
@@ -148,15 +148,20 @@ impl Datagram<'_> {
     #[inline]
     pub fn resize(&mut self, len: usize) -> io::Result<()> {
         match &mut self.body {
-            Body::Frame(packet) => packet.resize(len.saturating_add(UDP_LEN)).ok(),
-            Body::Spill(Spill { buffer, len: old }) => {
-                buffer.get_mut(len.min(*old)..len).map(|added| {
-                    added.fill(0);
-                    *old = len;
-                })
+            Body::Frame(packet) => {
+                packet.resize(len.saturating_add(UDP_LEN)).map_err(|_| TOO_LONG.error())?;
+            }
+            Body::Spill(spill) => {
+                if len > spill.buffer.len() {
+                    return Err(TOO_LONG.error().into());
+                }
+                if len > spill.len {
+                    spill.buffer[spill.len..len].fill(0);
+                }
+                spill.len = len;
             }
         }
-        .ok_or_else(|| TOO_LONG.error().into())
+        Ok(())
     }
 
     /// Has the next [`send_batch`](super::Udp::send_batch) send the payload
@@ -173,7 +178,9 @@ impl Datagram<'_> {
     /// ```no_run
     /// # fn example(mut batch: xskit::net::Datagrams) -> Result<(), Box<dyn std::error::Error>> {
     /// let backend = xskit::net::Departure::to("192.0.2.7:7777".parse()?);
-    /// batch.iter_mut().for_each(|mut datagram| datagram.forward(backend));
+    /// for mut datagram in batch.iter_mut() {
+    ///     datagram.forward(backend);
+    /// }
     /// # Ok(()) }
     /// ```
     #[inline]

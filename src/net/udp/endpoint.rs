@@ -8,31 +8,30 @@ use std::{io, mem};
 
 use nix::sys::eventfd::{EfdFlags, EventFd};
 
-use super::choices::Choices;
-use super::history::History;
+use super::config::UdpConfig;
+use super::counters::EndpointCounts;
 use super::interface::{Interface, MAX_BATCH, OPERATION, Slot};
 use super::kernel::Kernel;
 use super::lane::{self, Lane};
 use super::path::{self, Opened, Path};
-use super::sender::Stall;
+use super::sender::TxStall;
 use super::settings::Settings;
 use super::state::{Clearance, Phase, State};
-use super::statistics::EndpointCounts;
-use crate::dump;
+use crate::diagnostics::trace;
 use crate::error::{Error, ErrorKind, Result};
+use crate::host::policy::{Cleared, Policy, PolicyMonitor};
+use crate::ipc::dump;
+use crate::ipc::take_over::OldProcess;
 use crate::lock::{Guard, Lock};
-use crate::policy::{Cleared, Monitor, Policy};
 use crate::port::Mode;
-use crate::program::Links;
+use crate::program::XdpLinks;
 use crate::queue::SocketInfo;
-use crate::takeover::Predecessor;
-use crate::trace;
 use crate::umem::Umem;
 use crate::want::{Fallback, Want};
 
 /// One bound address. With `bind_each_queue`, several sockets share it.
 #[derive(Debug)]
-pub(super) struct Endpoint {
+pub(super) struct LocalEndpoint {
     /// One for each socket. First, so that the slots are freed only once their sockets have closed.
     pub(super) lanes: Vec<Lane>,
     /// Held for the whole of a change, so that two of them cannot undo each other.
@@ -40,9 +39,9 @@ pub(super) struct Endpoint {
     /// Held while the queues are let go, so that receiving does not end before their rings are emptied.
     pub(super) leaving: Lock<()>,
     /// Reads the host's policy. `None` if the socket is never to have a fast path.
-    pub(super) monitor: Option<Lock<Monitor>>,
+    pub(super) monitor: Option<Lock<PolicyMonitor>>,
     pub(super) kernel: Arc<Kernel>,
-    pub(super) choices: Choices,
+    pub(super) config: UdpConfig,
     /// A UMEM whose frames are never touched, with enough of them for the largest batch. New batches
     /// belong to it, and it tells of a fork.
     pub(super) home: Umem,
@@ -52,28 +51,29 @@ pub(super) struct Endpoint {
     was_lent: AtomicBool,
     /// Has the watcher's thread call [`maintain`](Self::maintain).
     pub(super) news: Arc<EventFd>,
-    pub(super) stall: Arc<Stall>,
+    pub(super) stall: Arc<TxStall>,
     pub(super) counts: Arc<EndpointCounts>,
-    history: History,
 }
 
-impl Endpoint {
+impl LocalEndpoint {
     /// With `each_queue` it has a lane for each queue, and otherwise one. `old` is the process to take over
     /// from, with the links of its programs.
     pub(super) fn new(
         kernel: Kernel,
-        choices: Choices,
+        config: UdpConfig,
         each_queue: bool,
-        old: Option<(Predecessor, Links)>,
+        old: Option<(OldProcess, XdpLinks)>,
     ) -> io::Result<Self> {
         let (old, inherited) = old.unzip();
-        let (inherited, takes_over) = (inherited.unwrap_or_default(), old.is_some());
+        let inherited = inherited.unwrap_or_default();
+        let takes_over = old.is_some();
         let settings = Settings::new(kernel.first().local_addr()?, kernel.last_port());
         let settings = settings.read(kernel.first(), None)?;
-        let monitor = start_monitor(&kernel, &choices, &settings)?;
-        let kept = old.as_ref().map_or(Ok(Vec::new()), Predecessor::release)?;
-        let (mut opened, mut lanes) = (Vec::new(), 1);
-        for name in choices.fast_interfaces() {
+        let monitor = start_monitor(&kernel, &config, &settings)?;
+        let kept = old.as_ref().map_or(Ok(Vec::new()), OldProcess::release)?;
+        let mut opened = Vec::new();
+        let mut lanes = 1;
+        for name in config.fast_interfaces() {
             let device = path::find(name);
             let result = match (&old, &device) {
                 (Some(old), Ok(device)) if kept.contains(&device.index()) => {
@@ -82,26 +82,28 @@ impl Endpoint {
                         Error::new(ErrorKind::Busy, OPERATION, reason, "take those over too");
                     Err(error.on(device.name()))
                 }
-                _ => match path::open(name, &choices.options, &inherited) {
-                    Err(error) if !choices.tolerates(&error, takes_over) => {
+                _ => match path::open(name, &config, &inherited) {
+                    Err(error) if !config.tolerates(&error, takes_over) => {
                         return Err(error.into());
                     }
                     result => result,
                 },
             };
             let all = || device.map_or(1, |device| device.rx_queues() as usize);
-            let expected = || choices.options.queues.as_ref().map_or_else(all, Vec::len);
+            let expected = || config.port.queues.as_ref().map_or_else(all, Vec::len);
             lanes = result.as_ref().map_or_else(|_| expected(), |it| it.sockets.len()).max(lanes);
             opened.push(result);
         }
         let lanes = if each_queue { lanes } else { 1 };
         let event = || EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK);
-        let (kernel, stall) = (
-            Arc::new(kernel),
-            Arc::new(Stall { is_set: false.into(), is_unattended: false.into(), event: event()? }),
-        );
+        let kernel = Arc::new(kernel);
+        let stall = Arc::new(TxStall {
+            is_set: false.into(),
+            is_unattended: false.into(),
+            event: event()?,
+        });
         let home = Umem::builder().frames(MAX_BATCH).build()?;
-        let paths = choices
+        let paths = config
             .fast_interfaces()
             .iter()
             .map(|name| Path::new(name, inherited.clone()))
@@ -109,7 +111,7 @@ impl Endpoint {
         let phase = old.map_or(Phase::Serving, Phase::TakingOver);
         let endpoint = Self {
             lanes: (0..lanes)
-                .map(|_| Lane::new(&settings, choices.delay, &home, &kernel, &stall))
+                .map(|_| Lane::new(&settings, config.delay, &home, &kernel, &stall))
                 .collect::<io::Result<_>>()?,
             state: Lock::new(State {
                 settings,
@@ -121,19 +123,18 @@ impl Endpoint {
             leaving: Lock::default(),
             monitor: monitor.map(Lock::new),
             kernel,
-            choices,
+            config,
             home,
             is_behind: takes_over.into(),
             was_lent: takes_over.into(),
             news: Arc::new(event()?),
             stall,
             counts: Arc::default(),
-            history: History::default(),
         };
         for (at, opened) in opened.into_iter().enumerate() {
             let has_failed = opened.is_err();
             match endpoint.attach(at, opened) {
-                Err(error) if !has_failed && !endpoint.choices.only_prefers_fast_path() => {
+                Err(error) if !has_failed && !endpoint.config.only_prefers_fast_path() => {
                     return Err(error.into());
                 }
                 _ => {}
@@ -165,14 +166,15 @@ impl Endpoint {
             opened.and_then(|opened| self.register(&mut state, path, &opened).map(|()| opened));
         let Opened { sockets, slot, leaves_checksums, instead } =
             registered.inspect_err(|error| state.paths[path].fail(error))?;
-        let (steering, mut shares) = (&slot.interface.steering, Vec::new());
+        let steering = &slot.interface.steering;
+        let mut shares = Vec::new();
         steering.routes.lock().subscribe(&self.news);
         shares.resize_with(self.lanes.len(), Vec::new);
         sockets
             .into_iter()
             .zip((0..self.lanes.len()).cycle())
             .for_each(|(it, at)| shares[at].push(it));
-        let unfinished = self.choices.unfinished_checksums.unwrap_or(leaves_checksums);
+        let unfinished = self.config.unfinished_checksums.unwrap_or(leaves_checksums);
         for (at, share) in shares.into_iter().enumerate().filter(|&(at, _)| state.is_open[at]) {
             self.lanes[at].attach(share, steering.index, unfinished);
         }
@@ -223,15 +225,20 @@ impl Endpoint {
 
     /// Does what can fail of [`attach`](Self::attach).
     fn register(&self, state: &mut State, path: usize, opened: &Opened) -> Result<()> {
-        let (path, index) = (&mut state.paths[path], opened.slot.interface.steering.index);
+        let path = &mut state.paths[path];
+        let index = opened.slot.interface.steering.index;
         let sockets: Vec<_> =
             opened.sockets.iter().map(|socket| Arc::clone(&socket.info)).collect();
         path.sockets = sockets.iter().map(Arc::downgrade).collect();
         self.lanes.iter().try_for_each(Lane::prepare)?;
-        if self.choices.is_dumpable && path.dump.as_ref().is_none_or(|&(known, _)| known != index) {
+        if self.config.is_dumpable && path.dump.as_ref().is_none_or(|&(known, _)| known != index) {
             path.dump = Some((index, dump::Offer::new(&path.name, index)?));
         }
-        path.dump.iter().for_each(|(_, dump)| sockets.iter().for_each(|socket| dump.add(socket)));
+        for (_, dump) in path.dump.iter() {
+            for socket in sockets.iter() {
+                dump.add(socket);
+            }
+        }
         opened.slot.steer(state.settings.listener.clone())?;
         if matches!(state.phase, Phase::Serving) { opened.slot.register(&sockets) } else { Ok(()) }
     }
@@ -270,7 +277,8 @@ impl Endpoint {
                         state.paths[path].slot.as_ref().and_then(|it| it.register(&sockets).err());
                     failure.inspect(|error| state.paths[path].fail(error));
                 }
-                let (process, address) = (old.process(), state.settings.listener.local);
+                let process = old.process();
+                let address = state.settings.listener.local;
                 old.commit();
                 self.tell(
                     "took_over",
@@ -284,7 +292,7 @@ impl Endpoint {
     }
 
     pub(super) fn tell(&self, event: &'static str, message: std::fmt::Arguments<'_>) {
-        trace::info(event, &self.choices.interfaces[0], message);
+        trace::info(event, &self.config.interfaces[0], message);
     }
 
     /// Runs `change` on each kernel socket, and has the fast path follow. It is to note in the
@@ -309,7 +317,7 @@ impl Endpoint {
 
     /// Checks `new` against the host's policy, and gives it to the lanes and the filters.
     fn set_settings(&self, state: &mut State, mut new: Settings) {
-        state.clearance.apply(&mut new, self.choices.bypasses_firewall);
+        state.clearance.apply(&mut new, self.config.bypasses_firewall);
         if new == state.settings {
             return;
         }
@@ -338,7 +346,7 @@ impl Endpoint {
         self.follow_policy();
         // A failure, such as a lack of descriptors, is tried again at the next call.
         let _ = self.change(|_, _| Ok(()));
-        for path in 0..self.choices.fast_interfaces().len() {
+        for path in 0..self.config.fast_interfaces().len() {
             let mut state = self.state();
             // Leaving libxdp's chain takes this thread's capabilities.
             if matches!(state.phase, Phase::Replaced) {
@@ -368,7 +376,7 @@ impl Endpoint {
             let of_socket = |all: &[Fallback]| -> Vec<_> {
                 all.iter().filter(|it| is_of_socket(it)).cloned().collect()
             };
-            trace::fallbacks(&self.choices.interfaces[0], &of_socket(&before), &of_socket(&now));
+            trace::fallbacks(&self.config.interfaces[0], &of_socket(&before), &of_socket(&now));
         }
         *before = now;
         if Arc::strong_count(&self.counts) > 1 {
@@ -377,19 +385,21 @@ impl Endpoint {
     }
 
     fn try_again(&self, path: usize) {
-        let (name, inherited) = (&self.choices.interfaces[path], self.state().paths[path].links());
-        let options = &self.choices.options;
+        let name = &self.config.interfaces[path];
+        let inherited = self.state().paths[path].links();
+        let config = &self.config;
         self.unattended(|| {
-            let may_be_free = |device| Interface::may_be_free(&device, options, &inherited);
+            let may_be_free = |device| Interface::may_be_free(&device, config, &inherited);
             if path::find(name).is_ok_and(may_be_free) {
-                let _ = self.attach(path, path::open(name, options, &inherited));
+                let _ = self.attach(path, path::open(name, config, &inherited));
             }
         });
     }
 
     /// For a path whose interface is gone.
     fn lose(&self, path: usize) {
-        let (mut state, tries_again) = (self.state(), self.choices.only_prefers_fast_path());
+        let mut state = self.state();
+        let tries_again = self.config.only_prefers_fast_path();
         let path = &mut state.paths[path];
         let reason = format!("{} was deleted, or moved to another network namespace", path.name);
         let (Some(slot), sockets) = (path.give_up(&reason), path.sockets()) else { return };
@@ -399,7 +409,9 @@ impl Endpoint {
         }
         let is_dead = state.paths.iter().all(|path| path.slot.is_none() && path.next_try.is_none());
         drop(state);
-        self.lanes.iter().for_each(|lane| lane.receiver().sources.is_dead = is_dead);
+        for lane in self.lanes.iter() {
+            lane.receiver().sources.is_dead = is_dead;
+        }
         self.leave(slot, sockets);
     }
 
@@ -412,8 +424,8 @@ impl Endpoint {
 
     /// Whether its watcher may have to open an interface, which takes capabilities.
     pub(super) fn may_open_later(&self) -> bool {
-        self.choices.only_prefers_fast_path()
-            || self.choices.is_replaceable
+        self.config.only_prefers_fast_path()
+            || self.config.is_replaceable
             || self.state().paths.iter().any(|path| path.next_try.is_some())
     }
 
@@ -432,35 +444,35 @@ impl Endpoint {
         slowest.filter(|_| is_cleared).unwrap_or(Mode::Kernel)
     }
 
-    pub(super) fn fallbacks(&self) -> &[Fallback] {
+    pub(super) fn fallbacks(&self) -> Vec<Fallback> {
         if self.is_inherited() {
-            return &[];
+            return Vec::new();
         }
         if self.is_behind.load(Ordering::Relaxed) {
             let _ = self.change(|_, _| Ok(()));
         }
-        self.history.keep(&self.state().fallbacks())
+        self.state().fallbacks()
     }
 }
 
 /// Fails, before any interface is opened, if the host's policy rules out a fast path that is required.
 fn start_monitor(
     kernel: &Kernel,
-    choices: &Choices,
+    config: &UdpConfig,
     settings: &Settings,
-) -> io::Result<Option<Monitor>> {
-    if choices.fast_interfaces().is_empty() {
+) -> io::Result<Option<PolicyMonitor>> {
+    if config.fast_interfaces().is_empty() {
         return Ok(None);
     }
     let failed = |error| Error::io(OPERATION, &error);
     let made_elsewhere = (!kernel.is_made_here).then(|| kernel.first());
-    let mut monitor = Monitor::new(made_elsewhere).map_err(failed)?;
-    if choices.fast_path != Some(Want::Required) {
+    let mut monitor = PolicyMonitor::new(made_elsewhere).map_err(failed)?;
+    if config.fast_path != Some(Want::Required) {
         return Ok(Some(monitor));
     }
-    for name in &choices.interfaces {
+    for name in &config.interfaces {
         monitor.add_interface(path::find(name)?.index()).map_err(failed)?;
-        let verdict = monitor.policy().check(&settings.subject(choices.bypasses_firewall));
+        let verdict = monitor.policy().check(&settings.subject(config.bypasses_firewall));
         if let Some(obstacle) = verdict.obstacles.into_iter().next() {
             let error =
                 Error::new(ErrorKind::Unsupported, OPERATION, obstacle.reason, obstacle.remedy);

@@ -5,22 +5,22 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
+use super::counters::LaneCounts;
 use super::datagrams::Datagrams;
-use super::inlet::Inlet;
 use super::interface::MAX_BATCH;
 use super::kernel::Kernel;
-use super::outlet::Outlet;
 use super::pace::Burst;
-use super::planner::Planner;
+use super::planner::SendPlanner;
 use super::receiver::Receiver;
-use super::sender::{Sender, Stall};
+use super::rx_half::RxHalf;
+use super::sender::{Sender, TxStall};
 use super::settings::Settings;
-use super::statistics::LaneCounts;
+use super::tx_half::TxHalf;
 use super::waiters::Waiters;
 use crate::error::Result;
+use crate::host::route::RouteReader;
 use crate::lock::{Guard, Lock};
 use crate::retry;
-use crate::route::Reader;
 use crate::socket::{Socket, close_together};
 use crate::umem::Umem;
 
@@ -46,11 +46,13 @@ impl Lane {
         delay: Duration,
         home: &Umem,
         kernel: &Arc<Kernel>,
-        stall: &Arc<Stall>,
+        stall: &Arc<TxStall>,
     ) -> io::Result<Self> {
-        let (readers, counters) = (Arc::new(Waiters::new()), Arc::<LaneCounts>::default());
+        let readers = Arc::new(Waiters::new());
+        let counters = Arc::<LaneCounts>::default();
         let burst = Arc::<Burst>::default();
-        let (inbox, staging) = (Datagrams::new(home.batch(INBOX)), home.batch(MAX_BATCH as usize));
+        let inbox = Datagrams::new(home.batch(INBOX));
+        let staging = home.batch(MAX_BATCH as usize);
         let receiver = Receiver::new(
             settings.listener.clone(),
             inbox,
@@ -100,7 +102,8 @@ impl Lane {
     /// Does what can fail of [`attach`](Self::attach).
     pub(super) fn prepare(&self) -> Result<()> {
         if self.sender().planner.is_none() {
-            let (planner, routes) = (Planner::new()?, Reader::new()?);
+            let planner = SendPlanner::new()?;
+            let routes = RouteReader::new()?;
             self.receiver().sources.routes = Some(routes);
             self.sender().planner = Some(planner);
         }
@@ -109,36 +112,40 @@ impl Lane {
 
     /// Takes `sockets`, which are on the interface with this index.
     pub(super) fn attach(&self, sockets: Vec<Socket>, interface: u32, unfinished_checksums: bool) {
-        let tallies = sockets.iter().map(|socket| Arc::clone(socket.info.tally()));
+        let tallies = sockets.iter().map(|socket| Arc::clone(socket.info.own_counters()));
         self.counters.sockets.lock().extend(tallies);
         let (receiving, sending): (Vec<_>, Vec<_>) = sockets.into_iter().map(Socket::split).unzip();
-        let inlets =
-            receiving.into_iter().map(|it| Inlet::new(it, interface, unfinished_checksums));
-        self.receiver().sources.change_inlets(|all| all.extend(inlets));
-        let outlets = sending.into_iter().map(|it| Outlet::new(it, interface));
-        self.sender().change_outlets(|all| all.extend(outlets));
+        let rx_halves = receiving
+            .into_iter()
+            .map(|socket| RxHalf::new(socket, interface, unfinished_checksums));
+        self.receiver().sources.change_rx_halves(|all| all.extend(rx_halves));
+        let tx_halves = sending.into_iter().map(|socket| TxHalf::new(socket, interface));
+        self.sender().change_tx_halves(|all| all.extend(tx_halves));
     }
 
     /// Gives up its sockets on the interfaces for which `is_lost` holds, for the caller to [`close`]. What
     /// they have received can still be read.
-    pub(super) fn detach(&self, is_lost: impl Fn(u32) -> bool) -> Vec<Inlet> {
+    pub(super) fn detach(&self, is_lost: impl Fn(u32) -> bool) -> Vec<RxHalf> {
         let remove =
-            |all: &mut Vec<Outlet>| all.extract_if(.., |it| is_lost(it.interface)).collect();
-        let outlets: Vec<_> = self.sender().change_outlets(remove);
+            |all: &mut Vec<TxHalf>| all.extract_if(.., |half| is_lost(half.interface)).collect();
+        let tx_halves: Vec<_> = self.sender().change_tx_halves(remove);
         let deadline = Instant::now() + LINGER;
-        outlets.into_iter().for_each(|outlet| outlet.close(deadline, &self.counters));
-        self.receiver().take_inlets(is_lost)
+        for tx_half in tx_halves.into_iter() {
+            tx_half.close(deadline, &self.counters);
+        }
+        self.receiver().take_rx_halves(is_lost)
     }
 }
 
 /// That takes a while, so it must not fall to a thread that has just waited on the sockets, and could
 /// be reading the kernel's.
-pub(super) fn close(inlets: Vec<Inlet>) {
-    let sockets: Vec<_> = inlets.iter().map(|inlet| Arc::clone(&inlet.socket.info)).collect();
-    close_together(inlets);
+pub(super) fn close(rx_halves: Vec<RxHalf>) {
+    let sockets: Vec<_> =
+        rx_halves.iter().map(|rx_half| Arc::clone(&rx_half.socket.info)).collect();
+    close_together(rx_halves);
     retry::until(
         LINGER,
-        || sockets.iter().all(|it| Arc::strong_count(it) == 1),
+        || sockets.iter().all(|socket| Arc::strong_count(socket) == 1),
         |&is_last| is_last,
     );
     close_together(sockets);

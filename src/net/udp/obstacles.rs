@@ -6,9 +6,9 @@ use std::net::SocketAddr;
 use super::interface::{hidden_tags, host_obstacle};
 use super::path;
 use super::settings::Settings;
-use crate::policy::{Monitor, Obstacle};
+use crate::host::policy::{Obstacle, PolicyMonitor};
+use crate::host::route::RouteReader;
 use crate::program::tag_function;
-use crate::route::Reader;
 
 /// What would keep a socket with the default settings off its fast path on `interface`, if it were bound to
 /// `address` now. `[::]` stands for every address of both IP versions.
@@ -30,16 +30,16 @@ use crate::route::Reader;
 /// ```
 pub fn obstacles(interface: &str, address: SocketAddr) -> io::Result<Vec<Obstacle>> {
     let device = path::find(interface)?;
-    if !device.is_ethernet {
+    if !device.is_ethernet() {
         let reason = format!("{} is not an Ethernet interface", device.name());
         let remedy = "name the NIC; datagrams on other interfaces are delivered too";
         return Ok(vec![Obstacle::new(reason, remedy.to_owned())]);
     }
-    let mut monitor = Monitor::new(None)?;
+    let mut monitor = PolicyMonitor::new(None)?;
     monitor.add_interface(device.index())?;
     let subject = Settings::new(address, address.port()).subject(false);
     let mut obstacles = monitor.policy().check(&subject).obstacles;
-    obstacles.extend(host_obstacle(&Reader::new()?.tables(), device.index()));
+    obstacles.extend(host_obstacle(&RouteReader::new()?.tables(), device.index()));
     let mut receiving = device.bindable_members()?;
     if receiving.is_empty() {
         receiving.push(device);

@@ -3,7 +3,7 @@
 use std::sync::atomic::AtomicBool;
 use std::time::{Duration, Instant};
 
-use crate::socket::{Coalescer, Nap};
+use crate::wait::{Coalescer, Nap};
 
 /// A shorter sleep costs more than it gathers.
 const SHORTEST_REST: Duration = Duration::from_micros(10);
@@ -20,7 +20,7 @@ pub(super) struct Burst {
 /// If the next datagram comes while a server answers the last, its ring is never empty, and it would
 /// never nap. So it rests, which is a nap that begins once every ring has given less than a full batch.
 #[derive(Debug)]
-pub(super) struct Pace {
+pub(super) struct RxPacer {
     delay: Duration,
     /// `None` with no delay, or no ring.
     coalescer: Option<Coalescer>,
@@ -33,7 +33,7 @@ pub(super) struct Pace {
     pub(super) is_dense: bool,
 }
 
-impl Pace {
+impl RxPacer {
     /// Each of `rings` has `room` for that many packets.
     pub(super) fn new(delay: Duration, rings: usize, room: u32) -> Self {
         let coalescer = Coalescer::new(delay, room, 0, Instant::now()).filter(|_| rings > 0);

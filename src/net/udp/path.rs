@@ -3,11 +3,12 @@
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use super::interface::{Interface, InterfaceOptions, Slot};
+use super::config::UdpConfig;
+use super::interface::{Interface, Slot};
 use crate::device::{Device, Quirk};
-use crate::dump;
 use crate::error::{Error, ErrorKind, Result};
-use crate::program::{self, Links, Program};
+use crate::ipc::dump;
+use crate::program::{self, Program, XdpLinks};
 use crate::queue::SocketInfo;
 use crate::socket::Socket;
 use crate::want::{Fallback, FallbackKind};
@@ -40,7 +41,7 @@ pub(super) struct Path {
     pub(super) next_try: Option<Instant>,
     pause: Duration,
     /// For the next try, so that the interface is never without a program.
-    pub(super) inherited: Links,
+    pub(super) inherited: XdpLinks,
     /// Its program since it was [given up](Self::give_up). Detaching would reset many NICs.
     pub(super) kept: Option<Arc<Program>>,
     /// With the index of the interface that it is for.
@@ -56,10 +57,11 @@ pub(super) fn find(name: &str) -> Result<Device> {
     Ok(device)
 }
 
-pub(super) fn open(name: &str, options: &InterfaceOptions, inherited: &Links) -> Result<Opened> {
-    let (named, device) = (Device::query(name)?, find(name)?);
-    let claimed = Interface::get(&device, options, inherited)
-        .and_then(|it| it.claim_slot(options.queue_depth));
+pub(super) fn open(name: &str, config: &UdpConfig, inherited: &XdpLinks) -> Result<Opened> {
+    let named = Device::query(name)?;
+    let device = find(name)?;
+    let claimed = Interface::get(&device, config, inherited)
+        .and_then(|interface| interface.claim_slot(config.queue_depth));
     let locate =
         |error: Error| if error.interface().is_some() { error } else { error.on(device.name()) };
     let (slot, sockets) = claimed.map_err(locate)?;
@@ -80,7 +82,7 @@ pub(super) fn is_taken(error: &Error) -> bool {
 }
 
 impl Path {
-    pub(super) fn new(name: &str, inherited: Links) -> Self {
+    pub(super) fn new(name: &str, inherited: XdpLinks) -> Self {
         let (slot, sockets, note, next_try, kept, dump) = Default::default();
         Self {
             name: name.to_owned(),
@@ -99,7 +101,7 @@ impl Path {
         self.sockets.iter().filter_map(Weak::upgrade).collect()
     }
 
-    pub(super) fn links(&self) -> Links {
+    pub(super) fn links(&self) -> XdpLinks {
         let in_use = self.slot.as_ref().and_then(|slot| slot.interface.program());
         in_use
             .or(self.kept.as_ref())

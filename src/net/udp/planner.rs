@@ -5,14 +5,14 @@ use std::net::{IpAddr, SocketAddr};
 
 use libc::{IP_PMTUDISC_DO, IP_PMTUDISC_PROBE, IP_PMTUDISC_WANT};
 
-use super::envelope::Departure;
-use super::settings::{Listener, Settings, Ttl};
+use super::addressing::Departure;
+use super::settings::{Listening, Settings, Ttl};
 use super::wire::Headers;
 use crate::error::Result;
+use crate::host::policy::Cleared;
+use crate::host::route::{Flow, Router};
 use crate::packet::ip::{self, UDP};
 use crate::packet::udp::UDP_LEN;
-use crate::policy::Cleared;
-use crate::route::{Flow, Router};
 
 const ID_COUNTERS: usize = 1024;
 /// Values of `net.ipv6.auto_flowlabels`.
@@ -23,20 +23,20 @@ const STATELESS_LABELS: u32 = 0x8_0000;
 
 /// How a datagram leaves on the fast path.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Plan {
+pub(super) struct SendPlan {
     pub(super) interface: u32,
     pub(super) headers: Headers,
 }
 
 #[derive(Debug)]
-pub(super) struct Planner {
+pub(super) struct SendPlanner {
     router: Router,
     /// A stranger who could foresee IPv4 ids could forge fragments.
     key: RandomState,
     ids: Box<[u16; ID_COUNTERS]>,
 }
 
-impl Planner {
+impl SendPlanner {
     pub(super) fn new() -> Result<Self> {
         Ok(Self { router: Router::new()?, key: RandomState::new(), ids: Box::new([0; _]) })
     }
@@ -49,8 +49,9 @@ impl Planner {
         settings: &Settings,
         departure: &Departure,
         len: usize,
-    ) -> Option<Plan> {
-        let (listener, to) = (&settings.listener, departure.destination.ip().to_canonical());
+    ) -> Option<SendPlan> {
+        let listener = &settings.listener;
+        let to = departure.destination.ip().to_canonical();
         let ports =
             [departure.source_port.unwrap_or(listener.local.port()), departure.destination.port()];
         let is_valid = listener.obstacle.is_none()
@@ -74,7 +75,7 @@ impl Planner {
         let bypassing = settings.is_bypassing.then(|| self.router.route(&flow).ok());
         let tables = self.router.reader.tables();
         let route =
-            bypassing.unwrap_or_else(|| self.router.lookups.route_if_cheap(&tables, &flow))?;
+            bypassing.unwrap_or_else(|| self.router.resolver.route_if_cheap(&tables, &flow))?;
         if !listener.cleared.contains(route.source) {
             return None;
         }
@@ -106,13 +107,13 @@ impl Planner {
             ip = ip.flow_label(self.key.hash_one((to, ports)) as u32 | half);
         }
         let headers = Headers { macs: [route.source_mac, route.next_hop_mac], ip, ports };
-        Some(Plan { interface: route.interface, headers })
+        Some(SendPlan { interface: route.interface, headers })
     }
 }
 
 /// The interface that a datagram to `destination` must leave by, or 0. `None` if the kernel may refuse.
 #[inline]
-fn output(listener: &Listener, destination: SocketAddr) -> Option<u32> {
+fn output(listener: &Listening, destination: SocketAddr) -> Option<u32> {
     match destination {
         SocketAddr::V6(_) if listener.local.is_ipv4() => None,
         SocketAddr::V6(v6) if v6.ip().is_unicast_link_local() => {

@@ -6,19 +6,19 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 use std::{io, mem};
 
+use super::addressing::Arrival;
+use super::counters::{LaneCounts, count};
 use super::datagrams::{Datagrams, Note};
-use super::envelope::Arrival;
-use super::inlet::Inlet;
-use super::kernel::{Kernel, Turns};
-use super::pace::{Burst, Pace};
-use super::settings::Listener;
-use super::statistics::{LaneCounts, count};
+use super::kernel::{Kernel, ReadySockets};
+use super::pace::{Burst, RxPacer};
+use super::rx_half::RxHalf;
+use super::settings::Listening;
 use super::waiters::Waiters;
-use crate::async_socket::{Until, Watchlist};
 use crate::error::{ErrorKind, Fixed};
-use crate::route::Reader;
-use crate::socket::Retry;
+use crate::host::route::RouteReader;
 use crate::umem::Packet;
+use crate::wait::Backoff;
+use crate::wait::{Until, WaitSet};
 
 /// A receiver that never waits looks at the kernel sockets once in this many batches.
 const BATCHES_PER_LOOK: u32 = 32;
@@ -63,20 +63,20 @@ pub(in crate::net) struct Receiver {
 /// Where datagrams come from: an AF_XDP socket on each queue, and the kernel sockets.
 #[derive(Debug)]
 pub(super) struct Sources {
-    inlets: Vec<Inlet>,
-    /// There is one once there has been an inlet.
-    pub(super) routes: Option<Reader>,
-    /// The sockets of `inlets`, and the events of `turns`.
-    pub(super) watchlist: Arc<Watchlist>,
-    listener: Listener,
-    /// The source to ask first: an index into `inlets`, or their number for the kernel sockets.
+    rx_halves: Vec<RxHalf>,
+    /// There is one once there has been an RX half.
+    pub(super) routes: Option<RouteReader>,
+    /// The sockets of `rx_halves`, and the events of `ready`.
+    pub(super) wait_set: Arc<WaitSet>,
+    listener: Listening,
+    /// The source to ask first: an index into `rx_halves`, or their number for the kernel sockets.
     /// Beyond that it means 0.
     next_source: usize,
-    turns: Turns,
+    ready: ReadySockets,
     /// It wraps around.
     batches: u32,
-    pub(super) pace: Pace,
-    retry: Retry,
+    pub(super) pace: RxPacer,
+    backoff: Backoff,
     /// One that was met while only looking whether there is something to receive.
     pub(super) error: Option<io::Error>,
     /// Set once a socket that requires its fast path has lost it.
@@ -92,24 +92,24 @@ pub(super) struct Sources {
 
 impl Receiver {
     pub(super) fn new(
-        listener: Listener,
+        listener: Listening,
         inbox: Datagrams,
         (delay, burst): (Duration, Arc<Burst>),
         kernel: Arc<Kernel>,
         waiters: Arc<Waiters>,
         counters: Arc<LaneCounts>,
     ) -> io::Result<Self> {
-        let turns = Turns::new(&kernel)?;
+        let ready = ReadySockets::new(&kernel)?;
         let sources = Sources {
-            inlets: Vec::new(),
+            rx_halves: Vec::new(),
             routes: None,
-            watchlist: Watchlist::new(Vec::new(), Arc::clone(&turns.events)),
+            wait_set: WaitSet::new(Vec::new(), Some(Arc::clone(&ready.events))),
             listener,
             next_source: 0,
-            turns,
+            ready,
             batches: 0,
-            pace: Pace::new(delay, 0, 0),
-            retry: Retry::default(),
+            pace: RxPacer::new(delay, 0, 0),
+            backoff: Backoff::default(),
             error: None,
             is_dead: false,
             allowance: None,
@@ -131,24 +131,24 @@ impl Receiver {
         true
     }
 
-    /// Removes the inlets on the interfaces for which `is_lost` holds, and keeps their datagrams.
-    pub(super) fn take_inlets(&mut self, is_lost: impl Fn(u32) -> bool) -> Vec<Inlet> {
+    /// Removes the RX halves on the interfaces for which `is_lost` holds, and keeps their datagrams.
+    pub(super) fn take_rx_halves(&mut self, is_lost: impl Fn(u32) -> bool) -> Vec<RxHalf> {
         let remove =
-            |all: &mut Vec<Inlet>| all.extract_if(.., |it| is_lost(it.interface)).collect();
-        let mut inlets: Vec<_> = self.sources.change_inlets(remove);
+            |all: &mut Vec<RxHalf>| all.extract_if(.., |half| is_lost(half.interface)).collect();
+        let mut rx_halves: Vec<_> = self.sources.change_rx_halves(remove);
         let Sources { routes: Some(routes), listener, counters, .. } = &self.sources else {
-            return inlets;
+            return rx_halves;
         };
-        for inlet in &mut inlets {
+        for rx_half in &mut rx_halves {
             // Only what waits now, in case packets still come.
             let capacity = self.inbox.frames.capacity();
-            for _ in 0..inlet.socket.info.occupancy().rx.div_ceil(capacity) {
-                let mut batch = Datagrams::new(inlet.socket.batch(capacity));
-                inlet.recv(&mut batch, listener, routes, counters);
+            for _ in 0..rx_half.socket.info.occupancy().rx.div_ceil(capacity) {
+                let mut batch = Datagrams::new(rx_half.socket.batch(capacity));
+                rx_half.recv(&mut batch, listener, routes, counters);
                 self.leftovers.extend(Some(batch).filter(|batch| !batch.is_empty()));
             }
         }
-        inlets
+        rx_halves
     }
 
     /// The next datagram, which stays until [`advance`](Self::advance).
@@ -240,13 +240,14 @@ impl Receiver {
 }
 
 impl Sources {
-    /// Has `change` add or remove inlets, and those who wait start again.
-    pub(super) fn change_inlets<T>(&mut self, change: impl FnOnce(&mut Vec<Inlet>) -> T) -> T {
-        let result = change(&mut self.inlets);
-        let sockets: Vec<_> = self.inlets.iter().map(|it| Arc::clone(&it.socket.info)).collect();
+    /// Has `change` add or remove RX halves, and those who wait start again.
+    pub(super) fn change_rx_halves<T>(&mut self, change: impl FnOnce(&mut Vec<RxHalf>) -> T) -> T {
+        let result = change(&mut self.rx_halves);
+        let sockets: Vec<_> =
+            self.rx_halves.iter().map(|half| Arc::clone(&half.socket.info)).collect();
         let room = sockets.iter().map(|socket| socket.rx_room()).min();
-        self.pace = Pace::new(self.pace.delay(), sockets.len(), room.unwrap_or(0));
-        self.watchlist = Watchlist::new(sockets, Arc::clone(&self.turns.events));
+        self.pace = RxPacer::new(self.pace.delay(), sockets.len(), room.unwrap_or(0));
+        self.wait_set = WaitSet::new(sockets, Some(Arc::clone(&self.ready.events)));
         self.waiters.wake_any();
         result
     }
@@ -254,13 +255,15 @@ impl Sources {
     /// Has receiving fail once the kernel sockets are empty, or have given `allowance` more datagrams.
     pub(super) fn end(&mut self, allowance: usize) {
         self.allowance.get_or_insert(allowance);
-        self.change_inlets(|_| {});
+        self.change_rx_halves(|_| {});
     }
 
-    pub(super) fn set_listener(&mut self, listener: Listener) {
+    pub(super) fn set_listener(&mut self, listener: Listening) {
         // The kernel too keeps what it had queued.
         if mem::replace(&mut self.listener, listener).peer != self.listener.peer {
-            self.inlets.iter_mut().for_each(|it| it.admitted = it.socket.info.occupancy().rx);
+            for half in self.rx_halves.iter_mut() {
+                half.admitted = half.socket.info.occupancy().rx;
+            }
         }
     }
 
@@ -268,36 +271,37 @@ impl Sources {
     #[inline]
     fn fetch(&mut self, batch: &mut Datagrams) -> io::Result<()> {
         // The source before `next_source` gave the last packets, so its fill ring is short of frames.
-        if let Some(inlet) = self.inlets.get_mut(self.next_source.wrapping_sub(1)) {
-            inlet.recycle(batch);
+        if let Some(rx_half) = self.rx_halves.get_mut(self.next_source.wrapping_sub(1)) {
+            rx_half.recycle(batch);
         }
         batch.clear();
         if let Some(error) = self.error.take() {
             return Err(error);
         }
         self.batches = self.batches.wrapping_add(1);
-        if self.watchlist.take_event() || self.batches.is_multiple_of(BATCHES_PER_LOOK) {
-            self.turns.look();
+        if self.wait_set.take_event() || self.batches.is_multiple_of(BATCHES_PER_LOOK) {
+            self.ready.look();
         }
         if self.pace.is_resting() {
             return self.fetch_from_kernel(batch);
         }
-        let (mut empty, mut dropped) = (0, 0);
-        while empty <= self.inlets.len() && dropped < MOST_DROPS {
-            let source = if self.next_source > self.inlets.len() { 0 } else { self.next_source };
+        let mut empty = 0;
+        let mut dropped = 0;
+        while empty <= self.rx_halves.len() && dropped < MOST_DROPS {
+            let source = if self.next_source > self.rx_halves.len() { 0 } else { self.next_source };
             self.next_source = source + 1;
-            let packets = match (self.inlets.get_mut(source), &self.routes) {
-                (Some(inlet), Some(routes)) if inlet.is_due() => {
-                    inlet.recv(batch, &self.listener, routes, &self.counters)
+            let packets = match (self.rx_halves.get_mut(source), &self.routes) {
+                (Some(rx_half), Some(routes)) if rx_half.is_due() => {
+                    rx_half.recv(batch, &self.listener, routes, &self.counters)
                 }
                 (Some(_), _) => 0,
                 (None, _) => self.fetch_from_kernel(batch).map(|()| 0)?,
             };
-            if source < self.inlets.len() {
+            if source < self.rx_halves.len() {
                 self.pace.note(packets, packets == batch.frames.capacity());
             }
             if !batch.is_empty() {
-                self.retry = Retry::default();
+                self.backoff = Backoff::default();
                 if mem::take(&mut self.has_waited) {
                     count(&self.counters.wakeups, 1);
                 }
@@ -324,11 +328,11 @@ impl Sources {
             Some(0) => return Ok(()),
             Some(allowance) => {
                 *allowance -= 1;
-                self.turns.look();
+                self.ready.look();
             }
             None => {}
         }
-        let received = self.turns.recv(&self.kernel, &mut batch.spill.buffer);
+        let received = self.ready.recv(&self.kernel, &mut batch.spill.buffer);
         if !matches!(received, Ok(None)) {
             // No event will tell them of the next datagram.
             self.waiters.wake_any();
@@ -347,12 +351,12 @@ impl Sources {
         self.has_waited = true;
         if let Some(nap) = self.pace.nap() {
             Until::Nap(nap)
-        } else if self.inlets.iter().any(|inlet| inlet.socket.info.is_readable()) {
+        } else if self.rx_halves.iter().any(|rx_half| rx_half.socket.info.is_readable()) {
             // An event may not come again for packets that were left behind bad ones.
-            Until::Packet(Some(Duration::from_nanos(1)))
+            Until::Packet(Some(Duration::ZERO))
         } else {
-            let is_starved = self.inlets.iter().any(|inlet| inlet.socket.lacks_frames());
-            Until::Packet(is_starved.then(|| self.retry.next_pause().max(SHORTEST_PAUSE)))
+            let is_starved = self.rx_halves.iter().any(|rx_half| rx_half.socket.lacks_frames());
+            Until::Packet(is_starved.then(|| self.backoff.next_pause().max(SHORTEST_PAUSE)))
         }
     }
 }

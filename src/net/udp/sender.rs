@@ -7,29 +7,29 @@ use std::time::{Duration, Instant};
 
 use nix::sys::eventfd::EventFd;
 
+use super::addressing::Departure;
+use super::counters::{LaneCounts, count};
 use super::datagrams::Datagrams;
-use super::envelope::Departure;
 use super::kernel::Kernel;
-use super::outlet::Outlet;
 use super::pace::Burst;
-use super::planner::{Plan, Planner};
+use super::planner::{SendPlan, SendPlanner};
 use super::settings::Settings;
-use super::statistics::{LaneCounts, count};
+use super::tx_half::TxHalf;
 use crate::packet::udp::UDP_LEN;
-use crate::socket::Retry;
 use crate::umem::Batch;
+use crate::wait::{Backoff, WaitSet};
 
 /// Has the watcher's thread send what is left, as when a device is busy or down: a UDP socket has no
 /// `flush`.
 #[derive(Debug)]
-pub(super) struct Stall {
+pub(super) struct TxStall {
     pub(super) is_set: AtomicBool,
     /// Set while that thread does what may take seconds.
     pub(super) is_unattended: AtomicBool,
     pub(super) event: EventFd,
 }
 
-impl Stall {
+impl TxStall {
     #[inline]
     fn raise(&self) {
         if !self.is_set.load(Ordering::Relaxed) && !self.is_set.swap(true, Ordering::Relaxed) {
@@ -41,11 +41,11 @@ impl Stall {
 #[derive(Debug)]
 pub(in crate::net) struct Sender {
     /// One on each of the socket's queues. Copies leave by an interface's first, and so stay in order.
-    outlets: Vec<Outlet>,
-    /// There is one once there has been an outlet.
-    pub(super) planner: Option<Planner>,
+    tx_halves: Vec<TxHalf>,
+    /// There is one once there has been a TX half.
+    pub(super) planner: Option<SendPlanner>,
     pub(super) settings: Settings,
-    /// The outlet that packets were put in since the last flush.
+    /// The TX half that packets were put in since the last flush.
     unflushed: Option<usize>,
     /// Since when those are held back for the rest of a burst, which is for `delay` at most.
     held_since: Option<Instant>,
@@ -57,9 +57,11 @@ pub(in crate::net) struct Sender {
     staging: Option<Batch>,
     /// No event announces room in a TX ring, so after a refusal there is a growing pause until this.
     blocked_until: Option<Instant>,
-    retry: Retry,
+    backoff: Backoff,
+    /// It is empty, since a sender waits on a timer alone.
+    pub(super) wait_set: Arc<WaitSet>,
     kernel: Arc<Kernel>,
-    stall: Arc<Stall>,
+    stall: Arc<TxStall>,
     counters: Arc<LaneCounts>,
 }
 
@@ -81,11 +83,11 @@ impl Sender {
         staging: Batch,
         (delay, burst): (Duration, Arc<Burst>),
         kernel: Arc<Kernel>,
-        stall: Arc<Stall>,
+        stall: Arc<TxStall>,
         counters: Arc<LaneCounts>,
     ) -> Self {
         Self {
-            outlets: Vec::new(),
+            tx_halves: Vec::new(),
             planner: None,
             settings,
             unflushed: None,
@@ -95,17 +97,18 @@ impl Sender {
             burst,
             staging: Some(staging),
             blocked_until: None,
-            retry: Retry::default(),
+            backoff: Backoff::default(),
+            wait_set: WaitSet::new(Vec::new(), None),
             kernel,
             stall,
             counters,
         }
     }
 
-    /// Has `change` add or remove outlets.
-    pub(super) fn change_outlets<T>(&mut self, change: impl FnOnce(&mut Vec<Outlet>) -> T) -> T {
+    /// Has `change` add or remove TX halves.
+    pub(super) fn change_tx_halves<T>(&mut self, change: impl FnOnce(&mut Vec<TxHalf>) -> T) -> T {
         let _ = self.flush();
-        change(&mut self.outlets)
+        change(&mut self.tx_halves)
     }
 
     /// How long to wait before another try is worth it, if at all.
@@ -122,12 +125,12 @@ impl Sender {
             self.flush()?;
         }
         if sent > 0 {
-            (self.retry, self.blocked_until) = (Retry::default(), None);
+            (self.backoff, self.blocked_until) = (Backoff::default(), None);
             return Ok(sent);
         }
         // Each of many waiting tasks comes here, and the pause is to grow only once.
         if would_block(&result) && self.pause().is_none() {
-            self.blocked_until = Some(Instant::now() + self.retry.next_pause());
+            self.blocked_until = Some(Instant::now() + self.backoff.next_pause());
         }
         result.map(|()| 0)
     }
@@ -167,10 +170,14 @@ impl Sender {
     #[inline]
     pub(super) fn send_batch(&mut self, batch: &mut Datagrams) -> io::Result<()> {
         let Datagrams { frames, notes, spill } = batch;
-        let home = self.outlets.iter().position(|it| it.shares_umem_with(frames) && it.is_active());
-        let mut in_place = home.map(|at| (self.outlets[at].interface, self.outlets[at].room()));
+        let home = self
+            .tx_halves
+            .iter()
+            .position(|half| half.shares_umem_with(frames) && half.is_active());
+        let mut in_place = home.map(|at| (self.tx_halves[at].interface, self.tx_halves[at].room()));
         // How many datagrams at the front are dealt with. One that failed has been counted.
-        let (mut done, mut is_blocked) = (0, false);
+        let mut done = 0;
+        let mut is_blocked = false;
         if let (true, Some(note)) = (frames.is_empty(), notes.first()) {
             let payload = &spill.buffer[..spill.len];
             is_blocked = note.departure.is_some_and(|departure| {
@@ -191,7 +198,7 @@ impl Sender {
                     is_blocked = true;
                     false
                 }
-                (Some(Plan { interface: to, headers }), Some((interface, room)))
+                (Some(SendPlan { interface: to, headers }), Some((interface, room)))
                     if to == *interface && packet.grow_front(headers.len() - UDP_LEN).is_ok() =>
                 {
                     headers.write(packet);
@@ -213,7 +220,7 @@ impl Sender {
         let result = moved.map_err(io::Error::from).and_then(|_| {
             let Some(home) = home else { return Ok(()) };
             self.switch_to(home)?;
-            self.outlets[home].outbox.append(&mut staging)?;
+            self.tx_halves[home].outbox.append(&mut staging)?;
             Ok(())
         });
         count_lost(&self.counters, &mut staging);
@@ -234,10 +241,10 @@ impl Sender {
         let datagrams = contents.chunks(segment).map(|payload| (departure, payload));
         let wanted = datagrams.len();
         let prefers_fast_path =
-            self.settings.is_bypassing || self.outlets.iter().any(Outlet::is_zero_copy);
+            self.settings.is_bypassing || self.tx_halves.iter().any(TxHalf::is_zero_copy);
         let plan = prefers_fast_path.then(|| self.plan(&departure, segment.min(contents.len())));
-        match plan.flatten().and_then(|plan| self.outlet_on(plan.interface)) {
-            Some(at) if self.outlets[at].room() < wanted => {
+        match plan.flatten().and_then(|plan| self.tx_half_on(plan.interface)) {
+            Some(at) if self.tx_halves[at].room() < wanted => {
                 let result = self.switch_to(at).and(Err(io::ErrorKind::WouldBlock.into()));
                 return self.finish(0, result).map(drop);
             }
@@ -272,7 +279,7 @@ impl Sender {
     }
 
     #[inline]
-    fn plan(&mut self, departure: &Departure, len: usize) -> Option<Plan> {
+    fn plan(&mut self, departure: &Departure, len: usize) -> Option<SendPlan> {
         if self.kernel.has_error() {
             return None;
         }
@@ -280,16 +287,21 @@ impl Sender {
     }
 
     #[inline]
-    fn outlet_on(&self, interface: u32) -> Option<usize> {
-        let first = |is_good: fn(&Outlet) -> bool| {
-            self.outlets.iter().position(|it| it.interface == interface && is_good(it))
+    fn tx_half_on(&self, interface: u32) -> Option<usize> {
+        let first = |is_good: fn(&TxHalf) -> bool| {
+            self.tx_halves.iter().position(|half| half.interface == interface && is_good(half))
         };
-        first(Outlet::is_active).or_else(|| first(|_| true))
+        first(TxHalf::is_active).or_else(|| first(|_| true))
     }
 
     /// Copies a datagram to an outbox, or else sends it through the kernel after the earlier ones.
     #[inline]
-    fn put(&mut self, plan: Option<Plan>, departure: &Departure, payload: &[u8]) -> io::Result<()> {
+    fn put(
+        &mut self,
+        plan: Option<SendPlan>,
+        departure: &Departure,
+        payload: &[u8],
+    ) -> io::Result<()> {
         let result = self.put_uncounted(plan, departure, payload);
         if result.is_err() && !would_block(&result) {
             count(&self.counters.send_failed, 1);
@@ -300,23 +312,23 @@ impl Sender {
     #[inline]
     fn put_uncounted(
         &mut self,
-        plan: Option<Plan>,
+        plan: Option<SendPlan>,
         departure: &Departure,
         payload: &[u8],
     ) -> io::Result<()> {
-        if let Some(Plan { interface, headers }) = plan
-            && let Some(at) = self.outlet_on(interface)
+        if let Some(SendPlan { interface, headers }) = plan
+            && let Some(at) = self.tx_half_on(interface)
         {
             self.switch_to(at)?;
-            if self.outlets[at].room() == 0 {
+            if self.tx_halves[at].room() == 0 {
                 self.flush()?;
                 self.unflushed = Some(at);
             }
-            if self.outlets[at].room() == 0 {
+            if self.tx_halves[at].room() == 0 {
                 return Err(io::ErrorKind::WouldBlock.into());
             }
             // A wait for a frame might never end, since the caller's own batches may hold them all.
-            if self.outlets[at].copy(&headers, payload)? {
+            if self.tx_halves[at].copy(&headers, payload)? {
                 self.counters.sent.add(1, payload.len());
                 return Ok(());
             }
@@ -333,9 +345,9 @@ impl Sender {
     }
 
     #[inline]
-    fn switch_to(&mut self, outlet: usize) -> io::Result<()> {
-        let flushed = if self.unflushed == Some(outlet) { Ok(()) } else { self.flush() };
-        self.unflushed = Some(outlet);
+    fn switch_to(&mut self, tx_half: usize) -> io::Result<()> {
+        let flushed = if self.unflushed == Some(tx_half) { Ok(()) } else { self.flush() };
+        self.unflushed = Some(tx_half);
         flushed
     }
 
@@ -344,11 +356,11 @@ impl Sender {
         if self.held_since.take().is_some() {
             self.burst.has_held_replies.store(false, Ordering::Relaxed);
         }
-        let Some(outlet) = self.unflushed.take().map(|at| &mut self.outlets[at]) else {
+        let Some(tx_half) = self.unflushed.take().map(|at| &mut self.tx_halves[at]) else {
             return Ok(());
         };
         let is_stalled =
-            outlet.flush().inspect_err(|_| count_lost(&self.counters, &mut outlet.outbox))?;
+            tx_half.flush().inspect_err(|_| count_lost(&self.counters, &mut tx_half.outbox))?;
         if is_stalled {
             self.stall.raise();
         }
@@ -358,7 +370,7 @@ impl Sender {
     /// For the watcher's thread. It says whether that is to come again soon.
     pub(super) fn go_on(&mut self) -> bool {
         let _ = self.flush();
-        let stalled = self.outlets.iter_mut().filter_map(|it| it.flush().ok());
+        let stalled = self.tx_halves.iter_mut().filter_map(|half| half.flush().ok());
         stalled.fold(std::mem::take(&mut self.has_held), |any, is_stalled| any | is_stalled)
     }
 }

@@ -7,8 +7,8 @@ use std::os::fd::AsFd;
 use libc::{IPPROTO_IP, IPPROTO_IPV6, IPPROTO_UDP, SOL_SOCKET};
 use nix::sys::stat::fstat;
 
-use crate::policy::{Cleared, Subject};
-use crate::sys::xsk;
+use crate::host::policy::{CheckedSocket, Cleared};
+use crate::sys::sock;
 
 const SO_BINDTOIFINDEX: i32 = 62;
 /// `IPV6_PREFER_SRC_PUBTMP_DEFAULT | IPV6_PREFER_SRC_HOME`.
@@ -36,7 +36,7 @@ const RARE: [(i32, i32, u32, &str); 16] = [
 
 /// What decides which datagrams are the socket's.
 #[derive(Clone, Debug, PartialEq)]
-pub(super) struct Listener {
+pub(super) struct Listening {
     /// As `getsockname` gives it: the port is never 0, and an IPv6 socket may have a mapped address.
     pub(super) local: SocketAddr,
     /// The end of its range of ports, which begins with that of `local`.
@@ -65,7 +65,7 @@ pub(super) enum Ttl {
 /// is for IPv4, then IPv6.
 #[derive(Clone, Debug, PartialEq)]
 pub(super) struct Settings {
-    pub(super) listener: Listener,
+    pub(super) listener: Listening,
     pub(super) ttl: [Ttl; 2],
     /// The type of service, and the traffic class.
     pub(super) class: [u8; 2],
@@ -78,7 +78,7 @@ pub(super) struct Settings {
     pub(super) is_bypassing: bool,
 }
 
-impl Listener {
+impl Listening {
     /// Whether the socket can use the IP version of `address`, which must not be IPv4-mapped.
     #[inline]
     pub(super) fn has_family_of(&self, address: IpAddr) -> bool {
@@ -104,7 +104,7 @@ impl Settings {
     /// Those of a socket on which nothing was set, until they are [read](Self::read).
     pub(super) fn new(local: SocketAddr, last_port: u16) -> Self {
         Self {
-            listener: Listener {
+            listener: Listening {
                 local,
                 last_port,
                 peer: None,
@@ -124,9 +124,9 @@ impl Settings {
     }
 
     /// What the host's policy can tell of the socket.
-    pub(super) fn subject(&self, bypasses_firewall: bool) -> Subject {
-        let Listener { local, last_port, only_v6, .. } = self.listener;
-        Subject {
+    pub(super) fn subject(&self, bypasses_firewall: bool) -> CheckedSocket {
+        let Listening { local, last_port, only_v6, .. } = self.listener;
+        CheckedSocket {
             address: local.ip().to_canonical(),
             is_dual_stack: !only_v6,
             ports: local.port()..=last_port,
@@ -143,16 +143,24 @@ impl Settings {
         default_ttl: Option<[u8; 2]>,
     ) -> io::Result<Self> {
         // An IPv4 socket refuses those of IPv6.
-        let get = |level, name| xsk::get::<u32>(socket.as_fd(), level, name).ok();
+        let get = |level, name| sock::option::<u32>(socket.as_fd(), level, name).ok();
         let number = |level, name| get(level, name).unwrap_or(0);
         // `getpeername` denies a peer whose port is 0.
         let portless = self.listener.peer.filter(|peer| peer.port() == 0);
         let peer = socket.peer_addr().ok().or(portless);
-        let rare = RARE.iter().find(|it| get(it.0, it.1).is_some_and(|value| value != it.2));
-        let obstacle = (rare.map(|it| it.3))
-            .or(xsk::has_filter(socket.as_fd()).then_some("a socket filter"))
-            .or(peer.filter(|peer| peer.port() == 0).map(|_| "a peer with port 0"));
-        let listener = Listener {
+        let rare = RARE
+            .iter()
+            .find(|&&(level, name, usual, _)| get(level, name).is_some_and(|value| value != usual));
+        let obstacle = if let Some(&(.., option)) = rare {
+            Some(option)
+        } else if sock::has_filter(socket.as_fd()) {
+            Some("a socket filter")
+        } else if peer.is_some_and(|peer| peer.port() == 0) {
+            Some("a peer with port 0")
+        } else {
+            None
+        };
+        let listener = Listening {
             local: socket.local_addr()?,
             last_port: self.listener.last_port,
             peer,

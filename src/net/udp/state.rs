@@ -5,8 +5,8 @@ use std::sync::Arc;
 use super::interface::Interface;
 use super::path::Path;
 use super::settings::Settings;
-use crate::policy::{Obstacle, Policy, Subject};
-use crate::takeover::Predecessor;
+use crate::host::policy::{CheckedSocket, Obstacle, Policy};
+use crate::ipc::take_over::OldProcess;
 use crate::want::{Fallback, FallbackKind};
 
 #[derive(Debug)]
@@ -26,7 +26,7 @@ pub(super) struct Clearance {
     /// `None` until it has been read.
     policy: Option<Policy>,
     /// What the policy was last checked for.
-    checked: Option<Subject>,
+    checked: Option<CheckedSocket>,
     /// The first thing that keeps the socket off the fast path.
     pub(super) obstacle: Option<Obstacle>,
 }
@@ -54,7 +54,7 @@ impl Clearance {
 #[derive(Debug)]
 pub(super) enum Phase {
     /// The old process serves through the kernel sockets, until this one first receives or sends.
-    TakingOver(Predecessor),
+    TakingOver(OldProcess),
     Serving,
     /// The queues have been let go for a new process, which may yet fail.
     HandingOver,
@@ -79,7 +79,8 @@ impl State {
             self.clearance.obstacle.as_ref().filter(|_| self.interfaces().next().is_some());
         let of_policy =
             of_policy.map(|obstacle| Fallback::new(FallbackKind::FastPath, obstacle.to_string()));
-        let (notes, mut all) = (self.paths.iter().filter_map(|path| path.note.clone()), Vec::new());
+        let notes = self.paths.iter().filter_map(|path| path.note.clone());
+        let mut all = Vec::new();
         for fallback in notes
             .chain(obstacle)
             .chain(of_policy)

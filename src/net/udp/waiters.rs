@@ -14,29 +14,29 @@ use crate::lock::{self, Call, Lock};
 #[derive(Debug)]
 pub(super) struct Waiters {
     pub(super) wake_all: Waker,
-    shared: Arc<Shared>,
+    shared: Arc<WakeAll>,
 }
 
 #[derive(Debug, Default)]
-struct Shared {
+struct WakeAll {
     /// A hint, so that waking nobody takes no lock.
     has_any: AtomicBool,
-    table: Lock<Table>,
+    table: Lock<WakerTable>,
 }
 
 #[derive(Debug)]
-struct Table {
+struct WakerTable {
     wakers: Slab<Waker>,
     /// Takes the place of `wakers` while those are woken, so that neither is allocated again.
     spare: Slab<Waker>,
-    /// Counts the times that all were woken, each of which ends every [`Place`].
+    /// Counts the times that all were woken, each of which ends every [`WakerKey`].
     round: u64,
     /// Of the latest `poll_` call.
-    polled: Option<Place>,
+    polled: Option<WakerKey>,
 }
 
 #[derive(Clone, Copy, Debug)]
-struct Place {
+struct WakerKey {
     round: u64,
     key: usize,
 }
@@ -45,12 +45,12 @@ struct Place {
 #[derive(Debug)]
 pub(in crate::net) struct Ticket<'a> {
     waiters: &'a Waiters,
-    place: Option<Place>,
+    place: Option<WakerKey>,
     /// A `poll_` call has nowhere to keep a ticket, so those share one place, as in tokio.
     is_for_poll: bool,
 }
 
-impl Default for Table {
+impl Default for WakerTable {
     fn default() -> Self {
         Self {
             wakers: Slab::with_capacity(4),
@@ -61,8 +61,8 @@ impl Default for Table {
     }
 }
 
-impl Table {
-    fn remove(&mut self, place: Option<Place>) {
+impl WakerTable {
+    fn remove(&mut self, place: Option<WakerKey>) {
         let place = place.filter(|place| place.round == self.round);
         if let Some(waker) = place.and_then(|place| self.wakers.try_remove(place.key)) {
             Call::Drop(waker).run_unlocked();
@@ -72,7 +72,7 @@ impl Table {
 
 impl Waiters {
     pub(super) fn new() -> Self {
-        let shared = Arc::<Shared>::default();
+        let shared = Arc::<WakeAll>::default();
         Self { wake_all: Arc::clone(&shared).into(), shared }
     }
 
@@ -98,12 +98,17 @@ impl Waiters {
 
 impl Ticket<'_> {
     pub(super) fn enter(&mut self, waker: &Waker) {
-        let (shared, waker) = (&self.waiters.shared, waker.clone());
+        let shared = &self.waiters.shared;
+        let waker = waker.clone();
         let mut table = shared.table.lock();
         let earlier = if self.is_for_poll { table.polled } else { self.place };
         table.remove(earlier);
-        let place = Some(Place { round: table.round, key: table.wakers.insert(waker) });
-        *(if self.is_for_poll { &mut table.polled } else { &mut self.place }) = place;
+        let place = Some(WakerKey { round: table.round, key: table.wakers.insert(waker) });
+        if self.is_for_poll {
+            table.polled = place;
+        } else {
+            self.place = place;
+        }
         shared.has_any.store(true, Ordering::Relaxed);
     }
 
@@ -124,7 +129,7 @@ impl Drop for Ticket<'_> {
     }
 }
 
-impl Wake for Shared {
+impl Wake for WakeAll {
     fn wake(self: Arc<Self>) {
         if lock::is_any_held() {
             return Call::Wake(self.into()).run_unlocked();
@@ -136,7 +141,9 @@ impl Wake for Shared {
         self.has_any.store(false, Ordering::Relaxed);
         // A waker can run any code, even `enter`.
         drop(table);
-        wakers.drain().for_each(Waker::wake);
+        for waker in wakers.drain() {
+            waker.wake();
+        }
         self.table.lock().spare = wakers;
     }
 }

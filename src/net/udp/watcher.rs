@@ -1,17 +1,16 @@
 //! The thread that looks after an endpoint, so that no call on a socket needs a timer.
 
 use std::io;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Weak, mpsc};
-use std::thread::{self, JoinHandle};
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
-use nix::sys::eventfd::EventFd;
 use rustix::thread::{CapabilitySet, CapabilitySets, capabilities, set_capabilities};
 
-use super::endpoint::Endpoint;
-use crate::privilege::{self, Holder};
+use super::endpoint::LocalEndpoint;
+use crate::sys::capabilities::keep_only;
+use crate::sys::thread::{BackgroundThread, ThreadControl};
 
 /// How often it looks unasked. The kernel does not announce a socket's options, a free interface, or a
 /// rule of legacy iptables, and each is to be followed within a second.
@@ -32,17 +31,12 @@ const POLICY: u64 = 3;
 /// Owns the thread. Dropping it stops the thread, and waits for it.
 #[derive(Debug)]
 pub(super) struct Watcher {
-    stop: Arc<AtomicBool>,
-    news: Arc<EventFd>,
-    /// `None` only during the drop.
-    thread: Option<JoinHandle<()>>,
-    /// The id of the process that started the thread.
-    process: u32,
+    _thread: BackgroundThread,
 }
 
 impl Watcher {
     /// Starts the thread, which inherits the caller's network namespace and stays in it.
-    pub(super) fn start(endpoint: &Arc<Endpoint>) -> io::Result<Self> {
+    pub(super) fn start(endpoint: &Arc<LocalEndpoint>) -> io::Result<Self> {
         let events = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
         // With edges, the two counters need never be read.
         let edge = |flags, data| EpollEvent::new(flags | EpollFlags::EPOLLET, data);
@@ -56,35 +50,26 @@ impl Watcher {
                 events.add(descriptor, edge(EpollFlags::EPOLLIN, POLICY))?;
             }
         }
-        let (stop, news) = (Arc::<AtomicBool>::default(), Arc::clone(&endpoint.news));
-        let (stopped, holder) = (Arc::clone(&stop), Holder::new(Some(Arc::clone(&news))));
-        let (endpoint, (starting, started)) = (Arc::clone(endpoint), mpsc::channel::<()>());
-        let thread = thread::Builder::new().name("xskit-udp".to_owned()).spawn(move || {
-            // It keeps all its capabilities if it may have to open an interface later. Before Linux 5.19,
-            // using a BPF map can need `CAP_SYS_ADMIN`.
-            let needed = if endpoint.monitor.is_some() { NEEDED } else { CapabilitySet::empty() };
-            if !endpoint.may_open_later() && works_with(needed, || endpoint.can_change_filters()) {
-                let _ = privilege::keep_for_this_thread(needed);
-            }
-            let weak = Arc::downgrade(&endpoint);
-            drop((endpoint, starting));
-            watch(&weak, &events, &stopped, Some(holder));
-        })?;
-        let _ = started.recv();
-        Ok(Self { stop, news, thread: Some(thread), process: std::process::id() })
+        let news = Arc::clone(&endpoint.news);
+        let wake = move || _ = news.write(1);
+        let weak = Arc::downgrade(endpoint);
+        let work = move |control: &ThreadControl| watch(&weak, &events, control);
+        let endpoint = Arc::clone(endpoint);
+        let prepare = move || drop_unneeded_capabilities(&endpoint);
+        let thread = BackgroundThread::spawn_privileged("xskit-udp", wake, prepare, work)?;
+        Ok(Self { _thread: thread })
     }
 }
 
-impl Drop for Watcher {
-    fn drop(&mut self) {
-        let Some(thread) = self.thread.take() else { return };
-        // A forked child has no such thread.
-        if self.process != std::process::id() {
-            return std::mem::forget(thread);
-        }
-        self.stop.store(true, Ordering::Release);
-        let _ = self.news.write(1);
-        let _ = thread.join();
+fn drop_unneeded_capabilities(endpoint: &LocalEndpoint) {
+    // Opening an interface can take any of them.
+    if endpoint.may_open_later() {
+        return;
+    }
+    let needed = if endpoint.monitor.is_some() { NEEDED } else { CapabilitySet::empty() };
+    // Before Linux 5.19, using a BPF map can need `CAP_SYS_ADMIN` too.
+    if works_with(needed, || endpoint.can_change_filters()) {
+        let _ = keep_only(needed);
     }
 }
 
@@ -98,13 +83,9 @@ fn works_with(kept: CapabilitySet, trial: impl FnOnce() -> bool) -> bool {
 }
 
 /// The endpoint is held only for a turn, so that a forked child can close its copy.
-fn watch(
-    endpoint: &Weak<Endpoint>,
-    events: &Epoll,
-    stop: &AtomicBool,
-    mut holder: Option<Arc<Holder>>,
-) {
+fn watch(endpoint: &Weak<LocalEndpoint>, events: &Epoll, control: &ThreadControl) {
     let mut found = [EpollEvent::empty(); 8];
+    // When the endpoint was last maintained, and when that is due again.
     let mut last = Instant::now();
     let mut next = last + INTERVAL;
     let mut pause = INTERVAL;
@@ -112,16 +93,17 @@ fn watch(
         let timeout = EpollTimeout::try_from(pause).unwrap_or(EpollTimeout::ZERO);
         let count = events.wait(&mut found, timeout).unwrap_or(0);
         let has = |data| found[..count].iter().any(|event| event.data() == data);
-        let Some(endpoint) = endpoint.upgrade().filter(|_| !stop.load(Ordering::Acquire)) else {
+        if control.must_stop() {
             return;
-        };
-        if let Some(_asked) = holder.take_if(|holder| holder.is_asked()) {
+        }
+        let Some(endpoint) = endpoint.upgrade() else { return };
+        if control.must_drop_capabilities() {
             // A change that is not read now would count against the fast path for good.
             endpoint.follow_policy();
             if let Some(monitor) = &endpoint.monitor {
                 monitor.lock().close_directories();
             }
-            let _ = privilege::drop_for_this_thread();
+            control.drop_capabilities();
         }
         if has(ERROR) {
             endpoint.kernel.may_have_error.store(true, Ordering::Relaxed);
@@ -134,12 +116,26 @@ fn watch(
             last = Instant::now();
             next = last + INTERVAL;
         }
-        // Cleared first, so that a sender which stalls meanwhile says so again.
-        let lanes = endpoint.lanes.iter();
-        let is_stalled = (endpoint.stall.is_set.swap(false, Ordering::Relaxed))
-            && lanes.fold(false, |any, lane| any | lane.sender().go_on());
-        endpoint.stall.is_set.fetch_or(is_stalled, Ordering::Relaxed);
+        let is_stalled = resume_stalled_senders(&endpoint);
         let until_next = next.saturating_duration_since(Instant::now());
         pause = if is_stalled { KICK_INTERVAL } else { until_next + KICK_INTERVAL };
     }
+}
+
+/// Says whether any is still stalled.
+fn resume_stalled_senders(endpoint: &LocalEndpoint) -> bool {
+    // Cleared first, so that a sender which stalls meanwhile says so again.
+    if !endpoint.stall.is_set.swap(false, Ordering::Relaxed) {
+        return false;
+    }
+    let mut is_stalled = false;
+    for lane in &endpoint.lanes {
+        if lane.sender().go_on() {
+            is_stalled = true;
+        }
+    }
+    if is_stalled {
+        endpoint.stall.is_set.store(true, Ordering::Relaxed);
+    }
+    is_stalled
 }

@@ -1,10 +1,10 @@
 //! Reading and writing the headers of a plain datagram. The filter leaves VLAN tags, IP options and
 //! fragments to the kernel, so every field has a fixed place.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::ops::Range;
 
-use super::envelope::Arrival;
+use super::addressing::Arrival;
 use crate::checksum::Checksum;
 use crate::packet::ip::{self, UDP};
 use crate::packet::udp::{self, UDP_LEN};
@@ -15,7 +15,7 @@ const IPV6_LEN: usize = 40;
 
 /// Why a packet is dropped.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Fault {
+pub(super) enum BadPacket {
     Malformed,
     BadChecksum,
 }
@@ -41,47 +41,89 @@ fn is_martian(source: IpAddr) -> bool {
     }
 }
 
+/// What a datagram needs of its IP header.
+struct IpFields<'a> {
+    source: IpAddr,
+    destination: IpAddr,
+    /// The type of service or the traffic class.
+    class: u8,
+    ttl: u8,
+    /// Both addresses, as the UDP checksum covers them.
+    address_bytes: &'a [u8],
+    /// Where the header says that its payload lies, counted from its own start.
+    payload: Range<usize>,
+}
+
+#[inline(always)]
+fn read_ipv4(packet: &[u8]) -> Result<IpFields<'_>, BadPacket> {
+    let header = packet.first_chunk::<IPV4_LEN>().ok_or(BadPacket::Malformed)?;
+    let is_fragment = number(header, 6) & 0x3fff != 0;
+    // 0x45 is version 4 with no options.
+    if header[0] != 0x45 || header[9] != UDP || is_fragment {
+        return Err(BadPacket::Malformed);
+    }
+    if !Checksum::default().add(header).is_valid() {
+        return Err(BadPacket::BadChecksum);
+    }
+    Ok(IpFields {
+        source: Ipv4Addr::from(array(header, 12)).into(),
+        destination: Ipv4Addr::from(array(header, 16)).into(),
+        class: header[1],
+        ttl: header[8],
+        address_bytes: &header[12..],
+        payload: IPV4_LEN..number(header, 2).into(),
+    })
+}
+
+#[inline(always)]
+fn read_ipv6(packet: &[u8]) -> Result<IpFields<'_>, BadPacket> {
+    let header = packet.first_chunk::<IPV6_LEN>().ok_or(BadPacket::Malformed)?;
+    if header[0] >> 4 != 6 || header[6] != UDP {
+        return Err(BadPacket::Malformed);
+    }
+    Ok(IpFields {
+        source: Ipv6Addr::from(array::<16>(header, 8)).into(),
+        destination: Ipv6Addr::from(array::<16>(header, 24)).into(),
+        class: (number(header, 0) >> 4) as u8,
+        ttl: header[7],
+        address_bytes: &header[8..],
+        payload: IPV6_LEN..IPV6_LEN + usize::from(number(header, 4)),
+    })
+}
+
 /// Checks a packet as the kernel would, and says where its UDP header and payload lie.
 ///
 /// With `unfinished`, a checksum may also be just the sum of the pseudo-header, as a sender leaves it
 /// for a NIC to complete.
 #[inline]
-pub(super) fn read(packet: &[u8], unfinished: bool) -> Result<(Arrival, Range<usize>), Fault> {
-    let require = |holds: bool, fault| if holds { Ok(()) } else { Err(fault) };
-    let (ethernet, ip) = packet.split_first_chunk::<ETHERNET_LEN>().ok_or(Fault::Malformed)?;
-    let (source, destination, class, ttl, addresses, carried): (IpAddr, IpAddr, _, _, _, _) =
-        match (number(ethernet, 12), ip.first_chunk::<IPV4_LEN>(), ip.first_chunk::<IPV6_LEN>()) {
-            (0x0800, Some(ip), _) => {
-                let is_whole = number(ip, 6) & 0x3fff == 0;
-                require(ip[0] == 0x45 && ip[9] == UDP && is_whole, Fault::Malformed)?;
-                require(Checksum::default().add(ip).is_valid(), Fault::BadChecksum)?;
-                let [from, to] = [12, 16].map(|at| Ipv4Addr::from(array(ip, at)).into());
-                (from, to, ip[1], ip[8], &ip[12..], IPV4_LEN..number(ip, 2).into())
-            }
-            (0x86dd, _, Some(ip)) => {
-                require(ip[0] >> 4 == 6 && ip[6] == UDP, Fault::Malformed)?;
-                let [from, to] = [8, 24].map(|at| Ipv6Addr::from(array::<16>(ip, at)).into());
-                let carried = IPV6_LEN..IPV6_LEN + usize::from(number(ip, 4));
-                (from, to, (number(ip, 0) >> 4) as u8, ip[7], &ip[8..], carried)
-            }
-            _ => return Err(Fault::Malformed),
-        };
-    let start = ETHERNET_LEN + carried.start;
-    let carried = ip.get(carried).ok_or(Fault::Malformed)?;
-    let header = carried.first_chunk::<UDP_LEN>().ok_or(Fault::Malformed)?;
-    let udp = carried.get(..number(header, 4).into()).ok_or(Fault::Malformed)?;
-    require(udp.len() >= UDP_LEN && !is_martian(source), Fault::Malformed)?;
-
-    let (field, pseudo) = (array(header, 6), Checksum::pseudo_header(addresses, UDP, udp.len()));
-    let is_intact = match field {
-        // Zero means no checksum, which only IPv4 allows.
-        [0, 0] => source.is_ipv4(),
-        _ => (unfinished && field == pseudo.folded()) || pseudo.add(udp).is_valid(),
+pub(super) fn read(packet: &[u8], unfinished: bool) -> Result<(Arrival, Range<usize>), BadPacket> {
+    let (ethernet, rest) =
+        packet.split_first_chunk::<ETHERNET_LEN>().ok_or(BadPacket::Malformed)?;
+    let ip = match number(ethernet, 12) {
+        0x0800 => read_ipv4(rest)?,
+        0x86dd => read_ipv6(rest)?,
+        _ => return Err(BadPacket::Malformed),
     };
-    require(is_intact, Fault::BadChecksum)?;
-    let (from, to) = ((source, number(header, 0)), (destination, number(header, 2)));
-    let arrival = Arrival::new(from.into(), to.into(), class, ttl);
-    Ok((arrival, start..start + udp.len()))
+    let start = ETHERNET_LEN + ip.payload.start;
+    let ip_payload = rest.get(ip.payload).ok_or(BadPacket::Malformed)?;
+    let header = ip_payload.first_chunk::<UDP_LEN>().ok_or(BadPacket::Malformed)?;
+    let udp = ip_payload.get(..number(header, 4).into()).ok_or(BadPacket::Malformed)?;
+    if udp.len() < UDP_LEN || is_martian(ip.source) {
+        return Err(BadPacket::Malformed);
+    }
+
+    let pseudo = Checksum::pseudo_header(ip.address_bytes, UDP, udp.len());
+    let is_intact = match array(header, 6) {
+        // Zero means no checksum, which only IPv4 allows.
+        [0, 0] => ip.source.is_ipv4(),
+        field => (unfinished && field == pseudo.folded()) || pseudo.add(udp).is_valid(),
+    };
+    if !is_intact {
+        return Err(BadPacket::BadChecksum);
+    }
+    let source = SocketAddr::new(ip.source, number(header, 0));
+    let destination = SocketAddr::new(ip.destination, number(header, 2));
+    Ok((Arrival::new(source, destination, ip.class, ip.ttl), start..start + udp.len()))
 }
 
 /// All that goes before a payload.
@@ -140,7 +182,8 @@ mod tests {
     fn second_opinion(packet: &[u8]) -> Option<&[u8]> {
         let sliced = SlicedPacket::from_ethernet(packet).ok()?;
         let Some(TransportSlice::Udp(udp)) = sliced.transport else { return None };
-        let (header, payload) = (udp.to_header(), udp.payload());
+        let header = udp.to_header();
+        let payload = udp.payload();
         let (source, is_plain, sum) = match sliced.net? {
             NetSlice::Ipv4(ip) => {
                 let own = ip.header().to_header();
@@ -169,10 +212,10 @@ mod tests {
             assert_eq!(second_opinion(&packet), Some(&packet[headers.len()..]));
             let (arrival, udp) = read(&packet, false).unwrap();
             assert_eq!(udp, headers.len() - UDP_LEN..packet.len());
-            let ip = ip::Header::new(arrival.source.ip(), arrival.destination, UDP).unwrap();
+            let ip = ip::Header::new(arrival.source.ip(), arrival.destination.ip(), UDP).unwrap();
             let ip = ip.traffic_class(arrival.dscp << 2 | arrival.ecn as u8).ttl(arrival.ttl);
             assert_eq!(
-                (ip, [arrival.source.port(), arrival.destination_port]),
+                (ip, [arrival.source.port(), arrival.destination.port()]),
                 (headers.ip, headers.ports)
             );
         }
@@ -180,7 +223,8 @@ mod tests {
 
     #[test]
     fn mangled_packets_are_judged_as_etherparse_judges_them() {
-        let (mut rng, mut accepted) = (Rng::with_seed(8), 0);
+        let mut rng = Rng::with_seed(8);
+        let mut accepted = 0;
         for _ in 0..100_000 {
             let (headers, mut packet) = sample(&mut rng);
             for _ in 0..rng.u8(1..4) {
@@ -217,9 +261,9 @@ mod tests {
                 Checksum::pseudo_header(&packet[addresses], UDP, packet.len() - udp).folded();
             packet[udp + 6..][..2].copy_from_slice(&seed);
             assert!(read(&packet, true).is_ok());
-            assert_eq!(read(&packet, false), Err(Fault::BadChecksum));
+            assert_eq!(read(&packet, false), Err(BadPacket::BadChecksum));
             packet[udp + 6] ^= 1;
-            assert_eq!(read(&packet, true), Err(Fault::BadChecksum));
+            assert_eq!(read(&packet, true), Err(BadPacket::BadChecksum));
         }
     }
 }

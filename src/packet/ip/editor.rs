@@ -9,10 +9,18 @@ use super::header::{MIXED_FAMILIES, TCP, UDP};
 use crate::checksum::Checksum;
 use crate::error::{ErrorKind, Fixed, Result};
 use crate::packet::ethernet::ETHERNET_LEN;
+use crate::packet::udp::UDP_LEN;
 use crate::packet::unfinished;
 
 const ICMP: u8 = 1;
 const ICMPV6: u8 = 58;
+
+// The offsets of fields in the IP headers. The destination follows the source.
+const IPV4_TTL: usize = 8;
+const IPV4_CHECKSUM: usize = 10;
+const IPV4_SOURCE: usize = 12;
+const IPV6_HOP_LIMIT: usize = 7;
+const IPV6_SOURCE: usize = 8;
 
 const NOT_IP: Fixed = Fixed {
     kind: ErrorKind::Malformed,
@@ -80,23 +88,30 @@ impl<'a> Editor<'a> {
     fn find(packet: &'a mut [u8]) -> Option<Self> {
         let (ethernet, bytes) = packet.split_first_chunk_mut::<ETHERNET_LEN>()?;
         let ip = IpSlice::from_slice(bytes).ok()?;
+        // Of a packet in fragments, only the first has the header of what it carries.
         let is_first = match (&ethernet[12..], &ip) {
             ([0x08, 0x00], IpSlice::Ipv4(v4)) => v4.header().fragments_offset().value() == 0,
             ([0x86, 0xdd], IpSlice::Ipv6(v6)) => {
-                v6.extensions().clone().into_iter().try_fold(true, |is_first, header| {
-                    match header {
+                let mut is_first = true;
+                for extension in v6.extensions().clone() {
+                    match extension {
                         // The checksum covers the last address of the route, not that of the header.
-                        Ipv6ExtensionSlice::Routing(_) => None,
-                        Ipv6ExtensionSlice::Fragment(it) => Some(it.fragment_offset().value() == 0),
-                        _ => Some(is_first),
+                        Ipv6ExtensionSlice::Routing(_) => return None,
+                        Ipv6ExtensionSlice::Fragment(fragment) => {
+                            is_first = fragment.fragment_offset().value() == 0;
+                        }
+                        _ => {}
                     }
-                })?
+                }
+                is_first
             }
             _ => return None,
         };
-        let (addresses, carried) = ([ip.source_addr(), ip.destination_addr()], ip.payload());
+        let addresses = [ip.source_addr(), ip.destination_addr()];
+        let carried = ip.payload();
         let start = carried.payload.as_ptr().addr() - bytes.as_ptr().addr();
-        let (payload, protocol) = (start..start + carried.payload.len(), carried.ip_number.0);
+        let payload = start..start + carried.payload.len();
+        let protocol = carried.ip_number.0;
         let checksum_at = match (protocol, addresses[0].is_ipv4()) {
             _ if !is_first => None,
             (TCP, _) => Some(start + 16),
@@ -105,8 +120,10 @@ impl<'a> Editor<'a> {
             _ => None,
         };
         let is_fragment = carried.fragmented;
-        let is_whole = checksum_at.is_none_or(|at| at + 2 <= payload.end);
-        is_whole.then_some(Self { bytes, addresses, protocol, payload, checksum_at, is_fragment })
+        if checksum_at.is_some_and(|at| at + 2 > payload.end) {
+            return None;
+        }
+        Some(Self { bytes, addresses, protocol, payload, checksum_at, is_fragment })
     }
 
     /// The address that it is from.
@@ -136,7 +153,9 @@ impl<'a> Editor<'a> {
     /// The source port and the destination port, if it has a TCP or UDP header.
     #[inline]
     pub fn ports(&self) -> Option<(u16, u16)> {
-        self.checksum_at.filter(|_| matches!(self.protocol, TCP | UDP))?;
+        if self.checksum_at.is_none() || !matches!(self.protocol, TCP | UDP) {
+            return None;
+        }
         let port = |at| u16::from_be_bytes(self.pair(self.payload.start + at));
         Some((port(0), port(2)))
     }
@@ -144,17 +163,19 @@ impl<'a> Editor<'a> {
     /// Its TTL or hop limit.
     #[inline]
     pub fn ttl(&self) -> u8 {
-        self.bytes[if self.is_ipv4() { 8 } else { 7 }]
+        let offset = if self.is_ipv4() { IPV4_TTL } else { IPV6_HOP_LIMIT };
+        self.bytes[offset]
     }
 
     /// Changes the TTL or hop limit.
     #[inline]
     pub fn set_ttl(&mut self, ttl: u8) {
         if self.is_ipv4() {
-            let change = self.replace(8, [ttl, self.bytes[9]]);
+            // The checksum sums pairs of bytes.
+            let change = self.replace(IPV4_TTL, [ttl, self.bytes[IPV4_TTL + 1]]);
             self.adjust_header(change);
         } else {
-            self.bytes[7] = ttl;
+            self.bytes[IPV6_HOP_LIMIT] = ttl;
         }
     }
 
@@ -212,10 +233,12 @@ impl<'a> Editor<'a> {
     #[inline]
     pub fn write_checksums(&mut self) {
         if self.is_ipv4() {
-            self.put(10, [0; 2]);
-            self.put(10, self.header_sum().finish());
+            self.put(IPV4_CHECKSUM, [0; 2]);
+            self.put(IPV4_CHECKSUM, self.header_sum().finish());
         }
-        if let Some(at) = self.checksum_at.filter(|_| !self.is_fragment) {
+        if let Some(at) = self.checksum_at
+            && !self.is_fragment
+        {
             self.put(at, [0; 2]);
             self.put_payload_sum(at, self.payload_sum());
         }
@@ -225,12 +248,17 @@ impl<'a> Editor<'a> {
     /// IPv4 may have none.
     #[inline]
     pub fn has_valid_checksums(&self) -> bool {
-        let is_valid = |at| match self.lacks_checksum(at) {
-            true => self.is_ipv4(),
-            false => self.payload_sum().is_valid(),
-        };
-        (!self.is_ipv4() || self.header_sum().is_valid())
-            && (self.is_fragment || self.checksum_at.is_none_or(is_valid))
+        if self.is_ipv4() && !self.header_sum().is_valid() {
+            return false;
+        }
+        if self.is_fragment {
+            return true;
+        }
+        match self.checksum_at {
+            Some(at) if self.lacks_checksum(at) => self.is_ipv4(),
+            Some(_) => self.payload_sum().is_valid(),
+            None => true,
+        }
     }
 
     #[inline]
@@ -254,18 +282,26 @@ impl<'a> Editor<'a> {
     }
 
     fn header_sum(&self) -> Checksum {
-        Checksum::default().add(&self.bytes[..usize::from(self.bytes[0] & 0x0f) * 4])
+        let header_len = usize::from(self.bytes[0] & 0x0f) * 4;
+        Checksum::default().add(&self.bytes[..header_len])
     }
 
     fn payload_sum(&self) -> Checksum {
         let mut payload = &self.bytes[self.payload.clone()];
-        if let (UDP, [_, _, _, _, high, low, ..]) = (self.protocol, payload) {
-            // UDP has a length of its own, which may be the shorter.
-            let own = payload.get(..u16::from_be_bytes([*high, *low]).into());
-            payload = own.filter(|own| own.len() >= 8).unwrap_or(payload);
+        if self.protocol == ICMP {
+            // ICMP for IPv4 has no pseudo-header.
+            return Checksum::default().add(payload);
         }
-        let pseudo = Checksum::between(self.addresses, self.protocol, payload.len());
-        if self.protocol == ICMP { Checksum::default() } else { pseudo }.add(payload)
+        if self.protocol == UDP
+            && let &[_, _, _, _, high, low, ..] = payload
+        {
+            // UDP has a length of its own, which may be the shorter.
+            let udp_len = usize::from(u16::from_be_bytes([high, low]));
+            if (UDP_LEN..=payload.len()).contains(&udp_len) {
+                payload = &payload[..udp_len];
+            }
+        }
+        Checksum::between(self.addresses, self.protocol, payload.len()).add(payload)
     }
 
     /// Writes `new`, and gives what that adds to a sum over it (RFC 1624).
@@ -278,26 +314,33 @@ impl<'a> Editor<'a> {
 
     #[inline]
     fn adjust_header(&mut self, change: Checksum) {
-        self.put(10, change.add(&self.pair(10).map(|byte| !byte)).finish());
+        let old_sum = self.pair(IPV4_CHECKSUM).map(|byte| !byte);
+        self.put(IPV4_CHECKSUM, change.add(&old_sum).finish());
     }
 
     #[inline]
     fn adjust_payload(&mut self, change: Checksum) {
-        if let Some(at) = self.checksum_at.filter(|&at| !self.lacks_checksum(at)) {
-            self.put_payload_sum(at, change.add(&self.pair(at).map(|byte| !byte)));
+        if let Some(at) = self.checksum_at
+            && !self.lacks_checksum(at)
+        {
+            let old_sum = self.pair(at).map(|byte| !byte);
+            self.put_payload_sum(at, change.add(&old_sum));
         }
     }
 
     #[inline]
     fn put_payload_sum(&mut self, at: usize, sum: Checksum) {
-        self.put(at, if self.protocol == UDP { sum.finish_nonzero() } else { sum.finish() });
+        // For UDP, zero means that there is no checksum.
+        let checksum = if self.protocol == UDP { sum.finish_nonzero() } else { sum.finish() };
+        self.put(at, checksum);
     }
 
+    /// `end` is 0 for the source, and 1 for the destination.
     #[inline]
     fn set_address(&mut self, end: usize, address: IpAddr) -> Result<()> {
         let change = match (address, self.is_ipv4()) {
-            (IpAddr::V4(v4), true) => self.replace(12 + 4 * end, v4.octets()),
-            (IpAddr::V6(v6), false) => self.replace(8 + 16 * end, v6.octets()),
+            (IpAddr::V4(v4), true) => self.replace(IPV4_SOURCE + 4 * end, v4.octets()),
+            (IpAddr::V6(v6), false) => self.replace(IPV6_SOURCE + 16 * end, v6.octets()),
             _ => return Err(MIXED_FAMILIES.error()),
         };
         self.addresses[end] = address;
@@ -313,7 +356,9 @@ impl<'a> Editor<'a> {
 
     #[inline]
     fn set_port(&mut self, at: usize, port: u16) -> Result<()> {
-        self.ports().ok_or_else(|| NO_PORTS.error())?;
+        if self.ports().is_none() {
+            return Err(NO_PORTS.error());
+        }
         let change = self.replace(self.payload.start + at, port.to_be_bytes());
         self.adjust_payload(change);
         Ok(())

@@ -145,6 +145,7 @@ impl Header {
         match self.addresses {
             [IpAddr::V4(from), IpAddr::V4(to)] => {
                 let mut words = [
+                    // Version 4, and a header of five words.
                     0x4500_0000 | u32::from(traffic_class) << 16 | packet.len() as u32,
                     u32::from(self.id) << 16 | u32::from(self.dont_fragment) << 14,
                     u32::from_be_bytes([ttl, protocol, 0, 0]),

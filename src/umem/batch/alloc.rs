@@ -1,8 +1,23 @@
-//! Making new packets in a batch.
+//! Making new packets in a batch: by copying bytes with `push`, or blank with `alloc`.
 
+use super::FULL;
 use crate::error::{ErrorKind, Fixed, Result};
 use crate::sys::abi::XDP_PKT_CONTD;
 use crate::umem::{Batch, Contents, Framing};
+
+const POOL_EMPTY: Fixed = Fixed {
+    kind: ErrorKind::OutOfFrames,
+    operation: "add a packet",
+    reason: "the pool has no free frame",
+    remedy: "reap completions, drop packets that are being held, or give the Umem more frames",
+};
+
+const BAD_LENGTH: Fixed = Fixed {
+    kind: ErrorKind::InvalidLength,
+    operation: "add a packet",
+    reason: "it is empty, or longer than a frame has room for",
+    remedy: "use 1 to `Umem::max_packet_len` bytes",
+};
 
 const NEVER_FITS: Fixed = Fixed {
     kind: ErrorKind::InvalidLength,
@@ -12,6 +27,76 @@ const NEVER_FITS: Fixed = Fixed {
 };
 
 impl<F: Framing> Batch<F> {
+    /// Copies `bytes` into a free frame, as the last packet. With
+    /// [`MultiBuffer`](crate::umem::MultiBuffer) it takes as many frames as they need.
+    ///
+    /// To avoid an atomic operation for each packet, the batch takes up to 64 frames from the pool
+    /// at once. It returns the unused ones when it is next sent, cleared or dropped.
+    ///
+    /// ```
+    /// # let mut batch = xskit::Umem::builder().frames(64).build()?.batch(8);
+    /// batch.push(b"a whole Ethernet frame")?;
+    /// assert_eq!(batch.len(), 1);
+    /// assert_eq!(batch.push(b"").unwrap_err().kind(), xskit::ErrorKind::InvalidLength);
+    /// # Ok::<(), xskit::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::BatchFull`], [`ErrorKind::OutOfFrames`], or [`ErrorKind::InvalidLength`] if
+    /// `bytes` is empty or, with [`SingleBuffer`](crate::umem::SingleBuffer), longer than
+    /// [`Umem::max_packet_len`](crate::Umem::max_packet_len). The batch is unchanged.
+    #[inline]
+    pub fn push(&mut self, bytes: &[u8]) -> Result<()> {
+        if F::MULTI {
+            return self.push_pieces(bytes);
+        }
+        let len = self.check_new_len(bytes.len())?;
+        if self.is_full() {
+            return Err(FULL.error());
+        }
+        if !self.take_frame(len) {
+            return Err(POOL_EMPTY.error());
+        }
+        // SAFETY: the batch has just come to own this descriptor.
+        unsafe { self.base().bytes_mut(&mut self.descs[self.len - 1]) }.copy_from_slice(bytes);
+        Ok(())
+    }
+
+    fn push_pieces(&mut self, bytes: &[u8]) -> Result<()> {
+        self.region.check_process()?;
+        let chunks = bytes.chunks(self.region.layout.max_packet_len());
+        if bytes.is_empty() {
+            return Err(BAD_LENGTH.error());
+        }
+        if chunks.len() > self.room() {
+            return Err(FULL.error());
+        }
+        let first = self.len;
+        for chunk in chunks {
+            if !self.take_frame(chunk.len() as u32) {
+                self.truncate_pieces(first);
+                return Err(POOL_EMPTY.error());
+            }
+            // SAFETY: the batch has just come to own this descriptor.
+            unsafe { self.base().bytes_mut(&mut self.descs[self.len - 1]) }.copy_from_slice(chunk);
+        }
+        for desc in &mut self.descs[first..self.len - 1] {
+            desc.options = XDP_PKT_CONTD;
+        }
+        Ok(())
+    }
+
+    /// Checks that a new packet of `len` bytes fits one frame, and that this is no forked child.
+    #[inline]
+    pub(crate) fn check_new_len(&self, len: usize) -> Result<u32> {
+        self.region.check_process()?;
+        if len == 0 || len > self.region.layout.max_packet_len() {
+            return Err(BAD_LENGTH.error());
+        }
+        Ok(len as u32)
+    }
+
     /// Adds up to `count` packets of `len` zero bytes, and says how many. It stops early when the
     /// batch is full or the pool is empty.
     ///
@@ -27,7 +112,7 @@ impl<F: Framing> Batch<F> {
     /// # Errors
     ///
     /// [`ErrorKind::InvalidLength`] if `len` is zero or over
-    /// [`Umem::max_packet_len`](crate::Umem::max_packet_len). With [`MultiBuffer`](crate::MultiBuffer)
+    /// [`Umem::max_packet_len`](crate::Umem::max_packet_len). With [`MultiBuffer`](crate::umem::MultiBuffer)
     /// a packet takes as many frames as it needs, and only the batch's capacity limits it.
     #[inline]
     pub fn alloc(&mut self, count: usize, len: usize) -> Result<usize> {
@@ -35,7 +120,7 @@ impl<F: Framing> Batch<F> {
     }
 
     /// Like [`alloc`](Self::alloc), but the packets keep **whatever their frames held before**: the
-    /// [template](crate::UmemBuilder::template), or an earlier packet.
+    /// [template](crate::umem::UmemBuilder::template), or an earlier packet.
     ///
     /// ```
     /// let umem = xskit::Umem::builder().frames(64).template(b"hello").build()?;
@@ -48,7 +133,7 @@ impl<F: Framing> Batch<F> {
     /// # Errors
     ///
     /// [`ErrorKind::InvalidLength`] if `len` is zero or over
-    /// [`Umem::max_packet_len`](crate::Umem::max_packet_len). With [`MultiBuffer`](crate::MultiBuffer)
+    /// [`Umem::max_packet_len`](crate::Umem::max_packet_len). With [`MultiBuffer`](crate::umem::MultiBuffer)
     /// a packet takes as many frames as it needs, and only the batch's capacity limits it.
     #[inline]
     pub fn alloc_unzeroed(&mut self, count: usize, len: usize) -> Result<usize> {
@@ -68,10 +153,20 @@ impl<F: Framing> Batch<F> {
         let len = self.check_new_len(len)?;
         let first = self.len;
         let end = first + count.min(self.room());
-        while self.len < end && self.take_frame(len) {}
+        self.take_frames_until(end, len);
         self.release_reserve();
         self.prepare_from(first, contents);
         Ok(self.len - first)
+    }
+
+    /// Appends descriptors of `len` bytes until the batch has `end`, or the pool is empty.
+    #[inline(always)]
+    fn take_frames_until(&mut self, end: usize, len: u32) {
+        while self.len < end {
+            if !self.take_frame(len) {
+                break;
+            }
+        }
     }
 
     /// How many frames a new packet of `len` bytes takes.
@@ -82,17 +177,21 @@ impl<F: Framing> Batch<F> {
 
     fn alloc_in_pieces(&mut self, count: usize, len: usize, contents: Contents) -> Result<usize> {
         self.region.check_process()?;
-        let (pieces, longest) = (self.frames_for(len), self.region.layout.max_packet_len());
+        let pieces = self.frames_for(len);
+        let longest = self.region.layout.max_packet_len();
         if pieces > self.capacity() {
             return Err(NEVER_FITS.error());
         }
         let first = self.len;
-        let end = first + count.min(self.room() / pieces) * pieces;
-        while self.len < end && self.take_frame(longest as u32) {}
+        let wanted = count.min(self.room() / pieces);
+        self.take_frames_until(first + wanted * pieces, longest as u32);
+        // The pool may have run out in the middle of a packet.
         let added = (self.len - first) / pieces;
         self.truncate_pieces(first + added * pieces);
         for packet in self.descs[first..self.len].chunks_mut(pieces) {
-            packet[..pieces - 1].iter_mut().for_each(|desc| desc.options = XDP_PKT_CONTD);
+            for desc in &mut packet[..pieces - 1] {
+                desc.options = XDP_PKT_CONTD;
+            }
             packet[pieces - 1].len = (len - (pieces - 1) * longest) as u32;
         }
         self.prepare_from(first, contents);
@@ -102,9 +201,9 @@ impl<F: Framing> Batch<F> {
     /// Copies `bytes` into the batch's one packet, which was just allocated with their length.
     pub(crate) fn overwrite(&mut self, bytes: &[u8]) {
         let chunks = bytes.chunks(self.region.layout.max_packet_len());
-        self.view(0..self.len)
-            .zip(chunks)
-            .for_each(|(mut piece, chunk)| piece.copy_from_slice(chunk));
+        for (mut piece, chunk) in self.view(0..self.len).zip(chunks) {
+            piece.copy_from_slice(chunk);
+        }
     }
 
     /// Appends a packet of `len` bytes in each frame that holds one of `addrs`. There must be room.
@@ -125,7 +224,9 @@ impl<F: Framing> Batch<F> {
     #[inline]
     fn prepare_from(&mut self, first: usize, contents: Contents) {
         if contents == Contents::Zeroed {
-            self.view(first..self.len).for_each(|mut packet| packet.fill(0));
+            for mut piece in self.view(first..self.len) {
+                piece.fill(0);
+            }
         }
     }
 }

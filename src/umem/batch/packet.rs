@@ -1,5 +1,6 @@
-//! A borrowed, resizable view of one packet.
+//! Borrowed views of packets: a resizable one, and the iterators over a batch.
 
+use std::iter::FusedIterator;
 use std::ops::{Deref, DerefMut};
 use std::ptr::NonNull;
 use std::{fmt, slice};
@@ -32,14 +33,14 @@ const NO_HEADROOM: Fixed = Fixed {
 /// The address of a UMEM's first byte. Views carry a copy, so that reading a packet does not load
 /// it from the [`Region`] each time.
 #[derive(Clone, Copy, Debug)]
-pub(in crate::umem) struct Base(pub(in crate::umem) NonNull<u8>);
+pub(in crate::umem) struct UmemStart(pub(in crate::umem) NonNull<u8>);
 
 // SAFETY: an address alone gives no access; the borrowed descriptor beside it does.
-unsafe impl Send for Base {}
+unsafe impl Send for UmemStart {}
 // SAFETY: as above.
-unsafe impl Sync for Base {}
+unsafe impl Sync for UmemStart {}
 
-impl Base {
+impl UmemStart {
     /// # Safety
     ///
     /// `desc` is owned, in this UMEM, and borrowed from an owner that keeps the UMEM mapped.
@@ -78,7 +79,7 @@ impl Base {
 pub struct Packet<'a> {
     /// Every method keeps it within its frame, and not empty.
     pub(in crate::umem) desc: &'a mut Desc,
-    base: Base,
+    base: UmemStart,
     pub(in crate::umem) region: &'a Region,
 }
 
@@ -87,7 +88,7 @@ impl<'a> Packet<'a> {
     ///
     /// `desc` is borrowed from its owner, which keeps the UMEM of `base` and `region` mapped.
     #[inline]
-    pub(super) unsafe fn new(desc: &'a mut Desc, base: Base, region: &'a Region) -> Self {
+    pub(super) unsafe fn new(desc: &'a mut Desc, base: UmemStart, region: &'a Region) -> Self {
         Self { desc, base, region }
     }
 
@@ -243,3 +244,57 @@ impl fmt::Debug for Packet<'_> {
         f.debug_struct("Packet").field("len", &self.desc.len).finish_non_exhaustive()
     }
 }
+
+/// The bytes of each packet in a [`Batch`](crate::Batch), or of each piece of one packet.
+#[derive(Clone, Debug)]
+pub struct Iter<'a> {
+    pub(super) descs: slice::Iter<'a, Desc>,
+    pub(super) base: UmemStart,
+}
+
+/// A [`Packet`] for each packet in a [`Batch`](crate::Batch), or for each piece of one packet.
+#[derive(Debug)]
+pub struct IterMut<'a> {
+    pub(super) descs: slice::IterMut<'a, Desc>,
+    pub(super) base: UmemStart,
+    pub(super) region: &'a Region,
+}
+
+impl<'a> Iterator for Iter<'a> {
+    type Item = &'a [u8];
+
+    #[inline]
+    fn next(&mut self) -> Option<&'a [u8]> {
+        // SAFETY: the descriptors are borrowed from the batch that owns them.
+        self.descs.next().map(|desc| unsafe { self.base.bytes(desc) })
+    }
+
+    fn size_hint(&self) -> (usize, Option<usize>) {
+        self.descs.size_hint()
+    }
+}
+
+impl<'a> Iterator for IterMut<'a> {
+    type Item = Packet<'a>;
+
+    #[inline]
+    fn next(&mut self) -> Option<Packet<'a>> {
+        // SAFETY: the descriptors are borrowed from the batch that owns them.
+        self.descs.next().map(|desc| unsafe { Packet::new(desc, self.base, self.region) })
+    }
+
+    fn size_hint(&self) -> (usize, Option<usize>) {
+        self.descs.size_hint()
+    }
+
+    #[inline]
+    fn nth(&mut self, skipped: usize) -> Option<Packet<'a>> {
+        // SAFETY: as in `next`.
+        self.descs.nth(skipped).map(|desc| unsafe { Packet::new(desc, self.base, self.region) })
+    }
+}
+
+impl ExactSizeIterator for Iter<'_> {}
+impl ExactSizeIterator for IterMut<'_> {}
+impl FusedIterator for Iter<'_> {}
+impl FusedIterator for IterMut<'_> {}

@@ -10,16 +10,19 @@ use crate::error::Result;
 use crate::sys::abi::{Desc, XDP_PKT_CONTD};
 use crate::umem::{Batch, Framing, Iter, IterMut, MultiBuffer};
 
+/// Whether `desc` ends its packet.
+#[inline]
 pub(super) fn is_last(desc: &Desc) -> bool {
     desc.options & XDP_PKT_CONTD == 0
 }
 
 impl<F: Framing> Batch<F> {
     /// Each packet in order, as an iterator over the bytes of its pieces. This is for code that is
-    /// generic over [`Framing`]: with [`SingleBuffer`](crate::SingleBuffer) every packet has one.
+    /// generic over [`Framing`]: with [`SingleBuffer`](crate::umem::SingleBuffer) every packet has one.
     ///
     /// ```
-    /// use xskit::{Batch, Framing};
+    /// use xskit::umem::Framing;
+    /// use xskit::Batch;
     ///
     /// fn lengths<F: Framing>(batch: &Batch<F>) -> Vec<usize> {
     ///     batch.packets().map(|pieces| pieces.map(<[u8]>::len).sum()).collect()
@@ -40,7 +43,8 @@ impl<F: Framing> Batch<F> {
     /// Like [`packets`](Self::packets), with views that can change and resize the pieces.
     ///
     /// ```
-    /// use xskit::{Batch, Framing, packet::swap_macs};
+    /// use xskit::umem::Framing;
+    /// use xskit::{Batch, packet::swap_macs};
     ///
     /// fn turn_around<F: Framing>(batch: &mut Batch<F>) {
     ///     for mut first_piece in batch.packets_mut().filter_map(|mut pieces| pieces.next()) {
@@ -51,7 +55,8 @@ impl<F: Framing> Batch<F> {
     /// ```
     #[inline]
     pub fn packets_mut(&mut self) -> impl Iterator<Item = IterMut<'_>> {
-        let (base, region) = (self.base(), &*self.region);
+        let base = self.base();
+        let region = &*self.region;
         let packets = self.descs[..self.len].split_inclusive_mut(|desc| !F::MULTI || is_last(desc));
         packets.map(move |descs| IterMut { descs: descs.iter_mut(), base, region })
     }
@@ -105,7 +110,10 @@ impl<F: Framing> Batch<F> {
     }
 
     fn retain_packets(&mut self, mut keep: impl FnMut(IterMut<'_>) -> bool) {
-        let (mut kept, mut seen) = (0, 0);
+        // The dropped packets gather in `kept..seen`. Rotating keeps each frame in the batch exactly once,
+        // in case `keep` panics.
+        let mut kept = 0;
+        let mut seen = 0;
         while seen < self.len {
             let packet = self.pieces_of_packet_at(seen);
             seen = packet.end;
@@ -139,21 +147,11 @@ impl<F: Framing> Batch<F> {
 /// let umem = xskit::Umem::builder().frames(64).build_multi_buffer()?;
 /// let mut batch = umem.batch(16);
 /// batch.push(&[7; 9000])?;
-/// let lengths: Vec<usize> = batch.iter().flatten().map(<[u8]>::len).collect();
+/// let lengths: Vec<usize> = batch.packets().flatten().map(<[u8]>::len).collect();
 /// assert_eq!((batch.len(), lengths), (1, vec![3840, 3840, 1320]));
 /// # Ok::<(), xskit::Error>(())
 /// ```
 impl Batch<MultiBuffer> {
-    /// The bytes of each packet's pieces, in order.
-    pub fn iter(&self) -> impl Iterator<Item = Iter<'_>> {
-        self.packets()
-    }
-
-    /// Views of each packet's pieces, in order, that can change and resize them.
-    pub fn iter_mut(&mut self) -> impl Iterator<Item = IterMut<'_>> {
-        self.packets_mut()
-    }
-
     /// Keeps the packets for which `keep` is true, in order, and drops the others.
     ///
     /// If `keep` panics, every packet is still in the batch, whole.
@@ -173,9 +171,13 @@ impl Batch<MultiBuffer> {
         mut choose: impl FnMut(IterMut<'_>) -> bool,
     ) -> Result<usize> {
         other.region.check_same(&self.region)?;
-        let (mut at, mut moved) = (0, 0);
-        while at < self.len && self.pieces_of_packet_at(at).len() <= other.room() {
+        let mut at = 0;
+        let mut moved = 0;
+        while at < self.len {
             let packet = self.pieces_of_packet_at(at);
+            if packet.len() > other.room() {
+                break;
+            }
             if choose(self.view(packet.clone())) {
                 // SAFETY: the frames are of the same UMEM, and this batch gives them up at once.
                 unsafe { other.adopt(&self.descs[packet.clone()]) };

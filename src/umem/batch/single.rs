@@ -76,7 +76,8 @@ impl Batch {
     ///
     /// ```
     /// # let umem = xskit::Umem::builder().frames(64).build()?;
-    /// let (mut batch, mut short) = (umem.batch(8), umem.batch(8));
+    /// let mut batch = umem.batch(8);
+    /// let mut short = umem.batch(8);
     /// batch.push(b"one")?;
     /// batch.push(b"three")?;
     /// assert_eq!(batch.move_if(&mut short, |packet| packet.len() <= 3)?, 1);
@@ -129,12 +130,14 @@ impl Batch {
     /// Swapping keeps every frame in the batch exactly once at each step.
     #[inline]
     fn partition(&mut self, mut first: impl FnMut(&mut Packet<'_>) -> bool) -> usize {
-        let (base, region) = (self.base(), &*self.region);
+        let base = self.base();
+        let region = &*self.region;
         let descs = &mut self.descs[..self.len];
         let mut count = 0;
         for index in 0..descs.len() {
             // SAFETY: the batch owns the descriptor and keeps its UMEM.
-            if first(&mut unsafe { Packet::new(&mut descs[index], base, region) }) {
+            let mut packet = unsafe { Packet::new(&mut descs[index], base, region) };
+            if first(&mut packet) {
                 if count != index {
                     descs.swap(count, index);
                 }

@@ -4,9 +4,9 @@ use libbpf_rs::HasSize;
 use libbpf_rs::btf::types::{Array, Enum, Enum64, Int, IntEncoding, MemberAttr, Struct};
 use libbpf_rs::btf::{Btf, BtfKind, BtfType};
 
-use super::custom::sealed::Shape;
+use super::custom::sealed::IntegerShape;
 use super::custom::{Field, Metadata};
-use super::format::Format;
+use super::format::RxFormat;
 use crate::error::{Error, Result};
 
 const OPERATION: &str = "check the RX metadata's layout";
@@ -33,10 +33,10 @@ const MAX_NESTING: usize = 32;
 /// [`ErrorKind::InvalidInput`](crate::ErrorKind::InvalidInput), naming the first difference, or if
 /// the object cannot be read or does not describe the struct.
 pub fn check<T: Metadata>(object: &[u8]) -> Result<()> {
-    Format::of::<T>().check(object)
+    RxFormat::of::<T>().check(object)
 }
 
-impl Format {
+impl RxFormat {
     pub(crate) fn check(&self, object: &[u8]) -> Result<()> {
         let invalid = |reason: String, remedy: &str| Error::invalid(OPERATION, reason, remedy);
         // libelf reads the object in place and needs it aligned, which bytes from `include_bytes!`
@@ -48,14 +48,10 @@ impl Format {
                 invalid(reason, "pass the bytes of a file from `clang -target bpf -g -c`")
             })?
             .ok_or_else(|| invalid("the object has no BTF".into(), "compile it with `-g`"))?;
-        let in_c = btf
-            .type_by_kind::<BtfType<'_>>()
-            .filter(|ty| ty.name().is_some_and(|name| name == self.name))
-            .find_map(|ty| Struct::try_from(strip_aliases(ty)?).ok())
-            .ok_or_else(|| {
-                let reason = format!("the object's BTF has no `struct {}`", self.name);
-                invalid(reason, "name it to `XSKIT_METADATA` in the program, which keeps it there")
-            })?;
+        let in_c = find_struct(&btf, self.name).ok_or_else(|| {
+            let reason = format!("the object's BTF has no `struct {}`", self.name);
+            invalid(reason, "name it to `XSKIT_METADATA` in the program, which keeps it there")
+        })?;
         self.compare(&btf, &in_c).map_err(|difference| {
             let reason = format!("in `struct {}`, {difference}", self.name);
             invalid(reason, "make the Rust and C declarations agree, and rebuild both")
@@ -77,11 +73,13 @@ impl Format {
             let shape =
                 shape.ok_or_else(|| format!("`{name}` is not an integer or an array of them"))?;
             if shape != in_rust.shape {
-                let (c, rust) = (describe(shape), describe(in_rust.shape));
+                let c = describe(shape);
+                let rust = describe(in_rust.shape);
                 return Err(format!("`{name}` is {c} in the program and {rust} in Rust"));
             }
             if bits as usize != in_rust.offset.saturating_mul(8) {
-                let (c, rust) = (bits / 8, in_rust.offset);
+                let c = bits / 8;
+                let rust = in_rust.offset;
                 return Err(format!("`{name}` is at byte {c} in the program and {rust} in Rust"));
             }
         }
@@ -90,11 +88,25 @@ impl Format {
             return Err(format!("`{name}` is missing in the program"));
         }
         if in_c.size() != self.size {
-            let (c, rust) = (in_c.size(), self.size);
+            let c = in_c.size();
+            let rust = self.size;
             return Err(format!("there are {c} bytes in the program and {rust} in Rust"));
         }
         Ok(())
     }
+}
+
+/// The struct whose tag or typedef is `name`.
+fn find_struct<'a>(btf: &'a Btf<'_>, name: &str) -> Option<Struct<'a>> {
+    for ty in btf.type_by_kind::<BtfType<'_>>() {
+        if ty.name().is_some_and(|own| own == name)
+            && let Some(ty) = strip_aliases(ty)
+            && let Ok(found) = Struct::try_from(ty)
+        {
+            return Some(found);
+        }
+    }
+    None
 }
 
 /// The type under any typedefs and qualifiers.
@@ -106,7 +118,11 @@ fn strip_aliases(ty: BtfType<'_>) -> Option<BtfType<'_>> {
 
 /// Flattens nested arrays of integers; `None` for any other type. An enum takes its sign from
 /// `in_rust`, since only newer compilers record one in BTF.
-fn shape_of<'a>(btf: &'a Btf<'_>, mut ty: BtfType<'a>, in_rust: Shape) -> Option<Shape> {
+fn shape_of<'a>(
+    btf: &'a Btf<'_>,
+    mut ty: BtfType<'a>,
+    in_rust: IntegerShape,
+) -> Option<IntegerShape> {
     let mut count = 1_usize;
     for _ in 0..MAX_NESTING {
         ty = strip_aliases(ty)?;
@@ -115,17 +131,19 @@ fn shape_of<'a>(btf: &'a Btf<'_>, mut ty: BtfType<'a>, in_rust: Shape) -> Option
             ty = btf.type_by_id(array.ty())?;
         } else if let Ok(int) = Int::try_from(ty) {
             let signed = matches!(int.encoding, IntEncoding::Signed);
-            return Some(Shape { width: usize::from(int.bits / 8), count, signed });
+            return Some(IntegerShape { width: usize::from(int.bits / 8), count, signed });
         } else {
-            let width = Enum::try_from(ty).map(|ty| ty.size());
-            let width = width.or_else(|_| Enum64::try_from(ty).map(|ty| ty.size())).ok()?;
-            return Some(Shape { width, count, signed: in_rust.signed });
+            let width = match Enum::try_from(ty) {
+                Ok(narrow) => narrow.size(),
+                Err(_) => Enum64::try_from(ty).ok()?.size(),
+            };
+            return Some(IntegerShape { width, count, signed: in_rust.signed });
         }
     }
     None
 }
 
-fn describe(Shape { width, count, signed }: Shape) -> String {
+fn describe(IntegerShape { width, count, signed }: IntegerShape) -> String {
     let int = format!("{}{}", if signed { 'i' } else { 'u' }, width.saturating_mul(8));
     if count == 1 { int } else { format!("[{int}; {count}]") }
 }

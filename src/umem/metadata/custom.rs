@@ -20,7 +20,7 @@ pub trait Metadata: Sized + 'static {
 pub struct Field {
     pub(super) name: &'static str,
     pub(super) offset: usize,
-    pub(super) shape: sealed::Shape,
+    pub(super) shape: sealed::IntegerShape,
 }
 
 impl Field {
@@ -39,7 +39,7 @@ pub trait Value: sealed::Sealed + Copy {
 pub(super) mod sealed {
     /// `count` integers of `width` bytes.
     #[derive(Clone, Copy, Debug, Eq, PartialEq)]
-    pub struct Shape {
+    pub struct IntegerShape {
         pub width: usize,
         pub count: usize,
         pub signed: bool,
@@ -47,7 +47,7 @@ pub(super) mod sealed {
 
     pub trait Sealed {
         #[doc(hidden)]
-        const SHAPE: Shape;
+        const SHAPE: IntegerShape;
         /// Fills an array before its items are read.
         const ZERO: Self;
     }
@@ -56,8 +56,8 @@ pub(super) mod sealed {
 macro_rules! integers {
     ($($int:ty),+) => {$(
         impl sealed::Sealed for $int {
-            const SHAPE: sealed::Shape =
-                sealed::Shape { width: size_of::<Self>(), count: 1, signed: Self::MIN != 0 };
+            const SHAPE: sealed::IntegerShape =
+                sealed::IntegerShape { width: size_of::<Self>(), count: 1, signed: Self::MIN != 0 };
             const ZERO: Self = 0;
         }
 
@@ -73,7 +73,8 @@ macro_rules! integers {
 integers!(u8, u16, u32, u64, i8, i16, i32, i64);
 
 impl<T: Value, const N: usize> sealed::Sealed for [T; N] {
-    const SHAPE: sealed::Shape = sealed::Shape { count: T::SHAPE.count * N, ..T::SHAPE };
+    const SHAPE: sealed::IntegerShape =
+        sealed::IntegerShape { count: T::SHAPE.count * N, ..T::SHAPE };
     const ZERO: Self = [T::ZERO; N];
 }
 

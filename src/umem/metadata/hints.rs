@@ -1,11 +1,12 @@
 //! What the NIC and the bundled program know about a received packet.
 
 use super::custom::Metadata;
-use super::format::Format;
+use super::format::RxFormat;
 
 /// Something that the bundled program can report in a packet's [`Hints`].
 ///
-/// All but [`Headers`](Self::Headers) and [`Arrival`](Self::Arrival) come from the driver, and need native mode.
+/// All but [`Headers`](Self::Headers) and [`Arrival`](Self::Arrival) come from the driver, and need
+/// native mode.
 #[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
 #[non_exhaustive]
 pub enum Hint {
@@ -45,12 +46,15 @@ pub(crate) const HINTS_MARKER: u32 = 0x5ac3_0000 | RawHints::SIZE as u32;
 /// One that no longer lies in the packet is `None`. Nothing here changes when you rewrite bytes.
 ///
 /// ```no_run
-/// use xskit::{Filter, Hint, Port, executor::Executor};
+/// use xskit::umem::Hint;
+/// use xskit::{Filter, Port, executor::Executor};
 ///
 /// let port = Port::builder("eth0", Filter::udp_port(7777)).hints([Hint::Hash]).open()?;
 /// Executor::new().run(port, |_worker| {
 ///     |batch, _socket| {
-///         batch.hints().for_each(|hints| println!("hash {:?}", hints.hash));
+///         for hints in batch.hints() {
+///             println!("hash {:?}", hints.hash);
+///         }
 ///         Ok(())
 ///     }
 /// })?;
@@ -100,8 +104,10 @@ impl VlanTag {
 }
 
 crate::rx_metadata! {
-    /// The struct that `bpf/hints.bpf.c` writes. The offsets count from where the packet started
-    /// when it was received, and 0 means none. `present` has a bit for each valid hint.
+    /// The struct that the bundled program writes, as `bpf/hints.h` declares it.
+    ///
+    /// The offsets count from where the packet started when it was received, and 0 means none.
+    /// `present` has a bit for each valid hint.
     pub(super) struct RawHints = "xskit_hints" {
         timestamp: u64,
         hash: u32,
@@ -146,7 +152,7 @@ impl Hints {
     }
 }
 
-impl Format {
+impl RxFormat {
     /// The bundled program's marker differs from a user's, so that a user's struct of the same
     /// size is not read as hints.
     pub(in crate::umem) fn hints() -> Self {
@@ -188,6 +194,6 @@ mod tests {
     #[test]
     fn the_struct_is_the_bundled_programs() {
         let object = include_bytes!(concat!(env!("OUT_DIR"), "/hints.bpf.o"));
-        super::Format::hints().check(object).unwrap();
+        super::RxFormat::hints().check(object).unwrap();
     }
 }

@@ -1,13 +1,13 @@
 //! Saving and reading what an XDP program wrote in front of a received packet.
 //!
 //! Receiving looks for the program's marker before each packet, and if it is there, copies the
-//! struct to the frame's row of the [`Table`](super::tables::Table). The marker is wiped whenever a
-//! frame goes to the fill ring, so that an earlier packet's is not found again.
+//! struct to the frame's row of the [`RxMetadataTable`](super::format::RxMetadataTable). The marker is
+//! wiped whenever a frame goes to the fill ring, so that an earlier packet's is not found again.
 
 use std::{ptr, slice};
 
 use super::custom::Metadata;
-use super::format::{Format, MARKER_LEN};
+use super::format::{MARKER_LEN, RxFormat};
 use super::hints::{Hints, RawHints};
 use crate::sys::abi::{Desc, XDP_PKT_CONTD};
 use crate::umem::{Batch, Frame, Framing, Packet, Region};
@@ -25,8 +25,8 @@ fn origin_of(desc: &Desc) -> usize {
 
 impl Region {
     #[inline]
-    pub(crate) fn rx_format(&self) -> Option<&Format> {
-        self.received.as_ref().map(|table| &table.format)
+    pub(crate) fn rx_format(&self) -> Option<&RxFormat> {
+        self.rx_metadata.as_ref().map(|table| &table.format)
     }
 
     /// # Safety
@@ -34,7 +34,7 @@ impl Region {
     /// `desc` is of this UMEM, and borrowed from its owner.
     #[inline]
     unsafe fn metadata_of<T: Metadata>(&self, desc: &Desc) -> Option<T> {
-        let table = self.received.as_ref()?;
+        let table = self.rx_metadata.as_ref()?;
         if origin_of(desc) == 0 || !table.format.is::<T>() || table.format.size != T::SIZE {
             return None;
         }
@@ -63,8 +63,9 @@ impl Region {
     /// The caller owns the frames at `bases`, and this is not a forked child.
     #[inline]
     pub(crate) unsafe fn clear_rx_metadata_markers(&self, bases: &[u64]) {
-        if self.received.is_some() {
-            let (start, offset) = (self.base(), self.layout.packet_offset() as usize - MARKER_LEN);
+        if self.rx_metadata.is_some() {
+            let start = self.base();
+            let offset = self.layout.packet_offset() as usize - MARKER_LEN;
             for &base in bases {
                 // SAFETY: the place lies in the frame's headroom.
                 unsafe { start.add(base as usize + offset).cast::<u32>().write_unaligned(0) };
@@ -101,7 +102,8 @@ impl<F: Framing> Batch<F> {
     /// The [`Hints`] of each packet, in order.
     ///
     /// ```
-    /// # use xskit::{Hints, Socket, SocketOptions, Umem, testing::MemoryKernel};
+    /// # use xskit::umem::Hints;
+    /// # use xskit::{Socket, SocketOptions, Umem, testing::MemoryKernel};
     /// # let umem = Umem::builder().rx_hints(true).build()?;
     /// # let (mut kernel, queues) = MemoryKernel::new(&umem, &SocketOptions::new())?;
     /// # let (mut socket, mut batch) = (Socket::new(queues)?, umem.batch(8));
@@ -158,8 +160,11 @@ impl<F: Framing> Batch<F> {
     /// `size` is the format's. Only the first piece of a packet can have metadata.
     #[inline(always)]
     fn save_rows(&mut self, size: usize) {
-        let Some(table) = &self.region.received else { return };
-        let (start, layout, wanted) = (self.region.base(), self.region.layout, table.format.marker);
+        let Some(table) = &self.region.rx_metadata else { return };
+        // Copied out of the loop, where the writes through pointers would have them loaded again.
+        let start = self.region.base();
+        let layout = self.region.layout;
+        let wanted = table.format.marker;
         let mut is_first = true;
         for desc in &mut self.descs[..self.len] {
             let origin = (desc.addr - layout.base_of(desc.addr)) as usize;
@@ -170,8 +175,8 @@ impl<F: Framing> Batch<F> {
                 unsafe {
                     let marker = start.add(desc.addr as usize - MARKER_LEN).as_ptr();
                     if marker.cast::<u32>().read_unaligned() == wanted {
-                        // `clear_rx_metadata_markers` clears only the place before the default packet start. A
-                        // program that moved the start left this marker elsewhere.
+                        // `clear_rx_metadata_markers` clears only the place before the default packet
+                        // start. A program that moved the start left this marker elsewhere.
                         marker.cast::<u32>().write_unaligned(0);
                         ptr::copy_nonoverlapping(marker.sub(size), row, size);
                         desc.options |= (origin as u32) << ORIGIN_SHIFT;
@@ -195,7 +200,8 @@ impl Packet<'_> {
     /// The hints that the packet was received with. With several pieces, the first has them.
     ///
     /// ```
-    /// # use xskit::{Hints, Socket, SocketOptions, Umem, testing::MemoryKernel};
+    /// # use xskit::umem::Hints;
+    /// # use xskit::{Socket, SocketOptions, Umem, testing::MemoryKernel};
     /// # let umem = Umem::builder().rx_hints(true).build()?;
     /// # let (mut kernel, queues) = MemoryKernel::new(&umem, &SocketOptions::new())?;
     /// # let (mut socket, mut batch) = (Socket::new(queues)?, umem.batch(8));
@@ -216,7 +222,7 @@ impl Packet<'_> {
     /// The struct that the XDP program put before the packet. With several pieces, the first has it.
     ///
     /// `None` if the program wrote none, if the packet was made here, or if the UMEM was not built
-    /// [for `T`](crate::UmemBuilder::rx_metadata).
+    /// [for `T`](crate::umem::UmemBuilder::rx_metadata).
     ///
     /// A program that pushes its struct must do so for every packet that it sends to a socket, and
     /// drop one where that fails. Otherwise a packet can show an earlier one's struct, or, if the
@@ -233,7 +239,7 @@ impl Packet<'_> {
     /// # let (mut socket, mut batch) = (Socket::new(queues)?, umem.batch(8));
     /// # assert!(kernel.deliver_with_metadata(&[0; 60], &7_u32.to_ne_bytes()));
     /// socket.recv(&mut batch)?;
-    /// batch.retain_mut(|packet| packet.metadata::<Verdict>().is_some_and(|it| it.tenant == 7));
+    /// batch.retain_mut(|packet| matches!(packet.metadata(), Some(Verdict { tenant: 7 })));
     /// assert_eq!(batch.len(), 1);
     /// # Ok::<(), xskit::Error>(())
     /// ```

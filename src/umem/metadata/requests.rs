@@ -3,13 +3,15 @@
 //! The kernel reads a request from the bytes just before the packet. A packet's front can move, so
 //! requests wait in a table beside the UMEM, and are written there only when it is sent.
 
+use std::mem::offset_of;
+use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU16, AtomicU64};
 
-use super::tables::Request;
 use crate::checksum::Checksum;
 use crate::error::{ErrorKind, Fixed, Result};
 use crate::sys::abi::{self, Desc, XDP_TX_METADATA};
-use crate::umem::batch::packet::Base;
+use crate::umem::batch::UmemStart;
 use crate::umem::{Batch, Framing, Packet, Region};
 
 const NOT_ENABLED: Fixed = Fixed {
@@ -77,8 +79,33 @@ pub struct TxTimestamp {
     pub nanoseconds: Option<u64>,
 }
 
+/// The TX offloads that one frame's packet asks for. They are valid only while its descriptor has
+/// the option `XDP_TX_METADATA`, so a reused frame starts with none, and no row needs clearing.
+///
+/// Only the frame's owner touches this. The fields are atomic just so that they can be written through a
+/// shared reference.
+#[derive(Default)]
+pub(in crate::umem) struct TxRequest {
+    /// The `flags` of the kernel's `xsk_tx_metadata`.
+    flags: AtomicU16,
+    /// Counted from the frame's base, so that it stays right when the packet's front moves.
+    checksum_start: AtomicU16,
+    /// Counted from `checksum_start`.
+    checksum_offset: AtomicU16,
+    /// Where in the frame the kernel will write a timestamp, or 0 for none. Set at each send, and
+    /// read at the completion, which has no options.
+    timestamp_at: AtomicU16,
+    /// In nanoseconds of the NIC's clock.
+    launch_time: AtomicU64,
+    /// The bytes at `timestamp_at` when the packet was sent. The kernel writes the timestamp over
+    /// the request, so if they are unchanged at the completion, it wrote none.
+    overwritten_by_timestamp: AtomicU64,
+    /// The user's number for the timestamp.
+    token: AtomicU64,
+}
+
 impl Region {
-    fn request_of(&self, addr: u64) -> Option<&Request> {
+    fn request_of(&self, addr: u64) -> Option<&TxRequest> {
         self.requests.get(self.layout.index_of(addr) as usize)
     }
 
@@ -89,21 +116,24 @@ impl Region {
     /// `addr` has just come from a completion ring, so the caller owns its frame.
     pub(crate) unsafe fn timestamp_of(&self, addr: u64) -> Option<TxTimestamp> {
         let request = self.request_of(addr)?;
-        let at = Some(request.timestamp_at.load(Relaxed)).filter(|&at| at != 0)?;
-        let at = self.layout.base_of(addr) as usize + usize::from(at);
+        let in_frame = request.timestamp_at.load(Relaxed);
+        if in_frame == 0 {
+            return None;
+        }
+        let at = self.layout.base_of(addr) as usize + usize::from(in_frame);
         // SAFETY: the place lies in the metadata that was written for this frame.
         let value = unsafe { self.base().add(at).cast::<u64>().read_unaligned() };
-        let nanoseconds = (value != request.overwritten_by_timestamp.load(Relaxed) && value != 0)
-            .then_some(value);
+        let was_written = value != request.overwritten_by_timestamp.load(Relaxed) && value != 0;
+        let nanoseconds = if was_written { Some(value) } else { None };
         Some(TxTimestamp { token: request.token.load(Relaxed), nanoseconds })
     }
 }
 
-/// Requests need [`UmemBuilder::tx_metadata`](crate::UmemBuilder::tx_metadata). They stay with the
+/// Requests need [`UmemBuilder::tx_metadata`](crate::umem::UmemBuilder::tx_metadata). They stay with the
 /// packet as it moves and resizes. With several pieces, they go on the first.
 impl<'a> Packet<'a> {
     /// Adds `flag` to the packet's request, and gives the request for its values to be set.
-    fn request(&mut self, flag: u16) -> Result<&'a Request> {
+    fn request(&mut self, flag: u16) -> Result<&'a TxRequest> {
         let request = self.region.request_of(self.desc.addr).ok_or_else(|| NOT_ENABLED.error())?;
         let earlier =
             if self.desc.options & XDP_TX_METADATA == 0 { 0 } else { request.flags.load(Relaxed) };
@@ -144,7 +174,7 @@ impl<'a> Packet<'a> {
     }
 
     /// Asks when the packet is sent. Once its completion is reaped,
-    /// [`SocketInfo::next_timestamp`](crate::SocketInfo::next_timestamp) gives the time with `token`.
+    /// [`SocketInfo::next_timestamp`](crate::queue::SocketInfo::next_timestamp) gives the time with `token`.
     ///
     /// ```
     /// # let umem = xskit::Umem::builder().frames(64).tx_metadata(true).build()?;
@@ -160,7 +190,9 @@ impl<'a> Packet<'a> {
     ///
     /// [`ErrorKind::InvalidInput`] if the UMEM has no metadata.
     pub fn request_timestamp(&mut self, token: u64) -> Result<()> {
-        self.request(abi::XDP_TXMD_TIMESTAMP).map(|request| request.token.store(token, Relaxed))
+        let request = self.request(abi::XDP_TXMD_TIMESTAMP)?;
+        request.token.store(token, Relaxed);
+        Ok(())
     }
 
     /// Asks the NIC to hold the packet until its own clock reads `nanoseconds`. In copy mode the
@@ -171,8 +203,9 @@ impl<'a> Packet<'a> {
     ///
     /// [`ErrorKind::InvalidInput`] if the UMEM has no metadata.
     pub fn request_launch_time(&mut self, nanoseconds: u64) -> Result<()> {
-        self.request(abi::XDP_TXMD_LAUNCH_TIME)
-            .map(|request| request.launch_time.store(nanoseconds, Relaxed))
+        let request = self.request(abi::XDP_TXMD_LAUNCH_TIME)?;
+        request.launch_time.store(nanoseconds, Relaxed);
+        Ok(())
     }
 
     /// Withdraws every request.
@@ -187,11 +220,13 @@ impl<F: Framing> Batch<F> {
     /// kernel would, since that would block the ring for good; the packet is then unchanged.
     pub(crate) fn write_request(
         &mut self,
-        range: std::ops::Range<usize>,
+        range: Range<usize>,
         offloads: TxOffloads,
     ) -> Result<()> {
-        let (region, pieces) = (&*self.region, &mut self.descs[..self.len][range]);
-        let base = Base(region.base());
+        let region = &*self.region;
+        let pieces = &mut self.descs[..self.len][range];
+        let base = UmemStart(region.base());
+        // A completion has no options, so this alone says that the frame awaits no timestamp.
         for request in pieces.iter().filter_map(|desc| region.request_of(desc.addr)) {
             request.timestamp_at.store(0, Relaxed);
         }
@@ -211,11 +246,10 @@ impl<F: Framing> Batch<F> {
             unsafe { region.base().add(at).cast::<u64>().write_unaligned(0) };
         }
         let first = pieces[0];
-        let Some(request) =
-            region.request_of(first.addr).filter(|_| first.options & XDP_TX_METADATA != 0)
-        else {
+        if first.options & XDP_TX_METADATA == 0 {
             return Ok(());
-        };
+        }
+        let Some(request) = region.request_of(first.addr) else { return Ok(()) };
         let mut flags = request.flags.load(Relaxed);
         if flags & abi::XDP_TXMD_TIMESTAMP != 0 && !offloads.timestamp {
             return Err(NO_TIMESTAMPS.error());
@@ -224,13 +258,19 @@ impl<F: Framing> Batch<F> {
             return Err(NO_LAUNCH_TIME.error());
         }
         let front = front_of(&first);
-        let (mut start, mut offset) = (0, 0);
+        let mut start = 0;
+        let mut offset = 0;
         if flags & abi::XDP_TXMD_CHECKSUM != 0 {
             offset = usize::from(request.checksum_offset.load(Relaxed));
-            let in_packet = usize::from(request.checksum_start.load(Relaxed)).checked_sub(front);
-            start = in_packet
-                .filter(|start| start + offset + 2 <= first.len as usize)
-                .ok_or_else(|| BAD_CHECKSUM.error())?;
+            // The packet may have been resized since the request, at either end.
+            let start_in_frame = usize::from(request.checksum_start.load(Relaxed));
+            if start_in_frame < front {
+                return Err(BAD_CHECKSUM.error());
+            }
+            start = start_in_frame - front;
+            if start + offset + 2 > first.len as usize {
+                return Err(BAD_CHECKSUM.error());
+            }
             if !offloads.checksum {
                 // SAFETY: the batch owns the descriptors and keeps their UMEM.
                 unsafe { finish_checksum(base, pieces, start, offset) };
@@ -252,10 +292,8 @@ impl<F: Framing> Batch<F> {
             // `xsk_tx_metadata` is a union: the timestamp will replace the checksum's fields.
             let bytes = std::array::from_fn(|index| checksum[index / 2].to_ne_bytes()[index % 2]);
             request.overwritten_by_timestamp.store(u64::from_ne_bytes(bytes), Relaxed);
-            request.timestamp_at.store(
-                (metadata_at + std::mem::offset_of!(abi::TxMetadata, checksum)) as u16,
-                Relaxed,
-            );
+            let timestamp_at = metadata_at + offset_of!(abi::TxMetadata, checksum);
+            request.timestamp_at.store(timestamp_at as u16, Relaxed);
         }
         let at = first.addr as usize - size_of::<abi::TxMetadata>();
         // SAFETY: the place lies in the frame, which the batch owns.
@@ -274,11 +312,15 @@ impl<F: Framing> Batch<F> {
 /// # Safety
 ///
 /// Each of `pieces` is borrowed from its owner, which keeps the UMEM of `base` mapped.
-unsafe fn finish_checksum(base: Base, pieces: &mut [Desc], start: usize, offset: usize) {
-    let (mut sum, mut summed) = (Checksum::default(), 0);
+unsafe fn finish_checksum(base: UmemStart, pieces: &mut [Desc], start: usize, offset: usize) {
+    let mut sum = Checksum::default();
+    let mut summed = 0;
     for (index, desc) in pieces.iter().enumerate() {
         // SAFETY: passed on to the caller.
-        let bytes = &unsafe { base.bytes(desc) }[if index == 0 { start } else { 0 }..];
+        let mut bytes = unsafe { base.bytes(desc) };
+        if index == 0 {
+            bytes = &bytes[start..];
+        }
         sum = sum.add_at(summed, bytes);
         summed += bytes.len();
     }
@@ -289,8 +331,7 @@ unsafe fn finish_checksum(base: Base, pieces: &mut [Desc], start: usize, offset:
 
 #[cfg(test)]
 mod tests {
-    use crate::umem::TxOffloads;
-    use crate::umem::Umem;
+    use crate::umem::{TxOffloads, Umem};
 
     #[test]
     fn a_packet_with_no_room_before_it_is_refused_and_keeps_its_request() {

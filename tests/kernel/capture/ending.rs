@@ -1,7 +1,6 @@
 //! However a capture ends, its file is whole and its summary is true.
 
-use std::io::{BufRead, BufReader};
-use std::process::{Command, Stdio};
+use std::process::Command;
 use std::time::Instant;
 
 use nix::sys::socket::{setsockopt, sockopt};
@@ -11,7 +10,7 @@ use xskit::testing::VethPair;
 
 use super::record::{capture, statistics, traffic};
 use super::{Tool, packets_in};
-use crate::rig::{PATIENCE, PORT, Rig, kernel_socket, try_command, wait_until};
+use crate::rig::{PATIENCE, PORT, Rig, ip, kernel_socket, try_command, wait_until};
 
 /// Through the shell, since nix knows no real-time signal.
 fn signal(tool: &Tool, number: i32) {
@@ -23,7 +22,8 @@ fn signal(tool: &Tool, number: i32) {
 fn each_signal_that_ends_a_process_ends_a_capture_well() {
     use libc::{SIGABRT, SIGALRM, SIGHUP, SIGQUIT, SIGSEGV, SIGTERM, SIGUSR1, SIGXCPU};
     Rig::with(Mode::Native, |rig| {
-        let (directory, packets) = (tempdir().unwrap(), traffic(rig, 3));
+        let directory = tempdir().unwrap();
+        let packets = traffic(rig, 3);
         let path = directory.path().join("out");
         for number in [
             SIGHUP,
@@ -46,7 +46,8 @@ fn each_signal_that_ends_a_process_ends_a_capture_well() {
             rig.assert_ping_works();
             signal(&tool, number);
             tool.ends(0, &["capture: 3 packets"]);
-            assert_eq!((&packets_in(&path), statistics(&path)), (&packets, (3, 0)), "{number}");
+            assert_eq!(packets_in(&path), packets, "{number}");
+            assert_eq!(statistics(&path), (3, 0), "{number}");
         }
     });
 }
@@ -66,14 +67,12 @@ fn under_nohup_it_outlasts_its_terminal() {
         );
         let mut shell = Command::new("/bin/sh");
         shell.args(["-c", &line, env!("CARGO_BIN_EXE_xskit")]).current_dir(directory.path());
-        let mut child = shell.stderr(Stdio::piped()).spawn().unwrap();
-        let (mut stderr, mut messages) =
-            (BufReader::new(child.stderr.take().unwrap()), String::new());
-        stderr.read_line(&mut messages).unwrap();
-        let mut tool = Tool { child, stderr, messages };
+        let mut tool = Tool::start(&mut shell).ready();
+        // The kernel discards a signal that is ignored, unless it is also blocked.
+        let has_sighup = |label| u64::from_str_radix(&tool.status(label), 16).unwrap() & 1 == 1;
+        assert!(has_sighup("SigIgn:"));
+        assert!(!has_sighup("SigBlk:"));
         signal(&tool, libc::SIGHUP);
-        // A capture that had taken the signal would have closed its socket by then.
-        std::thread::sleep(std::time::Duration::from_millis(200));
         rig.inject(&traffic(rig, 1));
         wait_until("it is written", || {
             directory.path().join("out.pcap").metadata().unwrap().len() > 24
@@ -86,17 +85,12 @@ fn under_nohup_it_outlasts_its_terminal() {
 #[test]
 fn the_loss_of_its_interface_leaves_a_whole_file() {
     Rig::with(Mode::Native, |rig| {
-        let (directory, packets) = (tempdir().unwrap(), traffic(rig, 3));
+        let directory = tempdir().unwrap();
+        let packets = traffic(rig, 3);
         let mut tool = capture(rig, directory.path(), "-w out.pcap");
         rig.inject(&packets);
         rig.assert_ping_works();
-        assert!(
-            Command::new("ip")
-                .args(["link", "delete", rig.near.name()])
-                .status()
-                .unwrap()
-                .success()
-        );
+        ip(&rig.near, &format!("link delete {}", rig.near.name()));
         tool.ends(1, &["capture: 3 packets"]);
         assert_eq!(packets_in(&directory.path().join("out.pcap")), packets);
     });
@@ -112,7 +106,7 @@ fn only_drops_before_the_last_packet_count() {
             // The tool may be stopped before it has emptied the last one.
             let _ = std::fs::remove_file(&path);
             let tool = capture(rig, directory.path(), &format!("-w out {more}"));
-            tool.misses(|| {
+            tool.while_stopped(|| {
                 rig.inject(&vec![rig.inbound(&[0; 18]); BURST]);
                 rig.assert_ping_works();
             });
@@ -157,7 +151,8 @@ fn packets_on_a_queue_that_was_added_meanwhile_are_counted() {
         }
         rig.assert_ping_works();
         // In older kernels veth does not run the program on a new queue.
-        let filters = xskit::RunningFilter::all_on(&rig.near.device().unwrap()).unwrap();
+        let filters =
+            xskit::diagnostics::RunningFilter::all_on(&rig.near.device().unwrap()).unwrap();
         let runs_on_new_queues = filters[0].unclaimed > 0;
         tool.interrupt();
         tool.ends(0, &["queues were added"]);

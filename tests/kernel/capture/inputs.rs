@@ -14,7 +14,9 @@ use crate::rig::{Rig, datagram, numbered};
 #[test]
 fn cooked_raw_and_loopback_files_reach_a_socket_one_after_another() {
     Rig::with(Mode::Native, |rig| {
-        let (directory, client, packets) = (tempdir().unwrap(), rig.client(), traffic(rig, 6));
+        let directory = tempdir().unwrap();
+        let client = rig.client();
+        let packets = traffic(rig, 6);
         let cooked = [&[0, 4, 0, 1, 0, 6][..], &[9; 8], &[8, 0]].concat();
         let cooked_2 = [&[8, 0, 0, 0, 0, 0, 0, 1, 0, 1, 4, 6][..], &[9; 8]].concat();
         let elsewhere = [&[2; 12][..], &[8, 0]].concat();
@@ -34,18 +36,19 @@ fn cooked_raw_and_loopback_files_reach_a_socket_one_after_another() {
         }
         let mac = rig.far.mac().map(|byte| format!("{byte:02x}")).join(":");
         let command = format!("replay 0 1 2 3 4 --loop 2 --json --dst-mac {mac}");
-        assert_eq!(
-            sent(&Tool::spawn(rig, directory.path(), &command, Some("ip[8] > 1")).ends(0, &[])),
-            10
-        );
-        (0..10).for_each(|number| assert_eq!(datagram(&client), numbered(number % 5)));
+        let mut tool = Tool::spawn(rig, directory.path(), &command, Some("ip[8] > 1"));
+        assert_eq!(tool.summary()["packets"], 10);
+        for number in 0..10 {
+            assert_eq!(datagram(&client), numbered(number % 5));
+        }
     });
 }
 
 #[test]
 fn a_truncated_packet_is_skipped_padded_or_sent() {
     Rig::with(Mode::Native, |rig| {
-        let (directory, client) = (tempdir().unwrap(), rig.client());
+        let directory = tempdir().unwrap();
+        let client = rig.client();
         let payload = [[7; 30], [0; 30]].concat();
         let file = pcap_with(Linktype::ETHERNET, [(0, &rig.outbound(&payload)[..72], 30)]);
         fs::write(directory.path().join("trace"), file).unwrap();
@@ -63,7 +66,8 @@ fn a_truncated_packet_is_skipped_padded_or_sent() {
 fn stray_stamps_and_long_gaps_do_not_hold_a_replay_up() {
     const HOUR: i64 = 3_600_000_000;
     Rig::with(Mode::Native, |rig| {
-        let (directory, packet) = (tempdir().unwrap(), rig.outbound(b"x"));
+        let directory = tempdir().unwrap();
+        let packet = rig.outbound(b"x");
         for (times, more, words) in [
             ([HOUR, HOUR + 10, 0, HOUR + 20], "--timing", "did not wait for 1 "),
             ([0, 10, HOUR, 20], "--timing", "did not wait for 1 "),
@@ -87,8 +91,9 @@ fn a_file_that_expands_without_end_takes_constant_memory() {
         // In zstd: a frame with a window of 128 KiB, and a block that is stored as it is.
         let stored =
             |bytes: &[u8]| [&((bytes.len() as u32) << 3).to_le_bytes()[..3], bytes].concat();
-        let (directory, client, file) =
-            (tempdir().unwrap(), rig.client(), pcap_of(&traffic(rig, 1)));
+        let directory = tempdir().unwrap();
+        let client = rig.client();
+        let file = pcap_of(&traffic(rig, 1));
         let mut tool = Tool::spawn(rig, directory.path(), "replay - --json", Some("udp"));
         let mut pipe = tool.child.stdin.take().unwrap();
         pipe.write_all(&[&[0x28, 0xb5, 0x2f, 0xfd, 0, 0x38][..], &stored(&file[..24])].concat())
@@ -104,7 +109,8 @@ fn a_file_that_expands_without_end_takes_constant_memory() {
             assert_eq!(datagram(&client), numbered(0));
             tool.peak_kib()
         };
-        let (early, late) = (peak_kib_after(20), peak_kib_after(800));
+        let early = peak_kib_after(20);
+        let late = peak_kib_after(800);
         assert!(late < early + 8192, "100 MiB more took it from {early} to {late} KiB");
         tool.interrupt();
         assert_eq!(sent(&tool.ends(0, &[])), 2);

@@ -1,4 +1,7 @@
 //! `xskit capture` and `xskit replay`. libpcap reads and writes the files.
+//!
+//! This file runs the tool, and makes and reads captures. `record`, `ending`, `rotation` and `stamps` test
+//! `capture`; `replay` and `inputs` test `replay`.
 
 mod ending;
 mod inputs;
@@ -15,6 +18,7 @@ use std::time::Duration;
 use nix::sys::signal::{Signal, kill};
 use nix::sys::wait::{WaitPidFlag, waitpid};
 use nix::unistd::Pid;
+use serde_json::Value;
 use xskit::Mode;
 use xskit::testing::Link;
 
@@ -45,15 +49,17 @@ impl Tool {
             Mode::Native => "--mode native --copy",
             _ => "--zero-copy",
         };
-        let mut child = Command::new(env!("CARGO_BIN_EXE_xskit"))
-            .args(format!("{command} -i {} {mode}", link.name()).split_whitespace())
-            .args(filter.map(|filter| format!("--filter={filter}")))
-            .current_dir(directory)
-            .stdin(Stdio::piped())
-            .stdout(Stdio::piped())
-            .stderr(Stdio::piped())
-            .spawn()
-            .unwrap();
+        let mut tool = Command::new(env!("CARGO_BIN_EXE_xskit"));
+        tool.args(format!("{command} -i {} {mode}", link.name()).split_whitespace());
+        if let Some(filter) = filter {
+            tool.arg(format!("--filter={filter}"));
+        }
+        Self::start(tool.current_dir(directory))
+    }
+
+    fn start(command: &mut Command) -> Self {
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        let mut child = command.spawn().unwrap();
         let stderr = BufReader::new(child.stderr.take().unwrap());
         Self { child, stderr, messages: String::new() }
     }
@@ -68,14 +74,18 @@ impl Tool {
         kill(Pid::from_raw(self.child.id() as i32), Signal::SIGINT).unwrap();
     }
 
-    fn peak_kib(&self) -> u64 {
+    /// What follows `label` in the tool's `/proc/PID/status`.
+    fn status(&self, label: &str) -> String {
         let status = std::fs::read_to_string(format!("/proc/{}/status", self.child.id())).unwrap();
-        let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
-        peak.trim().trim_end_matches(" kB").parse().unwrap()
+        status.lines().find_map(|line| line.strip_prefix(label)).unwrap().trim().to_owned()
+    }
+
+    fn peak_kib(&self) -> u64 {
+        self.status("VmHWM:").trim_end_matches(" kB").parse().unwrap()
     }
 
     /// Runs `work` while the tool is stopped.
-    fn misses(&self, work: impl FnOnce()) {
+    fn while_stopped(&self, work: impl FnOnce()) {
         let pid = Pid::from_raw(self.child.id() as i32);
         kill(pid, Signal::SIGSTOP).unwrap();
         waitpid(pid, Some(WaitPidFlag::WUNTRACED)).unwrap();
@@ -83,14 +93,27 @@ impl Tool {
         kill(pid, Signal::SIGCONT).unwrap();
     }
 
+    fn has_ended(&mut self) -> bool {
+        self.child.try_wait().unwrap().is_some()
+    }
+
+    /// Waits for a run with `--json` to succeed, and gives what it printed.
+    #[track_caller]
+    pub fn summary(&mut self) -> Value {
+        serde_json::from_slice(&self.ends(0, &[])).unwrap()
+    }
+
     /// Checks the exit code and the words on standard error, and gives standard output.
     #[track_caller]
     pub fn ends(&mut self, code: i32, words: &[&str]) -> Vec<u8> {
-        wait_until("the tool ends", || self.child.try_wait().unwrap().is_some());
+        wait_until("the tool ends", || self.has_ended());
         self.stderr.read_to_string(&mut self.messages).unwrap();
-        let (status, messages) = (self.child.wait().unwrap(), &self.messages);
+        let status = self.child.wait().unwrap();
+        let messages = &self.messages;
         assert_eq!(status.code(), Some(code), "{messages}");
-        words.iter().for_each(|words| assert!(messages.contains(words), "{words}: {messages}"));
+        for words in words {
+            assert!(messages.contains(words), "{words}: {messages}");
+        }
         let mut output = Vec::new();
         if let Some(mut stdout) = self.child.stdout.take() {
             stdout.read_to_end(&mut output).unwrap();
@@ -112,18 +135,19 @@ pub fn packets_in(path: &Path) -> Vec<Vec<u8>> {
     records_in(path).into_iter().map(|(_, packet)| packet).collect()
 }
 
-/// The same, with their times.
+/// Every packet of a file that must be whole, with its time.
 #[track_caller]
 fn records_in(path: &Path) -> Vec<(Duration, Vec<u8>)> {
     let mut file = pcap::Capture::from_file_with_precision(path, pcap::Precision::Nano).unwrap();
     let mut records = Vec::new();
     loop {
-        let pcap::Packet { header: pcap::PacketHeader { ts, .. }, data } = match file.next_packet()
-        {
+        let packet = match file.next_packet() {
             Err(pcap::Error::NoMorePackets) => return records,
             packet => packet.unwrap(),
         };
-        records.push((Duration::new(ts.tv_sec as u64, ts.tv_usec as u32), data.to_vec()));
+        // With this precision, the field for microseconds has nanoseconds.
+        let time = Duration::new(packet.header.ts.tv_sec as u64, packet.header.ts.tv_usec as u32);
+        records.push((time, packet.data.to_vec()));
     }
 }
 
@@ -143,10 +167,8 @@ fn pcap_with<'a>(
         let ts =
             libc::timeval { tv_sec: (micros / 1_000_000) as _, tv_usec: (micros % 1_000_000) as _ };
         let caplen = packet.len() as u32;
-        writer.write(&pcap::Packet::new(
-            &pcap::PacketHeader { ts, caplen, len: caplen + cut },
-            packet,
-        ));
+        let header = pcap::PacketHeader { ts, caplen, len: caplen + cut };
+        writer.write(&pcap::Packet::new(&header, packet));
     }
     drop(writer);
     std::fs::read(file.path()).unwrap()

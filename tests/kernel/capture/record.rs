@@ -28,7 +28,8 @@ pub fn traffic(rig: &Rig, count: u32) -> Vec<Vec<u8>> {
 
 /// The packets written and dropped, by the statistics block that ends the file.
 pub fn statistics(path: &Path) -> (u64, u64) {
-    let (mut reader, mut last) = (PcapNgReader::new(fs::File::open(path).unwrap()).unwrap(), None);
+    let mut reader = PcapNgReader::new(fs::File::open(path).unwrap()).unwrap();
+    let mut last = None;
     while let Some(block) = reader.next_block() {
         last = Some(block.unwrap().0.into_owned());
     }
@@ -40,13 +41,15 @@ pub fn statistics(path: &Path) -> (u64, u64) {
 }
 
 fn a_file_holds_exactly_the_count(rig: &Rig) {
-    let (directory, packets) = (tempdir().unwrap(), traffic(rig, 60));
+    let directory = tempdir().unwrap();
+    let packets = traffic(rig, 60);
     let path = directory.path().join("out");
     fs::write(&path, [0xff; 50_000]).unwrap();
     let mut tool = capture(rig, directory.path(), "-w out --count 50");
     rig.inject(&packets);
     assert!(tool.ends(0, &["do not reach the kernel", "50 packets", " 0 dropped"]).is_empty());
-    assert_eq!((packets_in(&path), statistics(&path)), (packets[..50].to_vec(), (50, 0)));
+    assert_eq!(packets_in(&path), packets[..50]);
+    assert_eq!(statistics(&path), (50, 0));
 }
 
 /// These settings are those of coalescing, so that is the default.
@@ -87,7 +90,7 @@ fn drops_are_counted_in_the_summary_and_the_file() {
     Rig::with(Mode::Generic, |rig| {
         let directory = tempdir().unwrap();
         let mut tool = capture(rig, directory.path(), "-w out");
-        tool.misses(|| {
+        tool.while_stopped(|| {
             rig.inject(&vec![rig.inbound(&[0; 18]); SENT as usize]);
             rig.assert_ping_works();
         });
@@ -110,14 +113,16 @@ fn a_stalled_reader_costs_counted_packets_and_no_more() {
             rig.inject(&vec![rig.inbound(&[0; 1400]); 500]);
             rig.assert_ping_works();
         }
-        let (path, mut pipe) = (directory.path().join("out"), tool.child.stdout.take().unwrap());
+        let path = directory.path().join("out");
+        let mut pipe = tool.child.stdout.take().unwrap();
         let mut file = fs::File::create(&path).unwrap();
         std::io::copy(&mut pipe.by_ref().take(16 << 20), &mut file).unwrap();
         tool.interrupt();
         std::io::copy(&mut pipe, &mut file).unwrap();
         tool.ends(0, &["the output fell behind"]);
         let (written, dropped) = statistics(&path);
-        assert_eq!((packets_in(&path).len() as u64, written + dropped), (written, SENT));
+        assert_eq!(packets_in(&path).len() as u64, written);
+        assert_eq!(written + dropped, SENT);
     });
 }
 
@@ -127,11 +132,13 @@ fn a_full_disk_leaves_whole_packets() {
         const NONE: Option<&str> = None;
         unshare(CloneFlags::CLONE_NEWNS).unwrap();
         mount(NONE, "/", NONE, MsFlags::MS_REC | MsFlags::MS_PRIVATE, NONE).unwrap();
-        let (directory, packets) = (tempdir().unwrap(), traffic(rig, 600));
+        let directory = tempdir().unwrap();
+        let packets = traffic(rig, 600);
         let disk = directory.path();
         mount(Some("tmpfs"), disk, Some("tmpfs"), MsFlags::empty(), Some("size=64k")).unwrap();
         for name in ["out.pcap", "out.pcapng"] {
-            let (mut tool, path) = (capture(rig, disk, &format!("-w {name}")), disk.join(name));
+            let mut tool = capture(rig, disk, &format!("-w {name}"));
+            let path = disk.join(name);
             rig.inject(&packets);
             tool.ends(1, &["No space left", "make room", "could not be written"]);
             let kept = packets_in(&path);
@@ -151,7 +158,8 @@ fn a_full_disk_leaves_whole_packets() {
 #[test]
 fn a_pipe_may_be_read_closed_or_ignored() {
     Rig::with(Mode::Native, |rig| {
-        let (directory, packets) = (tempdir().unwrap(), traffic(rig, 600));
+        let directory = tempdir().unwrap();
+        let packets = traffic(rig, 600);
         let mut tool = capture(rig, directory.path(), "--count 1");
         rig.inject(&packets[..1]);
         let line = String::from_utf8(tool.ends(0, &[])).unwrap();

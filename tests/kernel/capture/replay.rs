@@ -24,12 +24,15 @@ pub fn sent(summary: &[u8]) -> u64 {
 }
 
 fn each_loop_arrives_whole_and_in_order(rig: &Rig) {
-    let (directory, client) = (tempdir().unwrap(), rig.client());
+    let directory = tempdir().unwrap();
+    let client = rig.client();
     fs::write(directory.path().join("trace"), pcap_of(&traffic(rig, 40))).unwrap();
     let mut tool =
         Tool::spawn(rig, directory.path(), "replay trace --loop 3 --timing --json", None);
     assert_eq!(sent(&tool.ends(0, &[])), 120);
-    (0..120).for_each(|number| assert_eq!(datagram(&client), numbered(number % 40)));
+    for number in 0..120 {
+        assert_eq!(datagram(&client), numbered(number % 40));
+    }
 }
 
 #[test]
@@ -48,9 +51,9 @@ fn pacing_never_runs_ahead() {
             ("--pps 0.8", 1.25),
         ] {
             let command = format!("replay trace --json {more}");
-            let summary = Tool::spawn(rig, directory.path(), &command, None).ends(0, &[]);
-            let seconds = serde_json::from_slice::<Value>(&summary).unwrap()["seconds"].as_f64();
-            assert!(seconds.unwrap() >= least, "{more}: {seconds:?}");
+            let summary = Tool::spawn(rig, directory.path(), &command, None).summary();
+            let seconds = summary["seconds"].as_f64().unwrap();
+            assert!(seconds >= least, "{more}: {seconds}");
         }
     });
 }
@@ -58,7 +61,8 @@ fn pacing_never_runs_ahead() {
 #[test]
 fn a_terminal_gets_a_progress_bar() {
     Rig::with(Mode::Native, |rig| {
-        let (directory, terminal) = (tempdir().unwrap(), openpty(None, None));
+        let directory = tempdir().unwrap();
+        let terminal = openpty(None, None);
         let Ok(OpenptyResult { master, slave }) = terminal else {
             return skip("there are no pseudo-terminals");
         };
@@ -81,15 +85,19 @@ fn a_terminal_gets_a_progress_bar() {
 fn memory_does_not_grow_with_the_file() {
     const PACKETS: u64 = 50_000;
     Rig::with(Mode::Native, |rig| {
-        let (directory, file) = (tempdir().unwrap(), pcap_of(&[rig.outbound(&[0; 1400])]));
+        let directory = tempdir().unwrap();
+        let file = pcap_of(&[rig.outbound(&[0; 1400])]);
         let mut tool = Tool::spawn(rig, directory.path(), "replay - --json", None);
         let mut pipe = tool.child.stdin.take().unwrap();
         pipe.write_all(&file[..24]).unwrap();
         let mut peak_kib_after = |packets| {
-            (0..packets).for_each(|_| pipe.write_all(&file[24..]).unwrap());
+            for _ in 0..packets {
+                pipe.write_all(&file[24..]).unwrap();
+            }
             tool.peak_kib()
         };
-        let (early, late) = (peak_kib_after(PACKETS / 5), peak_kib_after(PACKETS / 5 * 4));
+        let early = peak_kib_after(PACKETS / 5);
+        let late = peak_kib_after(PACKETS / 5 * 4);
         assert!(late < early + 8192, "56 MB more took it from {early} to {late} KiB");
         drop(pipe);
         assert_eq!(sent(&tool.ends(0, &[])), PACKETS);
@@ -99,7 +107,8 @@ fn memory_does_not_grow_with_the_file() {
 #[test]
 fn what_cannot_be_sent_is_named_and_the_rest_goes() {
     Rig::with(Mode::Native, |rig| {
-        let (directory, client) = (tempdir().unwrap(), rig.client());
+        let directory = tempdir().unwrap();
+        let client = rig.client();
         let mut packets = traffic(rig, 3);
         packets.insert(1, rig.outbound(&[0; 1473]));
         let mut file = pcap_of(&packets);
@@ -123,7 +132,8 @@ fn what_cannot_be_sent_is_named_and_the_rest_goes() {
 #[test]
 fn ctrl_c_ends_a_silent_pipe_and_an_endless_loop() {
     Rig::with(Mode::Native, |rig| {
-        let (directory, client) = (tempdir().unwrap(), rig.client());
+        let directory = tempdir().unwrap();
+        let client = rig.client();
         let file = pcap_of(&traffic(rig, 2));
         let mut tool = Tool::spawn(rig, directory.path(), "replay - --json", None);
         tool.child.stdin.as_mut().unwrap().write_all(&file).unwrap();
@@ -134,9 +144,29 @@ fn ctrl_c_ends_a_silent_pipe_and_an_endless_loop() {
         fs::write(directory.path().join("trace"), file).unwrap();
         let command = "replay trace --loop 0 --pps 200 --json";
         let mut tool = Tool::spawn(rig, directory.path(), command, None);
-        (0..5).for_each(|number| assert_eq!(datagram(&client), numbered(number % 2)));
+        for number in 0..5 {
+            assert_eq!(datagram(&client), numbered(number % 2));
+        }
         tool.interrupt();
         assert!(sent(&tool.ends(0, &[])) >= 5);
+    });
+}
+
+#[test]
+fn ctrl_c_ends_a_compressed_pipe_that_is_silent_in_mid_stream() {
+    Rig::with(Mode::Native, |rig| {
+        let directory = tempdir().unwrap();
+        let client = rig.client();
+        let mut tool = Tool::spawn(rig, directory.path(), "replay - --json", None);
+        let pipe = tool.child.stdin.take().unwrap();
+        let mut gzip = flate2::write::GzEncoder::new(pipe, flate2::Compression::fast());
+        gzip.write_all(&pcap_of(&traffic(rig, 60))).unwrap();
+        gzip.flush().unwrap();
+        for number in 0..60 {
+            assert_eq!(datagram(&client), numbered(number));
+        }
+        tool.interrupt();
+        assert_eq!(tool.summary()["packets"], 60);
     });
 }
 

@@ -12,7 +12,8 @@ use super::record::{capture, statistics, traffic};
 use crate::rig::{Rig, wait_until};
 
 fn files(directory: &Path) -> Vec<PathBuf> {
-    let mut files: Vec<_> = fs::read_dir(directory).unwrap().map(|it| it.unwrap().path()).collect();
+    let entries = fs::read_dir(directory).unwrap();
+    let mut files: Vec<_> = entries.map(|entry| entry.unwrap().path()).collect();
     files.sort();
     files
 }
@@ -21,7 +22,8 @@ fn files(directory: &Path) -> Vec<PathBuf> {
 fn no_file_passes_the_size_and_only_this_runs_oldest_are_deleted() {
     Rig::with(Mode::Native, |rig| {
         for ending in ["pcap", "pcapng"] {
-            let (directory, packets) = (tempdir().unwrap(), traffic(rig, 200));
+            let directory = tempdir().unwrap();
+            let packets = traffic(rig, 200);
             let run = |more: &str| {
                 let flags = format!("-w a.b.{ending} --rotate-size 5k --count 200 {more}");
                 let mut tool = capture(rig, directory.path(), &flags);
@@ -50,7 +52,8 @@ fn no_file_passes_the_size_and_only_this_runs_oldest_are_deleted() {
 #[test]
 fn a_file_that_is_old_enough_gets_no_more() {
     Rig::with(Mode::Native, |rig| {
-        let (directory, packets) = (tempdir().unwrap(), traffic(rig, 3));
+        let directory = tempdir().unwrap();
+        let packets = traffic(rig, 3);
         let mut tool = capture(rig, directory.path(), "-w out.pcap --rotate-time 0.01");
         for (number, packet) in packets.chunks(1).enumerate() {
             rig.inject(packet);
@@ -58,6 +61,7 @@ fn a_file_that_is_old_enough_gets_no_more() {
             wait_until("it is written", || {
                 files(directory.path()).get(number).is_some_and(is_written)
             });
+            // The file is then older than --rotate-time.
             std::thread::sleep(std::time::Duration::from_millis(10));
         }
         tool.interrupt();
@@ -88,30 +92,25 @@ fn what_cannot_be_rotated_is_refused() {
 #[test]
 fn a_file_that_is_full_when_it_rotates_stays_whole() {
     Rig::with(Mode::Native, |rig| {
-        let (directory, packets) = (tempdir().unwrap(), vec![rig.inbound(&[0; 18]); 5]);
+        let directory = tempdir().unwrap();
+        let packets = vec![rig.inbound(&[0; 18]); 5];
         let mut tool = capture(rig, directory.path(), "-w out --rotate-time 0.5");
         let file = directory.path().join("out-000001");
         wait_until("it has its header", || file.metadata().unwrap().len() > 0);
         let full = file.metadata().unwrap().len() + 5 * 92;
         let limit = format!("--fsize={}", full + 8);
-        assert!(
-            Command::new("prlimit")
-                .args([&limit, "--pid", &tool.child.id().to_string()])
-                .status()
-                .unwrap()
-                .success()
-        );
-        tool.misses(|| {
+        let pid = tool.child.id().to_string();
+        assert!(Command::new("prlimit").args([&limit, "--pid", &pid]).status().unwrap().success());
+        tool.while_stopped(|| {
             rig.inject(&packets);
             rig.assert_ping_works();
         });
         wait_until("it is full", || file.metadata().unwrap().len() == full);
+        // The file is then older than --rotate-time. A packet that came sooner would overfill it instead.
         std::thread::sleep(std::time::Duration::from_millis(500));
         rig.inject(&packets[..1]);
         tool.ends(1, &["capture: 4 packets", "make room"]);
-        assert_eq!(
-            (packets_in(&file), files(directory.path())),
-            (packets[..4].to_vec(), vec![file])
-        );
+        assert_eq!(packets_in(&file), packets[..4]);
+        assert_eq!(files(directory.path()), [file]);
     });
 }

@@ -14,23 +14,28 @@ use crate::rig::{PORT, Rig, kernel_socket, skip};
 in_every_mode!(each_packet_has_the_time_of_its_arrival);
 
 fn each_packet_has_the_time_of_its_arrival(rig: &Rig) {
-    let (directory, now) = (tempdir().unwrap(), || SystemTime::UNIX_EPOCH.elapsed().unwrap());
+    let directory = tempdir().unwrap();
+    let now = || SystemTime::UNIX_EPOCH.elapsed().unwrap();
     if !allows_metadata() {
         capture(rig, directory.path(), "--count 0")
             .ends(0, &["share a timestamp: this kernel refuses"]);
         capture(rig, directory.path(), "--timestamps program").ends(1, &["bpf_xdp_adjust_meta"]);
         return skip("this kernel refuses `bpf_xdp_adjust_meta`");
     }
-    let (mut tool, before) = (capture(rig, directory.path(), "-w out --count 20"), now());
+    let mut tool = capture(rig, directory.path(), "-w out --count 20");
+    let before = now();
     let mut after = before;
-    tool.misses(|| {
+    tool.while_stopped(|| {
         rig.inject(&traffic(rig, 20));
         rig.assert_ping_works();
         after = now();
     });
     tool.ends(0, &["the XDP program stamps each packet"]);
-    let times = records_in(&directory.path().join("out")).into_iter().map(|(time, _)| time);
-    let times: Vec<_> = [before].into_iter().chain(times).chain([after]).collect();
+    let mut times = vec![before];
+    for (time, _) in records_in(&directory.path().join("out")) {
+        times.push(time);
+    }
+    times.push(after);
     assert!(times.len() == 22 && times.is_sorted_by(|one, next| one < next), "{times:?}");
 }
 
@@ -40,7 +45,7 @@ fn the_queues_are_merged_in_the_order_of_time() {
     Rig::with_veth(VethPair::builder().queues(4), Mode::Native, |rig| {
         let directory = tempdir().unwrap();
         let mut tool = capture(rig, directory.path(), "-w out --count 60");
-        tool.misses(|| {
+        tool.while_stopped(|| {
             for number in 0..60 {
                 let flow = kernel_socket(&rig.far, (rig.far.ipv4(), 0).into());
                 flow.send_to(&[number], (rig.near.ipv4(), PORT)).unwrap();

@@ -1,9 +1,8 @@
-//! What `l2fwd` does to checksums, and what the receivers time.
+//! What `l2fwd` does to checksums and counts between two interfaces, and what the receivers time.
 
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
 
-use serde_json::Value;
 use xskit::Mode;
 use xskit::packet::udp;
 use xskit::testing::Link;
@@ -50,7 +49,28 @@ fn kernels_talk_through_l2fwd_and_a_damaged_datagram_stays_damaged() {
 }
 
 #[test]
-fn so_they_do_with_jumbo_frames() {
+fn a_bridge_counts_the_packets_of_both_interfaces() {
+    with_two_links(|left, right| {
+        let rig = between_links(left);
+        let mut tool = bridge(&rig, "left0", "right0", "--json --filter udp");
+        for (from, to, count) in [(left, right, 3), (right, left, 2)] {
+            let server = kernel_socket(to, (to.ipv4(), PORT).into());
+            let packet = udp::build(from.endpoint(PORT), to.endpoint(PORT), b"across").unwrap();
+            let towards_bridge = Rig::between(rig.near.clone(), from.clone(), Mode::Native);
+            towards_bridge.inject(&vec![packet; count]);
+            for _ in 0..count {
+                assert_eq!(datagram(&server), b"across");
+            }
+        }
+        tool.interrupt();
+        let summary = tool.summary();
+        assert_eq!(summary["packets"], 5, "{summary}");
+        assert_eq!(summary["queues"], 2 * rig.near.device().unwrap().rx_queues(), "{summary}");
+    });
+}
+
+#[test]
+fn kernels_talk_through_l2fwd_with_jumbo_frames() {
     with_two_links(|left, right| {
         let rig = between_links(left);
         for name in ["left0", "right0"] {
@@ -67,7 +87,7 @@ fn so_they_do_with_jumbo_frames() {
 }
 
 #[test]
-fn so_they_do_in_a_tunnel() {
+fn kernels_talk_through_l2fwd_in_a_tunnel() {
     with_two_links(|left, right| {
         let mut inner = Vec::new();
         for (host, end, other) in [(1, left, right), (2, right, left)] {
@@ -100,9 +120,8 @@ fn what_l2fwd_sends_back_has_its_checksum_finished() {
         let mut far = rig.far.namespace().run(open).unwrap().unwrap();
         rig.client().send(b"there and back").unwrap();
         let packet = far.sockets_mut()[0].recv_one_timeout(PATIENCE).unwrap().unwrap();
-        assert!(
-            xskit::packet::ip::Editor::new(&mut packet.to_vec()).unwrap().has_valid_checksums()
-        );
+        let mut bytes = packet.to_vec();
+        assert!(xskit::packet::ip::Editor::new(&mut bytes).unwrap().has_valid_checksums());
     });
 }
 
@@ -114,7 +133,7 @@ fn the_rate_is_from_the_first_packet_to_the_last() {
             let line = format!("{command} --json --batch 1 --count {count}");
             let mut tool = spawn(rig, &line, Some("udp")).ready();
             rig.inject(&vec![rig.inbound(&[0; 18]); count]);
-            let summary: Value = serde_json::from_slice(&tool.ends(0, &[])).unwrap();
+            let summary = tool.summary();
             assert_eq!(summary["packets"], count);
             assert_eq!(summary["seconds"] == 0.0, count == 1, "{summary}");
         }

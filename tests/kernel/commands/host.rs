@@ -2,7 +2,6 @@
 
 use std::net::{IpAddr, TcpListener, TcpStream};
 
-use serde_json::Value;
 use xskit::Mode;
 use xskit::testing::{Link, VethPair};
 
@@ -52,7 +51,7 @@ fn a_bridges_port_is_not_taken_whole() {
 }
 
 #[test]
-fn nor_is_the_parent_of_an_interface_with_an_address() {
+fn the_parent_of_an_interface_with_an_address_is_not_taken_whole() {
     with_stack(&["add top0 link near0 type macvlan"], |rig| {
         let why = "near0 carries top0, which has the address";
         assert_refused(rig, why);
@@ -111,7 +110,6 @@ fn a_spare_interface_gives_all_that_matches() {
     Rig::with_veth(VethPair::builder().ipv4(false), Mode::Native, |rig| {
         let mut tool = spawn(rig, "rxdrop --count 1 --json", Some("arp")).ready();
         rig.inject(&[Sample::v4(0).but(|sample| sample.ether_type = Some(0x0806))]);
-        let summary: Value = serde_json::from_slice(&tool.ends(0, &[])).unwrap();
-        assert_eq!(summary["packets"], 1);
+        assert_eq!(tool.summary()["packets"], 1);
     });
 }

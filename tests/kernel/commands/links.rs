@@ -46,14 +46,13 @@ fn without_an_ethernet_header_a_command_is_right_or_refuses() {
         for line in ["rxdrop -i tun0 --duration 0.01", "capture -i lo --duration 0.01 --filter udp"]
         {
             let output = run(&format!("{line} --mode generic"));
-
             assert!(output.status.success(), "{output:?}");
         }
     });
 }
 
 #[test]
-fn nor_does_dump_take_such_packets_for_ethernet() {
+fn dump_refuses_packets_without_an_ethernet_header() {
     Rig::with(Mode::Native, |rig| {
         if let Err(complaint) = try_command(rig.near.namespace(), "ip tuntap add tun0 mode tun") {
             return skip(complaint);

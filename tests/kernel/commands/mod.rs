@@ -1,8 +1,9 @@
 //! What the tool's commands have in common: on links that the host uses, that strip tags, that refuse
-//! packets or that are not Ethernet, and with text as users write it.
+//! packets or that are not Ethernet, with text as users write it, and in their JSON.
 
 mod forwarding;
 mod host;
+mod json;
 mod links;
 pub mod tags;
 mod text;

@@ -23,7 +23,8 @@ fn tagged(rig: &Rig, id: u8) -> Vec<u8> {
 /// Gives what sends packets to the near end. Over veth they pass a bridge at the far end, which moves
 /// each tag out of the packet's bytes, as a NIC does.
 pub fn sender(rig: &Rig) -> impl Fn(&[Vec<u8>]) {
-    let mut ends = (rig.near.clone(), rig.far.clone());
+    let mut near = rig.near.clone();
+    let mut far = rig.far.clone();
     if rig.mode != Mode::ZeroCopy {
         let feed = VethPair::builder().ipv4(false).near_end(rig.far.namespace(), "feed0");
         let feed = feed.build().unwrap();
@@ -36,9 +37,10 @@ pub fn sender(rig: &Rig) -> impl Fn(&[Vec<u8>]) {
             ip(&rig.far, &format!("link set {port} master switch0"));
         }
         ip(&rig.far, "link set switch0 up");
-        ends = (feed.near().clone(), feed.far().clone());
+        near = feed.near().clone();
+        far = feed.far().clone();
     }
-    move |packets| Rig::between(ends.0.clone(), ends.1.clone(), Mode::Native).inject(packets)
+    move |packets| Rig::between(near.clone(), far.clone(), Mode::Native).inject(packets)
 }
 
 fn offloads(link: &Link) -> String {

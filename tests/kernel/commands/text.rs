@@ -39,8 +39,7 @@ fn a_filter_file_is_taken_however_it_was_saved() {
             fs::write(directory.path().join("hosts"), saved).unwrap();
             let mut replay =
                 Tool::spawn(rig, directory.path(), "replay trace -F hosts --json", None);
-            let summary: Value = serde_json::from_slice(&replay.ends(0, &[])).unwrap();
-            assert_eq!(summary["packets"], 1);
+            assert_eq!(replay.summary()["packets"], 1);
         }
 
         let line = "capture -F hosts -w out --count 1";

@@ -1,11 +1,13 @@
 //! Lengths and bytes: the expressions of tutorials, and the methods of `Match`.
 
+use xskit::filter::{Bits, Layer};
+use xskit::program::DryRun;
 use xskit::testing::VethPair;
-use xskit::{Action, Bits, DryRun, ErrorKind, Filter, Layer, Match, Mode};
+use xskit::{ErrorKind, Filter, Match, Mode};
 
 use super::oracle::libpcap;
 use super::packets::{Sample, TCP};
-use super::{is_compiled, matches, set_general, with_dry_run};
+use super::{dropping, is_compiled, matches, set_general, with_dry_run};
 use crate::rig::{PATIENCE, PORT, Rig, kernel_socket, skip};
 
 /// `sample`, with `rest` after its ports.
@@ -29,17 +31,21 @@ fn udp(sample: Sample, payload: &[u8]) -> Vec<u8> {
     ending(sample, &[&[0; 4], payload].concat())
 }
 
+/// `sample` with this IP protocol, whose header starts with `first_byte`.
 fn carrying(protocol: u8, first_byte: u16, sample: Sample) -> Vec<u8> {
     Sample { protocol, ports: [first_byte << 8, 0], ..sample }.bytes()
 }
 
+/// An Ethernet frame with `rest` after its addresses.
 fn frame(rest: &[u8]) -> Vec<u8> {
     [&[2; 12], rest, &[0; 40]].concat()
 }
 
 #[test]
 fn the_expressions_of_tutorials_take_one_packet_and_leave_its_neighbour() {
-    let (v4, v6, sized) = (|| Sample::v4(53), || Sample::v6(53), |len| vec![0; len]);
+    let v4 = || Sample::v4(53);
+    let v6 = || Sample::v6(53);
+    let sized = |len| vec![0; len];
     let to = |address| Sample::udp("192.0.2.1", address, [68, 67]).bytes();
     let http_data = "tcp port 80 and (((ip[2:2] - ((ip[0]&0xf)<<2)) - ((tcp[12]&0xf0)>>2)) != 0)";
     let pppoe = |protocol: u8| frame(&[0x88, 0x64, 0x11, 0, 0, 0x27, 0, 0, protocol, 0x21]);
@@ -143,8 +149,7 @@ fn bits_are_found_behind_tags_options_and_extension_headers() {
 #[test]
 fn each_operation_counts_against_the_limit() {
     let rule = |number| Match::equals(Bits::u16(Layer::Transport, 8), number);
-    let filter =
-        |rules| (0..rules).fold(Filter::none(), |all, number| all.rule(rule(number), Action::Drop));
+    let filter = |rules| dropping((0..rules).map(rule));
     with_dry_run(|both| {
         both.set_filter(&filter(100)).unwrap();
         assert_eq!(both.verdict(&udp(Sample::v6(1), &[0, 99])).unwrap().rule, Some(99));
@@ -162,13 +167,15 @@ fn a_live_packet_is_read_to_the_end_of_its_last_buffer() {
             let filter: Filter = "len = 8042 and udp[8007] = 1".parse().unwrap();
             let mut port = match rig.port(filter.clone()).multi_buffer().open() {
                 Err(error) if error.kind() == ErrorKind::Unsupported => {
-                    return skip(error.reason());
+                    skip(error.reason());
+                    return;
                 }
                 port => port.unwrap(),
             };
-            assert!(is_compiled(port.fallbacks()));
+            assert!(is_compiled(&port.fallbacks()));
             let _for_the_others = kernel_socket(&rig.near, (rig.near.ipv4(), PORT).into());
-            let (client, mut batch) = (rig.client(), port.sockets()[0].batch(8));
+            let client = rig.client();
+            let mut batch = port.sockets()[0].batch(8);
             for _form in 0..2 {
                 for payload in [&[0; 8000][..], &[1; 8001], &[1; 8000]] {
                     client.send(payload).unwrap();

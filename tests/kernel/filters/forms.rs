@@ -4,11 +4,13 @@ use std::collections::BTreeSet;
 use std::net::{IpAddr, Ipv6Addr};
 
 use fastrand::Rng;
-use xskit::{Action, Bits, DryRun, Filter, Layer, Match, Mode, Prefix};
+use xskit::filter::{Bits, Layer, Prefix};
+use xskit::program::DryRun;
+use xskit::{Action, Filter, Match, Mode};
 
 use super::oracle::{MACS, PORTS, V4, V6, packet, pick};
 use super::packets::{Sample, TCP, UDP};
-use super::{is_compiled, set_general, with_dry_run};
+use super::{dropping, is_compiled, set_general, with_dry_run};
 use crate::rig::{PORT, Rig, scaled, wait_until};
 
 fn some<T>(rng: &mut Rng, mut one: impl FnMut(&mut Rng) -> T) -> Vec<T> {
@@ -48,12 +50,10 @@ fn matching(rng: &mut Rng, depth: u8) -> Match {
         15 => Match::icmp_types(some(rng, |rng| pick(rng, &[0, 2, 4, 6, 8, 53, 255]))),
         16 => Match::length(..pick(rng, &[60, 140, 160])),
         17..20 => {
-            let (layer, at) = (
-                pick(rng, &[Layer::Ethernet, Layer::Network, Layer::Transport]),
-                pick(rng, &[0, 9, 13, 103]),
-            );
-            let bits = pick(rng, &[Bits::u8, Bits::u16, Bits::u32])(layer, at)
-                .masked(pick(rng, &[0xc0, !0]));
+            let layer = pick(rng, &[Layer::Ethernet, Layer::Network, Layer::Transport]);
+            let at = pick(rng, &[0, 9, 13, 103]);
+            let widths: [fn(_, _) -> Bits; 3] = [Bits::u8, Bits::u16, Bits::u32];
+            let bits = pick(rng, &widths)(layer, at).masked(pick(rng, &[0xc0, !0]));
             Match::within(bits, pick(rng, &[0, 2])..=pick(rng, &[2, 0x50, 0x0900_0000]))
         }
         20..24 => !matching(rng, depth - 1),
@@ -65,10 +65,13 @@ fn matching(rng: &mut Rng, depth: u8) -> Match {
 /// Also with extension headers, a wrong byte or a missing end, of which libpcap has another view.
 fn odd_packet(rng: &mut Rng) -> Vec<u8> {
     let mut bytes = match rng.u8(..4) {
-        0 => Sample::udp(pick(rng, &V6), pick(rng, &V6), [53, pick(rng, &PORTS)]).but(|it| {
-            it.extensions = some(rng, |rng| (pick(rng, &[0, 43, 60]), pick(rng, &[8, 24, 120])));
-            it.fragment = (rng.u8(..4) == 0).then_some((0, true));
-            it.protocol = pick(rng, &[UDP, TCP, 58, 47]);
+        0 => Sample::udp(pick(rng, &V6), pick(rng, &V6), [53, pick(rng, &PORTS)]).but(|sample| {
+            sample.extensions =
+                some(rng, |rng| (pick(rng, &[0, 43, 60]), pick(rng, &[8, 24, 120])));
+            if rng.u8(..4) == 0 {
+                sample.fragment = Some((0, true));
+            }
+            sample.protocol = pick(rng, &[UDP, TCP, 58, 47]);
         }),
         _ => packet(rng),
     };
@@ -83,7 +86,10 @@ fn odd_packet(rng: &mut Rng) -> Vec<u8> {
 #[test]
 fn random_filters_decide_alike_in_both_forms() {
     with_dry_run(|both| {
-        let (mut rng, rounds, mut telling) = (Rng::with_seed(14), scaled(500), 0);
+        let mut rng = Rng::with_seed(14);
+        let rounds = scaled(500);
+        // A filter that treats all packets alike shows little.
+        let mut telling = 0;
         for _ in 0..rounds {
             let mut filter = Filter::none();
             for _ in 0..pick(&mut rng, &[1, 1, 2, 4, 12]) {
@@ -91,8 +97,13 @@ fn random_filters_decide_alike_in_both_forms() {
                 filter = filter.rule(matching(&mut rng, 2), rng.choice(actions).unwrap());
             }
             both.set_filter(&filter).unwrap();
-            let verdicts = (0..100).map(|_| both.verdict(&odd_packet(&mut rng)).unwrap().rule);
-            telling += u32::from(verdicts.collect::<BTreeSet<_>>().len() > 1);
+            let mut rules_hit = BTreeSet::new();
+            for _ in 0..100 {
+                rules_hit.insert(both.verdict(&odd_packet(&mut rng)).unwrap().rule);
+            }
+            if rules_hit.len() > 1 {
+                telling += 1;
+            }
         }
         assert!(telling > rounds / 2, "only {telling} filters split their packets");
     });
@@ -100,10 +111,6 @@ fn random_filters_decide_alike_in_both_forms() {
 
 fn host(number: u16) -> Ipv6Addr {
     Ipv6Addr::new(0x2001, 0xdb8, 0, 0, 0, 0, 0, number)
-}
-
-fn dropping(rules: impl Iterator<Item = Match>) -> Filter {
-    rules.fold(Filter::none(), |filter, matching| filter.rule(matching, Action::Drop))
 }
 
 /// Lists are searched by halves, and the rules that share a port or a host still go in order.
@@ -117,7 +124,7 @@ fn a_thousand_rules_of_hosts_and_ports_are_compiled() {
         with_dry_run(|both| {
             both.set_filter(&dropping((0..1023).map(pair).map(rule))).unwrap();
             let mut rule_of = |host: Ipv6Addr, port| {
-                let packet = Sample::v6(port).but(|it| it.destination = host.into());
+                let packet = Sample::v6(port).but(|sample| sample.destination = host.into());
                 both.verdict(&packet).unwrap().rule
             };
             for number in (0..1023).step_by(1023 / scaled(1023) as usize) {
@@ -139,8 +146,9 @@ fn a_filter_too_large_to_compile_says_so_and_still_works() {
     with_dry_run(|_| {
         let mut dry_run = DryRun::new(&dropping((0..1023).map(rule))).unwrap();
         assert!(dry_run.fallbacks()[0].reason().contains("too large"));
-        let packet = Sample::v4(53).but(|it| {
-            (it.tags, it.macs[1]) = (vec![[0x8100, 1022]; 2], [2, 0, 0, 0, 3, 254]);
+        let packet = Sample::v4(53).but(|sample| {
+            sample.tags = vec![[0x8100, 1022]; 2];
+            sample.macs[1] = [2, 0, 0, 0, 3, 254];
         });
         assert_eq!(dry_run.verdict(&packet).unwrap().rule, Some(1022));
         dry_run.set_filter(&Filter::all()).unwrap();
@@ -156,11 +164,16 @@ fn a_flow_keeps_its_socket_when_the_form_changes() {
         let mut rng = Rng::with_seed(3);
         let flows = (0..200).map(|_| {
             let addresses: &[&str] = if rng.bool() { &V4 } else { &V6 };
-            let ends = [(); 2].map(|()| pick(&mut rng, addresses));
-            Sample::udp(ends[0], ends[1], [rng.u16(..), PORT]).but(|it| {
-                it.protocol = pick(&mut rng, &[UDP, TCP, 1, 58, 47]);
-                it.fragment = (rng.u8(..8) == 0).then_some((0, true));
-                it.ether_type = (rng.u8(..16) == 0).then_some(0x0806);
+            let source = pick(&mut rng, addresses);
+            let destination = pick(&mut rng, addresses);
+            Sample::udp(source, destination, [rng.u16(..), PORT]).but(|sample| {
+                sample.protocol = pick(&mut rng, &[UDP, TCP, 1, 58, 47]);
+                if rng.u8(..8) == 0 {
+                    sample.fragment = Some((0, true));
+                }
+                if rng.u8(..16) == 0 {
+                    sample.ether_type = Some(0x0806);
+                }
             })
         });
         let flows: Vec<_> = flows.collect();
@@ -168,7 +181,7 @@ fn a_flow_keeps_its_socket_when_the_form_changes() {
             let slot_of = |flow: &Vec<u8>| {
                 rig.inject(std::slice::from_ref(flow));
                 let mut slot = None;
-                wait_until("it arrives", || {
+                wait_until("the packet arrives", || {
                     slot = port.sockets_mut().iter_mut().position(|socket| {
                         socket.recv_one_timeout(std::time::Duration::ZERO).unwrap().is_some()
                     });
@@ -178,13 +191,13 @@ fn a_flow_keeps_its_socket_when_the_form_changes() {
             };
             flows.iter().take(scaled(200).max(30) as usize).map(slot_of).collect()
         };
-        assert!(is_compiled(port.fallbacks()));
+        assert!(is_compiled(&port.fallbacks()));
         let compiled = slots_of_flows(&mut port);
         set_general(port.program().unwrap(), &filter);
-        assert!(!is_compiled(port.fallbacks()));
+        assert!(!is_compiled(&port.fallbacks()));
         assert_eq!(slots_of_flows(&mut port), compiled);
         assert!(compiled.iter().collect::<BTreeSet<_>>().len() > 4);
         port.program().unwrap().set_filter(&filter).unwrap();
-        assert!(is_compiled(port.fallbacks()));
+        assert!(is_compiled(&port.fallbacks()));
     });
 }

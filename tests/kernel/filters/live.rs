@@ -28,7 +28,7 @@ fn to_port(port: u16) -> Match {
 }
 
 fn each_action_is_carried_out_and_counted(rig: &Rig) {
-    assert_each_action(rig, |program, _| assert!(is_compiled(program.fallbacks())));
+    assert_each_action(rig, |program, _| assert!(is_compiled(&program.fallbacks())));
 }
 
 fn the_general_program_carries_out_each_action_too(rig: &Rig) {
@@ -63,7 +63,10 @@ fn assert_each_action(rig: &Rig, prepare: fn(&Program, &Filter)) {
         assert_eq!(far.recv_one_timeout(PATIENCE).unwrap().unwrap()[..], reflected);
     }
     assert_eq!(payload(&mut port.sockets_mut()[0]), [1; 20]);
-    (0..3).for_each(|_| assert_eq!(datagram(&passed), [4; 20]));
+    for _ in 0..3 {
+        assert_eq!(datagram(&passed), [4; 20]);
+    }
+    // The dropped packets were sent before those, so they would have come by now.
     blocked.set_nonblocking(true).unwrap();
     assert!(blocked.recv(&mut [0; 8]).is_err());
 
@@ -113,8 +116,11 @@ fn a_rule_can_choose_among_the_sockets_of_a_queue() {
     Rig::with(Mode::Native, |rig| {
         let to_slot =
             |filter: Filter, slot| filter.rule(to_port(slot as u16 + 1), Action::Slot(slot));
-        let mut port =
-            rig.port((0..3).fold(Filter::none(), to_slot)).sockets_per_queue(3).open().unwrap();
+        let mut filter = Filter::none();
+        for slot in 0..3 {
+            filter = to_slot(filter, slot);
+        }
+        let mut port = rig.port(filter).sockets_per_queue(3).open().unwrap();
         let error = port.program().unwrap().set_filter(&to_slot(Filter::none(), 3)).unwrap_err();
         assert_eq!(error.kind(), ErrorKind::InvalidInput);
         for _flow in 0..10 {
@@ -133,9 +139,11 @@ fn no_packet_meets_a_mix_of_two_filters(rig: &Rig) {
     let filter = |round: u32| {
         let list =
             |member| Match::source((0..20).map(|n| Ipv4Addr::from(round << 8 | n)).chain(member));
-        let decoys = (0..round % 7 * 40).map(|port| to_port(port as u16));
+        let mut decoys = Filter::none();
+        for port in 0..round % 7 * 40 {
+            decoys = decoys.rule(to_port(port as u16), Action::Reflect);
+        }
         decoys
-            .fold(Filter::none(), |filter, decoy| filter.rule(decoy, Action::Reflect))
             .rule(list(None), Action::Reflect)
             .rule(list(Some(rig.far.ipv4())).and(to_port(PORT)), Action::Drop)
             .rule(to_port(PORT), Action::Reflect)
@@ -147,7 +155,7 @@ fn no_packet_meets_a_mix_of_two_filters(rig: &Rig) {
         // Each form follows each.
         if round % 4 < 2 {
             program.set_filter(&filter(round)).unwrap();
-            assert!(is_compiled(program.fallbacks()));
+            assert!(is_compiled(&program.fallbacks()));
         } else {
             set_general(&program, &filter(round));
         }
@@ -168,9 +176,12 @@ fn a_host_stays_reachable_when_management_is_spared() {
     Rig::with_veth(VethPair::builder().ipv6(true), Mode::Native, |rig| {
         // Both ends forget their neighbours, and must find each other again.
         for up in [false, true] {
-            [&rig.near, &rig.far].iter().for_each(|end| end.set_up(up).unwrap());
+            rig.near.set_up(up).unwrap();
+            rig.far.set_up(up).unwrap();
         }
-        [&rig.near, &rig.far].iter().for_each(|end| end.add_address(end.ipv6().into()).unwrap());
+        for end in [&rig.near, &rig.far] {
+            end.add_address(end.ipv6().into()).unwrap();
+        }
         let filter = Filter::none().rule(Match::management(), Action::Pass).otherwise(Action::Drop);
         let program = rig.program(filter);
         let _listening = [22, 23].map(|port| std::net::TcpListener::bind(("::", port)).unwrap());
@@ -187,7 +198,8 @@ fn a_host_stays_reachable_when_management_is_spared() {
 #[test]
 fn changing_the_filter_takes_no_capability() {
     Rig::with(Mode::Native, |rig| {
-        let (mut port, client) = (rig.port(Filter::none()).open().unwrap(), rig.client());
+        let mut port = rig.port(Filter::none()).open().unwrap();
+        let client = rig.client();
         let listed = Match::source((0..10).map(Ipv4Addr::from).chain([rig.far.ipv4()]));
         let all = caps::read(None, CapSet::Effective).unwrap();
         caps::clear(None, CapSet::Effective).unwrap();
@@ -207,6 +219,6 @@ fn changing_the_filter_takes_no_capability() {
 fn generic_mode_compiles_whatever_the_driver() {
     Rig::with(Mode::Generic, |_| {
         let program = Program::builder(Filter::udp_port(PORT)).attach("lo").unwrap();
-        assert!(!program.is_native() && is_compiled(program.fallbacks()));
+        assert!(!program.is_native() && is_compiled(&program.fallbacks()));
     });
 }

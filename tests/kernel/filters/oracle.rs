@@ -39,11 +39,13 @@ pub fn packet(rng: &mut Rng) -> Vec<u8> {
     bytes
 }
 
-/// The same without tags, in MPLS or PPPoE.
+/// An IP [`packet`] inside MPLS or PPPoE.
 fn tunnelled(rng: &mut Rng) -> Vec<u8> {
-    let plain =
-        std::iter::repeat_with(|| packet(rng)).find(|it| matches!(it[12..14], [8, 0] | [0x86, _]));
-    let (plain, label) = (plain.unwrap(), pick(rng, &[0x10, 0x20]));
+    let mut plain = packet(rng);
+    while !matches!(plain[12..14], [8, 0] | [0x86, _]) {
+        plain = packet(rng);
+    }
+    let label = pick(rng, &[0x10, 0x20]);
     let header: &[u8] = match rng.u8(..4) {
         0 => &[0x88, 0x47, 0, 0, label | 1, 64],
         1 => &[0x88, 0x47, 0, 0, 0x10, 64, 0, 0, label | 1, 64],
@@ -68,9 +70,12 @@ fn headers(rng: &mut Rng) -> Vec<u8> {
         }
         if is_ipv4 {
             sample.options = pick(rng, &[0, 0, 4, 12, 40]);
-            sample.fragment = (rng.u8(..8) == 0).then(|| (rng.u16(1..0x2000), rng.bool()));
-            sample.ether_type =
-                (rng.u8(..5) == 0).then(|| pick(rng, &[0x0806, 0x8035, 0x88b5, 0x8863, 46]));
+            if rng.u8(..8) == 0 {
+                sample.fragment = Some((rng.u16(1..0x2000), rng.bool()));
+            }
+            if rng.u8(..5) == 0 {
+                sample.ether_type = Some(pick(rng, &[0x0806, 0x8035, 0x88b5, 0x8863, 46]));
+            }
         }
     })
 }
@@ -100,10 +105,11 @@ fn formula(rng: &mut Rng, header: &str, depth: u8) -> String {
 }
 
 fn relation(rng: &mut Rng, headers: &[&str]) -> String {
-    let (header, comparison) =
-        (pick(rng, headers), pick(rng, &["=", "==", "!=", "<", "<=", ">", ">="]));
+    let header = pick(rng, headers);
+    let comparison = pick(rng, &["=", "==", "!=", "<", "<=", ">", ">="]);
     // libpcap asks for a protocol only if the leftmost operand of an operator reads it.
-    let (first, operator) = (rng.u8(..24), pick(rng, &["+", "&", "|", "^", "-"]));
+    let first = rng.u8(..24);
+    let operator = pick(rng, &["+", "&", "|", "^", "-"]);
     format!(
         "{header}[{first}] {operator} {} {comparison} {}",
         formula(rng, header, 1),
@@ -114,8 +120,12 @@ fn relation(rng: &mut Rng, headers: &[&str]) -> String {
 /// What has a meaning inside a tunnel too.
 fn of_ip(rng: &mut Rng) -> String {
     const OF_LINK: [&str; 7] = ["ether", "arp", "cast", "pppoed", "llc", "stp", "iso"];
-    let all = std::iter::repeat_with(|| primitive(rng));
-    all.into_iter().find(|it| !OF_LINK.iter().any(|word| it.contains(word))).unwrap()
+    loop {
+        let candidate = primitive(rng);
+        if !OF_LINK.iter().any(|word| candidate.contains(word)) {
+            return candidate;
+        }
+    }
 }
 
 fn primitive(rng: &mut Rng) -> String {
@@ -124,7 +134,8 @@ fn primitive(rng: &mut Rng) -> String {
     let over_v4 = pick(rng, &["", "", "ip", "arp", "rarp"]);
     let over_v6 = pick(rng, &["", "ip6"]);
     let join = pick(rng, &["or", "and", "or not", "&& !"]);
-    let [one, other] = [pick(rng, &PORTS), pick(rng, &PORTS)];
+    let one = pick(rng, &PORTS);
+    let other = pick(rng, &PORTS);
     match rng.u8(..24) {
         16 => pick(
             rng,
@@ -196,7 +207,8 @@ fn expression(rng: &mut Rng) -> String {
 fn tunnel_expression(rng: &mut Rng) -> String {
     let tunnel =
         pick(rng, &["mpls", "mpls 1", "mpls and mpls", "mpls 1 and mpls 2", "pppoes", "pppoes 2"]);
-    let (tag, join) = (pick(rng, &["", "", "vlan and"]), pick(rng, &["or", "and", "and not"]));
+    let tag = pick(rng, &["", "", "vlan and"]);
+    let join = pick(rng, &["or", "and", "and not"]);
     format!("{tag} {tunnel} and ({} {join} {})", of_ip(rng), of_ip(rng))
 }
 
@@ -212,7 +224,7 @@ fn random_expressions_agree_with_libpcap() {
 }
 
 #[test]
-fn so_do_those_that_look_into_a_tunnel() {
+fn expressions_that_look_into_a_tunnel_agree_with_libpcap() {
     assert_agreement(scaled(400), tunnel_expression, tunnelled);
 }
 
@@ -222,17 +234,22 @@ fn assert_agreement(
     packet: fn(&mut Rng) -> Vec<u8>,
 ) {
     with_dry_run(|dry_run| {
-        let (mut rng, mut telling) = (Rng::with_seed(6), 0);
+        let mut rng = Rng::with_seed(6);
+        // An expression that treats all packets alike shows little.
+        let mut telling = 0;
         for _ in 0..rounds {
             let expression = expression(&mut rng);
             let packets: Vec<_> = (0..100).map(|_| packet(&mut rng)).collect();
-            let matching = expression.parse().unwrap_or_else(|e| panic!("{expression}: {e}"));
-            let (ours, theirs) =
-                (matches(dry_run, matching, &packets), libpcap(&expression, &packets));
+            let matching =
+                expression.parse().unwrap_or_else(|error| panic!("{expression}: {error}"));
+            let ours = matches(dry_run, matching, &packets);
+            let theirs = libpcap(&expression, &packets);
             for ((ours, theirs), packet) in ours.iter().zip(&theirs).zip(&packets) {
                 assert_eq!(ours, theirs, "{expression}\n{packet:02x?}");
             }
-            telling += u32::from(ours.contains(&true) && ours.contains(&false));
+            if ours.contains(&true) && ours.contains(&false) {
+                telling += 1;
+            }
         }
         assert!(telling > rounds / 3, "only {telling} expressions split their packets");
     });
@@ -267,23 +284,33 @@ fn the_documented_differences_are_real() {
     });
 }
 
+/// The values of a list: those that packets have, and those that no packet has.
+struct Members {
+    seen: Vec<String>,
+    unseen: Vec<String>,
+}
+
 /// Each shape has `LIST` for thousands of members, among them a few that packets have. libpcap is given
 /// those few alone.
 #[test]
 fn long_lists_become_sets_that_agree_with_libpcap() {
     let mac_text = |mac: [u8; 6]| mac.map(|byte| format!("{byte:x}")).join(":");
-    let mut hosts = (vec![V4[0].to_owned(), V6[1].to_owned()], Vec::new());
-    let mut nets = (vec![NETS_V4[0].to_owned(), NETS_V6[0].to_owned()], Vec::new());
-    let mut ports = (vec![PORTS[1].to_string(), PORTS[2].to_string()], Vec::new());
-    let mut ranges = (vec!["20-60".to_owned(), "50-70".to_owned()], Vec::new());
-    let mut macs = (vec![mac_text(MACS[0])], Vec::new());
+    let mut hosts = Members { seen: vec![V4[0].to_owned(), V6[1].to_owned()], unseen: Vec::new() };
+    let mut nets =
+        Members { seen: vec![NETS_V4[0].to_owned(), NETS_V6[0].to_owned()], unseen: Vec::new() };
+    let mut ports =
+        Members { seen: vec![PORTS[1].to_string(), PORTS[2].to_string()], unseen: Vec::new() };
+    let mut ranges =
+        Members { seen: vec!["20-60".to_owned(), "50-70".to_owned()], unseen: Vec::new() };
+    let mut macs = Members { seen: vec![mac_text(MACS[0])], unseen: Vec::new() };
     for number in 0..scaled(1300).max(600) as u16 {
         let [high, low] = number.to_be_bytes();
-        hosts.1.extend([format!("100.64.{high}.{low}"), format!("fd77::{number:x}")]);
-        nets.1.extend([format!("100.{}.{low}.0/24", 64 + high), format!("fd77:{number:x}::/32")]);
-        ports.1.push((20_000 + 2 * number).to_string());
-        ranges.1.push(format!("{}-{}", 20_000 + 9 * number, 20_005 + 9 * number));
-        macs.1.push(mac_text([6, 7, 7, 7, high, low]));
+        hosts.unseen.extend([format!("100.64.{high}.{low}"), format!("fd77::{number:x}")]);
+        nets.unseen
+            .extend([format!("100.{}.{low}.0/24", 64 + high), format!("fd77:{number:x}::/32")]);
+        ports.unseen.push((20_000 + 2 * number).to_string());
+        ranges.unseen.push(format!("{}-{}", 20_000 + 9 * number, 20_005 + 9 * number));
+        macs.unseen.push(mac_text([6, 7, 7, 7, high, low]));
     }
     let shapes = [
         ("LIST", "host X", " or ", &hosts),
@@ -297,7 +324,7 @@ fn long_lists_become_sets_that_agree_with_libpcap() {
     ];
     with_dry_run(|dry_run| {
         let mut rng = Rng::with_seed(7);
-        for (shape, member, join, (seen, unseen)) in shapes {
+        for (shape, member, join, Members { seen, unseen }) in shapes {
             let write = |values: &[String]| {
                 let members: Vec<_> =
                     values.iter().map(|value| member.replace('X', value)).collect();

@@ -62,7 +62,8 @@ impl Sample {
             IpAddr::V4(v4) => v4.octets().to_vec(),
             IpAddr::V6(v6) => v6.octets().to_vec(),
         };
-        let (source, destination) = (octets(self.source), octets(self.destination));
+        let source = octets(self.source);
+        let destination = octets(self.destination);
         let own_type = if self.source.is_ipv4() { 0x0800 } else { 0x86dd };
         let mut packet = self.macs.concat();
         let types = self.tags.concat().into_iter().chain([self.ether_type.unwrap_or(own_type)]);

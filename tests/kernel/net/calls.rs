@@ -5,6 +5,7 @@ use std::io::{ErrorKind, IoSliceMut};
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
 
 use futures_util::FutureExt;
 use nix::sys::socket::{ControlMessageOwned, MsgFlags, recvmsg, setsockopt, sockopt};
@@ -20,7 +21,8 @@ use crate::rig::{PATIENCE, PORT, Rig, datagram, kernel_socket, numbered, scaled}
 in_every_mode!(single_datagrams_echo_on_the_fast_path, batches_reply_in_place, the_example_echoes);
 
 fn single_datagrams_echo_on_the_fast_path(rig: &Rig) {
-    let (socket, client) = (bind(rig), rig.client());
+    let socket = bind(rig);
+    let client = rig.client();
     run(async {
         // More than there are frames, and every length up to the MTU.
         for round in 0..scaled(3000).max(300) {
@@ -28,10 +30,8 @@ fn single_datagrams_echo_on_the_fast_path(rig: &Rig) {
                 (0..(round * 491 + 1472) % 1473).map(|at| (at ^ round) as u8).collect();
             client.send(&payload).unwrap();
             let (received, arrival) = next(&socket).await;
-            assert_eq!(
-                (&received, canonical(arrival.source)),
-                (&payload, client.local_addr().unwrap())
-            );
+            assert_eq!(received, payload);
+            assert_eq!(canonical(arrival.source), client.local_addr().unwrap());
             assert_eq!(socket.send_to(&received, arrival.source).await.unwrap(), payload.len());
             assert_eq!(datagram(&client), payload);
         }
@@ -42,11 +42,14 @@ fn single_datagrams_echo_on_the_fast_path(rig: &Rig) {
 }
 
 fn batches_reply_in_place(rig: &Rig) {
-    let (socket, client) = (bind(rig), rig.client());
+    let socket = bind(rig);
+    let client = rig.client();
     let mut batch = socket.batch(16);
     run(async {
         for _ in 0..scaled(60) {
-            (0..100).for_each(|number| _ = client.send(&numbered(number)).unwrap());
+            for number in 0..100 {
+                client.send(&numbered(number)).unwrap();
+            }
             // What a single call has fetched and not given out comes first.
             assert_eq!(next(&socket).await.0, numbered(0));
             let mut expected = 1;
@@ -56,7 +59,8 @@ fn batches_reply_in_place(rig: &Rig) {
                     assert_eq!(datagram[..], numbered(expected));
                     assert_eq!(datagram.resize(5000).unwrap_err().kind(), ErrorKind::InvalidInput);
                     if expected % 3 == 0 {
-                        datagram.resize(4).and(datagram.resize(expected as usize * 9)).unwrap();
+                        datagram.resize(4).unwrap();
+                        datagram.resize(expected as usize * 9).unwrap();
                         datagram.reply();
                     }
                     expected += 1;
@@ -70,7 +74,9 @@ fn batches_reply_in_place(rig: &Rig) {
         }
         client.send(b"one").unwrap();
         socket.recv_batch(&mut batch).await.unwrap();
-        batch.iter_mut().for_each(|mut datagram| datagram.reply());
+        for mut datagram in batch.iter_mut() {
+            datagram.reply();
+        }
         assert_eq!(
             socket.recv_batch(&mut batch).await.unwrap_err().kind(),
             ErrorKind::InvalidInput
@@ -90,7 +96,8 @@ fn the_example_echoes(rig: &Rig) {
 #[test]
 fn many_datagrams_leave_in_order_whichever_way_each_goes() {
     with_both_families(async |rig| {
-        let (socket, client) = (bind(rig), rig.client());
+        let socket = bind(rig);
+        let client = rig.client();
         let to = Departure::to(client.local_addr().unwrap());
         let payloads: Vec<_> =
             (0..200).map(|n| if n % 70 == 69 { vec![7; 2000] } else { numbered(n) }).collect();
@@ -101,11 +108,14 @@ fn many_datagrams_leave_in_order_whichever_way_each_goes() {
         let error = socket.send_many(&datagrams[150..]).await.unwrap_err();
         assert_eq!(error.kind(), ErrorKind::NetworkUnreachable);
         assert_eq!(socket.send_many(&datagrams[151..]).await.unwrap(), 50);
-        payloads.iter().for_each(|payload| assert_eq!(&datagram(&client), payload));
+        for payload in &payloads {
+            assert_eq!(&datagram(&client), payload);
+        }
         assert_eq!(via_kernel(&socket), (0, 2));
     });
 }
 
+/// Has `client` receive the type of service and the TTL of each datagram, for [`marks`].
 pub fn hear_marks(client: &std::net::UdpSocket) {
     if client.local_addr().unwrap().is_ipv4() {
         setsockopt(client, sockopt::IpRecvTos, &true).unwrap();
@@ -118,7 +128,8 @@ pub fn hear_marks(client: &std::net::UdpSocket) {
 
 /// The type of service and the TTL of the next datagram, the lower first.
 pub fn marks(client: &std::net::UdpSocket) -> Vec<i32> {
-    let (mut buffer, mut control) = ([0; 9000], vec![0; 256]);
+    let mut buffer = [0; 9000];
+    let mut control = vec![0; 256];
     let mut parts = [IoSliceMut::new(&mut buffer)];
     let message =
         recvmsg::<()>(client.as_raw_fd(), &mut parts, Some(&mut control), MsgFlags::empty());
@@ -152,20 +163,23 @@ fn ecn_ttl_and_addresses_are_the_same_on_both_paths() {
             client.connect((own, PORT)).unwrap();
             let own_marks = socket2::SockRef::from(&client);
             if far.is_ipv4() {
-                own_marks.set_tos_v4(0xb9).and(own_marks.set_ttl_v4(9)).unwrap();
+                own_marks.set_tos_v4(0xb9).unwrap();
+                own_marks.set_ttl_v4(9).unwrap();
             } else {
-                own_marks.set_tclass_v6(0xb9).and(own_marks.set_unicast_hops_v6(9)).unwrap();
+                own_marks.set_tclass_v6(0xb9).unwrap();
+                own_marks.set_unicast_hops_v6(9).unwrap();
             }
             hear_marks(&client);
             let mut arrivals = Vec::new();
+            // The longer is fragmented, and so takes the kernel socket.
             for (len, slow) in [(100, 0), (5000, 1)] {
                 let before = via_kernel(&socket);
                 client.send(&vec![1; len]).unwrap();
                 let (payload, arrival) = next(&socket).await;
-                assert_eq!(
-                    (arrival.destination.to_canonical(), arrival.dscp, arrival.ecn, arrival.ttl),
-                    (own, 46, Ecn::Ect1, 9)
-                );
+                assert_eq!(arrival.destination.ip().to_canonical(), own);
+                assert_eq!(arrival.dscp, 46);
+                assert_eq!(arrival.ecn, Ecn::Ect1);
+                assert_eq!(arrival.ttl, 9);
                 arrivals.push(arrival);
 
                 socket.send_with(&payload, arrival.reply().ecn(Ecn::Ect0).ttl(33)).await.unwrap();
@@ -177,7 +191,8 @@ fn ecn_ttl_and_addresses_are_the_same_on_both_paths() {
             }
             assert_eq!(arrivals[0], arrivals[1]);
         }
-        assert_eq!((socket.ttl().unwrap(), socket.set_ttl(256).is_err()), (68, true));
+        assert_eq!(socket.ttl().unwrap(), 68);
+        assert!(socket.set_ttl(256).is_err());
     });
 }
 
@@ -186,15 +201,17 @@ fn a_connected_socket_hears_its_peer_and_icmp_alone() {
     with_both_families(async |rig| {
         let socket = UdpSocket::bind(rig.near.name(), "0.0.0.0:0").await.unwrap();
         assert_eq!(socket.send(b"").await.unwrap_err().kind(), ErrorKind::NotConnected);
-        let [peer, stranger] =
-            [(); 2].map(|()| kernel_socket(&rig.far, (rig.far.ipv4(), 0).into()));
+        let peer = kernel_socket(&rig.far, (rig.far.ipv4(), 0).into());
+        let stranger = kernel_socket(&rig.far, (rig.far.ipv4(), 0).into());
         socket.connect(peer.local_addr().unwrap()).await.unwrap();
         assert_eq!(socket.peer_addr().unwrap(), peer.local_addr().unwrap());
         let own = socket.local_addr().unwrap();
-        stranger.send_to(b"stranger", own).and(peer.send_to(b"peer", own)).unwrap();
+        stranger.send_to(b"stranger", own).unwrap();
+        peer.send_to(b"peer", own).unwrap();
         assert_eq!(next(&socket).await.0, b"peer");
         socket.send(b"hello").await.unwrap();
-        assert_eq!((datagram(&peer), via_kernel(&socket)), (b"hello".to_vec(), (0, 0)));
+        assert_eq!(datagram(&peer), b"hello");
+        assert_eq!(via_kernel(&socket), (0, 0));
 
         drop(peer);
         socket.send(b"anyone?").await.unwrap();
@@ -206,7 +223,8 @@ fn a_connected_socket_hears_its_peer_and_icmp_alone() {
 #[test]
 fn several_tasks_share_a_socket_and_each_is_woken() {
     Rig::with(Mode::Native, |rig| {
-        let (socket, client) = (Arc::new(bind(rig)), rig.client());
+        let socket = Arc::new(bind(rig));
+        let client = rig.client();
         let runtime = tokio::runtime::Builder::new_multi_thread()
             .worker_threads(2)
             .enable_all()
@@ -218,13 +236,16 @@ fn several_tasks_share_a_socket_and_each_is_woken() {
         assert!(runtime.block_on(async { abandoned.as_mut().now_or_never().is_none() }));
         for _ in 0..scaled(200) {
             // Each task takes one datagram and ends.
-            for socket in std::iter::repeat_n(Arc::clone(&socket), 8) {
+            for _ in 0..8 {
+                let socket = Arc::clone(&socket);
                 runtime.spawn(async move {
                     let (payload, arrival) = next(&socket).await;
                     socket.send_to(&payload, arrival.source).await.unwrap();
                 });
             }
-            (0..8).for_each(|number| _ = client.send(&numbered(number)).unwrap());
+            for number in 0..8 {
+                client.send(&numbered(number)).unwrap();
+            }
             let echoed: BTreeSet<_> = (0..8).map(|_| datagram(&client)).collect();
             assert_eq!(echoed, (0..8).map(numbered).collect());
         }
@@ -238,14 +259,14 @@ fn every_queue_is_heard_by_one_socket_or_by_one_each() {
         let mut sockets = builder(rig).bind_each_queue(address(1)).unwrap();
         assert_eq!(sockets.len(), 4);
         sockets.push(builder(rig).bind(address(2)).unwrap());
-        let heard: Vec<_> = (0..5).map(|_| std::sync::atomic::AtomicU32::new(0)).collect();
+        let heard: Vec<_> = (0..5).map(|_| AtomicU32::new(0)).collect();
         let stop = &tokio::sync::Semaphore::new(0);
         std::thread::scope(|scope| {
             for (socket, heard) in sockets.iter().zip(&heard) {
                 let echo = async move {
                     loop {
                         let (payload, arrival) = next(socket).await;
-                        heard.fetch_add(1, std::sync::atomic::Ordering::Relaxed);
+                        heard.fetch_add(1, Ordering::Relaxed);
                         socket.send_with(&payload, arrival.reply()).await.unwrap();
                     }
                 };
@@ -280,12 +301,18 @@ fn a_deleted_interface_ends_a_receive() {
 #[test]
 fn a_flood_on_the_kernel_socket_leaves_other_tasks_their_turn() {
     with_both_families(async |rig| {
-        let (socket, local) = (bind(rig), kernel_socket(&rig.near, ([127, 0, 0, 1], 0).into()));
-        let (mut batch, mut other) = (socket.batch(8), None);
+        let socket = bind(rig);
+        let local = kernel_socket(&rig.near, ([127, 0, 0, 1], 0).into());
+        let mut batch = socket.batch(8);
+        let mut other = None;
         for _ in 0..1000 {
-            (0..2).for_each(|_| _ = local.send_to(b"more", ("127.0.0.1", PORT)).unwrap());
+            for _ in 0..2 {
+                local.send_to(b"more", ("127.0.0.1", PORT)).unwrap();
+            }
             socket.recv_batch(&mut batch).await.unwrap();
-            other.get_or_insert_with(|| tokio::spawn(async {}));
+            if other.is_none() {
+                other = Some(tokio::spawn(async {}));
+            }
         }
         assert!(other.unwrap().is_finished());
     });

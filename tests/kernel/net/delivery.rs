@@ -48,7 +48,7 @@ fn the_filter_stays_compiled_until_the_capabilities_are_dropped() {
                 peer.connect((rig.near.ipv4(), PORT)).unwrap();
                 until_heard_on_the_fast_path(&socket, &peer).await;
                 wait_until("the fallbacks say which program serves", || {
-                    is_compiled(socket.fallbacks()) == has_capabilities
+                    is_compiled(&socket.fallbacks()) == has_capabilities
                 });
             }
         });
@@ -78,12 +78,14 @@ fn a_bind_that_cannot_work_says_why() {
 #[test]
 fn what_reaches_the_kernel_is_delivered_too() {
     with_both_families(async |rig| {
-        let (socket, client) = (bind(rig), kernel_socket(&rig.far, (rig.far.ipv4(), 0).into()));
-        let (local, mut batch) =
-            (kernel_socket(&rig.near, ([127, 0, 0, 1], 0).into()), socket.batch(8));
+        let socket = bind(rig);
+        let client = kernel_socket(&rig.far, (rig.far.ipv4(), 0).into());
+        let local = kernel_socket(&rig.near, ([127, 0, 0, 1], 0).into());
+        let mut batch = socket.batch(8);
         let six = kernel_socket(&rig.far, (rig.far.ipv6(), 0).into());
         client.set_broadcast(true).unwrap();
-        let (own, large) = (IpAddr::from(rig.near.ipv4()), numbered(899).repeat(70));
+        let own = IpAddr::from(rig.near.ipv4());
+        let large = numbered(899).repeat(70);
         for (from, to, payload) in [
             (&client, own, &large[..]),
             (&six, rig.near.ipv6().into(), &large[..3000]),
@@ -93,10 +95,8 @@ fn what_reaches_the_kernel_is_delivered_too() {
             from.send_to(payload, (to, PORT)).unwrap();
             tokio::time::timeout(PATIENCE, socket.recv_batch(&mut batch)).await.unwrap().unwrap();
             for mut datagram in batch.iter_mut() {
-                assert_eq!(
-                    (&datagram[..], datagram.arrival().destination.to_canonical()),
-                    (payload, to)
-                );
+                assert_eq!(&datagram[..], payload);
+                assert_eq!(datagram.arrival().destination.ip().to_canonical(), to);
                 datagram.reply();
             }
             socket.send_batch(&mut batch).await.unwrap();
@@ -126,7 +126,9 @@ fn only_what_is_for_this_host_is_taken() {
         let is_heard = async |first: Vec<u8>| {
             rig.inject(&[first, rig.inbound(b"last")]);
             let is_heard = next(&socket).await.0 != b"last";
-            assert!(!is_heard || next(&socket).await.0 == b"last");
+            if is_heard {
+                assert_eq!(next(&socket).await.0, b"last");
+            }
             is_heard
         };
         assert!(!is_heard(packet(far, at(9), "another address")).await);
@@ -159,42 +161,46 @@ fn sockets_on_one_port_get_their_own_addresses() {
         rig.near.add_address(own[1]).unwrap();
         let sockets = own.map(|address| builder(rig).bind((address, PORT).into()).unwrap());
         let client = kernel_socket(&rig.far, ([0; 8], 0).into());
-        own.iter()
-            .for_each(|&to| _ = client.send_to(to.to_string().as_bytes(), (to, PORT)).unwrap());
+        for to in own {
+            client.send_to(to.to_string().as_bytes(), (to, PORT)).unwrap();
+        }
         for (socket, address) in sockets.iter().zip(own) {
-            assert_eq!(
-                (next(socket).await.0, via_kernel(socket).0),
-                (address.to_string().into_bytes(), 0)
-            );
+            assert_eq!(next(socket).await.0, address.to_string().into_bytes());
+            assert_eq!(via_kernel(socket).0, 0);
         }
     });
 }
 
 fn a_stalled_socket_does_not_starve_the_others(rig: &Rig) {
     let on = |port| builder(rig).queue_depth(128).bind((rig.near.ipv4(), port).into()).unwrap();
-    let (stalled, client) = (on(1), kernel_socket(&rig.far, (rig.far.ipv4(), 0).into()));
+    let stalled = on(1);
+    let client = kernel_socket(&rig.far, (rig.far.ipv4(), 0).into());
     run(async {
         // Each round closes a socket with its ring full, and sends more than there are frames in all.
         for round in 0..14 {
-            let (closing, served) = (on(2), on(3));
+            let closing = on(2);
+            let served = on(3);
             for number in 0..140 {
-                (1..=3).for_each(|port| {
-                    _ = client.send_to(&numbered(round + number), (rig.near.ipv4(), port)).unwrap()
-                });
+                for port in 1..=3 {
+                    client.send_to(&numbered(round + number), (rig.near.ipv4(), port)).unwrap();
+                }
                 assert_eq!(next(&served).await.0, numbered(round + number));
             }
-            assert_eq!(closing.statistics().unwrap().overflowed, 12);
+            assert_eq!(closing.statistics().unwrap().drops.total(), 12);
         }
         assert_eq!(next(&stalled).await.0, numbered(0));
     });
-    assert_eq!(stalled.statistics().unwrap().overflowed, 14 * 140 - 128);
+    assert_eq!(stalled.statistics().unwrap().drops.total(), 14 * 140 - 128);
 }
 
 fn bad_packets_are_dropped_and_counted(rig: &Rig) {
-    let (socket, good) = (bind(rig), rig.inbound(&[5; 30]));
+    let socket = bind(rig);
+    let good = rig.inbound(&[5; 30]);
     let with = |at: usize, byte| [&good[..at], &[byte], &good[at + 1..]].concat();
     let from_a_group = Endpoint { address: ([224, 0, 0, 1], 9).into(), ..rig.far.endpoint(9) };
+    // A byte of the payload, and the TTL.
     let corrupt = [with(50, 6), with(22, 1)];
+    // Cut short, with a UDP length that is too small or too large, and from a group.
     let malformed = [
         good[..good.len() - 1].to_vec(),
         with(39, 7),
@@ -205,7 +211,8 @@ fn bad_packets_are_dropped_and_counted(rig: &Rig) {
     rig.inject(&[&corrupt[..], &malformed, &[padded]].concat());
     assert_eq!(run(next(&socket)).0, [5; 30]);
     let statistics = socket.statistics().unwrap();
-    assert_eq!((statistics.bad_checksum, statistics.malformed), (2, 4));
+    assert_eq!(statistics.drops.bad_checksum, 2);
+    assert_eq!(statistics.drops.malformed, 4);
 }
 
 #[test]
@@ -217,7 +224,7 @@ fn unfinished_checksums_can_be_refused() {
         client.send(b"unfinished").unwrap();
         rig.inject(&[rig.inbound(b"whole")]);
         assert_eq!(run(next(&socket)).0, b"whole");
-        assert_eq!(socket.statistics().unwrap().bad_checksum, 1);
+        assert_eq!(socket.statistics().unwrap().drops.bad_checksum, 1);
     });
 }
 
@@ -225,15 +232,19 @@ fn unfinished_checksums_can_be_refused() {
 fn connecting_gives_up_the_other_addresses_and_peers() {
     with_both_families(async |rig| {
         let second = [198, 18, 0, 9].into();
-        rig.near.add_address(second).and(rig.far.set_neighbour(second, rig.near.mac())).unwrap();
+        rig.near.add_address(second).unwrap();
+        rig.far.set_neighbour(second, rig.near.mac()).unwrap();
         let socket = builder(rig).bind(([0; 4], PORT).into()).unwrap();
-        let [first, peer] = [(); 2].map(|()| kernel_socket(&rig.far, (rig.far.ipv4(), 0).into()));
-        [&first, &peer].iter().for_each(|each| each.connect((rig.near.ipv4(), PORT)).unwrap());
+        let first = kernel_socket(&rig.far, (rig.far.ipv4(), 0).into());
+        let peer = kernel_socket(&rig.far, (rig.far.ipv4(), 0).into());
+        first.connect((rig.near.ipv4(), PORT)).unwrap();
+        peer.connect((rig.near.ipv4(), PORT)).unwrap();
         socket.connect(first.local_addr().unwrap()).await.unwrap();
         socket.connect(peer.local_addr().unwrap()).await.unwrap();
 
         let other = kernel_socket(&rig.near, (second, PORT).into());
-        other.set_nonblocking(true).and(first.set_nonblocking(true)).unwrap();
+        other.set_nonblocking(true).unwrap();
+        first.set_nonblocking(true).unwrap();
         wait_until("the other socket gets its own", || {
             peer.send_to(b"for the other", (second, PORT)).unwrap();
             other.recv(&mut [0; 16]).is_ok()

@@ -18,8 +18,8 @@ fn the_example_answers_alike_on_either_socket() {
             let output = || Command::new(words.next().unwrap()).args(words).output().unwrap();
             String::from_utf8_lossy(&rig.far.namespace().run(output).unwrap().stdout).into_owned()
         };
-        let (zone, queries) =
-            ("examples/dns_server/example.zone", tempfile::NamedTempFile::new().unwrap());
+        let zone = "examples/dns_server/example.zone";
+        let queries = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&queries, "www.example.com A\nnone.example.com A\n").unwrap();
         for (interface, words) in [(None, "tokio's socket"), (Some("near0"), "native mode")] {
             let arguments = [zone, "0.0.0.0:53"].into_iter().chain(interface);

@@ -21,7 +21,8 @@ use crate::rig::{PATIENCE, PORT, datagram, kernel_socket, wait_until};
 #[test]
 fn each_way_to_receive_and_send_works_on_both_paths() {
     with_both_families(async |rig| {
-        let (socket, mut buffer) = (bind(rig), [0; 16]);
+        let socket = bind(rig);
+        let mut buffer = [0; 16];
         let local = kernel_socket(&rig.near, ([127, 0, 0, 1], 0).into());
         local.connect(("127.0.0.1", PORT)).unwrap();
         for client in [rig.client(), local] {
@@ -36,7 +37,8 @@ fn each_way_to_receive_and_send_works_on_both_paths() {
             let peer = socket.try_peek_sender().unwrap();
             assert_eq!(canonical(peer), client.local_addr().unwrap());
             assert_eq!(socket.peek_from(&mut buffer[..2]).await.unwrap(), (2, peer));
-            assert_eq!((socket.try_recv(&mut buffer).unwrap(), &buffer[..3]), (3, &b"one"[..]));
+            assert_eq!(socket.try_recv(&mut buffer).unwrap(), 3);
+            assert_eq!(&buffer[..3], b"one");
 
             let mut read = ReadBuf::new(&mut buffer);
             poll_fn(|cx| socket.poll_peek(cx, &mut read)).await.unwrap();
@@ -44,15 +46,16 @@ fn each_way_to_receive_and_send_works_on_both_paths() {
             assert_eq!(read.filled(), b"twotwo");
             let mut grown = Vec::with_capacity(7);
             assert_eq!(socket.recv_buf_from(&mut grown).await.unwrap(), (5, peer));
-            assert_eq!(
-                (socket.recv_buf(&mut grown).await.unwrap(), &grown[..]),
-                (2, &b"threefo"[..])
-            );
+            assert_eq!(socket.recv_buf(&mut grown).await.unwrap(), 2);
+            assert_eq!(grown, b"threefo");
 
             // What was peeked at goes into a batch too.
-            let (mut batch, _) = (socket.batch(1), socket.peek_sender().await.unwrap());
+            let mut batch = socket.batch(1);
+            socket.peek_sender().await.unwrap();
             assert_eq!(socket.try_recv_batch(&mut batch).unwrap(), 1);
-            batch.iter_mut().for_each(|mut datagram| datagram.reply());
+            for mut datagram in batch.iter_mut() {
+                datagram.reply();
+            }
             socket.try_send_batch(&mut batch).unwrap();
             let mut framed = UdpFramed::new(&socket);
             let (payload, from) = framed.next().await.unwrap().unwrap();
@@ -62,7 +65,8 @@ fn each_way_to_receive_and_send_works_on_both_paths() {
                 framed.send(nowhere).await.unwrap_err().kind(),
                 ErrorKind::NetworkUnreachable
             );
-            socket.writable().await.and_then(|()| socket.try_send_to(b"tried", peer)).unwrap();
+            socket.writable().await.unwrap();
+            socket.try_send_to(b"tried", peer).unwrap();
             poll_fn(|cx| socket.poll_send_to(cx, b"polled", peer)).await.unwrap();
             for word in ["five", "six", "tried", "polled"] {
                 assert_eq!(datagram(&client), word.as_bytes());
@@ -75,8 +79,10 @@ fn each_way_to_receive_and_send_works_on_both_paths() {
 #[test]
 fn an_ordinary_socket_is_adopted_with_its_options_and_its_datagrams() {
     with_both_families(async |rig| {
-        let (ordinary, client) = (kernel_socket(&rig.near, ([0; 4], PORT).into()), rig.client());
-        ordinary.set_ttl(9).and(ordinary.connect(client.local_addr().unwrap())).unwrap();
+        let ordinary = kernel_socket(&rig.near, ([0; 4], PORT).into());
+        let client = rig.client();
+        ordinary.set_ttl(9).unwrap();
+        ordinary.connect(client.local_addr().unwrap()).unwrap();
         client.send(b"early").unwrap();
         rig.assert_ping_works();
         let socket = UdpSocket::from_std(rig.near.name(), ordinary).unwrap();
@@ -85,7 +91,8 @@ fn an_ordinary_socket_is_adopted_with_its_options_and_its_datagrams() {
         client.send(b"late").unwrap();
         assert_eq!(next(&socket).await.0, b"late");
         socket.send(b"answer").await.unwrap();
-        assert_eq!((marks(&client), via_kernel(&socket)), (vec![0, 9], (1, 0)));
+        assert_eq!(marks(&client), [0, 9]);
+        assert_eq!(via_kernel(&socket), (1, 0));
 
         let unbound = socket2::Socket::new(socket2::Domain::IPV4, socket2::Type::DGRAM, None);
         let error = builder(rig).adopt(unbound.unwrap().into()).unwrap_err();
@@ -101,7 +108,8 @@ fn options_hold_however_they_are_set() {
             let client = kernel_socket(&rig.far, (far, 0).into());
             let to = Departure::to(client.local_addr().unwrap());
             hear_marks(&client);
-            socket.set_dscp(46).and(socket.set_ttl(5)).unwrap();
+            socket.set_dscp(46).unwrap();
+            socket.set_ttl(5).unwrap();
             socket.send_with(b"own", to).await.unwrap();
             socket.send_with(b"chosen", to.dscp(10)).await.unwrap();
             assert_eq!([marks(&client), marks(&client)], [[5, 46 << 2], [5, 10 << 2]]);
@@ -109,13 +117,15 @@ fn options_hold_however_they_are_set() {
             // The descriptor is kept, so only the socket's thread can find out.
             let kept = SockRef::from(&socket);
             socket.send_with(b"between", to).await.unwrap();
-            kept.set_ttl_v4(6).and(kept.set_unicast_hops_v6(6)).unwrap();
+            kept.set_ttl_v4(6).unwrap();
+            kept.set_unicast_hops_v6(6).unwrap();
             wait_until("the TTL is followed", || {
                 socket.try_send_with(b"later", to).unwrap();
                 marks(&client)[0] == 6
             });
         }
-        assert_eq!((socket.dscp().unwrap(), via_kernel(&socket)), (46, (0, 0)));
+        assert_eq!(socket.dscp().unwrap(), 46);
+        assert_eq!(via_kernel(&socket), (0, 0));
         assert_eq!(socket.set_dscp(64).unwrap_err().kind(), ErrorKind::InvalidInput);
 
         let client = rig.client();
@@ -132,7 +142,10 @@ fn options_hold_however_they_are_set() {
 
         // This filter cuts each payload to one byte.
         SockRef::from(&socket).attach_filter(&[socket2::SockFilter::new(6, 0, 0, 9)]).unwrap();
-        let fallback = socket.fallbacks().iter().find(|it| it.kind() == FallbackKind::FastPath);
+        let fallback = socket
+            .fallbacks()
+            .into_iter()
+            .find(|fallback| fallback.kind() == FallbackKind::FastPath);
         assert_eq!(fallback.unwrap().reason(), "the socket has a socket filter");
         client.send(b"cut").unwrap();
         assert_eq!(next(&socket).await.0, b"c");
@@ -148,7 +161,8 @@ fn an_ipv6_socket_can_leave_ipv4_to_another() {
         for (socket, to) in [(&four, IpAddr::from(rig.near.ipv4())), (&six, rig.near.ipv6().into())]
         {
             client.send_to(b"query", (to, PORT)).unwrap();
-            assert_eq!((next(socket).await.1.destination, via_kernel(socket).0), (to, 0));
+            assert_eq!(next(socket).await.1.destination.ip(), to);
+            assert_eq!(via_kernel(socket).0, 0);
             assert_eq!(socket.only_v6().unwrap(), to.is_ipv6());
         }
     });
@@ -160,15 +174,16 @@ fn a_range_of_ports_answers_from_the_one_that_was_asked() {
         let socket = builder(rig).last_port(PORT + 99).bind(([0; 4], PORT).into()).unwrap();
         for (link, to) in [(&rig.far, rig.near.ipv4()), (&rig.near, [127, 0, 0, 1].into())] {
             let client = kernel_socket(link, ([0; 4], 0).into());
-            (PORT..PORT + 100)
-                .for_each(|port| _ = client.send_to(&port.to_be_bytes(), (to, port)).unwrap());
+            for port in PORT..PORT + 100 {
+                client.send_to(&port.to_be_bytes(), (to, port)).unwrap();
+            }
             for _ in 0..100 {
                 let (payload, arrival) = next(&socket).await;
-                assert_eq!(payload, arrival.destination_port.to_be_bytes());
+                assert_eq!(payload, arrival.destination.port().to_be_bytes());
                 socket.send_with(b"", arrival.reply()).await.unwrap();
                 assert_eq!(
                     client.recv_from(&mut []).unwrap().1,
-                    (to, arrival.destination_port).into()
+                    (to, arrival.destination.port()).into()
                 );
             }
         }
@@ -195,29 +210,34 @@ fn one_address_is_served_on_two_interfaces_and_outlives_one() {
             clients[from].send_to(b"across", (rig.near.ipv4(), PORT)).unwrap();
             timeout(PATIENCE, socket.recv_batch(&mut batch)).await.unwrap().unwrap();
             let target = Departure::to(clients[to].local_addr().unwrap());
-            batch.iter_mut().for_each(|mut datagram| datagram.forward(target));
+            for mut datagram in batch.iter_mut() {
+                datagram.forward(target);
+            }
             socket.send_batch(&mut batch).await.unwrap();
             assert_eq!(datagram(&clients[to]), b"across");
         }
         second.near().delete().unwrap();
         wait_until("the loss shows", || {
-            socket.fallbacks().iter().any(|it| it.reason().contains("up2 was deleted"))
+            socket.fallbacks().iter().any(|fallback| fallback.reason().contains("up2 was deleted"))
         });
         clients[0].send(b"still").unwrap();
-        assert_eq!((next(&socket).await.0, via_kernel(&socket)), (b"still".to_vec(), (0, 0)));
+        assert_eq!(next(&socket).await.0, b"still");
+        assert_eq!(via_kernel(&socket), (0, 0));
     });
 }
 
 #[test]
 fn connecting_keeps_what_was_queued() {
     with_both_families(async |rig| {
-        let (socket, stranger) = (builder(rig).bind(([0; 4], PORT).into()).unwrap(), rig.client());
+        let socket = builder(rig).bind(([0; 4], PORT).into()).unwrap();
+        let stranger = rig.client();
         for port in [PORT + 1, 0] {
             stranger.send(b"queued").unwrap();
             rig.assert_ping_works();
             let peer = SocketAddr::from((rig.far.ipv4(), port));
             socket.connect(peer).await.unwrap();
-            assert_eq!(socket.peer_addr().ok(), Some(peer).filter(|_| port != 0));
+            let expected = if port == 0 { None } else { Some(peer) };
+            assert_eq!(socket.peer_addr().ok(), expected);
             assert_eq!(next(&socket).await.0, b"queued");
             socket.connect(stranger.local_addr().unwrap()).await.unwrap();
         }

@@ -8,10 +8,11 @@ use std::time::Duration;
 use tokio::time::timeout;
 use xskit::net::UdpSocket;
 use xskit::testing::{Namespace, VethPair};
-use xskit::{FallbackKind, Filter, Mode, Want};
+use xskit::{Fallback, FallbackKind, Filter, Mode, Want};
 
 use super::{
-    bind, builder, ip, next, run, until_heard_on_the_fast_path, via_kernel, with_both_families,
+    bind, builder, ip, next, run, thread_statuses, until_heard_on_the_fast_path, via_kernel,
+    with_both_families,
 };
 use crate::privilege::powerless;
 use crate::rig::{
@@ -24,22 +25,23 @@ fn preferring(rig: &Rig) -> UdpSocket {
 
 #[track_caller]
 fn assert_does_without(socket: &UdpSocket, words: &str) {
-    let says_so =
-        |it: &xskit::Fallback| it.kind() == FallbackKind::FastPath && it.reason().contains(words);
-    assert!(
-        socket.mode() == Mode::Kernel && socket.fallbacks().iter().any(says_so),
-        "{:?}",
-        socket.fallbacks()
-    );
+    let fallbacks = socket.fallbacks();
+    assert_eq!(socket.mode(), Mode::Kernel, "{fallbacks:?}");
+    let says_so = |fallback: &Fallback| {
+        fallback.kind() == FallbackKind::FastPath && fallback.reason().contains(words)
+    };
+    assert!(fallbacks.iter().any(says_so), "{fallbacks:?}");
 }
 
 /// Says whether both ways took the fast path.
 async fn echo(socket: &UdpSocket, client: &std::net::UdpSocket, len: usize) -> bool {
-    let (before, mut buffer) = (via_kernel(socket), vec![0; len + 1]);
+    let before = via_kernel(socket);
+    let mut buffer = vec![0; len + 1];
     client.send(&vec![7; len]).unwrap();
     let (payload, arrival) = next(socket).await;
     socket.send_with(&payload, arrival.reply()).await.unwrap();
-    assert_eq!((client.recv(&mut buffer).unwrap(), payload), (len, vec![7; len]));
+    assert_eq!(client.recv(&mut buffer).unwrap(), len);
+    assert_eq!(payload, vec![7; len]);
     via_kernel(socket) == before
 }
 
@@ -61,7 +63,8 @@ fn with_no_capability_a_preferred_fast_path_is_done_without() {
 #[test]
 fn a_busy_interface_is_taken_once_it_is_free() {
     with_both_families(async |rig| {
-        let (other, client) = (rig.port(Filter::none()).open().unwrap(), rig.client());
+        let other = rig.port(Filter::none()).open().unwrap();
+        let client = rig.client();
         assert_eq!(
             builder(rig).fast_path(Want::Required).bind(([0; 4], 0).into()).unwrap_err().kind(),
             ErrorKind::ResourceBusy
@@ -78,31 +81,34 @@ fn a_busy_interface_is_taken_once_it_is_free() {
             }
             client.send(b"fast").unwrap();
         };
-        assert_eq!(tokio::join!(biased; next(&socket), freeing).0.0, b"fast");
-        assert!(via_kernel(&socket) == (1, 1) && echo(&socket, &client, 10).await);
-        let lacks_it =
-            |all: &[xskit::Fallback]| all.iter().any(|it| it.kind() == FallbackKind::FastPath);
-        assert!(lacks_it(earlier) && !lacks_it(socket.fallbacks()));
+        let ((payload, _), ()) = tokio::join!(biased; next(&socket), freeing);
+        assert_eq!(payload, b"fast");
+        assert_eq!(via_kernel(&socket), (1, 1));
+        assert!(echo(&socket, &client, 10).await);
+        let lacks_fast_path =
+            |all: &[Fallback]| all.iter().any(|fallback| fallback.kind() == FallbackKind::FastPath);
+        assert!(lacks_fast_path(&earlier));
+        assert!(!lacks_fast_path(&socket.fallbacks()));
     });
 }
 
 #[test]
 fn an_interface_that_leaves_and_returns_can_be_used_again() {
     with_both_families(async |rig| {
-        let (preferred, required) =
-            (preferring(rig), builder(rig).bind(([0; 4], 1).into()).unwrap());
-        let (client, away) = (rig.client(), Namespace::new().unwrap());
-        let path =
-            |it: &Namespace| format!("/proc/{}/fd/{}", std::process::id(), it.as_fd().as_raw_fd());
+        let preferred = preferring(rig);
+        let required = builder(rig).bind(([0; 4], 1).into()).unwrap();
+        let client = rig.client();
+        let away = Namespace::new().unwrap();
+        let path = |namespace: &Namespace| {
+            format!("/proc/{}/fd/{}", std::process::id(), namespace.as_fd().as_raw_fd())
+        };
         ip(&rig.near, &format!("link set near0 netns {}", path(&away)));
         try_command(&away, &format!("ip link set near0 netns {}", path(rig.near.namespace())))
             .unwrap();
         let fresh = builder(rig).bind(([0; 4], 2).into()).unwrap();
         rig.near.add_address(rig.near.ipv4().into()).unwrap();
-        rig.near
-            .set_up(true)
-            .and(rig.near.set_neighbour(rig.far.ipv4().into(), rig.far.mac()))
-            .unwrap();
+        rig.near.set_up(true).unwrap();
+        rig.near.set_neighbour(rig.far.ipv4().into(), rig.far.mac()).unwrap();
         rig.restore_link();
 
         let ended = timeout(PATIENCE, required.recv(&mut [])).await.unwrap().unwrap_err();
@@ -135,19 +141,18 @@ fn a_missing_interface_is_taken_once_it_is_there() {
 fn dropping_capabilities_reaches_the_thread_that_waits_for_an_interface() {
     in_own_process(|| {
         with_both_families(async |rig| {
-            let (socket, client) = (preferring(rig), rig.client());
+            let socket = preferring(rig);
+            let client = rig.client();
             let is_capable = || {
-                let tasks = fs::read_dir("/proc/self/task").unwrap();
-                let mut all =
-                    tasks.filter_map(|it| fs::read_to_string(it.ok()?.path().join("status")).ok());
-                !all.find(|it| it.contains("xskit-udp"))
-                    .unwrap()
-                    .contains("CapPrm:\t0000000000000000")
+                let statuses = thread_statuses();
+                let status = statuses.iter().find(|status| status.contains("xskit-udp")).unwrap();
+                !status.contains("CapPrm:\t0000000000000000")
             };
             assert!(is_capable());
             // It fails for the test harness's own thread.
             let _ = xskit::privilege::drop_capabilities();
-            assert!(!is_capable() && echo(&socket, &client, 10).await);
+            assert!(!is_capable());
+            assert!(echo(&socket, &client, 10).await);
         });
     });
 }
@@ -157,12 +162,10 @@ fn datagrams_of_any_length_cross_a_jumbo_link() {
     for mode in [Mode::Generic, Mode::Native] {
         Rig::with_veth(VethPair::builder().mtu(9001), mode, |rig| {
             // Before Linux 5.18, veth takes no program at this MTU.
-            let socket = builder(rig).native(if mode == Mode::Native {
-                Want::Preferred
-            } else {
-                Want::Never
-            });
-            let (socket, client) = (socket.bind(([0; 4], PORT).into()).unwrap(), rig.client());
+            let native = if mode == Mode::Native { Want::Preferred } else { Want::Never };
+            let socket = builder(rig).native(native);
+            let socket = socket.bind(([0; 4], PORT).into()).unwrap();
+            let client = rig.client();
             assert!(socket.mode() == mode || scaled(2) < 2, "{:?}", socket.fallbacks());
             let is_fast =
                 [10, 3000, 3798, 3799, 8973, 20_000].map(|len| run(echo(&socket, &client, len)));
@@ -174,8 +177,10 @@ fn datagrams_of_any_length_cross_a_jumbo_link() {
 #[test]
 fn a_raised_mtu_loses_nothing() {
     Rig::with(Mode::Generic, |rig| {
-        let (socket, client) = (bind(rig), rig.client());
-        rig.near.set_mtu(9000).and(rig.far.set_mtu(9000)).unwrap();
+        let socket = bind(rig);
+        let client = rig.client();
+        rig.near.set_mtu(9000).unwrap();
+        rig.far.set_mtu(9000).unwrap();
         assert!(!run(echo(&socket, &client, 8000)));
         wait_until("the fast path takes more", || run(echo(&socket, &client, 3000)));
     });
@@ -184,11 +189,15 @@ fn a_raised_mtu_loses_nothing() {
 #[test]
 fn datagrams_that_a_peer_left_merged_come_one_by_one() {
     Rig::with(Mode::Generic, |rig| {
-        let (socket, client) = (bind(rig), rig.client());
+        let socket = bind(rig);
+        let client = rig.client();
         nix::sys::socket::setsockopt(&client, nix::sys::socket::sockopt::UdpGsoSegment, &1000)
             .unwrap();
         client.send(&[5; 2500]).unwrap();
-        assert_eq!([(); 3].map(|()| run(next(&socket)).0.len()), [1000, 1000, 500]);
+        for len in [1000, 1000, 500] {
+            let (payload, _) = run(next(&socket));
+            assert_eq!(payload.len(), len);
+        }
         socket.try_send_to(b"done", client.local_addr().unwrap()).unwrap();
         assert_eq!(datagram(&client), b"done");
     });

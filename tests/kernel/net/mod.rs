@@ -1,4 +1,7 @@
 //! The UDP socket, with the kernel's own stack at the far end.
+//!
+//! This file has the helpers that the others share. `calls` has the simplest tests. `policy` has those of
+//! the firewall, and `twins` compares the socket with a kernel socket on generated hosts.
 
 mod calls;
 mod delivery;
@@ -17,7 +20,7 @@ mod waiting;
 use std::net::SocketAddr;
 use std::time::Instant;
 
-use xskit::net::{Arrival, Udp, UdpBuilder, UdpSocket, UdpSocketBuilder, Waiting};
+use xskit::net::{Arrival, Udp, UdpBuilder, UdpSocket};
 use xskit::testing::{Link, VethPair};
 use xskit::{Mode, Want};
 
@@ -36,11 +39,11 @@ fn with_both_families(test: impl AsyncFnOnce(&Rig)) {
     });
 }
 
-pub fn builder(rig: &Rig) -> UdpSocketBuilder {
+pub fn builder(rig: &Rig) -> UdpBuilder<xskit::tokio::Tokio> {
     builder_of(rig)
 }
 
-pub fn builder_of<W: Waiting>(rig: &Rig) -> UdpBuilder<W> {
+pub fn builder_of<W: Default>(rig: &Rig) -> UdpBuilder<W> {
     unhide_tags(&rig.near);
     let want = |on| if on { Want::Required } else { Want::Never };
     Udp::builder(rig.near.name())
@@ -64,11 +67,12 @@ pub async fn next(socket: &UdpSocket) -> (Vec<u8>, Arrival) {
 }
 
 /// How many datagrams came, and how many left, through the kernel socket.
-pub fn via_kernel(socket: &Udp<impl Waiting>) -> (u64, u64) {
+pub fn via_kernel<W>(socket: &Udp<W>) -> (u64, u64) {
     let statistics = socket.statistics().unwrap();
-    (statistics.received_via_kernel, statistics.sent_via_kernel)
+    (statistics.rx_via_kernel, statistics.tx_via_kernel)
 }
 
+/// Sends from `client` until a datagram reaches `socket` without the kernel socket.
 async fn until_heard_on_the_fast_path(socket: &UdpSocket, client: &std::net::UdpSocket) {
     let start = Instant::now();
     loop {
@@ -80,6 +84,18 @@ async fn until_heard_on_the_fast_path(socket: &UdpSocket, client: &std::net::Udp
         }
         assert!(start.elapsed() < PATIENCE, "the filter was never updated");
     }
+}
+
+/// What `/proc` says of each thread of this process.
+fn thread_statuses() -> Vec<String> {
+    let mut statuses = Vec::new();
+    for task in std::fs::read_dir("/proc/self/task").unwrap().flatten() {
+        // The thread may have ended meanwhile.
+        if let Ok(status) = std::fs::read_to_string(task.path().join("status")) {
+            statuses.push(status);
+        }
+    }
+    statuses
 }
 
 fn canonical(address: SocketAddr) -> SocketAddr {

@@ -61,12 +61,8 @@ fn a_hundred_megabytes_go_each_way_intact(rig: &Rig) {
             runtime,
         );
         let server = server.unwrap();
-        let client = rig
-            .far
-            .namespace()
-            .run(|| Endpoint::client((rig.far.ipv4(), 0).into()))
-            .unwrap()
-            .unwrap();
+        let make_client = || Endpoint::client((rig.far.ipv4(), 0).into()).unwrap();
+        let client = rig.far.namespace().run(make_client).unwrap();
         let serving = async {
             let connection = server.accept().await.unwrap().await.unwrap();
             assert_eq!(
@@ -88,6 +84,8 @@ fn a_hundred_megabytes_go_each_way_intact(rig: &Rig) {
     assert!(ours.stats().path.current_mtu > 1400, "path MTU discovery got nowhere");
     let counted = socket.get_ref().statistics().unwrap();
     let is_zero_copy = rig.mode == xskit::Mode::ZeroCopy;
-    assert_eq!((counted.received_via_kernel, counted.sent_via_kernel == 0), (0, is_zero_copy));
-    assert_eq!((counted.bad_checksum, counted.malformed), (0, 0));
+    assert_eq!(counted.rx_via_kernel, 0);
+    assert_eq!(counted.tx_via_kernel == 0, is_zero_copy);
+    assert_eq!(counted.drops.bad_checksum, 0);
+    assert_eq!(counted.drops.malformed, 0);
 }

@@ -28,19 +28,17 @@ pub fn branch(from: &Link, net: u8) -> VethPair {
     ip(veth.near(), &format!("address del 2001:2::1/64 dev {name}"));
     ip(veth.far(), &format!("address del {}/64 dev far0", veth.far().ipv6()));
     for (own, other) in beyond(net, 1).into_iter().zip(beyond(net, 2)) {
-        veth.near().add_address(own).and(veth.far().add_address(other)).unwrap();
-        veth.near()
-            .set_neighbour(other, veth.far().mac())
-            .and(veth.far().set_neighbour(own, veth.near().mac()))
-            .unwrap();
-        ip(
-            veth.far(),
-            &format!("route add {} via {own}", if own.is_ipv4() { "0.0.0.0/0" } else { "::/0" }),
-        );
+        veth.near().add_address(own).unwrap();
+        veth.far().add_address(other).unwrap();
+        veth.near().set_neighbour(other, veth.far().mac()).unwrap();
+        veth.far().set_neighbour(own, veth.near().mac()).unwrap();
+        let default = if own.is_ipv4() { "0.0.0.0/0" } else { "::/0" };
+        ip(veth.far(), &format!("route add {default} via {own}"));
     }
     veth
 }
 
+/// The IPv4 and the IPv6 address of `host` on the [`branch`] with the number `net`.
 pub fn beyond(net: u8, host: u8) -> [IpAddr; 2] {
     [[10, net, 0, host].into(), [0x2001, 0xdb8, net.into(), 0, 0, 0, 0, host.into()].into()]
 }
@@ -61,11 +59,13 @@ async fn until_heard(
     len: usize,
     is_fast: bool,
 ) -> SocketAddr {
-    let (start, mut buffer) = (Instant::now(), [0; 2048]);
+    let start = Instant::now();
+    let mut buffer = [0; 2048];
     listener.set_read_timeout(Some(Duration::from_millis(50))).unwrap();
     for number in 0_u32.. {
         assert!(start.elapsed() < PATIENCE, "nothing came the wanted way");
-        let (before, payload) = (via_kernel(socket).1, number.to_be_bytes().repeat(len / 4));
+        let before = via_kernel(socket).1;
+        let payload = number.to_be_bytes().repeat(len / 4);
         socket.send_to(&payload, listener.local_addr().unwrap()).await.unwrap();
         while let Ok((len, from)) = listener.recv_from(&mut buffer) {
             if buffer[..len] == payload && (via_kernel(socket).1 == before) == is_fast {
@@ -79,7 +79,8 @@ async fn until_heard(
 #[test]
 fn datagrams_cross_a_router_and_learn_the_path_mtu() {
     with_both_families(async |rig| {
-        let (socket, remote) = (bind(rig), behind_router(rig));
+        let socket = bind(rig);
+        let remote = behind_router(rig);
         remote.near().set_mtu(1300).unwrap();
         for (far, own) in
             beyond(1, 2).into_iter().zip([IpAddr::from(rig.near.ipv4()), rig.near.ipv6().into()])
@@ -88,7 +89,9 @@ fn datagrams_cross_a_router_and_learn_the_path_mtu() {
             assert_eq!(until_heard(&socket, &client, 1200, true).await, (own, PORT).into());
             client.send_to(b"back", (own, PORT)).unwrap();
             let (payload, arrival) = next(&socket).await;
-            assert_eq!((&payload[..], arrival.ttl, via_kernel(&socket).0), (&b"back"[..], 63, 0));
+            assert_eq!(payload, b"back");
+            assert_eq!(arrival.ttl, 63);
+            assert_eq!(via_kernel(&socket).0, 0);
             // The router refuses the first. Then the kernel knows, and fragments.
             until_heard(&socket, &client, 1400, false).await;
             until_heard(&socket, &client, 1200, true).await;
@@ -99,7 +102,8 @@ fn datagrams_cross_a_router_and_learn_the_path_mtu() {
 #[test]
 fn a_changed_route_is_followed_to_another_interface_and_back() {
     with_both_families(async |rig| {
-        let (socket, routed) = (bind(rig), behind_router(rig));
+        let socket = bind(rig);
+        let routed = behind_router(rig);
         let direct = branch(&rig.near, 2);
         direct.far().add_address(beyond(1, 2)[0]).unwrap();
         let address = SocketAddr::from((beyond(1, 2)[0], PORT));
@@ -159,7 +163,9 @@ fn an_unknown_neighbour_is_resolved_while_its_datagrams_wait() {
             }
             let listener = kernel_socket(&rig.far, ([0; 8], PORT).into());
             rig.far.add_address(address).unwrap();
-            (0..20).for_each(|number| assert_eq!(datagram(&listener), numbered(number)));
+            for number in 0..20 {
+                assert_eq!(datagram(&listener), numbered(number));
+            }
             drop(listener);
             until_heard(&socket, &kernel_socket(&rig.far, (address, 0).into()), 8, true).await;
         }
@@ -185,7 +191,8 @@ fn a_neighbour_that_silently_changes_its_mac_is_found_again() {
             sysctl(&rig.near, &format!("ipv4/neigh/near0/{setting}"), value);
         }
         rig.far.add_address([198, 18, 0, 7].into()).unwrap();
-        let (socket, listener) = (bind(rig), kernel_socket(&rig.far, ([198, 18, 0, 7], 0).into()));
+        let socket = bind(rig);
+        let listener = kernel_socket(&rig.far, ([198, 18, 0, 7], 0).into());
         until_heard(&socket, &listener, 8, true).await;
         ip(&rig.far, "link set far0 address 02:00:00:00:00:77");
         until_heard(&socket, &listener, 12, true).await;
@@ -202,7 +209,8 @@ fn a_neighbour_that_silently_changes_its_mac_is_found_again() {
 #[test]
 fn the_interfaces_ipv6_mtu_counts_and_is_followed() {
     with_both_families(async |rig| {
-        let (socket, listener) = (bind(rig), kernel_socket(&rig.far, (rig.far.ipv6(), 0).into()));
+        let socket = bind(rig);
+        let listener = kernel_socket(&rig.far, (rig.far.ipv6(), 0).into());
         until_heard(&socket, &listener, 1400, true).await;
         sysctl(&rig.near, "ipv6/conf/near0/mtu", "1280");
         until_heard(&socket, &listener, 1236, false).await;
@@ -211,8 +219,10 @@ fn the_interfaces_ipv6_mtu_counts_and_is_followed() {
 }
 
 fn lacks_fast_path(socket: &UdpSocket, words: &str) -> bool {
-    let mut fallbacks = socket.fallbacks().iter();
-    fallbacks.any(|one| one.kind() == FallbackKind::FastPath && one.reason().contains(words))
+    let mut fallbacks = socket.fallbacks().into_iter();
+    fallbacks.any(|fallback| {
+        fallback.kind() == FallbackKind::FastPath && fallback.reason().contains(words)
+    })
 }
 
 #[test]

@@ -43,7 +43,8 @@ fn where_the_tag_is_hidden_the_kernel_receives_until_the_remedy_is_applied() {
         drop(socket);
         let socket = bind(&rig.near, Want::Never);
         assert_ignores_vlan(rig, send, &socket);
-        assert_eq!((via_kernel(&socket).0, obstacle(&socket)), (0, None));
+        assert_eq!(via_kernel(&socket).0, 0);
+        assert_eq!(obstacle(&socket), None);
     });
 }
 

@@ -2,14 +2,16 @@
 
 use std::collections::BTreeSet;
 use std::future::poll_fn;
-use std::io::ErrorKind;
+use std::io::{ErrorKind, Read};
+use std::os::fd::AsFd;
 use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::task::Poll;
 use std::thread;
 use std::time::Duration;
 
-use socket2::SockRef;
+use socket2::{Domain, Protocol, SockRef, Socket, Type};
 use xskit::executor::{Executor, Wait};
 use xskit::net::{BlockingUdpSocket, Departure, LocalUdpSocket};
 
@@ -33,8 +35,9 @@ fn clients(rig: &Rig) -> [std::net::UdpSocket; 2] {
 
 /// Gives what comes back.
 fn ask_both_ways(clients: &[std::net::UdpSocket; 2], each: u32) -> BTreeSet<Vec<u8>> {
-    (0..2 * each)
-        .for_each(|number| _ = clients[number as usize % 2].send(&numbered(number)).unwrap());
+    for number in 0..2 * each {
+        clients[number as usize % 2].send(&numbered(number)).unwrap();
+    }
     (0..2 * each).map(|number| datagram(&clients[number as usize % 2])).collect()
 }
 
@@ -47,7 +50,8 @@ fn threads_share_a_socket(rig: &Rig) {
         ErrorKind::InvalidInput
     );
     socket.set_read_timeout(Some(PATIENCE)).unwrap();
-    let (rounds, clients) = (scaled(100), clients(rig));
+    let rounds = scaled(100);
+    let clients = clients(rig);
     for _ in 0..rounds {
         thread::scope(|scope| {
             // Each thread takes one datagram and ends, so each must be woken.
@@ -70,7 +74,9 @@ fn the_executor_serves_in_each_way(rig: &Rig) {
         let mut batch = socket.batch(8);
         loop {
             socket.recv_batch(&mut batch).await?;
-            batch.iter_mut().for_each(|mut datagram| datagram.reply());
+            for mut datagram in batch.iter_mut() {
+                datagram.reply();
+            }
             socket.send_batch(&mut batch).await?;
         }
     };
@@ -98,8 +104,10 @@ fn without_timers() -> tokio::runtime::Runtime {
 
 /// In zero-copy mode the TX ring fills.
 fn sending_needs_no_timer_of_tokio(rig: &Rig) {
-    let (socket, client) = (bind(rig), rig.client());
-    let (payload, mut sent) = ([7; 1000], 0);
+    let socket = bind(rig);
+    let client = rig.client();
+    let payload = [7; 1000];
+    let mut sent = 0;
     let datagrams = vec![(&payload[..], Departure::to(client.local_addr().unwrap())); 4000];
     while sent < datagrams.len() {
         sent += without_timers().block_on(socket.send_many(&datagrams[sent..])).unwrap();
@@ -111,26 +119,33 @@ fn sending_needs_no_timer_of_tokio(rig: &Rig) {
 #[test]
 fn senders_wait_for_room_in_the_kernel_socket() {
     with_both_families(async |rig| {
-        let (socket, listener) =
-            (Arc::new(bind(rig)), kernel_socket(&rig.far, ([0; 4], PORT).into()));
+        let socket = Arc::new(bind(rig));
+        let listener = kernel_socket(&rig.far, ([0; 4], PORT).into());
         // Datagrams for a neighbour that does not answer use up the send buffer.
         sysctl(&rig.near, "ipv4/neigh/near0/mcast_solicit", "600");
         SockRef::from(&*socket).set_send_buffer_size(8000).unwrap();
         let to = ([198, 18, 0, 7], PORT).into();
         let taken = std::iter::from_fn(|| socket.try_send_to(b"early", to).ok()).take(1000).count();
         assert!(taken < 1000);
+        let blocked = Arc::new(AtomicUsize::new(0));
+        let mut sends = Vec::new();
+        for _ in 0..20 {
+            let socket = Arc::clone(&socket);
+            let blocked = Arc::clone(&blocked);
+            sends.push(async move {
+                let mut send = pin!(socket.send_to(b"late", to));
+                assert!(poll_fn(|cx| Poll::Ready(send.as_mut().poll(cx))).await.is_pending());
+                blocked.fetch_add(1, Relaxed);
+                send.await
+            });
+        }
         let sending = thread::spawn(move || {
             without_timers().block_on(async {
-                let send = |socket: Arc<xskit::net::UdpSocket>| async move {
-                    socket.send_to(b"late", to).await
-                };
-                let tasks: tokio::task::JoinSet<_> =
-                    std::iter::repeat_n(socket, 20).map(send).collect();
+                let tasks: tokio::task::JoinSet<_> = sends.into_iter().collect();
                 assert!(tasks.join_all().await.iter().all(Result::is_ok));
             });
         });
-        thread::sleep(Duration::from_millis(100));
-        assert!(!sending.is_finished());
+        wait_until("every task has found no room", || blocked.load(Relaxed) == 20);
         rig.far.add_address(to.ip()).unwrap();
         let late = (0..taken + 20).filter(|_| datagram(&listener) == b"late").count();
         assert_eq!((late, sending.join().unwrap()), (20, ()));
@@ -141,18 +156,40 @@ fn senders_wait_for_room_in_the_kernel_socket() {
 fn ten_thousand_waiting_tasks_are_left_alone() {
     with_both_families(async |rig| {
         const TASKS: usize = 10_000;
-        let (socket, polls) = (Arc::new(bind(rig)), Arc::new(AtomicUsize::new(0)));
+        let socket = Arc::new(bind(rig));
+        let polls = Arc::new(AtomicUsize::new(0));
         let wait = async |(socket, polls): (Arc<xskit::net::UdpSocket>, Arc<AtomicUsize>)| {
             let mut receiving = pin!(socket.recv(&mut []));
-            poll_fn(|cx| (polls.fetch_add(1, Relaxed), receiving.as_mut().poll(cx)).1).await
+            poll_fn(|cx| {
+                polls.fetch_add(1, Relaxed);
+                receiving.as_mut().poll(cx)
+            })
+            .await
         };
-        let each = std::iter::repeat_n((socket, Arc::clone(&polls)), TASKS);
+        let descriptor = socket.as_fd().try_clone_to_owned().unwrap();
+        let each = std::iter::repeat_n((Arc::clone(&socket), Arc::clone(&polls)), TASKS);
         let mut tasks: tokio::task::JoinSet<_> = each.map(wait).collect();
         while polls.load(Relaxed) < TASKS {
             tokio::task::yield_now().await;
         }
-        // Longer than any interval of the socket's own thread.
-        tokio::time::sleep(Duration::from_millis(1500)).await;
+        // Only the periodic look of the socket's own thread finds an option that was set on a kept
+        // descriptor. So each new TTL on the wire shows that the thread has had another turn.
+        let open_raw = || Socket::new(Domain::IPV4, Type::RAW, Some(Protocol::UDP));
+        let mut wire = rig.far.namespace().run(open_raw).unwrap().unwrap();
+        wire.set_read_timeout(Some(PATIENCE)).unwrap();
+        for ttl in [7, 8] {
+            SockRef::from(&descriptor).set_ttl_v4(ttl.into()).unwrap();
+            let mut ip_header = [0; 20];
+            let follow = async {
+                while ip_header[8] != ttl {
+                    tokio::time::sleep(Duration::from_millis(10)).await;
+                    socket.try_send_to(b"probe", (rig.far.ipv4(), PORT).into()).unwrap();
+                    wire.read_exact(&mut ip_header).unwrap();
+                }
+            };
+            tokio::time::timeout(PATIENCE, follow).await.unwrap();
+        }
+        assert_eq!(via_kernel(&socket), (0, 0));
         assert_eq!(polls.load(Relaxed), TASKS);
         rig.client().send(b"one").unwrap();
         tokio::time::timeout(PATIENCE, tasks.join_next()).await.unwrap().unwrap().unwrap().unwrap();
@@ -165,7 +202,9 @@ fn a_reply_leaves_though_the_rest_of_its_burst_is_never_read() {
         let builder = builder_of(rig).queue_depth(256).coalesce(Duration::from_millis(100));
         let socket: BlockingUdpSocket = builder.bind(([0; 4], PORT).into()).unwrap();
         let client = rig.client();
-        (0..100).for_each(|number| _ = client.send(&numbered(number)).unwrap());
+        for number in 0..100 {
+            client.send(&numbered(number)).unwrap();
+        }
         rig.assert_ping_works();
         let answer =
             |word: &[u8]| socket.send_to(word, socket.recv_from(&mut []).unwrap().1).unwrap();
@@ -182,8 +221,9 @@ fn the_kernel_sockets_datagrams_go_to_whichever_asks() {
     Rig::with_veth(xskit::testing::VethPair::builder().queues(2), xskit::Mode::Native, |rig| {
         let sockets = super::builder(rig).bind_each_queue(([0; 4], PORT).into()).unwrap();
         let local = kernel_socket(&rig.near, ([127, 0, 0, 1], 0).into());
-        (0..2)
-            .for_each(|number| _ = local.send_to(&numbered(number), ("127.0.0.1", PORT)).unwrap());
+        for number in 0..2 {
+            local.send_to(&numbered(number), ("127.0.0.1", PORT)).unwrap();
+        }
         for (socket, number) in sockets.iter().zip(0..) {
             assert_eq!(run(super::next(socket)).0, numbered(number));
         }
@@ -195,14 +235,16 @@ fn every_datagram_is_delivered_or_counted() {
     with_both_families(async |rig| {
         let socket = super::builder(rig).queue_depth(64).bind(([0; 4], PORT).into()).unwrap();
         SockRef::from(&socket).set_recv_buffer_size(10_000).unwrap();
-        let (client, local) = (rig.client(), kernel_socket(&rig.near, ([127, 0, 0, 1], 0).into()));
+        let client = rig.client();
+        let local = kernel_socket(&rig.near, ([127, 0, 0, 1], 0).into());
         for _ in 0..200 {
-            client.send(b"fast").and(local.send_to(b"slow", ("127.0.0.1", PORT))).unwrap();
+            client.send(b"fast").unwrap();
+            local.send_to(b"slow", ("127.0.0.1", PORT)).unwrap();
         }
         let mut delivered = 0;
         wait_until("all are accounted for", || {
             delivered += std::iter::from_fn(|| socket.try_recv(&mut []).ok()).count() as u64;
-            delivered + socket.statistics().unwrap().overflowed == 400
+            delivered + socket.statistics().unwrap().drops.total() == 400
         });
         assert!((65..200).contains(&delivered), "{delivered}");
     });

@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use nix::mount::{MsFlags, mount};
 use nix::sched::{CloneFlags, unshare};
-use xskit::{Action, ErrorKind, Filter, RunningFilter};
+use xskit::diagnostics::RunningFilter;
+use xskit::{Action, ErrorKind, Filter};
 
 use super::restarts::while_attached;
 use super::*;
@@ -33,17 +34,20 @@ fn drop_everything_until_killed() {
 /// The names of the programs in the chain, as libxdp lists them.
 fn members() -> Vec<String> {
     let status = Command::new("/usr/sbin/xdp-loader").args(["status", "near0"]).output().unwrap();
-    let lines = String::from_utf8(status.stdout).unwrap();
-    lines
-        .lines()
-        .filter_map(|line| Some(line.strip_prefix(" =>")?.split_whitespace().nth(1)?.to_owned()))
-        .collect()
+    let mut names = Vec::new();
+    for line in String::from_utf8(status.stdout).unwrap().lines() {
+        // A member's line has its priority, and then its name.
+        if let Some(member) = line.strip_prefix(" =>") {
+            names.push(member.split_whitespace().nth(1).unwrap().to_owned());
+        }
+    }
+    names
 }
 
 fn is_answered_from(rig: &Rig, port: u16) -> bool {
     let client = kernel_socket(&rig.far, (rig.far.ipv4(), port).into());
     client.send_to(b"?", (rig.near.ipv4(), PORT)).unwrap();
-    // Those take the same queue, and come later.
+    // These echoes take the same queue and come later, so any answer has come by their end.
     assert_echoes(rig, 2);
     client.set_read_timeout(Some(Duration::from_millis(1))).unwrap();
     client.recv(&mut [0; 8]).is_ok()
@@ -59,8 +63,8 @@ fn xdp_filter_comes_before_and_after_and_a_killed_member_does_no_harm() {
             run("xdp-filter load near0 --features udp");
             run(&format!("xdp-filter port {BLOCKED} --mode src"));
         };
-        let first = match builder(rig).start_chain(true).bind(any(PORT)).map_err(xskit::Error::from)
-        {
+        let bound = builder(rig).start_chain(true).bind(any(PORT));
+        let first = match bound.map_err(xskit::Error::from) {
             Err(error)
                 if error.kind() == ErrorKind::Unsupported
                     && error.reason().contains("extension") =>
@@ -85,7 +89,8 @@ fn xdp_filter_comes_before_and_after_and_a_killed_member_does_no_harm() {
         });
 
         // It finds the chain unasked, and removes what was left there.
-        let (old, load) = (Echo::start(&builder(rig)), load(rig, PORT));
+        let old = Echo::start(&builder(rig));
+        let load = load(rig, PORT);
         assert!(members() == both && !is_answered_from(rig, BLOCKED), "{:?}", members());
         let new = Echo::start(&builder(rig));
         old.await_end();

@@ -5,7 +5,7 @@ use std::process::Command;
 use nix::sys::signal::Signal;
 use xskit::executor::Executor;
 use xskit::packet::udp;
-use xskit::{Action, Counters, Filter, Match, SocketOptions};
+use xskit::{Action, Counters, Filter, Match, SocketOptions, Want};
 
 use super::*;
 use crate::examples::assert_echoes;
@@ -19,12 +19,17 @@ fn bytes_of(count: u32) -> u64 {
 fn a_ports_counters_are_read_while_the_executor_has_it_and_outlast_it() {
     with_queues(2, |rig| {
         let filter = Filter::udp_port(PORT).rule(Match::destination_ports([9]), Action::Drop);
-        let port = rig.port(filter).options(SocketOptions::new().rx_ring(64)).open().unwrap();
-        let (counters, client) = (port.counters(), rig.client());
+        // veth has no zero-copy mode, so preferring it gives the counters a fallback to show.
+        let options = SocketOptions::new().rx_ring(64).zero_copy(Want::Preferred);
+        let port = rig.port(filter).options(options).open().unwrap();
+        let counters = port.counters();
+        let client = rig.client();
         let twice: Counters =
             [port.counters(), port.sockets()[0].info().counters()].into_iter().collect();
         client.send_to(&[], (rig.near.ipv4(), 9)).unwrap();
-        (0..70).for_each(|_| _ = client.send(&[0; 18]).unwrap());
+        for _ in 0..70 {
+            client.send(&[0; 18]).unwrap();
+        }
         wait_until("the ring has overflowed", || counters.read().drops.total() == 7);
 
         let executor = Executor::new();
@@ -43,7 +48,8 @@ fn a_ports_counters_are_read_while_the_executor_has_it_and_outlast_it() {
         running.join().unwrap().unwrap();
         rig.await_no_program();
 
-        let (counts, bytes) = (counters.read(), 64 * 60 + 50 * HEADERS as u64 + bytes_of(50));
+        let counts = counters.read();
+        let bytes = 64 * 60 + 50 * HEADERS as u64 + bytes_of(50);
         assert_eq!(
             [counts.rx_packets, counts.rx_bytes, counts.tx_packets, counts.tx_bytes],
             [114, bytes, 114, bytes]
@@ -53,7 +59,9 @@ fn a_ports_counters_are_read_while_the_executor_has_it_and_outlast_it() {
             (1..=51).contains(&counts.wakeups) && (51..=114).contains(&counts.kicks),
             "{counts:?}"
         );
-        assert!(counts.fallbacks.iter().any(|it| it.kind() == FallbackKind::ZeroCopy));
+        assert!(
+            counters.fallbacks().iter().any(|fallback| fallback.kind() == FallbackKind::ZeroCopy)
+        );
         assert_eq!(twice.read(), counts);
     });
 }
@@ -65,7 +73,7 @@ fn the_example_serves_prometheus_and_logs_the_mode_the_link_and_fallbacks() {
         let mut example = Example::spawn("prometheus", ["near0", &PORT.to_string()]).unwrap();
         let mut await_event = |words: [&str; 2]| {
             let line = std::iter::repeat_with(|| example.next_message())
-                .find(|it| it.contains(words[0]))
+                .find(|line| line.contains(words[0]))
                 .unwrap();
             assert!(line.contains(words[1]) && line.contains("interface=\"near0\""), "{line}");
         };
@@ -117,7 +125,8 @@ fn both_ends_of_a_take_over_tell_of_it_and_the_counters_cover_both_paths() {
             .init();
         with_queues(1, |rig| {
             let old = Echo::start(&builder(rig));
-            let (counters, local) = (old.socket.counters(), kernel_socket(&rig.near, any(0)));
+            let counters = old.socket.counters();
+            let local = kernel_socket(&rig.near, any(0));
             assert_echoes(rig, 5);
             local
                 .send_to(b"local", ("::1", PORT))

@@ -19,7 +19,7 @@ in_driver_modes!(a_listener_sees_both_ways_and_costs_the_socket_no_allocation);
 fn next_copies(listener: &mut Listener, count: usize) -> Vec<(bool, Vec<u8>)> {
     let mut seen = Vec::new();
     wait_until("the copies have come", || {
-        listener.recv(PATIENCE, |it| seen.push((it.is_outgoing, it.bytes.to_vec()))).unwrap();
+        listener.recv(PATIENCE, |copy| seen.push((copy.is_outgoing, copy.bytes.to_vec()))).unwrap();
         seen.len() >= count
     });
     seen
@@ -28,7 +28,8 @@ fn next_copies(listener: &mut Listener, count: usize) -> Vec<(bool, Vec<u8>)> {
 fn a_listener_sees_both_ways_and_costs_the_socket_no_allocation(rig: &Rig) {
     assert_fails(Listener::connect(rig.near.name()), ErrorKind::InvalidInput, &["dumpable(true)"]);
     let mut port = rig.port(Filter::udp_port(PORT)).queues([0]).dumpable(true).open().unwrap();
-    let (socket, client) = (&mut port.sockets_mut()[0], rig.client());
+    let socket = &mut port.sockets_mut()[0];
+    let client = rig.client();
     client.send(b"before anyone listens").unwrap();
     payload(socket);
     let mut listeners = [(); 4].map(|()| Listener::connect("near0").unwrap());
@@ -39,13 +40,15 @@ fn a_listener_sees_both_ways_and_costs_the_socket_no_allocation(rig: &Rig) {
         &["another user"],
     );
 
-    let (mut batch, answer) = (socket.batch(8), rig.outbound(&numbered(20)));
+    let mut batch = socket.batch(8);
+    let answer = rig.outbound(&numbered(20));
     client.send(&numbered(10)).unwrap();
     let turn = || {
         assert_eq!(socket.recv_timeout(&mut batch, PATIENCE).unwrap(), 1);
         socket.send_one(&answer).unwrap();
     };
-    assert_eq!((allocations_in(turn), datagram(&client)), (0, numbered(20)));
+    assert_eq!(allocations_in(turn), 0);
+    assert_eq!(datagram(&client), numbered(20));
     for listener in &mut listeners {
         assert_eq!(
             next_copies(listener, 2),
@@ -63,26 +66,30 @@ fn a_stalled_listener_loses_only_its_own_copies_and_each_is_counted() {
             port => port.unwrap(),
         };
         let [mut stalled, mut keen] = [(); 2].map(|()| Listener::connect("near0").unwrap());
-        let (socket, count) = (&mut port.sockets_mut()[0], 3000);
+        let socket = &mut port.sockets_mut()[0];
+        let count = 3000;
         let jumbo = |number: u32| rig.outbound(&number.to_be_bytes().repeat(2200));
         for first in (0..count).step_by(100) {
-            (first..first + 100).for_each(|number| socket.send_one(&jumbo(number)).unwrap());
-            assert!(
-                next_copies(&mut keen, 100)
-                    .into_iter()
-                    .eq((first..first + 100).map(|it| (true, jumbo(it))))
-            );
+            let mut expected = Vec::new();
+            for number in first..first + 100 {
+                socket.send_one(&jumbo(number)).unwrap();
+                expected.push((true, jumbo(number)));
+            }
+            // Not `assert_eq`, which would print megabytes.
+            assert!(next_copies(&mut keen, 100) == expected, "from packet {first} on");
         }
         let mut seen = 0;
         wait_until("each is seen or counted", || {
-            seen += stalled.recv(Duration::ZERO, |it| assert_eq!(it.len, it.bytes.len())).unwrap()
-                as u64;
+            let whole = stalled.recv(Duration::ZERO, |copy| assert_eq!(copy.len, copy.bytes.len()));
+            seen += whole.unwrap() as u64;
             seen + stalled.lost() == u64::from(count)
         });
         assert!(seen > 0 && stalled.lost() > 0 && keen.lost() == 0);
 
         // Closing does not wait for a listener that has stopped reading.
-        (0..100).for_each(|number| socket.send_one(&jumbo(number)).unwrap());
+        for number in 0..100 {
+            socket.send_one(&jumbo(number)).unwrap();
+        }
         drop(port);
     });
 }
@@ -91,7 +98,8 @@ fn a_stalled_listener_loses_only_its_own_copies_and_each_is_counted() {
 fn the_tool_filters_follows_a_take_over_and_writes_what_libpcap_reads() {
     with_queues(2, |rig| {
         let Some(old) = udp_server(rig, PORT, &[], Mode::Native) else { return };
-        let (directory, load) = (tempfile::tempdir().unwrap(), load(rig, PORT));
+        let directory = tempfile::tempdir().unwrap();
+        let load = load(rig, PORT);
         let file = directory.path().join("both.pcapng");
         let start = |more: &str| {
             let mut dump =
@@ -102,10 +110,12 @@ fn the_tool_filters_follows_a_take_over_and_writes_what_libpcap_reads() {
             );
             dump
         };
-        let (mut recording, printing) =
-            (start(&format!("-w {}", file.display())), start("--count 2"));
-        // More than there are places for.
-        (0..5).for_each(|_| drop(start("")));
+        let mut recording = start(&format!("-w {}", file.display()));
+        let printing = start("--count 2");
+        // More listeners come and go than there are places for.
+        for _ in 0..5 {
+            drop(start(""));
+        }
         let client = kernel_socket(&rig.far, (rig.far.ipv4(), 4444).into());
         let ask = |number| {
             client.send_to(&numbered(number), (rig.near.ipv4(), PORT)).unwrap();
@@ -114,7 +124,8 @@ fn the_tool_filters_follows_a_take_over_and_writes_what_libpcap_reads() {
         ask(1);
         let (lines, _) = printing.finish(0);
         let lines: Vec<_> = lines.lines().map(|line| line.split_once(' ').unwrap().1).collect();
-        let (near, far) = ("198.18.0.1:7777", "198.18.0.2:4444");
+        let near = "198.18.0.1:7777";
+        let far = "198.18.0.2:4444";
         assert_eq!(
             lines,
             [

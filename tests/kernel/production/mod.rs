@@ -1,8 +1,10 @@
-//! Restarts, sharing an interface, and seeing into a process.
+//! Restarts, sharing an interface, and seeing into a process. This file has what the tests share:
+//! an echo server, a load, and the example server.
 
 mod chain;
 mod counters;
 mod dump;
+mod links;
 mod ports;
 mod restarts;
 mod sharing;
@@ -48,7 +50,7 @@ fn load(rig: &Rig, port: u16) -> Load {
 #[track_caller]
 fn assert_flawless(load: Load) {
     let outcome = load.finish();
-    assert!(outcome.sent > 0 && (outcome.lost, outcome.repeated) == (0, 0), "{outcome:?}");
+    assert!(outcome.sent > 0 && outcome.lost == 0 && outcome.repeated == 0, "{outcome:?}");
 }
 
 /// The example, once it has said in which mode it serves.
@@ -63,12 +65,17 @@ fn udp_server(rig: &Rig, port: u16, flags: &[&str], mode: Mode) -> Option<Exampl
 
 /// Runs `work` on a thread that is another user, with no capability.
 fn as_nobody<T: Send>(work: impl FnOnce() -> T + Send) -> T {
-    let run = || set_thread_uid(Uid::from_raw(NOBODY)).map(|()| work()).unwrap();
+    let run = || {
+        set_thread_uid(Uid::from_raw(NOBODY)).unwrap();
+        work()
+    };
     thread::scope(|scope| scope.spawn(run).join().unwrap())
 }
 
 fn lacks_fast_path(fallbacks: &[Fallback], words: &str) -> bool {
-    fallbacks.iter().any(|it| it.kind() == FallbackKind::FastPath && it.reason().contains(words))
+    fallbacks.iter().any(|fallback| {
+        fallback.kind() == FallbackKind::FastPath && fallback.reason().contains(words)
+    })
 }
 
 /// An echo server in this process, on a thread that ends when the socket is drained or replaced.
@@ -86,7 +93,10 @@ impl Echo {
             loop {
                 match own.recv_from(&mut buffer) {
                     Ok((len, peer)) => assert_eq!(own.send_to(&buffer[..len], peer).unwrap(), len),
-                    Err(error) => return assert_eq!(error.kind(), ErrorKind::ConnectionAborted),
+                    Err(error) => {
+                        assert_eq!(error.kind(), ErrorKind::ConnectionAborted);
+                        return;
+                    }
                 }
             }
         });
@@ -121,6 +131,8 @@ impl Echo {
 impl Drop for Echo {
     fn drop(&mut self) {
         self.socket.drain();
-        self.thread.take().map(JoinHandle::join);
+        if let Some(thread) = self.thread.take() {
+            let _ = thread.join();
+        }
     }
 }

@@ -2,7 +2,8 @@
 
 use xskit::executor::Executor;
 use xskit::packet::udp;
-use xskit::{Action, Batch, CustomProgramBuilder, ErrorKind, Filter, Port, PortBuilder, Socket};
+use xskit::program::CustomProgramBuilder;
+use xskit::{Action, Batch, ErrorKind, Filter, Port, PortBuilder, Socket};
 
 use super::restarts::while_attached;
 use super::*;
@@ -29,7 +30,8 @@ fn the_old_executor_ends_and_the_new_one_has_every_queue(rig: &Rig) {
         (executor.handle(), thread::spawn(|| executor.run(port, |_| echo)))
     };
     let first = port(rig).open().unwrap();
-    let (old_program, old) = (Arc::clone(first.program().unwrap()), serve(first).1);
+    let old_program = Arc::clone(first.program().unwrap());
+    let (_, old) = serve(first);
     assert_echoes(rig, 20);
     let second = while_attached(rig, || port(rig).open().unwrap());
     assert_eq!(second.mode(), rig.mode);
@@ -60,7 +62,8 @@ fn an_idle_socket_ends_in_every_way_of_waiting() {
 #[test]
 fn a_port_that_fails_to_open_leaves_the_old_one_alone() {
     with_queues(2, |rig| {
-        let (mut old, client) = (port(rig).queues([0]).open().unwrap(), rig.client());
+        let mut old = port(rig).queues([0]).open().unwrap();
+        let client = rig.client();
         assert_fails(port(rig).queues([0, 2]).open(), ErrorKind::NoSuchQueue, &["queue 2"]);
         assert_fails(port(rig).take_over(false).open(), ErrorKind::Busy, &["of xskit in process"]);
         let builder = port(rig);
@@ -79,8 +82,8 @@ fn a_port_that_fails_to_open_leaves_the_old_one_alone() {
 #[test]
 fn the_old_sockets_give_what_they_hold_and_a_program_of_ones_own_can_follow() {
     with_queues(1, |rig| {
-        let (mut old, client) =
-            (port(rig).open().unwrap().into_iter().next().unwrap(), rig.client());
+        let mut old = port(rig).open().unwrap().into_iter().next().unwrap();
+        let client = rig.client();
         client.send(b"held").unwrap();
         let own =
             Port::with_program("near0", CustomProgramBuilder::from_bytes(STEER)).take_over(true);
@@ -88,8 +91,8 @@ fn the_old_sockets_give_what_they_hold_and_a_program_of_ones_own_can_follow() {
         wait_until("it has left the map", || {
             let before = old.info().occupancy().rx;
             client.send(b"later").unwrap();
+            // The ping takes the same queue, and comes later.
             rig.assert_ping_works();
-            thread::sleep(std::time::Duration::from_millis(5));
             old.info().occupancy().rx == before
         });
         assert_eq!(payload(&mut old), b"held");
@@ -98,7 +101,11 @@ fn the_old_sockets_give_what_they_hold_and_a_program_of_ones_own_can_follow() {
         assert_fails(end, ErrorKind::Stopped, &["taking over"]);
         drop(old);
         let new = opening.join().unwrap();
-        assert!(xskit::RunningFilter::all_on(&rig.near.device().unwrap()).unwrap().is_empty());
+        assert!(
+            xskit::diagnostics::RunningFilter::all_on(&rig.near.device().unwrap())
+                .unwrap()
+                .is_empty()
+        );
         assert!(new.mode() == Mode::Native && rig.near.device().unwrap().program_id().is_some());
     });
 }
@@ -109,12 +116,11 @@ fn one_worker_answers_what_each_of_its_sockets_holds_and_a_joined_socket_ends_to
         let mut old = port(rig).open().unwrap();
         let mut joined = old.sockets_mut()[0].join(&rig.options()).unwrap();
         let counters = old.counters();
-        let ask = || {
-            crate::rig::kernel_socket(&rig.far, (rig.far.ipv4(), 0).into())
-                .send_to(&[0; 18], (rig.near.ipv4(), PORT))
-                .unwrap()
-        };
-        (0..60).for_each(|_| _ = ask());
+        // Each has a port of its own, so that they spread over the queues.
+        for _ in 0..60 {
+            let client = crate::rig::kernel_socket(&rig.far, (rig.far.ipv4(), 0).into());
+            client.send_to(&[0; 18], (rig.near.ipv4(), PORT)).unwrap();
+        }
         let builder = port(rig);
         let opening = thread::spawn(move || builder.open().map(drop));
         let mut batch = joined.batch(1);

@@ -1,9 +1,10 @@
 //! A UDP socket that takes over from another.
 
-use std::io::ErrorKind;
+use std::io::{ErrorKind, Write};
 use std::net::UdpSocket;
 use std::os::fd::{AsFd, OwnedFd};
 use std::process::Command;
+use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread;
 use std::time::Duration;
 
@@ -18,12 +19,10 @@ in_every_mode!(the_program_stays_and_nothing_is_answered_twice);
 
 /// Fails if the near end is found without a program meanwhile.
 pub fn while_attached<T>(rig: &Rig, work: impl FnOnce() -> T) -> T {
-    let (link, (stop, stopped)) = (rig.near.clone(), std::sync::mpsc::channel::<()>());
+    let link = rig.near.clone();
+    let (stop, stopped) = mpsc::channel::<()>();
     let watcher = thread::spawn(move || {
-        while stopped
-            .recv_timeout(Duration::from_millis(2))
-            .is_err_and(|it| it == std::sync::mpsc::RecvTimeoutError::Timeout)
-        {
+        while stopped.recv_timeout(Duration::from_millis(2)) == Err(RecvTimeoutError::Timeout) {
             assert!(link.device().unwrap().program_id().is_some(), "the program was detached");
         }
     });
@@ -57,8 +56,10 @@ fn a_hundred_take_overs_under_load_lose_and_repeat_nothing() {
 fn receive_buffer_errors() -> u64 {
     let snmp = std::fs::read_to_string("/proc/thread-self/net/snmp").unwrap();
     let mut udp = snmp.lines().filter(|line| line.starts_with("Udp:")).map(str::split_whitespace);
-    let mut pairs = udp.next().unwrap().zip(udp.next().unwrap());
-    pairs.find(|&(name, _)| name == "RcvbufErrors").unwrap().1.parse().unwrap()
+    let names = udp.next().unwrap();
+    let values = udp.next().unwrap();
+    let (_, value) = names.zip(values).find(|&(name, _)| name == "RcvbufErrors").unwrap();
+    value.parse().unwrap()
 }
 
 fn the_program_stays_and_nothing_is_answered_twice(rig: &Rig) {
@@ -81,14 +82,15 @@ fn the_program_stays_and_nothing_is_answered_twice(rig: &Rig) {
     new.await_fast_path();
     let outcome = load.finish();
     // An emulated CPU can fall behind. That is counted, and the rest of the loss is the driver's.
-    let overflowed = counters.iter().map(|it| it.read().drops.rx_ring_full).sum::<u64>()
-        + receive_buffer_errors();
+    let overflowed =
+        counters.iter().map(|counters| counters.read().drops.rx_ring_full).sum::<u64>()
+            + receive_buffer_errors();
     // Past the capture, since the manual quotes it.
     let line = format!(
         "\n{ROUNDS} take-overs in {} mode: {outcome:?}, {overflowed} overflowed\n",
         rig.mode
     );
-    std::io::Write::write_all(&mut std::io::stderr(), line.as_bytes()).unwrap();
+    std::io::stderr().write_all(line.as_bytes()).unwrap();
     assert!(
         outcome.repeated == 0 && (outcome.lost == 0 || rig.mode == Mode::ZeroCopy),
         "{outcome:?}"
@@ -98,7 +100,8 @@ fn the_program_stays_and_nothing_is_answered_twice(rig: &Rig) {
 #[test]
 fn the_old_socket_goes_on_and_has_its_fast_path_back_if_the_new_one_never_starts() {
     with_queues(2, |rig| {
-        let (old, load) = (Echo::start(&builder(rig)), load(rig, PORT));
+        let old = Echo::start(&builder(rig));
+        let load = load(rig, PORT);
         while_attached(rig, || {
             // It fails after the old one has let go.
             let error = powerless(|| builder(rig).bind(any(PORT))).unwrap_err();
@@ -107,13 +110,13 @@ fn the_old_socket_goes_on_and_has_its_fast_path_back_if_the_new_one_never_starts
 
             let slow_to_start = builder(rig).bind(any(PORT)).unwrap();
             assert_eq!((slow_to_start.mode(), old.socket.mode()), (Mode::Native, Mode::Kernel));
-            assert!(lacks_fast_path(old.socket.fallbacks(), "is taking over"));
+            assert!(lacks_fast_path(&old.socket.fallbacks(), "is taking over"));
             // More than its rings would hold.
             load.await_answers(scaled(1500).into());
             drop(slow_to_start);
             old.await_fast_path();
         });
-        assert!(!lacks_fast_path(old.socket.fallbacks(), ""));
+        assert!(!lacks_fast_path(&old.socket.fallbacks(), ""));
 
         // The same where the failed one has put its own program in the place of the table of queues.
         let by_queue = Echo::start(&builder(rig).queues([0, 1]));
@@ -131,13 +134,15 @@ fn whichever_process_is_killed_at_whichever_moment_the_other_serves() {
             return;
         };
         let load = Load::start(&rig.far, (rig.near.ipv4(), PORT).into(), 1000, u64::MAX);
-        let (port, start) = (PORT.to_string(), std::time::Instant::now());
+        let port = PORT.to_string();
+        let start = std::time::Instant::now();
         let spawn = || Example::spawn("udp_server", ["near0", &port, "--take-over"]).unwrap();
         let timed = spawn();
         std::mem::replace(&mut survivor, timed).finish(0);
         let whole = start.elapsed();
-        for (tenths, kills_new) in [0, 1, 3, 6].into_iter().flat_map(|it| [(it, true), (it, false)])
-        {
+        // How far into a take-over a process is killed, and whether it is the new one.
+        let moments = [0, 1, 3, 6].map(|tenths| [(tenths, true), (tenths, false)]);
+        for &(tenths, kills_new) in moments.as_flattened() {
             let new = spawn();
             thread::sleep(whole * tenths / 10);
             new.signal(Signal::SIGSTOP);
@@ -148,16 +153,16 @@ fn whichever_process_is_killed_at_whichever_moment_the_other_serves() {
                 drop(std::mem::replace(&mut survivor, new));
                 survivor.signal(Signal::SIGCONT);
             }
-            let counted = || {
-                let filters = xskit::RunningFilter::all_on(&rig.near.device().unwrap()).unwrap();
-                filters.first().map_or(0, |it| {
-                    it.hits.get(1).map_or(0, |hits| hits.saturating_sub(it.unclaimed))
-                })
+            let delivered_to_rings = || {
+                let filters =
+                    xskit::diagnostics::RunningFilter::all_on(&rig.near.device().unwrap()).unwrap();
+                let Some(filter) = filters.first() else { return 0 };
+                filter.hits.get(1).map_or(0, |hits| hits.saturating_sub(filter.unclaimed))
             };
             wait_until("a fast path is back", || {
-                let before = counted();
+                let before = delivered_to_rings();
                 load.await_answers(40);
-                counted() >= before + 20
+                delivered_to_rings() >= before + 20
             });
             assert_eq!(survivor.status(), None);
         }
@@ -168,17 +173,24 @@ fn whichever_process_is_killed_at_whichever_moment_the_other_serves() {
 #[test]
 fn a_reader_that_is_behind_keeps_what_was_in_its_rings() {
     with_queues(1, |rig| {
-        let (old, client) = (builder(rig).queue_depth(512).bind(any(PORT)).unwrap(), rig.client());
-        (0..300).for_each(|number| _ = client.send(&numbered(number)).unwrap());
+        let old = builder(rig).queue_depth(512).bind(any(PORT)).unwrap();
+        let client = rig.client();
+        for number in 0..300 {
+            client.send(&numbered(number)).unwrap();
+        }
         rig.assert_ping_works();
         let new = builder(rig).bind(any(PORT)).unwrap();
         assert_eq!(new.try_recv(&mut []).unwrap_err().kind(), ErrorKind::WouldBlock);
         let mut batch = old.batch(7);
         while old.recv_batch(&mut batch).is_ok() {
-            batch.iter_mut().for_each(|mut datagram| datagram.reply());
+            for mut datagram in batch.iter_mut() {
+                datagram.reply();
+            }
             old.send_batch(&mut batch).unwrap();
         }
-        (0..300).for_each(|number| assert_eq!(datagram(&client), numbered(number)));
+        for number in 0..300 {
+            assert_eq!(datagram(&client), numbered(number));
+        }
         assert!(old.recv(&mut []).unwrap_err().to_string().contains("taken over"));
     });
 }
@@ -190,9 +202,11 @@ fn on_sigterm_the_server_answers_what_it_holds_on_both_paths() {
         let clients = [rig.client(), kernel_socket(&rig.near, ([127, 0, 0, 1], 0).into())];
         clients[1].connect(("127.0.0.1", PORT)).unwrap();
         server.signal(Signal::SIGSTOP);
-        clients
-            .iter()
-            .for_each(|client| (0..200).for_each(|it| _ = client.send(&numbered(it)).unwrap()));
+        for client in &clients {
+            for number in 0..200 {
+                client.send(&numbered(number)).unwrap();
+            }
+        }
         rig.assert_ping_works();
         server.signal(Signal::SIGTERM);
         server.signal(Signal::SIGCONT);
@@ -215,18 +229,25 @@ fn the_addresses_of_one_interface_are_taken_one_by_one_and_so_is_a_range() {
         let loads = [load(rig, PORT), load(rig, PORT + 300)];
         let _new = while_attached(rig, || {
             let new = bind().map(|socket| Echo::on(socket.unwrap()));
-            old.into_iter().for_each(Echo::await_end);
-            new.iter().for_each(Echo::await_fast_path);
+            for server in old {
+                server.await_end();
+            }
+            for server in &new {
+                server.await_fast_path();
+            }
             new
         });
-        loads.into_iter().for_each(assert_flawless);
+        for load in loads {
+            assert_flawless(load);
+        }
     });
 }
 
 #[test]
 fn a_take_over_that_cannot_be_says_why_and_disturbs_nothing() {
     with_queues(1, |rig| {
-        let (old, load) = (Echo::start(&builder(rig).only_v6(false)), load(rig, PORT));
+        let old = Echo::start(&builder(rig).only_v6(false));
+        let load = load(rig, PORT);
         let refusal = |result: std::io::Result<BlockingUdpSocket>, kind, words| {
             let error = result.unwrap_err();
             assert!(error.kind() == kind && error.to_string().contains(words), "{error}");
@@ -240,7 +261,7 @@ fn a_take_over_that_cannot_be_says_why_and_disturbs_nothing() {
         refusal(builder(rig).only_v6(true).bind(any(PORT)), ErrorKind::InvalidInput, "only_v6");
         let builder = builder(rig);
         refusal(as_nobody(|| builder.bind(any(PORT))), ErrorKind::PermissionDenied, "another user");
-        assert_eq!(old.socket.statistics().unwrap().received_via_kernel, 0);
+        assert_eq!(old.socket.statistics().unwrap().rx_via_kernel, 0);
         refusal(builder.native(Want::Never).bind(any(PORT)), ErrorKind::Unsupported, "native mode");
         old.await_fast_path();
         assert_flawless(load);
@@ -262,7 +283,8 @@ fn an_activated_socket_loses_nothing_in_a_restart_or_a_take_over() {
             assert!(server.next_message().contains("native mode"));
             server
         };
-        let (first, load) = (activate(""), load(rig, PORT));
+        let first = activate("");
+        let load = load(rig, PORT);
         load.await_answers(100);
         first.signal(Signal::SIGTERM);
         first.finish(0);
@@ -278,7 +300,8 @@ fn an_activated_socket_loses_nothing_in_a_restart_or_a_take_over() {
 #[test]
 fn a_connected_socket_is_taken_over_again_and_again_with_its_peer() {
     with_queues(1, |rig| {
-        let (first, client) = (builder(rig).bind(([0; 4], PORT).into()).unwrap(), rig.client());
+        let first = builder(rig).bind(([0; 4], PORT).into()).unwrap();
+        let client = rig.client();
         first.connect(client.local_addr().unwrap()).unwrap();
         let _all = [b"second", b"third!"].map(|payload| {
             let next = builder(rig).bind(([0; 4], PORT).into()).unwrap();

@@ -6,7 +6,9 @@ use std::os::fd::AsFd;
 
 use libbpf_rs::{MapCore, MapFlags};
 use nix::sys::signal::Signal;
-use xskit::{CustomProgramBuilder, RunningFilter, SocketMap, Want};
+use xskit::Want;
+use xskit::diagnostics::RunningFilter;
+use xskit::program::{CustomProgramBuilder, SocketMap};
 
 use super::restarts::while_attached;
 use super::*;
@@ -22,9 +24,10 @@ fn a_second_process_goes_through_the_kernel_until_the_first_has_ended() {
         let owner = format!("of xskit in process {}", first.id());
         assert!(
             second.socket.mode() == Mode::Kernel
-                && lacks_fast_path(second.socket.fallbacks(), &owner)
+                && lacks_fast_path(&second.socket.fallbacks(), &owner)
         );
-        let [own, others] = [load(rig, PORT), load(rig, OTHER)];
+        let own = load(rig, PORT);
+        let others = load(rig, OTHER);
         others.await_answers(100);
         assert_flawless(others);
         first.signal(Signal::SIGTERM);
@@ -48,12 +51,26 @@ fn mapped_sockets(process: u32) -> BTreeSet<String> {
     maps.lines().filter_map(|line| Some(line.split_once("socket:")?.1.to_owned())).collect()
 }
 
+/// The sockets for which this process has a descriptor, named as by `mapped_sockets`.
+fn own_sockets() -> BTreeSet<String> {
+    let mut sockets = BTreeSet::new();
+    for entry in fs::read_dir("/proc/self/fd").unwrap().flatten() {
+        // Another test may just have closed it.
+        let Ok(target) = fs::read_link(entry.path()) else { continue };
+        if let Some(socket) = target.to_string_lossy().strip_prefix("socket:") {
+            sockets.insert(socket.to_owned());
+        }
+    }
+    sockets
+}
+
 #[test]
 fn with_queues_of_their_own_both_have_the_fast_path_and_outlast_each_other() {
     let Some(second_process) = crate::rig::second_process(echo_on_queue_one) else { return };
     with_queues(3, |rig| {
         let on_queue_zero = builder(rig).queues([0]);
-        let (first, own) = (Echo::start(&on_queue_zero), load(rig, PORT));
+        let first = Echo::start(&on_queue_zero);
+        let own = load(rig, PORT);
         let others = Load::start(&rig.far, (rig.near.ipv4(), OTHER).into(), 1000, u64::MAX);
         let _last = while_attached(rig, || {
             let mut second = Example::of(&mut second_process());
@@ -61,24 +78,19 @@ fn with_queues_of_their_own_both_have_the_fast_path_and_outlast_each_other() {
             first.await_fast_path();
             assert_eq!(RunningFilter::all_on(&rig.near.device().unwrap()).unwrap().len(), 2);
             let theirs = mapped_sockets(second.id());
-            let held = fs::read_dir("/proc/self/fd")
-                .unwrap()
-                .filter_map(|it| fs::read_link(it.ok()?.path()).ok());
-            let held: BTreeSet<_> = held
-                .filter_map(|it| Some(it.to_str()?.strip_prefix("socket:")?.to_owned()))
-                .collect();
-            assert!(!theirs.is_empty() && theirs.is_disjoint(&held));
+            assert!(!theirs.is_empty() && theirs.is_disjoint(&own_sockets()));
 
-            let successor = Echo::start(&on_queue_zero);
+            let replacement = Echo::start(&on_queue_zero);
             first.await_end();
-            successor.await_fast_path();
-            // The process that made the table has gone, and the other hands it on.
+            replacement.await_fast_path();
+            // The process that made the table has gone, and the other passes it on.
             assert_flawless(own);
-            drop(successor);
+            drop(replacement);
             let refusal =
                 builder(rig).queues([1]).fast_path(Want::Required).bind(any(PORT)).unwrap_err();
             assert!(refusal.to_string().contains("bound to this queue"), "{refusal}");
-            let (last, own) = (Echo::start(&builder(rig).queues([0, 2])), load(rig, PORT));
+            let last = Echo::start(&builder(rig).queues([0, 2]));
+            let own = load(rig, PORT);
             others.await_answers(100);
             drop(second);
             last.await_fast_path();
@@ -103,10 +115,13 @@ fn under_another_loaders_program_the_socket_gets_its_own_datagrams_and_can_be_ta
         let map = || {
             SocketMap::from_fd(program.socket_map().as_fd().try_clone_to_owned().unwrap()).unwrap()
         };
-        let (old, load) = (Echo::start(&builder(rig).socket_map(map())), load(rig, PORT));
+        let old = Echo::start(&builder(rig).socket_map(map()));
+        let load = load(rig, PORT);
         old.await_fast_path();
         rig.client().send_to(&[0; 8], (rig.near.ipv4(), OTHER)).unwrap();
-        wait_until("the stray one is dropped", || old.socket.statistics().unwrap().rejected == 1);
+        wait_until("the stray one is dropped", || {
+            old.socket.statistics().unwrap().drops.rejected == 1
+        });
         let second = builder(rig).socket_map(map()).bind(any(OTHER)).unwrap_err();
         assert!(second.to_string().contains("only one"), "{second}");
 
@@ -116,9 +131,9 @@ fn under_another_loaders_program_the_socket_gets_its_own_datagrams_and_can_be_ta
         // What the fast path cannot follow takes the socket out of the map.
         nix::sys::socket::setsockopt(&*new.socket, nix::sys::socket::sockopt::DontRoute, &true)
             .unwrap();
-        let before = new.socket.statistics().unwrap().received_via_kernel;
+        let before = new.socket.statistics().unwrap().rx_via_kernel;
         wait_until("the kernel has them", || {
-            new.socket.statistics().unwrap().received_via_kernel > before + 100
+            new.socket.statistics().unwrap().rx_via_kernel > before + 100
         });
         assert_flawless(load);
     });

@@ -12,6 +12,7 @@ use xskit::dump::Listener;
 use super::*;
 use crate::rig::PATIENCE;
 
+/// The version, and the kind of message.
 const DENIED: [u8; 2] = [1, 1];
 
 fn seqpacket() -> OwnedFd {
@@ -83,7 +84,8 @@ pub fn pose_as(topic: &str, messages: &[&[u8]], descriptor: Option<OwnedFd>) -> 
 #[test]
 fn another_user_gets_nothing_and_junk_disturbs_nothing() {
     with_queues(1, |rig| {
-        let (server, load) = (Echo::start(&builder(rig).dumpable(true)), load(rig, PORT));
+        let server = Echo::start(&builder(rig).dumpable(true));
+        let load = load(rig, PORT);
         let mut random = fastrand::Rng::with_seed(17);
         for topic in ["udp", "dump"] {
             let mut all = Vec::new();
@@ -104,10 +106,13 @@ fn another_user_gets_nothing_and_junk_disturbs_nothing() {
                     None,
                 );
                 let ended = stream.read_to_end(&mut all);
-                assert!(!ended.is_err_and(|it| it.kind() == ErrorKind::WouldBlock), "{topic}");
+                assert!(
+                    !ended.is_err_and(|error| error.kind() == ErrorKind::WouldBlock),
+                    "{topic}"
+                );
             }
         }
-        assert_eq!(server.socket.statistics().unwrap().received_via_kernel, 0);
+        assert_eq!(server.socket.statistics().unwrap().rx_via_kernel, 0);
         let new = Echo::start(&builder(rig));
         server.await_end();
         new.await_fast_path();
@@ -120,7 +125,10 @@ fn what_a_server_sends_is_checked() {
     with_queues(1, |rig| {
         let udp = |port| Some(std::net::UdpSocket::bind(any(port)).unwrap().into());
         let file = || Some(fs::File::open("/dev/null").unwrap().into());
-        let (last, more, garbled): (&[u8], &[u8], _) = (&[1, 3, 0], &[1, 3, 1], "does not allow");
+        // Version 1, descriptors, and whether more of those follow.
+        let last: &[u8] = &[1, 3, 0];
+        let more: &[u8] = &[1, 3, 1];
+        let garbled = "does not allow";
         let elsewhere = rig.far.namespace().run(|| udp(PORT + 5)).unwrap();
         let cases = [
             (&[&[9, 3, 0][..]][..], None, "version 9"),
@@ -145,6 +153,7 @@ fn what_a_server_sends_is_checked() {
         drop(connect_to("udp/::%0/9+9"));
         poser.join().unwrap();
 
+        // A message of copies: the count of lost ones, and one record with its time, lengths and queue.
         let copies = |lost: u64, len: u32, kept: u16, bytes: &[u8]| {
             [
                 &[1, 7][..],
@@ -166,10 +175,11 @@ fn what_a_server_sends_is_checked() {
             let messages = [&[1, 7, 0, 0, 0, 0, 0, 0, 0, 0][..], &copies(5, 9, 4, b"good"), &bad];
             let poser =
                 pose_as(&format!("dump/{}", rig.near.device().unwrap().index()), &messages, None);
-            let (mut listener, mut seen) = (Listener::connect("near0").unwrap(), Vec::new());
+            let mut listener = Listener::connect("near0").unwrap();
+            let mut seen = Vec::new();
             let mut recv = || {
-                listener.recv(PATIENCE, |it| {
-                    seen.push((it.len, it.queue, it.is_outgoing, it.bytes.to_vec()))
+                listener.recv(PATIENCE, |copy| {
+                    seen.push((copy.len, copy.queue, copy.is_outgoing, copy.bytes.to_vec()))
                 })
             };
             let error = std::iter::repeat_with(&mut recv).find_map(Result::err).unwrap();

@@ -1,5 +1,6 @@
 //! `xskit top`, on a process that does nothing for it.
 
+use std::io::{BufRead, BufReader};
 use std::process::Command;
 
 use serde_json::{Value, json};
@@ -12,16 +13,21 @@ use crate::tool::xskit;
 const ONCE: &str = "top -i near0 --once --interval 0.05";
 
 fn report(command: &mut Command) -> Value {
-    serde_json::from_str(&Example::of(command.arg("--json")).finish(0).0).unwrap()
+    let (output, _) = Example::of(command.arg("--json")).finish(0);
+    serde_json::from_str(&output).unwrap()
 }
 
 /// It has 64 packets in its RX ring and has dropped 36 more, and its filter has dropped 7.
 fn overrun_port(rig: &Rig) -> Port {
     let filter = Filter::udp_port(PORT).rule(Match::destination_ports([9]), Action::Drop);
-    let (port, client) =
-        (rig.port(filter).options(SocketOptions::new().rx_ring(64)).open().unwrap(), rig.client());
-    (0..100).for_each(|_| _ = client.send(&[0; 58]).unwrap());
-    (0..7).for_each(|_| _ = client.send_to(&[], (rig.near.ipv4(), 9)).unwrap());
+    let port = rig.port(filter).options(SocketOptions::new().rx_ring(64)).open().unwrap();
+    let client = rig.client();
+    for _ in 0..100 {
+        client.send(&[0; 58]).unwrap();
+    }
+    for _ in 0..7 {
+        client.send_to(&[], (rig.near.ipv4(), 9)).unwrap();
+    }
     rig.assert_ping_works();
     port
 }
@@ -31,7 +37,8 @@ fn assert_shows_the_overrun(report: &Value) -> &Value {
     let queue = &report["interfaces"][0]["queues"][0];
     assert_eq!((&queue["queue"], &queue["mode"]), (&json!(0), &json!("native")), "{report}");
     assert_eq!(queue["drops"]["rx_ring_full"], json!({ "total": 36, "per_second": 0.0 }));
-    assert!(queue["processes"].as_array().unwrap().iter().any(|it| it["id"] == std::process::id()));
+    let processes = queue["processes"].as_array().unwrap();
+    assert!(processes.iter().any(|process| process["id"] == std::process::id()));
     assert_eq!(queue["rings"]["rx"]["size"], 64);
     queue
 }
@@ -43,8 +50,9 @@ fn it_shows_rings_drops_rules_and_the_owner() {
         let report = report(&mut xskit(ONCE));
         assert_eq!(assert_shows_the_overrun(&report)["rings"]["rx"]["used"], 64);
         let rules = report["interfaces"][0]["filters"][0]["rules"].as_array().unwrap().iter();
-        let rules: Value =
-            rules.map(|it| json!([it["rule"], it["action"], it["hits"]["total"]])).collect();
+        let rules: Value = rules
+            .map(|rule| json!([rule["rule"], rule["action"], rule["hits"]["total"]]))
+            .collect();
         assert_eq!(
             rules.as_array().unwrap()[..2],
             [json!([0, "socket", 100]), json!([1, "drop", 7])]
@@ -56,12 +64,8 @@ fn it_shows_rings_drops_rules_and_the_owner() {
 
         let (text, _) = Example::of(&mut xskit("top --once --interval 0.05")).finish(0);
         assert!(text.starts_with("near0: XDP program") && text.contains("0/s of 36"), "{text}");
-        assert!(
-            Example::of(&mut xskit("top -i none0 --once"))
-                .finish(1)
-                .1
-                .contains("no such interface")
-        );
+        let (_, complaint) = Example::of(&mut xskit("top -i none0 --once")).finish(1);
+        assert!(complaint.contains("no such interface"), "{complaint}");
     });
 }
 
@@ -70,7 +74,7 @@ fn its_rates_add_up_to_what_was_sent() {
     with_queues(2, |rig| {
         let _server = Echo::start(&builder(rig));
         let mut top = xskit("top --json --interval 0.05").spawn().unwrap();
-        let lines = std::io::BufRead::lines(std::io::BufReader::new(top.stdout.take().unwrap()));
+        let lines = BufReader::new(top.stdout.take().unwrap()).lines();
         let mut reports =
             lines.take(1200).map(|line| serde_json::from_str::<Value>(&line.unwrap()).unwrap());
         reports.next().unwrap();
@@ -83,14 +87,15 @@ fn its_rates_add_up_to_what_was_sent() {
         let has_all = reports.any(|report| {
             for queue in report["interfaces"][0]["queues"].as_array().unwrap() {
                 let fields = ["rx_per_second", "tx_per_second"]
-                    .map(|way| ["packets", "bytes"].map(|it| &queue[way][it]));
+                    .map(|direction| ["packets", "bytes"].map(|unit| &queue[direction][unit]));
                 for (sum, field) in sums.iter_mut().zip(fields.as_flattened()) {
                     *sum += field.as_f64().unwrap() * report["seconds"].as_f64().unwrap();
                 }
             }
             sums.map(f64::round) == [200.0, 20_000.0, 200.0, 20_000.0]
         });
-        top.kill().and(top.wait()).unwrap();
+        top.kill().unwrap();
+        top.wait().unwrap();
         assert!(has_all, "{sums:?}");
     });
 }

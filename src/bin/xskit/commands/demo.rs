@@ -3,15 +3,15 @@
 use std::time::Duration;
 
 use clap::{Args, Parser};
-use xskit::SingleBuffer;
 use xskit::testing::{Generator, VethPair};
+use xskit::umem::SingleBuffer;
 
-use super::txpush::{PacketArgs, PushArgs, Template};
+use super::txpush::{PushArgs, Template, TemplateArgs};
 use super::{l2fwd, rxdrop, txpush};
 use crate::support::args::ReceiveArgs;
 use crate::support::error::Result;
 use crate::support::interrupt::Interrupt;
-use crate::support::report::{self, Report};
+use crate::support::report::{self, RunSummary};
 
 pub const EXAMPLES: &str = "\
 Examples:
@@ -41,7 +41,7 @@ pub fn run(&DemoArgs { json }: &DemoArgs, interrupt: &Interrupt) -> Result<()> {
     let _inside = veth.near().namespace().enter()?;
     let command_line = ["demo", "-i", veth.near().name(), "--duration", SECONDS_EACH];
     let args = Defaults::try_parse_from(command_line)?.args;
-    let push = PushArgs { run: args.run.clone(), pps: None, packets: PacketArgs::default() };
+    let push = PushArgs { run: args.run.clone(), pps: None, packets: TemplateArgs::default() };
     let load = Template::new(&push.packets, [0x02, 0, 0, 0, 0x01, 0x01])?.packet;
     report::note(format_args!(
         "64-byte packets over a private veth pair. One generator thread feeds rxdrop and l2fwd, \
@@ -49,12 +49,15 @@ pub fn run(&DemoArgs { json }: &DemoArgs, interrupt: &Interrupt) -> Result<()> {
     ));
 
     let start_load = || Generator::start(veth.far(), &load, u64::MAX, LOAD_LIMIT);
-    let workloads: [&dyn Fn() -> Result<Report>; 3] = [
+    let workloads: [&dyn Fn() -> Result<RunSummary>; 3] = [
         &|| rxdrop::discard::<SingleBuffer>(&args, interrupt, Some(&start_load)),
         &|| txpush::push::<SingleBuffer>(&push, interrupt),
         &|| l2fwd::send_back::<SingleBuffer>(&args, interrupt, Some(&start_load)),
     ];
-    for workload in workloads.iter().take_while(|_| !interrupt.is_set()) {
+    for workload in workloads {
+        if interrupt.is_set() {
+            break;
+        }
         workload()?.print(json)?;
     }
     Ok(())

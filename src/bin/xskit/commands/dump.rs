@@ -6,18 +6,18 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant, SystemTime};
 
 use clap::Args;
+use xskit::Action;
 use xskit::dump::{Copied, Listener, Process};
-use xskit::{Action, Classifier};
 
+use crate::support::args::FilterArgs;
 use crate::support::backlog;
 use crate::support::error::Result;
-use crate::support::filter::FilterArgs;
-use crate::support::interrupt::Interrupt;
+use crate::support::interrupt::{Interrupt, TICK};
 use crate::support::recording::{
-    Arrival, BACKLOG_BYTES, Direction, Merge, RecordArgs, Summary, Target, now,
+    BACKLOG_BYTES, FileStatistics, Merge, PacketDirection, Reception, RecordArgs, UnstartedOutput,
+    now,
 };
-use crate::support::report::note;
-use crate::support::retry::TICK;
+use crate::support::report::{note, note_count};
 
 pub const EXAMPLES: &str = "\
 The processes keep their packets. Each must have called `dumpable(true)`, and be yours unless you are
@@ -45,17 +45,18 @@ pub struct DumpArgs {
 
 pub fn run(args: &DumpArgs, interrupt: &Interrupt) -> Result<()> {
     let DumpArgs { interface, filter, record } = args;
-    let classifier = filter.filter().as_ref().map(Classifier::new).transpose()?;
+    let classifier = filter.classifier()?;
     let mut listener = Listener::connect(interface)?;
-    let Some(target) = Target::open(record, interrupt)? else { return Ok(()) };
-    let ((mut producer, consumer), is_stopped) =
-        (backlog::new(BACKLOG_BYTES), Arc::new(AtomicBool::new(false)));
-    let stop = Arc::clone(&is_stopped);
-    let output = target.start(Merge::of_one(consumer), (interface, record), move || {
-        stop.store(true, Ordering::Relaxed)
-    })?;
+    let Some(output) = UnstartedOutput::open(record, interrupt)? else { return Ok(()) };
+    let (mut producer, consumer) = backlog::new(BACKLOG_BYTES);
+    let has_output_ended = Arc::new(AtomicBool::new(false));
+    let flag = Arc::clone(&has_output_ended);
+    let stop = move || flag.store(true, Ordering::Relaxed);
+    let output = output.start(Merge::of_one(consumer), interface, record, stop)?;
 
-    let (start, began, snaplen) = (now(), Instant::now(), record.snaplen as usize);
+    let start = now();
+    let began = Instant::now();
+    let snaplen = record.snaplen as usize;
     let ends_at = record.duration.and_then(|duration| began.checked_add(duration));
     let wanted = Cell::new(record.count.unwrap_or(u64::MAX));
     let mut overflow = 0;
@@ -67,16 +68,18 @@ pub fn run(args: &DumpArgs, interrupt: &Interrupt) -> Result<()> {
             return;
         }
         if producer.has_room(1, packet.bytes.len().min(snaplen)) {
-            producer.push(arrival_of(&packet), [packet.bytes], snaplen);
+            producer.push(reception_of(&packet), [packet.bytes], snaplen);
             wanted.set(wanted.get() - 1);
         } else {
             overflow += 1;
         }
     };
-    let mut heard = Vec::new();
+    let mut processes = Vec::new();
     loop {
-        heard = tell_of_changes(interface, &heard, listener.processes());
-        if wanted.get() == 0 || is_stopped.load(Ordering::Relaxed) {
+        let current = listener.processes();
+        note_changes(interface, &processes, &current);
+        processes = current;
+        if wanted.get() == 0 || has_output_ended.load(Ordering::Relaxed) {
             break;
         }
         let is_last = interrupt.is_set() || ends_at.is_some_and(|end| Instant::now() >= end);
@@ -99,40 +102,44 @@ pub fn run(args: &DumpArgs, interrupt: &Interrupt) -> Result<()> {
 
     let dropped = lost.saturating_add(overflow);
     let finished =
-        output.finish(Summary { start, end: now(), dropped: Some(dropped) }, interrupt)?;
+        output.finish(FileStatistics { start, end: now(), dropped: Some(dropped) }, interrupt)?;
     note(format_args!(
         "dump: {} packets in {seconds:.2} s, {dropped} copies lost",
         finished.written
     ));
-    for (count, fate) in [
-        (
-            lost,
-            "were not made, since this process fell behind; not all may have matched the filter",
-        ),
-        (overflow, "were dropped because the output fell behind; try --snaplen or --filter"),
-    ] {
-        if count > 0 {
-            note(format_args!("  {count} {fate}"));
-        }
-    }
+    note_count(
+        lost,
+        "were not made, since this process fell behind; not all may have matched the filter",
+    );
+    note_count(overflow, "were dropped because the output fell behind; try --snaplen or --filter");
     finished.into_result()
 }
 
-fn arrival_of(packet: &Copied<'_>) -> Arrival {
-    Arrival {
+fn reception_of(packet: &Copied<'_>) -> Reception {
+    Reception {
         time: packet.time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default(),
         taken: Instant::now(),
         len: packet.len as u32,
-        direction: Some(if packet.is_outgoing { Direction::Out } else { Direction::In }),
+        direction: Some(if packet.is_outgoing {
+            PacketDirection::Out
+        } else {
+            PacketDirection::In
+        }),
     }
 }
 
-fn tell_of_changes(interface: &str, before: &[Process], now: Vec<Process>) -> Vec<Process> {
-    for Process { id, user, .. } in now.iter().filter(|it| !before.contains(it)) {
-        note(format_args!("dump on {interface}: listening to process {id} of user {user}"));
+fn note_changes(interface: &str, before: &[Process], now: &[Process]) {
+    for process @ Process { id, user, .. } in now {
+        if !before.contains(process) {
+            note(format_args!("dump on {interface}: listening to process {id} of user {user}"));
+        }
     }
-    for Process { id, .. } in before.iter().filter(|it| !now.contains(it)) {
-        note(format_args!("dump on {interface}: process {id} has closed its sockets"));
+    for process in before {
+        if !now.contains(process) {
+            note(format_args!(
+                "dump on {interface}: process {} has closed its sockets",
+                process.id
+            ));
+        }
     }
-    now
 }

@@ -1,12 +1,15 @@
 //! `xskit l2fwd`: sending packets back where they came from, or bridging two interfaces.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::sync::{Mutex, PoisonError};
 
 use clap::Args;
 use xskit::executor::AsyncSocket;
 use xskit::packet::{finish_checksum, swap_macs};
-use xskit::{Batch, Framing, MultiBuffer, SingleBuffer, Socket, SocketInfo, Umem};
+use xskit::queue::SocketInfo;
+use xskit::socket::SendOnly;
+use xskit::umem::{Framing, MultiBuffer, SingleBuffer};
+use xskit::{Batch, Socket, Umem};
 
 use crate::support::args::ReceiveArgs;
 use crate::support::error::Result;
@@ -14,8 +17,8 @@ use crate::support::framing::Framed;
 use crate::support::intake::Intake;
 use crate::support::interrupt::Interrupt;
 use crate::support::port::ethernet_device;
-use crate::support::receive::{Run, StartLoad};
-use crate::support::report::Report;
+use crate::support::receive::{ReceiveRun, StartLoad};
+use crate::support::report::RunSummary;
 
 pub const EXAMPLES: &str = "\
 Examples:
@@ -54,11 +57,11 @@ pub fn send_back<F: Framed>(
     args: &ReceiveArgs,
     interrupt: &Interrupt,
     start_load: Option<StartLoad<'_>>,
-) -> Result<Report> {
+) -> Result<RunSummary> {
     let device = ethernet_device(&args.run.port.interface)?;
     let has_unfinished_checksums = device.has_unfinished_checksums();
     let executor = args.run.executor();
-    let mut run = Run::new("l2fwd", args, executor.handle());
+    let mut run = ReceiveRun::new("l2fwd", args, executor.handle());
     let port = run.open::<_, F>(&device, Some(WRONG_VLAN), |builder| builder.open())?;
     let run = &run;
     let make_handler = |_: &_| {
@@ -82,11 +85,24 @@ fn finish_checksums<F: Framing>(batch: &mut Batch<F>) {
     }
 }
 
+/// Where the packets of one of a bridge's receiving sockets go.
+struct Egress<F: Framing> {
+    /// On the other interface.
+    sender: Socket<SendOnly, F>,
+    /// The packets come from an interface that leaves checksums unfinished.
+    has_unfinished_checksums: bool,
+}
+
+/// Tells a socket from all others: a bond's members have queues of the same numbers.
+fn interface_and_queue(socket: &SocketInfo) -> (String, u32) {
+    (socket.interface().to_owned(), socket.queue())
+}
+
 /// Each queue of one interface feeds the same queue of the other, out of one UMEM.
-fn bridge<F: Framed>(args: &ReceiveArgs, to: &str, interrupt: &Interrupt) -> Result<Report> {
+fn bridge<F: Framed>(args: &ReceiveArgs, to: &str, interrupt: &Interrupt) -> Result<RunSummary> {
     let flags = &args.run.port;
     let executor = args.run.executor();
-    let mut run = Run::new("l2fwd", args, executor.handle());
+    let mut run = ReceiveRun::new("l2fwd", args, executor.handle());
     let names = [flags.interface.as_str(), to];
     let devices = [ethernet_device(names[0])?, ethernet_device(names[1])?];
     let queues = devices.each_ref().map(|device| flags.queue.map_or(device.rx_queues(), |_| 1));
@@ -102,43 +118,52 @@ fn bridge<F: Framed>(args: &ReceiveArgs, to: &str, interrupt: &Interrupt) -> Res
     let umem = F::umem(Umem::builder().frames(2 * queues[0] * FRAMES_PER_QUEUE))?;
     // A bridge must also take the packets that are addressed to others.
     let _promiscuous = [devices[0].promiscuous()?, devices[1].promiscuous()?];
-    let (mut receivers, mut senders) = (Vec::new(), Vec::new());
-    let mut with_unfinished_checksums = HashSet::new();
+    let mut ports = Vec::new();
     for (device, mut intake) in devices.iter().zip(intakes) {
         let port = flags.builder(device.name(), intake.filter()).shared_umem(&umem).open()?;
         intake.opened(&port)?;
         run.add(intake, &port);
-        if device.has_unfinished_checksums() {
-            let bound = port.sockets().iter().map(|socket| socket.info().interface().to_owned());
-            with_unfinished_checksums.extend(bound);
-        }
-        let (its_receivers, its_senders): (Vec<_>, Vec<_>) =
-            port.into_iter().map(Socket::split).unzip();
-        receivers.push(its_receivers);
-        senders.push(its_senders);
+        ports.push(port);
     }
+    let second = ports.pop().expect("there are two");
+    let first = ports.pop().expect("there are two");
     // A bond's members, or the queues that a native program adds, can make them differ after all.
-    if receivers[0].len() != receivers[1].len() {
-        let reason =
-            format!("the ports have {} and {} sockets", receivers[0].len(), receivers[1].len());
+    let sockets = [first.sockets().len(), second.sockets().len()];
+    if sockets[0] != sockets[1] {
+        let reason = format!("the ports have {} and {} sockets", sockets[0], sockets[1]);
         return Err(format!("{reason}; add `--mode generic`").into());
     }
 
-    // Each receiver's task takes the sender in the same place of the other port.
-    let place = |info: &SocketInfo| (info.interface().to_owned(), info.queue());
-    let receivers: Vec<_> = receivers.into_iter().flatten().collect();
-    let places = receivers.iter().map(|receiver| place(receiver.info()));
-    let senders =
-        Mutex::new(HashMap::<_, _>::from_iter(places.zip(senders.into_iter().rev().flatten())));
+    let (first_receivers, first_senders): (Vec<_>, Vec<_>) =
+        first.into_iter().map(Socket::split).unzip();
+    let (second_receivers, second_senders): (Vec<_>, Vec<_>) =
+        second.into_iter().map(Socket::split).unzip();
+    let directions = [
+        (&devices[0], first_receivers, second_senders),
+        (&devices[1], second_receivers, first_senders),
+    ];
+    let mut receivers = Vec::new();
+    let mut egresses = HashMap::new();
+    for (device, from, to) in directions {
+        let has_unfinished_checksums = device.has_unfinished_checksums();
+        for (receiver, sender) in from.into_iter().zip(to) {
+            let egress = Egress { sender, has_unfinished_checksums };
+            egresses.insert(interface_and_queue(receiver.info()), egress);
+            receivers.push(receiver);
+        }
+    }
+
+    // The executor deals the receivers out to its workers, and each one's task then fetches its sender.
+    let egresses = Mutex::new(egresses);
     let forward = async |mut receiver: AsyncSocket<_, F>| {
-        let sender =
-            senders.lock().unwrap_or_else(PoisonError::into_inner).remove(&place(receiver.info()));
-        let mut sender =
-            AsyncSocket::new(sender.ok_or_else(|| xskit::Error::other("a queue has no partner"))?)?;
+        let key = interface_and_queue(receiver.info());
+        let egress = egresses.lock().unwrap_or_else(PoisonError::into_inner).remove(&key);
+        let Some(Egress { sender, has_unfinished_checksums }) = egress else {
+            return Err(xskit::Error::other("a queue has no partner"));
+        };
+        let mut sender = AsyncSocket::new(sender)?;
         let mut batch = receiver.batch(args.run.batch.into());
         let mut span = run.span();
-        let has_unfinished_checksums =
-            with_unfinished_checksums.contains(receiver.info().interface());
         loop {
             receiver.recv(&mut batch).await?;
             run.admit(&mut batch, &mut span);

@@ -1,14 +1,15 @@
 //! `xskit rxdrop`: receiving packets and discarding them unread.
 
-use xskit::{Batch, Device, MultiBuffer, SingleBuffer};
+use xskit::umem::{MultiBuffer, SingleBuffer};
+use xskit::{Batch, Device};
 
 use crate::support::args::ReceiveArgs;
 use crate::support::error::Result;
 use crate::support::framing::Framed;
 use crate::support::interrupt::Interrupt;
 use crate::support::port::ethernet_device;
-use crate::support::receive::{Run, StartLoad};
-use crate::support::report::Report;
+use crate::support::receive::{ReceiveRun, StartLoad};
+use crate::support::report::RunSummary;
 
 pub const EXAMPLES: &str = "\
 Examples:
@@ -16,22 +17,25 @@ Examples:
   xskit rxdrop -i eth1 --zero-copy --wait busy-poll --duration 10 --json";
 
 pub fn run(args: &ReceiveArgs, interrupt: &Interrupt) -> Result<()> {
-    let discard =
-        if args.run.port.multi_buffer { discard::<MultiBuffer> } else { discard::<SingleBuffer> };
-    discard(args, interrupt, None)?.print(args.run.json)
+    let summary = if args.run.port.multi_buffer {
+        discard::<MultiBuffer>(args, interrupt, None)?
+    } else {
+        discard::<SingleBuffer>(args, interrupt, None)?
+    };
+    summary.print(args.run.json)
 }
 
 pub fn discard<F: Framed>(
     args: &ReceiveArgs,
     interrupt: &Interrupt,
     start_load: Option<StartLoad<'_>>,
-) -> Result<Report> {
+) -> Result<RunSummary> {
     let name = &args.run.port.interface;
     // Only a filter reads the packets, so without one any kind of link will do.
     let device =
         if args.intake.reads_headers() { ethernet_device(name)? } else { Device::query(name)? };
     let executor = args.run.executor();
-    let mut run = Run::new("rxdrop", args, executor.handle());
+    let mut run = ReceiveRun::new("rxdrop", args, executor.handle());
     let port = run.open::<_, F>(&device, None, |builder| builder.open_receivers())?;
     let run = &run;
     let make_handler = |_: &_| {

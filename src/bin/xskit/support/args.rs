@@ -2,14 +2,21 @@
 //!
 //! clap prints the doc comment of a flag as its help, and that of a struct as the command's.
 
+use std::fs::File;
+use std::io::Read;
 use std::ops::RangeInclusive;
+use std::path::PathBuf;
 use std::time::Duration;
 
+use clap::builder::{PathBufValueParser, TypedValueParser};
 use clap::{Args, ValueEnum, value_parser};
 use xskit::executor::{Executor, Wait};
+use xskit::filter::Classifier;
+use xskit::{Action, Filter, Match};
 
 use super::intake::IntakeArgs;
 use super::port::PortArgs;
+use super::report::escape_text;
 
 /// Locally administered, so that no NIC comes with it.
 pub const DEFAULT_DST_MAC: [u8; 6] = [0x02, 0, 0, 0, 0x01, 0x02];
@@ -96,8 +103,10 @@ impl RunArgs {
 }
 
 pub fn parse_seconds(text: &str) -> Result<Duration, &'static str> {
-    let duration = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
-    duration.filter(|duration| !duration.is_zero()).ok_or("give a number above 0, such as 0.5")
+    match text.parse().map(Duration::try_from_secs_f64) {
+        Ok(Ok(duration)) if !duration.is_zero() => Ok(duration),
+        _ => Err("give a number above 0, such as 0.5"),
+    }
 }
 
 fn parse_cores(text: &str) -> Result<RangeInclusive<u16>, &'static str> {
@@ -109,11 +118,61 @@ fn parse_cores(text: &str) -> Result<RangeInclusive<u16>, &'static str> {
 }
 
 pub fn parse_mac(text: &str) -> Result<[u8; 6], &'static str> {
-    let byte = |pair: &str| {
-        let is_hex = pair.len() == 2 && pair.bytes().all(|digit| digit.is_ascii_hexdigit());
-        u8::from_str_radix(pair, 16).ok().filter(|_| is_hex)
-    };
-    let bytes: Option<Vec<u8>> = text.split([':', '-']).map(byte).collect();
-    let mac = bytes.and_then(|bytes| bytes.try_into().ok());
-    mac.ok_or("give six pairs of hex digits, such as 02:00:5e:10:00:01")
+    const HINT: &str = "give six pairs of hex digits, such as 02:00:5e:10:00:01";
+    let mut bytes = Vec::new();
+    for pair in text.split([':', '-']) {
+        // `from_str_radix` alone would take a sign, or a single digit.
+        if pair.len() != 2 || !pair.bytes().all(|digit| digit.is_ascii_hexdigit()) {
+            return Err(HINT);
+        }
+        bytes.push(u8::from_str_radix(pair, 16).map_err(|_| HINT)?);
+    }
+    bytes.try_into().map_err(|_| HINT)
+}
+
+/// The library's limit on an expression.
+const MAX_FILTER_FILE_BYTES: u64 = 16 << 20;
+
+/// A command sets the help of `--filter` itself, since each does something else with a match.
+#[derive(Clone, Debug, Args)]
+pub struct FilterArgs {
+    #[arg(long, value_name = "EXPR", value_parser = parse_filter)]
+    filter: Option<Match>,
+    /// Read the filter from a file, as tcpdump does; # starts a comment
+    #[arg(short = 'F', long, value_name = "FILE", conflicts_with = "filter", value_parser = PathBufValueParser::new().try_map(read_filter))]
+    filter_file: Option<Match>,
+}
+
+impl FilterArgs {
+    pub fn expression(&self) -> Option<&Match> {
+        self.filter.as_ref().or(self.filter_file.as_ref())
+    }
+
+    /// For a command that filters packets itself. What matches the expression gets [`Action::Socket`].
+    pub fn classifier(&self) -> xskit::Result<Option<Classifier>> {
+        let Some(expression) = self.expression() else { return Ok(None) };
+        let filter = Filter::none().rule(expression.clone(), Action::Socket);
+        Ok(Some(Classifier::new(&filter)?))
+    }
+}
+
+fn parse_filter(text: &str) -> Result<Match, String> {
+    // clap would drop a control character that the reason quotes.
+    let explain =
+        |error: xskit::Error| format!("{}; {}", escape_text(error.reason()), error.remedy());
+    text.parse().map_err(explain)
+}
+
+fn read_filter(path: PathBuf) -> Result<Match, String> {
+    let cannot_read = |error| format!("cannot read it: {error}");
+    let file = File::open(path).map_err(cannot_read)?;
+    let mut bytes = Vec::new();
+    file.take(MAX_FILTER_FILE_BYTES + 1).read_to_end(&mut bytes).map_err(cannot_read)?;
+    if bytes.len() as u64 > MAX_FILTER_FILE_BYTES {
+        let limit = MAX_FILTER_FILE_BYTES >> 20;
+        return Err(format!("it has over {limit} MiB; merge neighbouring hosts into networks"));
+    }
+    // This follows a byte order mark, as Windows writes one.
+    let (text, _, _) = encoding_rs::UTF_8.decode(&bytes);
+    parse_filter(&text)
 }

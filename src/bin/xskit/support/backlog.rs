@@ -1,10 +1,9 @@
 //! Packets on their way between a socket's thread and a file's, in fixed memory and with no lock.
 
+use std::thread;
 use std::time::Duration;
 
 use rtrb::RingBuffer;
-
-use super::retry::retry;
 
 /// How long to sleep on an empty or a full backlog. Waking the other end would cost a system call.
 pub const PAUSE: Duration = Duration::from_millis(1);
@@ -12,19 +11,22 @@ pub const PAUSE: Duration = Duration::from_millis(1);
 const SMALL_PACKET: usize = 128;
 
 /// A backlog for `bytes` of packets, each with a label of type `L`.
-pub fn new<L>(bytes: usize) -> (Producer<L>, Consumer<L>) {
-    let (bytes, labels) = (RingBuffer::new(bytes), RingBuffer::new(bytes / SMALL_PACKET));
-    let consumer = Consumer { bytes: bytes.1, labels: labels.1, packet: Vec::new() };
-    (Producer { bytes: bytes.0, labels: labels.0 }, consumer)
+pub fn new<L>(bytes: usize) -> (BacklogProducer<L>, BacklogConsumer<L>) {
+    let (bytes_in, bytes_out) = RingBuffer::new(bytes);
+    let (labels_in, labels_out) = RingBuffer::new(bytes / SMALL_PACKET);
+    let producer = BacklogProducer { bytes: bytes_in, labels: labels_in };
+    let consumer = BacklogConsumer { bytes: bytes_out, labels: labels_out, packet: Vec::new() };
+    (producer, consumer)
 }
 
 #[derive(Debug)]
-pub struct Producer<L> {
+pub struct BacklogProducer<L> {
     bytes: rtrb::Producer<u8>,
+    /// Each with the number of its packet's bytes.
     labels: rtrb::Producer<(L, usize)>,
 }
 
-impl<L> Producer<L> {
+impl<L> BacklogProducer<L> {
     pub fn has_room(&self, packets: usize, bytes: usize) -> bool {
         self.labels.slots() >= packets && self.bytes.slots() >= bytes
     }
@@ -42,30 +44,36 @@ impl<L> Producer<L> {
 
     /// Waits until a packet of `bytes` fits. Gives false once the consumer is gone.
     pub fn wait_for_room(&self, bytes: usize) -> bool {
-        retry(PAUSE, || self.has_room(1, bytes).then_some(()), || self.labels.is_abandoned());
+        while !self.has_room(1, bytes) && !self.labels.is_abandoned() {
+            thread::sleep(PAUSE);
+        }
         !self.labels.is_abandoned()
     }
 }
 
 #[derive(Debug)]
-pub struct Consumer<L> {
+pub struct BacklogConsumer<L> {
     bytes: rtrb::Consumer<u8>,
     labels: rtrb::Consumer<(L, usize)>,
     /// A copy of the last packet, in one piece: in the ring it may wrap around the end.
     packet: Vec<u8>,
 }
 
-impl<L> Consumer<L> {
+impl<L> BacklogConsumer<L> {
     pub fn peek(&self) -> Option<&L> {
         self.labels.peek().ok().map(|(label, _)| label)
     }
 
     /// Shows `each` the next labels, up to `most`, and says whether no others will ever come.
-    pub fn peek_many(&mut self, most: usize, each: impl FnMut(&L)) -> bool {
-        let (is_abandoned, waiting) = (self.labels.is_abandoned(), self.labels.slots());
+    pub fn peek_many(&mut self, most: usize, mut each: impl FnMut(&L)) -> bool {
+        // In this order, or a producer could add a label and go between the two.
+        let is_abandoned = self.labels.is_abandoned();
+        let waiting = self.labels.slots();
         let chunk = self.labels.read_chunk(waiting.min(most)).expect("so many are there");
         let (first, second) = chunk.as_slices();
-        first.iter().chain(second).map(|(label, _)| label).for_each(each);
+        for (label, _) in first.iter().chain(second) {
+            each(label);
+        }
         is_abandoned && waiting <= most
     }
 
@@ -100,9 +108,9 @@ mod tests {
     fn room_is_bounded_by_packets_and_by_bytes() {
         let (mut producer, mut consumer) = new(2 * SMALL_PACKET);
         producer.push('a', [&b"123"[..], b"456", b"7"], 5);
-        assert!(
-            producer.has_room(1, 251) && !producer.has_room(2, 0) && !producer.has_room(1, 252)
-        );
+        assert!(producer.has_room(1, 251));
+        assert!(!producer.has_room(2, 0));
+        assert!(!producer.has_room(1, 252));
         drop(producer);
         assert!(!consumer.has_ended());
         assert_eq!(consumer.pop(), Some(('a', &b"12345"[..])));

@@ -1,13 +1,12 @@
 //! The tool's error type, and how `main` reports one.
 
 use std::fmt::Display;
-use std::io::Write;
+use std::io::{self, Write};
 use std::process::ExitCode;
-use std::{io, iter};
 
 use xskit::ErrorKind;
 
-use super::escape;
+use super::report::escape_text;
 
 pub type Error = Box<dyn std::error::Error + Send + Sync>;
 pub type Result<T> = std::result::Result<T, Error>;
@@ -28,7 +27,7 @@ pub fn explain_command_line(error: &clap::Error) -> ExitCode {
         error.exit();
     }
     for line in error.render().to_string().split_terminator('\n') {
-        let _ = writeln!(io::stderr(), "{}", escape::text(line));
+        let _ = writeln!(io::stderr(), "{}", escape_text(line));
     }
     BAD_COMMAND_LINE.into()
 }
@@ -36,17 +35,22 @@ pub fn explain_command_line(error: &clap::Error) -> ExitCode {
 /// The exit code for `error`, and the line to print, if any.
 pub fn outcome(error: &Error) -> (ExitCode, Option<String>) {
     if error.is::<clap::Error>() {
-        (BAD_COMMAND_LINE.into(), Some(error.to_string()))
-    } else if error.downcast_ref().map(io::Error::kind) == Some(io::ErrorKind::BrokenPipe) {
-        (CLOSED_PIPE.into(), None)
-    } else {
-        let causes = iter::successors(error.source(), |cause| cause.source());
-        let line = causes.fold(format!("xskit: {error}"), |line, cause| format!("{line}: {cause}"));
-        let is_mtu = error.downcast_ref().map(xskit::Error::kind) == Some(ErrorKind::MtuTooLarge);
-        let line =
-            if is_mtu { line.replace("use multi-buffer", "add `--multi-buffer`") } else { line };
-        (ExitCode::FAILURE, Some(line))
+        return (BAD_COMMAND_LINE.into(), Some(error.to_string()));
     }
+    if error.downcast_ref().map(io::Error::kind) == Some(io::ErrorKind::BrokenPipe) {
+        return (CLOSED_PIPE.into(), None);
+    }
+    let mut line = format!("xskit: {error}");
+    let mut next_cause = error.source();
+    while let Some(cause) = next_cause {
+        line += &format!(": {cause}");
+        next_cause = cause.source();
+    }
+    // The library's remedy is for a programmer, and here there is a flag.
+    if error.downcast_ref().map(xskit::Error::kind) == Some(ErrorKind::MtuTooLarge) {
+        line = line.replace("use multi-buffer", "add `--multi-buffer`");
+    }
+    (ExitCode::FAILURE, Some(line))
 }
 
 #[cfg(test)]

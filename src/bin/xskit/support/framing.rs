@@ -1,10 +1,9 @@
 //! What the commands do differently under `--multi-buffer`.
 
 use xskit::executor::AsyncSocket;
-use xskit::{
-    Batch, ErrorKind, Framing, MultiBuffer, PortBuilder, Result, SendOnly, SingleBuffer, Umem,
-    UmemBuilder,
-};
+use xskit::socket::SendOnly;
+use xskit::umem::{Framing, MultiBuffer, SingleBuffer, UmemBuilder};
+use xskit::{Batch, ErrorKind, PortBuilder, Result, Umem};
 
 /// The room in a frame of the default size.
 pub const ONE_FRAME: usize = 3840;
@@ -46,7 +45,9 @@ impl Framed for SingleBuffer {
     }
 
     fn edit_headers(batch: &mut Batch, mut edit: impl FnMut(&mut [u8])) {
-        batch.iter_mut().for_each(|mut packet| edit(&mut packet));
+        for mut packet in batch.iter_mut() {
+            edit(&mut packet);
+        }
     }
 
     /// Every frame already holds the packet, as the UMEM's template, so nothing is copied.
@@ -56,7 +57,8 @@ impl Framed for SingleBuffer {
         count: usize,
         packet: &[u8],
     ) -> Result<()> {
-        socket.alloc_unzeroed(batch, count, packet.len()).await.map(drop)
+        socket.alloc_unzeroed(batch, count, packet.len()).await?;
+        Ok(())
     }
 }
 
@@ -74,10 +76,11 @@ impl Framed for MultiBuffer {
     }
 
     fn edit_headers(batch: &mut Batch<Self>, mut edit: impl FnMut(&mut [u8])) {
-        batch
-            .iter_mut()
-            .filter_map(|mut pieces| pieces.next())
-            .for_each(|mut first| edit(&mut first));
+        for mut pieces in batch.packets_mut() {
+            if let Some(mut first) = pieces.next() {
+                edit(&mut first);
+            }
+        }
     }
 
     /// Any frame may serve as any piece, so these packets are copied each time.

@@ -1,4 +1,5 @@
-//! Whether the host uses an interface, and which packets keep it reachable there.
+//! Facts about the host: whether it uses an interface, which packets keep it reachable there, and what the
+//! kernel says of this process.
 
 use std::net::IpAddr;
 
@@ -6,12 +7,21 @@ use nix::ifaddrs::getifaddrs;
 use xskit::{Device, Match};
 
 use super::error::Result;
-use super::port::host_address;
 
 const DHCP_CLIENT_PORTS: [u16; 2] = [68, 546];
 /// The last byte of the group addresses of spanning tree, LACP and 802.1X. Without these protocols a
 /// switch blocks the link, or a bridge makes a loop.
 const LINK_CONTROL_GROUPS: [u8; 3] = [0x00, 0x02, 0x03];
+
+/// An address that shows that the host uses the interface. The kernel adds a link-local one to any
+/// interface, so that does not count.
+pub fn host_address(device: &Device) -> xskit::Result<Option<IpAddr>> {
+    let is_link_local = |address: &IpAddr| match address {
+        IpAddr::V4(address) => address.is_link_local(),
+        IpAddr::V6(address) => address.is_unicast_link_local(),
+    };
+    Ok(device.addresses()?.into_iter().find(|address| !is_link_local(address)))
+}
 
 /// How the host uses `device`, as words that follow its name, or `None` if it is spare.
 pub fn use_of(device: &Device) -> xskit::Result<Option<String>> {
@@ -54,4 +64,11 @@ fn all_addresses() -> Result<Vec<IpAddr>> {
         }
     }
     Ok(addresses)
+}
+
+/// The set of bits on the line of `/proc/self/status` that starts with `label`, such as `CapEff:`.
+pub fn status_bits(label: &str) -> Option<u64> {
+    let status = std::fs::read_to_string("/proc/self/status").ok()?;
+    let digits = status.lines().find_map(|line| line.strip_prefix(label))?;
+    u64::from_str_radix(digits.trim(), 16).ok()
 }

@@ -1,10 +1,13 @@
 //! Taking packets from an interface: which of them, without cutting the host off, and with their tags.
 
 use clap::Args;
-use xskit::{Action, Device, Direction, Filter, Framing, KeptTags, Match, Port};
+use xskit::device::KeptTags;
+use xskit::socket::Direction;
+use xskit::umem::Framing;
+use xskit::{Action, Device, Filter, Match, Port};
 
+use super::args::FilterArgs;
 use super::error::Result;
-use super::filter::FilterArgs;
 use super::host;
 use super::report::{self, note};
 
@@ -77,9 +80,10 @@ impl Intake {
         if expression.is_some_and(Match::asks_for_vlan) {
             harm_without_tags = Some("the filter asks for a VLAN");
         }
+        let wanted = expression.cloned().unwrap_or_else(Match::all);
         Ok(Self {
             name,
-            filter: filter.rule(expression.cloned().unwrap_or_else(Match::all), Action::Socket),
+            filter: filter.rule(wanted, Action::Socket),
             spared_for,
             harm_without_tags,
             allows_stripped_tags: args.allow_stripped_tags,
@@ -111,8 +115,9 @@ impl Intake {
         .into())
     }
 
+    /// Why tags may be stripped, unless the user has allowed that.
     fn tag_error(&self) -> Option<&xskit::Error> {
-        self.tags.as_ref().err().filter(|_| !self.allows_stripped_tags)
+        if self.allows_stripped_tags { None } else { self.tags.as_ref().err() }
     }
 
     pub fn announce<D: Direction, F: Framing>(&self, workload: &str, port: &Port<D, F>) {

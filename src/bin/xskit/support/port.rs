@@ -1,10 +1,11 @@
 //! Opening an interface, and the flags for that.
 
-use std::net::IpAddr;
 use std::time::Duration;
 
 use clap::{Args, ValueEnum};
-use xskit::{Device, Filter, Port, PortBuilder, SendOnly, SocketOptions, UmemBuilder, Want};
+use xskit::socket::SendOnly;
+use xskit::umem::UmemBuilder;
+use xskit::{Device, Filter, Port, PortBuilder, SocketOptions, Want};
 
 use super::error::Result;
 use super::framing::Framed;
@@ -14,7 +15,7 @@ use super::report;
 const CARRIER_WAIT: Duration = Duration::from_secs(3);
 
 #[derive(Clone, Copy, Debug, ValueEnum)]
-pub enum ProgramMode {
+pub enum ModeFlag {
     /// Native if the driver has it, else generic
     Auto,
     /// In the driver
@@ -32,8 +33,8 @@ pub struct PortArgs {
     #[arg(long, value_name = "N")]
     pub queue: Option<u32>,
     /// Where the XDP program runs
-    #[arg(long, value_enum, default_value_t = ProgramMode::Auto)]
-    pub mode: ProgramMode,
+    #[arg(long, value_enum, default_value_t = ModeFlag::Auto)]
+    pub mode: ModeFlag,
     /// Fail unless zero-copy mode works
     #[arg(long, conflicts_with = "copy")]
     pub zero_copy: bool,
@@ -48,14 +49,16 @@ pub struct PortArgs {
 impl PortArgs {
     pub fn builder(&self, interface: &str, filter: Filter) -> PortBuilder {
         let native = match self.mode {
-            ProgramMode::Auto => Want::Preferred,
-            ProgramMode::Native => Want::Required,
-            ProgramMode::Generic => Want::Never,
+            ModeFlag::Auto => Want::Preferred,
+            ModeFlag::Native => Want::Required,
+            ModeFlag::Generic => Want::Never,
         };
-        let zero_copy = match (self.zero_copy, self.copy) {
-            (true, _) => Want::Required,
-            (_, true) => Want::Never,
-            _ => Want::Preferred,
+        let zero_copy = if self.zero_copy {
+            Want::Required
+        } else if self.copy {
+            Want::Never
+        } else {
+            Want::Preferred
         };
         let options = SocketOptions::new().zero_copy(zero_copy);
         let builder = Port::builder(interface, filter).native(native).options(options);
@@ -91,14 +94,4 @@ pub fn ethernet_device(name: &str) -> Result<Device> {
          interface, or tcpdump to watch this one"
     )
     .into())
-}
-
-/// An address that shows that the host uses the interface. The kernel adds a link-local one to any
-/// interface, so that does not count.
-pub fn host_address(device: &Device) -> xskit::Result<Option<IpAddr>> {
-    let link_local = |address: &IpAddr| match address {
-        IpAddr::V4(address) => address.is_link_local(),
-        IpAddr::V6(address) => address.is_unicast_link_local(),
-    };
-    Ok(device.addresses()?.into_iter().find(|address| !link_local(address)))
 }

@@ -6,7 +6,7 @@ mod shared;
 mod steering;
 mod tags;
 
-pub(super) use opening::{InterfaceOptions, OPERATION};
+pub(super) use opening::OPERATION;
 pub(super) use rings::{MAX_BATCH, TX_RING};
 pub(super) use shared::{Interface, Slot};
 pub(super) use steering::host_obstacle;

@@ -1,17 +1,16 @@
 //! Checking an interface's settings, and opening its port.
 
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::Arc;
 
 use nix::errno::Errno;
 
 use super::rings;
 use crate::device::{Device, LINK_OVERHEAD, STANDARD_MTU};
 use crate::error::{Error, Result};
-use crate::filter::Filter;
+use crate::net::udp::config::UdpConfig;
 use crate::packet::ETHERNET_LEN;
-use crate::port::{Mode, Port, PortBuilder, Steering};
-use crate::program::{Links, Sharing, SocketMap};
+use crate::port::{self, Joiners, Mode, Port, PortConfig};
+use crate::program::{Sharing, XdpLinks};
 use crate::sys::xsk;
 use crate::umem::Umem;
 use crate::want::{Fallback, FallbackKind, Want};
@@ -25,34 +24,22 @@ const FRAME_ROOM: usize = 3840;
 /// The most frames of a queue, and so its greatest depth.
 const MOST_FRAMES: u32 = 1 << 24;
 
-/// What a socket wants of an interface. The first one there chooses all but the depth for the others.
-#[derive(Clone, Debug, Default)]
-pub(crate) struct InterfaceOptions {
-    pub(crate) native: Want,
-    pub(crate) zero_copy: Want,
-    pub(crate) frames_per_queue: Option<u32>,
-    pub(crate) queue_depth: Option<u32>,
-    /// In order, each once. The default is all.
-    pub(crate) queues: Option<Vec<u32>>,
-    pub(crate) starts_chain: bool,
-    /// That of a program which someone else attaches.
-    pub(crate) map: Option<Arc<SocketMap>>,
-}
-
-impl InterfaceOptions {
+impl UdpConfig {
     /// Refuses what can work on no interface.
     pub(crate) fn validate(&self) -> Result<()> {
-        if let Some(depth) =
-            self.queue_depth.filter(|&it| !it.is_power_of_two() || it > MOST_FRAMES)
+        if let Some(depth) = self.queue_depth
+            && (!depth.is_power_of_two() || depth > MOST_FRAMES)
         {
             let remedy = format!("choose a power of two up to {MOST_FRAMES}");
             return Err(Error::invalid(OPERATION, format!("queue_depth is {depth}"), remedy));
         }
-        if let Some(frames) = self.frames_per_queue.filter(|it| !(1..=MOST_FRAMES).contains(it)) {
+        if let Some(frames) = self.frames_per_queue
+            && !(1..=MOST_FRAMES).contains(&frames)
+        {
             let remedy = format!("choose 1 to {MOST_FRAMES}");
             return Err(Error::invalid(OPERATION, format!("frames_per_queue is {frames}"), remedy));
         }
-        if self.queues.as_ref().is_some_and(Vec::is_empty) {
+        if self.port.queues.as_ref().is_some_and(Vec::is_empty) {
             return Err(Error::invalid(
                 OPERATION,
                 "the list of queues is empty",
@@ -62,39 +49,40 @@ impl InterfaceOptions {
         Ok(())
     }
 
-    pub(super) fn sharing(&self, inherited: &Links) -> Sharing {
+    /// A UDP socket that names its queues leaves the others to further processes.
+    pub(super) fn sharing(&self, inherited: &XdpLinks) -> Sharing {
         Sharing {
             inherited: inherited.clone(),
-            queues: self.queues.clone(),
-            starts_chain: self.starts_chain,
+            queues: self.port.queues.clone(),
+            starts_chain: self.port.sharing.starts_chain,
         }
     }
 
     /// Fails unless the socket can join an interface that was opened with `first`.
-    pub(super) fn check_beside(&self, first: &Self) -> Result<()> {
-        let (reason, remedy) = if self.map.is_some() || first.map.is_some() {
-            (
-                "under another loader's program a process can have only one",
-                "bind a range with `last_port`",
-            )
-        } else if self.queues.is_some() && self.queues != first.queues
-            || self.starts_chain && !first.starts_chain
-        {
-            (
-                "other sockets of this process have it open with other `queues` or no `start_chain`",
-                "give all of them the same settings",
-            )
-        } else {
-            return Ok(());
-        };
-        Err(Error::invalid(OPERATION, reason, remedy))
+    pub(super) fn check_beside(&self, first: &PortConfig) -> Result<()> {
+        let wanted = &self.port;
+        if wanted.foreign_map().is_some() || first.foreign_map().is_some() {
+            let reason = "under another loader's program a process can have only one";
+            return Err(Error::invalid(OPERATION, reason, "bind a range with `last_port`"));
+        }
+        let has_other_queues = wanted.queues.is_some() && wanted.queues != first.queues;
+        let lacks_chain = wanted.sharing.starts_chain && !first.sharing.starts_chain;
+        if has_other_queues || lacks_chain {
+            let reason = "other sockets of this process have it open with other `queues` or no `start_chain`";
+            return Err(Error::invalid(OPERATION, reason, "give all of them the same settings"));
+        }
+        Ok(())
     }
 
-    /// Fails if `mode` lacks what they require, or has what they forbid.
+    /// Fails if `mode` lacks what the socket requires, or has what it forbids.
     pub(super) fn check_mode(&self, mode: Mode) -> Result<()> {
-        let allows = |want, has| want != if has { Want::Never } else { Want::Required };
-        if allows(self.native, mode >= Mode::Native)
-            && allows(self.zero_copy, mode == Mode::ZeroCopy)
+        let allows = |want, has: bool| match want {
+            Want::Preferred => true,
+            Want::Required => has,
+            Want::Never => !has,
+        };
+        if allows(self.port.native, mode >= Mode::Native)
+            && allows(self.port.zero_copy(), mode == Mode::ZeroCopy)
         {
             return Ok(());
         }
@@ -103,33 +91,34 @@ impl InterfaceOptions {
     }
 
     /// The port takes no packets yet.
-    pub(super) fn open(&self, device: &Device, inherited: &Links) -> Result<(Port, Vec<Fallback>)> {
-        let (mut zero_copy, mut fallbacks) = (self.zero_copy, Vec::new());
+    pub(super) fn open_port(
+        &self,
+        device: &Device,
+        inherited: &XdpLinks,
+    ) -> Result<(Port, Vec<Fallback>)> {
+        let mut config = self.port.clone();
+        let mut fallbacks = Vec::new();
         let has_long_packets = has_long_packets(device);
         // The NIC would put the host's own long packets in our frames too.
-        if has_long_packets && zero_copy == Want::Preferred {
+        if has_long_packets && config.zero_copy() == Want::Preferred {
             let reason =
                 format!("a packet may not fit a frame; {}", device.frame_mtu_remedy(FRAME_ROOM));
             fallbacks.push(Fallback::new(FallbackKind::ZeroCopy, reason));
-            zero_copy = Want::Never;
+            config.set_zero_copy(Want::Never);
         }
-        let steering =
-            self.map.clone().map_or_else(|| Steering::Bundled(Filter::none()), Steering::Map);
-        let port =
-            PortBuilder::new(device.name(), steering).native(self.native).zero_copy(zero_copy);
-        let mut port = self.queues.clone().into_iter().fold(port, PortBuilder::queues);
-        port.sharing = self.sharing(inherited);
-        (port.spare_slots, port.for_host) = (MAX_SOCKETS.into(), Some(has_long_packets));
+        config.sharing = self.sharing(inherited);
+        config.set_options(rings::of_first());
         // Each queue has a UMEM of its own, since the kernel keeps a record of every frame for each
         // queue that a UMEM serves.
-        let port = port.open_sized(|port, queues| {
-            let most =
-                self.queue_depth.map_or(rings::most_default_frames(device, queues), |_| u32::MAX);
-            let by_default = || Umem::builder().default_frames(queues).map(|it| it.min(most));
-            let frames = self.frames_per_queue.map_or_else(by_default, Ok)?;
-            Ok(port.options(rings::of_first(frames)).umem(Umem::builder().frames(frames)))
-        })?;
-        fallbacks.extend_from_slice(port.fallbacks());
+        let mut frame_limit = None;
+        if let Some(frames) = self.frames_per_queue {
+            config.umem = Umem::builder().frames(frames);
+        } else if self.queue_depth.is_none() {
+            frame_limit = Some(rings::default_frame_limit(device));
+        }
+        config.joiners = Some(Joiners { slots: MAX_SOCKETS.into(), has_long_packets, frame_limit });
+        let port: Port = port::open_port(device.name(), &config)?;
+        fallbacks.extend(port.fallbacks());
         Ok((port, fallbacks))
     }
 }

@@ -2,6 +2,7 @@
 
 use crate::bind::SocketOptions;
 use crate::device::Device;
+use crate::port::FrameLimit;
 use crate::socket::Socket;
 
 /// The default size of each RX ring.
@@ -20,23 +21,17 @@ const FEW_QUEUES: usize = 8;
 /// Enough for seven sockets with a depth of 128.
 const FRAMES_AMONG_MANY: u32 = 2560;
 
-/// The most frames that each of `queues` gets by default. Traffic spreads over them, so each of many
-/// needs less room for it.
-pub(super) fn most_default_frames(device: &Device, queues: usize) -> u32 {
+/// The most frames that each of many queues gets by default. Traffic spreads over them, so each needs less
+/// room for it.
+pub(super) fn default_frame_limit(device: &Device) -> FrameLimit {
     let for_driver = device.rings().map_or(0, |rings| rings.rx).saturating_mul(4) / 3;
-    if queues <= FEW_QUEUES { u32::MAX } else { FRAMES_AMONG_MANY + for_driver }
+    FrameLimit { above_queues: FEW_QUEUES, frames: FRAMES_AMONG_MANY + for_driver }
 }
 
 /// For the socket that only holds a queue's fill and completion rings for those that join. It never
-/// receives, hence the RX ring of one slot. The completion ring has room for every frame, so that no
-/// sender waits for another to reap.
-pub(super) fn of_first(frames: u32) -> SocketOptions {
-    SocketOptions::new()
-        .rx_ring(1)
-        .tx_ring(TX_RING)
-        .fill_frames(frames - frames / 4)
-        .comp_ring(frames.next_power_of_two())
-        .drop_oversize(true)
+/// receives, hence the RX ring of one slot. The port sizes the other two rings by the number of frames.
+pub(super) fn of_first() -> SocketOptions {
+    SocketOptions::new().rx_ring(1).tx_ring(TX_RING).drop_oversize(true)
 }
 
 /// How many of the receive frames of the queue of `first` its sockets may hold, together.
@@ -57,17 +52,19 @@ pub(super) fn of_joining(rx_budget: u32, depth: Option<u32>) -> (SocketOptions, 
     )
 }
 
-#[cfg(all(test, feature = "testing"))]
+#[cfg(feature = "testing")]
+#[cfg(test)]
 mod tests {
     use super::*;
-    use crate::bind::{MemoryKernel, Profile};
+    use crate::port::Joiners;
+    use crate::testing::{MemoryKernel, Profile};
     use crate::umem::Umem;
 
     /// Four UDP sockets on one queue: one stalls, and the others echo bursts.
     fn echo_beside_a_stalled_reader(profile: &Profile, frames: u32) {
         let umem = Umem::builder().frames(frames).build().unwrap();
-        let (mut kernel, queues) =
-            MemoryKernel::with_profile(profile, &umem, &of_first(frames)).unwrap();
+        let options = Joiners::size_shared_rings(of_first(), frames);
+        let (mut kernel, queues) = MemoryKernel::with_profile(profile, &umem, &options).unwrap();
         let mut first = Socket::new(queues).unwrap();
         let (options, held) = of_joining(rx_budget(&first), None);
         assert!(4 * held <= rx_budget(&first), "{profile} has no room with {frames} frames");
@@ -75,7 +72,8 @@ mod tests {
         while kernel.deliver_to(&stalled, &[0; 60]) {}
 
         let mut batches = [(); 3].map(|()| umem.batch(MAX_BATCH as usize));
-        let (mut asked, mut answered) = (0, 0);
+        let mut asked = 0;
+        let mut answered = 0;
         for round in 0..20 {
             for socket in &mut echoing {
                 let before = asked;
@@ -111,9 +109,9 @@ mod tests {
     #[test]
     fn every_driver_serves_udp_sockets_down_to_the_smallest_default() {
         for profile in Profile::ALL {
-            [64, 1536, FRAMES_AMONG_MANY, 8192]
-                .into_iter()
-                .for_each(|frames| echo_beside_a_stalled_reader(profile, frames));
+            for frames in [64, 1536, FRAMES_AMONG_MANY, 8192] {
+                echo_beside_a_stalled_reader(profile, frames);
+            }
         }
     }
 
@@ -121,7 +119,7 @@ mod tests {
     fn a_burst_from_every_socket_overruns_no_driver() {
         for profile in Profile::ALL {
             let umem = Umem::builder().frames(8192).build().unwrap();
-            let options = of_first(umem.frames() as u32);
+            let options = Joiners::size_shared_rings(of_first(), 8192);
             let (mut kernel, queues) =
                 MemoryKernel::with_profile(profile, &umem, &options).unwrap();
             let mut first = Socket::new(queues).unwrap();

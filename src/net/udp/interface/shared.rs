@@ -7,19 +7,20 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use super::opening::{InterfaceOptions, MAX_SOCKETS, OPERATION, longest_packet};
+use super::opening::{MAX_SOCKETS, OPERATION, longest_packet};
 use super::rings;
-use super::steering::{Steering, Target};
+use super::steering::{Steering, SteeringTarget};
 use super::tags::hidden_tags;
 use crate::device::{Device, Quirk};
 use crate::error::{Error, ErrorKind, Result};
+use crate::host::route::RouteReader;
 use crate::lock::Lock;
-use crate::net::udp::settings::Listener;
-use crate::port::{Mode, Port};
-use crate::program::{Links, Program};
+use crate::net::udp::config::UdpConfig;
+use crate::net::udp::settings::Listening;
+use crate::port::{Mode, Port, PortConfig};
+use crate::program::{Program, XdpLinks};
 use crate::queue::SocketInfo;
 use crate::retry;
-use crate::route::Reader;
 use crate::socket::{Socket, close_together};
 use crate::sys::xsk::{self, QueueAddress, QueueState};
 use crate::umem::Umem;
@@ -37,7 +38,8 @@ static OPEN: Lock<Registry> = Lock::new(BTreeMap::new());
 pub(crate) struct Interface {
     pub(crate) steering: Steering,
     pub(crate) mode: Mode,
-    options: InterfaceOptions,
+    /// What its first socket chose.
+    config: PortConfig,
     fallbacks: Vec<Fallback>,
     /// The devices whose offloads may hide VLAN tags from the program, now or later.
     may_hide_tags: Vec<Device>,
@@ -65,15 +67,18 @@ impl Interface {
     /// The interface if this process has it open, or else a new one with `wanted`.
     pub(crate) fn get(
         device: &Device,
-        wanted: &InterfaceOptions,
-        inherited: &Links,
+        wanted: &UdpConfig,
+        inherited: &XdpLinks,
     ) -> Result<Arc<Self>> {
         let mut all = OPEN.lock();
         let key = (device.namespace(), device.index());
         if let Some((interface, open)) = all.get(&key) {
-            if let Some(interface) = interface.upgrade().filter(|it| !it.is_gone()) {
-                wanted.check_beside(&interface.options)?;
-                return wanted.check_mode(interface.mode).map(|()| interface);
+            if let Some(interface) = interface.upgrade()
+                && !interface.is_gone()
+            {
+                wanted.check_beside(&interface.config)?;
+                wanted.check_mode(interface.mode)?;
+                return Ok(interface);
             }
             // If it left the namespace and is back, its sockets' threads are letting go of it.
             retry::until(CLOSE_WAIT, || open.strong_count() == 0, |&is_closed| is_closed);
@@ -85,33 +90,31 @@ impl Interface {
     }
 
     /// Whether [`get`](Self::get) has a chance. Trying in vain could reset the NIC.
-    pub(crate) fn may_be_free(
-        device: &Device,
-        wanted: &InterfaceOptions,
-        inherited: &Links,
-    ) -> bool {
+    pub(crate) fn may_be_free(device: &Device, wanted: &UdpConfig, inherited: &XdpLinks) -> bool {
         let key = (device.namespace(), device.index());
         let is_ours = OPEN.lock().get(&key).is_some_and(|(_, open)| open.strong_count() > 0);
         let is_free = |device: &Device| {
             let state = |queue| xsk::probe_queue(&QueueAddress::here(device.index(), queue));
-            let queues = wanted.queues.clone().unwrap_or_else(|| (0..device.rx_queues()).collect());
-            (wanted.map.is_some() || wanted.sharing(inherited).finds_room_on(device))
+            let queues =
+                wanted.port.queues.clone().unwrap_or_else(|| (0..device.rx_queues()).collect());
+            (wanted.port.foreign_map().is_some() || wanted.sharing(inherited).finds_room_on(device))
                 && queues.into_iter().all(|queue| state(queue) != QueueState::Bound)
         };
         is_ours || is_free(device) && device.bindable_members().iter().flatten().all(is_free)
     }
 
-    fn open(device: &Device, wanted: &InterfaceOptions, inherited: &Links) -> Result<Self> {
-        if !device.is_ethernet {
+    fn open(device: &Device, wanted: &UdpConfig, inherited: &XdpLinks) -> Result<Self> {
+        if !device.is_ethernet() {
             let remedy = "name the NIC; datagrams on other interfaces are delivered too";
             return Err(Error::invalid(OPERATION, "it is not an Ethernet interface", remedy));
         }
-        let (port, fallbacks) = wanted.open(device, inherited)?;
-        let of_port = || Target::Program(Arc::clone(port.program().expect("it has one, or a map")));
-        let target =
-            wanted.map.clone().map_or_else(of_port, |map| Target::Map(map, Lock::default()));
+        let (port, fallbacks) = wanted.open_port(device, inherited)?;
+        let target = match wanted.port.foreign_map() {
+            Some(map) => SteeringTarget::Map(Arc::clone(map), Lock::default()),
+            None => SteeringTarget::Program(Arc::clone(port.program().expect("it has no map"))),
+        };
         let room = longest_packet(device, port.mode());
-        let steering = Steering::new(device.index(), target, room, Reader::new()?);
+        let steering = Steering::new(device.index(), target, room, RouteReader::new()?);
         let is_on_members = port.sockets()[0].info().ifindex() != device.index();
         let mut may_hide_tags = match port.program() {
             Some(program) if program.passes_stripped_tags() => Vec::new(),
@@ -127,10 +130,10 @@ impl Interface {
             steering,
             may_hide_tags,
             mode: port.mode(),
-            options: wanted.clone(),
+            config: wanted.port.clone(),
             fallbacks: fallbacks
                 .into_iter()
-                .filter(|it| it.kind() != FallbackKind::CompiledFilter)
+                .filter(|fallback| fallback.kind() != FallbackKind::CompiledFilter)
                 .collect(),
             rx_budget: port.sockets().iter().map(rings::rx_budget).min().unwrap_or(0),
             umem: port.sockets()[0].umem(),
@@ -161,8 +164,8 @@ impl Interface {
 
     pub(crate) fn fallbacks(&self) -> Vec<Fallback> {
         let of_program = self.program().into_iter().flat_map(|program| program.fallbacks());
-        let form = of_program.filter(|it| it.kind() == FallbackKind::CompiledFilter);
-        let mut all: Vec<_> = self.fallbacks.iter().chain(form).cloned().collect();
+        let form = of_program.filter(|fallback| fallback.kind() == FallbackKind::CompiledFilter);
+        let mut all: Vec<_> = self.fallbacks.iter().cloned().chain(form).collect();
         all.extend(self.steering.obstacle().map(|why| Fallback::new(FallbackKind::FastPath, why)));
         all.extend(self.steering.routes.lock().fallbacks());
         all
@@ -203,7 +206,7 @@ impl Drop for Interface {
 
 impl Slot {
     /// Has the datagrams for `listener` go to this slot. While that is empty, the kernel gets them.
-    pub(crate) fn steer(&self, listener: Listener) -> Result<()> {
+    pub(crate) fn steer(&self, listener: Listening) -> Result<()> {
         let steering = &self.interface.steering;
         // The caller may just have added the address that it binds to.
         let routes = steering.routes.lock().clone();
@@ -230,7 +233,7 @@ impl Slot {
     }
 
     /// It holds from the filter's next update on.
-    pub(crate) fn assign(&self, listener: Listener) {
+    pub(crate) fn assign(&self, listener: Listening) {
         self.interface.steering.assign(self.number, listener);
     }
 }

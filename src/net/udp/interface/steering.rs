@@ -6,20 +6,20 @@ use std::sync::{Arc, Weak};
 
 use crate::error::Result;
 use crate::filter::{Action, Filter, Match, Prefix};
+use crate::host::policy::{Cleared, Obstacle};
+use crate::host::route::{RouteReader, RoutingTables};
 use crate::lock::Lock;
-use crate::net::udp::settings::Listener;
+use crate::net::udp::settings::Listening;
 use crate::packet::ETHERNET_LEN;
-use crate::policy::{Cleared, Obstacle};
 use crate::program::{Program, SocketMap};
 use crate::queue::SocketInfo;
-use crate::route::{Reader, Tables};
 
 /// The length field of IPv6 leaves this much of the packet out.
 const IPV6_LEN: u16 = 40;
 
 /// What the filter depends on, besides the sockets.
 #[derive(Debug, PartialEq)]
-struct Host {
+struct HostSettings {
     mac: [u8; 6],
     /// Of an IP packet. A longer one does not fit a frame, or was merged from several.
     longest: u16,
@@ -29,10 +29,10 @@ struct Host {
     suspect: Vec<Prefix>,
 }
 
-type Listeners = BTreeMap<u8, Listener>;
+type Listeners = BTreeMap<u8, Listening>;
 
 #[derive(Debug)]
-pub(super) enum Target {
+pub(super) enum SteeringTarget {
     Program(Arc<Program>),
     /// Another loader's program chooses the packets, for one slot. Its sockets are in the map only while
     /// a filter of ours would send them something.
@@ -42,21 +42,26 @@ pub(super) enum Target {
 #[derive(Debug)]
 pub(crate) struct Steering {
     pub(crate) index: u32,
-    target: Target,
+    target: SteeringTarget,
     /// The longest packet that a frame takes.
     room: usize,
-    pub(crate) routes: Lock<Reader>,
+    pub(crate) routes: Lock<RouteReader>,
     /// Set while the program cannot tell which VLAN a datagram is in.
     pub(super) hidden_tags: Lock<Option<Obstacle>>,
     /// By slot.
     listeners: Lock<Listeners>,
     /// What the program's filter was made for. It stays locked for the whole of an update, so that an
     /// older filter never replaces a newer one.
-    installed: Lock<Option<(Option<Host>, Listeners)>>,
+    installed: Lock<Option<(Option<HostSettings>, Listeners)>>,
 }
 
 impl Steering {
-    pub(super) fn new(index: u32, target: Target, room: usize, routes: Reader) -> Self {
+    pub(super) fn new(
+        index: u32,
+        target: SteeringTarget,
+        room: usize,
+        routes: RouteReader,
+    ) -> Self {
         let (listeners, installed) = Default::default();
         Self {
             index,
@@ -70,15 +75,18 @@ impl Steering {
     }
 
     pub(super) fn program(&self) -> Option<&Arc<Program>> {
-        if let Target::Program(program) = &self.target { Some(program) } else { None }
+        if let SteeringTarget::Program(program) = &self.target { Some(program) } else { None }
     }
 
     pub(super) fn register(&self, slot: u8, sockets: &[Arc<SocketInfo>]) -> Result<()> {
         match &self.target {
-            Target::Program(program) => {
-                sockets.iter().try_for_each(|it| program.register_slot(&**it, slot.into()))
+            SteeringTarget::Program(program) => {
+                for socket in sockets {
+                    program.register_slot(&**socket, slot.into())?;
+                }
+                Ok(())
             }
-            Target::Map(_, known) => {
+            SteeringTarget::Map(_, known) => {
                 *known.lock() = sockets.iter().map(Arc::downgrade).collect();
                 self.update(true)
             }
@@ -87,13 +95,13 @@ impl Steering {
 
     /// Keeps an update from putting the sockets back in another loader's map.
     pub(super) fn unregister(&self) {
-        if let Target::Map(_, sockets) = &self.target {
+        if let SteeringTarget::Map(_, sockets) = &self.target {
             sockets.lock().clear();
         }
     }
 
     /// From the next update on, the datagrams for `listener` go to `slot`.
-    pub(super) fn assign(&self, slot: u8, listener: Listener) {
+    pub(super) fn assign(&self, slot: u8, listener: Listening) {
         self.listeners.lock().insert(slot, listener);
     }
 
@@ -118,17 +126,17 @@ impl Steering {
     }
 
     fn uncleared_under_other_loader(&self) -> Option<IpAddr> {
-        let Target::Map(..) = self.target else { return None };
+        let SteeringTarget::Map(..) = self.target else { return None };
         let host = self.host(&self.routes.lock().tables())?;
         self.listeners.lock().values().find_map(|listener| uncleared(&host, listener))
     }
 
-    fn host(&self, tables: &Tables) -> Option<Host> {
+    fn host(&self, tables: &RoutingTables) -> Option<HostSettings> {
         let link = tables.host.link(self.index).filter(|_| self.hidden_tags.lock().is_none())?;
         let suspect = tables.suspect_sources(link);
         let mut local = tables.local_addresses(self.index, link).ok()?;
         local.retain(|address| address.is_ipv6() || suspect.is_ok());
-        Some(Host {
+        Some(HostSettings {
             mac: link.mac?,
             longest: (link.mtu as usize).min(self.room - ETHERNET_LEN) as u16,
             local,
@@ -143,13 +151,14 @@ impl Steering {
         let host = self.host(&self.routes.lock().tables());
         let listeners = self.listeners.lock().clone();
         let is_current = installed.as_ref().is_some_and(|(old_host, old)| {
-            *old_host == host && listeners.iter().all(|(slot, it)| old.get(slot) == Some(it))
+            *old_host == host
+                && listeners.iter().all(|(slot, listener)| old.get(slot) == Some(listener))
         });
         if anew || !is_current {
             // After a failure, the next update tries again.
             *installed = None;
             match &self.target {
-                Target::Program(program) => {
+                SteeringTarget::Program(program) => {
                     let filter = host
                         .as_ref()
                         .map_or_else(Filter::none, |host| self.filter(host, &listeners));
@@ -158,12 +167,12 @@ impl Steering {
                         .set_filter(&filter)
                         .inspect_err(|_| _ = program.set_filter(&Filter::none()))?;
                 }
-                Target::Map(map, sockets) => {
-                    let listens = |it: &Listener| {
-                        it.obstacle.is_none()
-                            && [0, self.index].contains(&it.device)
-                            && it.cleared != Cleared::Nothing
-                            && host.as_ref().is_some_and(|host| uncleared(host, it).is_none())
+                SteeringTarget::Map(map, sockets) => {
+                    let listens = |listener: &Listening| {
+                        listener.obstacle.is_none()
+                            && [0, self.index].contains(&listener.device)
+                            && listener.cleared != Cleared::Nothing
+                            && host.as_ref().is_some_and(|host| uncleared(host, listener).is_none())
                     };
                     let is_open = listeners.values().any(listens);
                     for socket in sockets.lock().iter().filter_map(Weak::upgrade) {
@@ -176,7 +185,7 @@ impl Steering {
         Ok(())
     }
 
-    fn filter(&self, host: &Host, listeners: &Listeners) -> Filter {
+    fn filter(&self, host: &HostSettings, listeners: &Listeners) -> Filter {
         let fits = |version: Match, most: u16| version.and(Match::ip_length_below(most + 1));
         let fits = fits(Match::ipv4(), host.longest)
             .or(fits(Match::ipv6(), host.longest.saturating_sub(IPV6_LEN)));
@@ -184,10 +193,10 @@ impl Steering {
         let plain = ours.and(Match::udp()).and(!Match::ip_options()).and(fits);
         let for_kernel = (!plain).or(Match::source(host.suspect.iter().copied()));
         let mut listeners: Vec<_> = listeners.iter().collect();
-        listeners.retain(|(_, it)| [0, self.index].contains(&it.device));
+        listeners.retain(|(_, listener)| [0, self.index].contains(&listener.device));
         // With `SO_REUSEADDR` several can match, and the kernel takes the most particular.
-        listeners.sort_by_key(|(_, it)| {
-            (it.local.ip().is_unspecified(), it.peer.is_none(), it.device == 0)
+        listeners.sort_by_key(|(_, listener)| {
+            (listener.local.ip().is_unspecified(), listener.peer.is_none(), listener.device == 0)
         });
         let mut filter = Filter::none().rule(for_kernel, Action::Pass);
         for (&slot, listener) in listeners {
@@ -207,7 +216,7 @@ impl Steering {
     }
 }
 
-fn datagrams_for(listener: &Listener, addresses: Vec<IpAddr>) -> Match {
+fn datagrams_for(listener: &Listening, addresses: Vec<IpAddr>) -> Match {
     let ports = Match::destination_ports(listener.local.port()..=listener.last_port);
     let to_it = ports.and(Match::destination(addresses));
     let Some(peer) = listener.peer else { return to_it };
@@ -215,14 +224,14 @@ fn datagrams_for(listener: &Listener, addresses: Vec<IpAddr>) -> Match {
 }
 
 /// An address of `listener` that the host's policy keeps off the fast path, although it clears others.
-fn uncleared(host: &Host, listener: &Listener) -> Option<IpAddr> {
+fn uncleared(host: &HostSettings, listener: &Listening) -> Option<IpAddr> {
     let Cleared::Only(_) = listener.cleared else { return None };
     let mut heard = host.local.iter().copied().filter(|&address| listener.listens_on(address));
     heard.find(|&address| !listener.cleared.contains(address))
 }
 
 /// What the routing has that keeps incoming datagrams off the fast path of the interface `index`.
-pub(crate) fn host_obstacle(tables: &Tables, index: u32) -> Option<Obstacle> {
+pub(crate) fn host_obstacle(tables: &RoutingTables, index: u32) -> Option<Obstacle> {
     let link = tables.host.link(index)?;
     let all = tables.local_addresses(index, link).err().map(|why| (why, "everything"));
     let (why, what) = all.or_else(|| Some((tables.suspect_sources(link).err()?, "IPv4")))?;

@@ -1,7 +1,7 @@
 //! Datagrams whose VLAN tag XDP cannot see. They may be for another VLAN, so only the kernel can sort them.
 
 use crate::device::Device;
-use crate::policy::Obstacle;
+use crate::host::policy::Obstacle;
 
 /// Why the datagrams that come in on `devices` must all go through the kernel, if they must.
 pub(crate) fn hidden_tags(devices: &[Device]) -> Option<Obstacle> {

@@ -8,7 +8,7 @@ use nix::errno::Errno;
 use nix::sys::socket::{ControlMessageOwned, MsgFlags, SockaddrStorage, recvmsg};
 
 use super::sockets::Kernel;
-use crate::net::udp::envelope::{Arrival, Departure};
+use crate::net::udp::addressing::{Arrival, Departure};
 use crate::sys::control::{self, Controls};
 
 const UDP_SEGMENT: i32 = 103;
@@ -19,8 +19,10 @@ impl Kernel {
         /// more of them.
         #[repr(align(8))]
         struct Control([u8; 512]);
-        let (mut parts, mut control) = ([IoSliceMut::new(buffer)], Control([0; 512]));
-        let (fd, flags) = (self.sockets[usize::from(index)].as_raw_fd(), MsgFlags::MSG_DONTWAIT);
+        let mut parts = [IoSliceMut::new(buffer)];
+        let mut control = Control([0; 512]);
+        let fd = self.sockets[usize::from(index)].as_raw_fd();
+        let flags = MsgFlags::MSG_DONTWAIT;
         let message = recvmsg::<SockaddrStorage>(fd, &mut parts, Some(&mut control.0), flags)?;
         let source = message.address.and_then(|address| {
             let v4 = address.as_sockaddr_in().map(|&v4| SocketAddr::from(v4));
@@ -33,15 +35,18 @@ impl Kernel {
             match control {
                 ControlMessageOwned::Ipv4PacketInfo(info) => {
                     let to = Ipv4Addr::from(info.ipi_addr.s_addr.to_ne_bytes());
-                    arrival.destination =
-                        if source.is_ipv4() { to.into() } else { to.to_ipv6_mapped().into() };
+                    arrival.destination.set_ip(if source.is_ipv4() {
+                        to.into()
+                    } else {
+                        to.to_ipv6_mapped().into()
+                    });
                     // `ipi_spec_dst` is the host's own address, so they differ for a broadcast or a
                     // group. It is 0 for a datagram that came before the option was set.
                     arrival.to_group |= info.ipi_addr.s_addr != info.ipi_spec_dst.s_addr;
                 }
                 ControlMessageOwned::Ipv6PacketInfo(info) => {
-                    arrival.destination = Ipv6Addr::from(info.ipi6_addr.s6_addr).into();
-                    arrival.to_group |= arrival.destination.is_multicast();
+                    arrival.destination.set_ip(Ipv6Addr::from(info.ipi6_addr.s6_addr).into());
+                    arrival.to_group |= arrival.destination.ip().is_multicast();
                 }
                 ControlMessageOwned::Ipv4Tos(class) => arrival.set_class(class),
                 ControlMessageOwned::Ipv6TClass(class) => arrival.set_class(class as u8),
@@ -66,7 +71,8 @@ impl Kernel {
         let socket = self.sockets.get(usize::from(index)).ok_or(Errno::EADDRNOTAVAIL)?;
         let is_ipv4 = departure.destination.ip().to_canonical().is_ipv4();
         let mut controls = Controls::default();
-        match departure.source.map(|it| it.to_canonical()).filter(|it| !it.is_unspecified()) {
+        match departure.source.map(|source| source.to_canonical()) {
+            Some(source) if source.is_unspecified() => {}
             Some(source) if source.is_ipv4() != is_ipv4 => return Err(Errno::EINVAL.into()),
             Some(source) => controls.add_source(source),
             None => {}
@@ -75,13 +81,18 @@ impl Kernel {
             true => (libc::IPPROTO_IP, libc::IP_TOS, libc::IP_TTL),
             false => (libc::IPPROTO_IPV6, libc::IPV6_TCLASS, libc::IPV6_HOPLIMIT),
         };
-        let own = class[usize::from(!is_ipv4)];
-        let class = Some(departure.class(own)).filter(|&class| class != own);
-        for (name, value) in [(class_name, class), (ttl_name, departure.ttl)] {
-            value.inspect(|&value| controls.add(level, name, &i32::from(value).to_ne_bytes()));
+        let socket_class = if is_ipv4 { class[0] } else { class[1] };
+        let class = departure.class(socket_class);
+        if class != socket_class {
+            controls.add(level, class_name, &i32::from(class).to_ne_bytes());
         }
-        segment.inspect(|len| controls.add(libc::IPPROTO_UDP, UDP_SEGMENT, &len.to_ne_bytes()));
-        let to = (!departure.is_to_peer).then_some(departure.destination);
+        if let Some(ttl) = departure.ttl {
+            controls.add(level, ttl_name, &i32::from(ttl).to_ne_bytes());
+        }
+        if let Some(len) = segment {
+            controls.add(libc::IPPROTO_UDP, UDP_SEGMENT, &len.to_ne_bytes());
+        }
+        let to = if departure.is_to_peer { None } else { Some(departure.destination) };
         Ok(control::send(socket.as_fd(), payload, to, &controls)?)
     }
 }

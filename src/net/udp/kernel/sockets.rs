@@ -7,12 +7,12 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use nix::poll::PollFlags;
-use nix::sys::socket::{getsockopt, setsockopt, sockopt};
+use nix::sys::socket::{setsockopt, sockopt};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, bind, socket_with};
+use socket2::SockRef;
 
-use crate::sys::xsk;
+use crate::sys::{poll, sock};
 
-const SO_MEMINFO: i32 = 55;
 /// The kernel doubles it. That is room for some thousands of datagrams, as the rings have.
 const BRIDGE_BUFFER: usize = 2 << 20;
 /// The kernel charges at least this much of the receive buffer for a datagram.
@@ -43,8 +43,10 @@ impl Kernel {
         let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
         let bind_one = |port| {
             let socket = socket_with(family, SocketType::DGRAM, SocketFlags::CLOEXEC, None)?;
-            if let Some(only_v6) = only_v6.filter(|_| address.is_ipv6()) {
-                setsockopt(&socket, sockopt::Ipv6V6Only, &only_v6)?;
+            if let Some(only_v6) = only_v6
+                && address.is_ipv6()
+            {
+                SockRef::from(&socket).set_only_v6(only_v6)?;
             }
             let mut address = address;
             address.set_port(port);
@@ -60,26 +62,27 @@ impl Kernel {
         let local = sockets[0].local_addr()?;
         for socket in &sockets {
             socket.set_nonblocking(true)?;
+            // nix has the options that socket2 lacks.
+            let options = SockRef::from(socket);
             // It would merge datagrams, and no call here could tell where they part.
             setsockopt(socket, sockopt::UdpGroSegment, &false)?;
             // An IPv6 socket takes these too, for its IPv4 traffic.
             setsockopt(socket, sockopt::Ipv4PacketInfo, &true)?;
-            setsockopt(socket, sockopt::IpRecvTos, &true)?;
+            options.set_recv_tos_v4(true)?;
             setsockopt(socket, sockopt::Ipv4RecvTtl, &true)?;
             if local.is_ipv6() {
                 setsockopt(socket, sockopt::Ipv6RecvPacketInfo, &true)?;
-                setsockopt(socket, sockopt::Ipv6RecvTClass, &true)?;
-                setsockopt(socket, sockopt::Ipv6RecvHopLimit, &true)?;
+                options.set_recv_tclass_v6(true)?;
+                options.set_recv_hoplimit_v6(true)?;
             }
         }
-        let (first_port, may_have_error) = (local.port(), false.into());
         let earlier_drops = sockets.iter().map(drops_of).collect::<io::Result<_>>()?;
         Ok(Self {
             sockets,
-            first_port,
+            first_port: local.port(),
             bound_to: local,
             is_made_here: false,
-            may_have_error,
+            may_have_error: AtomicBool::new(false),
             earlier_drops,
         })
     }
@@ -101,36 +104,45 @@ impl Kernel {
             return false;
         }
         // A send that fails for another reason leaves it there.
-        let has = xsk::poll(self.first().as_fd(), PollFlags::POLLERR, Duration::ZERO) == Ok(true);
-        flag.fetch_or(has, Relaxed);
+        let has = poll::one(self.first().as_fd(), PollFlags::POLLERR, Duration::ZERO) == Ok(true);
+        if has {
+            flag.store(true, Relaxed);
+        }
         has
     }
 
     /// How many datagrams the kernel has dropped on their way into these sockets.
     pub(crate) fn drops(&self) -> io::Result<u64> {
-        let since = |(socket, &earlier)| Ok(u64::from(drops_of(socket)?.wrapping_sub(earlier)));
-        self.sockets.iter().zip(&self.earlier_drops).map(since).sum()
+        let mut total = 0;
+        for (socket, &earlier) in self.sockets.iter().zip(&self.earlier_drops) {
+            total += u64::from(drops_of(socket)?.wrapping_sub(earlier));
+        }
+        Ok(total)
     }
 
     /// For sockets that carry everything at times, as during a take-over or behind a firewall. Under an XDP
     /// program a datagram can take a whole page, so the default would hold some 45. Without `CAP_NET_ADMIN` they get `rmem_max`.
     pub(crate) fn enlarge(&self) {
         for socket in &self.sockets {
-            if getsockopt(socket, sockopt::RcvBuf).is_ok_and(|bytes| bytes < 2 * BRIDGE_BUFFER) {
-                let _ = setsockopt(socket, sockopt::RcvBufForce, &BRIDGE_BUFFER)
-                    .or_else(|_| setsockopt(socket, sockopt::RcvBuf, &BRIDGE_BUFFER));
+            let present = SockRef::from(socket).recv_buffer_size();
+            if present.is_ok_and(|bytes| bytes < 2 * BRIDGE_BUFFER) {
+                sock::enlarge_receive_buffer(socket.as_fd(), BRIDGE_BUFFER);
             }
         }
     }
 
     /// No fewer than the datagrams that wait.
     pub(crate) fn most_waiting(&self) -> usize {
-        let of = |socket| getsockopt(socket, sockopt::RcvBuf).unwrap_or(0) / LEAST_CHARGE + 1;
-        self.sockets.iter().map(of).sum()
+        let mut total = 0;
+        for socket in &self.sockets {
+            let bytes = SockRef::from(socket).recv_buffer_size().unwrap_or(0);
+            total += bytes / LEAST_CHARGE + 1;
+        }
+        total
     }
 }
 
 fn drops_of(socket: &UdpSocket) -> io::Result<u32> {
-    let [.., drops] = xsk::get::<[u32; 9]>(socket.as_fd(), libc::SOL_SOCKET, SO_MEMINFO)?;
+    let [.., drops] = sock::option::<[u32; 9]>(socket.as_fd(), libc::SOL_SOCKET, libc::SO_MEMINFO)?;
     Ok(drops)
 }

@@ -5,22 +5,25 @@ use std::net::SocketAddr;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::sync::Arc;
 
-use crate::channel::Server;
-use crate::counters::Counters;
-use crate::lock::Guard;
+use crate::diagnostics::counters::{Counters, Counts};
+use crate::ipc::channel::Server;
+use crate::lock::{Guard, Lock};
+use crate::net::udp::addressing::Departure;
+use crate::net::udp::counters::{EndpointCounts, LaneCounts};
 use crate::net::udp::datagrams::Datagrams;
-use crate::net::udp::endpoint::Endpoint;
-use crate::net::udp::envelope::Departure;
+use crate::net::udp::endpoint::LocalEndpoint;
 use crate::net::udp::interface::MAX_BATCH;
 use crate::net::udp::lane::Lane;
 use crate::net::udp::receiver::Receiver;
 use crate::net::udp::sender::Sender;
-use crate::net::udp::statistics::{EndpointCounts, LaneCounts, UdpStatistics};
-use crate::net::udp::succession;
-use crate::net::udp::waiting::Waiting;
+use crate::net::udp::take_over;
 use crate::net::udp::watcher::Watcher;
 use crate::port::Mode;
+use crate::wait::Budget;
 use crate::want::Fallback;
+
+/// Calls that may complete in a row before an executor's other tasks get a turn.
+const CALLS_PER_TURN: u32 = 128;
 
 /// A UDP socket whose datagrams bypass the kernel's network stack on the interfaces that you name.
 ///
@@ -39,12 +42,14 @@ use crate::want::Fallback;
 /// Dropping the socket blocks: for up to 100 ms while datagrams are still leaving, for some
 /// milliseconds for each queue, and for longer if it is the last on its interface, which then closes.
 #[derive(Debug)]
-pub struct Udp<W: Waiting> {
-    pub(super) driver: W,
+pub struct Udp<W> {
+    pub(super) receiving: Lock<W>,
+    pub(super) sending: Lock<W>,
+    pub(super) budget: Budget,
     /// These two come before `endpoint`, so that their threads have ended when that closes.
-    _succession: Option<Arc<Server>>,
+    _take_over_server: Option<Arc<Server>>,
     _watcher: Arc<Watcher>,
-    pub(super) endpoint: Arc<Endpoint>,
+    pub(super) endpoint: Arc<LocalEndpoint>,
     /// An index into the endpoint's lanes.
     lane: usize,
 }
@@ -53,16 +58,23 @@ pub(in crate::net::udp) fn no_address() -> io::Error {
     io::Error::new(io::ErrorKind::InvalidInput, "the name has no address")
 }
 
-impl<W: Waiting> Udp<W> {
+impl<W> Udp<W> {
     /// One for each lane of `endpoint`.
-    pub(in crate::net::udp) fn all_of(endpoint: Endpoint) -> io::Result<Vec<Self>> {
+    pub(in crate::net::udp) fn all_of(endpoint: LocalEndpoint) -> io::Result<Vec<Self>>
+    where
+        W: Default,
+    {
         let endpoint = Arc::new(endpoint);
         let watcher = Arc::new(Watcher::start(&endpoint)?);
-        let succession = endpoint.choices.is_replaceable.then(|| succession::offer(&endpoint));
-        let succession = succession.transpose()?.map(Arc::new);
+        let mut take_over_server = None;
+        if endpoint.config.is_replaceable {
+            take_over_server = Some(Arc::new(take_over::offer(&endpoint)?));
+        }
         let socket = |lane| Self {
-            _succession: succession.clone(),
-            driver: W::default(),
+            _take_over_server: take_over_server.clone(),
+            receiving: Lock::default(),
+            sending: Lock::default(),
+            budget: Budget::new(CALLS_PER_TURN),
             _watcher: watcher.clone(),
             endpoint: endpoint.clone(),
             lane,
@@ -77,20 +89,29 @@ impl<W: Waiting> Udp<W> {
 
     #[inline]
     pub(super) fn receiver(&self) -> io::Result<Guard<'_, Receiver>> {
-        self.endpoint.catch_up().map(|()| self.lane().receiver())
+        self.endpoint.catch_up()?;
+        Ok(self.lane().receiver())
     }
 
     #[inline]
     pub(in crate::net) fn sender(&self) -> io::Result<Guard<'_, Sender>> {
-        self.endpoint.catch_up().map(|()| self.lane().sender())
+        self.endpoint.catch_up()?;
+        Ok(self.lane().sender())
     }
 
     pub(super) fn connect_to(&self, addresses: &[SocketAddr]) -> io::Result<()> {
         self.endpoint.change(|socket, settings| {
-            let connect = |address: &SocketAddr| socket.connect(address).map(|()| Some(*address));
-            let next = |earlier: io::Result<_>, address| earlier.or_else(|_| connect(address));
-            settings.listener.peer = addresses.iter().fold(Err(no_address()), next)?;
-            Ok(())
+            let mut last_error = no_address();
+            for &address in addresses {
+                match socket.connect(address) {
+                    Ok(()) => {
+                        settings.listener.peer = Some(address);
+                        return Ok(());
+                    }
+                    Err(error) => last_error = error,
+                }
+            }
+            Err(last_error)
         })
     }
 
@@ -127,11 +148,13 @@ impl<W: Waiting> Udp<W> {
     }
 
     /// The preferred features that it does without now, and why.
-    pub fn fallbacks(&self) -> &[Fallback] {
+    pub fn fallbacks(&self) -> Vec<Fallback> {
         self.endpoint.fallbacks()
     }
 
-    /// Reads the counters, with a system call for each queue and each port.
+    /// Reads the counters, with a system call for each queue and each port. Each socket of
+    /// [`bind_each_queue`](crate::net::UdpBuilder::bind_each_queue) has its own, and the first of them
+    /// also counts what their kernel socket drops.
     ///
     /// # Errors
     ///
@@ -141,16 +164,15 @@ impl<W: Waiting> Udp<W> {
     ///
     /// ```no_run
     /// # fn example(socket: xskit::net::UdpSocket) -> Result<(), Box<dyn std::error::Error>> {
-    /// let statistics = socket.statistics()?;
-    /// if statistics.overflowed > 0 {
-    ///     eprintln!("{} datagrams were not read in time", statistics.overflowed);
+    /// for (cause, count) in socket.statistics()?.drops.by_cause() {
+    ///     eprintln!("{count} datagrams dropped: {cause}");
     /// }
     /// # Ok(()) }
     /// ```
-    pub fn statistics(&self) -> io::Result<UdpStatistics> {
+    pub fn statistics(&self) -> io::Result<Counts> {
         let mut all = self.lane().counters.statistics(self.endpoint.is_inherited());
         if self.lane == 0 {
-            all.overflowed += self.endpoint.kernel.drops()?;
+            all.drops.kernel_socket += self.endpoint.kernel.drops()?;
         }
         Ok(all)
     }
@@ -159,9 +181,8 @@ impl<W: Waiting> Udp<W> {
     /// [`bind_each_queue`](crate::net::UdpBuilder::bind_each_queue) to add them up.
     pub fn counters(&self) -> Counters {
         let own = Counters::of(Arc::<LaneCounts>::clone(&self.lane().counters));
-        [own, Counters::of(Arc::<EndpointCounts>::clone(&self.endpoint.counts))]
-            .into_iter()
-            .collect()
+        let of_endpoint = Counters::of(Arc::<EndpointCounts>::clone(&self.endpoint.counts));
+        Counters::from_iter([own, of_endpoint])
     }
 
     /// Ends receiving without losing what has come, as for SIGTERM. This socket, and the others of its
@@ -209,7 +230,7 @@ impl<W: Waiting> Udp<W> {
     }
 }
 
-impl<W: Waiting> Drop for Udp<W> {
+impl<W> Drop for Udp<W> {
     fn drop(&mut self) {
         self.endpoint.close(self.lane);
     }
@@ -221,14 +242,14 @@ impl<W: Waiting> Drop for Udp<W> {
 ///
 /// Do not read from it or wait on it: it gets few of the datagrams. Of a range of ports it is the first
 /// one's, and the others' kernel sockets keep their options.
-impl<W: Waiting> AsFd for Udp<W> {
+impl<W> AsFd for Udp<W> {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.endpoint.lend().as_fd()
     }
 }
 
 /// The descriptor that [`AsFd`] gives.
-impl<W: Waiting> AsRawFd for Udp<W> {
+impl<W> AsRawFd for Udp<W> {
     fn as_raw_fd(&self) -> RawFd {
         self.as_fd().as_raw_fd()
     }

@@ -1,21 +1,18 @@
 //! The socket on plain threads.
 
+use std::io;
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
-use std::{io, thread};
-
-use crossbeam_utils::atomic::AtomicCell;
+use std::task::Waker;
+use std::time::Duration;
 
 use super::base::{Udp, no_address};
 use super::nonblocking::with_source;
-use super::sleeper::Sleeper;
-use crate::lock::Lock;
+use crate::net::udp::addressing::{Arrival, Departure};
 use crate::net::udp::datagrams::Datagrams;
-use crate::net::udp::envelope::{Arrival, Departure};
 use crate::net::udp::receiver::Receiver;
 use crate::net::udp::sender::would_block;
-use crate::net::udp::waiting::{Sealed, Waiting};
+use crate::wait::{Sleeper, Thread, ThreadWaker, Until};
 
 /// A [`Udp`] socket that stands in for `std::net::UdpSocket`.
 ///
@@ -33,29 +30,34 @@ use crate::net::udp::waiting::{Sealed, Waiting};
 /// [a socket of its own](crate::net::UdpBuilder::bind_each_queue). A signal does not end a wait.
 pub type BlockingUdpSocket = Udp<OnThreads>;
 
-/// How a [`BlockingUdpSocket`] waits.
+/// How a [`BlockingUdpSocket`] waits, in one direction.
 #[derive(Debug, Default)]
 pub struct OnThreads {
+    timeout: Option<Duration>,
     /// As many as threads have ever waited at once, less those that do now.
-    sleepers: Lock<Vec<Sleeper>>,
-    read_timeout: AtomicCell<Option<Duration>>,
-    write_timeout: AtomicCell<Option<Duration>>,
+    sleepers: Vec<Sleeper>,
 }
 
-impl Sealed for OnThreads {}
-impl Waiting for OnThreads {}
+impl OnThreads {
+    fn start_call(&self) -> Thread {
+        Thread::new(self.timeout.unwrap_or(Duration::MAX))
+    }
 
-/// How long a call may still wait. `start` is when it first had to.
-fn time_left(timeout: Option<Duration>, start: &mut Option<Instant>) -> io::Result<Duration> {
-    let Some(timeout) = timeout else { return Ok(Duration::MAX) };
-    let left = timeout.checked_sub(start.get_or_insert_with(Instant::now).elapsed());
-    left.ok_or_else(|| io::ErrorKind::WouldBlock.into())
-}
+    fn take_sleeper(&mut self) -> io::Result<Sleeper> {
+        match self.sleepers.pop() {
+            Some(sleeper) => Ok(sleeper),
+            None => Ok(Sleeper::new(ThreadWaker::new()?)),
+        }
+    }
 
-fn check_timeout(timeout: Option<Duration>) -> io::Result<Option<Duration>> {
-    let refusal =
-        || io::Error::new(io::ErrorKind::InvalidInput, "a timeout of zero; use a `try_` call");
-    if timeout == Some(Duration::ZERO) { Err(refusal()) } else { Ok(timeout) }
+    fn set_timeout(&mut self, timeout: Option<Duration>) -> io::Result<()> {
+        if timeout == Some(Duration::ZERO) {
+            let reason = "a timeout of zero; use a `try_` call";
+            return Err(io::Error::new(io::ErrorKind::InvalidInput, reason));
+        }
+        self.timeout = timeout;
+        Ok(())
+    }
 }
 
 /// Each fails as on `std::net::UdpSocket`, and so with `WouldBlock` when its timeout is over. If the
@@ -68,38 +70,48 @@ impl BlockingUdpSocket {
         &self,
         mut take: impl FnMut(&mut Receiver) -> io::Result<Option<T>>,
     ) -> io::Result<T> {
-        let mut start = None;
+        let mut thread = None;
         loop {
             let mut receiver = self.receiver()?;
             if let Some(taken) = take(&mut receiver)? {
                 return Ok(taken);
             }
-            let left = time_left(self.read_timeout()?, &mut start)?;
-            let (until, list) = (receiver.sources.until(), Arc::clone(&receiver.sources.watchlist));
-            let spare = self.driver.sleepers.lock().pop();
-            let mut sleeper = spare.map_or_else(Sleeper::new, Ok)?;
+            let thread = thread.get_or_insert_with(|| self.receiving.lock().start_call());
+            let until = receiver.sources.until();
+            let set = Arc::clone(&receiver.sources.wait_set);
+            let sleeper = self.receiving.lock().take_sleeper()?;
+            // Another thread that takes packets, or changes the set, ends the sleep through this ticket.
             let mut ticket = self.lane().readers.ticket();
-            ticket.enter(&sleeper.waker);
+            ticket.enter(&Waker::from(Arc::clone(&sleeper.waker)));
             drop(receiver);
-            let slept = sleeper.sleep(&list, until, left);
+
+            thread.sleeper = Some(sleeper);
+            let has_slept = thread.sleep(&set, until);
             drop(ticket);
-            self.driver.sleepers.lock().push(sleeper);
-            slept?;
+            self.receiving.lock().sleepers.extend(thread.sleeper.take());
+            if !has_slept? {
+                return Err(io::ErrorKind::WouldBlock.into());
+            }
         }
     }
 
     /// Repeats `attempt` while it would block.
     #[inline]
     fn insist<T>(&self, mut attempt: impl FnMut() -> io::Result<T>) -> io::Result<T> {
-        let mut start = None;
+        let mut thread = None;
         loop {
             let result = attempt();
             if !would_block(&result) {
                 return result;
             }
-            let (left, pause) =
-                (time_left(self.write_timeout()?, &mut start)?, self.sender()?.pause());
-            pause.map_or_else(thread::yield_now, |pause| thread::sleep(pause.min(left)));
+            let thread = thread.get_or_insert_with(|| self.sending.lock().start_call());
+            let mut sender = self.sender()?;
+            let pause = sender.pause().unwrap_or(Duration::ZERO);
+            let set = Arc::clone(&sender.wait_set);
+            drop(sender);
+            if !thread.sleep(&set, Until::Retry(pause))? {
+                return result;
+            }
         }
     }
 
@@ -119,22 +131,22 @@ impl BlockingUdpSocket {
 
     /// How long a receive waits. The default, `None`, is for ever.
     pub fn read_timeout(&self) -> io::Result<Option<Duration>> {
-        Ok(self.driver.read_timeout.load())
+        Ok(self.receiving.lock().timeout)
     }
 
     /// Sets the [`read_timeout`](Self::read_timeout), which cannot be zero.
     pub fn set_read_timeout(&self, timeout: Option<Duration>) -> io::Result<()> {
-        check_timeout(timeout).map(|timeout| self.driver.read_timeout.store(timeout))
+        self.receiving.lock().set_timeout(timeout)
     }
 
     /// How long a send waits. The default, `None`, is for ever.
     pub fn write_timeout(&self) -> io::Result<Option<Duration>> {
-        Ok(self.driver.write_timeout.load())
+        Ok(self.sending.lock().timeout)
     }
 
     /// Sets the [`write_timeout`](Self::write_timeout), which cannot be zero.
     pub fn set_write_timeout(&self, timeout: Option<Duration>) -> io::Result<()> {
-        check_timeout(timeout).map(|timeout| self.driver.write_timeout.store(timeout))
+        self.sending.lock().set_timeout(timeout)
     }
 
     /// Waits for a datagram, copies as much of it as fits, and says how much and how it came.
@@ -191,7 +203,7 @@ impl BlockingUdpSocket {
     }
 
     /// Sends the datagrams that were [marked](crate::net::Datagram::reply), and discards the others.
-    /// One that cannot be sent is only [counted](crate::net::UdpStatistics::send_failed). After a
+    /// One that cannot be sent is only [counted](crate::diagnostics::Drops::tx_dropped). After a
     /// timeout, the rest stay in `batch` for the next call.
     pub fn send_batch(&self, batch: &mut Datagrams) -> io::Result<()> {
         self.insist(|| self.try_send_batch(batch))

@@ -7,12 +7,12 @@ use bytes::BufMut;
 
 use super::base::Udp;
 use super::nonblocking::{append, with_source};
+use crate::net::udp::addressing::{Arrival, Departure};
 use crate::net::udp::datagrams::Datagrams;
-use crate::net::udp::envelope::{Arrival, Departure};
-use crate::net::udp::waiting::Asynchronous;
+use crate::wait::Runtime;
 
 /// Dropping one of these futures loses no datagram, and each says what else it means.
-impl<W: Asynchronous> Udp<W> {
+impl<R: Runtime> Udp<R> {
     /// Waits for a datagram, copies as much of it as fits, and says how much and how it came.
     ///
     /// # Cancel safety
@@ -160,7 +160,7 @@ impl<W: Asynchronous> Udp<W> {
     }
 
     /// Sends the datagrams that were [marked](crate::net::Datagram::reply), and discards the others. One
-    /// that cannot be sent, for lack of a route say, is only [counted](crate::net::UdpStatistics::send_failed).
+    /// that cannot be sent, for lack of a route say, is only [counted](crate::diagnostics::Drops::tx_dropped).
     ///
     /// # Cancel safety
     ///
@@ -179,7 +179,9 @@ impl<W: Asynchronous> Udp<W> {
     /// # async fn example(socket: xskit::net::UdpSocket) -> Result<(), Box<dyn std::error::Error>> {
     /// let mut batch = socket.batch(64);
     /// socket.recv_batch(&mut batch).await?;
-    /// batch.iter_mut().for_each(|mut datagram| datagram.reply());
+    /// for mut datagram in batch.iter_mut() {
+    ///     datagram.reply();
+    /// }
     /// socket.send_batch(&mut batch).await?;
     /// # Ok(()) }
     /// ```
@@ -218,7 +220,7 @@ impl<W: Asynchronous> Udp<W> {
 /// Dropping one of these futures changes nothing, and each fails as [`recv_with`](Self::recv_with)
 /// does.
 #[allow(clippy::missing_errors_doc, reason = "the block says it for all")]
-impl<W: Asynchronous> Udp<W> {
+impl<R: Runtime> Udp<R> {
     /// Waits for a datagram, appends as much of it as fits, and says how much and who sent it.
     pub async fn recv_buf_from<B: BufMut>(
         &self,

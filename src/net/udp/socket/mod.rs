@@ -9,7 +9,6 @@ mod local;
 mod nonblocking;
 mod options;
 mod polling;
-mod sleeper;
 #[cfg(feature = "net")]
 mod tokio;
 
@@ -17,8 +16,8 @@ pub use base::Udp;
 pub use blocking::{BlockingUdpSocket, OnThreads};
 #[cfg(feature = "net")]
 pub use framed::UdpFramed;
-pub use local::{LocalUdpSocket, OnExecutor};
+pub use local::LocalUdpSocket;
 pub use options::MtuDiscovery;
 
 #[cfg(feature = "net")]
-pub use self::tokio::{OnTokio, UdpSocket, UdpSocketBuilder};
+pub use self::tokio::UdpSocket;

@@ -6,10 +6,9 @@ use std::{io, iter};
 use bytes::BufMut;
 
 use super::base::Udp;
+use crate::net::udp::addressing::{Arrival, Departure};
 use crate::net::udp::datagrams::Datagrams;
-use crate::net::udp::envelope::{Arrival, Departure};
 use crate::net::udp::receiver::Receiver;
-use crate::net::udp::waiting::Waiting;
 
 #[inline]
 pub(super) fn with_source((len, arrival): (usize, Arrival)) -> (usize, SocketAddr) {
@@ -48,7 +47,7 @@ pub(super) fn append(
 /// # }
 /// ```
 #[allow(clippy::missing_errors_doc, reason = "the block says it for all")]
-impl<W: Waiting> Udp<W> {
+impl<W> Udp<W> {
     #[inline]
     fn try_receive<T>(
         &self,
@@ -60,7 +59,7 @@ impl<W: Waiting> Udp<W> {
             return Ok(taken);
         }
         // With no wait, nothing else tells of the kernel socket's datagrams.
-        receiver.sources.watchlist.note_event();
+        receiver.sources.wait_set.note_event();
         take(&mut receiver)?.ok_or_else(|| io::ErrorKind::WouldBlock.into())
     }
 

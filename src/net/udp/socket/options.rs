@@ -1,18 +1,15 @@
 //! The options of a socket.
 
-use std::ffi::OsString;
 use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, UdpSocket};
 use std::os::fd::AsFd;
-use std::os::unix::ffi::OsStringExt;
 
 use libc::{IPPROTO_IP, IPPROTO_IPV6};
-use nix::sys::socket::{getsockopt, setsockopt, sockopt};
+use socket2::SockRef;
 
 use super::base::Udp;
 use crate::net::udp::settings::Ttl;
-use crate::net::udp::waiting::Waiting;
-use crate::sys::xsk;
+use crate::sys::sock;
 
 /// Whether datagrams have Don't Fragment set, and what becomes of one that is too long. These are the
 /// values of `IP_MTU_DISCOVER` in `ip(7)`.
@@ -39,41 +36,38 @@ pub enum MtuDiscovery {
 /// [`bind_each_queue`](crate::net::UdpBuilder::bind_each_queue). They fail as on an ordinary socket.
 /// Set any others through [`AsFd`].
 #[allow(clippy::missing_errors_doc, reason = "the block says it for all")]
-impl<W: Waiting> Udp<W> {
+impl<W> Udp<W> {
     fn kernel(&self) -> &UdpSocket {
         self.endpoint.kernel.first()
     }
 
-    fn set(&self, change: impl Fn(&UdpSocket) -> io::Result<()>) -> io::Result<()> {
-        self.endpoint.change(|socket, _| change(socket))
+    fn options(&self) -> SockRef<'_> {
+        SockRef::from(self.kernel())
     }
 
-    fn number(&self, level: i32, name: i32) -> io::Result<u32> {
-        Ok(xsk::get(self.kernel().as_fd(), level, name)?)
+    /// Runs `change` on each kernel socket, and has the fast path follow.
+    fn set(&self, change: impl Fn(SockRef<'_>) -> io::Result<()>) -> io::Result<()> {
+        self.endpoint.change(|socket, _| change(SockRef::from(socket)))
     }
 
-    fn set_number(&self, level: i32, name: i32, value: u32) -> io::Result<()> {
-        self.set(|socket| Ok(xsk::set_u32(socket.as_fd(), level, name, value)?))
-    }
-
-    /// Of an option that IPv4 and IPv6 each have, that of the socket's own family.
-    fn number_of(&self, [v4, v6]: [i32; 2]) -> io::Result<u32> {
-        if self.local_addr()?.is_ipv4() {
-            self.number(IPPROTO_IP, v4)
-        } else {
-            self.number(IPPROTO_IPV6, v6)
-        }
+    fn is_ipv6(&self) -> io::Result<bool> {
+        Ok(self.local_addr()?.is_ipv6())
     }
 
     /// The TTL or hop limit of datagrams that have none [of their own](crate::net::Departure::ttl).
     pub fn ttl(&self) -> io::Result<u32> {
-        self.number_of([libc::IP_TTL, libc::IPV6_UNICAST_HOPS])
+        if self.is_ipv6()? { self.options().unicast_hops_v6() } else { self.options().ttl_v4() }
     }
 
     /// Sets the [`ttl`](Self::ttl), from 1 to 255, for IPv4 and IPv6 alike.
     pub fn set_ttl(&self, hops: u32) -> io::Result<()> {
         self.endpoint.change(|socket, settings| {
-            set_both(socket, [libc::IP_TTL, libc::IPV6_UNICAST_HOPS], hops)?;
+            let socket = SockRef::from(socket);
+            // An IPv6 socket has the options of IPv4 too, for its IPv4 traffic.
+            socket.set_ttl_v4(hops)?;
+            if socket.local_addr()?.is_ipv6() {
+                socket.set_unicast_hops_v6(hops)?;
+            }
             settings.ttl = [hops.try_into().map_or(Ttl::OfRoute, Ttl::Own); 2];
             Ok(())
         })
@@ -81,7 +75,8 @@ impl<W: Waiting> Udp<W> {
 
     /// The DSCP of datagrams that have none [of their own](crate::net::Departure::dscp).
     pub fn dscp(&self) -> io::Result<u8> {
-        self.number_of([libc::IP_TOS, libc::IPV6_TCLASS]).map(|class| class as u8 >> 2)
+        let class = if self.is_ipv6()? { self.tclass_v6()? } else { self.tos_v4()? };
+        Ok(class as u8 >> 2)
     }
 
     /// Sets the [`dscp`](Self::dscp), from 0 to 63, for IPv4 and IPv6 alike. It clears the socket's ECN
@@ -90,57 +85,74 @@ impl<W: Waiting> Udp<W> {
         if dscp > 63 {
             return Err(io::Error::new(io::ErrorKind::InvalidInput, "a DSCP is from 0 to 63"));
         }
-        self.set(|socket| set_both(socket, [libc::IP_TOS, libc::IPV6_TCLASS], u32::from(dscp) << 2))
+        let class = u32::from(dscp) << 2;
+        self.set(|socket| {
+            socket.set_tos_v4(class)?;
+            if socket.local_addr()?.is_ipv6() {
+                socket.set_tclass_v6(class)?;
+            }
+            Ok(())
+        })
     }
 
     /// `IP_TOS`: the DSCP and the ECN bits, for IPv4.
     pub fn tos_v4(&self) -> io::Result<u32> {
-        self.number(IPPROTO_IP, libc::IP_TOS)
+        self.options().tos_v4()
     }
 
     /// Sets [`tos_v4`](Self::tos_v4).
     pub fn set_tos_v4(&self, tos: u32) -> io::Result<()> {
-        self.set_number(IPPROTO_IP, libc::IP_TOS, tos)
+        self.set(|socket| socket.set_tos_v4(tos))
     }
 
     /// `IPV6_TCLASS`: the DSCP and the ECN bits, for IPv6.
     pub fn tclass_v6(&self) -> io::Result<u32> {
-        self.number(IPPROTO_IPV6, libc::IPV6_TCLASS)
+        self.options().tclass_v6()
     }
 
     /// Sets [`tclass_v6`](Self::tclass_v6).
     pub fn set_tclass_v6(&self, class: u32) -> io::Result<()> {
-        self.set_number(IPPROTO_IPV6, libc::IPV6_TCLASS, class)
+        self.set(|socket| socket.set_tclass_v6(class))
     }
 
     /// Whether datagrams have Don't Fragment set, and what becomes of one that is too long.
     pub fn mtu_discovery(&self) -> io::Result<MtuDiscovery> {
         use MtuDiscovery::*;
-        let value = self.number_of([libc::IP_MTU_DISCOVER, libc::IPV6_MTU_DISCOVER])? as usize;
-        let known = [Dont, Want, Do, Probe, Interface, Omit].get(value).copied();
+        let fd = self.kernel().as_fd();
+        let value: u32 = if self.is_ipv6()? {
+            sock::option(fd, IPPROTO_IPV6, libc::IPV6_MTU_DISCOVER)?
+        } else {
+            sock::option(fd, IPPROTO_IP, libc::IP_MTU_DISCOVER)?
+        };
+        let known = [Dont, Want, Do, Probe, Interface, Omit].get(value as usize).copied();
         known.ok_or_else(|| io::ErrorKind::Unsupported.into())
     }
 
     /// Sets [`mtu_discovery`](Self::mtu_discovery), for IPv4 and IPv6 alike.
     pub fn set_mtu_discovery(&self, value: MtuDiscovery) -> io::Result<()> {
-        self.set(|it| set_both(it, [libc::IP_MTU_DISCOVER, libc::IPV6_MTU_DISCOVER], value as u32))
+        let value = value as u32;
+        self.set(|socket| {
+            sock::set_option(socket.as_fd(), IPPROTO_IP, libc::IP_MTU_DISCOVER, value)?;
+            if socket.local_addr()?.is_ipv6() {
+                sock::set_option(socket.as_fd(), IPPROTO_IPV6, libc::IPV6_MTU_DISCOVER, value)?;
+            }
+            Ok(())
+        })
     }
 
     /// Whether it is an IPv6 socket that [leaves IPv4 alone](crate::net::UdpBuilder::only_v6).
     pub fn only_v6(&self) -> io::Result<bool> {
-        Ok(self.local_addr()?.is_ipv6() && self.number(IPPROTO_IPV6, libc::IPV6_V6ONLY)? != 0)
+        Ok(self.is_ipv6()? && self.options().only_v6()?)
     }
 
     /// `SO_BINDTODEVICE`: the name of the one interface that it uses, if it has one.
     pub fn device(&self) -> io::Result<Option<Vec<u8>>> {
-        let name = getsockopt(self.kernel(), sockopt::BindToDevice)?;
-        Ok(Some(name.into_encoded_bytes()).filter(|name| !name.is_empty()))
+        self.options().device()
     }
 
     /// Sets or clears the [`device`](Self::device).
     pub fn bind_device(&self, interface: Option<&[u8]>) -> io::Result<()> {
-        let name = OsString::from_vec(interface.unwrap_or_default().to_vec());
-        self.set(|it| Ok(setsockopt(it, sockopt::BindToDevice, &name)?))
+        self.set(|socket| socket.bind_device(interface))
     }
 
     /// `SO_BROADCAST`: whether it may send to a broadcast address.
@@ -206,16 +218,14 @@ impl<W: Waiting> Udp<W> {
     /// `SO_ERROR`: takes the error that the next call would otherwise give, such as one from ICMP.
     pub fn take_error(&self) -> io::Result<Option<io::Error>> {
         let kept = self.receiver()?.sources.error.take();
-        let mut errors = self.endpoint.kernel.sockets.iter().map(UdpSocket::take_error);
-        kept.map(Ok).or_else(|| errors.find_map(Result::transpose)).transpose()
+        if kept.is_some() {
+            return Ok(kept);
+        }
+        for socket in &self.endpoint.kernel.sockets {
+            if let Some(error) = socket.take_error()? {
+                return Ok(Some(error));
+            }
+        }
+        Ok(None)
     }
-}
-
-/// An IPv6 socket has the option of IPv4 too, for its IPv4 traffic.
-fn set_both(socket: &UdpSocket, [v4, v6]: [i32; 2], value: u32) -> io::Result<()> {
-    xsk::set_u32(socket.as_fd(), IPPROTO_IP, v4, value)?;
-    if socket.local_addr()?.is_ipv6() {
-        xsk::set_u32(socket.as_fd(), IPPROTO_IPV6, v6, value)?;
-    }
-    Ok(())
 }

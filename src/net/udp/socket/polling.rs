@@ -6,16 +6,16 @@ use std::net::SocketAddr;
 use std::task::{Context, Poll, ready};
 
 use super::base::Udp;
-use crate::net::udp::envelope::Departure;
+use crate::net::udp::addressing::Departure;
 use crate::net::udp::receiver::Receiver;
 use crate::net::udp::sender::would_block;
 use crate::net::udp::waiters::Ticket;
-use crate::net::udp::waiting::{Asynchronous, Expected, Pause};
+use crate::wait::{Runtime, STOPPED, Until, yield_to_others};
 
 /// Of the tasks that make these calls in one direction, only the latest is woken. Each fails as its
 /// future does.
 #[allow(clippy::missing_errors_doc, reason = "the block says it for all")]
-impl<W: Asynchronous> Udp<W> {
+impl<R: Runtime> Udp<R> {
     /// Repeats `take` until it gives something.
     #[inline]
     fn receive_as<T>(
@@ -24,17 +24,24 @@ impl<W: Asynchronous> Udp<W> {
         cx: &mut Context<'_>,
         mut take: impl FnMut(&mut Receiver) -> io::Result<Option<T>>,
     ) -> Poll<io::Result<T>> {
-        self.driver.in_turn(cx, |cx| {
+        R::in_turn(&self.budget, cx, |cx| {
             let mut receiver = self.receiver()?;
             ticket.leave();
             loop {
                 if let Some(taken) = take(&mut receiver)? {
                     return Poll::Ready(Ok(taken));
                 }
+                if R::is_stopping() {
+                    return Poll::Ready(Err(STOPPED.error().into()));
+                }
                 ticket.enter(cx.waker());
-                let (until, wake_all) = (receiver.sources.until(), &self.lane().readers.wake_all);
-                let expected = Expected(&receiver.sources.watchlist, until);
-                ready!(self.driver.poll_receiving(&mut Context::from_waker(wake_all), expected))?;
+                let until = receiver.sources.until();
+                let wake_all = &mut Context::from_waker(&self.lane().readers.wake_all);
+                ready!(self.receiving.lock().poll_wait(
+                    wake_all,
+                    &receiver.sources.wait_set,
+                    until
+                ))?;
                 // The event is used up, and this call may end without a new wait being set up.
                 ticket.leave();
                 self.lane().readers.wake_any();
@@ -62,12 +69,12 @@ impl<W: Asynchronous> Udp<W> {
 
     /// Ready once the pause after a send that would block is over.
     fn room_as(&self, ticket: &mut Ticket<'_>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        let (mut sender, writers) = (self.sender()?, &self.lane().writers);
+        let mut sender = self.sender()?;
+        let writers = &self.lane().writers;
         while let Some(pause) = sender.pause() {
             ticket.enter(cx.waker());
-            ready!(
-                self.driver.poll_sending(&mut Context::from_waker(&writers.wake_all), Pause(pause))
-            )?;
+            let wake_all = &mut Context::from_waker(&writers.wake_all);
+            ready!(self.sending.lock().poll_wait(wake_all, &sender.wait_set, Until::Retry(pause)))?;
             ticket.leave();
             writers.wake_any();
         }
@@ -76,7 +83,7 @@ impl<W: Asynchronous> Udp<W> {
 
     pub(super) async fn room(&self) -> io::Result<()> {
         let mut ticket = self.lane().writers.ticket();
-        poll_fn(|cx| self.driver.in_turn(cx, |cx| self.room_as(&mut ticket, cx))).await
+        poll_fn(|cx| R::in_turn(&self.budget, cx, |cx| self.room_as(&mut ticket, cx))).await
     }
 
     /// Repeats `attempt` while it would block.
@@ -87,14 +94,13 @@ impl<W: Asynchronous> Udp<W> {
         cx: &mut Context<'_>,
         attempt: impl FnOnce() -> io::Result<T>,
     ) -> Poll<io::Result<T>> {
-        self.driver.in_turn(cx, |cx| {
+        R::in_turn(&self.budget, cx, |cx| {
             let result = attempt();
             if !would_block(&result) {
                 return Poll::Ready(result);
             }
             ready!(self.room_as(ticket, cx))?;
-            cx.waker().wake_by_ref();
-            Poll::Pending
+            yield_to_others(cx)
         })
     }
 
@@ -114,7 +120,7 @@ impl<W: Asynchronous> Udp<W> {
 
     /// The poll form of [`writable`](Self::writable).
     pub fn poll_send_ready(&self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.driver.in_turn(cx, |cx| self.room_as(&mut self.lane().writers.for_poll(), cx))
+        R::in_turn(&self.budget, cx, |cx| self.room_as(&mut self.lane().writers.for_poll(), cx))
     }
 
     /// The poll form of [`send_with`](Self::send_with).
@@ -154,6 +160,6 @@ impl<W: Asynchronous> Udp<W> {
     #[cfg(feature = "quinn-0_11")]
     pub(in crate::net) fn poll_room(&self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         let mut ticket = std::mem::ManuallyDrop::new(self.lane().writers.ticket());
-        self.driver.in_turn(cx, |cx| self.room_as(&mut ticket, cx))
+        R::in_turn(&self.budget, cx, |cx| self.room_as(&mut ticket, cx))
     }
 }

@@ -3,20 +3,15 @@
 use std::future::poll_fn;
 use std::net::SocketAddr;
 use std::pin::pin;
-use std::task::{Context, Poll, ready};
+use std::task::{Context, Poll};
 use std::{io, thread};
 
 use ::tokio::io::{Interest, ReadBuf, Ready};
 use ::tokio::net::{ToSocketAddrs, lookup_host};
-use ::tokio::task::coop;
 
 use super::base::{Udp, no_address};
-use crate::error::Result;
-use crate::lock::Lock;
-use crate::net::udp::builder::UdpBuilder;
-use crate::net::udp::envelope::Departure;
-use crate::net::udp::waiting::{Asynchronous, Driver, Expected, Pause, Sealed, Waiting};
-use crate::tokio::lazy::{FineTimer, ListWait};
+use crate::net::udp::addressing::Departure;
+use crate::tokio::Tokio;
 
 /// A [`Udp`] socket that stands in for tokio's. Needs the `net` feature.
 ///
@@ -33,47 +28,7 @@ use crate::tokio::lazy::{FineTimer, ListWait};
 ///
 /// It joins the runtime that first waits on it, which must have I/O, and another once that has shut
 /// down.
-pub type UdpSocket = Udp<OnTokio>;
-
-/// Settings for a [`UdpSocket`].
-pub type UdpSocketBuilder = UdpBuilder<OnTokio>;
-
-/// How a [`UdpSocket`] waits.
-#[derive(Debug, Default)]
-pub struct OnTokio {
-    receiving: Lock<ListWait>,
-    sending: Lock<FineTimer>,
-}
-
-impl Sealed for OnTokio {}
-impl Waiting for OnTokio {}
-impl Asynchronous for OnTokio {}
-
-impl Driver for OnTokio {
-    #[inline]
-    fn in_turn<T>(
-        &self,
-        cx: &mut Context<'_>,
-        call: impl FnOnce(&mut Context<'_>) -> Poll<T>,
-    ) -> Poll<T> {
-        let budget = ready!(coop::poll_proceed(cx));
-        let output = ready!(call(cx));
-        budget.made_progress();
-        Poll::Ready(output)
-    }
-
-    fn poll_receiving(
-        &self,
-        cx: &mut Context<'_>,
-        Expected(list, until): Expected<'_>,
-    ) -> Poll<Result<()>> {
-        self.receiving.lock().poll(cx, list, until)
-    }
-
-    fn poll_sending(&self, cx: &mut Context<'_>, Pause(pause): Pause) -> Poll<Result<()>> {
-        self.sending.lock().poll(cx, pause)
-    }
-}
+pub type UdpSocket = Udp<Tokio>;
 
 impl UdpSocket {
     /// Binds to the first of `addresses` that works, with the default settings.
@@ -85,7 +40,7 @@ impl UdpSocket {
     ///
     /// # Errors
     ///
-    /// If the name does not resolve, or what [`UdpBuilder::bind`] gives for the last address.
+    /// If the name does not resolve, or what [`UdpBuilder::bind`](crate::net::UdpBuilder::bind) gives for the last address.
     ///
     /// # Examples
     ///
@@ -97,11 +52,14 @@ impl UdpSocket {
     /// ```
     pub async fn bind(interface: &str, addresses: impl ToSocketAddrs) -> io::Result<Self> {
         let addresses: Vec<_> = lookup_host(addresses).await?.collect();
-        let (builder, (done, bound)) =
-            (Self::builder(interface), ::tokio::sync::oneshot::channel());
+        let builder = Self::builder(interface);
+        let (done, bound) = ::tokio::sync::oneshot::channel();
         // Not `spawn_blocking`: a new thread inherits the caller's network namespace, while one from
         // tokio's pool may be in another.
-        thread::Builder::new().spawn(move || _ = done.send(builder.bind_first(addresses)))?;
+        thread::Builder::new().spawn(move || {
+            // If the future was dropped, the socket closes here.
+            let _ = done.send(builder.bind_first(addresses));
+        })?;
         bound.await.map_err(io::Error::other)?
     }
 
@@ -173,7 +131,8 @@ impl UdpSocket {
     ///
     /// If there is no runtime, or that has no descriptors left.
     pub async fn ready(&self, interest: Interest) -> io::Result<Ready> {
-        let (mut readable, mut writable) = (pin!(self.readable()), pin!(self.writable()));
+        let mut readable = pin!(self.readable());
+        let mut writable = pin!(self.writable());
         poll_fn(|cx| {
             let mut found = Ready::EMPTY;
             if interest.is_readable() && readable.as_mut().poll(cx)?.is_ready() {

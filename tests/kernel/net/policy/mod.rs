@@ -1,4 +1,6 @@
 //! The host's firewall, NAT, IPsec and traffic control, which hold for the socket as for any other.
+//!
+//! `rules` checks which rules count as obstacles, and `scenes` what then becomes of real datagrams.
 
 mod bypass;
 mod probe;
@@ -57,7 +59,7 @@ pub fn bind(rig: &Rig) -> BlockingUdpSocket {
 /// Why the socket is off its fast path, if it is.
 pub fn obstacle(socket: &BlockingUdpSocket) -> Option<String> {
     let fallback =
-        socket.fallbacks().iter().find(|fallback| fallback.kind() == FallbackKind::FastPath);
+        socket.fallbacks().into_iter().find(|fallback| fallback.kind() == FallbackKind::FastPath);
     fallback.map(|fallback| fallback.reason().to_owned())
 }
 

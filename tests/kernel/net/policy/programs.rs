@@ -43,7 +43,7 @@ fn attach(program_type: u32, attach_type: u32, target: i32, verdict: i32) -> Opt
         assert!(program >= 0, "{program}");
         let program = OwnedFd::from_raw_fd(program);
         let link = bpf::bpf_link_create(program.as_raw_fd(), target, attach_type, ptr::null());
-        (link >= 0).then(|| OwnedFd::from_raw_fd(link))
+        if link >= 0 { Some(OwnedFd::from_raw_fd(link)) } else { None }
     }
 }
 

@@ -43,7 +43,7 @@ fn a_ban_that_comes_later_holds_until_it_is_lifted() {
         configure(rig, "nft 'table inet t { set banned { type ipv4_addr; }; }'");
         configure(rig, &nft_chain("inet", "input", "meta l4proto udp ip saddr @banned drop"));
         let socket = bind(rig);
-        let fallbacks = socket.fallbacks().to_vec();
+        let fallbacks = socket.fallbacks();
         assert_fast(rig, &socket);
 
         configure(rig, "nft add element inet t banned { 198.18.0.2 }");

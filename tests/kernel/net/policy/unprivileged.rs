@@ -121,7 +121,7 @@ fn quinns_segments_are_not_sent_past_the_kernels_refusal() {
             configure(rig, "iptables-legacy -w -F");
             send_segments(&socket, &client, b"pass");
             assert_eq!(datagram(&client), b"pass");
-            assert_eq!(socket.get_ref().statistics().unwrap().send_failed, 4);
+            assert_eq!(socket.get_ref().statistics().unwrap().drops.tx_dropped, 4);
         });
     });
 }

@@ -1,5 +1,8 @@
 //! The same host, options, calls and packets on a kernel socket and on ours must give the same bytes on
 //! the wire, the same datagrams and the same errors. `XSKIT_WORLDS=FIRST..END` chooses other seeds.
+//!
+//! Start at `compare`. `world` generates the hosts and the traffic, `policy` the firewalls, and `wire` is
+//! the far end.
 
 mod policy;
 mod wire;
@@ -7,6 +10,7 @@ mod world;
 
 use std::io::{self, IoSlice};
 use std::net::{IpAddr, SocketAddr, UdpSocket};
+use std::ops::AddAssign;
 use std::os::fd::{AsFd, AsRawFd};
 
 use nix::sched::{CpuSet, sched_getcpu, sched_setaffinity};
@@ -16,7 +20,7 @@ use wire::{Random, Wire};
 use world::{Incoming, Outgoing, Twist, World};
 use xskit::net::{BlockingUdpSocket, Departure, Ecn};
 use xskit::packet::udp::{self, Endpoint};
-use xskit::testing::VethPair;
+use xskit::testing::{Link, VethPair};
 use xskit::{Mode, Want};
 
 use super::{ip, sysctl};
@@ -35,47 +39,40 @@ impl Twin for UdpSocket {
 
     fn send(&self, payload: &[u8], how: &Outgoing) -> io::Result<usize> {
         let Some(to) = how.to else { return self.send(payload) };
-        let (ttl, class) = (how.ttl.map(i32::from), how.class.map(i32::from));
-        let (v4, v6) = (&mut None, &mut None);
-        let source = how.source.map(|source| match source {
-            IpAddr::V4(own) => {
+        let is_ipv4 = to.ip().to_canonical().is_ipv4();
+        let mut controls = Vec::new();
+        let v4_info;
+        let v6_info;
+        match how.source {
+            Some(IpAddr::V4(own)) => {
                 let own = libc::in_addr { s_addr: u32::from_ne_bytes(own.octets()) };
-                ControlMessage::Ipv4PacketInfo(v4.insert(libc::in_pktinfo {
-                    ipi_ifindex: 0,
-                    ipi_spec_dst: own,
-                    ipi_addr: own,
-                }))
+                v4_info = libc::in_pktinfo { ipi_ifindex: 0, ipi_spec_dst: own, ipi_addr: own };
+                controls.push(ControlMessage::Ipv4PacketInfo(&v4_info));
             }
-            IpAddr::V6(own) => {
+            Some(IpAddr::V6(own)) => {
                 let ipi6_addr = libc::in6_addr { s6_addr: own.octets() };
-                ControlMessage::Ipv6PacketInfo(
-                    v6.insert(libc::in6_pktinfo { ipi6_addr, ipi6_ifindex: 0 }),
-                )
+                v6_info = libc::in6_pktinfo { ipi6_addr, ipi6_ifindex: 0 };
+                controls.push(ControlMessage::Ipv6PacketInfo(&v6_info));
             }
-        });
-        let (ttl, class) = match to.ip().to_canonical().is_ipv4() {
-            true => (
-                ttl.as_ref().map(ControlMessage::Ipv4Ttl),
-                how.class.as_ref().map(ControlMessage::Ipv4Tos),
-            ),
-            false => (
-                ttl.as_ref().map(ControlMessage::Ipv6HopLimit),
-                class.as_ref().map(ControlMessage::Ipv6TClass),
-            ),
-        };
-        let (controls, to): (Vec<_>, _) =
-            ([source, ttl, class].into_iter().flatten().collect(), SockaddrStorage::from(to));
-        Ok(sendmsg(
-            self.as_raw_fd(),
-            &[IoSlice::new(payload)],
-            &controls,
-            MsgFlags::empty(),
-            Some(&to),
-        )?)
+            None => {}
+        }
+        let ttl = how.ttl.map(i32::from);
+        let v6_class = how.class.map(i32::from);
+        if is_ipv4 {
+            controls.extend(ttl.as_ref().map(ControlMessage::Ipv4Ttl));
+            controls.extend(how.class.as_ref().map(ControlMessage::Ipv4Tos));
+        } else {
+            controls.extend(ttl.as_ref().map(ControlMessage::Ipv6HopLimit));
+            controls.extend(v6_class.as_ref().map(ControlMessage::Ipv6TClass));
+        }
+        let parts = [IoSlice::new(payload)];
+        let to = SockaddrStorage::from(to);
+        Ok(sendmsg(self.as_raw_fd(), &parts, &controls, MsgFlags::empty(), Some(&to))?)
     }
 
     fn try_recv(&self, buffer: &mut [u8]) -> io::Result<(usize, SocketAddr)> {
-        self.set_nonblocking(true).and_then(|()| self.recv_from(buffer))
+        self.set_nonblocking(true)?;
+        self.recv_from(buffer)
     }
 }
 
@@ -86,10 +83,17 @@ impl Twin for BlockingUdpSocket {
 
     fn send(&self, payload: &[u8], how: &Outgoing) -> io::Result<usize> {
         let Some(to) = how.to else { return self.send(payload) };
-        let departure = how.source.into_iter().fold(Departure::to(to), Departure::source);
-        let departure = how.ttl.into_iter().fold(departure, Departure::ttl);
-        let marked = |departure: Departure, class| departure.dscp(class >> 2).ecn(Ecn::Ect0);
-        self.send_with(payload, how.class.into_iter().fold(departure, marked))
+        let mut departure = Departure::to(to);
+        if let Some(source) = how.source {
+            departure = departure.source(source);
+        }
+        if let Some(ttl) = how.ttl {
+            departure = departure.ttl(ttl);
+        }
+        if let Some(class) = how.class {
+            departure = departure.dscp(class >> 2).ecn(Ecn::Ect0);
+        }
+        self.send_with(payload, departure)
     }
 
     fn try_recv(&self, buffer: &mut [u8]) -> io::Result<(usize, SocketAddr)> {
@@ -108,18 +112,19 @@ fn payload(number: usize, len: usize) -> Vec<u8> {
     [number as u8, 0x5a].into_iter().cycle().take(len).collect()
 }
 
-fn packet(number: usize, it: &Incoming, mac: [u8; 6]) -> Vec<u8> {
-    let to =
-        Endpoint { mac: if it.twist == Twist::OtherMac { [2; 6] } else { mac }, address: it.to };
-    let mut packet =
-        udp::build(Endpoint { mac: [4; 6], address: it.from }, to, &payload(number, it.len))
-            .unwrap();
-    let end = packet.len() - it.len;
-    match it.twist {
-        Twist::Vlan(id) => drop(packet.splice(12..12, [0x81, 0, 0, id])),
-        Twist::NoChecksum => packet[end - 2..end].fill(0),
-        Twist::BadChecksum => packet[end] ^= 0x80,
-        Twist::Padded if it.len < 1000 => packet.extend([9; 30]),
+fn packet(number: usize, incoming: &Incoming, own_mac: [u8; 6]) -> Vec<u8> {
+    let mac = if incoming.twist == Twist::OtherMac { [2; 6] } else { own_mac };
+    let from = Endpoint { mac: [4; 6], address: incoming.from };
+    let to = Endpoint { mac, address: incoming.to };
+    let mut packet = udp::build(from, to, &payload(number, incoming.len)).unwrap();
+    let payload_start = packet.len() - incoming.len;
+    match incoming.twist {
+        Twist::Vlan(id) => {
+            packet.splice(12..12, [0x81, 0, 0, id]);
+        }
+        Twist::NoChecksum => packet[payload_start - 2..payload_start].fill(0),
+        Twist::BadChecksum => packet[payload_start] ^= 0x80,
+        Twist::Padded if incoming.len < 1000 => packet.extend([9; 30]),
         _ => {}
     }
     packet
@@ -150,56 +155,84 @@ fn flush_conntrack() {
     socket.send(&request, 0).unwrap();
 }
 
-/// All that can be seen of a socket, a line for each step. Also how many datagrams came and went.
-fn story(
-    world: &World,
-    socket: &impl Twin,
-    wires: &[(Wire, [u8; 6]); 2],
-) -> (Vec<String>, [u64; 2]) {
-    let (mut lines, mut random, mut counts) = (Vec::new(), Vec::new(), [0; 2]);
+/// All that can be seen of a socket.
+struct Transcript {
+    /// One for each step.
+    lines: Vec<String>,
+    datagrams: DatagramCounts,
+}
+
+#[derive(Clone, Copy, Default)]
+struct DatagramCounts {
+    received: u64,
+    sent: u64,
+}
+
+impl AddAssign for DatagramCounts {
+    fn add_assign(&mut self, other: Self) {
+        self.received += other.received;
+        self.sent += other.sent;
+    }
+}
+
+/// Takes `socket` through the calls and the traffic of `world`.
+fn exercise(world: &World, socket: &impl Twin, wires: &[(Wire, [u8; 6]); 2]) -> Transcript {
+    let mut lines = Vec::new();
+    let mut datagrams = DatagramCounts::default();
     let errno = |error: io::Error| error.raw_os_error();
-    lines.extend(world.options.iter().map(|&it| format!("{it:?}: {:?}", set_option(socket, it))));
+    for &option in &world.options {
+        lines.push(format!("{option:?}: {:?}", set_option(socket, option)));
+    }
     let connected = world.peer.map(|peer| socket.connect(peer).map_err(errno));
     lines.push(format!("connect: {connected:?}"));
+
+    let mut random = Vec::new();
     // With no peer, the error of `send` is of another kind by design.
     let can_go = |how: &&Outgoing| how.to.is_some() || connected == Some(Ok(()));
     for (number, how) in world.outgoing.iter().filter(can_go).enumerate() {
         let result = socket.send(&payload(number, how.len), how).map_err(errno);
-        counts[1] += u64::from(result.is_ok());
+        if result.is_ok() {
+            datagrams.sent += 1;
+        }
         lines.push(format!("{how:?}: {result:?} {}", seen_on(wires, &mut random)));
     }
-    let has_ids = random.iter().any(|it| matches!(it, Random::Id(1..)));
-    let has_labels = random.iter().any(|it| matches!(it, Random::Label(1..)));
-    let is_ranged = world.sysctls.iter().any(|it| it.0.ends_with("state_ranges"));
+    let has_ids = random.iter().any(|chosen| matches!(chosen, Random::Id(1..)));
+    let has_labels = random.iter().any(|chosen| matches!(chosen, Random::Label(1..)));
+    let is_ranged = world.sysctls.iter().any(|(name, _)| name.ends_with("state_ranges"));
     let has_low_labels =
-        is_ranged && random.iter().any(|it| matches!(it, Random::Label(1..0x8_0000)));
+        is_ranged && random.iter().any(|chosen| matches!(chosen, Random::Label(1..0x8_0000)));
     lines.push(format!("ids {has_ids}, labels {has_labels}, low labels {has_low_labels}"));
+
     let mut buffer = vec![0; 9000];
-    for (number, it) in world.incoming.iter().enumerate() {
+    for (number, incoming) in world.incoming.iter().enumerate() {
         // NAT would settle a clash with an earlier flow by a random port.
         if !world.policy.is_empty() {
             flush_conntrack();
         }
-        let (wire, mac) = &wires[it.link];
-        wire.send(&packet(number, it, *mac));
+        let (wire, mac) = &wires[incoming.link];
+        wire.send(&packet(number, incoming, *mac));
         wire.settle();
         let result = socket.try_recv(&mut buffer).map_err(|error| error.kind());
-        counts[0] += u64::from(result.is_ok());
-        let is_intact = result.is_ok_and(|(len, _)| buffer[..len] == payload(number, it.len));
-        lines.push(format!("{it:?}: {result:?} {is_intact}"));
+        let is_intact = result.is_ok_and(|(len, _)| buffer[..len] == payload(number, incoming.len));
+        lines.push(format!("{incoming:?}: {result:?} {is_intact}"));
+        let Ok((_, peer)) = result else { continue };
+        datagrams.received += 1;
         // NAT must translate an answer back.
-        if let (Ok((_, peer)), false) = (result, world.policy.is_empty()) {
+        if !world.policy.is_empty() {
             let answer = Outgoing { to: Some(peer), len: 2, source: None, ttl: None, class: None };
             let result = socket.send(b"ok", &answer).map_err(errno);
-            counts[1] += u64::from(result.is_ok());
-            lines.push(format!("answer to {it:?}: {result:?} {}", seen_on(wires, &mut Vec::new())));
+            if result.is_ok() {
+                datagrams.sent += 1;
+            }
+            let seen = seen_on(wires, &mut Vec::new());
+            lines.push(format!("answer to {incoming:?}: {result:?} {seen}"));
         }
     }
-    (lines, counts)
+    Transcript { lines, datagrams }
 }
 
-/// Gives how many datagrams came and went: in all, and through our socket's kernel socket.
-fn compare(seed: u64, world: &World, rig: &Rig) -> [[u64; 2]; 2] {
+/// Makes the near end the host that `world` describes, and gives its second link.
+fn set_up_host(world: &World, rig: &Rig) -> VethPair {
     let second =
         VethPair::builder().ipv4(false).ipv6(true).mtu(world.mtu).unfinished_checksums(false);
     let second = second.near_end(rig.near.namespace(), "near1").build().unwrap();
@@ -215,28 +248,42 @@ fn compare(seed: u64, world: &World, rig: &Rig) -> [[u64; 2]; 2] {
     // An address stays tentative for the whole test.
     sysctl(&rig.near, "ipv6/conf/near0/accept_dad", "1");
     sysctl(&rig.near, "ipv6/conf/near0/dad_transmits", "600");
-    world.commands.iter().for_each(|command| ip(&rig.near, command));
+    for command in &world.commands {
+        ip(&rig.near, command);
+    }
     for (address, mac) in
         [("198.18.0.2", 2), ("2001:2::2", 2), ("198.18.0.3", 3), ("2001:2::3", 6), ("fe80::3", 8)]
     {
         // Last, since a change of the link's address flushes them.
         rig.near.set_neighbour(address.parse().unwrap(), [2, 0, 0, 0, 3, mac]).unwrap();
     }
-    world.sysctls.iter().for_each(|(name, value)| sysctl(&rig.near, name, value));
+    for (name, value) in &world.sysctls {
+        sysctl(&rig.near, name, value);
+    }
     if !world.policy.is_empty() {
         try_script(rig.near.namespace(), &format!("set +e; {}; true", world.policy.join("; ")))
             .unwrap();
     }
-    let wires =
-        [(&rig.far, &rig.near, [198, 18, 0, 1]), (second.far(), second.near(), [198, 19, 0, 1])]
-            .map(|(far, near, own)| (Wire::new(far, own), near.device().unwrap().mac().unwrap()));
+    second
+}
 
-    let theirs = UdpSocket::bind(world.address).map(|socket| story(world, &socket, &wires));
+/// Asserts that the twins behave alike. It gives how many datagrams came and went: in all, and through our
+/// socket's kernel socket.
+fn compare(seed: u64, world: &World, rig: &Rig) -> (DatagramCounts, DatagramCounts) {
+    let second = set_up_host(world, rig);
+    let mac = |link: &Link| link.device().unwrap().mac().unwrap();
+    let wires = [
+        (Wire::new(&rig.far, [198, 18, 0, 1]), mac(&rig.near)),
+        (Wire::new(second.far(), [198, 19, 0, 1]), mac(second.near())),
+    ];
+
+    let theirs = UdpSocket::bind(world.address).map(|socket| exercise(world, &socket, &wires));
     // Another test's child process can hold a copy of that socket for a moment.
     wait_until("the port is free", || {
         let table =
             |name| std::fs::read_to_string(format!("/proc/thread-self/net/{name}")).unwrap();
-        ["udp", "udp6"].map(table).iter().all(|it| it.lines().count() == 1)
+        // The first line has the headings.
+        table("udp").lines().count() == 1 && table("udp6").lines().count() == 1
     });
     if !world.policy.is_empty() {
         flush_conntrack();
@@ -244,52 +291,53 @@ fn compare(seed: u64, world: &World, rig: &Rig) -> [[u64; 2]; 2] {
     unhide_tags(&rig.near);
     unhide_tags(second.near());
     let builder = BlockingUdpSocket::builder("near0").also_on("near1").frames_per_queue(512);
-    let ours = builder
-        .native(if world.is_native { Want::Preferred } else { Want::Never })
-        .bind(world.address);
-    let (Ok((expected, counts)), Ok(socket)) = (&theirs, &ours) else {
-        assert_eq!(
-            ours.err().map(|it| it.raw_os_error()),
-            theirs.err().map(|it| it.raw_os_error())
-        );
-        return [[0; 2]; 2];
+    let native = if world.is_native { Want::Preferred } else { Want::Never };
+    let ours = builder.native(native).bind(world.address);
+    let (Ok(expected), Ok(socket)) = (&theirs, &ours) else {
+        let errno = |error: io::Error| error.raw_os_error();
+        assert_eq!(ours.err().map(errno), theirs.err().map(errno));
+        return Default::default();
     };
-    let World { mtu, is_native, commands, policy, sysctls, address, options, peer, .. } = world;
-    let settings = (
-        mtu,
-        is_native,
-        &commands[world::BASE.lines().count()..],
-        policy,
-        sysctls,
-        address,
-        options,
-        peer,
-    );
-    for (ours, theirs) in story(world, socket, &wires).0.iter().zip(expected) {
-        assert!(ours == theirs, "seed {seed}\n  ours: {ours}\nkernel: {theirs}\n{settings:?}");
+    let transcript = exercise(world, socket, &wires);
+    for (ours, theirs) in transcript.lines.iter().zip(&expected.lines) {
+        assert!(
+            ours == theirs,
+            "seed {seed}\n  ours: {ours}\nkernel: {theirs}\n{}",
+            world.settings()
+        );
     }
-    let statistics = socket.statistics().unwrap();
-    [*counts, [statistics.received_via_kernel, statistics.sent_via_kernel]]
+    let counts = socket.statistics().unwrap();
+    let via_kernel = DatagramCounts { received: counts.rx_via_kernel, sent: counts.tx_via_kernel };
+    (expected.datagrams, via_kernel)
 }
 
 /// Compares the twins in each world. At least one in `share` of the datagrams must take the fast path.
 fn compare_in(make_world: fn(u64) -> World, share: u64) {
-    let seeds = std::env::var("XSKIT_WORLDS").map_or(0..u64::from(scaled(60).max(8)), |range| {
-        let (first, end) = range.split_once("..").unwrap();
-        first.parse().unwrap()..end.parse().unwrap()
-    });
+    let seeds = match std::env::var("XSKIT_WORLDS") {
+        Ok(range) => {
+            let (first, end) = range.split_once("..").unwrap();
+            first.parse().unwrap()..end.parse().unwrap()
+        }
+        Err(_) => 0..u64::from(scaled(60).max(8)),
+    };
+    // `Wire::settle` needs a single core.
     let mut core = CpuSet::new();
     core.set(sched_getcpu().unwrap()).unwrap();
     sched_setaffinity(Pid::from_raw(0), &core).unwrap();
-    let mut totals = Vec::new();
+    let mut total = DatagramCounts::default();
+    let mut slow = DatagramCounts::default();
     for seed in seeds {
         let world = make_world(seed);
         let veth = VethPair::builder().ipv6(true).mtu(world.mtu).unfinished_checksums(false);
-        Rig::with_veth(veth, Mode::Generic, |rig| totals.push(compare(seed, &world, rig)));
+        Rig::with_veth(veth, Mode::Generic, |rig| {
+            let (all, via_kernel) = compare(seed, &world, rig);
+            total += all;
+            slow += via_kernel;
+        });
     }
-    for direction in 0..2 {
-        let [all, slow] = [0, 1].map(|at| totals.iter().map(|it| it[at][direction]).sum::<u64>());
-        assert!(share * (all - slow) >= all, "only {} of {all} took the fast path", all - slow);
+    for (all, via_kernel) in [(total.received, slow.received), (total.sent, slow.sent)] {
+        let fast = all - via_kernel;
+        assert!(share * fast >= all, "only {fast} of {all} took the fast path");
     }
 }
 

@@ -3,8 +3,8 @@
 use std::os::fd::{AsRawFd, OwnedFd};
 
 use nix::sys::socket::{
-    AddressFamily, MsgFlags, SockFlag, SockProtocol, SockType, bind, recv, send, setsockopt,
-    socket, sockopt,
+    AddressFamily, LinkAddr, MsgFlags, SockFlag, SockProtocol, SockType, bind, recv, send,
+    setsockopt, socket, sockopt,
 };
 use nix::sys::time::TimeVal;
 use xskit::packet::checksum;
@@ -34,13 +34,12 @@ impl Wire {
                 SockType::Raw,
                 SockFlag::SOCK_CLOEXEC,
                 SockProtocol::EthAll,
-            );
-            let all =
-                nix::ifaddrs::getifaddrs().unwrap().filter(|it| it.interface_name == far.name());
-            let mut addresses = all.filter_map(|it| it.address?.as_link_addr().copied());
-            socket.inspect(|it| bind(it.as_raw_fd(), &addresses.next().unwrap()).unwrap())
+            )
+            .unwrap();
+            bind(socket.as_raw_fd(), &link_address(far.name())).unwrap();
+            socket
         };
-        let socket = far.namespace().run(open).unwrap().unwrap();
+        let socket = far.namespace().run(open).unwrap();
         setsockopt(&socket, sockopt::RcvBufForce, &(16 << 20)).unwrap();
         setsockopt(&socket, sockopt::ReceiveTimeout, &TimeVal::new(PATIENCE.as_secs() as _, 0))
             .unwrap();
@@ -54,9 +53,11 @@ impl Wire {
     /// Waits until the near end has dealt with all that was sent, and gives the UDP packets that came
     /// from it. An ARP probe is answered whatever the routes are, and on one core it overtakes nothing.
     pub fn settle(&self) -> Vec<(Vec<u8>, Random)> {
-        let (own, header) = ([2, 0, 0, 0, 7, 7], [8, 6, 0, 1, 8, 0, 6, 4, 0, 1]);
-        self.send(&[&[0xff; 6][..], &own, &header, &own, &[0; 10], &self.near].concat());
-        let (mut packets, mut buffer) = (Vec::new(), vec![0; 1 << 16]);
+        let own = [2, 0, 0, 0, 7, 7];
+        let arp_request = [8, 6, 0, 1, 8, 0, 6, 4, 0, 1];
+        self.send(&[&[0xff; 6][..], &own, &arp_request, &own, &[0; 10], &self.near].concat());
+        let mut packets = Vec::new();
+        let mut buffer = vec![0; 1 << 16];
         loop {
             let len = recv(self.socket.as_raw_fd(), &mut buffer, MsgFlags::empty()).unwrap();
             if buffer[..6] == own && buffer[12..14] == [8, 6] {
@@ -67,18 +68,34 @@ impl Wire {
     }
 }
 
-/// `None` unless it is UDP, or a fragment.
+fn link_address(name: &str) -> LinkAddr {
+    for entry in nix::ifaddrs::getifaddrs().unwrap() {
+        if entry.interface_name == name
+            && let Some(address) = entry.address
+            && let Some(address) = address.as_link_addr()
+        {
+            return *address;
+        }
+    }
+    panic!("there is no interface {name}");
+}
+
+/// Zeroes what the packet has at random, and gives that beside it. `None` unless it is UDP, or a fragment.
 fn without_random(mut packet: Vec<u8>) -> Option<(Vec<u8>, Random)> {
     let random = match (&packet[12..14], packet[20], packet[23]) {
         ([8, 0], flags, 17) => {
             assert_eq!(checksum(&packet[14..34]), [0, 0]);
             let id = u16::from_be_bytes([packet[18], packet[19]]);
-            [18, 19, 24, 25].into_iter().for_each(|at| packet[at] = 0);
+            // The id, and the arp_request's checksum.
+            packet[18..20].fill(0);
+            packet[24..26].fill(0);
             if flags & 0x3f == 0 && packet[21] == 0 { Random::Id(id) } else { Random::OfFragment }
         }
         ([0x86, 0xdd], next @ (17 | 44), _) => {
             let label = u32::from_be_bytes([0, packet[15] & 15, packet[16], packet[17]]);
-            (packet[15], packet[16], packet[17]) = (packet[15] & 0xf0, 0, 0);
+            packet[15] &= 0xf0;
+            packet[16..18].fill(0);
+            // A fragment arp_request has an id too.
             if next == 44 {
                 packet[58..62].fill(0);
             }

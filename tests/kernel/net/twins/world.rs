@@ -8,7 +8,7 @@ use libc::{IPPROTO_IP, IPPROTO_IPV6, SOL_SOCKET};
 use crate::rig::PORT;
 
 /// Every world has these. `near0` has 198.18.0.1 and 2001:2::1 already.
-pub const BASE: &str = "\
+const BASE: &str = "\
 address add 198.18.0.9/24 dev near0
 address add 2001:2::9/64 dev near0 nodad
 address add fe80::9/64 dev near0 nodad
@@ -111,6 +111,19 @@ const OWN: [&str; 12] = [
     "2001:db8:53::53",
     "fe80::9",
 ];
+/// What the socket is bound to.
+const BOUND: [&str; 8] =
+    ["::", "::", "::", "0.0.0.0", "198.18.0.9", "::ffff:198.18.0.1", "2001:2::1", "192.0.2.53"];
+/// Lengths of payloads, many of them at the edge of an MTU.
+const LENGTHS: [usize; 13] = [2, 2, 60, 60, 600, 1252, 1272, 1372, 1452, 1472, 1473, 3790, 5000];
+const TWISTS: [Twist; 6] = [
+    Twist::OtherMac,
+    Twist::Vlan(0),
+    Twist::Vlan(5),
+    Twist::NoChecksum,
+    Twist::BadChecksum,
+    Twist::Padded,
+];
 const NEAR: [&str; 6] =
     ["198.18.0.2", "198.18.0.3", "198.19.0.2", "2001:2::2", "2001:3::2", "fe80::3"];
 const ODD: [&str; 10] = [
@@ -180,12 +193,14 @@ pub fn one_in(rng: &mut Rng, count: u8) -> bool {
 }
 
 fn address_of(rng: &mut Rng, all: &[&str], is_ipv6: bool) -> IpAddr {
-    let all = all.iter().map(|it| it.parse::<IpAddr>().unwrap());
-    pick(rng, &all.filter(|it| it.is_ipv6() == is_ipv6).collect::<Vec<_>>())
+    let mut addresses: Vec<IpAddr> = all.iter().map(|text| text.parse().unwrap()).collect();
+    addresses.retain(|address| address.is_ipv6() == is_ipv6);
+    pick(rng, &addresses)
 }
 
 fn remote(rng: &mut Rng, is_ipv6: bool) -> SocketAddr {
-    let (net, host) = (rng.u8(1..6), rng.u8(1..));
+    let net = rng.u8(1..6);
+    let host = rng.u8(1..);
     let address = match rng.u8(..12) {
         0 => address_of(rng, &ODD, is_ipv6),
         1 => address_of(rng, &OWN, is_ipv6),
@@ -193,7 +208,8 @@ fn remote(rng: &mut Rng, is_ipv6: bool) -> SocketAddr {
         _ if is_ipv6 => [0x2001, 0xdb8, net.into(), 0, 0, 0, 0, host.into()].into(),
         _ => [10, net, 1, host].into(),
     };
-    (address, if one_in(rng, 20) { 0 } else { pick(rng, &[53, 40_000, 50_000]) }).into()
+    let port = if one_in(rng, 20) { 0 } else { pick(rng, &[53, 40_000, 50_000]) };
+    (address, port).into()
 }
 
 fn fill(template: &str, is_ipv6: bool, net: u8) -> String {
@@ -203,118 +219,142 @@ fn fill(template: &str, is_ipv6: bool, net: u8) -> String {
         true => [&networks[1], "2001:2::9", "2001:2::2", "2001:2::3", "2001:3::2"],
     };
     let names = ["{net}", "{second}", "{gateway}", "{other}", "{beyond}"];
-    names
-        .iter()
-        .zip(values)
-        .fold(template.to_owned(), |text, (name, value)| text.replace(name, value))
+    let mut text = template.to_owned();
+    for (name, value) in names.into_iter().zip(values) {
+        text = text.replace(name, value);
+    }
+    text
+}
+
+/// The arguments of the `ip` commands that set the host up.
+fn ip_commands(rng: &mut Rng) -> Vec<String> {
+    let mut commands: Vec<_> = BASE.lines().map(str::to_owned).collect();
+    for (is_ipv6, flag) in [(false, "-4"), (true, "-6")] {
+        let mut add = |kind: &str, template, net| {
+            commands.push(format!("{flag} {kind} {}", fill(template, is_ipv6, net)));
+        };
+        if !one_in(rng, 8) {
+            add("route add", "default via {gateway}", 0);
+        }
+        for net in 1..5 {
+            add("route add", pick(rng, &ROUTES), net);
+        }
+        for number in 1..=rng.usize(..3) {
+            let kind = format!("rule add priority {}", 100 * number);
+            add(&kind, pick(rng, &RULES), rng.u8(1..6));
+        }
+    }
+    for oddity in ODDITIES {
+        if one_in(rng, 4) {
+            commands.push(oddity.to_owned());
+        }
+    }
+    commands
+}
+
+/// Mostly the IP version that a socket on `bound` has.
+fn chooses_ipv6(rng: &mut Rng, bound: IpAddr) -> bool {
+    match bound.to_canonical() {
+        IpAddr::V6(any) if any.is_unspecified() => rng.bool(),
+        own => own.is_ipv6() != one_in(rng, 16),
+    }
+}
+
+/// An address for a socket on `bound` to send to.
+fn destination(rng: &mut Rng, bound: IpAddr) -> SocketAddr {
+    let is_ipv6 = chooses_ipv6(rng, bound);
+    match remote(rng, is_ipv6) {
+        SocketAddr::V4(v4) if bound.is_ipv6() && !one_in(rng, 4) => {
+            (v4.ip().to_ipv6_mapped(), v4.port()).into()
+        }
+        SocketAddr::V6(mut v6) if v6.ip().is_unicast_link_local() => {
+            v6.set_scope_id(pick(rng, &[0, 2, 2]));
+            v6.into()
+        }
+        other => other,
+    }
+}
+
+fn outgoing(rng: &mut Rng, bound: IpAddr, peer: Option<SocketAddr>) -> Outgoing {
+    if peer.is_some() && !rng.bool() {
+        return Outgoing {
+            to: None,
+            len: pick(rng, &LENGTHS),
+            source: None,
+            ttl: None,
+            class: None,
+        };
+    }
+    let to = destination(rng, bound);
+    let has_source = one_in(rng, 6);
+    let ttl = if one_in(rng, 6) { Some(7) } else { None };
+    let class = if one_in(rng, 6) { Some(0x12) } else { None };
+    let is_ipv6 = to.ip().to_canonical().is_ipv6();
+    let source = if has_source { Some(address_of(rng, &OWN, is_ipv6)) } else { None };
+    Outgoing { to: Some(to), len: pick(rng, &LENGTHS), source, ttl, class }
+}
+
+fn incoming(rng: &mut Rng, bound: IpAddr, peer: Option<SocketAddr>, mtu: u32) -> Incoming {
+    let is_from_peer = peer.is_some() && rng.bool();
+    let is_ipv6 = chooses_ipv6(rng, bound);
+    let from = match peer {
+        Some(peer) if is_from_peer => SocketAddr::new(peer.ip().to_canonical(), peer.port().max(1)),
+        _ => remote(rng, is_ipv6),
+    };
+    let own = bound.to_canonical();
+    let is_to_own = !own.is_unspecified() && own.is_ipv6() == from.is_ipv6() && !one_in(rng, 4);
+    let others = if one_in(rng, 12) { &ODD[..] } else { &OWN };
+    let to = if is_to_own { own } else { address_of(rng, others, from.is_ipv6()) };
+    let twist = if one_in(rng, 4) { pick(rng, &TWISTS) } else { Twist::None };
+    // It must fit the link, with the headers of IPv6 and UDP. Half the time it fits one frame too.
+    let mut len = pick(rng, &LENGTHS).min(mtu as usize - 48);
+    if !rng.bool() {
+        len = len.min(3700);
+    }
+    let link = if one_in(rng, 5) { 1 } else { 0 };
+    Incoming { link, from, to: (to, PORT).into(), len, twist }
 }
 
 impl World {
     pub fn new(seed: u64) -> Self {
         let rng = &mut Rng::with_seed(seed);
-        let mut commands: Vec<_> = BASE.lines().map(str::to_owned).collect();
-        for (is_ipv6, flag) in [(false, "-4"), (true, "-6")] {
-            let mut add = |kind, template, net| {
-                commands.push(format!("{flag} {kind} {}", fill(template, is_ipv6, net)));
-            };
-            if !one_in(rng, 8) {
-                add("route add", "default via {gateway}", 0);
-            }
-            (1..5).for_each(|net| add("route add", pick(rng, &ROUTES), net));
-            for priority in
-                ["rule add priority 100", "rule add priority 200"].iter().take(rng.usize(..3))
-            {
-                add(priority, pick(rng, &RULES), rng.u8(1..6));
+        let commands = ip_commands(rng);
+        let mut sysctls = Vec::new();
+        for (name, values) in SYSCTLS {
+            if one_in(rng, 5) {
+                sysctls.push((name, pick(rng, values)));
             }
         }
-        commands.extend(ODDITIES.iter().filter(|_| one_in(rng, 4)).map(|it| (*it).to_owned()));
-        let mut sysctl =
-            |(name, values): (_, &[_])| one_in(rng, 5).then(|| (name, pick(rng, values)));
-        let sysctls = SYSCTLS.into_iter().filter_map(&mut sysctl).collect();
-        let option = |(level, name, values, rarity)| {
-            one_in(rng, rarity).then(|| (level, name, pick(rng, values)))
-        };
-        let options = OPTIONS.into_iter().filter_map(option).collect();
-
-        let bound = [
-            "::",
-            "::",
-            "::",
-            "0.0.0.0",
-            "198.18.0.9",
-            "::ffff:198.18.0.1",
-            "2001:2::1",
-            "192.0.2.53",
-        ];
-        let bound: IpAddr = pick(rng, &bound).parse().unwrap();
-        // Mostly of a version that the socket has.
-        let version = |rng: &mut Rng| match bound.to_canonical() {
-            IpAddr::V6(any) if any.is_unspecified() => rng.bool(),
-            own => own.is_ipv6() != one_in(rng, 16),
-        };
-        let target = |rng: &mut Rng| {
-            let is_ipv6 = version(rng);
-            match remote(rng, is_ipv6) {
-                SocketAddr::V4(v4) if bound.is_ipv6() && !one_in(rng, 4) => {
-                    (v4.ip().to_ipv6_mapped(), v4.port()).into()
-                }
-                SocketAddr::V6(mut v6) if v6.ip().is_unicast_link_local() => {
-                    v6.set_scope_id(pick(rng, &[0, 2, 2]));
-                    v6.into()
-                }
-                other => other,
+        let mut options = Vec::new();
+        for (level, name, values, rarity) in OPTIONS {
+            if one_in(rng, rarity) {
+                options.push((level, name, pick(rng, values)));
             }
-        };
-        let (mtu, peer) = (pick(rng, &[1500, 1500, 9001]), one_in(rng, 5).then(|| target(rng)));
-        let len = |rng: &mut Rng| {
-            pick(rng, &[2, 2, 60, 60, 600, 1252, 1272, 1372, 1452, 1472, 1473, 3790, 5000])
-        };
-        let outgoing = |rng: &mut Rng| {
-            let to = (peer.is_none() || rng.bool()).then(|| target(rng));
-            let is_ipv6 = to.is_some_and(|to| to.ip().to_canonical().is_ipv6());
-            let mut rarely = |value| (to.is_some() && one_in(rng, 6)).then_some(value);
-            let (has_source, ttl, class) = (rarely(0), rarely(7), rarely(0x12));
-            let source = has_source.map(|_| address_of(rng, &OWN, is_ipv6));
-            Outgoing { to, len: len(rng), source, ttl, class }
-        };
-        let outgoing = std::iter::repeat_with(|| outgoing(rng)).take(60).collect();
-        let incoming = |rng: &mut Rng| {
-            let from = match (peer.filter(|_| rng.bool()), version(rng)) {
-                (Some(peer), _) => SocketAddr::new(peer.ip().to_canonical(), peer.port().max(1)),
-                (None, is_ipv6) => remote(rng, is_ipv6),
-            };
-            let own = bound.to_canonical();
-            let is_to_own =
-                !own.is_unspecified() && own.is_ipv6() == from.is_ipv6() && !one_in(rng, 4);
-            let others = if one_in(rng, 12) { &ODD[..] } else { &OWN };
-            let to = if is_to_own { own } else { address_of(rng, others, from.is_ipv6()) };
-            let twists = [
-                Twist::OtherMac,
-                Twist::Vlan(0),
-                Twist::Vlan(5),
-                Twist::NoChecksum,
-                Twist::BadChecksum,
-                Twist::Padded,
-            ];
-            let twist = if one_in(rng, 4) { pick(rng, &twists) } else { Twist::None };
-            let len = len(rng).min(mtu as usize - 48).min(3700 + usize::from(rng.bool()) * 5000);
-            Incoming { link: usize::from(one_in(rng, 5)), from, to: (to, PORT).into(), len, twist }
-        };
-        let incoming = std::iter::repeat_with(|| incoming(rng)).take(60).collect();
-        let (is_native, address) = (rng.bool(), (bound, PORT).into());
-        let policy = Vec::new();
+        }
+        let bound: IpAddr = pick(rng, &BOUND).parse().unwrap();
+        let mtu = pick(rng, &[1500, 1500, 9001]);
+        let peer = if one_in(rng, 5) { Some(destination(rng, bound)) } else { None };
+        let outgoing = (0..60).map(|_| outgoing(rng, bound, peer)).collect();
+        let incoming = (0..60).map(|_| incoming(rng, bound, peer, mtu)).collect();
         Self {
             mtu,
-            is_native,
+            is_native: rng.bool(),
             commands,
-            policy,
+            policy: Vec::new(),
             sysctls,
-            address,
+            address: (bound, PORT).into(),
             options,
             peer,
             outgoing,
             incoming,
         }
+    }
+
+    /// All but the traffic and what every world has, for the message of a failure.
+    pub fn settings(&self) -> String {
+        let Self { mtu, is_native, policy, sysctls, address, options, peer, .. } = self;
+        let commands = &self.commands[BASE.lines().count()..];
+        format!("{:?}", (mtu, is_native, commands, policy, sysctls, address, options, peer))
     }
 
     /// With a policy too, and with some datagrams for a port that it may redirect.

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use clap::ValueEnum;
 use nix::time::ClockId;
-use xskit::{Hint, Hints};
+use xskit::umem::{Hint, Hints};
 
 use crate::support::recording::now;
 
@@ -72,11 +72,13 @@ mod tests {
 
     #[test]
     fn the_programs_time_becomes_the_systems_and_the_nics_stays() {
-        let (clock, mut hints) = (Clock { origin: Duration::from_secs(9) }, Hints::default());
+        let clock = Clock { origin: Duration::from_secs(9) };
+        let mut hints = Hints::default();
         assert_eq!(clock.read(hints), None);
         hints.arrival = Some(5);
         assert_eq!(clock.read(hints), Some(Duration::new(9, 5)));
-        (hints.arrival, hints.timestamp) = (None, Some(7));
+        hints.arrival = None;
+        hints.timestamp = Some(7);
         assert_eq!(clock.read(hints), Some(Duration::new(0, 7)));
     }
 }

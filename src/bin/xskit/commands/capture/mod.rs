@@ -1,27 +1,59 @@
 //! `xskit capture`: packets from every queue, into a file or as lines of text.
+//!
+//! This file sets a capture up and prints its summary. The workers in `receive` stamp packets by `clock` and copy
+//! them into backlogs, which `support::recording` writes. `program` ends the capture, and counts what it missed.
 
-mod args;
 mod clock;
-mod drops;
+mod program;
 mod receive;
-mod steering;
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-pub use args::{CaptureArgs, EXAMPLES};
+use clap::Args;
 use clock::Timestamps;
-use receive::Receiver;
-use steering::Steering;
-use xskit::{Device, ErrorKind, Mode, MultiBuffer, SingleBuffer};
+use program::CaptureProgram;
+use receive::CaptureReceiver;
+use xskit::socket::RecvOnly;
+use xskit::umem::{MultiBuffer, SingleBuffer};
+use xskit::{Device, ErrorKind, Mode, Port};
 
+use crate::support::args::WaitArgs;
 use crate::support::error::Result;
 use crate::support::framing::Framed;
-use crate::support::intake::Intake;
+use crate::support::intake::{Intake, IntakeArgs};
 use crate::support::interrupt::Interrupt;
-use crate::support::recording::{BACKLOG_BYTES, Merge, Summary, Target, now};
-use crate::support::report::note;
+use crate::support::port::PortArgs;
+use crate::support::recording::{
+    BACKLOG_BYTES, FileStatistics, Merge, RecordArgs, UnstartedOutput, now,
+};
+use crate::support::report::{note, note_count};
 use crate::support::{backlog, port};
+
+pub const EXAMPLES: &str = "\
+Captured packets do not reach the kernel. tcpdump watches the kernel's packets without taking
+them. `xskit dump` watches those of another xskit program.
+
+Examples:
+  xskit capture -i eth1 -w mirror.pcapng
+  xskit capture -i eth0 --filter 'udp dst port 7777' --count 10
+  xskit capture -i eth1 -w ring.pcapng --rotate-size 100M --max-files 10
+  xskit capture -i eth1 --snaplen 128 -w - | gzip > headers.pcapng.gz";
+
+#[derive(Debug, Args)]
+pub struct CaptureArgs {
+    #[command(flatten)]
+    pub port: PortArgs,
+    #[command(flatten)]
+    pub intake: IntakeArgs,
+    /// Where each packet's time comes from
+    #[arg(long, value_enum, value_name = "CLOCK", default_value_t = Timestamps::Auto)]
+    pub timestamps: Timestamps,
+    #[command(flatten)]
+    pub record: RecordArgs,
+    #[command(flatten)]
+    pub waiting: WaitArgs,
+}
 
 pub fn run(args: &CaptureArgs, interrupt: &Interrupt) -> Result<()> {
     if args.port.multi_buffer {
@@ -37,76 +69,75 @@ fn capture<F: Framed>(args: &CaptureArgs, interrupt: &Interrupt) -> Result<()> {
     let harm_without_tags = Some("tagged packets would be recorded as untagged");
     let mut intake = Intake::prepare(&args.intake, &device, harm_without_tags)?;
     // Opened before any traffic is taken.
-    let Some(target) = Target::open(&args.record, interrupt)? else { return Ok(()) };
+    let Some(output) = UnstartedOutput::open(&args.record, interrupt)? else { return Ok(()) };
 
     let promiscuous = device.promiscuous()?;
-    let open = |timestamps: Timestamps| {
-        F::port(args.port.builder(name, intake.filter()).hints(timestamps.hint())).open_receivers()
-    };
-    let (port, timestamps, why) = match open(args.timestamps) {
-        Err(error)
-            if args.timestamps == Timestamps::Auto && error.kind() == ErrorKind::Unsupported =>
-        {
-            (open(Timestamps::Batch)?, Timestamps::Batch, format!(": {}", error.reason()))
-        }
-        port => (port?, args.timestamps, String::new()),
-    };
+    let (port, timestamps, why_not_finer) = open_port::<F>(args, &intake)?;
     intake.opened(&port)?;
     let executor = args.waiting.executor();
-    let steering = Arc::new(Steering::new(&port, executor.handle(), args.port.queue.is_none())?);
+    let program =
+        Arc::new(CaptureProgram::new(&port, executor.handle(), args.port.queue.is_none())?);
     intake.announce("capture", &port);
     note(format_args!("  captured packets do not reach the kernel"));
-    note(format_args!("  {}{why}", timestamps.describe()));
-    if port.mode() == Mode::Generic {
-        warn_of_merging(&device);
+    match why_not_finer {
+        Some(error) => note(format_args!("  {}: {}", timestamps.describe(), error.reason())),
+        None => note(format_args!("  {}", timestamps.describe())),
     }
     let mode = port.mode();
-    let (producers, consumers) = port.sockets().iter().map(|_| backlog::new(BACKLOG_BYTES)).unzip();
-    let output = target.start(Merge::in_order(consumers), (name, &args.record), {
-        let steering = Arc::downgrade(&steering);
-        move || {
-            if let Some(steering) = steering.upgrade() {
-                steering.wind_down();
-            }
-        }
-    })?;
-    let receiver = Receiver::new(args, timestamps);
-    let start = now();
-    let (served, time) = receiver.serve(executor, port, producers, &steering, interrupt);
-    let seconds = time.as_secs_f64();
-    steering.look_for_new_queues();
-    let has_new_queues = steering.has_new_queues();
+    if mode == Mode::Generic {
+        warn_of_merging(&device);
+    }
 
+    let (producers, consumers) = port.sockets().iter().map(|_| backlog::new(BACKLOG_BYTES)).unzip();
+    // Weak, so that a thread that is stuck on its output does not keep the program attached.
+    let weak_program = Arc::downgrade(&program);
+    let stop = move || {
+        if let Some(program) = weak_program.upgrade() {
+            program.wind_down();
+        }
+    };
+    let output = output.start(Merge::in_order(consumers), name, &args.record, stop)?;
+    let receiver = CaptureReceiver::new(args, timestamps);
+    let start = now();
+    let counters = port.counters();
+    let (served, time) = receiver.serve(executor, port, producers, &program, interrupt);
+    program.look_for_new_queues();
+    let has_new_queues = program.has_new_queues();
+
+    // After an error, nobody knows how many packets the sockets lost.
+    let mut by_kernel = 0;
+    let mut missed = None;
+    if served.is_ok() {
+        let counts = counters.read();
+        by_kernel = receiver.dropped_by_kernel(&counts);
+        missed = program.missed(&counts);
+    }
     let overflow = receiver.overflow.load(Ordering::Relaxed);
-    let unstamped = receiver.unstamped.load(Ordering::Relaxed);
-    let by_kernel = served.as_ref().ok().map(|served| receiver.dropped_by_kernel(served));
-    let missed = served.as_ref().ok().and_then(|served| steering.missed(served));
-    let dropped =
-        by_kernel.zip(missed).map(|(by_kernel, missed)| by_kernel + overflow + missed.total());
-    let missed = missed.unwrap_or_default();
+    let dropped = missed.map(|missed| by_kernel + overflow + missed.total());
     // The output may take long, and the interface is not to wait for it.
-    drop(steering);
+    drop(program);
     drop(promiscuous);
     drop(intake);
-    let finished = output.finish(Summary { start, end: now(), dropped }, interrupt)?;
+    let finished = output.finish(FileStatistics { start, end: now(), dropped }, interrupt)?;
+
     let written = finished.written;
+    let seconds = time.as_secs_f64();
     let dropped = dropped.map_or("an unknown number".into(), |dropped| dropped.to_string());
     note(format_args!("capture: {written} packets in {seconds:.2} s, {dropped} dropped"));
-    for (count, fate) in [
-        (by_kernel.unwrap_or(0), "dropped by the kernel: a ring was full, or they were too large"),
-        (overflow, "dropped because the output fell behind; try --snaplen or --filter"),
-        (missed.unclaimed, "went to the kernel from queues that had no socket"),
-        (missed.unread, "were still in a socket when the capture ended"),
-        (receiver.taken() - written, "more were received, and could not be written"),
-        (finished.moved, "came too late for their place, and have the time of the packet before"),
-        (
-            if timestamps == Timestamps::Nic { 0 } else { unstamped },
-            "have their batch's time: the driver had no room for a hint",
-        ),
-    ] {
-        if count > 0 {
-            note(format_args!("  {count} {fate}"));
-        }
+    note_count(by_kernel, "dropped by the kernel: a ring was full, or they were too large");
+    note_count(overflow, "dropped because the output fell behind; try --snaplen or --filter");
+    if let Some(missed) = missed {
+        note_count(missed.unclaimed, "went to the kernel from queues that had no socket");
+        note_count(missed.unread, "were still in a socket when the capture ended");
+    }
+    note_count(receiver.taken() - written, "more were received, and could not be written");
+    note_count(
+        finished.moved,
+        "came too late for their place, and have the time of the packet before",
+    );
+    if timestamps != Timestamps::Nic {
+        let unstamped = receiver.unstamped.load(Ordering::Relaxed);
+        note_count(unstamped, "have their batch's time: the driver had no room for a hint");
     }
     if has_new_queues {
         note(format_args!(
@@ -124,7 +155,28 @@ fn capture<F: Framed>(args: &CaptureArgs, interrupt: &Interrupt) -> Result<()> {
         )
         .into());
     }
-    Ok(served.map(drop)?)
+    Ok(served?)
+}
+
+/// Gives the port and the timestamps that it has. If `--timestamps auto` had to settle for those of a
+/// batch, the error says why.
+fn open_port<F: Framed>(
+    args: &CaptureArgs,
+    intake: &Intake,
+) -> Result<(Port<RecvOnly, F>, Timestamps, Option<xskit::Error>)> {
+    let open = |timestamps: Timestamps| {
+        let builder = args.port.builder(&args.port.interface, intake.filter());
+        F::port(builder.hints(timestamps.hint())).open_receivers()
+    };
+    match open(args.timestamps) {
+        Ok(port) => Ok((port, args.timestamps, None)),
+        Err(error)
+            if args.timestamps == Timestamps::Auto && error.kind() == ErrorKind::Unsupported =>
+        {
+            Ok((open(Timestamps::Batch)?, Timestamps::Batch, Some(error)))
+        }
+        Err(error) => Err(error.into()),
+    }
 }
 
 /// A generic program sees packets as the stack does, and not as they were on a wire.
@@ -132,12 +184,18 @@ fn warn_of_merging(device: &Device) {
     /// These get packets from a sender or from another interface, neither of which need cut them up.
     const SOFTWARE: [&str; 8] =
         ["veth", "tun", "bridge", "bonding", "macvlan", "ipvlan", "802.1Q VLAN Support", "vxlan"];
-    let offloads = device.interfering_offloads().unwrap_or_default();
-    let merging = offloads.iter().filter(|it| ["gro", "lro", "rx-gro-hw"].contains(&it.name));
-    let mut remedies: Vec<_> =
-        merging.filter_map(|it| Some(format!("`{}`", it.remedy.as_ref()?))).collect();
+    const OFF_AT_SENDER: &str = "`ethtool -K OTHER gro off tso off tx-udp-segmentation off` for the \
+                                 interface that feeds it";
+    let mut remedies = Vec::new();
+    for offload in device.interfering_offloads().unwrap_or_default() {
+        if matches!(offload.name, "gro" | "lro" | "rx-gro-hw")
+            && let Some(command) = offload.remedy
+        {
+            remedies.push(format!("`{command}`"));
+        }
+    }
     if device.driver().is_none_or(|driver| SOFTWARE.contains(&driver)) {
-        remedies.push("`ethtool -K OTHER gro off tso off tx-udp-segmentation off` for the interface that feeds it".into());
+        remedies.push(OFF_AT_SENDER.to_owned());
     }
     if !remedies.is_empty() {
         note(format_args!(

@@ -2,27 +2,24 @@
 
 use xskit::{Error, ErrorKind};
 
-/// Whether a feature is there.
+/// Whether a feature is there, and the reason if it is not or that could not be found out.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Answer {
-    /// `None` if it could not be found out.
-    pub available: Option<bool>,
-    /// Why not, or why it is unknown.
-    pub reason: Option<String>,
+pub enum Availability {
+    Yes,
+    No(String),
+    Unknown(String),
 }
 
-/// Answers under their names in the report.
-pub type Answers = Vec<(&'static str, Answer)>;
+/// Each feature under its name in the report.
+pub type FeatureList = Vec<(&'static str, Availability)>;
 
-impl Answer {
-    pub const YES: Self = Self { available: Some(true), reason: None };
-
+impl Availability {
     pub fn no(reason: impl Into<String>) -> Self {
-        Self { available: Some(false), reason: Some(reason.into()) }
+        Self::No(reason.into())
     }
 
     pub fn unknown(reason: impl Into<String>) -> Self {
-        Self { available: None, reason: Some(reason.into()) }
+        Self::Unknown(reason.into())
     }
 
     /// Only a refusal of the feature itself proves that it is missing.
@@ -34,7 +31,17 @@ impl Answer {
     }
 
     pub fn of_trial(trial: &xskit::Result<()>) -> Self {
-        trial.as_ref().map_or_else(Self::of, |()| Self::YES)
+        match trial {
+            Ok(()) => Self::Yes,
+            Err(error) => Self::of(error),
+        }
+    }
+
+    pub fn reason(&self) -> Option<&str> {
+        match self {
+            Self::Yes => None,
+            Self::No(reason) | Self::Unknown(reason) => Some(reason),
+        }
     }
 }
 
@@ -76,11 +83,8 @@ impl Severity {
     }
 
     pub fn failure(self, id: &'static str, error: &Error) -> Finding {
-        self.finding(
-            id,
-            format!("cannot {}: {}", error.operation(), error.reason()),
-            error.remedy(),
-        )
+        let problem = format!("cannot {}: {}", error.operation(), error.reason());
+        self.finding(id, problem, error.remedy())
     }
 }
 

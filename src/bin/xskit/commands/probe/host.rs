@@ -5,12 +5,14 @@ use std::fs;
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
 use nix::sys::utsname::uname;
 use rustix::thread::CapabilitySet;
-use xskit::{DryRun, Filter, Umem, UnboundSocket};
+use xskit::bind::UnboundSocket;
+use xskit::program::DryRun;
+use xskit::{Filter, Umem};
 
-use super::answer::{Answer, Answers, Finding, Severity};
+use super::answer::{Availability, FeatureList, Finding, Severity};
 use super::kernel;
 use crate::support::error::Result;
-use crate::support::status;
+use crate::support::host::status_bits;
 
 /// The capabilities that xskit can use.
 const CAPABILITIES: [(&str, CapabilitySet); 5] = [
@@ -24,24 +26,26 @@ const CAPABILITIES: [(&str, CapabilitySet); 5] = [
 const BYTES_PER_QUEUE: u64 = 32 << 20;
 
 #[derive(Debug)]
-pub struct Host {
+pub struct HostProbe {
     /// For bug reports. Nothing is concluded from it.
     pub kernel: String,
     /// Those held, or `None` without `/proc`.
     pub capabilities: Option<Vec<&'static str>>,
     /// In bytes, or `None` if no limit applies.
     pub memlock: Option<u64>,
-    pub features: Answers,
+    pub features: FeatureList,
     pub findings: Vec<Finding>,
 }
 
-impl Host {
+impl HostProbe {
     pub fn examine() -> Result<Self> {
         let capabilities = capabilities();
         let may_lock = capabilities.as_ref().is_some_and(|held| held.contains(&"CAP_IPC_LOCK"));
         let (limit, _) = getrlimit(Resource::RLIMIT_MEMLOCK)?;
         // The kernel looks for the capability in the first user namespace.
-        let unlimited = limit == RLIM_INFINITY || (may_lock && !in_user_namespace());
+        let is_unlimited = limit == RLIM_INFINITY || (may_lock && !in_user_namespace());
+        #[allow(clippy::useless_conversion, reason = "it has 32 bits on some targets")]
+        let memlock = if is_unlimited { None } else { Some(limit.into()) };
 
         // Counted before this process opens any.
         let open_sockets = open_sockets();
@@ -49,17 +53,19 @@ impl Host {
         let program = DryRun::new(&Filter::none()).map(drop);
         let umem = Umem::builder().build().map(drop);
         // Without the privilege to open a socket, the kernel's list of families still tells.
-        let af_xdp = match Answer::of_trial(&socket) {
-            Answer { available: None, .. } if open_sockets.is_some() => Answer::YES,
+        let af_xdp = match Availability::of_trial(&socket) {
+            Availability::Unknown(_) if open_sockets.is_some() => Availability::Yes,
             answer => answer,
         };
-        let mut features = vec![("af_xdp", af_xdp), ("program", Answer::of_trial(&program))];
+        let mut features = vec![("af_xdp", af_xdp), ("program", Availability::of_trial(&program))];
         features.extend(kernel::features()?);
 
-        let mut findings: Vec<_> = [("socket", socket), ("program", program), ("memlock", umem)]
-            .into_iter()
-            .filter_map(|(id, trial)| Some(Severity::Error.failure(id, &trial.err()?)))
-            .collect();
+        let mut findings = Vec::new();
+        for (id, trial) in [("socket", socket), ("program", program), ("memlock", umem)] {
+            if let Err(error) = trial {
+                findings.push(Severity::Error.failure(id, &error));
+            }
+        }
         if let Some(count @ 1..) = open_sockets {
             findings.push(Severity::Note.finding(
                 "other_sockets",
@@ -70,24 +76,29 @@ impl Host {
         Ok(Self {
             kernel: uname()?.release().to_string_lossy().into_owned(),
             capabilities,
-            #[allow(clippy::useless_conversion, reason = "it has 32 bits on some targets")]
-            memlock: (!unlimited).then_some(limit.into()),
+            memlock,
             features,
             findings,
         })
     }
 
     /// The answer about the feature `name`, if it is that the kernel lacks it.
-    pub fn lacks(&self, name: &str) -> Option<&Answer> {
+    pub fn lacks(&self, name: &str) -> Option<&Availability> {
         let (_, answer) = self.features.iter().find(|(known, _)| *known == name)?;
-        (answer.available == Some(false)).then_some(answer)
+        match answer {
+            Availability::No(_) => Some(answer),
+            _ => None,
+        }
     }
 
     /// A warning, if the memlock limit is too low for a default UMEM on each of `queues`.
     pub fn memlock_shortfall(&self, queues: u32) -> Option<Finding> {
         // The default size leaves a quarter of the limit to the user's other processes.
         let wanted = (u64::from(queues) * BYTES_PER_QUEUE).div_ceil(3 * 1024) * 4;
-        let limit = self.memlock.map(|bytes| bytes / 1024).filter(|&limit| limit < wanted)?;
+        let limit = self.memlock? / 1024;
+        if limit >= wanted {
+            return None;
+        }
         Some(Severity::Warning.finding(
             "memlock",
             format!("the memlock limit of {limit} KiB leaves each queue fewer frames than usual"),
@@ -100,19 +111,20 @@ impl Host {
 }
 
 fn capabilities() -> Option<Vec<&'static str>> {
-    let set = CapabilitySet::from_bits_retain(status::bits("CapEff:")?);
-    Some(
-        CAPABILITIES
-            .iter()
-            .filter(|(_, capability)| set.contains(*capability))
-            .map(|&(name, _)| name)
-            .collect(),
-    )
+    let effective = CapabilitySet::from_bits_retain(status_bits("CapEff:")?);
+    let mut held = Vec::new();
+    for (name, capability) in CAPABILITIES {
+        if effective.contains(capability) {
+            held.push(name);
+        }
+    }
+    Some(held)
 }
 
 fn in_user_namespace() -> bool {
-    fs::read_to_string("/proc/self/uid_map")
-        .is_ok_and(|map| !map.split_whitespace().eq(["0", "0", "4294967295"]))
+    // Only the first namespace maps every user to itself.
+    let Ok(map) = fs::read_to_string("/proc/self/uid_map") else { return false };
+    !map.split_whitespace().eq(["0", "0", "4294967295"])
 }
 
 /// The AF_XDP sockets of this network namespace, or `None` if the kernel does not list the family.

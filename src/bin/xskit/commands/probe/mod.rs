@@ -1,22 +1,22 @@
 //! `xskit probe`: finding out whether AF_XDP will work here, and in which mode.
+//!
+//! `host` examines this process and, with `kernel`, the kernel's features. `interface` examines each interface.
+//! Both give what `answer` defines, and `output` prints it.
 
 mod answer;
 mod host;
 mod interface;
 mod kernel;
 mod output;
-mod pitfalls;
-mod udp;
 
 use clap::Args;
+use host::HostProbe;
+use interface::{InterfaceProbe, UdpPort};
 use nix::net::if_::if_nameindex;
 use xskit::{Device, ErrorKind};
 
 use crate::support::error::Result;
 use crate::support::report;
-use host::Host;
-use interface::Interface;
-use udp::UdpPort;
 
 pub const EXAMPLES: &str = "\
 Examples:
@@ -48,14 +48,14 @@ pub fn run(args: &ProbeArgs) -> Result<()> {
         Some(name) => vec![Device::query(name)?],
         None => every_device()?,
     };
-    let host = Host::examine()?;
+    let host = HostProbe::examine()?;
     let mut interfaces: Vec<_> =
-        devices.iter().map(|device| Interface::examine(device, &host)).collect();
-    if args.bind {
-        interfaces.iter_mut().for_each(Interface::try_bind);
-    }
-    if let Some(port) = args.udp_port {
-        for interface in &mut interfaces {
+        devices.iter().map(|device| InterfaceProbe::examine(device, &host)).collect();
+    for interface in &mut interfaces {
+        if args.bind {
+            interface.try_bind();
+        }
+        if let Some(port) = args.udp_port {
             interface.udp = Some(UdpPort::examine(interface.device, port)?);
         }
     }

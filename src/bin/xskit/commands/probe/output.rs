@@ -3,17 +3,16 @@
 use serde_json::{Value, json};
 use xskit::net::Obstacle;
 
-use super::answer::{Answer, Answers, Finding, is_clear};
-use super::host::Host;
-use super::interface::Interface;
-use super::udp::UdpPort;
-use crate::support::escape;
+use super::answer::{Availability, FeatureList, Finding, is_clear};
+use super::host::HostProbe;
+use super::interface::{InterfaceProbe, UdpPort};
+use crate::support::report::escape_text;
 
-fn is_ready(host: &Host, interface: &Interface<'_>) -> bool {
+fn is_ready(host: &HostProbe, interface: &InterfaceProbe<'_>) -> bool {
     is_clear(&host.findings) && is_clear(&interface.findings)
 }
 
-pub fn json(host: &Host, interfaces: &[Interface<'_>]) -> String {
+pub fn json(host: &HostProbe, interfaces: &[InterfaceProbe<'_>]) -> String {
     let interfaces = interfaces.iter().map(|interface| {
         let device = interface.device;
         json!({
@@ -52,17 +51,32 @@ fn udp_json(udp: &UdpPort, is_ready: bool) -> Value {
     })
 }
 
-fn features_json(features: &Answers) -> Value {
-    let entry = |answer: &Answer| json!({ "available": answer.available, "reason": answer.reason });
-    features.iter().map(|(name, answer)| (*name, entry(answer))).collect()
+fn features_json(features: &FeatureList) -> Value {
+    let mut object = json!({});
+    for (name, answer) in features {
+        let available = match answer {
+            Availability::Yes => Value::Bool(true),
+            Availability::No(_) => Value::Bool(false),
+            Availability::Unknown(_) => Value::Null,
+        };
+        object[name] = json!({ "available": available, "reason": answer.reason() });
+    }
+    object
 }
 
 fn findings_json(findings: &[Finding]) -> Value {
-    let entry = |Finding { id, severity, problem, remedy }: &Finding| json!({ "id": id, "severity": severity.name(), "problem": problem, "remedy": remedy });
+    let entry = |finding: &Finding| {
+        json!({
+            "id": finding.id,
+            "severity": finding.severity.name(),
+            "problem": finding.problem,
+            "remedy": finding.remedy,
+        })
+    };
     findings.iter().map(entry).collect()
 }
 
-pub fn text(host: &Host, interfaces: &[Interface<'_>]) -> String {
+pub fn text(host: &HostProbe, interfaces: &[InterfaceProbe<'_>]) -> String {
     let capabilities = match host.capabilities.as_deref() {
         None => "unknown, since /proc cannot be read".to_owned(),
         Some([]) => "none".to_owned(),
@@ -114,9 +128,11 @@ fn describe_udp(lines: &mut Vec<String>, udp: &UdpPort, is_ready: bool) {
     }
     let commands = udp.commands();
     if !commands.is_empty() {
-        lines
-            .push(row("fix", "accept its packets first, on every interface, with these commands:"));
-        lines.extend(commands.iter().map(|command| row("", &format!("  {command}"))));
+        let advice = "accept its packets first, on every interface, with these commands:";
+        lines.push(row("fix", advice));
+        for command in commands {
+            lines.push(row("", &format!("  {command}")));
+        }
     }
 }
 
@@ -126,22 +142,35 @@ fn verdict(ready: bool) -> &'static str {
 
 fn row(label: &str, text: &str) -> String {
     // A line break in a name must not start a row of its own.
-    format!("  {label:<13}{}", escape::text(text))
+    format!("  {label:<13}{}", escape_text(text))
 }
 
-fn describe(lines: &mut Vec<String>, features: &Answers, findings: &[Finding]) {
+fn label_of(answer: &Availability) -> &'static str {
+    match answer {
+        Availability::Yes => "has",
+        Availability::No(_) => "lacks",
+        Availability::Unknown(_) => "unknown",
+    }
+}
+
+fn describe(lines: &mut Vec<String>, features: &FeatureList, findings: &[Finding]) {
     // Features with the same answer share a line.
-    let mut groups: Vec<(&Answer, Vec<&str>)> = Vec::new();
+    let mut groups: Vec<(&Availability, Vec<&str>)> = Vec::new();
     for (name, answer) in features {
         match groups.iter_mut().find(|(known, _)| *known == answer) {
             Some((_, names)) => names.push(name),
             None => groups.push((answer, vec![name])),
         }
     }
-    for (available, label) in [(Some(true), "has"), (Some(false), "lacks"), (None, "unknown")] {
-        for (answer, names) in groups.iter().filter(|(answer, _)| answer.available == available) {
+    for label in ["has", "lacks", "unknown"] {
+        for (answer, names) in &groups {
+            if label_of(answer) != label {
+                continue;
+            }
             lines.push(row(label, &names.join(", ")));
-            lines.extend(answer.reason.iter().map(|reason| row("", &format!("  ({reason})"))));
+            if let Some(reason) = answer.reason() {
+                lines.push(row("", &format!("  ({reason})")));
+            }
         }
     }
     for finding in findings {

@@ -5,9 +5,8 @@ use std::time::Duration;
 
 use clap::{Args, ValueEnum};
 
-use crate::support::args::parse_mac;
-use crate::support::filter::FilterArgs;
-use crate::support::pace::{Rate, parse_pps};
+use crate::support::args::{FilterArgs, parse_mac};
+use crate::support::limit::{Rate, parse_pps};
 use crate::support::port::PortArgs;
 
 pub const EXAMPLES: &str = "\
@@ -59,12 +58,12 @@ pub struct ReplayArgs {
     #[arg(long)]
     pub json: bool,
     #[command(flatten)]
-    pub packets: PacketArgs,
+    pub packets: FrameArgs,
 }
 
 #[derive(Debug, Args)]
 #[command(next_help_heading = "Packets", mut_arg("filter", |filter| filter.help(FILTER_HELP)))]
-pub struct PacketArgs {
+pub struct FrameArgs {
     #[command(flatten)]
     pub filter: FilterArgs,
     /// The source Ethernet address [default: an Ethernet capture's own, or else the interface's]
@@ -85,11 +84,15 @@ impl ReplayArgs {
 }
 
 fn parse_speed(text: &str) -> Result<f64, &'static str> {
-    let speed = text.parse().ok().filter(|speed: &f64| speed.is_finite() && *speed > 0.0);
-    speed.ok_or("give a number above 0, such as 2 or 0.5")
+    match text.parse::<f64>() {
+        Ok(speed) if speed.is_finite() && speed > 0.0 => Ok(speed),
+        _ => Err("give a number above 0, such as 2 or 0.5"),
+    }
 }
 
 fn parse_gap(text: &str) -> Result<Duration, &'static str> {
-    let gap = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
-    gap.ok_or("give a number of seconds, such as 0.5")
+    match text.parse().map(Duration::try_from_secs_f64) {
+        Ok(Ok(gap)) => Ok(gap),
+        _ => Err("give a number of seconds, such as 0.5"),
+    }
 }

@@ -1,58 +1,72 @@
 //! From a file's packet to the bytes to send.
 
-use xskit::{Action, Classifier};
+use xskit::Action;
+use xskit::filter::Classifier;
 
-use super::args::{PacketArgs, Truncated};
-use super::file::Packet;
-use super::limits::Limits;
-use super::link::Link;
+use super::args::{FrameArgs, Truncated};
+use super::file::FilePacket;
 use crate::support::args::DEFAULT_DST_MAC;
-use crate::support::framing::ETHERNET_HEADER;
+use crate::support::framing::{ETHERNET_HEADER, VLAN_TAG};
 
 /// A packet is padded to no more: no socket sends so much.
 const LONGEST: usize = 1 << 18;
 
+/// Makes Ethernet frames of a file's packets, as the flags say.
 pub struct Framer {
     classifier: Option<Classifier>,
     truncated: Truncated,
     /// The destination and the source, for a packet that has none.
     default_macs: [[u8; 6]; 2],
-    /// The same, for every packet.
-    chosen_macs: [Option<[u8; 6]>; 2],
+    /// These two replace the addresses of every packet.
+    dst_mac: Option<[u8; 6]>,
+    src_mac: Option<[u8; 6]>,
     frame: Vec<u8>,
 }
 
 impl Framer {
-    pub fn new(args: &PacketArgs, own_mac: [u8; 6]) -> xskit::Result<Self> {
+    pub fn new(args: &FrameArgs, own_mac: [u8; 6]) -> xskit::Result<Self> {
         Ok(Self {
-            classifier: args.filter.filter().as_ref().map(Classifier::new).transpose()?,
+            classifier: args.filter.classifier()?,
             truncated: args.truncated,
             default_macs: [DEFAULT_DST_MAC, own_mac],
-            chosen_macs: [args.dst_mac, args.src_mac],
+            dst_mac: args.dst_mac,
+            src_mac: args.src_mac,
             frame: Vec::new(),
         })
     }
 
     /// `None` if the filter leaves `packet` out. An error says why it cannot be sent.
-    pub fn frame(&mut self, packet: &Packet<'_>, limits: &Limits) -> Result<Option<&[u8]>, String> {
-        let (link, &Packet { bytes, len, .. }) = (Link::of(packet.link_type)?, packet);
+    pub fn frame(
+        &mut self,
+        packet: &FilePacket<'_>,
+        limits: &SizeLimits,
+    ) -> Result<Option<&[u8]>, String> {
+        let link = LinkType::of(packet.link_type)?;
+        let &FilePacket { bytes, len, .. } = packet;
         let Some(payload) = bytes.get(link.header_len()..) else {
             return Err(format!("its {} bytes are less than its link's header", bytes.len()));
         };
-        let macs =
-            if link == Link::Ethernet { &bytes[..12] } else { self.default_macs.as_flattened() };
+        let macs = if link == LinkType::Ethernet {
+            &bytes[..12]
+        } else {
+            self.default_macs.as_flattened()
+        };
+        let ether_type = link.ether_type(bytes, len)?;
         let frame = &mut self.frame;
         frame.clear();
-        for part in [macs, &link.ether_type(bytes, len)?.to_be_bytes(), payload] {
-            frame.extend_from_slice(part);
-        }
-        let (kept, whole) =
-            (frame.len(), (len - link.header_len()).saturating_add(ETHERNET_HEADER));
+        frame.extend_from_slice(macs);
+        frame.extend_from_slice(&ether_type.to_be_bytes());
+        frame.extend_from_slice(payload);
+
+        let kept = frame.len();
+        let whole = (len - link.header_len()).saturating_add(ETHERNET_HEADER);
         // A filter must see the length that the packet had.
         if self.classifier.is_some() || self.truncated == Truncated::Pad {
             frame.resize(whole.min(LONGEST).max(kept), 0);
         }
-        if self.classifier.as_ref().is_some_and(|it| it.verdict(frame).action != Action::Socket) {
+        if let Some(classifier) = &self.classifier
+            && classifier.verdict(frame).action != Action::Socket
+        {
             return Ok(None);
         }
         let sent = match self.truncated {
@@ -66,10 +80,137 @@ impl Framer {
             _ => kept,
         };
         limits.check(frame, sent)?;
-        for (place, chosen) in frame.as_chunks_mut().0.iter_mut().zip(self.chosen_macs) {
-            *place = chosen.unwrap_or(*place);
+        if let Some(mac) = self.dst_mac {
+            frame[..6].copy_from_slice(&mac);
+        }
+        if let Some(mac) = self.src_mac {
+            frame[6..12].copy_from_slice(&mac);
         }
         Ok(Some(&frame[..sent]))
+    }
+}
+
+const IPV4: u16 = 0x0800;
+const IPV6: u16 = 0x86dd;
+/// Below this, Ethernet's field holds a length, and Linux has protocol numbers of its own.
+const FIRST_ETHER_TYPE: u16 = 0x0600;
+/// The devices whose protocol field means something else, by their `ARPHRD_` numbers.
+const FOREIGN_DEVICES: [(u16, &str); 5] =
+    [(770, "Frame Relay"), (801, "802.11"), (802, "802.11"), (803, "802.11"), (824, "netlink")];
+
+/// The link types that can become Ethernet.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum LinkType {
+    Ethernet,
+    /// Linux's header for `tcpdump -i any`: its length, and where it has the protocol and the kind of device.
+    Cooked {
+        len: usize,
+        protocol: usize,
+        device: usize,
+    },
+    /// IP with no header before it.
+    Raw,
+    /// BSD's: an address family in four bytes of either order.
+    Loopback,
+}
+
+impl LinkType {
+    /// By the `LINKTYPE_` number in a file.
+    pub fn of(link_type: u16) -> Result<Self, String> {
+        match link_type {
+            1 => Ok(Self::Ethernet),
+            113 => Ok(Self::Cooked { len: 16, protocol: 14, device: 2 }),
+            276 => Ok(Self::Cooked { len: 20, protocol: 0, device: 8 }),
+            // Old writers put their system's own number for raw IP, 12 or 14.
+            12 | 14 | 101 | 228 | 229 => Ok(Self::Raw),
+            0 | 108 => Ok(Self::Loopback),
+            _ => {
+                let name = format!("{:?}", pcap_file::DataLink::from(u32::from(link_type)));
+                let name = name.split('(').next().unwrap_or_default();
+                Err(format!(
+                    "its link type is {link_type} ({name}), which cannot become Ethernet; capture on an \
+                     Ethernet, IP or loopback interface, or on `any`"
+                ))
+            }
+        }
+    }
+
+    pub fn header_len(self) -> usize {
+        match self {
+            Self::Ethernet => ETHERNET_HEADER,
+            Self::Cooked { len, .. } => len,
+            Self::Raw => 0,
+            Self::Loopback => 4,
+        }
+    }
+
+    /// What goes after the Ethernet addresses. `bytes` hold the whole header, of a packet of `len` bytes.
+    pub fn ether_type(self, bytes: &[u8], len: usize) -> Result<u16, String> {
+        let u16_at = |at: usize| u16::from_be_bytes([bytes[at], bytes[at + 1]]);
+        let foreign = |what: String| Err(format!("it carries {what}, which Ethernet does not"));
+        if let Self::Cooked { device, .. } = self
+            && let Some((_, name)) =
+                FOREIGN_DEVICES.iter().find(|(kind, _)| *kind == u16_at(device))
+        {
+            return foreign((*name).into());
+        }
+        match self {
+            Self::Ethernet => Ok(u16_at(12)),
+            Self::Cooked { len: header, protocol, .. } => match (u16_at(protocol), len - header) {
+                (ether_type @ FIRST_ETHER_TYPE.., _) => Ok(ether_type),
+                // 802.3, without LLC and with it.
+                (1 | 4, payload @ ..=1500) => Ok(payload as u16),
+                (other, _) => foreign(format!("Linux's protocol {other}")),
+            },
+            Self::Raw => match bytes.first().map_or(0, |byte| byte >> 4) {
+                4 => Ok(IPV4),
+                6 => Ok(IPV6),
+                other => foreign(format!("IP version {other}")),
+            },
+            Self::Loopback => match bytes[..4] {
+                [family, 0, 0, 0] | [0, 0, 0, family] => match family {
+                    2 => Ok(IPV4),
+                    // Linux, Windows, NetBSD and OpenBSD, FreeBSD, and macOS.
+                    10 | 23 | 24 | 28 | 30 => Ok(IPV6),
+                    other => foreign(format!("the address family {other}")),
+                },
+                _ => foreign("an unknown address family".into()),
+            },
+        }
+    }
+}
+
+/// Which packets an interface can send.
+#[derive(Debug)]
+pub struct SizeLimits {
+    pub mtu: usize,
+    pub max_mtu: usize,
+    /// The most bytes that the socket takes in one packet.
+    pub room: usize,
+    pub multi_buffer: bool,
+}
+
+impl SizeLimits {
+    /// Says why a packet of `len` bytes that begins with `start` cannot be sent, and what to do about it.
+    pub fn check(&self, start: &[u8], len: usize) -> Result<(), String> {
+        let Self { mtu, max_mtu, room, .. } = self;
+        let is_tagged = matches!(start.get(12..ETHERNET_HEADER), Some([0x81, 0x00] | [0x88, 0xa8]));
+        let tag = if is_tagged { VLAN_TAG } else { 0 };
+        let payload = len.saturating_sub(ETHERNET_HEADER + tag);
+        let limit_and_remedy = if payload > *max_mtu {
+            format!(
+                "any MTU of this interface, which ends at {max_mtu}; capture with GRO and TSO off"
+            )
+        } else if payload > *mtu {
+            format!("the MTU of {mtu}; raise that to {payload}, or capture with GRO and TSO off")
+        } else if len <= *room {
+            return Ok(());
+        } else if self.multi_buffer {
+            format!("the driver, which takes {room}; try --copy")
+        } else {
+            format!("one frame of {room}; add --multi-buffer")
+        };
+        Err(format!("its {len} bytes are too large for {limit_and_remedy}"))
     }
 }
 
@@ -86,7 +227,7 @@ mod tests {
     #[derive(Parser)]
     struct Line {
         #[command(flatten)]
-        args: PacketArgs,
+        args: FrameArgs,
     }
 
     fn frame(
@@ -96,8 +237,8 @@ mod tests {
         cut: usize,
     ) -> Result<Option<Vec<u8>>, String> {
         let args = Line::parse_from(["replay"].iter().chain(flags)).args;
-        let limits = Limits { mtu: 1500, max_mtu: 9000, room: 3840, multi_buffer: false };
-        let packet = Packet { number: 1, link_type, time: None, len: bytes.len() + cut, bytes };
+        let limits = SizeLimits { mtu: 1500, max_mtu: 9000, room: 3840, multi_buffer: false };
+        let packet = FilePacket { number: 1, link_type, time: None, len: bytes.len() + cut, bytes };
         Ok(Framer::new(&args, OWN).unwrap().frame(&packet, &limits)?.map(<[u8]>::to_vec))
     }
 
@@ -170,5 +311,26 @@ mod tests {
             Ok(Some(packet.clone()))
         );
         assert_eq!(with(&["--filter=less 29"], 9), Ok(None));
+    }
+
+    #[test]
+    fn each_objection_names_its_cause() {
+        for (mtu, multi_buffer, is_tagged, len, words) in [
+            (1500, false, false, 14, None),
+            (1500, false, false, 1514, None),
+            (1500, false, true, 1518, None),
+            (1500, false, false, 1515, Some("MTU of 1500; raise that to 1501")),
+            (1500, false, true, 1519, Some("raise that to 1501")),
+            (1500, false, false, 9015, Some("any MTU of this interface, which ends at 9000")),
+            (9000, false, false, 3841, Some("add --multi-buffer")),
+            (9000, true, false, 3841, Some("try --copy")),
+        ] {
+            let start = [&[0; 12][..], &[if is_tagged { 0x81 } else { 0x08 }, 0]].concat();
+            let limits = SizeLimits { mtu, max_mtu: 9000, room: 3840, multi_buffer };
+            match (limits.check(&start, len).err(), words) {
+                (Some(objection), Some(words)) => assert!(objection.contains(words), "{objection}"),
+                (objection, words) => assert_eq!(objection.as_deref(), words),
+            }
+        }
     }
 }

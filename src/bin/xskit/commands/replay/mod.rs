@@ -1,40 +1,35 @@
 //! `xskit replay`: sending the packets of capture files.
 //!
-//! The thread in `source` reads each `origin` with `file`, has `frame` make each packet one of Ethernet, and
-//! puts it in a backlog. The main thread sends from that in `send`, when `schedule` says so.
+//! Start with `replay` in this file; its flags are in `args`. The thread in `feed` reads each capture with `file`,
+//! has `frame` make each packet an Ethernet frame, and puts that in a backlog. The main thread sends from the
+//! backlog in `send`, when `schedule` says so.
 
 mod args;
+mod feed;
 mod file;
 mod frame;
-mod limits;
-mod link;
-mod origin;
 mod schedule;
 mod send;
-mod source;
-mod timeline;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 pub use args::{EXAMPLES, ReplayArgs};
-use frame::Framer;
+use feed::InputFiles;
+use frame::{Framer, SizeLimits};
 use indicatif::{ProgressBar, ProgressStyle};
-use limits::Limits;
-use schedule::Schedule;
-use send::Sender;
-use source::Source;
-use xskit::{MultiBuffer, SingleBuffer, Umem};
+use schedule::SendSchedule;
+use send::ReplaySender;
+use xskit::Umem;
+use xskit::umem::{MultiBuffer, SingleBuffer};
 
 use crate::support::backlog;
-use crate::support::detached::Detached;
 use crate::support::error::Result;
 use crate::support::framing::Framed;
-use crate::support::interrupt::Interrupt;
+use crate::support::interrupt::{Detached, Interrupt, ProgressWatch, every};
 use crate::support::port::ethernet_device;
-use crate::support::report::{self, Report};
-use crate::support::watch::{Watch, every};
+use crate::support::report::{self, RunSummary};
 
 const BACKLOG_BYTES: usize = 4 << 20;
 const REDRAW: Duration = Duration::from_millis(100);
@@ -51,59 +46,65 @@ fn replay<F: Framed>(args: &ReplayArgs, interrupt: &Interrupt) -> Result<()> {
     let device = ethernet_device(&args.port.interface)?;
     let framer = Framer::new(&args.packets, device.mac().unwrap_or_default())?;
     // The files come first, since binding may reset the NIC.
-    let (paths, loops) = (args.files.clone(), args.loops);
-    let opening = Detached::spawn(move || Source::open(&paths, loops, framer))?;
-    let Some(source) = opening.wait(|| interrupt.is_set())? else { return Ok(()) };
-    let source = source?;
+    let paths = args.files.clone();
+    let loops = args.loops;
+    let opening = Detached::spawn(move || InputFiles::open(&paths, loops, framer))?;
+    let Some(files) = opening.wait(|| interrupt.is_set())? else { return Ok(()) };
+    let files = files?;
 
     let mut port = args.port.open_sender::<F>("replay", &device, Umem::builder())?;
-    let (mode, socket) = (port.mode(), &mut port.sockets_mut()[0]);
-    let limits = Limits {
+    let mode = port.mode();
+    let socket = &mut port.sockets_mut()[0];
+    let limits = SizeLimits {
         mtu: device.mtu() as usize,
         max_mtu: device.max_mtu() as usize,
         room: socket.umem().max_packet_len() * socket.info().max_tx_pieces(),
         multi_buffer: args.port.multi_buffer,
     };
 
-    let bar = progress_bar(source.total())?;
-    let ((producer, consumer), skipped) =
-        (backlog::new(BACKLOG_BYTES), Arc::new(AtomicU64::new(0)));
+    let bar = progress_bar(files.total())?;
+    let (producer, consumer) = backlog::new(BACKLOG_BYTES);
+    let skipped = Arc::new(AtomicU64::new(0));
     let feeding = Detached::spawn({
-        let (skipped, bar) = (Arc::clone(&skipped), bar.clone());
+        let skipped = Arc::clone(&skipped);
+        let bar = bar.clone();
         move || {
             let complain = |line| bar.suspend(|| report::note(format_args!("  {line}")));
-            source.feed(&limits, producer, &skipped, complain)
+            files.feed(&limits, producer, &skipped, complain)
         }
     })?;
     let position = AtomicU64::new(0);
     let show = &mut every(REDRAW, |_| bar.set_position(position.load(Ordering::Relaxed)));
     // The sender looks at `interrupt` itself, so there is nothing to stop.
-    let watch = Watch { interrupt, duration: None, show, stop: &|| {} };
-    let mut schedule = Schedule::new(args);
+    let watch = ProgressWatch { interrupt, duration: None, show, stop: &|| {} };
+    let mut schedule = SendSchedule::new(args);
     let (sent, time) =
-        watch.run(|| Sender::new(socket, interrupt, &position).run(consumer, &mut schedule));
+        watch.run(|| ReplaySender::new(socket, interrupt, &position).run(consumer, &mut schedule));
     bar.finish_and_clear();
-    if let count @ 1.. = schedule.strays() {
+    let outliers = schedule.outliers();
+    if outliers > 0 {
         report::note(format_args!(
-            "  did not wait for {count} of the timestamps, far from those around them"
+            "  did not wait for {outliers} of the timestamps, far from those around them"
         ));
     }
 
-    let summary = Report {
+    let summary = RunSummary {
         workload: "replay",
         interface: args.port.interface.clone(),
         mode,
         packets: sent?,
         time,
-        statistics: vec![socket.info().statistics()?],
+        queues: 1,
+        counts: socket.info().counters().read(),
         unclaimed: 0,
     }
     .without_refused();
     summary.print(args.json)?;
     let fed = feeding.wait(|| interrupt.is_set())?.unwrap_or(Ok(()));
     let mut faults = Vec::new();
-    if let count @ 1.. = skipped.load(Ordering::Relaxed) {
-        faults.push(format!("skipped {count} of the packets (see above)"));
+    let skipped = skipped.load(Ordering::Relaxed);
+    if skipped > 0 {
+        faults.push(format!("skipped {skipped} of the packets (see above)"));
     }
     if summary.refused() > 0 {
         faults.push(summary.refusal());
@@ -111,7 +112,9 @@ fn replay<F: Framed>(args: &ReplayArgs, interrupt: &Interrupt) -> Result<()> {
     if faults.is_empty() {
         return fed;
     }
-    faults.extend(fed.err().map(|error| error.to_string()));
+    if let Err(error) = fed {
+        faults.push(error.to_string());
+    }
     Err(faults.join(", and ").into())
 }
 

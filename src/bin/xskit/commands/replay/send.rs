@@ -4,13 +4,14 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::thread;
 use std::time::Duration;
 
-use xskit::{Batch, ErrorKind, Framing, Result, SendOnly, Socket};
+use xskit::socket::SendOnly;
+use xskit::umem::Framing;
+use xskit::{Batch, ErrorKind, Result, Socket};
 
-use super::schedule::Schedule;
-use super::source::PacketInfo;
-use crate::support::backlog::{Consumer, PAUSE};
-use crate::support::interrupt::Interrupt;
-use crate::support::retry::{NO_PAUSE, TICK, retry};
+use super::feed::PacketInfo;
+use super::schedule::SendSchedule;
+use crate::support::backlog::{BacklogConsumer, PAUSE};
+use crate::support::interrupt::{Interrupt, TICK};
 
 const BATCH: usize = 256;
 /// A sleep overshoots by about this much, so the end of a pause is spent awake.
@@ -18,7 +19,7 @@ const SLACK: Duration = Duration::from_micros(100);
 /// How long the packets in the ring may take after Ctrl-C.
 const GRACE: Duration = Duration::from_secs(1);
 
-pub struct Sender<'a, F: Framing> {
+pub struct ReplaySender<'a, F: Framing> {
     socket: &'a mut Socket<SendOnly, F>,
     batch: Batch<F>,
     interrupt: &'a Interrupt,
@@ -28,7 +29,7 @@ pub struct Sender<'a, F: Framing> {
     queued: u64,
 }
 
-impl<'a, F: Framing> Sender<'a, F> {
+impl<'a, F: Framing> ReplaySender<'a, F> {
     pub fn new(
         socket: &'a mut Socket<SendOnly, F>,
         interrupt: &'a Interrupt,
@@ -40,19 +41,21 @@ impl<'a, F: Framing> Sender<'a, F> {
     /// Sends until the backlog ends or the user interrupts, and says how many packets left.
     pub fn run(
         mut self,
-        mut backlog: Consumer<PacketInfo>,
-        schedule: &mut Schedule,
+        mut backlog: BacklogConsumer<PacketInfo>,
+        schedule: &mut SendSchedule,
     ) -> Result<u64> {
         while !self.interrupt.is_set() {
-            if !backlog.is_empty() {
-                if self.await_turn(schedule, &mut backlog)?
-                    && let Some((info, bytes)) = backlog.pop()
-                    && self.push(bytes)?
-                {
+            if backlog.has_ended() {
+                // The last packets need not fill a batch.
+                self.send()?;
+                break;
+            } else if backlog.is_empty() {
+                self.await_packet(&backlog)?;
+            } else if self.await_turn(schedule, &mut backlog)? {
+                let (info, bytes) = backlog.pop().expect("it is not empty");
+                if self.push(bytes)? {
                     self.position.store(info.position, Ordering::Relaxed);
                 }
-            } else if !self.await_packet(&backlog)? || backlog.has_ended() {
-                break;
             }
         }
         if !self.flush()? {
@@ -62,41 +65,34 @@ impl<'a, F: Framing> Sender<'a, F> {
         Ok(self.queued.saturating_sub(unsent as u64))
     }
 
-    /// Repeats `attempt` until it gives true. This, and each method below, gives false if the user
-    /// has interrupted.
-    fn until(
-        &mut self,
-        pause: Duration,
-        mut attempt: impl FnMut(&mut Self) -> Result<bool>,
-    ) -> Result<bool> {
-        let interrupt = self.interrupt;
-        let attempt = || attempt(self).map(|is_done| is_done.then_some(())).transpose();
-        retry(pause, attempt, || interrupt.is_set()).transpose()?;
-        Ok(!interrupt.is_set())
-    }
-
     /// Sends what is in the batch, and waits until the backlog has a packet or has ended.
-    fn await_packet(&mut self, backlog: &Consumer<PacketInfo>) -> Result<bool> {
-        self.until(PAUSE, |this| Ok(this.send()? && (!backlog.is_empty() || backlog.has_ended())))
+    fn await_packet(&mut self, backlog: &BacklogConsumer<PacketInfo>) -> Result<()> {
+        while self.send()? && backlog.is_empty() && !backlog.has_ended() {
+            thread::sleep(PAUSE);
+        }
+        Ok(())
     }
 
     /// Waits until the next packet is due. Earlier ones are sent first, so that they are not held up.
+    /// This, and each method below, gives false if the user has interrupted.
     fn await_turn(
         &mut self,
-        schedule: &mut Schedule,
-        backlog: &mut Consumer<PacketInfo>,
+        schedule: &mut SendSchedule,
+        backlog: &mut BacklogConsumer<PacketInfo>,
     ) -> Result<bool> {
-        self.until(NO_PAUSE, |this| {
-            let Some(pause) = schedule.pause(this.queued, backlog) else { return Ok(true) };
-            if !this.batch.is_empty() {
-                this.send()?;
+        while let Some(pause) = schedule.pause(self.queued, backlog) {
+            if !self.batch.is_empty() {
+                self.send()?;
             } else if pause > SLACK {
                 thread::sleep((pause - SLACK).min(TICK));
             } else {
                 thread::yield_now();
             }
-            Ok(false)
-        })
+            if self.interrupt.is_set() {
+                break;
+            }
+        }
+        Ok(!self.interrupt.is_set())
     }
 
     /// Adds `packet` to the batch, after making room or freeing frames if need be.
@@ -118,10 +114,26 @@ impl<'a, F: Framing> Sender<'a, F> {
     }
 
     fn send(&mut self) -> Result<bool> {
-        self.until(NO_PAUSE, |this| this.socket.send_all_timeout(&mut this.batch, TICK))
+        loop {
+            let is_done = self.socket.send_all_timeout(&mut self.batch, TICK)?;
+            if self.interrupt.is_set() {
+                return Ok(false);
+            }
+            if is_done {
+                return Ok(true);
+            }
+        }
     }
 
     fn flush(&mut self) -> Result<bool> {
-        self.until(NO_PAUSE, |this| this.socket.flush_timeout(TICK))
+        loop {
+            let is_done = self.socket.flush_timeout(TICK)?;
+            if self.interrupt.is_set() {
+                return Ok(false);
+            }
+            if is_done {
+                return Ok(true);
+            }
+        }
     }
 }

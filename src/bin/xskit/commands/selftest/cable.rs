@@ -4,8 +4,9 @@ use std::collections::BTreeSet;
 use std::thread;
 use std::time::{Duration, Instant};
 
+use xskit::socket::Duplex;
 use xskit::testing::Namespace;
-use xskit::{Batch, Device, Duplex, ErrorKind, Filter, Mode, Port, Umem, Want};
+use xskit::{Batch, Device, ErrorKind, Filter, Mode, Port, Umem, Want};
 
 use super::series::{PORT, SHORTEST, Series};
 use crate::support::error::Result;
@@ -22,15 +23,17 @@ const SILENCE: Duration = Duration::from_millis(100);
 /// A link can have a carrier for seconds before it passes packets.
 const LINK_WAIT: Duration = Duration::from_secs(20);
 
+/// The interface at one end of the cable.
 #[derive(Debug)]
-pub struct Side {
+pub struct TestInterface {
     pub device: Device,
     /// Present if it is not this thread's.
     pub namespace: Option<Namespace>,
 }
 
+/// The open port at one end of the cable.
 #[derive(Debug)]
-pub struct End<F: Framed> {
+pub struct CableEnd<F: Framed> {
     pub port: Port<Duplex, F>,
     pub mac: [u8; 6],
     /// One for each socket.
@@ -40,7 +43,7 @@ pub struct End<F: Framed> {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Pace {
+pub enum SendPattern {
     /// So few at a time that none need be dropped.
     Gentle,
     /// As many as the sender takes.
@@ -49,15 +52,15 @@ pub enum Pace {
     Unread,
 }
 
-impl<F: Framed> End<F> {
-    pub fn open(side: &Side, mode: Mode) -> xskit::Result<Self> {
-        let _inside = side.namespace.as_ref().map(Namespace::enter).transpose()?;
+impl<F: Framed> CableEnd<F> {
+    pub fn open(interface: &TestInterface, mode: Mode) -> xskit::Result<Self> {
+        let _inside = interface.namespace.as_ref().map(Namespace::enter).transpose()?;
         let want = |least| if mode >= least { Want::Required } else { Want::Never };
-        let builder = Port::builder(side.device.name(), Filter::udp_port(PORT));
-        let port =
-            F::port(builder.native(want(Mode::Native)).zero_copy(want(Mode::ZeroCopy))).open()?;
+        let builder = Port::builder(interface.device.name(), Filter::udp_port(PORT));
+        let builder = builder.native(want(Mode::Native)).zero_copy(want(Mode::ZeroCopy));
+        let port = F::port(builder).open()?;
         let batches = port.sockets().iter().map(|socket| socket.batch(BATCH)).collect();
-        let mac = side.device.mac().unwrap_or_default();
+        let mac = interface.device.mac().unwrap_or_default();
         Ok(Self { port, mac, batches, heard_on: BTreeSet::new() })
     }
 
@@ -71,21 +74,20 @@ impl<F: Framed> End<F> {
 
     /// Sends what it can at once of the series' packets before number `end`.
     pub fn send(&mut self, queue: usize, series: &mut Series, end: usize) -> Result<()> {
-        let (socket, batch) = (&mut self.port.sockets_mut()[queue], &mut self.batches[queue]);
+        let socket = &mut self.port.sockets_mut()[queue];
+        let batch = &mut self.batches[queue];
         socket.try_flush()?;
-        for number in series.tally.sent..end.min(series.len()) {
-            match batch.push(&series.packet(number)) {
-                Err(error)
-                    if matches!(error.kind(), ErrorKind::OutOfFrames | ErrorKind::BatchFull) =>
-                {
-                    break;
+        for number in series.counts.sent..end.min(series.len()) {
+            if let Err(error) = batch.push(&series.packet(number)) {
+                match error.kind() {
+                    ErrorKind::OutOfFrames | ErrorKind::BatchFull => break,
+                    _ => return Err(error.into()),
                 }
-                result => result?,
             }
         }
         let sent = socket.try_send(batch);
         batch.clear();
-        series.tally.sent += sent?;
+        series.counts.sent += sent?;
         Ok(())
     }
 
@@ -94,7 +96,8 @@ impl<F: Framed> End<F> {
         for (index, (socket, batch)) in sockets.enumerate() {
             socket.try_recv(batch)?;
             for pieces in batch.packets() {
-                if series.take(&pieces.collect::<Vec<_>>().concat()) {
+                let packet: Vec<u8> = pieces.flatten().copied().collect();
+                if series.take(&packet) {
                     self.heard_on.insert(index);
                 }
             }
@@ -109,19 +112,21 @@ impl<F: Framed> End<F> {
         queue: usize,
         to: &mut Self,
         series: &mut Series,
-        pace: Pace,
+        pattern: SendPattern,
     ) -> Result<()> {
         let mut last_progress = Instant::now();
-        while series.tally.received < series.len() {
-            let before = series.tally;
-            let end = if pace == Pace::Gentle { before.received + WINDOW } else { usize::MAX };
+        while series.counts.received < series.len() {
+            let before = series.counts;
+            let end =
+                if pattern == SendPattern::Gentle { before.received + WINDOW } else { usize::MAX };
             self.send(queue, series, end)?;
             let is_sent = before.sent == series.len();
-            if is_sent || pace != Pace::Unread {
+            if is_sent || pattern != SendPattern::Unread {
                 to.receive(series)?;
             }
-            let patience = if is_sent && pace != Pace::Gentle { SILENCE } else { PATIENCE };
-            if series.tally != before {
+            let patience =
+                if is_sent && pattern != SendPattern::Gentle { SILENCE } else { PATIENCE };
+            if series.counts != before {
                 last_progress = Instant::now();
             } else if last_progress.elapsed() > patience {
                 break;
@@ -129,7 +134,7 @@ impl<F: Framed> End<F> {
                 thread::yield_now();
             }
         }
-        let is_stuck = series.tally.sent < series.len() && pace != Pace::Gentle;
+        let is_stuck = series.counts.sent < series.len() && pattern != SendPattern::Gentle;
         if is_stuck || !self.port.sockets_mut()[queue].flush_timeout(PATIENCE)? {
             let name = self.port.sockets()[queue].info().interface();
             return Err(format!("queue {queue} of {name} has stopped completing packets").into());
@@ -145,11 +150,12 @@ impl<F: Framed> End<F> {
             self.send(0, &mut series, number)?;
             thread::sleep(SILENCE / 10);
             to.receive(&mut series)?;
-            if series.tally.received > 0 {
+            if series.counts.received > 0 {
                 return Ok(());
             }
         }
-        let [from, to] = [self, to].map(|end| end.port.sockets()[0].info().interface().to_owned());
+        let from = self.port.sockets()[0].info().interface();
+        let to = to.port.sockets()[0].info().interface();
         Err(format!("no packet from {from} reaches {to}; check the cable between them").into())
     }
 }

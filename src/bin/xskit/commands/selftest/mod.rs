@@ -1,20 +1,25 @@
 //! `xskit selftest`: trying a NIC's driver in each mode, over a cable to a second port.
+//!
+//! `checks` has what is tried. Each check has `cable` send a `series` of numbered packets from one end to the
+//! other. `output` prints the report.
 
 mod cable;
 mod checks;
 mod output;
 mod series;
 
+use cable::TestInterface;
+use checks::ModeOutcome;
 use clap::Args;
-use xskit::testing::{Namespace, VethPair};
-use xskit::{Device, Mode, MultiBuffer, SingleBuffer};
+use xskit::device::PitfallKind;
+use xskit::testing::{Link, Namespace, VethPair};
+use xskit::umem::{MultiBuffer, SingleBuffer};
+use xskit::{Device, Mode};
 
 use crate::support::error::{Result, usage};
 use crate::support::framing::{ETHERNET_HEADER, ONE_FRAME, VLAN_TAG};
-use crate::support::port::host_address;
+use crate::support::host::host_address;
 use crate::support::{host, report};
-use cable::Side;
-use checks::Trial;
 
 pub const EXAMPLES: &str = "\
 Both links drop many times meanwhile. The exit code is 1 if a check fails.
@@ -47,29 +52,32 @@ pub fn run(args: &SelftestArgs) -> Result<()> {
         Some((near, far)) => [spare(near, None)?, spare(far, None)?],
         None => {
             let veth = VethPair::builder().ipv4(false).queues(VETH_QUEUES).build()?;
-            let [near, far] = [veth.near(), veth.far()]
-                .map(|end| end.namespace().run(|| spare(end.name(), Some(end.namespace()))));
-            [near??, far??]
+            let interface_of =
+                |end: &Link| end.namespace().run(|| spare(end.name(), Some(end.namespace())));
+            [interface_of(veth.near())??, interface_of(veth.far())??]
         }
     };
     let mtu = near.device.mtu().max(far.device.mtu()) as usize;
     let is_jumbo = mtu + ETHERNET_HEADER + VLAN_TAG > ONE_FRAME;
-    let run = if is_jumbo { Trial::run::<MultiBuffer> } else { Trial::run::<SingleBuffer> };
-    let trials = [Mode::Generic, Mode::Native, Mode::ZeroCopy].map(|mode| run(&near, &far, mode));
-    let trials = trials.into_iter().collect::<Result<Vec<_>>>()?;
+    let run =
+        if is_jumbo { ModeOutcome::run::<MultiBuffer> } else { ModeOutcome::run::<SingleBuffer> };
+    let mut outcomes = Vec::new();
+    for mode in [Mode::Generic, Mode::Native, Mode::ZeroCopy] {
+        outcomes.push(run(&near, &far, mode)?);
+    }
 
     let kernel = nix::sys::utsname::uname()?.release().to_string_lossy().into_owned();
     let devices = [&near.device, &far.device];
     if args.json {
-        report::print_json(&output::json(&kernel, devices, &trials))?;
+        report::print_json(&output::json(&kernel, devices, &outcomes))?;
     } else {
-        report::print_text(&output::text(&kernel, devices, &trials))?;
+        report::print_text(&output::text(&kernel, devices, &outcomes))?;
     }
-    if checks::have_passed(&trials) { Ok(()) } else { Err("the self-test failed".into()) }
+    if checks::have_passed(&outcomes) { Ok(()) } else { Err("the self-test failed".into()) }
 }
 
 /// Refuses an interface that the host uses, or that cannot carry packets.
-fn spare(name: &str, namespace: Option<&Namespace>) -> Result<Side> {
+fn spare(name: &str, namespace: Option<&Namespace>) -> Result<TestInterface> {
     let device = Device::query(name)?;
     if let Some(address) = host_address(&device)? {
         return Err(format!(
@@ -79,9 +87,13 @@ fn spare(name: &str, namespace: Option<&Namespace>) -> Result<Side> {
         .into());
     }
     for pitfall in device.pitfalls() {
-        let remedy = match pitfall.id {
-            "has_master" => format!("choose a spare port, or run `ip link set {name} nomaster`"),
-            "down" | "not_ethernet" | "program_attached" => pitfall.remedy,
+        let remedy = match pitfall.kind {
+            PitfallKind::HasMaster => {
+                format!("choose a spare port, or run `ip link set {name} nomaster`")
+            }
+            PitfallKind::Down | PitfallKind::NotEthernet | PitfallKind::ProgramAttached => {
+                pitfall.remedy
+            }
             _ => continue,
         };
         return Err(format!("cannot test {name}: {}; {remedy}", pitfall.problem).into());
@@ -92,5 +104,5 @@ fn spare(name: &str, namespace: Option<&Namespace>) -> Result<Side> {
         )
         .into());
     }
-    Ok(Side { device, namespace: namespace.cloned() })
+    Ok(TestInterface { device, namespace: namespace.cloned() })
 }

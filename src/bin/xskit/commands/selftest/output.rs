@@ -3,12 +3,12 @@
 use serde_json::{Value, json};
 use xskit::Device;
 
-use super::checks::{Check, Trial, have_passed};
-use super::series::Tally;
+use super::checks::{CheckOutcome, ModeOutcome, have_passed};
+use super::series::PacketCounts;
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
-pub fn json(kernel: &str, [near, far]: [&Device; 2], trials: &[Trial]) -> String {
+pub fn json(kernel: &str, [near, far]: [&Device; 2], outcomes: &[ModeOutcome]) -> String {
     let interface = |device: &Device| {
         json!({
             "name": device.name(),
@@ -18,19 +18,19 @@ pub fn json(kernel: &str, [near, far]: [&Device; 2], trials: &[Trial]) -> String
             "tx_queues": device.tx_queues(),
         })
     };
-    let check = |Check { name, tally, failure, note }: &Check| {
+    let check = |CheckOutcome { name, counts, failure, note }: &CheckOutcome| {
         json!({
             "check": name,
             "passed": failure.is_none(),
-            "sent": tally.sent,
-            "received": tally.received,
-            "damaged": tally.damaged,
-            "repeated": tally.repeated,
+            "sent": counts.sent,
+            "received": counts.received,
+            "damaged": counts.damaged,
+            "repeated": counts.repeated,
             "failure": failure,
             "note": note,
         })
     };
-    let trial = |Trial { mode, refusal, checks }: &Trial| {
+    let outcome = |ModeOutcome { mode, refusal, checks }: &ModeOutcome| {
         json!({
             "mode": mode.to_string(),
             "granted": refusal.is_none(),
@@ -43,30 +43,39 @@ pub fn json(kernel: &str, [near, far]: [&Device; 2], trials: &[Trial]) -> String
         "kernel": kernel,
         "near": interface(near),
         "far": interface(far),
-        "passed": have_passed(trials),
-        "modes": trials.iter().map(trial).collect::<Value>(),
+        "passed": have_passed(outcomes),
+        "modes": outcomes.iter().map(outcome).collect::<Value>(),
     });
     report.to_string()
 }
 
-pub fn text(kernel: &str, devices: [&Device; 2], trials: &[Trial]) -> String {
+pub fn text(kernel: &str, devices: [&Device; 2], outcomes: &[ModeOutcome]) -> String {
     let mut lines = vec![format!("xskit {VERSION} on Linux {kernel}")];
     for (end, device) in ["near", "far"].into_iter().zip(devices) {
-        let (name, driver) = (device.name(), device.driver().unwrap_or("unnamed driver"));
-        let (mtu, rx, tx) = (device.mtu(), device.rx_queues(), device.tx_queues());
+        let name = device.name();
+        let driver = device.driver().unwrap_or("unnamed driver");
+        let mtu = device.mtu();
+        let rx = device.rx_queues();
+        let tx = device.tx_queues();
         lines.push(format!("{end}: {name}, {driver}, MTU {mtu}, {rx} RX and {tx} TX queues"));
     }
-    for Trial { mode, refusal, checks } in trials {
+    for ModeOutcome { mode, refusal, checks } in outcomes {
         lines.push(format!("\n{mode} mode"));
-        lines.extend(refusal.iter().map(|why| format!("  not granted: {why}")));
-        for Check { name, tally: Tally { sent, received, .. }, failure, note } in checks {
+        if let Some(why) = refusal {
+            lines.push(format!("  not granted: {why}"));
+        }
+        for CheckOutcome { name, counts: PacketCounts { sent, received, .. }, failure, note } in
+            checks
+        {
             let verdict = if failure.is_some() { "FAILED" } else { "ok" };
-            let counts =
+            let arrived =
                 if *sent > 0 { format!("{received} of {sent} arrived") } else { String::new() };
-            lines.push(format!("  {name:<16}{verdict:<8}{counts}").trim_end().to_owned());
-            lines.extend(failure.iter().chain(note).map(|line| format!("    {line}")));
+            lines.push(format!("  {name:<16}{verdict:<8}{arrived}").trim_end().to_owned());
+            for remark in [failure, note].into_iter().flatten() {
+                lines.push(format!("    {remark}"));
+            }
         }
     }
-    lines.push(format!("\n{}", if have_passed(trials) { "passed" } else { "FAILED" }));
+    lines.push(format!("\n{}", if have_passed(outcomes) { "passed" } else { "FAILED" }));
     lines.join("\n")
 }

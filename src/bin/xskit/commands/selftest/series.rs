@@ -14,7 +14,7 @@ const HEADERS: usize = 42;
 const ADDRESSES: [Ipv4Addr; 2] = [Ipv4Addr::new(198, 18, 0, 1), Ipv4Addr::new(198, 18, 0, 2)];
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Tally {
+pub struct PacketCounts {
     pub sent: usize,
     pub received: usize,
     /// Of the series' packets, or of any whose series cannot be told.
@@ -22,7 +22,7 @@ pub struct Tally {
     pub repeated: usize,
 }
 
-impl Tally {
+impl PacketCounts {
     pub fn add(&mut self, other: Self) {
         self.sent += other.sent;
         self.received += other.received;
@@ -39,14 +39,15 @@ pub struct Series {
     macs: [[u8; 6]; 2],
     lens: Vec<usize>,
     has_arrived: Vec<bool>,
-    pub tally: Tally,
+    pub counts: PacketCounts,
 }
 
 impl Series {
     pub fn new(macs: [[u8; 6]; 2], lens: Vec<usize>) -> Self {
         static NEXT_ID: AtomicU32 = AtomicU32::new(0);
-        let (id, has_arrived) = (NEXT_ID.fetch_add(1, Ordering::Relaxed), vec![false; lens.len()]);
-        Self { id, macs, lens, has_arrived, tally: Tally::default() }
+        let id = NEXT_ID.fetch_add(1, Ordering::Relaxed);
+        let has_arrived = vec![false; lens.len()];
+        Self { id, macs, lens, has_arrived, counts: PacketCounts::default() }
     }
 
     pub fn len(&self) -> usize {
@@ -60,28 +61,35 @@ impl Series {
         let filler = (0..).map(|at: usize| (at * 7 + at / 251 + number + self.id as usize) as u8);
         payload.extend(filler.take(self.lens[number] - HEADERS - payload.len()));
         // Each is a flow of its own, for RSS to spread them over the queues.
-        let ports = [1024 + (number % 60_000) as u16, PORT];
-        let [from, to] = [0, 1].map(|end| Endpoint {
-            mac: self.macs[end],
-            address: (ADDRESSES[end], ports[end]).into(),
-        });
+        let source_port = 1024 + (number % 60_000) as u16;
+        let from = Endpoint { mac: self.macs[0], address: (ADDRESSES[0], source_port).into() };
+        let to = Endpoint { mac: self.macs[1], address: (ADDRESSES[1], PORT).into() };
         udp::build(from, to, &payload).expect("an MTU allows no more than IPv4 does")
     }
 
     /// Counts `packet`, and says whether it is a new and intact one of this series.
     pub fn take(&mut self, packet: &[u8]) -> bool {
         let word = |at| Some(u32::from_be_bytes(*packet.get(HEADERS + at..)?.first_chunk()?));
-        match word(0).zip(word(4).map(|number| number as usize)) {
-            // A straggler.
-            Some((id, _)) if id < self.id => {}
-            Some((_, number)) if number < self.len() && packet == self.packet(number) => {
-                let is_new = !std::mem::replace(&mut self.has_arrived[number], true);
-                *if is_new { &mut self.tally.received } else { &mut self.tally.repeated } += 1;
-                return is_new;
-            }
-            _ => self.tally.damaged += 1,
+        let (Some(id), Some(number)) = (word(0), word(4)) else {
+            self.counts.damaged += 1;
+            return false;
+        };
+        if id < self.id {
+            // It is left over from an earlier series.
+            return false;
         }
-        false
+        let number = number as usize;
+        if number >= self.len() || packet != self.packet(number) {
+            self.counts.damaged += 1;
+            return false;
+        }
+        if self.has_arrived[number] {
+            self.counts.repeated += 1;
+            return false;
+        }
+        self.has_arrived[number] = true;
+        self.counts.received += 1;
+        true
     }
 }
 
@@ -91,15 +99,23 @@ mod tests {
 
     #[test]
     fn no_damaged_or_repeated_packet_counts_as_received() {
-        let [earlier, mut series] = [(); 2].map(|()| Series::new([[2; 6], [4; 6]], vec![60, 1514]));
+        let new_series = || Series::new([[2; 6], [4; 6]], vec![60, 1514]);
+        let earlier = new_series();
+        let mut series = new_series();
         let packet = series.packet(1);
         assert_eq!(packet.len(), 1514);
         for at in 0..packet.len() {
             let mut damaged = packet.clone();
             damaged[at] ^= 0x80;
-            assert!(!series.take(&damaged) && !series.take(&packet[..at]), "byte {at}");
+            assert!(!series.take(&damaged), "byte {at}");
+            assert!(!series.take(&packet[..at]), "cut at {at}");
         }
-        assert!(!series.take(&earlier.packet(1)) && series.take(&packet) && !series.take(&packet));
-        assert_eq!(series.tally, Tally { sent: 0, received: 1, damaged: 2 * 1514, repeated: 1 });
+        assert!(!series.take(&earlier.packet(1)));
+        assert!(series.take(&packet));
+        assert!(!series.take(&packet));
+        assert_eq!(
+            series.counts,
+            PacketCounts { sent: 0, received: 1, damaged: 2 * 1514, repeated: 1 }
+        );
     }
 }

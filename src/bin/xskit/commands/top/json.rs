@@ -2,18 +2,22 @@
 
 use serde_json::{Value, json};
 
-use super::rates::{Count, FilterReport, Flow, InterfaceReport, Queue, Report};
-use super::sample::{DROPS, RINGS};
+use super::rates::{
+    CountAndRate, FilterReport, InterfaceReport, QueueReport, RuleReport, TopReport, TrafficRate,
+};
+use super::survey::{DROPS, RINGS, Withheld};
 
-pub fn render(report: &Report) -> String {
-    let withheld =
-        report.withheld.iter().map(|it| json!({ "figures": it.figures, "reason": it.reason }));
+pub fn render(report: &TopReport) -> String {
     let object = json!({
         "seconds": report.seconds,
         "interfaces": report.interfaces.iter().map(interface).collect::<Value>(),
-        "withheld": withheld.collect::<Value>(),
+        "withheld": report.withheld.iter().map(withheld).collect::<Value>(),
     });
     object.to_string()
+}
+
+fn withheld(withheld: &Withheld) -> Value {
+    json!({ "figures": withheld.figures, "reason": withheld.reason })
 }
 
 fn interface(interface: &InterfaceReport) -> Value {
@@ -25,23 +29,27 @@ fn interface(interface: &InterfaceReport) -> Value {
     })
 }
 
-fn count(count: Count) -> Value {
+fn count(count: CountAndRate) -> Value {
     json!({ "total": count.total, "per_second": count.per_second })
 }
 
-fn flow(flow: Option<Flow>) -> Value {
-    json!({ "packets": flow.map(|it| it.packets), "bytes": flow.map(|it| it.bytes) })
+fn rate(rate: Option<TrafficRate>) -> Value {
+    match rate {
+        Some(TrafficRate { packets, bytes }) => json!({ "packets": packets, "bytes": bytes }),
+        None => json!({ "packets": null, "bytes": null }),
+    }
 }
 
-fn queue(queue: &Queue) -> Value {
+fn queue(queue: &QueueReport) -> Value {
     let rings = queue.levels.map(|level| json!({ "used": level.used, "size": level.size }));
+    let processes = queue.processes.iter().map(|(id, name)| json!({ "id": id, "name": name }));
     json!({
         "queue": queue.number,
         "mode": queue.mode.to_string(),
         "sockets": queue.sockets,
-        "processes": queue.processes.iter().map(|(id, name)| json!({ "id": id, "name": name })).collect::<Value>(),
-        "rx_per_second": flow(queue.flows[0]),
-        "tx_per_second": flow(queue.flows[1]),
+        "processes": processes.collect::<Value>(),
+        "rx_per_second": rate(queue.traffic[0]),
+        "tx_per_second": rate(queue.traffic[1]),
         "drops": DROPS.into_iter().zip(queue.drops.map(count)).collect::<Value>(),
         "rx_fill_empty": count(queue.fill_empty),
         "rings": RINGS.into_iter().zip(rings).collect::<Value>(),
@@ -49,9 +57,13 @@ fn queue(queue: &Queue) -> Value {
 }
 
 fn filter(filter: &FilterReport) -> Value {
-    let rules = filter
-        .rules
-        .iter()
-        .map(|it| json!({ "rule": it.number, "action": it.action(), "hits": count(it.hits) }));
-    json!({ "program_id": filter.program_id, "rules": rules.collect::<Value>(), "unclaimed": count(filter.unclaimed) })
+    json!({
+        "program_id": filter.program_id,
+        "rules": filter.rules.iter().map(rule).collect::<Value>(),
+        "unclaimed": count(filter.unclaimed),
+    })
+}
+
+fn rule(rule: &RuleReport) -> Value {
+    json!({ "rule": rule.number, "action": rule.action(), "hits": count(rule.hits) })
 }

@@ -1,26 +1,28 @@
 //! `xskit top`: what the kernel knows of any process's AF_XDP sockets, each second.
+//!
+//! `survey` takes a reading of all sockets, with the BPF `iterator` or else with `diag`. `rates` compares two
+//! readings, and `text` or `json` prints the result.
 
 mod diag;
 mod iterator;
 mod json;
 mod rates;
-mod sample;
 mod survey;
 mod text;
 
 use std::io::{self, IsTerminal, Write};
+use std::thread;
 use std::time::Duration;
 
 use clap::Args;
 use console::Term;
+use rates::TopReport;
+use survey::Surveyor;
 
 use crate::support::args::parse_seconds;
 use crate::support::error::Result;
-use crate::support::interrupt::Interrupt;
+use crate::support::interrupt::{Interrupt, TICK};
 use crate::support::report::{print_json, print_text};
-use crate::support::retry::{TICK, retry};
-use rates::Report;
-use survey::Surveyor;
 
 pub const EXAMPLES: &str = "\
 The processes need not cooperate, nor use xskit. Run it as root; otherwise it says what it cannot see.
@@ -51,30 +53,35 @@ pub struct TopArgs {
 }
 
 pub fn run(args: &TopArgs, interrupt: &Interrupt) -> Result<()> {
-    let (surveyor, terminal) = (Surveyor::new(args.interface.clone()), Term::stdout());
+    let surveyor = Surveyor::new(args.interface.clone());
+    let terminal = Term::stdout();
     let is_live = !args.once && !args.json && io::stdout().is_terminal();
-    let (mut before, mut screen) = (surveyor.survey()?, None);
+    // Short enough not to stretch a short interval much.
+    let pause = TICK.min(args.interval / 20);
+    let mut before = surveyor.survey()?;
+    let mut screen = None;
     loop {
         let interval =
             if is_live && screen.is_none() { args.interval.min(FIRST_WAIT) } else { args.interval };
-        let is_due = || (before.time.elapsed() >= interval).then_some(());
-        if retry(TICK.min(args.interval / 20), is_due, || interrupt.is_set()).is_none()
-            || interrupt.is_set()
-        {
+        while before.time.elapsed() < interval && !interrupt.is_set() {
+            thread::sleep(pause);
+        }
+        if interrupt.is_set() {
             return Ok(());
         }
         let now = surveyor.survey()?;
-        let report = Report::between(&std::mem::replace(&mut before, now), &before);
-        let size = terminal.size_checked().map(|(rows, columns)| [rows, columns].map(usize::from));
-        let [rows, columns] = size.unwrap_or([usize::MAX; 2]);
+        let report = TopReport::between(&before, &now);
+        before = now;
+
+        let (rows, columns) = match terminal.size_checked() {
+            Some((rows, columns)) => (rows.into(), columns.into()),
+            None => (usize::MAX, usize::MAX),
+        };
         if args.json {
-            print_json(&json::render(&report).to_string())?;
+            print_json(&json::render(&report))?;
         } else if is_live {
-            screen.get_or_insert_with(Screen::enter).draw(
-                text::render(&report, columns),
-                rows,
-                columns,
-            )?;
+            let screen = screen.get_or_insert_with(Screen::enter);
+            screen.draw(text::render(&report, columns), rows, columns)?;
         } else {
             let gap = if args.once { "" } else { "\n" };
             print_text(&(text::render(&report, columns).join("\n") + gap))?;

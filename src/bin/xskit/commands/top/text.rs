@@ -1,10 +1,14 @@
 //! The report for people, in as many columns as the terminal has.
 
+use std::cmp::Reverse;
+
 use console::measure_text_width;
 
-use super::rates::{Count, FilterReport, InterfaceReport, Queue, Report};
-use super::sample::{DROPS, RINGS};
-use crate::support::escape;
+use super::rates::{
+    CountAndRate, FilterReport, InterfaceReport, QueueReport, RingLevel, TopReport,
+};
+use super::survey::{DROPS, RINGS};
+use crate::support::report::escape_text;
 
 const GAP: &str = "  ";
 /// The most rules that are shown of one filter.
@@ -17,7 +21,7 @@ struct Column {
 }
 
 /// No line is wider than `width`.
-pub fn render(report: &Report, width: usize) -> Vec<String> {
+pub fn render(report: &TopReport, width: usize) -> Vec<String> {
     let mut lines = Vec::new();
     for interface in &report.interfaces {
         describe(&mut lines, interface, width);
@@ -40,7 +44,7 @@ pub fn render(report: &Report, width: usize) -> Vec<String> {
 
 fn wrap(lines: &mut Vec<String>, text: &str, width: usize) {
     let mut line = String::new();
-    for word in escape::text(text).split(' ') {
+    for word in escape_text(text).split(' ') {
         if !line.is_empty() && measure_text_width(&line) + measure_text_width(word) > width {
             lines.push(std::mem::replace(&mut line, GAP.to_owned()));
         }
@@ -54,7 +58,9 @@ fn short(number: f64) -> String {
     let step = (0..4).find(|&step| number < 999.5 * 1000_f64.powi(step)).unwrap_or(4);
     let number = number / 1000_f64.powi(step);
     let decimals = match number {
-        _ if step == 0 => usize::from(number > 0.0 && number < 0.5),
+        // A small rate is not to look like none.
+        _ if step == 0 && number > 0.0 && number < 0.5 => 1,
+        _ if step == 0 => 0,
         ..9.995 => 2,
         ..99.95 => 1,
         _ => 0,
@@ -65,7 +71,7 @@ fn short(number: f64) -> String {
 fn column<T>(title: &str, rows: &[T], cell: impl Fn(&T) -> String) -> Column {
     Column {
         title: title.to_owned(),
-        cells: rows.iter().map(|row| escape::text(&cell(row))).collect(),
+        cells: rows.iter().map(|row| escape_text(&cell(row))).collect(),
         is_text: false,
     }
 }
@@ -86,7 +92,8 @@ impl Column {
 
 /// The groups of columns stand side by side as far as they fit. The rest go below, each time after `key`.
 fn table(lines: &mut Vec<String>, key: &Column, groups: Vec<Vec<Column>>, width: usize) {
-    let (key, width_of) = (key.padded(), |rows: &[String]| measure_text_width(&rows[0]));
+    let key = key.padded();
+    let width_of = |rows: &[String]| measure_text_width(&rows[0]);
     let mut rows = key.clone();
     for group in groups {
         let group: Vec<_> = group.iter().map(Column::padded).collect();
@@ -94,9 +101,12 @@ fn table(lines: &mut Vec<String>, key: &Column, groups: Vec<Vec<Column>>, width:
         for (at, column) in group.iter().enumerate() {
             let needed = if at == 0 { whole } else { width_of(column) };
             if rows != key && width_of(&rows) + needed > width {
-                lines.append(&mut std::mem::replace(&mut rows, key.clone()));
+                lines.append(&mut rows);
+                rows = key.clone();
             }
-            rows.iter_mut().zip(column).for_each(|(row, cell)| *row += cell);
+            for (row, cell) in rows.iter_mut().zip(column) {
+                *row += cell;
+            }
         }
     }
     lines.append(&mut rows);
@@ -120,84 +130,98 @@ fn describe(lines: &mut Vec<String>, interface: &InterfaceReport, width: usize) 
     }
 }
 
-fn queues(lines: &mut Vec<String>, queues: &[Queue], width: usize) {
-    let unknown = || "-".to_owned();
-    let flows = ["rx", "tx"].iter().enumerate().flat_map(|(at, way)| {
-        [
-            column(&format!("{way} pkt/s"), queues, |it| {
-                it.flows[at].map_or_else(unknown, |it| short(it.packets))
-            }),
-            column(&format!("{way} B/s"), queues, |it| {
-                it.flows[at].map_or_else(unknown, |it| short(it.bytes))
-            }),
-        ]
-    });
-    let all_drops = |it: &Queue| short(it.drops.iter().map(|it| it.per_second).sum());
-    let traffic = flows.chain([column("drop/s", queues, all_drops)]).collect();
-    let levels = RINGS.iter().enumerate().map(|(at, ring)| {
-        column(&format!("{ring} %"), queues, |it| match (it.levels[at].used, it.levels[at].size) {
-            (Some(used), size @ 1..) => (100 * u64::from(used)).div_ceil(size.into()).to_string(),
-            _ => unknown(),
-        })
-    });
-    let process =
-        |(id, name): &(u32, Option<String>)| format!("{id} {}", name.as_deref().unwrap_or("?"));
-    let owner = vec![
-        column("mode", queues, |it| it.mode.to_string()).text(),
-        column("process", queues, |it| {
-            it.processes.iter().map(process).collect::<Vec<_>>().join(", ")
-        })
-        .text(),
-    ];
-    let mut groups = vec![traffic, levels.collect(), owner];
-    // A cause gets a column once it has occurred.
-    let counts =
-        |queue: &Queue, at: usize| queue.drops.get(at).copied().unwrap_or(queue.fill_empty);
-    for (at, cause) in DROPS.into_iter().chain(["rx_fill_empty"]).enumerate() {
-        if queues.iter().any(|queue| counts(queue, at).total > 0) {
-            groups.push(vec![column(cause, queues, |queue| both(counts(queue, at)))]);
-        }
+fn queues(lines: &mut Vec<String>, queues: &[QueueReport], width: usize) {
+    let mut traffic = Vec::new();
+    for (at, ring) in ["rx", "tx"].iter().enumerate() {
+        let packets =
+            |queue: &QueueReport| short_or_dash(queue.traffic[at].map(|rate| rate.packets));
+        let bytes = |queue: &QueueReport| short_or_dash(queue.traffic[at].map(|rate| rate.bytes));
+        traffic.push(column(&format!("{ring} pkt/s"), queues, packets));
+        traffic.push(column(&format!("{ring} B/s"), queues, bytes));
     }
-    table(lines, &column("queue", queues, |it| it.number.to_string()), groups, width);
+    let all_drops =
+        |queue: &QueueReport| short(queue.drops.iter().map(|count| count.per_second).sum());
+    traffic.push(column("drop/s", queues, all_drops));
+
+    let mut levels = Vec::new();
+    for (at, ring) in RINGS.iter().enumerate() {
+        levels.push(column(&format!("{ring} %"), queues, |queue| percent(queue.levels[at])));
+    }
+    let owner = vec![
+        column("mode", queues, |queue| queue.mode.to_string()).text(),
+        column("process", queues, processes).text(),
+    ];
+    let mut groups = vec![traffic, levels, owner];
+
+    // A cause gets a column once it has occurred.
+    let mut add_cause = |title: &str, count_of: &dyn Fn(&QueueReport) -> CountAndRate| {
+        if queues.iter().any(|queue| count_of(queue).total > 0) {
+            groups.push(vec![column(title, queues, |queue| rate_and_total(count_of(queue)))]);
+        }
+    };
+    for (at, cause) in DROPS.iter().enumerate() {
+        add_cause(cause, &|queue| queue.drops[at]);
+    }
+    add_cause("rx_fill_empty", &|queue| queue.fill_empty);
+
+    let key = column("queue", queues, |queue| queue.number.to_string());
+    table(lines, &key, groups, width);
 }
 
-fn both(count: Count) -> String {
+fn short_or_dash(number: Option<f64>) -> String {
+    number.map_or("-".to_owned(), short)
+}
+
+fn percent(level: RingLevel) -> String {
+    match level.used {
+        Some(used) if level.size > 0 => {
+            (100 * u64::from(used)).div_ceil(level.size.into()).to_string()
+        }
+        _ => "-".to_owned(),
+    }
+}
+
+fn processes(queue: &QueueReport) -> String {
+    let mut each = Vec::new();
+    for (id, name) in &queue.processes {
+        each.push(format!("{id} {}", name.as_deref().unwrap_or("?")));
+    }
+    each.join(", ")
+}
+
+fn rate_and_total(count: CountAndRate) -> String {
     format!("{}/s of {}", short(count.per_second), short(count.total as f64))
 }
 
 fn rules(lines: &mut Vec<String>, filter: &FilterReport, width: usize) {
     let mut rules: Vec<_> = filter.rules.iter().collect();
-    rules.sort_by(|one, other| {
-        other
-            .hits
-            .per_second
-            .total_cmp(&one.hits.per_second)
-            .then(other.hits.total.cmp(&one.hits.total))
-    });
-    let hidden = rules.split_off(BUSIEST.min(rules.len())).len();
+    // The busiest first: by rate, and then by total.
+    rules.sort_by_key(|rule| Reverse(rule.hits.total));
+    rules.sort_by(|one, other| other.hits.per_second.total_cmp(&one.hits.per_second));
+    let hidden = rules.len().saturating_sub(BUSIEST);
+    rules.truncate(BUSIEST);
     rules.sort_by_key(|rule| rule.number.unwrap_or(usize::MAX));
     let columns = vec![
-        column("action", &rules, |it| it.action().unwrap_or("?".to_owned())).text(),
-        column("hits/s", &rules, |it| short(it.hits.per_second)),
-        column("hits", &rules, |it| short(it.hits.total as f64)),
+        column("action", &rules, |rule| rule.action().unwrap_or("?".to_owned())).text(),
+        column("hits/s", &rules, |rule| short(rule.hits.per_second)),
+        column("hits", &rules, |rule| short(rule.hits.total as f64)),
     ];
-    table(
-        lines,
-        &column(" rule", &rules, |it| it.number.map_or("other".to_owned(), |it| it.to_string())),
-        vec![columns],
-        width,
-    );
+    let key = column(" rule", &rules, |rule| match rule.number {
+        Some(number) => number.to_string(),
+        None => "other".to_owned(),
+    });
+    table(lines, &key, vec![columns], width);
     if hidden > 0 {
         lines.push(format!("{GAP}and {hidden} rules with fewer hits"));
     }
     if filter.unclaimed.total > 0 {
-        lines.push(format!("{GAP}unclaimed: {}", both(filter.unclaimed)));
+        lines.push(format!("{GAP}unclaimed: {}", rate_and_total(filter.unclaimed)));
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use super::super::rates::{Flow, Level};
+    use super::super::rates::TrafficRate;
     use super::*;
 
     #[test]
@@ -208,18 +232,18 @@ mod tests {
 
     #[test]
     fn a_narrow_terminal_loses_no_figure_and_a_name_stays_text() {
-        let queue = Queue {
+        let queue = QueueReport {
             number: 3,
             mode: xskit::Mode::ZeroCopy,
             sockets: 1,
             processes: vec![(4242, Some("a\x1b[2J\nb".to_owned()))],
-            flows: [
-                Some(Flow { packets: 1100.0, bytes: 2200.0 }),
-                Some(Flow { packets: 3300.0, bytes: 4400.0 }),
+            traffic: [
+                Some(TrafficRate { packets: 1100.0, bytes: 2200.0 }),
+                Some(TrafficRate { packets: 3300.0, bytes: 4400.0 }),
             ],
-            drops: [5, 6, 7, 8].map(|total| Count { total, per_second: 1.0 }),
-            fill_empty: Count::default(),
-            levels: [11, 22, 33, 44].map(|used| Level { used: Some(used), size: 100 }),
+            drops: [5, 6, 7, 8].map(|total| CountAndRate { total, per_second: 1.0 }),
+            fill_empty: CountAndRate::default(),
+            levels: [11, 22, 33, 44].map(|used| RingLevel { used: Some(used), size: 100 }),
         };
         let interface = InterfaceReport {
             name: "eth0".to_owned(),
@@ -227,7 +251,7 @@ mod tests {
             queues: vec![queue],
             filters: vec![],
         };
-        let report = Report { seconds: 1.0, interfaces: vec![interface], withheld: vec![] };
+        let report = TopReport { seconds: 1.0, interfaces: vec![interface], withheld: vec![] };
         for width in [30, 40, 80, 250] {
             let lines = render(&report, width);
             assert!(

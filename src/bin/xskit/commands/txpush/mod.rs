@@ -1,26 +1,23 @@
-//! `xskit txpush`: sending prebuilt UDP packets.
+//! `xskit txpush`: sending prebuilt UDP packets. `template` builds them, and this file sends them.
 
 mod template;
 
 use std::future::poll_fn;
-use std::mem;
 
 use clap::Args;
 use template::FCS;
-pub use template::{PacketArgs, Template};
+pub use template::{Template, TemplateArgs};
 use xskit::executor::{AsyncSocket, sleep};
-use xskit::{MultiBuffer, SendOnly, SingleBuffer};
+use xskit::socket::SendOnly;
+use xskit::umem::{MultiBuffer, SingleBuffer};
 
 use crate::support::args::RunArgs;
-use crate::support::counter::Counter;
 use crate::support::error::{Result, usage};
 use crate::support::framing::{Framed, ONE_FRAME};
-use crate::support::interrupt::Interrupt;
-use crate::support::pace::{Pacer, Rate, parse_pps};
+use crate::support::interrupt::{Interrupt, ProgressWatch, TICK};
+use crate::support::limit::{Pacer, PacketCounter, Rate, parse_pps};
 use crate::support::port::ethernet_device;
-use crate::support::report::{self, Report};
-use crate::support::retry::TICK;
-use crate::support::watch::{Watch, rate_lines};
+use crate::support::report::{self, RunSummary, rate_lines};
 
 pub const EXAMPLES: &str = "\
 Examples:
@@ -36,12 +33,15 @@ pub struct PushArgs {
     #[arg(long, value_name = "N", value_parser = parse_pps)]
     pub pps: Option<Rate>,
     #[command(flatten)]
-    pub packets: PacketArgs,
+    pub packets: TemplateArgs,
 }
 
 pub fn run(args: &PushArgs, interrupt: &Interrupt) -> Result<()> {
-    let push = if args.run.port.multi_buffer { push::<MultiBuffer> } else { push::<SingleBuffer> };
-    let report = push(args, interrupt)?;
+    let report = if args.run.port.multi_buffer {
+        push::<MultiBuffer>(args, interrupt)?
+    } else {
+        push::<SingleBuffer>(args, interrupt)?
+    };
     report.print(args.run.json)?;
     // A load generator may well outrun its receiver, so only a run that sent nothing has failed.
     if report.packets == 0 && report.refused() > 0 {
@@ -50,14 +50,16 @@ pub fn run(args: &PushArgs, interrupt: &Interrupt) -> Result<()> {
     Ok(())
 }
 
-pub fn push<F: Framed>(push: &PushArgs, interrupt: &Interrupt) -> Result<Report> {
+pub fn push<F: Framed>(push: &PushArgs, interrupt: &Interrupt) -> Result<RunSummary> {
     let args = &push.run;
     let device = ethernet_device(&args.port.interface)?;
     let template = Template::new(&push.packets, device.mac().unwrap_or_default())?;
     let packet = &template.packet[..];
-    let (size, largest) = (packet.len() + FCS, device.mtu() as usize + template.link_header + FCS);
+    let mtu = device.mtu() as usize;
+    let size = packet.len() + FCS;
+    let largest = mtu + template.link_header + FCS;
     if size > largest {
-        let (name, mtu) = (device.name(), device.mtu());
+        let name = device.name();
         return Err(format!(
             "--size is {size}, but the MTU of {name} is {mtu}; use at most {largest}"
         )
@@ -69,7 +71,9 @@ pub fn push<F: Framed>(push: &PushArgs, interrupt: &Interrupt) -> Result<Report>
     }
     let port = args.port.open_sender::<F>("txpush", &device, F::umem_for(packet))?;
 
-    let (mode, executor, counter) = (port.mode(), args.executor(), Counter::new(args.count));
+    let mode = port.mode();
+    let executor = args.executor();
+    let counter = PacketCounter::new(args.count);
     let workers = executor.handle();
     let send = async |mut socket: AsyncSocket<SendOnly, F>| {
         let mut batch = socket.batch(args.batch.into());
@@ -93,10 +97,10 @@ pub fn push<F: Framed>(push: &PushArgs, interrupt: &Interrupt) -> Result<Report>
                 });
             }
             // Counted as they enter the ring, since a stop can cut this wait short.
-            let mut left = batch.len();
             poll_fn(|cx| {
+                let before = batch.len();
                 let sent = socket.poll_send_all(cx, &mut batch);
-                counter.add(mem::replace(&mut left, batch.len()) - batch.len());
+                counter.add(before - batch.len());
                 sent
             })
             .await?;
@@ -104,19 +108,25 @@ pub fn push<F: Framed>(push: &PushArgs, interrupt: &Interrupt) -> Result<Report>
         socket.flush().await
     };
     let show = &mut rate_lines("txpush", || counter.packets());
-    let watch = Watch { interrupt, duration: args.duration, show, stop: &|| workers.stop() };
+    let watch =
+        ProgressWatch { interrupt, duration: args.duration, show, stop: &|| workers.stop() };
+    let counters = port.counters();
+    let queues = port.sockets().len();
     let (pushed, time) = watch.run(|| executor.run_async(port, send));
-    let pushed = pushed?;
-    report::explain(&pushed.fallbacks);
+    pushed?;
+    let counts = counters.read();
+    report::explain(&workers.fallbacks());
     // The executor counts the frames left in the TX ring, and a packet may have several.
-    let unsent = pushed.unsent.div_ceil(packet.len().div_ceil(ONE_FRAME)) as u64;
-    let report = Report {
+    let frames_per_packet = packet.len().div_ceil(ONE_FRAME) as u64;
+    let unsent = counts.drops.tx_unsent.div_ceil(frames_per_packet);
+    let report = RunSummary {
         workload: "txpush",
         interface: args.port.interface.clone(),
         mode,
         packets: counter.packets().saturating_sub(unsent),
         time,
-        statistics: pushed.sockets,
+        queues,
+        counts,
         unclaimed: 0,
     };
     Ok(report.without_refused())

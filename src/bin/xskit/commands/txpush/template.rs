@@ -17,7 +17,7 @@ const DISCARD_PORT: u16 = 9;
 
 #[derive(Clone, Debug, Default, Args)]
 #[command(next_help_heading = "Packets")]
-pub struct PacketArgs {
+pub struct TemplateArgs {
     /// Bytes on the wire, with the 4 of the FCS [default: 64, or what the headers need]
     #[arg(long, value_name = "BYTES", value_parser = value_parser!(u16).range(SMALLEST as i64..))]
     size: Option<u16>,
@@ -54,7 +54,7 @@ pub struct Template {
 }
 
 impl Template {
-    pub fn new(args: &PacketArgs, own_mac: [u8; 6]) -> Result<Self> {
+    pub fn new(args: &TemplateArgs, own_mac: [u8; 6]) -> Result<Self> {
         let ipv6 = args.src.or(args.dst).is_some_and(|address| address.is_ipv6());
         let src = args.src.unwrap_or_else(|| benchmark_address(ipv6, 1));
         let dst = args.dst.unwrap_or_else(|| benchmark_address(ipv6, 2));
@@ -63,14 +63,17 @@ impl Template {
                 "--src and --dst are of different families; use IPv4 or IPv6 for both",
             ));
         }
-        let (port, flows) = (src.port(), args.flows.unwrap_or(1));
+        let port = src.port();
+        let flows = args.flows.unwrap_or(1);
         if port.checked_add(flows - 1).is_none() {
             return Err(usage(format!(
                 "{flows} flows from source port {port} would pass 65535; give --src a lower port"
             )));
         }
-        let link_header = ETHERNET_HEADER + args.vlan.map_or(0, |_| VLAN_TAG);
-        let udp_start = link_header + if ipv6 { 40 } else { 20 };
+        let tag = if args.vlan.is_some() { VLAN_TAG } else { 0 };
+        let link_header = ETHERNET_HEADER + tag;
+        let ip_header = if ipv6 { 40 } else { 20 };
+        let udp_start = link_header + ip_header;
         let least = udp_start + UDP_HEADER + FCS;
         let size = args.size.map_or(least.max(SMALLEST), usize::from);
         let payload = size.checked_sub(least).ok_or_else(|| {
@@ -113,10 +116,15 @@ fn benchmark_address(ipv6: bool, host: u8) -> SocketAddr {
 }
 
 fn parse_address(text: &str) -> std::result::Result<SocketAddr, &'static str> {
-    let without_port = |_| text.parse().map(|ip: IpAddr| (ip, DISCARD_PORT).into());
-    text.parse().or_else(without_port).map_err(
-        |_| "give an IP address and perhaps a port, such as 192.0.2.1:53 or [2001:db8::1]:53",
-    )
+    if let Ok(address) = text.parse() {
+        return Ok(address);
+    }
+    match text.parse::<IpAddr>() {
+        Ok(ip) => Ok((ip, DISCARD_PORT).into()),
+        Err(_) => {
+            Err("give an IP address and perhaps a port, such as 192.0.2.1:53 or [2001:db8::1]:53")
+        }
+    }
 }
 
 #[cfg(test)]
@@ -127,7 +135,7 @@ mod tests {
     fn every_flow_is_the_packet_that_would_be_built_for_its_port() {
         let template = |port, flows| {
             let src = Some((Ipv4Addr::new(192, 0, 2, 1), port).into());
-            Template::new(&PacketArgs { src, flows, ..PacketArgs::default() }, DEFAULT_DST_MAC)
+            Template::new(&TemplateArgs { src, flows, ..TemplateArgs::default() }, DEFAULT_DST_MAC)
                 .unwrap()
         };
         let all = template(1, Some(u16::MAX));

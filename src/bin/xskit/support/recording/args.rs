@@ -6,7 +6,7 @@ use std::time::Duration;
 use clap::builder::{PathBufValueParser, TypedValueParser};
 use clap::{ArgGroup, Args, value_parser};
 
-use super::encode::Format;
+use super::encode::OutputFormat;
 use crate::support::args::parse_seconds;
 
 /// The most that libpcap accepts in a file of Ethernet packets.
@@ -41,11 +41,11 @@ pub struct RecordArgs {
 }
 
 impl RecordArgs {
-    pub fn format(&self) -> Format {
+    pub fn format(&self) -> OutputFormat {
         match &self.write {
-            None => Format::Lines,
-            Some(path) if has_extension(path, &["pcap", "cap"]) => Format::Pcap,
-            Some(_) => Format::Pcapng,
+            None => OutputFormat::Lines,
+            Some(path) if has_extension(path, &["pcap", "cap"]) => OutputFormat::Pcap,
+            Some(_) => OutputFormat::Pcapng,
         }
     }
 }
@@ -56,8 +56,10 @@ fn has_extension(path: &std::path::Path, names: &[&str]) -> bool {
 
 fn parse_size(text: &str) -> Result<u64, &'static str> {
     // A bare 100 would be a file for each packet, where tcpdump's -C means 100M.
-    let size = parse_size::parse_size(text).ok().filter(|&size| size >= 1000);
-    size.ok_or("give a size from 1k, with its unit, such as 100M or 1GiB")
+    match parse_size::parse_size(text) {
+        Ok(size) if size >= 1000 => Ok(size),
+        _ => Err("give a size from 1k, with its unit, such as 100M or 1GiB"),
+    }
 }
 
 fn uncompressed(path: PathBuf) -> Result<PathBuf, &'static str> {

@@ -16,11 +16,11 @@ use pcap_file::pcapng::blocks::interface_statistics::{
     InterfaceStatisticsBlock, InterfaceStatisticsOption,
 };
 
-use super::arrival::Arrival;
+use super::Reception;
 use super::line::Line;
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub enum Format {
+pub enum OutputFormat {
     Lines,
     Pcap,
     Pcapng,
@@ -28,7 +28,7 @@ pub enum Format {
 
 /// How the capture went, for the end of the file.
 #[derive(Clone, Copy, Debug)]
-pub struct Summary {
+pub struct FileStatistics {
     pub start: Duration,
     pub end: Duration,
     /// Unknown if the sockets failed, or are still open.
@@ -49,7 +49,7 @@ impl Write for Encoded {
     }
 }
 
-enum Writer {
+enum FormatWriter {
     Lines,
     Pcap(PcapWriter<Encoded>),
     Pcapng(PcapNgWriter<Encoded>),
@@ -57,17 +57,17 @@ enum Writer {
 
 /// Encodes into memory, whole records at a time, for [`drain`](Self::drain) to hand on.
 pub struct Encoder {
-    writer: Writer,
+    writer: FormatWriter,
     encoded: Encoded,
 }
 
 impl Encoder {
     /// Encodes the file's header.
-    pub fn new(format: Format, interface: &str, snaplen: u32) -> io::Result<Self> {
+    pub fn new(format: OutputFormat, interface: &str, snaplen: u32) -> io::Result<Self> {
         let encoded = Encoded::default();
         let writer = match format {
-            Format::Lines => Writer::Lines,
-            Format::Pcap => {
+            OutputFormat::Lines => FormatWriter::Lines,
+            OutputFormat::Pcap => {
                 let header = PcapHeader {
                     snaplen,
                     datalink: DataLink::ETHERNET,
@@ -75,9 +75,9 @@ impl Encoder {
                     ..PcapHeader::default()
                 };
                 let writer = PcapWriter::with_header(encoded.clone(), header);
-                Writer::Pcap(writer.map_err(io::Error::other)?)
+                FormatWriter::Pcap(writer.map_err(io::Error::other)?)
             }
-            Format::Pcapng => {
+            OutputFormat::Pcapng => {
                 let mut writer = PcapNgWriter::new(encoded.clone()).map_err(io::Error::other)?;
                 let mut block = InterfaceDescriptionBlock::new(DataLink::ETHERNET, snaplen);
                 block.options = vec![
@@ -85,45 +85,52 @@ impl Encoder {
                     InterfaceDescriptionOption::IfTsResol(InterfaceTsResolution::NANO),
                 ];
                 writer.write_pcapng_block(block).map_err(io::Error::other)?;
-                Writer::Pcapng(writer)
+                FormatWriter::Pcapng(writer)
             }
         };
         Ok(Self { writer, encoded })
     }
 
-    pub fn packet(&mut self, arrival: Arrival, bytes: &[u8]) -> io::Result<()> {
+    pub fn packet(&mut self, reception: Reception, bytes: &[u8]) -> io::Result<()> {
         match &mut self.writer {
-            Writer::Lines => writeln!(self.encoded, "{}", Line { arrival, bytes }),
-            Writer::Pcap(writer) => {
-                let packet = PcapPacket::new(arrival.time, arrival.len, bytes);
-                let written = writer.write_packet(&packet.map_err(io::Error::other)?);
-                written.map(drop).map_err(io::Error::other)
+            FormatWriter::Lines => writeln!(self.encoded, "{}", Line { reception, bytes }),
+            FormatWriter::Pcap(writer) => {
+                let packet = PcapPacket::new(reception.time, reception.len, bytes)
+                    .map_err(io::Error::other)?;
+                writer.write_packet(&packet).map_err(io::Error::other)?;
+                Ok(())
             }
-            Writer::Pcapng(writer) => {
+            FormatWriter::Pcapng(writer) => {
+                let mut options = Vec::new();
+                if let Some(direction) = reception.direction {
+                    options.push(EnhancedPacketOption::Flags(direction as u32));
+                }
                 let block = EnhancedPacketBlock {
                     interface_id: 0,
-                    timestamp: arrival.time,
-                    original_len: arrival.len,
+                    timestamp: reception.time,
+                    original_len: reception.len,
                     data: bytes.into(),
-                    options: Vec::from_iter(
-                        arrival.direction.map(|it| EnhancedPacketOption::Flags(it as u32)),
-                    ),
+                    options,
                 };
-                writer.write_pcapng_block(block).map(drop).map_err(io::Error::other)
+                writer.write_pcapng_block(block).map_err(io::Error::other)?;
+                Ok(())
             }
         }
     }
 
     /// Only pcapng has a place for these.
-    pub fn statistics(&mut self, summary: Summary, written: u64) -> io::Result<()> {
+    pub fn statistics(&mut self, summary: FileStatistics, written: u64) -> io::Result<()> {
         use InterfaceStatisticsOption::{IsbEndTime, IsbIfDrop, IsbStartTime, IsbUsrDeliv};
-        let Writer::Pcapng(writer) = &mut self.writer else { return Ok(()) };
+        let FormatWriter::Pcapng(writer) = &mut self.writer else { return Ok(()) };
         let mut options =
             vec![IsbStartTime(summary.start), IsbEndTime(summary.end), IsbUsrDeliv(written)];
         // Of the format's two drop counts, this is the one that Wireshark shows.
-        options.extend(summary.dropped.map(IsbIfDrop));
+        if let Some(dropped) = summary.dropped {
+            options.push(IsbIfDrop(dropped));
+        }
         let block = InterfaceStatisticsBlock { interface_id: 0, timestamp: summary.end, options };
-        writer.write_pcapng_block(block).map(drop).map_err(io::Error::other)
+        writer.write_pcapng_block(block).map_err(io::Error::other)?;
+        Ok(())
     }
 
     /// Gives `consume` what was encoded since the last call.
@@ -145,18 +152,17 @@ mod tests {
 
     #[test]
     fn libpcap_reads_both_formats_to_the_nanosecond() {
-        for format in [Format::Pcap, Format::Pcapng] {
+        for format in [OutputFormat::Pcap, OutputFormat::Pcapng] {
             let time = Duration::new(1_700_000_000, 123_456_789);
             let mut encoder = Encoder::new(format, "eth0", 100).unwrap();
             for len in 97..=100 {
-                encoder
-                    .packet(
-                        Arrival { time, taken: Instant::now(), len: 1500, direction: None },
-                        &vec![len as u8; len],
-                    )
-                    .unwrap();
+                let reception =
+                    Reception { time, taken: Instant::now(), len: 1500, direction: None };
+                encoder.packet(reception, &vec![len as u8; len]).unwrap();
             }
-            encoder.statistics(Summary { start: time, end: time, dropped: Some(3) }, 4).unwrap();
+            encoder
+                .statistics(FileStatistics { start: time, end: time, dropped: Some(3) }, 4)
+                .unwrap();
             let mut file = tempfile::NamedTempFile::new().unwrap();
             encoder.drain(|bytes| file.write_all(bytes)).unwrap();
 

@@ -5,22 +5,24 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 use etherparse::{ArpOperation, ArpPacketSlice, LaxNetSlice, LaxSlicedPacket, TransportSlice};
 
-use super::arrival::{Arrival, Direction};
+use super::{PacketDirection, Reception};
 
 pub struct Line<'a> {
-    pub arrival: Arrival,
+    pub reception: Reception,
     pub bytes: &'a [u8],
 }
 
 impl Display for Line<'_> {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        let Arrival { time, len, direction, .. } = self.arrival;
+        let Reception { time, len, direction, .. } = self.reception;
         let seconds = time.as_secs();
-        let (hour, minute, second) = (seconds / 3600 % 24, seconds / 60 % 60, seconds % 60);
+        let hour = seconds / 3600 % 24;
+        let minute = seconds / 60 % 60;
+        let second = seconds % 60;
         write!(f, "{hour:02}:{minute:02}:{second:02}.{:09} ", time.subsec_nanos())?;
         f.write_str(match direction {
-            Some(Direction::In) => "in  ",
-            Some(Direction::Out) => "out ",
+            Some(PacketDirection::In) => "in  ",
+            Some(PacketDirection::Out) => "out ",
             None => "",
         })?;
         describe(f, self.bytes)?;
@@ -32,7 +34,9 @@ fn describe(f: &mut Formatter<'_>, bytes: &[u8]) -> fmt::Result {
     let Ok(packet) = LaxSlicedPacket::from_ethernet(bytes) else {
         return f.write_str("no Ethernet header");
     };
-    packet.vlan_ids().iter().try_for_each(|id| write!(f, "vlan {} ", id.value()))?;
+    for id in packet.vlan_ids() {
+        write!(f, "vlan {} ", id.value())?;
+    }
     let (from, to, payload): (IpAddr, IpAddr, _) = match &packet.net {
         Some(LaxNetSlice::Ipv4(ip)) => {
             (ip.header().source_addr().into(), ip.header().destination_addr().into(), ip.payload())
@@ -64,9 +68,19 @@ fn describe(f: &mut Formatter<'_>, bytes: &[u8]) -> fmt::Result {
     }
     match &packet.transport {
         Some(TransportSlice::Tcp(tcp)) => {
-            let flags = [tcp.syn(), tcp.fin(), tcp.rst(), tcp.psh(), tcp.ack()];
-            let names = ["SYN", "FIN", "RST", "PSH", "ACK"].into_iter().zip(flags);
-            names.filter(|&(_, set)| set).try_for_each(|(name, _)| write!(f, " {name}"))
+            let flags = [
+                ("SYN", tcp.syn()),
+                ("FIN", tcp.fin()),
+                ("RST", tcp.rst()),
+                ("PSH", tcp.psh()),
+                ("ACK", tcp.ack()),
+            ];
+            for (name, is_set) in flags {
+                if is_set {
+                    write!(f, " {name}")?;
+                }
+            }
+            Ok(())
         }
         Some(TransportSlice::Icmpv4(icmp)) => write!(f, " type {}", icmp.type_u8()),
         Some(TransportSlice::Icmpv6(icmp)) => write!(f, " type {}", icmp.type_u8()),
@@ -88,8 +102,11 @@ struct Mac<'a>(&'a [u8]);
 
 impl Display for Mac<'_> {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        let mut bytes = self.0.iter().enumerate();
-        bytes.try_for_each(|(at, byte)| write!(f, "{}{byte:02x}", if at == 0 { "" } else { ":" }))
+        for (at, byte) in self.0.iter().enumerate() {
+            let separator = if at == 0 { "" } else { ":" };
+            write!(f, "{separator}{byte:02x}")?;
+        }
+        Ok(())
     }
 }
 
@@ -102,20 +119,22 @@ mod tests {
     use super::*;
 
     fn line(bytes: &[u8]) -> String {
-        let arrival = Arrival {
+        let reception = Reception {
             taken: std::time::Instant::now(),
             time: Duration::new(86_400 + 3723, 45),
             len: 99,
             direction: None,
         };
-        Line { arrival, bytes }.to_string()
+        Line { reception, bytes }.to_string()
     }
 
     #[test]
     fn each_kind_of_packet_is_described_however_it_is_cut() {
         let ethernet = || PacketBuilder::ethernet2([2; 6], [0xab; 6]);
         let ipv4 = || ethernet().ipv4([10, 0, 0, 1], [10, 0, 0, 2], 64);
-        let [mut udp, mut tcp, mut icmp] = [vec![], vec![], vec![]];
+        let mut udp = Vec::new();
+        let mut tcp = Vec::new();
+        let mut icmp = Vec::new();
         ipv4().udp(1, 2).write(&mut udp, b"x").unwrap();
         ipv4().icmpv4_echo_request(1, 1).write(&mut icmp, b"").unwrap();
         let tagged = ethernet().single_vlan(VlanId::try_new(5).unwrap());

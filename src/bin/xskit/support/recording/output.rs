@@ -4,17 +4,18 @@ use std::io::{self, ErrorKind, IsTerminal};
 use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
+use std::thread;
 use std::time::{Duration, Instant};
 
 use super::args::RecordArgs;
-use super::encode::{Encoder, Summary};
+use super::encode::{Encoder, FileStatistics};
 use super::merge::Merge;
+use super::now;
 use super::rotation::Rotation;
 use super::sink::Sink;
-use super::writer::Writer;
-use crate::support::detached::Detached;
+use crate::support::backlog::PAUSE;
 use crate::support::error::{Result, usage};
-use crate::support::interrupt::Interrupt;
+use crate::support::interrupt::{Detached, Interrupt};
 use crate::support::port::ethernet_device;
 use crate::support::report::note;
 
@@ -24,23 +25,25 @@ pub const BACKLOG_BYTES: usize = 16 << 20;
 const GRACE: Duration = Duration::from_secs(2);
 
 /// An output that is open, and still untouched.
-pub struct Target {
+pub struct UnstartedOutput {
     sink: Sink,
     rotation: Option<Rotation>,
     name: String,
 }
 
-pub struct Output {
+/// An output whose thread is writing.
+pub struct RunningOutput {
     name: String,
     /// The thread waits for this once the backlogs have ended.
-    summary: Arc<OnceLock<Summary>>,
+    summary: Arc<OnceLock<FileStatistics>>,
+    /// It gives its result, and [`Merge::moved`].
     thread: Detached<(io::Result<()>, u64)>,
     written: Arc<AtomicU64>,
     /// The output is a regular file, which is always worth waiting for.
     is_regular: bool,
 }
 
-pub struct Finished {
+pub struct FinishedOutput {
     name: String,
     /// The packets that are whole in the output.
     pub written: u64,
@@ -50,7 +53,7 @@ pub struct Finished {
     outcome: Option<io::Result<()>>,
 }
 
-impl Target {
+impl UnstartedOutput {
     /// `None` if the user gives up first: a named pipe blocks until it has a reader.
     pub fn open(args: &RecordArgs, interrupt: &Interrupt) -> Result<Option<Self>> {
         let path = args.write.clone().filter(|path| path != Path::new("-"));
@@ -76,46 +79,62 @@ impl Target {
     pub fn start(
         self,
         mut packets: Merge,
-        (interface, args): (&str, &RecordArgs),
+        interface: &str,
+        args: &RecordArgs,
         stop: impl Fn() + Send + 'static,
-    ) -> Result<Output> {
+    ) -> Result<RunningOutput> {
         // Each format says that its packets are Ethernet frames.
         ethernet_device(interface)?;
-        let (Self { sink, rotation, name }, summary) = (self, Arc::new(OnceLock::new()));
-        let (format, interface, snaplen) = (args.format(), interface.to_owned(), args.snaplen);
-        let (for_thread, is_regular, written) =
-            (Arc::clone(&summary), sink.is_regular(), Arc::clone(sink.written()));
+        let Self { sink, rotation, name } = self;
+        let is_regular = sink.is_regular();
+        let written = Arc::clone(sink.written());
+        let summary = Arc::new(OnceLock::new());
+
+        let format = args.format();
+        let snaplen = args.snaplen;
+        let interface = interface.to_owned();
+        let awaited_summary = Arc::clone(&summary);
         let thread = Detached::spawn(move || {
-            let write = || {
-                let mut writer = Encoder::new(format, &interface, snaplen)
-                    .and_then(|encoder| Writer::begin(encoder, sink, rotation))
-                    .inspect_err(|_| stop())?;
-                let copied = writer.copy(&mut packets);
-                stop();
-                copied.and(writer.end(*for_thread.wait()))
-            };
-            (write(), packets.moved)
+            let encoder = Encoder::new(format, &interface, snaplen);
+            let mut writer =
+                match encoder.and_then(|encoder| FileWriter::begin(encoder, sink, rotation)) {
+                    Ok(writer) => writer,
+                    Err(error) => {
+                        stop();
+                        return (Err(error), 0);
+                    }
+                };
+            let copied = writer.copy(&mut packets);
+            stop();
+            // Also after an error, so that the file says how many packets it lacks.
+            let ended = writer.end(*awaited_summary.wait());
+            (copied.and(ended), packets.moved)
         })?;
-        Ok(Output { name, summary, thread, written, is_regular })
+        Ok(RunningOutput { name, summary, thread, written, is_regular })
     }
 }
 
-impl Output {
+impl RunningOutput {
     /// Writes the rest.
-    pub fn finish(self, summary: Summary, interrupt: &Interrupt) -> Result<Finished> {
+    pub fn finish(self, summary: FileStatistics, interrupt: &Interrupt) -> Result<FinishedOutput> {
         self.summary.get_or_init(|| summary);
-        let mut interrupted = None;
-        let outcome = self.thread.wait(|| {
-            !self.is_regular
-                && interrupt.is_set()
-                && interrupted.get_or_insert_with(Instant::now).elapsed() > GRACE
-        })?;
-        let (written, (outcome, moved)) = (self.written.load(Ordering::Relaxed), outcome.unzip());
-        Ok(Finished { name: self.name, written, moved: moved.unwrap_or(0), outcome })
+        let mut interrupted_at = None;
+        let give_up = || {
+            if self.is_regular || !interrupt.is_set() {
+                return false;
+            }
+            interrupted_at.get_or_insert_with(Instant::now).elapsed() > GRACE
+        };
+        let (outcome, moved) = match self.thread.wait(give_up)? {
+            Some((outcome, moved)) => (Some(outcome), moved),
+            None => (None, 0),
+        };
+        let written = self.written.load(Ordering::Relaxed);
+        Ok(FinishedOutput { name: self.name, written, moved, outcome })
     }
 }
 
-impl Finished {
+impl FinishedOutput {
     pub fn into_result(self) -> Result<()> {
         match self.outcome {
             Some(Ok(())) => Ok(()),
@@ -138,4 +157,76 @@ fn cannot_write(target: &str, error: &io::Error) -> String {
         _ => "give -w a file that can be written",
     };
     format!("cannot write to {target}: {error}; {remedy}")
+}
+
+/// Writes packets, file after file.
+struct FileWriter {
+    encoder: Encoder,
+    sink: Sink,
+    rotation: Option<Rotation>,
+    header: Vec<u8>,
+    /// When this file was begun.
+    start: Duration,
+}
+
+impl FileWriter {
+    /// `encoder` holds a file's header.
+    fn begin(mut encoder: Encoder, mut sink: Sink, rotation: Option<Rotation>) -> io::Result<Self> {
+        let header = encoder.drain(<[u8]>::to_vec);
+        let start = now();
+        sink.begin(&header)?;
+        Ok(Self { encoder, sink, rotation, header, start })
+    }
+
+    /// Runs until `packets` have ended.
+    fn copy(&mut self, packets: &mut Merge) -> io::Result<()> {
+        loop {
+            while let Some((reception, bytes)) = packets.pop() {
+                if let Some(rotation) = &mut self.rotation
+                    && rotation.is_due(self.sink.file_len(), bytes.len(), reception.taken)
+                {
+                    self.rotate()?;
+                }
+                self.encoder.packet(reception, bytes)?;
+                self.encoder.drain(|record| self.sink.packet(record))?;
+            }
+            self.sink.flush()?;
+            if packets.has_ended() {
+                return Ok(());
+            }
+            thread::sleep(PAUSE);
+        }
+    }
+
+    fn rotate(&mut self) -> io::Result<()> {
+        let end = now();
+        self.sink.flush()?;
+        self.write_statistics(FileStatistics { start: self.start, end, dropped: None })?;
+        self.start = end;
+        let rotation = self.rotation.as_mut().expect("it has said that a new file is due");
+        rotation.advance(|path| self.sink.move_to(path, &self.header))
+    }
+
+    /// The last file has the summary of the whole run.
+    fn end(mut self, summary: FileStatistics) -> io::Result<()> {
+        let written = self.write_statistics(summary);
+        let synced = self.sink.sync();
+        written.and(synced)
+    }
+
+    /// On a full disk it removes the last packets to make room, because a file without its drop count would
+    /// look complete.
+    fn write_statistics(&mut self, summary: FileStatistics) -> io::Result<()> {
+        let mut outcome = Ok(());
+        loop {
+            self.encoder.statistics(summary, self.sink.packets_in_file())?;
+            let attempt = self.encoder.drain(|record| self.sink.write_whole(record));
+            let is_last = attempt.is_ok() || !self.sink.remove_last_packet()?;
+            // The first failure stands even if a later attempt fits, since packets were removed.
+            outcome = outcome.and(attempt);
+            if is_last {
+                return outcome;
+            }
+        }
+    }
 }

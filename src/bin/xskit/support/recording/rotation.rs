@@ -13,8 +13,10 @@ use super::args::RecordArgs;
 const OVERHEAD: u64 = 48 + 80;
 
 pub struct Rotation {
-    /// What comes before and after the number.
-    name: (OsString, OsString),
+    /// What comes before the number in a file's path, such as `dir/trace-`.
+    prefix: OsString,
+    /// What comes after the number, such as `.pcapng`.
+    suffix: OsString,
     size: Option<u64>,
     time: Option<Duration>,
     max_files: u64,
@@ -27,20 +29,29 @@ pub struct Rotation {
 impl Rotation {
     /// The numbers go on from those of an earlier run, so that no file is overwritten.
     pub fn new(path: &Path, args: &RecordArgs) -> io::Result<Self> {
-        let (mut before, mut after) = (path.with_extension("").into_os_string(), OsString::new());
-        before.push("-");
-        after.extend(path.extension().iter().flat_map(|&it| [".".as_ref(), it]));
-        let start = Path::new(&before).file_name().unwrap_or_default().as_bytes();
-        let number = |entry: io::Result<fs::DirEntry>| {
-            let name = entry.ok()?.file_name();
-            let digits = name.as_bytes().strip_prefix(start)?.strip_suffix(after.as_bytes())?;
+        let mut prefix = path.with_extension("").into_os_string();
+        prefix.push("-");
+        let mut suffix = OsString::new();
+        if let Some(extension) = path.extension() {
+            suffix.push(".");
+            suffix.push(extension);
+        }
+        let name_prefix = Path::new(&prefix).file_name().unwrap_or_default().as_bytes();
+        let number_in = |name: OsString| {
+            let digits =
+                name.as_bytes().strip_prefix(name_prefix)?.strip_suffix(suffix.as_bytes())?;
             str::from_utf8(digits).ok()?.parse::<u32>().ok()
         };
-        let highest =
-            fs::read_dir(Path::new(&before).with_file_name("."))?.filter_map(number).max();
-        let first = u64::from(highest.unwrap_or(0)) + 1;
+        let mut highest = 0;
+        for entry in fs::read_dir(Path::new(&prefix).with_file_name("."))?.flatten() {
+            if let Some(number) = number_in(entry.file_name()) {
+                highest = highest.max(number);
+            }
+        }
+        let first = u64::from(highest) + 1;
         Ok(Self {
-            name: (before, after),
+            prefix,
+            suffix,
             size: args.rotate_size,
             time: args.rotate_time,
             max_files: args.max_files.unwrap_or(u64::MAX),
@@ -52,11 +63,16 @@ impl Rotation {
     /// Whether a packet of `len` bytes belongs in a new file, when the newest has `file_len`. The first
     /// packet of a file never does.
     pub fn is_due(&mut self, file_len: u64, len: usize, taken: Instant) -> bool {
-        let is_due = self.began.is_some_and(|began| {
-            self.size.is_some_and(|size| file_len + len as u64 + OVERHEAD > size)
-                || self.time.is_some_and(|time| taken - began >= time)
-        });
-        self.began = self.began.filter(|_| !is_due).or(Some(taken));
+        let Some(began) = self.began else {
+            self.began = Some(taken);
+            return false;
+        };
+        let is_full = self.size.is_some_and(|size| file_len + len as u64 + OVERHEAD > size);
+        let is_old = self.time.is_some_and(|time| taken - began >= time);
+        let is_due = is_full || is_old;
+        if is_due {
+            self.began = Some(taken);
+        }
         is_due
     }
 
@@ -75,7 +91,9 @@ impl Rotation {
     }
 
     fn path(&self, number: u64) -> PathBuf {
-        let number = OsString::from(format!("{number:06}"));
-        [&self.name.0, &number, &self.name.1].into_iter().cloned().collect::<OsString>().into()
+        let mut path = self.prefix.clone();
+        path.push(format!("{number:06}"));
+        path.push(&self.suffix);
+        path.into()
     }
 }

@@ -21,7 +21,7 @@ pub struct Sink {
     /// The file was opened by name, and still has its old contents.
     is_stale: bool,
     /// The file was made here, and is removed again unless it gets its header.
-    unbegun: Option<PathBuf>,
+    remove_on_drop: Option<PathBuf>,
     /// Whole packets that are not yet written.
     pending: Vec<u8>,
     /// The length of each pending packet.
@@ -32,7 +32,7 @@ pub struct Sink {
     /// How many of those are in earlier files.
     earlier: u64,
     /// The bytes that this file has been given.
-    given: u64,
+    file_len: u64,
 }
 
 impl Sink {
@@ -43,27 +43,30 @@ impl Sink {
             None => io::stdout().as_fd().try_clone_to_owned()?.into(),
         };
         let is_regular = file.metadata()?.is_file();
-        Ok(Self::of(file, is_regular, is_regular && path.is_some(), None))
+        let mut sink = Self::of(file, is_regular);
+        sink.is_stale = is_regular && path.is_some();
+        Ok(sink)
     }
 
     /// Makes a file that is not there yet.
     pub fn create(path: PathBuf) -> io::Result<Self> {
-        Ok(Self::of(File::create_new(&path)?, true, false, Some(path)))
+        let mut sink = Self::of(File::create_new(&path)?, true);
+        sink.remove_on_drop = Some(path);
+        Ok(sink)
     }
 
-    fn of(file: File, is_regular: bool, is_stale: bool, unbegun: Option<PathBuf>) -> Self {
-        let (pending, lengths, recent, written, earlier, given) = Default::default();
+    fn of(file: File, is_regular: bool) -> Self {
         Self {
             file,
             is_regular,
-            is_stale,
-            unbegun,
-            pending,
-            lengths,
-            recent,
-            written,
-            earlier,
-            given,
+            is_stale: false,
+            remove_on_drop: None,
+            pending: Vec::new(),
+            lengths: Vec::new(),
+            recent: VecDeque::new(),
+            written: Arc::default(),
+            earlier: 0,
+            file_len: 0,
         }
     }
 
@@ -71,14 +74,14 @@ impl Sink {
     pub fn move_to(&mut self, path: PathBuf, header: &[u8]) -> io::Result<()> {
         let mut next = Self::create(path)?;
         next.begin(header)?;
-        (next.written, next.earlier) =
-            (Arc::clone(&self.written), self.written.load(Ordering::Relaxed));
+        next.written = Arc::clone(&self.written);
+        next.earlier = self.written.load(Ordering::Relaxed);
         *self = next;
         Ok(())
     }
 
     pub fn file_len(&self) -> u64 {
-        self.given
+        self.file_len
     }
 
     pub fn packets_in_file(&self) -> u64 {
@@ -98,7 +101,10 @@ impl Sink {
         if self.is_stale {
             self.file.set_len(0)?;
         }
-        self.write_whole(header).map(|()| (self.given, self.unbegun) = (header.len() as u64, None))
+        self.write_whole(header)?;
+        self.file_len = header.len() as u64;
+        self.remove_on_drop = None;
+        Ok(())
     }
 
     /// Writes a record that is not a packet, whole or not at all. Nothing may be pending.
@@ -121,7 +127,7 @@ impl Sink {
         }
         self.pending.extend_from_slice(record);
         self.lengths.push(record.len());
-        self.given += record.len() as u64;
+        self.file_len += record.len() as u64;
         Ok(())
     }
 
@@ -129,22 +135,27 @@ impl Sink {
         let (mut done, result) = write_counting(&self.file, &self.pending);
         let mut whole = 0;
         for len in self.lengths.drain(..) {
-            let Some(rest) = done.checked_sub(len) else { break };
-            (done, whole) = (rest, whole + 1);
+            if done < len {
+                break;
+            }
+            done -= len;
+            whole += 1;
             self.recent.truncate(REMOVABLE - 1);
             self.recent.push_front(len);
         }
         self.pending.clear();
         self.written.fetch_add(whole, Ordering::Relaxed);
+        // What is left of `done` is part of a packet.
         self.cut(done)?;
         result
     }
 
     /// Takes the last packet out of a file to make room, and says whether it could.
     pub fn remove_last_packet(&mut self) -> io::Result<bool> {
-        let Some(len) = self.recent.pop_front().filter(|_| self.is_regular) else {
+        if !self.is_regular {
             return Ok(false);
-        };
+        }
+        let Some(len) = self.recent.pop_front() else { return Ok(false) };
         self.cut(len)?;
         self.written.fetch_sub(1, Ordering::Relaxed);
         Ok(true)
@@ -160,16 +171,18 @@ impl Sink {
         if bytes == 0 || !self.is_regular {
             return Ok(());
         }
-        let end = self.file.seek(SeekFrom::Current(-(bytes as i64)));
-        end.and_then(|end| self.file.set_len(end)).map_err(|error| {
-            io::Error::other(format!("part of a record is left at its end: {error}"))
-        })
+        let explain =
+            |error| io::Error::other(format!("part of a record is left at its end: {error}"));
+        let end = self.file.seek(SeekFrom::Current(-(bytes as i64))).map_err(explain)?;
+        self.file.set_len(end).map_err(explain)
     }
 }
 
 impl Drop for Sink {
     fn drop(&mut self) {
-        self.unbegun.iter().for_each(|path| _ = std::fs::remove_file(path));
+        if let Some(path) = &self.remove_on_drop {
+            let _ = std::fs::remove_file(path);
+        }
     }
 }
 

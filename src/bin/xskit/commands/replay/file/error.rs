@@ -3,7 +3,7 @@
 use std::{fmt, io};
 
 #[derive(Debug)]
-pub enum Fault {
+pub enum ReadFault {
     Empty,
     NotACapture,
     /// The decompressor has failed.
@@ -16,7 +16,7 @@ pub enum Fault {
     Io(io::Error),
 }
 
-impl From<io::Error> for Fault {
+impl From<io::Error> for ReadFault {
     fn from(error: io::Error) -> Self {
         match error.kind() {
             io::ErrorKind::UnexpectedEof => Self::CutOff,
@@ -28,7 +28,7 @@ impl From<io::Error> for Fault {
 
 #[derive(Debug)]
 pub struct ReadError {
-    pub(super) fault: Fault,
+    pub(super) fault: ReadFault,
     /// The packet that would have come next, or `None` in the file's header.
     pub(super) packet: Option<u64>,
 }
@@ -38,27 +38,29 @@ impl fmt::Display for ReadError {
         const REPAIR: &str = "get a fresh copy, or mend it with `pcapfix`";
         let place = self.packet.map_or("in its header".into(), |at| format!("at packet {at}"));
         match &self.fault {
-            Fault::Empty => write!(f, "it is empty; give a pcap or pcapng file"),
-            Fault::NotACapture => {
+            ReadFault::Empty => write!(f, "it is empty; give a pcap or pcapng file"),
+            ReadFault::NotACapture => {
                 write!(
                     f,
                     "it is neither pcap nor pcapng, plain or in gzip, zstd, xz, bzip2 or lz4; unpack an \
                      archive first, and convert other formats with `editcap`"
                 )
             }
-            Fault::Compressed(error) => write!(
+            ReadFault::Compressed(error) => write!(
                 f,
                 "it cannot be decompressed {place}: {error}; pipe it in from its compressor, or get a fresh copy"
             ),
-            Fault::Version(major) => {
+            ReadFault::Version(major) => {
                 write!(f, "its format has the unknown version {major} {place}; try `editcap`")
             }
-            Fault::CutOff => write!(f, "it is cut off {place}; {REPAIR}"),
-            Fault::Absurd(len) => {
+            ReadFault::CutOff => write!(f, "it is cut off {place}; {REPAIR}"),
+            ReadFault::Absurd(len) => {
                 write!(f, "it claims an absurd length of {len} bytes {place}; {REPAIR}")
             }
-            Fault::Damaged(how) => write!(f, "it is damaged {place}: {how}; {REPAIR}"),
-            Fault::Io(error) => write!(f, "reading failed {place}: {error}; give a readable file"),
+            ReadFault::Damaged(how) => write!(f, "it is damaged {place}: {how}; {REPAIR}"),
+            ReadFault::Io(error) => {
+                write!(f, "reading failed {place}: {error}; give a readable file")
+            }
         }
     }
 }

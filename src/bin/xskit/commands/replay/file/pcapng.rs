@@ -2,10 +2,9 @@
 
 use std::time::Duration;
 
-use super::error::Fault;
-use super::input::Input;
-use super::order::Order;
-use super::record::{Link, Record};
+use super::error::ReadFault;
+use super::input::{ByteOrder, Input};
+use super::{LinkLayer, PacketRecord};
 
 pub const SECTION: u32 = 0x0a0d_0d0a;
 const INTERFACE: u32 = 1;
@@ -28,12 +27,12 @@ const MAX_BLOCK: usize = 128 << 20;
 const MAX_INTERFACES: usize = 1 << 16;
 
 pub struct Section {
-    order: Order,
-    interfaces: Vec<Interface>,
+    order: ByteOrder,
+    interfaces: Vec<InterfaceDescription>,
 }
 
-struct Interface {
-    link: Link,
+struct InterfaceDescription {
+    link: LinkLayer,
     snaplen: usize,
     ticks_per_second: u128,
     offset_seconds: i64,
@@ -41,21 +40,23 @@ struct Interface {
 
 impl Section {
     /// Reads a section's header block, from after its type.
-    pub fn read(input: &mut Input) -> Result<Self, Fault> {
-        let (len, magic, version) = (input.array()?, input.array()?, input.array::<4>()?);
-        let order = Order::of(magic, BYTE_ORDER_MAGIC)
-            .ok_or(Fault::Damaged("a section has no byte order mark"))?;
-        match order.u16(&version, 0)? {
-            1 => {}
-            major => return Err(Fault::Version(major)),
+    pub fn read(input: &mut Input) -> Result<Self, ReadFault> {
+        let len = input.array()?;
+        let magic = input.array()?;
+        let version = input.array::<4>()?;
+        let order = ByteOrder::of(magic, BYTE_ORDER_MAGIC)
+            .ok_or(ReadFault::Damaged("a section has no byte order mark"))?;
+        let major = order.u16(&version, 0)?;
+        if major != 1 {
+            return Err(ReadFault::Version(major));
         }
         let rest = body_len(order, len)?.checked_sub(magic.len() + version.len());
-        input.skip(rest.ok_or(Fault::Damaged("a section's header is too short"))?)?;
+        input.skip(rest.ok_or(ReadFault::Damaged("a section's header is too short"))?)?;
         check_end(input, len)?;
         Ok(Self { order, interfaces: Vec::new() })
     }
 
-    pub fn next(&mut self, input: &mut Input) -> Result<Option<Record>, Fault> {
+    pub fn next(&mut self, input: &mut Input) -> Result<Option<PacketRecord>, ReadFault> {
         while let Some(kind) = input.first_word()? {
             let kind = self.order.u32(&kind, 0)?;
             if kind == SECTION {
@@ -63,26 +64,31 @@ impl Section {
                 continue;
             }
             let len = input.array()?;
-            let is_packet = matches!(kind, OBSOLETE_PACKET | SIMPLE_PACKET | ENHANCED_PACKET);
-            if is_packet || kind == INTERFACE {
-                input.fill(body_len(self.order, len)?)?;
-            } else {
-                input.skip(body_len(self.order, len)?)?;
-            }
-            check_end(input, len)?;
-            if is_packet {
-                return self.packet(kind, input.buffer()).map(Some);
-            } else if kind == INTERFACE {
-                if self.interfaces.len() == MAX_INTERFACES {
-                    return Err(Fault::Damaged("a section has over 65536 interfaces"));
+            let body_len = body_len(self.order, len)?;
+            match kind {
+                OBSOLETE_PACKET | SIMPLE_PACKET | ENHANCED_PACKET => {
+                    input.fill(body_len)?;
+                    check_end(input, len)?;
+                    return self.packet(kind, input.buffer()).map(Some);
                 }
-                self.interfaces.push(Interface::parse(self.order, input.buffer())?);
+                INTERFACE => {
+                    input.fill(body_len)?;
+                    check_end(input, len)?;
+                    if self.interfaces.len() == MAX_INTERFACES {
+                        return Err(ReadFault::Damaged("a section has over 65536 interfaces"));
+                    }
+                    self.interfaces.push(InterfaceDescription::parse(self.order, input.buffer())?);
+                }
+                _ => {
+                    input.skip(body_len)?;
+                    check_end(input, len)?;
+                }
             }
         }
         Ok(None)
     }
 
-    fn packet(&self, kind: u32, body: &[u8]) -> Result<Record, Fault> {
+    fn packet(&self, kind: u32, body: &[u8]) -> Result<PacketRecord, ReadFault> {
         let word = |at| self.order.u32(body, at);
         let id = match kind {
             SIMPLE_PACKET => 0,
@@ -90,39 +96,47 @@ impl Section {
             _ => word(0)?,
         };
         let interface = self.interfaces.get(id as usize);
-        let interface = interface.ok_or(Fault::Damaged("its interface is not described"))?;
+        let interface = interface.ok_or(ReadFault::Damaged("its interface is not described"))?;
         let link = interface.link;
         let mut record = if kind == SIMPLE_PACKET {
             let len = word(0)? as usize;
-            Record { link, time: None, len, start: 4, captured: len.min(interface.snaplen) }
+            PacketRecord { link, time: None, len, start: 4, captured: len.min(interface.snaplen) }
         } else {
             let time = interface.time(u64::from(word(4)?) << 32 | u64::from(word(8)?));
-            let (captured, len) = (word(12)? as usize, word(16)? as usize);
-            Record { link, time: Some(time), len, start: 20, captured }
+            let captured = word(12)? as usize;
+            let len = word(16)? as usize;
+            PacketRecord { link, time: Some(time), len, start: 20, captured }
         };
         if record.captured > body.len() - record.start {
-            return Err(Fault::Damaged("the packet is longer than its block"));
+            return Err(ReadFault::Damaged("the packet is longer than its block"));
         }
         if kind != SIMPLE_PACKET {
-            // A damaged option is no reason to refuse the packet.
-            let start = record.start + record.captured.next_multiple_of(4);
-            let mut options = options(self.order, body, start).map_while(Result::ok);
-            let flags = options.find(|&(code, _)| code == PACKET_FLAGS);
-            // Bits 5 to 8 are the bytes of frame check sequence, or 0 if the interface's count stands.
-            if let Some(Ok(fcs @ 1..)) =
-                flags.map(|(_, it)| self.order.u32(it, 0).map(|it| it >> 5 & 0xf))
-            {
-                record.link.fcs = fcs as usize;
+            let options_start = record.start + record.captured.next_multiple_of(4);
+            if let Some(fcs) = self.packet_fcs(body, options_start) {
+                record.link.fcs = fcs;
             }
         }
         Ok(record)
     }
+
+    /// The bytes of frame check sequence, if a packet's own options give them. A damaged option is no
+    /// reason to refuse the packet.
+    fn packet_fcs(&self, body: &[u8], mut at: usize) -> Option<usize> {
+        while let Some((code, value)) = next_option(self.order, body, &mut at).ok()? {
+            if code == PACKET_FLAGS {
+                // Bits 5 to 8, which are 0 if the interface's count stands.
+                let fcs = self.order.u32(value, 0).ok()? >> 5 & 0xf;
+                return if fcs == 0 { None } else { Some(fcs as usize) };
+            }
+        }
+        None
+    }
 }
 
-impl Interface {
-    fn parse(order: Order, body: &[u8]) -> Result<Self, Fault> {
+impl InterfaceDescription {
+    fn parse(order: ByteOrder, body: &[u8]) -> Result<Self, ReadFault> {
         let mut interface = Self {
-            link: Link { kind: order.u16(body, 0)?, fcs: 0 },
+            link: LinkLayer { kind: order.u16(body, 0)?, fcs: 0 },
             snaplen: match order.u32(body, 4)? {
                 0 => usize::MAX,
                 snaplen => snaplen as usize,
@@ -130,8 +144,9 @@ impl Interface {
             ticks_per_second: 1_000_000,
             offset_seconds: 0,
         };
-        for option in options(order, body, 8) {
-            match option? {
+        let mut at = 8;
+        while let Some(option) = next_option(order, body, &mut at)? {
+            match option {
                 (IF_TSRESOL, &[power]) => {
                     let base: u128 = if power & 0x80 == 0 { 10 } else { 2 };
                     interface.ticks_per_second = base.saturating_pow((power & 0x7f).into());
@@ -161,35 +176,38 @@ impl Interface {
     }
 }
 
-/// The code and the value of each option from `at` on. An error repeats for ever.
-fn options(
-    order: Order,
-    body: &[u8],
-    mut at: usize,
-) -> impl Iterator<Item = Result<(u16, &[u8]), Fault>> {
-    let all = std::iter::from_fn(move || {
-        let option = body.get(at..).filter(|rest| !rest.is_empty())?;
-        let mut read = || {
-            let (code, len) = (order.u16(option, 0)?, usize::from(order.u16(option, 2)?));
-            let value = option[4..]
-                .get(..len)
-                .ok_or(Fault::Damaged("an option is longer than its block"))?;
-            at += 4 + len.next_multiple_of(4);
-            Ok((code, value))
-        };
-        Some(read())
-    });
-    all.take_while(|option| !matches!(option, Ok((END_OF_OPTIONS, _))))
+/// The code and the value of the option at `at`, which is moved past it. `None` after the last.
+fn next_option<'a>(
+    order: ByteOrder,
+    body: &'a [u8],
+    at: &mut usize,
+) -> Result<Option<(u16, &'a [u8])>, ReadFault> {
+    if *at >= body.len() {
+        return Ok(None);
+    }
+    let option = &body[*at..];
+    let code = order.u16(option, 0)?;
+    let len = usize::from(order.u16(option, 2)?);
+    let value =
+        option[4..].get(..len).ok_or(ReadFault::Damaged("an option is longer than its block"))?;
+    *at += 4 + len.next_multiple_of(4);
+    if code == END_OF_OPTIONS { Ok(None) } else { Ok(Some((code, value))) }
 }
 
-fn body_len(order: Order, len: [u8; 4]) -> Result<usize, Fault> {
+fn body_len(order: ByteOrder, len: [u8; 4]) -> Result<usize, ReadFault> {
     match order.u32(&len, 0)? as usize {
-        len if len > MAX_BLOCK => Err(Fault::Absurd(len)),
-        len if len < FRAMING || len % 4 != 0 => Err(Fault::Damaged("a block's length is invalid")),
+        len if len > MAX_BLOCK => Err(ReadFault::Absurd(len)),
+        len if len < FRAMING || len % 4 != 0 => {
+            Err(ReadFault::Damaged("a block's length is invalid"))
+        }
         len => Ok(len - FRAMING),
     }
 }
 
-fn check_end(input: &mut Input, len: [u8; 4]) -> Result<(), Fault> {
-    if input.array()? == len { Ok(()) } else { Err(Fault::Damaged("a block's two lengths differ")) }
+fn check_end(input: &mut Input, len: [u8; 4]) -> Result<(), ReadFault> {
+    if input.array()? == len {
+        Ok(())
+    } else {
+        Err(ReadFault::Damaged("a block's two lengths differ"))
+    }
 }

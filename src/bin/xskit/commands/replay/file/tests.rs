@@ -4,9 +4,9 @@ use std::io::{self, Cursor, Read, Write};
 use std::process::Command;
 use std::time::Duration;
 
-use super::Reader;
+use super::input::ByteOrder::{self, Big, Little};
 use super::input::MAX_RECORD;
-use super::order::Order::{self, Big, Little};
+use super::{CaptureReader, FileKind};
 
 const MICRO: u32 = 0xa1b2_c3d4;
 const NANO: u32 = 0xa1b2_3c4d;
@@ -15,7 +15,7 @@ const PATCHED: u32 = 0xa1b2_cd34;
 /// The link type, the time, the length on the wire, and the bytes.
 type Seen = (u16, Option<Duration>, usize, Vec<u8>);
 
-impl Order {
+impl ByteOrder {
     fn number(self, value: u64, size: usize) -> Vec<u8> {
         match self {
             Little => value.to_le_bytes()[..size].to_vec(),
@@ -121,10 +121,19 @@ impl Read for Trickle {
     }
 }
 
+/// A pipe whose writer has gone silent. Where a read would block, it fails.
+struct Silent;
+
+impl Read for Silent {
+    fn read(&mut self, _: &mut [u8]) -> io::Result<usize> {
+        Err(io::Error::from_raw_os_error(libc::EAGAIN))
+    }
+}
+
 /// The packets before the end, and the error if there is one.
-fn read_from(source: impl Read + Send + 'static) -> (Vec<Seen>, Option<String>) {
+fn read_from(source: impl Read + Send + 'static, kind: FileKind) -> (Vec<Seen>, Option<String>) {
     let mut seen = Vec::new();
-    let result = Reader::new(source).and_then(|mut reader| {
+    let result = CaptureReader::new(source, kind).and_then(|mut reader| {
         while let Some(packet) = reader.next()? {
             assert_eq!(packet.number, seen.len() as u64 + 1);
             seen.push((packet.link_type, packet.time, packet.len, packet.bytes.to_vec()));
@@ -135,7 +144,7 @@ fn read_from(source: impl Read + Send + 'static) -> (Vec<Seen>, Option<String>) 
 }
 
 fn read(file: &[u8]) -> (Vec<Seen>, Option<String>) {
-    read_from(Cursor::new(file.to_vec()))
+    read_from(Cursor::new(file.to_vec()), FileKind::Regular)
 }
 
 #[test]
@@ -152,17 +161,83 @@ fn pcap_is_read_in_every_variant() {
 
 #[test]
 fn sections_keep_their_own_order_and_interfaces_compressed_or_not() {
-    let ((big, packets), (little, _)) = (Big.sample(), Little.sample());
+    let (big, packets) = Big.sample();
+    let (little, _) = Little.sample();
     let other = [Big.section(), Big.interface(0, 0, &[]), Big.enhanced(0, 0, b"x")].concat();
     let last = (0, Some(Duration::ZERO), 1, b"x".to_vec());
     let expected = ([packets.clone(), packets, vec![last]].concat(), None);
-    let parts = [big.concat(), little.concat(), other];
-    let whole = COMPRESSORS.map(|program| compressed(program, &parts.concat()));
-    let joined =
-        COMPRESSORS.map(|program| parts.each_ref().map(|it| compressed(program, it)).concat());
-    for file in whole.into_iter().chain(joined).chain([parts.concat()]) {
+    let parts = [big.concat(), Vec::new(), little.concat(), other];
+
+    let mut files = vec![parts.concat()];
+    for program in COMPRESSORS {
+        files.push(compressed(program, &parts.concat()));
+        files.push(parts.iter().flat_map(|part| compressed(program, part)).collect());
+    }
+    // xz allows padding after each stream.
+    files.push(
+        parts.iter().flat_map(|part| [compressed("xz", part), vec![0; 8]].concat()).collect(),
+    );
+    for file in files {
         assert_eq!(read(&file), expected);
-        assert_eq!(read_from(Trickle(Cursor::new(file))), expected);
+        assert_eq!(read_from(Trickle(Cursor::new(file)), FileKind::Pipe), expected);
+    }
+}
+
+#[test]
+fn streams_of_many_blocks_may_follow_each_other() {
+    let section =
+        [Big.section(), Big.interface(1, 0, &[]), Big.enhanced(0, 0, &[7; 1500]).repeat(400)];
+    for program in COMPRESSORS {
+        let (seen, error) = read(&compressed(program, &section.concat()).repeat(2));
+        assert_eq!((seen.len(), error), (800, None), "{program}");
+    }
+}
+
+#[test]
+fn rubbish_after_a_compressed_stream_costs_none_of_its_packets() {
+    for program in COMPRESSORS {
+        let file = [compressed(program, &Little.pcap(MICRO, 1, 20)), vec![b'x'; 40]].concat();
+        let (seen, error) = read(&file);
+        assert_eq!(seen.len(), 2, "{program}: {error:?}");
+        assert!(error.unwrap().contains("cannot be decompressed at packet 3"), "{program}");
+    }
+}
+
+#[test]
+fn a_pipe_that_stalls_holds_back_no_packet_that_has_come() {
+    const PACKETS: usize = 2000;
+    let capture =
+        [Big.section(), Big.interface(1, 0, &[]), Big.enhanced(0, 0, &[0; 1500]).repeat(PACKETS)]
+            .concat();
+    let write_and_flush = |encoder: &mut dyn Write| {
+        encoder.write_all(&capture).unwrap();
+        encoder.flush().unwrap();
+    };
+    // Streams that were flushed, and have no end yet. bzip2 cannot flush a whole block.
+    let mut gzip = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::default());
+    write_and_flush(&mut gzip);
+    let mut zstd = zstd::Encoder::new(Vec::new(), 1).unwrap();
+    write_and_flush(&mut zstd);
+    let mut xz = liblzma::write::XzEncoder::new(Vec::new(), 0);
+    write_and_flush(&mut xz);
+    // This encoder writes what it has flushed only at its next call.
+    xz.flush().unwrap();
+    let mut lz4 =
+        lz4::EncoderBuilder::new().block_size(lz4::BlockSize::Max4MB).build(Vec::new()).unwrap();
+    write_and_flush(&mut lz4);
+    let mut files = vec![
+        ("flushed gzip", gzip.get_ref().clone()),
+        ("flushed zstd", zstd.get_ref().clone()),
+        ("flushed xz", xz.get_ref().clone()),
+        ("flushed lz4", lz4.writer().clone()),
+    ];
+    for program in COMPRESSORS {
+        files.push((program, compressed(program, &capture)));
+    }
+    for (name, file) in files {
+        let (seen, error) = read_from(Cursor::new(file).chain(Silent), FileKind::Pipe);
+        assert_eq!(seen.len(), PACKETS, "{name}: {error:?}");
+        assert!(error.unwrap().starts_with("reading failed"), "{name}");
     }
 }
 
@@ -203,7 +278,7 @@ fn what_libpcap_writes_is_read() {
     let header = ::pcap::PacketHeader { ts, caplen: 3, len: 60 };
     dead.savefile(file.path()).unwrap().write(&::pcap::Packet::new(&header, b"abc"));
     let packet = (1, Some(Duration::new(5, 6000)), 60, b"abc".to_vec());
-    assert_eq!(read_from(file.reopen().unwrap()), (vec![packet], None));
+    assert_eq!(read_from(file.reopen().unwrap(), FileKind::Regular), (vec![packet], None));
 }
 
 #[test]
@@ -268,7 +343,7 @@ fn each_fault_is_named() {
 fn a_block_larger_than_the_buffer_is_skipped() {
     let large = Big.block(10, &[&vec![0; 2 * MAX_RECORD]]);
     let file = [Big.section(), Big.interface(1, 0, &[]), large, Big.enhanced(0, 0, b"x")];
-    let mut reader = Reader::new(Cursor::new(file.concat())).unwrap();
+    let mut reader = CaptureReader::new(Cursor::new(file.concat()), FileKind::Regular).unwrap();
     assert_eq!(reader.next().unwrap().unwrap().bytes, b"x");
 }
 
@@ -278,7 +353,8 @@ fn mangled_files_give_packets_or_an_error_and_never_a_panic() {
     let pcapng = [Big.sample().0, Little.sample().0].concat().concat();
     let mut seeds = COMPRESSORS.map(|program| compressed(program, &pcapng)).to_vec();
     seeds.extend([pcapng, Big.pcap(NANO, 1, 20), Little.pcap(PATCHED, 1, 3)]);
-    let (mut accepted, mut refused) = (0, 0);
+    let mut accepted = 0;
+    let mut refused = 0;
     for round in 0..20_000 {
         let mut file = seeds[round % seeds.len()].clone();
         for _ in 0..random.usize(1..4) {
@@ -291,7 +367,11 @@ fn mangled_files_give_packets_or_an_error_and_never_a_panic() {
         }
         let (seen, error) = read(&file);
         assert!(seen.iter().all(|(_, _, len, bytes)| bytes.len() <= MAX_RECORD.min(*len)));
-        *(if error.is_some() { &mut refused } else { &mut accepted }) += 1;
+        if error.is_some() {
+            refused += 1;
+        } else {
+            accepted += 1;
+        }
     }
     assert!(accepted > 1000 && refused > 1000, "{accepted} accepted, {refused} refused");
 }

@@ -1,0 +1,59 @@
+//! What the parts share: commands, and the loops of their servers.
+
+use std::process::Command;
+use std::time::Duration;
+
+use xskit_lab::Control;
+
+pub const PORT: u16 = 7777;
+/// How often a server looks whether it should stop.
+pub const TICK: Duration = Duration::from_millis(50);
+
+/// The body of a server's thread.
+pub type Serve = fn(Control);
+
+/// Runs a command whose words are separated by spaces, and gives its output.
+pub fn command(line: &str) -> String {
+    let mut words = line.split(' ');
+    let output = Command::new(words.next().unwrap()).args(words).output();
+    let output = output.unwrap_or_else(|error| panic!("{line}: {error}"));
+    assert!(output.status.success(), "{line}: {}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8_lossy(&output.stdout).into_owned()
+}
+
+pub fn runtime() -> tokio::runtime::Runtime {
+    tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap()
+}
+
+/// Says that the socket is bound, and repeats `step` until the server is dropped.
+pub fn repeat_until_stopped(control: &Control, mut step: impl FnMut()) {
+    control.ready();
+    while !control.should_stop() {
+        step();
+    }
+}
+
+/// Says that the socket is bound, and runs `serving` until the server is dropped. `sleep` is that of the
+/// runtime.
+pub async fn serve_until_stopped<T>(
+    control: &Control,
+    serving: impl Future<Output = T>,
+    sleep: impl AsyncFn(Duration),
+) {
+    control.ready();
+    let stopped = async {
+        while !control.should_stop() {
+            sleep(TICK).await;
+        }
+    };
+    tokio::select! {
+        biased;
+        _ = serving => panic!("the server ended"),
+        () = stopped => {}
+    }
+}
+
+/// [`serve_until_stopped`], on a new tokio runtime.
+pub fn on_tokio<T>(control: &Control, serving: impl Future<Output = T>) {
+    runtime().block_on(serve_until_stopped(control, serving, tokio::time::sleep));
+}

@@ -1,0 +1,12 @@
+//! What the comparisons in `benches/` share. The peers that they run are in `peers/`.
+//!
+//! A machine's noise drifts. So the contestants take turns within each round, and each figure is a
+//! median over the rounds.
+
+pub mod bpf;
+pub mod cpu;
+mod rounds;
+mod server;
+
+pub use rounds::{median, median_by, rounds};
+pub use server::{Control, Server};

@@ -1,0 +1,57 @@
+//! A server on a thread and a core of its own.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, mpsc};
+use std::thread::{self, JoinHandle};
+
+use crate::cpu;
+
+/// A running server. Dropping it stops the server.
+#[derive(Debug)]
+pub struct Server {
+    stop: Arc<AtomicBool>,
+    thread: Option<JoinHandle<()>>,
+}
+
+/// How a server's thread says that it is ready, and learns that it should stop.
+#[derive(Debug)]
+pub struct Control {
+    stop: Arc<AtomicBool>,
+    ready: mpsc::Sender<()>,
+}
+
+impl Server {
+    /// Returns once `serve` has called [`Control::ready`]. The thread inherits the caller's network
+    /// namespace.
+    pub fn start(core: usize, serve: impl FnOnce(Control) + Send + 'static) -> Self {
+        let stop = Arc::new(AtomicBool::new(false));
+        let (ready, is_ready) = mpsc::channel();
+        let control = Control { stop: Arc::clone(&stop), ready };
+        let thread = thread::spawn(move || {
+            cpu::pin(core);
+            serve(control);
+        });
+        is_ready.recv().expect("the server starts");
+        Self { stop, thread: Some(thread) }
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        self.stop.store(true, Ordering::Relaxed);
+        self.thread.take().unwrap().join().unwrap();
+    }
+}
+
+impl Control {
+    /// Says that the server's socket is bound.
+    pub fn ready(&self) {
+        self.ready.send(()).unwrap();
+    }
+
+    /// Whether the [`Server`] has been dropped.
+    #[inline]
+    pub fn should_stop(&self) -> bool {
+        self.stop.load(Ordering::Relaxed)
+    }
+}

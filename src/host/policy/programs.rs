@@ -1,0 +1,92 @@
+//! Finding the BPF programs that would see a socket's packets. The kernel announces none of them.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::AsRawFd;
+
+use libbpf_rs::libbpf_sys as bpf;
+use nix::errno::Errno;
+
+use super::cgroup::Cgroup;
+use super::interfaces::{FastPathInterface, LinkLayout};
+use super::rules::{Effect, HookPlace, PolicyDirection, PolicyHook, Ruleset};
+use crate::host::ip_version::IpVersion;
+use crate::sys::bpf_program::count_attached;
+
+pub(super) const SOURCE: &str = "the list of BPF programs";
+
+/// The programs of a cgroup that run for each datagram. Those for `bind` and `connect` run anyway.
+const OF_CGROUP: [(u32, PolicyDirection, Option<IpVersion>); 6] = [
+    (bpf::BPF_CGROUP_INET_INGRESS, PolicyDirection::In, None),
+    (bpf::BPF_CGROUP_INET_EGRESS, PolicyDirection::Out, None),
+    (bpf::BPF_CGROUP_UDP4_RECVMSG, PolicyDirection::In, Some(IpVersion::V4)),
+    (bpf::BPF_CGROUP_UDP4_SENDMSG, PolicyDirection::Out, Some(IpVersion::V4)),
+    // An IPv6 socket runs these for its IPv4 datagrams too.
+    (bpf::BPF_CGROUP_UDP6_RECVMSG, PolicyDirection::In, None),
+    (bpf::BPF_CGROUP_UDP6_SENDMSG, PolicyDirection::Out, None),
+];
+
+fn has_program(target: i32, attach_type: u32, flags: u32) -> io::Result<bool> {
+    match count_attached(target, attach_type, flags) {
+        Ok(count) => Ok(count > 0),
+        // The kernel has no such hook, or the interface has just gone.
+        Err(Errno::EINVAL | Errno::ENODEV) => Ok(false),
+        Err(errno) => Err(errno.into()),
+    }
+}
+
+/// The programs of `cgroup` and its ancestors, such as the ones behind systemd's `IPAddressDeny=`.
+pub(super) fn of_cgroup(cgroup: &Cgroup) -> io::Result<Ruleset> {
+    let mut ruleset = Ruleset::default();
+    for (attach_type, direction, version) in OF_CGROUP {
+        if has_program(cgroup.directory.as_raw_fd(), attach_type, bpf::BPF_F_QUERY_EFFECTIVE)? {
+            let name = format!("a BPF program of the cgroup {}", cgroup.path.display());
+            let advice = "do without `IPAddressDeny=`, `IPAccounting=` or whatever attached it";
+            let hook = PolicyHook::opaque(
+                direction,
+                HookPlace::AfterConntrack,
+                name,
+                Effect::Unknown,
+                advice,
+            );
+            ruleset.hooks.push(PolicyHook { version, ..hook });
+        }
+    }
+    Ok(ruleset)
+}
+
+/// The programs that choose a datagram's socket in this network namespace, and the tcx programs of `links`.
+pub(super) fn of_namespace(links: &LinkLayout, namespace: &File) -> io::Result<Ruleset> {
+    const ADVICE: &str = "detach that program, which `bpftool link` lists";
+    let mut ruleset = Ruleset::default();
+    if has_program(namespace.as_raw_fd(), bpf::BPF_SK_LOOKUP, 0)? {
+        let name = "an `sk_lookup` program".to_owned();
+        let hook = PolicyHook::opaque(
+            PolicyDirection::In,
+            HookPlace::AfterConntrack,
+            name,
+            Effect::Unknown,
+            ADVICE,
+        );
+        ruleset.hooks.push(hook);
+    }
+    for link in links.interfaces.iter().flat_map(FastPathInterface::all_links) {
+        for (attach_type, direction) in [
+            (bpf::BPF_TCX_INGRESS, PolicyDirection::In),
+            (bpf::BPF_TCX_EGRESS, PolicyDirection::Out),
+        ] {
+            if has_program(link.index.cast_signed(), attach_type, 0)? {
+                let name = format!("a tcx program on {}", link.display_name());
+                let place = HookPlace::device(&link.name);
+                ruleset.hooks.push(PolicyHook::opaque(
+                    direction,
+                    place,
+                    name,
+                    Effect::Unknown,
+                    ADVICE,
+                ));
+            }
+        }
+    }
+    Ok(ruleset)
+}

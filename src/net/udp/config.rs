@@ -1,0 +1,42 @@
+//! What a builder has chosen.
+
+use std::time::Duration;
+
+use super::path;
+use crate::error::Error;
+use crate::port::PortConfig;
+use crate::want::Want;
+
+#[derive(Clone, Debug)]
+pub(crate) struct UdpConfig {
+    pub(super) interfaces: Vec<String>,
+    /// By default it is required, unless another process has the queues.
+    pub(super) fast_path: Option<Want>,
+    /// For the port that an interface's sockets share. The first socket there opens it with its own.
+    pub(super) port: PortConfig,
+    pub(super) frames_per_queue: Option<u32>,
+    pub(super) queue_depth: Option<u32>,
+    pub(super) delay: Duration,
+    pub(super) unfinished_checksums: Option<bool>,
+    pub(super) is_replaceable: bool,
+    pub(super) is_dumpable: bool,
+    pub(super) bypasses_firewall: bool,
+}
+
+impl UdpConfig {
+    /// The interfaces that are to have a fast path.
+    pub(super) fn fast_interfaces(&self) -> &[String] {
+        if self.fast_path == Some(Want::Never) { &[] } else { &self.interfaces }
+    }
+
+    pub(super) fn only_prefers_fast_path(&self) -> bool {
+        self.fast_path == Some(Want::Preferred)
+    }
+
+    /// Whether a bind goes on through the kernel after `error`. In a take-over it does, so that a third
+    /// process which has seized the queues cannot make it fail.
+    pub(super) fn tolerates(&self, error: &Error, takes_over: bool) -> bool {
+        self.only_prefers_fast_path()
+            || (self.fast_path.is_none() || takes_over) && path::is_taken(error)
+    }
+}

@@ -1,0 +1,183 @@
+//! Joining and leaving the chain of libxdp's dispatcher.
+
+use std::fs::{DirBuilder, File};
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::Path;
+
+use nix::sys::statfs::{BPF_FS_MAGIC, fstatfs};
+use rustix::thread::CapabilitySet;
+
+use super::dispatcher::{self, ChainMember, Dispatcher, MAX_MEMBERS, OPERATION};
+use super::mode::{self, AttachedMode};
+use crate::device::Device;
+use crate::error::{Error, ErrorKind, Result};
+use crate::ipc::channel::{Announcement, Name, PATIENCE};
+use crate::program::load::libbpf::explain;
+use crate::retry;
+use crate::sys::bpf;
+use crate::sys::bpf_program::Loaded;
+use crate::sys::process::{self, OwningProcess};
+use crate::want::Want;
+
+/// The function of `bpf/xskit.bpf.c` that is made to run in a chain.
+pub(in crate::program) const PROGRAM_NAME: &str = "xskit_chained";
+
+/// A program's place in the chain, which it leaves when this is dropped.
+///
+/// The program is pinned there. If it cannot leave, as after SIGKILL or with no capabilities, the next
+/// process to change the chain removes it.
+#[derive(Debug)]
+pub(super) struct ChainMembership {
+    device: Device,
+    /// Tells other processes that the program is still in use. `None` only during the drop.
+    announcement: Option<Announcement>,
+    program_id: u32,
+    /// The process that joined. A forked child must not take the program out.
+    process: OwningProcess,
+}
+
+fn topic(program_id: u32) -> String {
+    format!("chain/{program_id}")
+}
+
+/// A member is an extension program, which can only be loaded against some dispatcher. This gives a
+/// dispatcher for that purpose alone.
+pub(in crate::program) fn placeholder_dispatcher() -> Result<Dispatcher> {
+    if !process::has(CapabilitySet::SYS_ADMIN) {
+        let reason = "it needs CAP_SYS_ADMIN";
+        return Err(Error::new(ErrorKind::PermissionDenied, OPERATION, reason, "run as root"));
+    }
+    Dispatcher::load(&[]).map_err(|error| explain(OPERATION, &error))
+}
+
+impl ChainMembership {
+    /// Starts a chain if `device` has no program.
+    pub(super) fn join(
+        program: BorrowedFd<'_>,
+        has_frags: bool,
+        device: &Device,
+        native: Want,
+    ) -> Result<(Self, AttachedMode)> {
+        let failed = |error: io::Error| Error::io(OPERATION, &error);
+        let fd = program.try_clone_to_owned().map_err(failed)?;
+        let program = Loaded::new(fd).map_err(|errno| failed(errno.into()))?;
+        let program_id = program.id;
+        // Announce first, or another process could take the new member for an abandoned one.
+        let announcement = Announcement::new(&topic(program_id)).map_err(failed)?;
+        let member = ChainMember::new(program, has_frags);
+        let attached_mode = change_members(device, native, |members| members.push(member))?;
+        let membership = Self {
+            device: device.clone(),
+            announcement: Some(announcement),
+            program_id,
+            process: OwningProcess::current(),
+        };
+        Ok((membership, attached_mode))
+    }
+}
+
+impl Drop for ChainMembership {
+    fn drop(&mut self) {
+        self.announcement = None;
+        if self.process.is_current() && process::has(CapabilitySet::SYS_ADMIN) {
+            let _ = change_members(&self.device, Want::Preferred, |members| {
+                members.retain(|member| member.program.id != self.program_id);
+            });
+        }
+    }
+}
+
+fn is_bpffs(path: &Path) -> bool {
+    let Ok(file) = File::open(path) else { return false };
+    fstatfs(file).is_ok_and(|status| status.filesystem_type() == BPF_FS_MAGIC)
+}
+
+/// Takes the lock that every loader holds while it changes a chain. Closing the file releases it.
+fn lock_chains() -> Result<File> {
+    let directory = dispatcher::pin_root();
+    let mount = directory.parent().unwrap_or(&directory);
+    if !is_bpffs(mount) {
+        let reason = format!("no BPF file system is mounted at {}", mount.display());
+        let remedy = format!("run `mount -t bpf bpf {}`", mount.display());
+        return Err(Error::new(ErrorKind::Unsupported, OPERATION, reason, remedy));
+    }
+    let failed = |error: io::Error| Error::io(OPERATION, &error);
+    DirBuilder::new().recursive(true).mode(0o700).create(&directory).map_err(failed)?;
+    let file = File::open(&directory).map_err(failed)?;
+    if retry::until(PATIENCE, || file.try_lock(), Result::is_ok).is_err() {
+        let reason = format!("another loader keeps {} locked", directory.display());
+        return Err(Error::new(ErrorKind::Busy, OPERATION, reason, "`lslocks` shows its process"));
+    }
+    Ok(file)
+}
+
+/// Whether it is a program of xskit's that no process announces any more.
+fn is_abandoned(member: &ChainMember) -> bool {
+    member.program.name == PROGRAM_NAME
+        && Name::all(&topic(member.program.id)).is_ok_and(|names| names.is_empty())
+}
+
+/// Swaps the dispatcher for one whose members `edit` has changed, or for none if no member is left.
+fn change_members(
+    known: &Device,
+    native: Want,
+    edit: impl FnOnce(&mut Vec<ChainMember>),
+) -> Result<AttachedMode> {
+    let _lock = lock_chains()?;
+    let device = Device::query(known.name())?;
+    if device.namespace() != known.namespace() || device.index() != known.index() {
+        let reason = "the interface of that name is another one now";
+        return Err(Error::new(ErrorKind::DeviceGone, OPERATION, reason, "open it again"));
+    }
+
+    let old = Dispatcher::on(&device);
+    let mut members = match &old {
+        Some(old) => old.members(&device)?,
+        None => Vec::new(),
+    };
+    members.retain(|member| !is_abandoned(member));
+    edit(&mut members);
+    members.sort_by_key(|member| member.priority);
+    if members.len() > MAX_MEMBERS {
+        let reason = format!("it has {MAX_MEMBERS} programs already");
+        let remedy = "`xdp-loader status` lists them";
+        return Err(Error::new(ErrorKind::Busy, OPERATION, reason, remedy));
+    }
+
+    let new = if members.is_empty() {
+        None
+    } else {
+        Some(Dispatcher::load(&members).map_err(|error| explain(OPERATION, &error))?)
+    };
+    let result = pin_and_swap(&device, native, old.as_ref(), new.as_ref(), &members);
+    let unused = if result.is_ok() { old } else { new };
+    if let Some(unused) = unused {
+        unused.unpin(&device);
+    }
+    result
+}
+
+/// Links `members` to the `new` dispatcher, and attaches it in place of the `old` one.
+fn pin_and_swap(
+    device: &Device,
+    native: Want,
+    old: Option<&Dispatcher>,
+    new: Option<&Dispatcher>,
+    members: &[ChainMember],
+) -> Result<AttachedMode> {
+    if let Some(new) = new {
+        new.pin(device, members).map_err(|error| explain(OPERATION, &error))?;
+    }
+    let old_fd = old.map(AsFd::as_fd);
+    let new_fd = new.map(AsFd::as_fd);
+    let swap = |flags| bpf::swap_xdp(device.index(), flags, old_fd, new_fd);
+    if old.is_none() {
+        let ((), attached_mode) = mode::attach_in_best_mode(device, native, swap)?;
+        return Ok(attached_mode);
+    }
+    let attached_mode = mode::keep_present_mode(device, native)?;
+    swap(mode::flags(attached_mode.is_native)).map_err(|errno| Error::os(OPERATION, errno))?;
+    Ok(attached_mode)
+}

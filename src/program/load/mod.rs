@@ -1,0 +1,207 @@
+//! Loading the bundled program into the kernel.
+//!
+//! Start with [`load`], which loads the *general* program of `bpf/` and with it the maps. That program
+//! serves any filter. `entry` later loads a faster one that is compiled for the filter, and switches
+//! between the two. `hints` checks that the kernel and the driver can deliver hints, and `libbpf` has
+//! what every use of that library shares.
+
+mod entry;
+pub(super) mod hints;
+pub(super) mod libbpf;
+
+use std::os::fd::{AsFd, AsRawFd};
+
+use libbpf_rs::libbpf_sys::BPF_FUNC_xdp_load_bytes;
+use libbpf_rs::{ObjectBuilder, ProgramAttachType, ProgramType};
+
+pub(super) use self::entry::{EntryProgram, ProgramForm};
+use self::hints::WantedHints;
+use self::libbpf::{Aligned, check_capabilities, explain, not_found, refuses_helper};
+use super::attach::dispatcher::{self, Dispatcher};
+use super::attach::{AttachMethod, chain};
+use super::maps::LoadedFilter;
+use crate::device::Device;
+use crate::error::{Error, ErrorKind, Result};
+use crate::filter::HintSources;
+use crate::sys::bpf::{self, XdpOptions};
+
+const OPERATION: &str = "load the XDP program";
+pub(super) const MAX_SOCKETS_PER_QUEUE: u32 = 256;
+
+static PLAIN_OBJECT: &Aligned<[u8]> =
+    &Aligned(*include_bytes!(concat!(env!("OUT_DIR"), "/xskit.bpf.o")));
+
+static HINTS_OBJECT: &Aligned<[u8]> =
+    &Aligned(*include_bytes!(concat!(env!("OUT_DIR"), "/hints.bpf.o")));
+
+/// For kernels before 5.18. `bpf/no_formulas.bpf.c` says why it has to be an object of its own.
+static NO_FORMULAS_OBJECT: &Aligned<[u8]> =
+    &Aligned(*include_bytes!(concat!(env!("OUT_DIR"), "/no_formulas.bpf.o")));
+
+/// What is fixed when the bundled program is loaded.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct LoadSettings {
+    pub(super) multi_buffer: bool,
+    pub(super) sockets_per_queue: u32,
+    pub(super) hints: WantedHints,
+    /// Whether the driver may hand it packets in several buffers, though its sockets take none.
+    pub(super) sees_fragments: bool,
+    /// Whether it leaves a packet to the kernel if the NIC has stripped its tag. It then writes no hints.
+    pub(super) untagged_only: bool,
+    pub(super) attach_method: AttachMethod,
+}
+
+impl Default for LoadSettings {
+    fn default() -> Self {
+        Self {
+            multi_buffer: false,
+            sockets_per_queue: 1,
+            hints: WantedHints::default(),
+            sees_fragments: false,
+            untagged_only: false,
+            attach_method: AttachMethod::Link,
+        }
+    }
+}
+
+impl LoadSettings {
+    /// Whether the program must be bound to its device, and attached in native mode.
+    pub(super) fn needs_driver(&self) -> bool {
+        self.untagged_only || self.hints.needs_driver()
+    }
+
+    /// The object file with the general program for these settings, and the program's name in it.
+    fn general_program(&self, supports_formulas: bool) -> (&'static [u8], String) {
+        let (object, name) = if self.attach_method == AttachMethod::Chain {
+            (PLAIN_OBJECT, chain::PROGRAM_NAME.to_owned())
+        } else if self.untagged_only {
+            (HINTS_OBJECT, "xskit_untagged".to_owned())
+        } else if self.hints.is_empty() {
+            (PLAIN_OBJECT, "xskit".to_owned())
+        } else {
+            (HINTS_OBJECT, self.hints.program_name())
+        };
+        // Drivers have given hints only since 6.3, so the object for old kernels never asks them.
+        if supports_formulas || self.needs_driver() {
+            (&object.0, name)
+        } else {
+            (&NO_FORMULAS_OBJECT.0, name)
+        }
+    }
+}
+
+/// Loads the general program. It is not attached, and has no filter until one is set.
+///
+/// `hint_sources` go with the hints in `settings`. With no `device`, the program has one queue.
+pub(super) fn load(
+    settings: &LoadSettings,
+    hint_sources: HintSources,
+    device: Option<&Device>,
+) -> Result<LoadedFilter> {
+    check_capabilities()?;
+    bpf::keep_memlock_limit();
+    if settings.attach_method == AttachMethod::Chain {
+        return load_for_chain(settings, hint_sources, device);
+    }
+    load_object(settings, hint_sources, device, None, kernel_supports_formulas())
+        .map_err(|error| explain(OPERATION, &error))
+}
+
+fn load_for_chain(
+    settings: &LoadSettings,
+    hint_sources: HintSources,
+    device: Option<&Device>,
+) -> Result<LoadedFilter> {
+    let unsupported = |reason: &str, remedy: &str| {
+        Error::new(ErrorKind::Unsupported, dispatcher::OPERATION, reason, remedy)
+    };
+    if !settings.hints.is_empty() {
+        let remedy = "do without them, or without the chain";
+        return Err(unsupported("a program there can write no hints", remedy));
+    }
+    let placeholder = chain::placeholder_dispatcher()?;
+    let supports_formulas = kernel_supports_formulas();
+    let result = load_object(settings, hint_sources, device, Some(&placeholder), supports_formulas);
+    match result.map_err(|error| explain(OPERATION, &error)) {
+        // The capabilities were checked, so it is the kind of program that was refused.
+        Err(error) if error.kind() == ErrorKind::PermissionDenied => {
+            Err(unsupported("this kernel refuses extension programs", "do without the chain"))
+        }
+        result => result,
+    }
+}
+
+/// Formulas call this helper and `bpf_xdp_get_buff_len`, which came together in Linux 5.18.
+fn kernel_supports_formulas() -> bool {
+    !refuses_helper(BPF_FUNC_xdp_load_bytes)
+}
+
+/// With a `dispatcher`, the program is loaded as an extension that can take a place in one.
+fn load_object(
+    settings: &LoadSettings,
+    hint_sources: HintSources,
+    device: Option<&Device>,
+    dispatcher: Option<&Dispatcher>,
+    supports_formulas: bool,
+) -> libbpf_rs::Result<LoadedFilter> {
+    let options = XdpOptions {
+        multi_buffer: settings.multi_buffer || settings.sees_fragments,
+        bound_to: if settings.needs_driver() { device.map(Device::index) } else { None },
+    };
+    let (bytes, name) = settings.general_program(supports_formulas);
+    let mut object = ObjectBuilder::default().open_memory(bytes)?;
+    for mut program in object.progs_mut() {
+        program.set_autoload(program.name() == name.as_str());
+        program.set_ifindex(options.bound_to.unwrap_or(0));
+        if let Some(dispatcher) = dispatcher {
+            program.set_prog_type(ProgramType::Ext);
+            // An extension has no attach type, and this type's number is 0.
+            program.set_attach_type(ProgramAttachType::CgroupInetIngress);
+            program.set_attach_target(dispatcher.as_fd().as_raw_fd(), Some("prog0".to_owned()))?;
+        } else {
+            program.set_flags(options.flags());
+        }
+    }
+    let queues = device.map_or(1, |device| device.rx_queues().max(device.max_queues()));
+    let mut sockets =
+        object.maps_mut().find(|map| map.name() == "sockets").ok_or_else(not_found)?;
+    sockets.set_max_entries(queues * settings.sockets_per_queue)?;
+    let object = object.load()?;
+
+    let general = object.progs().find(|program| program.name() == name.as_str());
+    let general = general.ok_or_else(not_found)?.as_fd().try_clone_to_owned()?;
+    let entry = EntryProgram::new(general, options);
+    LoadedFilter::new(&object, entry, settings.sockets_per_queue, hint_sources, supports_formulas)
+}
+
+#[cfg(test)]
+mod tests {
+    use libbpf_rs::libbpf_sys::{BPF_CALL, BPF_FUNC_xdp_get_buff_len, BPF_JMP};
+
+    use super::*;
+    use crate::umem::Hint;
+
+    /// Whether any instruction in `object` calls `helper`.
+    fn calls(object: &[u8], helper: u32) -> bool {
+        let mut call = [(BPF_JMP | BPF_CALL) as u8, 0, 0, 0, 0, 0, 0, 0];
+        call[4..].copy_from_slice(&helper.to_ne_bytes());
+        object.as_chunks().0.contains(&call)
+    }
+
+    #[test]
+    fn an_old_kernel_gets_programs_without_the_helpers_that_it_lacks() {
+        let plain = LoadSettings::default();
+        let chained = LoadSettings { attach_method: AttachMethod::Chain, ..plain };
+        let hints = WantedHints::new([Hint::Headers, Hint::Arrival]);
+        for settings in [plain, chained, LoadSettings { hints, ..plain }] {
+            for supports_formulas in [false, true] {
+                let (bytes, name) = settings.general_program(supports_formulas);
+                let object = ObjectBuilder::default().open_memory(bytes).unwrap();
+                assert!(object.progs().any(|program| program.name() == name.as_str()), "{name}");
+                for helper in [BPF_FUNC_xdp_load_bytes, BPF_FUNC_xdp_get_buff_len] {
+                    assert_eq!(calls(bytes, helper), supports_formulas, "{name}");
+                }
+            }
+        }
+    }
+}
