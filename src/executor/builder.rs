@@ -6,7 +6,7 @@ use futures_util::stream::{FuturesUnordered, TryStreamExt};
 
 use super::batches;
 use super::handle::Handle;
-use super::launch::{self, DeviceCheck, unless_stopped};
+use super::launch::{self, RunKind, unless_stopped};
 use super::reactor::{self, AsyncSocket};
 use super::worker::Worker;
 use crate::error::Result;
@@ -196,7 +196,7 @@ impl Executor {
     where
         H: FnMut(&mut Batch<F>, &mut Socket<D, F>) -> Result<()>,
     {
-        launch::on_pinned_threads(&self, sockets, DeviceCheck::BySupervisor, |context, sockets| {
+        launch::on_pinned_threads(&self, sockets, RunKind::Batches, |context, sockets| {
             batches::serve(&context, sockets, make_handler(&context.worker))
         })
     }
@@ -233,7 +233,7 @@ impl Executor {
         sockets: impl IntoIterator<Item = Socket<D, F>>,
         serve: impl AsyncFn(AsyncSocket<D, F>) -> Result<()> + Sync,
     ) -> Result<()> {
-        launch::on_pinned_threads(&self, sockets, DeviceCheck::ByFutures, |context, sockets| {
+        launch::on_pinned_threads(&self, sockets, RunKind::Futures, |context, sockets| {
             let serve_one = async |socket| {
                 let socket = AsyncSocket::new(socket)?;
                 let result = serve(socket).await;

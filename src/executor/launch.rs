@@ -20,13 +20,15 @@ pub(super) const OPERATION: &str = "run the executor";
 /// How long packets may wait in the driver, when workers coalesce and interrupts are deferred.
 const COALESCING_DEFERRAL: Duration = Duration::from_micros(50);
 
-/// Who finds out that a device was deleted, which wakes no socket.
+/// What the workers run, which decides what the supervisor does for them.
 #[derive(PartialEq)]
-pub(super) enum DeviceCheck {
-    /// A loop for batches that is busy or spins reads no clock, so the supervisor asks on its behalf.
-    BySupervisor,
-    /// An async socket asks for itself, and its future gets the error.
-    ByFutures,
+pub(super) enum RunKind {
+    /// A deleted device wakes no socket, and a loop that is busy or spins reads no clock. So the
+    /// supervisor checks the devices.
+    Batches,
+    /// An async socket checks its own device. But a future may drop its socket before the run ends,
+    /// and the supervisor then closes that socket.
+    Futures,
 }
 
 /// Runs `work` on the calling thread.
@@ -35,8 +37,7 @@ pub(super) fn on_this_thread<T>(
     work: impl FnOnce(WorkerContext) -> Result<T>,
 ) -> Result<T> {
     let context = WorkerContext::new(executor, Worker { index: 0, core: None })?;
-    let supervisor =
-        Supervisor::new(executor, vec![context.clone()], Vec::new(), DeviceCheck::ByFutures);
+    let supervisor = Supervisor::new(executor, vec![context.clone()], Vec::new(), RunKind::Futures);
     supervisor.supervise(|| work(context))?
 }
 
@@ -44,7 +45,7 @@ pub(super) fn on_this_thread<T>(
 pub(super) fn on_pinned_threads<D: Direction, F: Framing>(
     executor: &Executor,
     sockets: impl IntoIterator<Item = Socket<D, F>>,
-    device_check: DeviceCheck,
+    kind: RunKind,
     work: impl Fn(WorkerContext, Vec<Socket<D, F>>) -> Result<()> + Sync,
 ) -> Result<()> {
     let sockets: Vec<_> = sockets.into_iter().collect();
@@ -64,7 +65,7 @@ pub(super) fn on_pinned_threads<D: Direction, F: Framing>(
         shares[index % contexts.len()].push(socket);
     }
 
-    let supervisor = Supervisor::new(executor, contexts, infos, device_check);
+    let supervisor = Supervisor::new(executor, contexts, infos, kind);
     supervisor.supervise(|| run_workers(&supervisor, shares, &work))?;
     supervisor.finish()
 }
@@ -154,7 +155,7 @@ struct Supervisor<'a> {
     contexts: Vec<WorkerContext>,
     /// Keeps the run's sockets open after their workers have dropped them, until they have sent all.
     sockets: Mutex<Vec<Arc<SocketInfo>>>,
-    device_check: DeviceCheck,
+    kind: RunKind,
     first_error: Mutex<Option<Error>>,
 }
 
@@ -163,10 +164,10 @@ impl<'a> Supervisor<'a> {
         executor: &'a Executor,
         contexts: Vec<WorkerContext>,
         sockets: Vec<Arc<SocketInfo>>,
-        device_check: DeviceCheck,
+        kind: RunKind,
     ) -> Self {
         let sockets = Mutex::new(sockets);
-        Self { executor, contexts, sockets, device_check, first_error: Mutex::new(None) }
+        Self { executor, contexts, sockets, kind, first_error: Mutex::new(None) }
     }
 
     fn sockets(&self) -> MutexGuard<'_, Vec<Arc<SocketInfo>>> {
@@ -227,7 +228,7 @@ impl<'a> Supervisor<'a> {
                 for context in &self.contexts {
                     context.waker.notify();
                 }
-            } else if self.device_check == DeviceCheck::BySupervisor {
+            } else if self.kind == RunKind::Batches {
                 for socket in self.sockets().iter() {
                     self.record(socket.check_device());
                 }

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
-use crate::queue::SocketInfo;
+use crate::queue::{SocketFlag, SocketInfo};
 
 /// A list of sockets that keeps none of them open. Clones share it.
 #[derive(Clone, Debug, Default)]
@@ -17,6 +17,10 @@ impl SocketList {
         let mut all = self.lock();
         all.retain(|known| known.strong_count() > 0);
         all.push(Arc::downgrade(socket));
+    }
+
+    pub(crate) fn set_flag(&self, flag: SocketFlag, on: bool) {
+        self.for_each(|socket| socket.flags.set(flag, on));
     }
 
     pub(crate) fn for_each(&self, act: impl Fn(&SocketInfo)) {

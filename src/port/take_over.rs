@@ -53,13 +53,13 @@ pub(super) fn offer(
 fn serve_take_over(peer: &Peer, interface: &str, sockets: &SocketList, links: &XdpLinks) {
     let process = peer.process;
     let start = Instant::now();
-    sockets.for_each(|socket| socket.flags.set(SocketFlag::StayAlert, true));
+    sockets.set_flag(SocketFlag::StayAlert, true);
 
     let new_process = NewProcess(peer);
     let is_asked = new_process.offer(&[], links).is_ok() && new_process.await_request().is_ok();
     // The new process has nothing more to say, so whatever comes now is the end of its connection.
     if !is_asked || peer.has_spoken(ALERT_TIME.saturating_sub(start.elapsed())) {
-        sockets.for_each(|socket| socket.flags.set(SocketFlag::StayAlert, false));
+        sockets.set_flag(SocketFlag::StayAlert, false);
         trace::warn("take_over_failed", interface, format_args!("process {process} has given up"));
         return;
     }

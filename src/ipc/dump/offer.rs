@@ -76,7 +76,7 @@ impl Copier {
         let _changing = self.changing.lock();
         let result = change();
         let is_heard = self.tap.has_listener();
-        self.sockets.for_each(|socket| socket.flags.set(SocketFlag::Copy, is_heard));
+        self.sockets.set_flag(SocketFlag::Copy, is_heard);
         result
     }
 
