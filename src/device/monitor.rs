@@ -1,5 +1,5 @@
-//! The monitor of links: one thread for each network namespace, which calls its subscribers when a
-//! link may have changed. It starts with the first subscriber and ends with the last.
+//! The monitor of links: a thread that calls its subscribers when a link of its network namespace may
+//! have changed. It starts with the first subscriber and ends with the last.
 //!
 //! A subscriber is told nothing but "look again", and asks the kernel for what it needs. So a missed
 //! notification does no harm. Two other listeners need more than that, and keep sockets of their own:
@@ -26,8 +26,6 @@ use crate::sys::thread::{BackgroundThread, ThreadControl};
 /// needed can say so.
 const INTERVAL_MILLIS: u16 = 250;
 
-static MONITORS: PerNamespace<LinkMonitor> = PerNamespace::new();
-
 /// Only subscribers keep it alive. So it is usually dropped on its own thread, and closing a socket
 /// never waits for that thread.
 pub(crate) struct LinkMonitor {
@@ -49,8 +47,18 @@ struct Subscriber {
 }
 
 impl LinkMonitor {
-    /// The monitor of this thread's network namespace.
-    pub(crate) fn get() -> io::Result<Arc<Self>> {
+    /// The monitor that follows the bonds of this thread's network namespace. It has no capabilities.
+    pub(crate) fn for_bonds() -> io::Result<Arc<Self>> {
+        static MONITORS: PerNamespace<LinkMonitor> = PerNamespace::new();
+        let monitor = MONITORS.get_or_start(Self::start)?;
+        monitor.thread.ask_to_drop_capabilities();
+        Ok(monitor)
+    }
+
+    /// The monitor that emits `tracing` events for this thread's network namespace. The user's code then
+    /// runs on its thread and may block, which must not hold up a bond's failover.
+    pub(crate) fn for_tracing() -> io::Result<Arc<Self>> {
+        static MONITORS: PerNamespace<LinkMonitor> = PerNamespace::new();
         MONITORS.get_or_start(Self::start)
     }
 
@@ -71,11 +79,6 @@ impl LinkMonitor {
         // switching `tracing` on must not bring that about.
         let thread = BackgroundThread::spawn_privileged("xskit-links", wake, || {}, work)?;
         Ok(Self { subscribers, wakeup, thread })
-    }
-
-    /// Has the thread drop its capabilities now, and not only when the process does.
-    pub(crate) fn drop_capabilities(&self) {
-        self.thread.ask_to_drop_capabilities();
     }
 
     /// Calls `look` now, and then on the monitor's thread until it ends its subscription.
@@ -113,7 +116,7 @@ fn run(
         if control.must_drop_capabilities() {
             control.drop_capabilities();
         }
-        // The user's `tracing` subscriber runs as the lock is released. If it panics, bonds must
+        // The user's `tracing` subscriber runs as the lock is released. If it panics, the links must
         // still be followed.
         let _ = panic::catch_unwind(AssertUnwindSafe(|| {
             subscribers.lock().retain_mut(|subscriber| (subscriber.look)() == Subscription::Keep);

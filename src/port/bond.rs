@@ -26,8 +26,7 @@ pub(super) fn follow(bond: &Device, members: &[Device]) -> Result<Vec<Arc<BondMe
         states.push(state);
     }
 
-    let monitor = LinkMonitor::get().map_err(failed)?;
-    monitor.drop_capabilities();
+    let monitor = LinkMonitor::for_bonds().map_err(failed)?;
     monitor.subscribe(move || update(bond_index, &followed));
     Ok(states)
 }

@@ -9,7 +9,7 @@ use crate::queue::DeviceQueue;
 /// Emits the events of `device` for as long as any of `queues` is bound.
 pub(super) fn trace_link<'a>(device: &Device, queues: impl Iterator<Item = &'a Arc<DeviceQueue>>) {
     // A port works as well without its events.
-    let Ok(monitor) = LinkMonitor::get() else { return };
+    let Ok(monitor) = LinkMonitor::for_tracing() else { return };
     let name = device.name().to_owned();
     let queues: Vec<Weak<DeviceQueue>> = queues.map(Arc::downgrade).collect();
     let mut last_reason = None;

@@ -14,8 +14,8 @@ use xskit::{Action, ErrorKind, FallbackKind, Filter, Mode, Port, Program, Socket
 use crate::net::{run, via_kernel};
 use crate::probe::probe;
 use crate::rig::{
-    PORT, Rig, guest_namespace, ip, kernel_socket, numbered, skip, try_command, unhide_tags,
-    wait_until,
+    PORT, Rig, guest_namespace, in_own_process, ip, kernel_socket, numbered, skip, try_command,
+    unhide_tags, wait_until,
 };
 use crate::tool::xskit;
 
@@ -339,6 +339,42 @@ fn a_socket_on_the_backup_member_sends_through_the_bond() {
             socket.flush().unwrap();
             assert_eq!(crate::rig::datagram(&client), numbered(number));
         }
+    });
+}
+
+#[test]
+fn a_failover_is_followed_while_the_tracing_subscriber_blocks() {
+    static MUST_BLOCK: AtomicBool = AtomicBool::new(false);
+    static IS_BLOCKED: AtomicBool = AtomicBool::new(false);
+    in_own_process(|| {
+        let writer = || {
+            while MUST_BLOCK.load(Relaxed) {
+                IS_BLOCKED.store(true, Relaxed);
+                thread::sleep(TICK);
+            }
+            std::io::sink()
+        };
+        tracing_subscriber::fmt().with_writer(writer).init();
+
+        bonded(Mode::Native, ACTIVE_BACKUP, |rig| {
+            let mut port = port(rig);
+            let client = rig.client();
+            client.set_nonblocking(true).unwrap();
+            let _other = Port::builder("near0", Filter::none()).umem(rig.umem()).open().unwrap();
+            MUST_BLOCK.store(true, Relaxed);
+            ip(&rig.near, "link set near0 down");
+            wait_until("the subscriber hears of the other link", || IS_BLOCKED.load(Relaxed));
+
+            ip(&rig.far, "link set member0 down");
+            let mut sockets = port.sockets_mut().iter_mut();
+            let socket = sockets.find(|socket| socket.info().interface() == "member0").unwrap();
+            wait_until("the socket of the dead member sends through the bond", || {
+                socket.send_one(&rig.outbound(&numbered(0))).unwrap();
+                thread::sleep(TICK);
+                client.recv(&mut [0; 64]).is_ok()
+            });
+            MUST_BLOCK.store(false, Relaxed);
+        });
     });
 }
 
