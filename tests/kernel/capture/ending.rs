@@ -71,7 +71,8 @@ fn under_nohup_it_outlasts_its_terminal() {
         // The kernel discards a signal that is ignored, unless it is also blocked.
         let has_sighup = |label| u64::from_str_radix(&tool.status(label), 16).unwrap() & 1 == 1;
         assert!(has_sighup("SigIgn:"));
-        assert!(!has_sighup("SigBlk:"));
+        // The C library blocks every signal for a moment while it starts a thread.
+        wait_until("SIGHUP is not blocked", || !has_sighup("SigBlk:"));
         signal(&tool, libc::SIGHUP);
         rig.inject(&traffic(rig, 1));
         wait_until("it is written", || {
