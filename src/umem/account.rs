@@ -535,10 +535,12 @@ impl LockedAccounts<'_> {
     }
 
     /// The releases that closed device queues wait for. Checking one can be slow, so unlock first.
-    pub(super) fn awaited(&self) -> Vec<(AccountId, Teardown)> {
+    pub(super) fn awaited(&mut self) -> Vec<(AccountId, Teardown)> {
         let mut awaited = Vec::new();
-        for queue in &self.accounts.closed {
-            if let Some(teardown) = &queue.teardown {
+        for queue in &mut self.accounts.closed {
+            if let Some(teardown) = &mut queue.teardown {
+                // All start together, so that many queues take no longer than one.
+                teardown.start_waiting();
                 awaited.push((queue.id, teardown.clone()));
             }
         }

@@ -121,8 +121,8 @@ impl<F: Framing> Umem<F> {
     ///
     /// Like every bind, it first takes back the frames of closed device queues that the kernel has
     /// released. It finds that out by binding a socket there for a moment, which needs `CAP_NET_RAW`
-    /// and a thread in the interface's network namespace. Just after a close it waits for the release:
-    /// usually some tens of milliseconds, and under a second.
+    /// and a thread in the interface's network namespace. The first call after a close waits for the
+    /// release: usually some tens of milliseconds, and under a second.
     pub fn census(&self) -> Census {
         self.region.census()
     }

@@ -28,14 +28,20 @@ pub(super) struct Teardown {
     peer: RingPeer,
     /// Whether a driver had the frames, and may use them for longer than its interface can be seen.
     zero_copy: bool,
-    /// No check waits beyond [`RELEASE_WAIT`] after this.
-    closed_at: Instant,
+    /// No check waits beyond this. It counts from the first check and not from the close, because
+    /// detaching the XDP program resets some NICs, and that holds the release up for a second or more.
+    deadline: Option<Instant>,
 }
 
 impl Teardown {
     /// For a device queue that is closing now.
     pub(super) fn of(peer: RingPeer, zero_copy: bool) -> Self {
-        Self { peer, zero_copy, closed_at: Instant::now() }
+        Self { peer, zero_copy, deadline: None }
+    }
+
+    /// Lets checks wait for the release from now on, unless they have had their time already.
+    pub(super) fn start_waiting(&mut self) {
+        self.deadline.get_or_insert_with(|| Instant::now() + RELEASE_WAIT);
     }
 
     /// Whether a successful bind to `address` proves this release.
@@ -43,7 +49,7 @@ impl Teardown {
         matches!(&self.peer, RingPeer::Kernel(own) if own.is(address))
     }
 
-    /// Whether it has certainly happened. Soon after the close, this waits for it.
+    /// Whether it has certainly happened. Until the deadline, this waits for it.
     pub(super) fn is_done(&self) -> bool {
         let address = match &self.peer {
             RingPeer::Memory(kernel) => {
@@ -54,8 +60,10 @@ impl Teardown {
             }
             RingPeer::Kernel(address) => address,
         };
+        let now = Instant::now();
+        let time_left = self.deadline.unwrap_or(now).saturating_duration_since(now);
         let state = retry::until(
-            RELEASE_WAIT.saturating_sub(self.closed_at.elapsed()),
+            time_left,
             || xsk::probe_queue(address),
             |state| match state {
                 QueueState::Bound => false,

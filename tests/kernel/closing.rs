@@ -5,6 +5,8 @@
 
 use std::collections::BTreeSet;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::thread;
+use std::time::Duration;
 
 use libbpf_rs::{MapCore, MapFlags, MapHandle, MapInfo};
 use xskit::program::SocketMap;
@@ -302,6 +304,21 @@ fn a_port_that_comes_and_goes_beside_another_gives_its_frames_back() {
         assert_pool_has(&umem, at_rest.pool - lost);
         assert_eq!(held.get(0).unwrap(), b"held");
         drop((stays, held, batch));
+        assert_eq!(umem.census().pool, umem.frames());
+    });
+}
+
+/// The duplicate holds the release up, as the reset of a NIC does when its program is detached.
+#[test]
+fn the_first_census_waits_for_a_release_that_comes_long_after_the_close() {
+    Rig::with(Mode::Native, |rig| {
+        let _program = rig.program(Filter::none());
+        let umem = rig.umem().build().unwrap();
+        let socket = first_socket(rig, &umem);
+        let duplicate = socket.as_fd().try_clone_to_owned().unwrap();
+        drop(socket);
+        thread::sleep(Duration::from_secs(1));
+        drop(duplicate);
         assert_eq!(umem.census().pool, umem.frames());
     });
 }
