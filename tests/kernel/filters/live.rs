@@ -148,6 +148,7 @@ fn no_packet_meets_a_mix_of_two_filters(rig: &Rig) {
             .rule(list(Some(rig.far.ipv4())).and(to_port(PORT)), Action::Drop)
             .rule(to_port(PORT), Action::Reflect)
     };
+    let received_before = rig.near.received_packets().unwrap();
     let program = rig.program(filter(0));
     rig.await_carrier();
     let flood = rig.flood();
@@ -165,9 +166,14 @@ fn no_packet_meets_a_mix_of_two_filters(rig: &Rig) {
     let sent = flood.stop().unwrap();
     let counted = program.statistics().unwrap();
     assert_eq!(counted.reflect, 0);
-    // Only in generic mode does the program run inside the sender's call, so that none is lost.
     if rig.mode == Mode::Generic {
-        wait_until("each is counted once", || program.statistics().unwrap().drop == sent);
+        // veth drops a sent packet if the backlog is full. Each one that it counts reaches the program.
+        let received = rig.near.received_packets().unwrap() - received_before;
+        let what = format!("{received} of {sent} packets are counted once, after {counted:?}");
+        wait_until(&what, || {
+            let counted = program.statistics().unwrap();
+            counted.drop + counted.pass == received
+        });
     }
 }
 
