@@ -5,7 +5,8 @@ use std::path::{Path, PathBuf};
 
 type Result = std::result::Result<(), Box<dyn std::error::Error>>;
 
-const OBJECTS: [&str; 5] = ["xskit", "hints", "no_formulas", "dispatcher", "top"];
+const OBJECTS: [&str; 7] =
+    ["xskit", "hints", "no_formulas", "udp", "udp_untagged", "dispatcher", "top"];
 
 fn main() -> Result {
     println!("cargo::rerun-if-changed=bpf");

@@ -5,22 +5,6 @@
 
 #include "hints.h"
 
-// Writes no hints. It gives the kernel each packet from which the NIC has stripped a VLAN's tag.
-SEC("xdp") int xskit_untagged(struct xdp_md *ctx)
-{
-	struct headers found = {};
-	int action = steer(ctx, &found, 0);
-	__be16 tpid = 0;
-	__u16 tci = 0;
-
-	if (action != FOR_SOCKET)
-		return action;
-	// A tag with the id 0 only carries a priority.
-	if (!bpf_xdp_metadata_rx_vlan_tag(ctx, &tpid, &tci) && tci & 0x0fff)
-		return XDP_PASS;
-	return to_socket(ctx, &found);
-}
-
 // A program for each set of the driver's hints, since a kernel refuses a call to a function it lacks.
 HINTS_PROGRAM(0)
 HINTS_PROGRAM(1)

@@ -14,12 +14,14 @@ typedef __u32 __be32;
 typedef __u32 __wsum;
 
 enum {
+	BPF_MAP_TYPE_HASH = 1,
 	BPF_MAP_TYPE_ARRAY = 2,
 	BPF_MAP_TYPE_PERCPU_ARRAY = 6,
 	BPF_MAP_TYPE_LPM_TRIE = 11,
 	BPF_MAP_TYPE_XSKMAP = 17,
 };
-enum { BPF_F_NO_PREALLOC = 1 };
+enum { BPF_F_NO_PREALLOC = 1, BPF_F_MMAPABLE = 1 << 10 };
+enum { BPF_F_CURRENT_NETNS = -1 };
 enum { XDP_DROP = 1, XDP_PASS, XDP_TX, XDP_REDIRECT };
 
 struct xdp_md {
@@ -28,6 +30,15 @@ struct xdp_md {
 	__u32 data_meta;
 	__u32 ingress_ifindex;
 	__u32 rx_queue_index;
+};
+
+struct bpf_sock {
+	__u32 bound_dev_if, family, type, protocol, mark, priority;
+	__be32 src_ip4, src_ip6[4];
+	// In host order.
+	__u32 src_port;
+	__be16 dst_port;
+	__be32 dst_ip4, dst_ip6[4];
 };
 
 #include <bpf/bpf_endian.h>

@@ -57,8 +57,6 @@ struct headers {
 	__u16 has_options;
 	// Not of the packet: the socket that its rule names, plus one.
 	__u16 slot;
-	// The length field of the IP header, in network order.
-	__u16 ip_length;
 	// Not of the packet: the numbers of the formula that is being worked out, the top first.
 	__u32 stack[STACK_DEPTH];
 };
@@ -99,7 +97,6 @@ static __always_inline void parse_ipv4(struct headers *found, const __u8 *ip, co
 		return;
 	found->flags |= FOUND_IP | FOUND_IPV4_ADDRESSES;
 	found->protocol = ip[9];
-	found->ip_length = *(const __u16 *)(ip + 2);
 	found->has_options = (ip[0] & 0x0f) != IPV4_LEN / 4;
 	COPY(found->source, words, ip + 12, 4);
 	COPY(found->destination, words, ip + 16, 4);
@@ -127,7 +124,6 @@ static __always_inline void parse_ipv6(struct headers *found, const __u8 *ip, co
 		return;
 	found->flags |= FOUND_IP | FOUND_IPV6_ADDRESSES;
 	found->protocol = ip[6];
-	found->ip_length = *(const __u16 *)(ip + 4);
 	COPY(found->source, words, ip + 8, 16);
 	COPY(found->destination, words, ip + 24, 16);
 	const __u8 *at = ip + IPV6_LEN;

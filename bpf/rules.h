@@ -12,7 +12,7 @@ enum { MAX_STEPS = 1024, MAX_VERDICTS = 1024, MAX_PREFIXES = 1000000 };
 // A position from this one on is no step, but this plus the number of a verdict.
 enum { DECIDED = MAX_STEPS };
 enum { NOTHING, SOURCE, DESTINATION, SOURCE_MAC, DESTINATION_MAC, SOURCE_PORT, DESTINATION_PORT };
-enum { IP_LENGTH = DESTINATION_PORT + 1, OPERATION };
+enum { OPERATION = DESTINATION_PORT + 1 };
 
 // One cache line.
 struct step {
@@ -89,8 +89,6 @@ __noinline int subject_holds(struct xdp_md *ctx, struct headers *found, __u32 po
 		TAKE(source_mac)
 	} else if (step->subject == DESTINATION_MAC) {
 		TAKE(destination_mac)
-	} else if (step->subject == IP_LENGTH) {
-		return (found->ip_length & step->mask.halves[0]) == step->value.halves[0];
 	} else if (step->subject == OPERATION) {
 #if HAS_FORMULAS
 		return operate(ctx, found, &step->operation);

@@ -4,14 +4,14 @@
 //! own thread holds. So while a thread holds any [`Lock`], such calls are put off until it holds none.
 
 use std::cell::{Cell, RefCell};
-use std::mem::{self, ManuallyDrop};
-use std::ops::{Deref, DerefMut};
+use std::collections::VecDeque;
+use std::mem::ManuallyDrop;
+use std::ops::{Deref, DerefMut, Range};
 use std::sync::{Mutex, MutexGuard, PoisonError};
-#[cfg(feature = "udp")]
 use std::task::Waker;
 
-/// The data path puts off fewer calls than this at a time, and so does not allocate.
-const INLINE_CALLS: usize = 8;
+/// A batch of datagrams wakes no more tasks than this, so the data path does not allocate.
+const INLINE_CALLS: usize = 264;
 
 thread_local! {
     static LOCKS_HELD: Cell<u32> = const { Cell::new(0) };
@@ -23,10 +23,8 @@ thread_local! {
 
 /// Something that runs the user's code.
 pub(crate) enum Call {
-    #[cfg(feature = "udp")]
     Wake(Waker),
     /// Dropping a waker can drop its task.
-    #[cfg(feature = "udp")]
     Drop(Waker),
     #[cfg(any(feature = "tracing", test))]
     Other(Box<dyn FnOnce()>),
@@ -35,52 +33,50 @@ pub(crate) enum Call {
 /// The calls that have been put off, in order.
 struct Calls {
     first: [Option<Call>; INLINE_CALLS],
-    further: Vec<Call>,
+    /// The places in `first` that have a call.
+    waiting: Range<usize>,
+    further: VecDeque<Call>,
 }
 
 impl Calls {
-    const NONE: Self = Self { first: [const { None }; _], further: Vec::new() };
-}
+    const NONE: Self = Self { first: [const { None }; _], waiting: 0..0, further: VecDeque::new() };
 
-#[cfg(any(feature = "udp", feature = "tracing", test))]
-#[inline]
-pub(crate) fn is_any_held() -> bool {
-    LOCKS_HELD.get() > 0
+    fn push(&mut self, call: Call) {
+        if let Some(place) = self.first.get_mut(self.waiting.end) {
+            *place = Some(call);
+            self.waiting.end += 1;
+        } else {
+            self.further.push_back(call);
+        }
+    }
+
+    fn pop(&mut self) -> Option<Call> {
+        if let Some(index) = self.waiting.next() {
+            return self.first[index].take();
+        }
+        let call = self.further.pop_front();
+        if call.is_none() {
+            self.waiting = 0..0;
+            self.further.shrink_to_fit();
+        }
+        call
+    }
 }
 
 impl Call {
     /// Runs it now, or else when this thread has released its last lock.
-    #[cfg(any(feature = "udp", feature = "tracing", test))]
     pub(crate) fn run_unlocked(self) {
-        if !is_any_held() {
+        if LOCKS_HELD.get() == 0 {
             self.run();
             return;
         }
         HAS_CALLS.set(true);
-        CALLS.with(|calls| {
-            let Calls { first, further } = &mut *calls.borrow_mut();
-            // A task need be woken only once, and a repeat would use up a place.
-            #[cfg(feature = "udp")]
-            if first.iter().flatten().any(|earlier| earlier.wakes_same_as(&self)) {
-                return;
-            }
-            match first.iter_mut().find(|place| place.is_none()) {
-                Some(place) => *place = Some(self),
-                None => further.push(self),
-            }
-        });
-    }
-
-    #[cfg(feature = "udp")]
-    fn wakes_same_as(&self, other: &Self) -> bool {
-        matches!((self, other), (Self::Wake(one), Self::Wake(other)) if one.will_wake(other))
+        CALLS.with(|calls| calls.borrow_mut().push(self));
     }
 
     fn run(self) {
         match self {
-            #[cfg(feature = "udp")]
             Self::Wake(waker) => waker.wake(),
-            #[cfg(feature = "udp")]
             Self::Drop(waker) => drop(waker),
             #[cfg(any(feature = "tracing", test))]
             Self::Other(call) => call(),
@@ -112,6 +108,14 @@ impl<T> Lock<T> {
         LOCKS_HELD.set(LOCKS_HELD.get() + 1);
         Guard { inner, _held: Held }
     }
+
+    /// For a forked child, where a thread that is gone may hold the lock.
+    #[cfg(feature = "udp")]
+    pub(crate) fn try_lock(&self) -> Option<Guard<'_, T>> {
+        let inner = self.0.try_lock().ok()?;
+        LOCKS_HELD.set(LOCKS_HELD.get() + 1);
+        Some(Guard { inner, _held: Held })
+    }
 }
 
 impl Drop for Held {
@@ -125,11 +129,11 @@ impl Drop for Held {
     }
 }
 
-#[cold]
+#[inline(never)]
 fn run_calls() {
     HAS_CALLS.set(false);
-    let calls = CALLS.with(|calls| mem::replace(&mut *calls.borrow_mut(), Calls::NONE));
-    for call in calls.first.into_iter().flatten().chain(calls.further) {
+    // A call may take a lock and put off more, so none runs while the list is borrowed.
+    while let Some(call) = CALLS.with(|calls| calls.borrow_mut().pop()) {
         call.run();
     }
 }

@@ -47,6 +47,8 @@ const EXIT_WAIT: Duration = Duration::from_millis(200);
 /// [`ErrorKind::Unsupported`] if there is no `/proc` to tell. This thread has lost its own by then.
 /// [`ErrorKind::PermissionDenied`] if a sandbox forbids the change.
 pub fn drop_capabilities() -> Result<()> {
+    // A thread that closes an interface has capabilities too.
+    crate::sys::closing::finish_all();
     capabilities::drop_all().map_err(|error| Error::io(DROP, &error))?;
     thread::drop_capabilities_of_all();
     let is_final = |found: &io::Result<_>| matches!(found, Ok(None) | Err(_));

@@ -58,3 +58,34 @@ pub fn idle_seconds() -> f64 {
     let ticks_per_second = sysconf(SysconfVar::CLK_TCK).unwrap().unwrap();
     (idle + iowait) / ticks_per_second as f64
 }
+
+/// The scheduler's ticks that found some threads running, as seconds. A kernel may learn only from
+/// these whether time went to user space, so their ratio needs some seconds of CPU to settle.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Ticks {
+    /// Those in user space.
+    pub user: f64,
+    /// Those in user space or the kernel.
+    pub total: f64,
+}
+
+impl Ticks {
+    /// Those of this process's other threads so far, xskit's own among them.
+    pub fn of_other_threads() -> Self {
+        // The kernel's CPUCLOCK_PROF and CPUCLOCK_VIRT clocks of the caller. Unlike the times of
+        // `getrusage` they are not scaled, so a thread's can be subtracted from the process's.
+        const PROCESS_TOTAL: ClockId = ClockId::from_raw(-8);
+        const PROCESS_USER: ClockId = ClockId::from_raw(-7);
+        const THREAD_TOTAL: ClockId = ClockId::from_raw(-4);
+        const THREAD_USER: ClockId = ClockId::from_raw(-3);
+        Self {
+            user: seconds(PROCESS_USER) - seconds(THREAD_USER),
+            total: seconds(PROCESS_TOTAL) - seconds(THREAD_TOTAL),
+        }
+    }
+
+    /// Those that came after `earlier`.
+    pub fn since(self, earlier: Self) -> Self {
+        Self { user: self.user - earlier.user, total: self.total - earlier.total }
+    }
+}

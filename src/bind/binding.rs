@@ -127,6 +127,7 @@ impl Binding {
 
         options.validate()?;
         region.check_process()?;
+        crate::sys::closing::finish_here();
         let device = &Device::query(&self.interface)?;
         diagnose::check_queue(device, queue, directions)?;
         if directions.receives() && !options.drop_oversize {

@@ -42,6 +42,8 @@ pub struct SocketOptions {
     pub(crate) sharers: u32,
     /// Whether the port was told to attach no native program, which zero-copy mode needs.
     pub(crate) forbids_native: bool,
+    /// Whether the RX ring is by default as deep as is of use in the mode that the bind gets.
+    pub(crate) has_deepest_rx_ring: bool,
     /// Set by a `Port` that binds the interface in the place of its bond.
     pub(crate) bond_member: Option<Arc<BondMember>>,
 }
@@ -62,6 +64,7 @@ impl Default for SocketOptions {
             xmit_batch: None,
             sharers: 1,
             forbids_native: false,
+            has_deepest_rx_ring: false,
             bond_member: None,
         }
     }

@@ -13,6 +13,8 @@ use crate::want::{Fallback, FallbackKind};
 const FILL_MARGIN: u32 = 128;
 /// The most frames that a driver refills in one piece: all of them or none.
 const REFILL_BLOCK: u32 = 64;
+/// Frames that a driver keeps beyond its own share when the deepest RX ring is full.
+const HOST_MARGIN: u32 = 64;
 /// Assumed where a driver does not tell the sizes of its rings.
 const TYPICAL_RINGS: Rings = Rings { rx: 1024, tx: 1024 };
 
@@ -78,7 +80,7 @@ impl RingSizes {
 
         let comp = sizer.comp_ring();
         Ok(Self {
-            rx: directions.receives().then_some(sizer.rx_ring(fill_frames)),
+            rx: directions.receives().then_some(sizer.rx_ring(fill_frames, driver_frames)),
             tx: directions.sends().then_some(sizer.tx_ring(comp)),
             fill: sizer.fill_ring(fill_frames),
             comp,
@@ -151,14 +153,26 @@ impl RingSizer<'_> {
         }
     }
 
-    fn rx_ring(&self, fill_frames: u32) -> u32 {
+    fn rx_ring(&self, fill_frames: u32, driver_frames: u32) -> u32 {
         if let Some(slots) = self.options.rx_ring {
             return slots;
+        }
+        if self.options.has_deepest_rx_ring {
+            return self.deepest_rx_ring(fill_frames, driver_frames);
         }
         // The RX rings must fill up before the driver runs out, or it would drop the kernel's packets too.
         let beyond_driver = fill_frames.saturating_sub(self.nic_rings.rx).max(fill_frames / 8);
         let for_each_socket = beyond_driver.saturating_sub(1) / self.options.sharers;
         DEFAULT_RING.min(power_of_two_within(for_each_socket))
+    }
+
+    fn deepest_rx_ring(&self, fill_frames: u32, driver_frames: u32) -> u32 {
+        // In copy mode the host's own traffic needs no frames, so the ring may hold all of them.
+        if self.driver.is_none() {
+            return fill_frames.next_power_of_two();
+        }
+        let spare = fill_frames - driver_frames;
+        power_of_two_within(spare - HOST_MARGIN.min(spare / 2))
     }
 
     fn fill_ring(&self, fill_frames: u32) -> u32 {
@@ -246,6 +260,22 @@ mod tests {
         let sizes =
             RingSizes::new(&options, Directions::Tx, frames, Some(&device), &mut vec![]).unwrap();
         assert_eq!(sizes.fill_frames, 512 + REFILL_BLOCK + FILL_MARGIN);
+    }
+
+    #[test]
+    fn the_deepest_rx_ring_holds_every_frame_that_the_host_can_spare() {
+        let depth = |fill_frames, driver: Option<&Device>| {
+            let mut options = SocketOptions::new().fill_frames(fill_frames);
+            options.has_deepest_rx_ring = true;
+            let frames = Census { pool: 8192, user: 0, kernel: 0, lost: 0 };
+            let sizes = RingSizes::new(&options, Directions::Both, frames, driver, &mut vec![]);
+            sizes.unwrap().rx.unwrap()
+        };
+        let device = Model { rings: Rings { rx: 512, tx: 256 }, ..Model::default() }.device();
+        assert_eq!(depth(6144, None), 8192);
+        assert_eq!(depth(4096 + 512 + HOST_MARGIN, Some(&device)), 4096);
+        assert_eq!(depth(4095 + 512 + HOST_MARGIN, Some(&device)), 2048);
+        assert_eq!(depth(1, Some(&device)), 1);
     }
 
     #[test]

@@ -70,7 +70,7 @@ pub struct Counts {
 pub struct Drops {
     /// The fill ring was empty, or they did not fit a frame.
     pub rx_dropped: u64,
-    /// The reader fell behind.
+    /// The reader fell behind, so that the RX ring or a UDP socket's inbox was full.
     pub rx_ring_full: u64,
     /// The kernel socket refused them, or the device did during a copy-mode kick: it had no carrier, they
     /// were shorter than a header or over the MTU, or a veth peer was full. The kernel also sends while a
@@ -89,7 +89,7 @@ pub struct Drops {
     pub bad_checksum: u64,
     /// They failed `rp_filter`, or were not for the UDP socket that got them.
     pub rejected: u64,
-    /// A UDP socket's kernel socket dropped them, mostly for a full buffer. It can be a second old.
+    /// A UDP socket's kernel socket dropped them, mostly for a full buffer.
     pub kernel_socket: u64,
 }
 
@@ -99,7 +99,12 @@ pub(crate) trait CounterSource: Debug + Send + Sync + std::panic::RefUnwindSafe 
     fn add_to(&self, counts: &mut Counts);
 
     /// The preferred features that it does without now.
-    fn fallbacks(&self) -> Vec<Fallback>;
+    fn fallbacks(&self) -> Vec<Fallback> {
+        Vec::new()
+    }
+
+    /// Adds the sources that count for it now, and may count for others too.
+    fn add_shared_sources(&self, _sources: &mut Vec<Arc<dyn CounterSource>>) {}
 }
 
 /// The packets of one direction. One thread at a time adds to them.
@@ -126,7 +131,12 @@ impl Counters {
     /// Reads the counters, with a system call for each AF_XDP socket. No socket's data path waits for that.
     pub fn read(&self) -> Counts {
         let mut counts = Counts::default();
+        let mut shared = Vec::new();
         for source in &self.0 {
+            source.add_to(&mut counts);
+            source.add_shared_sources(&mut shared);
+        }
+        for source in each_once(shared) {
             source.add_to(&mut counts);
         }
         counts
@@ -147,11 +157,14 @@ impl Counters {
 /// Adds up several handles. A socket that is in more than one of them counts once.
 impl FromIterator<Self> for Counters {
     fn from_iter<I: IntoIterator<Item = Self>>(each: I) -> Self {
-        let mut sources: Vec<_> = each.into_iter().flat_map(|counters| counters.0).collect();
-        sources.sort_by_key(|source| Arc::as_ptr(source).addr());
-        sources.dedup_by(|one, other| Arc::ptr_eq(one, other));
-        Self(sources)
+        Self(each_once(each.into_iter().flat_map(|counters| counters.0).collect()))
     }
+}
+
+fn each_once(mut sources: Vec<Arc<dyn CounterSource>>) -> Vec<Arc<dyn CounterSource>> {
+    sources.sort_by_key(|source| Arc::as_ptr(source).addr());
+    sources.dedup_by(|one, other| Arc::ptr_eq(one, other));
+    sources
 }
 
 impl Counts {

@@ -5,9 +5,11 @@ use nix::net::if_::if_indextoname;
 use crate::device::Device;
 use crate::error::Result;
 use crate::filter::{self, Action};
-use crate::program::{self, MapContents};
+use crate::program::{self, MapContents, RunningRules};
 
 /// A filter that any process runs on an interface with the bundled [`Program`](crate::Program).
+///
+/// A process's UDP sockets show as a filter with one rule, which takes the datagrams of all of them.
 ///
 /// ```no_run
 /// for filter in xskit::diagnostics::RunningFilter::all_on(&xskit::Device::query("eth0")?)? {
@@ -46,8 +48,11 @@ impl RunningFilter {
     }
 
     fn new(program_id: u32, contents: MapContents) -> Self {
-        let MapContents { table, mut hits, unclaimed } = contents;
-        let actions = filter::actions_in(&table, interface_name);
+        let MapContents { rules, mut hits, unclaimed } = contents;
+        let actions = match rules {
+            RunningRules::Table(table) => filter::actions_in(&table, interface_name),
+            RunningRules::Udp => vec![Action::Socket, Action::Pass],
+        };
         while hits.len() > actions.len() && hits.last() == Some(&0) {
             hits.pop();
         }

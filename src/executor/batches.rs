@@ -67,7 +67,9 @@ fn sleep<D: Receives, F: Framing>(
     let mut limit = HEALTH_INTERVAL;
     for ServedSocket { socket, .. } in sockets {
         let until = socket.until_packets()?;
-        sleeper.watch(socket.wait_set(), until.wants_packets());
+        if until.wants_packets() {
+            sleeper.watch_sockets(socket.wait_set());
+        }
         limit = limit.min(until.limit().unwrap_or(limit));
     }
     sleeper.sleep(limit)?;

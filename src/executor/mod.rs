@@ -20,6 +20,7 @@
 mod batches;
 mod builder;
 mod busy_poll;
+mod descriptors;
 mod handle;
 mod launch;
 mod reactor;

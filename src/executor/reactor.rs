@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 use std::hint;
+use std::os::fd::AsFd;
 use std::pin::pin;
 use std::rc::Rc;
 use std::sync::{Arc, Weak};
@@ -11,16 +12,18 @@ use std::time::{Duration, Instant};
 use futures_util::future::LocalBoxFuture;
 use futures_util::stream::{FuturesUnordered, StreamExt};
 
+use super::descriptors::{DescriptorTable, Registration};
+use super::launch::OPERATION;
 use super::wait_table::{Interest, WaitEntry, WaitKey, WaitTable};
 use super::worker::{self, IdlePolicy, IdleStep, WorkerContext};
-use crate::error::{ErrorKind, Fixed, Result};
+use crate::error::{Error, ErrorKind, Fixed, Result};
 use crate::socket::Duplex;
 use crate::umem::SingleBuffer;
 use crate::wait::{
     Backend, HEALTH_INTERVAL, Role, Runtime, STOPPED, Sleeper, Until, WaitSet, yield_to_others,
 };
 
-/// A worker that does not sleep looks at the sets' other file descriptors once in this many turns.
+/// A worker that does not sleep looks at its table of descriptors once in this many turns.
 const TURNS_PER_LOOK: u32 = 256;
 
 const NO_EXECUTOR: Fixed = Fixed {
@@ -38,6 +41,7 @@ thread_local! {
 pub(super) struct Reactor {
     pub(super) context: WorkerContext,
     pub(super) waits: WaitTable,
+    descriptors: Arc<DescriptorTable>,
     /// Tasks that were spawned and that the worker's loop has not yet picked up.
     pub(super) spawned: RefCell<Vec<LocalBoxFuture<'static, ()>>>,
 }
@@ -76,12 +80,13 @@ struct Idler {
 }
 
 impl Idler {
-    /// Spins, busy-polls or sleeps once. It says whether a set's other file descriptors became readable.
-    fn step(&mut self, waits: &WaitTable) -> Result<bool> {
+    /// Spins, busy-polls or sleeps once. It says whether the table of descriptors has an event.
+    fn step(&mut self, reactor: &Reactor) -> Result<bool> {
+        let Reactor { waits, descriptors, .. } = reactor;
         waits.sources(&mut self.sources);
         let awaits_sending =
             self.sources.iter().any(|(_, interest)| *interest == Interest::Sending);
-        let mut others_are_readable = false;
+        let mut has_event = false;
         match self.policy.next_step(awaits_sending) {
             IdleStep::Spin => hint::spin_loop(),
             IdleStep::BusyPoll => {
@@ -93,23 +98,31 @@ impl Idler {
             }
             IdleStep::Sleep => {
                 for (set, interest) in &self.sources {
-                    if *interest != Interest::Sending {
-                        self.sleeper.watch(set, *interest == Interest::Packets);
+                    if *interest == Interest::Packets {
+                        self.sleeper.watch_sockets(set);
                     }
                 }
+                if !descriptors.is_empty() {
+                    self.sleeper.watch_other(descriptors.as_fd());
+                }
                 let limit = waits.time_to_next().unwrap_or(HEALTH_INTERVAL);
-                others_are_readable = self.sleeper.sleep(limit.min(HEALTH_INTERVAL))?;
+                has_event = !self.sleeper.sleep(limit.min(HEALTH_INTERVAL))?.is_empty();
             }
         }
         self.sources.clear();
-        Ok(others_are_readable)
+        Ok(has_event)
     }
 }
 
 /// Polls `future` and the tasks that it spawns, until it completes or the drain time is over.
 pub(super) fn block_on<T>(context: WorkerContext, future: impl Future<Output = T>) -> Result<T> {
-    let reactor =
-        Rc::new(Reactor { context, waits: WaitTable::new(), spawned: RefCell::default() });
+    let descriptors = DescriptorTable::new().map_err(|errno| Error::os(OPERATION, errno))?;
+    let reactor = Rc::new(Reactor {
+        context,
+        waits: WaitTable::new(),
+        descriptors,
+        spawned: RefCell::default(),
+    });
     let previous = CURRENT.replace(Some(Rc::clone(&reactor)));
     let _installed = Installed { reactor: Rc::clone(&reactor), previous };
 
@@ -127,7 +140,7 @@ pub(super) fn block_on<T>(context: WorkerContext, future: impl Future<Output = T
 
     context.waker.notify();
     loop {
-        let mut others_are_readable = false;
+        let mut has_event = false;
         if context.waker.take_notification() {
             if let Poll::Ready(output) = future.as_mut().poll(&mut cx) {
                 return Ok(output);
@@ -139,11 +152,17 @@ pub(super) fn block_on<T>(context: WorkerContext, future: impl Future<Output = T
             while let Poll::Ready(Some(())) = tasks.poll_next_unpin(&mut cx) {}
             idler.policy.note_work();
         } else {
-            others_are_readable = idler.step(&reactor.waits)?;
+            has_event = idler.step(&reactor)?;
         }
-        // A packet needs no flag, since `wake_due` reads the RX rings on every turn.
+        let is_stopping = context.handle.is_stopping();
         turns = (turns + 1) % TURNS_PER_LOOK;
-        reactor.waits.wake_due(others_are_readable || turns == 0, context.handle.is_stopping());
+        if is_stopping {
+            reactor.descriptors.wake_all();
+        } else if has_event || turns == 0 {
+            reactor.descriptors.wake_readable();
+        }
+        // A packet needs no event, since this reads the RX rings on every turn.
+        reactor.waits.wake_due(is_stopping);
     }
 }
 
@@ -159,6 +178,8 @@ pub struct Local {
     key: Option<WaitKey>,
     /// The set whose sockets were last set up for a worker's way of waiting, and that worker's table.
     set_up: Option<(Weak<WaitSet>, u64)>,
+    /// For a set that has no AF_XDP socket.
+    registration: Option<Registration>,
 }
 
 impl Local {
@@ -171,6 +192,20 @@ impl Local {
         }
         reactor.context.set_up_waiting(set);
         self.set_up = Some((Arc::downgrade(set), reactor.waits.id));
+    }
+
+    fn register(&mut self, reactor: &Reactor, set: &Arc<WaitSet>) -> &mut Registration {
+        self.registration.take_if(|known| !known.is_of(&reactor.descriptors, set));
+        self.registration.get_or_insert_with(|| Registration::new(&reactor.descriptors, set))
+    }
+
+    /// Ends its wait, if that is on the worker that runs the caller.
+    pub(crate) fn cancel(&mut self) {
+        if self.key.is_some()
+            && let Some(reactor) = Reactor::current()
+        {
+            reactor.waits.cancel(self.key.take());
+        }
     }
 }
 
@@ -193,11 +228,22 @@ impl Backend for Local {
             Until::Packet(_) => Interest::Packets,
             // A worker that does not coalesce was chosen for its latency.
             Until::Nap(_) if reactor.context.delay.is_zero() => Interest::Packets,
-            Until::Nap(_) => Interest::Events,
             Until::Retry(_) => Interest::Sending,
+            _ => Interest::Stop,
         };
+        let mut source = None;
+        if set.other.is_none() {
+            source = Some((Arc::downgrade(set), interest));
+        } else {
+            let waited =
+                self.register(&reactor, set).wait(cx.waker(), interest == Interest::Packets);
+            waited.map_err(|errno| Error::os(OPERATION, errno))?;
+            if limit.is_none() {
+                return Poll::Pending;
+            }
+        }
         let entry = WaitEntry {
-            source: Some((Arc::downgrade(set), interest)),
+            source,
             deadline: limit.map(|limit| Instant::now() + limit),
             waker: cx.waker().clone(),
         };
@@ -225,8 +271,6 @@ impl Backend for Local {
 
 impl Drop for Local {
     fn drop(&mut self) {
-        if let Some(reactor) = Reactor::current() {
-            reactor.waits.cancel(self.key.take());
-        }
+        self.cancel();
     }
 }

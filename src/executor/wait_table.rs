@@ -7,10 +7,8 @@ use std::sync::{Arc, Weak};
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
-use nix::poll::PollFlags;
 use slab::Slab;
 
-use crate::sys::poll;
 use crate::wait::WaitSet;
 
 /// A table with up to this many waits never allocates.
@@ -28,10 +26,10 @@ pub(super) struct WaitEntry {
 /// What ends the wait of a source before its deadline.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Interest {
-    /// A packet, an event on the set's other file descriptors, or a stop.
+    /// A packet, or a stop.
     Packets,
-    /// An event on the other file descriptors, or a stop. Packets do not end the wait: the source naps.
-    Events,
+    /// A stop. Packets do not end the wait: the source naps.
+    Stop,
     /// Nothing: a sender is pausing.
     Sending,
 }
@@ -131,12 +129,11 @@ impl WaitTable {
         }
     }
 
-    /// Wakes the tasks whose waits are over. Only if `looks_at_others` does it make a system call for each
-    /// set's other file descriptors.
+    /// Wakes the tasks whose waits are over.
     #[inline]
-    pub(super) fn wake_due(&self, looks_at_others: bool, is_stopping: bool) {
+    pub(super) fn wake_due(&self, is_stopping: bool) {
         let mut entries = self.inner.borrow_mut();
-        entries.take_ready_sources(looks_at_others, is_stopping);
+        entries.take_ready_sources(is_stopping);
         entries.take_expired();
         if entries.due.is_empty() {
             return;
@@ -178,11 +175,11 @@ impl WaitEntries {
         self.due.push(entry.waker);
     }
 
-    fn take_ready_sources(&mut self, looks_at_others: bool, is_stopping: bool) {
+    fn take_ready_sources(&mut self, is_stopping: bool) {
         let mut index = 0;
         while let Some(&key) = self.of_sources.get(index) {
             if let Some(WaitEntry { source: Some((set, interest)), .. }) = self.get(key) {
-                if !is_ready(set, *interest, looks_at_others, is_stopping) {
+                if !is_ready(set, *interest, is_stopping) {
                     index += 1;
                     continue;
                 }
@@ -210,22 +207,10 @@ impl WaitEntries {
 }
 
 /// Reads the rings themselves, so that a busy worker makes no system call to find packets.
-fn is_ready(
-    set: &Weak<WaitSet>,
-    interest: Interest,
-    looks_at_others: bool,
-    is_stopping: bool,
-) -> bool {
+fn is_ready(set: &Weak<WaitSet>, interest: Interest, is_stopping: bool) -> bool {
     let Some(set) = set.upgrade() else { return true };
     if interest == Interest::Sending {
         return false;
-    }
-    if looks_at_others
-        && let Some(others) = set.others()
-        && poll::one(others, PollFlags::POLLIN, Duration::ZERO) == Ok(true)
-    {
-        set.note_event();
-        return true;
     }
     if is_stopping {
         return true;
@@ -243,7 +228,7 @@ mod tests {
     #[test]
     fn a_source_that_moves_between_workers_has_one_entry_on_each() {
         let tables = [WaitTable::new(), WaitTable::new()];
-        let set = WaitSet::new(Vec::new(), None);
+        let set = WaitSet::of_sockets(Vec::new());
         let waker = Waker::from(ThreadWaker::new().unwrap());
         let mut key = None;
         for table in tables.iter().cycle().take(10) {

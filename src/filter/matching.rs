@@ -97,30 +97,6 @@ impl Match {
         Self::of(StepTest::ether_type(ether_type))
     }
 
-    /// The length field of the IP header is below `limit`, which is not 0. That of IPv6 leaves the
-    /// fixed header out.
-    #[cfg(feature = "udp")]
-    pub(crate) fn ip_length_below(limit: u16) -> Self {
-        // A lower number has a 0 where `limit` has a 1, and the same bits above that.
-        let mut tests = Vec::new();
-        for bit in (0..u16::BITS).rev() {
-            if limit & (1 << bit) == 0 {
-                continue;
-            }
-            let this_bit_and_above = u16::MAX << bit;
-            let limit_above = limit & !(u16::MAX >> (15 - bit));
-            let comparison = Comparison::Masked {
-                mask: u128::from(this_bit_and_above) << 112,
-                value: u128::from(limit_above) << 112,
-            };
-            tests.push(
-                StepTest::subject(HeaderField::IpLength, FlowEnd::Source, comparison)
-                    .requiring(found::IP),
-            );
-        }
-        Self::any_of(tests.into_iter())
-    }
-
     /// From this Ethernet address.
     pub fn source_mac(mac: [u8; 6]) -> Self {
         Self::mac(FlowEnd::Source, mac)

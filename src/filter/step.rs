@@ -62,9 +62,6 @@ pub(super) enum HeaderField {
     Address = 1,
     Mac = 3,
     Port = 5,
-    /// The length field of the IP header. It has no end, and goes with [`FlowEnd::Source`].
-    #[cfg(feature = "udp")]
-    IpLength = 7,
 }
 
 #[derive(Clone, Debug, Eq, PartialEq)]

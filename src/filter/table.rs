@@ -12,7 +12,7 @@ const OPERATION: &str = "load a filter";
 pub(crate) const MAX_VERDICTS: usize = 1024;
 const MAX_PREFIXES: usize = 1_000_000;
 const STEP_BYTES: usize = 64;
-const OPERATION_SUBJECT: u16 = 8;
+const OPERATION_SUBJECT: u16 = 7;
 const VERDICT_BYTES: usize = 8;
 const USE_LISTS: &str =
     "give many addresses to one `Match::source` or `destination`, and many ports to one `*_ports`";

@@ -112,6 +112,7 @@ pub mod files {
         prometheus = "examples/prometheus.rs",
         receive = "examples/receive.rs",
         tokio_echo = "examples/tokio_echo.rs",
+        udp_relay = "examples/udp_relay.rs",
         udp_server = "examples/udp_server.rs",
     }
     listings! { "c":

@@ -20,6 +20,7 @@ use std::task::{Context, Poll};
 use ::quinn::udp::{EcnCodepoint, RecvMeta, Transmit};
 use ::quinn::{AsyncUdpSocket, UdpPoller};
 
+use super::udp::Inbox;
 use super::{Departure, Ecn, MtuDiscovery, UdpSocket};
 
 /// The most datagrams in one of quinn's `Transmit`s, as with the kernel's GSO.
@@ -75,9 +76,11 @@ impl AsyncUdpSocket for QuinnSocket {
     fn try_send(&self, transmit: &Transmit) -> io::Result<()> {
         let ecn = Ecn::of(transmit.ecn.map_or(0, |bits| bits as u8));
         let mut departure = Departure::to(transmit.destination).ecn(ecn);
-        departure.source = transmit.src_ip;
+        if let Some(source) = transmit.src_ip {
+            departure = departure.source(source);
+        }
         let segment = transmit.segment_size.unwrap_or(usize::MAX).max(1);
-        match self.socket.sender()?.send_segments(departure, transmit.contents, segment) {
+        match self.socket.handle.send_segments(departure, transmit.contents, segment) {
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => Err(error),
             // quinn would end the connection on any other error. QUIC recovers from a lost
             // datagram, and path MTU discovery expects a probe that is too long to be lost.
@@ -91,31 +94,31 @@ impl AsyncUdpSocket for QuinnSocket {
         buffers: &mut [IoSliceMut<'_>],
         metas: &mut [RecvMeta],
     ) -> Poll<io::Result<usize>> {
-        self.socket.poll_receive(cx, |receiver| {
+        self.socket.poll_receive(cx, |inbox: &mut Inbox| {
             let mut count = 0;
             for (buffer, meta) in buffers.iter_mut().zip(metas.iter_mut()) {
-                let Some((payload, &first)) = receiver.peek()? else { break };
+                let Some((payload, &first)) = inbox.peek()? else { break };
                 let stride = payload.len().min(buffer.len());
                 buffer[..stride].copy_from_slice(&payload[..stride]);
                 meta.addr = first.source;
-                meta.dst_ip = first.reply().source;
+                meta.dst_ip = first.reply_source();
                 meta.len = stride;
                 meta.stride = stride;
                 meta.ecn = EcnCodepoint::from_bits(first.ecn as u8);
-                receiver.advance();
+                inbox.advance();
                 // quinn allocates for each buffer, so a run of like datagrams shares one.
-                while receiver.has_more()
-                    && let Some((payload, arrival)) = receiver.peek()?
+                while inbox.has_datagrams()
+                    && let Some((payload, arrival)) = inbox.peek()?
                     && *arrival == first
                     && payload.len() == stride
                     && let Some(room) = buffer.get_mut(meta.len..meta.len + stride)
                 {
                     room.copy_from_slice(payload);
                     meta.len += stride;
-                    receiver.advance();
+                    inbox.advance();
                 }
                 count += 1;
-                if !receiver.has_more() {
+                if !inbox.has_datagrams() {
                     break;
                 }
             }
@@ -145,6 +148,6 @@ struct Poller(Arc<QuinnSocket>);
 
 impl UdpPoller for Poller {
     fn poll_writable(self: Pin<&mut Self>, cx: &mut Context) -> Poll<io::Result<()>> {
-        self.0.socket.poll_room(cx)
+        self.0.socket.poll_send_ready(cx)
     }
 }

@@ -16,6 +16,9 @@ pub(super) const OPERATION: &str = "open a port";
 pub(crate) enum ProgramSource {
     Bundled(Filter),
     Custom(CustomProgramBuilder),
+    /// The program of the UDP sockets.
+    #[cfg(feature = "udp")]
+    Udp,
     /// The map of a program that someone else attaches.
     Map(Arc<SocketMap>),
 }
@@ -35,7 +38,7 @@ pub(crate) struct PortConfig {
     pub(crate) sockets_per_queue: u32,
     /// These hold the setting for zero-copy mode too.
     pub(crate) options: SocketOptions,
-    pub(crate) joiners: Option<Joiners>,
+    pub(crate) udp: Option<UdpRings>,
 
     /// The settings of each queue's own UMEM, unless there is a shared one.
     pub(crate) umem: UmemBuilder,
@@ -49,15 +52,27 @@ pub(crate) struct PortConfig {
     pub(crate) is_dumpable: bool,
 }
 
-/// Sockets that will join each queue later, and serve as a part of the host's stack. The port's own sockets
-/// then get no packets, and only hold the fill and completion rings.
+/// For a port that carries the datagrams of UDP sockets. Each queue's rings follow its number of frames.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Joiners {
-    /// How many slots of the socket map each queue keeps for them.
-    pub(crate) slots: u32,
+pub(crate) struct UdpRings {
     /// Whether the MTU allows packets that fit no frame. The program leaves those to the kernel.
+    #[cfg_attr(not(feature = "udp"), expect(dead_code))]
     pub(crate) has_long_packets: bool,
     pub(crate) frame_limit: Option<FrameLimit>,
+}
+
+impl UdpRings {
+    /// Sizes the rings for a UMEM of `frames`. Three quarters are for receiving. The completion ring has
+    /// room for every frame, so that no sender waits for another to reap. The TX ring is small, so that
+    /// a link that is down ties up few frames.
+    pub(crate) fn size(mut options: SocketOptions, frames: u32) -> SocketOptions {
+        options.has_deepest_rx_ring = true;
+        let tx_ring = 1 << (frames / 8).clamp(16, 1024).ilog2();
+        options
+            .fill_frames(frames - frames / 4)
+            .comp_ring(frames.next_power_of_two())
+            .tx_ring(tx_ring)
+    }
 }
 
 /// A port with more than `above_queues` queues gets at most `frames` for each.
@@ -67,11 +82,10 @@ pub(crate) struct FrameLimit {
     pub(crate) frames: u32,
 }
 
-impl Joiners {
-    /// Sizes the rings that they share, for a UMEM of `frames`. Three quarters are for receiving. The
-    /// completion ring has room for every frame, so that no sender waits for another to reap.
-    pub(crate) fn size_shared_rings(options: SocketOptions, frames: u32) -> SocketOptions {
-        options.fill_frames(frames - frames / 4).comp_ring(frames.next_power_of_two())
+impl ProgramSource {
+    /// Whether it is one of xskit's own programs, which can run on each member of a bond.
+    pub(super) fn is_own(&self) -> bool {
+        !matches!(self, Self::Custom(_) | Self::Map(_))
     }
 }
 
@@ -86,7 +100,7 @@ impl PortConfig {
             queues: None,
             sockets_per_queue: 1,
             options: SocketOptions::default(),
-            joiners: None,
+            udp: None,
             umem: UmemBuilder::default(),
             shared_umem: None,
             is_replaceable: false,

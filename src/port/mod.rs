@@ -22,7 +22,7 @@ mod watch;
 
 pub use builder::PortBuilder;
 #[cfg(feature = "udp")]
-pub(crate) use config::{FrameLimit, Joiners, PortConfig, ProgramSource};
+pub(crate) use config::{FrameLimit, PortConfig, ProgramSource, UdpRings};
 #[cfg(feature = "udp")]
 pub(crate) use open::open_port;
 pub use opened::{Mode, Port};

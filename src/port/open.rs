@@ -16,6 +16,8 @@ use crate::ipc::SocketList;
 use crate::ipc::dump;
 use crate::ipc::take_over::{NoOffer, OldProcess};
 use crate::program::{Attached, Program, ProgramBuilder};
+#[cfg(feature = "udp")]
+use crate::program::{UdpProgram, UdpProgramSettings};
 use crate::socket::{Direction, PortResources, Socket};
 use crate::umem::Framing;
 use crate::want::{Fallback, FallbackKind, Want};
@@ -30,6 +32,7 @@ pub(crate) fn open_port<D: BindSocket, F: Framing>(
 ) -> Result<Port<D, F>> {
     // A bad setting is reported even if the interface is missing too.
     config.validate().map_err(|error| error.on(interface))?;
+    crate::sys::closing::finish_here();
     let device = Device::query(interface)?;
     let environment = Environment::read(config, &device)?;
     let may_be_in_use = device.program_id().is_some() || !environment.bond_members.is_empty();
@@ -197,6 +200,17 @@ fn attach<F: Framing>(
             let program = builder.attach_for_sockets(interface, &config.sharing, &last_keys)?;
             Ok(Some(Attached::Custom(Arc::new(program))))
         }
+        #[cfg(feature = "udp")]
+        ProgramSource::Udp => {
+            let settings = UdpProgramSettings {
+                native: choice.native,
+                sharing: config.sharing.clone(),
+                sees_fragments: config.udp.is_some_and(|rings| rings.has_long_packets),
+                is_on_bond_members: choice.site == Site::BondMembers,
+            };
+            let program = UdpProgram::attach(&devices_of(choice), &settings)?;
+            Ok(Some(Attached::Udp(Arc::new(program))))
+        }
         ProgramSource::Map(map) => {
             for (key, region) in last_keys {
                 map.check_room_for(key, region).map_err(|error| error.on(interface))?;
@@ -212,10 +226,6 @@ fn bundled_program(config: &PortConfig, filter: &Filter) -> ProgramBuilder {
         .sockets_per_queue(config.sockets_per_queue)
         .hints(config.hints.iter().copied());
     builder.sharing = Some(config.sharing.clone());
-    if let Some(joiners) = config.joiners {
-        let slots = config.sockets_per_queue + joiners.slots;
-        builder = builder.sockets_per_queue(slots).for_host(joiners.has_long_packets);
-    }
     builder
 }
 
@@ -250,8 +260,10 @@ fn register<D: Direction, F: Framing>(
         match (program, config.foreign_map()) {
             (Some(Attached::Bundled(program)), _) => program.register_slot(socket, slot)?,
             (Some(Attached::Custom(program)), _) => program.socket_map().insert(key, socket)?,
-            // The key is for a socket that joins later.
-            (None, Some(_)) if config.joiners.is_some() => {}
+            #[cfg(feature = "udp")]
+            (Some(Attached::Udp(program)), _) => program.register(socket.info())?,
+            // The UDP sockets put it in the map only while they may take datagrams.
+            (None, Some(_)) if config.udp.is_some() => {}
             (None, Some(map)) => map.insert(key, socket)?,
             (None, None) => unreachable!("only a port over a map attaches no program"),
         }

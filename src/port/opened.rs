@@ -4,6 +4,8 @@ use std::fmt;
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use crate::diagnostics::counters::{CounterSource, Counters, Counts};
+#[cfg(feature = "udp")]
+use crate::program::UdpProgram;
 use crate::program::{Attached, CustomProgram, FilterStatistics, Program};
 use crate::socket::{Direction, Duplex, Socket};
 use crate::umem::{Framing, SingleBuffer};
@@ -131,6 +133,14 @@ impl<D: Direction, F: Framing> Port<D, F> {
     pub fn custom_program(&self) -> Option<&Arc<CustomProgram>> {
         match &self.program {
             Some(Attached::Custom(program)) => Some(program),
+            _ => None,
+        }
+    }
+
+    #[cfg(feature = "udp")]
+    pub(crate) fn udp_program(&self) -> Option<&Arc<UdpProgram>> {
+        match &self.program {
+            Some(Attached::Udp(program)) => Some(program),
             _ => None,
         }
     }

@@ -6,7 +6,7 @@
 //! Whether the driver takes a native program is left to the attach. The limits differ between kernels, and
 //! a program that is refused was never attached.
 
-use super::config::{Joiners, OPERATION, PortConfig, ProgramSource};
+use super::config::{OPERATION, PortConfig, ProgramSource, UdpRings};
 use crate::bind::{self, Directions, Precheck, SocketOptions, SocketSupport};
 use crate::device::{Device, ProgramMode, Quirk};
 use crate::error::{Error, Result};
@@ -168,6 +168,8 @@ impl Planner<'_> {
                 }
                 filter.check()
             }
+            #[cfg(feature = "udp")]
+            ProgramSource::Udp => Ok(()),
             _ if !config.hints.is_empty() => refuse(
                 "only the bundled program writes hints",
                 "have yours write a struct, and name it to `UmemBuilder::rx_metadata`",
@@ -203,8 +205,7 @@ impl Planner<'_> {
     fn is_worth_binding_members(&self, bond: &Device) -> Result<bool> {
         let config = self.config;
         let members = &self.environment.bond_members;
-        let is_bundled = matches!(config.program, ProgramSource::Bundled(_));
-        if members.is_empty() || !is_bundled || !self.directions.receives() {
+        if members.is_empty() || !config.program.is_own() || !self.directions.receives() {
             return Ok(false);
         }
         // The process that is being taken over has found that it is not worth it.
@@ -253,8 +254,8 @@ impl Planner<'_> {
         let queue_count = interfaces.iter().map(|interface| interface.queues.len()).sum();
         let first_name = interfaces[0].device.name();
         let layout = self.plan_memory(queue_count).map_err(|error| error.on(first_name))?;
-        if config.joiners.is_some() {
-            options = Joiners::size_shared_rings(options, layout.frames);
+        if config.udp.is_some() {
+            options = UdpRings::size(options, layout.frames);
         }
 
         let sockets = SocketPlan { site, native, options, frames: layout.frames, interfaces };
@@ -300,7 +301,7 @@ impl Planner<'_> {
         }
         let memlock_limit = self.environment.memlock_limit;
         let mut layout = config.umem.planned_layout(queues, memlock_limit, config.multi_buffer)?;
-        if let Some(Joiners { frame_limit: Some(limit), .. }) = config.joiners
+        if let Some(UdpRings { frame_limit: Some(limit), .. }) = config.udp
             && queues > limit.above_queues
         {
             layout.frames = layout.frames.min(limit.frames);
@@ -652,15 +653,18 @@ mod tests {
     }
 
     #[test]
-    fn rings_for_joiners_follow_the_frames_of_each_queue() {
+    fn rings_for_udp_follow_the_frames_of_each_queue() {
         let frame_limit = Some(FrameLimit { above_queues: 8, frames: 2560 });
         let mut port = port();
-        port.config.joiners = Some(Joiners { slots: 3, has_long_packets: false, frame_limit });
-        for (queues, frames) in [(8, 8192), (9, 2560)] {
+        port.config.udp = Some(UdpRings { has_long_packets: false, frame_limit });
+        for (queues, frames, tx_ring) in [(8, 8192, 1024), (9, 2560, 256)] {
             let sockets = Host::with(nic("", queues)).accepts(port.clone());
             assert_eq!(sockets.frames, frames);
-            let expected =
-                options().fill_frames(frames / 4 * 3).comp_ring(frames.next_power_of_two());
+            let mut expected = options()
+                .fill_frames(frames / 4 * 3)
+                .comp_ring(frames.next_power_of_two())
+                .tx_ring(tx_ring);
+            expected.has_deepest_rx_ring = true;
             assert_eq!(format!("{:?}", sockets.options), format!("{expected:?}"));
         }
     }

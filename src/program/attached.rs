@@ -1,10 +1,12 @@
-//! A program of either kind, kept attached by whoever holds it.
+//! A program of any kind, kept attached by whoever holds it.
 
 use std::sync::Arc;
 
 use super::attach::XdpLinks;
 use super::bundled::Program;
 use super::custom::CustomProgram;
+#[cfg(feature = "udp")]
+use super::udp::UdpProgram;
 use crate::error::Result;
 use crate::want::Fallback;
 
@@ -12,13 +14,15 @@ use crate::want::Fallback;
 pub(crate) enum Attached {
     Bundled(Arc<Program>),
     Custom(Arc<CustomProgram>),
+    #[cfg(feature = "udp")]
+    Udp(Arc<UdpProgram>),
 }
 
 impl Attached {
     pub(crate) fn bundled(&self) -> Option<&Arc<Program>> {
         match self {
             Self::Bundled(program) => Some(program),
-            Self::Custom(_) => None,
+            _ => None,
         }
     }
 
@@ -26,6 +30,8 @@ impl Attached {
         match self {
             Self::Bundled(program) => program.is_native(),
             Self::Custom(program) => program.is_native(),
+            #[cfg(feature = "udp")]
+            Self::Udp(program) => program.is_native(),
         }
     }
 
@@ -33,6 +39,8 @@ impl Attached {
         match self {
             Self::Bundled(program) => program.activate(),
             Self::Custom(program) => program.activate(),
+            #[cfg(feature = "udp")]
+            Self::Udp(program) => program.activate(),
         }
     }
 
@@ -40,6 +48,8 @@ impl Attached {
         match self {
             Self::Bundled(program) => program.links(),
             Self::Custom(program) => program.links(),
+            #[cfg(feature = "udp")]
+            Self::Udp(program) => program.links(),
         }
     }
 
@@ -47,6 +57,8 @@ impl Attached {
         match self {
             Self::Bundled(program) => program.fallbacks(),
             Self::Custom(program) => program.fallbacks(),
+            #[cfg(feature = "udp")]
+            Self::Udp(program) => program.fallbacks(),
         }
     }
 }

@@ -7,13 +7,13 @@ use std::os::fd::AsFd;
 use crossbeam_utils::atomic::AtomicCell;
 
 use super::attach::{AttachMethod, Sharing, XdpLinks};
-use super::load::hints::{self, WantedHints};
+use super::load::hints::WantedHints;
 use super::load::{self, LoadSettings, ProgramForm};
 use super::maps::{FilterStatistics, LoadedFilter};
 use super::socket_map::SocketMap;
 use crate::device::{Device, ProgramMode, Quirk};
 use crate::diagnostics::trace;
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, Result};
 use crate::filter::{Action, Filter, Match};
 use crate::lock::Lock;
 use crate::queue::SocketInfo;
@@ -128,68 +128,33 @@ impl ProgramBuilder {
         Ok(Program { others, ..first })
     }
 
-    /// For a program that must take no packet which the host's own stack would ignore or could take
-    /// better: one from a VLAN, where the driver tells of it, or one in several buffers.
-    pub(crate) fn for_host(mut self, has_long_packets: bool) -> Self {
-        self.settings.untagged_only = true;
-        self.settings.sees_fragments = has_long_packets;
-        self
-    }
-
     fn attach_one(&self, interface: &str, is_for_bond: bool) -> Result<Program> {
         let located = |error: Error| error.on(interface);
         let filter = filter_to_load(&self.filter, is_for_bond).map_err(located)?;
         check_sockets_per_queue(self.settings.sockets_per_queue).map_err(located)?;
         filter.check().map_err(located)?;
+        crate::sys::closing::finish_here();
         let device = Device::query(interface)?;
-        let method = match &self.sharing {
+        let attach_method = match &self.sharing {
             Some(sharing) => sharing.attach_method(&device).map_err(located)?,
             None => AttachMethod::Link,
         };
 
-        // Only a native program that has the interface to itself can ask the driver about tags.
-        let may_ask_driver = self.native != Want::Never && method == AttachMethod::Link;
-        if self.settings.untagged_only
-            && may_ask_driver
-            && let Some(function) = hints::tag_function(&device)
-        {
-            match self.load_and_attach(&device, &filter, is_for_bond, method, Some(function)) {
-                Ok(program) => return Ok(program),
-                Err(error) if error.kind() == ErrorKind::Busy => return Err(error),
-                // A program that does not ask may still be accepted.
-                Err(_) => {}
-            }
-        }
-        self.load_and_attach(&device, &filter, is_for_bond, method, None)
-    }
-
-    /// With a `tag_function`, the program passes each packet whose tag the NIC has stripped.
-    fn load_and_attach(
-        &self,
-        device: &Device,
-        filter: &Filter,
-        is_for_bond: bool,
-        attach_method: AttachMethod,
-        tag_function: Option<u32>,
-    ) -> Result<Program> {
-        let located = |error: Error| error.on(device.name());
-        let settings =
-            LoadSettings { untagged_only: tag_function.is_some(), attach_method, ..self.settings };
-        let (mut hint_sources, mut fallbacks) =
-            settings.hints.check(device, self.native).map_err(located)?;
-        hint_sources.untagged_only = tag_function;
-        let mut loaded = load::load(&settings, hint_sources, Some(device)).map_err(located)?;
+        let settings = LoadSettings { attach_method, ..self.settings };
+        let (hint_sources, mut fallbacks) =
+            settings.hints.check(&device, self.native).map_err(located)?;
+        let mut loaded = load::load(&settings, hint_sources, Some(&device)).map_err(located)?;
         let socket_map = SocketMap::duplicate(loaded.sockets.as_fd()).map_err(located)?;
         // The mode is not known yet, so choose a form that suits native mode.
-        load_filter(&mut loaded, device, true, &settings, filter)?;
+        load_filter(&mut loaded, &device, true, &settings, &filter)?;
 
         let native = if settings.needs_driver() { Want::Required } else { self.native };
         let sharing = self.sharing.clone().unwrap_or_default();
         let attached_mode =
-            loaded.entry.attach(device, native, attach_method, &sharing).map_err(located)?;
+            loaded.entry.attach(&device, native, attach_method, &sharing).map_err(located)?;
         // In generic mode the driver plays no part, so a compiled program can serve after all.
         if !attached_mode.is_native && loaded.entry.form() == ProgramForm::DriverResets {
-            load_filter(&mut loaded, device, false, &settings, filter)?;
+            load_filter(&mut loaded, &device, false, &settings, &filter)?;
         }
         fallbacks.extend(attached_mode.fallbacks);
         Ok(Program {
@@ -197,7 +162,7 @@ impl ProgramBuilder {
             loaded: Lock::new(loaded),
             is_native: attached_mode.is_native,
             socket_map,
-            device: device.clone(),
+            device,
             settings,
             fallbacks,
             is_for_bond,
@@ -305,12 +270,6 @@ impl Program {
             }
         }
         ProgramForm::Compiled
-    }
-
-    /// Whether a packet goes to the kernel if the NIC has stripped its tag.
-    #[cfg(feature = "udp")]
-    pub(crate) fn passes_stripped_tags(&self) -> bool {
-        self.with_others().all(|program| program.settings.untagged_only)
     }
 
     /// Has packets come to this program, if they still go to the program of another process.

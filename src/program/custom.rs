@@ -164,6 +164,7 @@ impl CustomProgramBuilder {
         sockets: &[(u32, &Region)],
     ) -> Result<CustomProgram> {
         let located = |error: Error| error.on(interface);
+        crate::sys::closing::finish_here();
         let device = Device::query(interface)?;
         let loaded = self.load(&device).map_err(located)?;
         for &(key, region) in sockets {

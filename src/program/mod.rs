@@ -8,6 +8,8 @@
 // - `load/` puts the program and its maps into the kernel,
 // - `maps/` writes a filter to those maps, and reads their counters, and
 // - `attach/` puts the program on an interface, and keeps it there.
+//
+// `udp/` is the program of the UDP sockets. It has maps of its own, and is loaded and attached in the same way.
 
 mod attach;
 mod attached;
@@ -17,6 +19,8 @@ mod dry_run;
 mod load;
 mod maps;
 mod socket_map;
+#[cfg(feature = "udp")]
+mod udp;
 
 #[cfg(feature = "udp")]
 pub(crate) use attach::process_on;
@@ -30,5 +34,7 @@ pub use dry_run::DryRun;
 pub(crate) use load::hints::tag_function;
 pub(crate) use load::libbpf::{has_capabilities, missing_capabilities};
 pub use maps::FilterStatistics;
-pub(crate) use maps::MapContents;
+pub(crate) use maps::{MapContents, RunningRules};
 pub use socket_map::SocketMap;
+#[cfg(feature = "udp")]
+pub(crate) use udp::{AddressClass, PortRule, SocketKey, UdpHost, UdpProgram, UdpProgramSettings};

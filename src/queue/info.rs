@@ -53,8 +53,6 @@ pub struct SocketInfo {
     pub(super) map_entries: Mutex<Vec<Arc<MapEntry>>>,
     /// Whether its `RxQueue` has been dropped.
     pub(super) rx_is_closed: AtomicBool,
-    /// Whether it has left its XSKMAPs for good, and no packet is still on its way to it.
-    pub(super) is_withdrawn: AtomicBool,
     /// Whether system calls on the socket run the driver's NAPI loop instead of waking it.
     pub(super) prefers_busy_poll: AtomicBool,
     /// Last, so that it is dropped after the references above.
@@ -113,7 +111,6 @@ impl SocketInfo {
             tap: OnceLock::new(),
             map_entries: Mutex::default(),
             rx_is_closed: false.into(),
-            is_withdrawn: false.into(),
             prefers_busy_poll: false.into(),
             device_queue: ReclaimOnDrop(device_queue),
         }
@@ -249,6 +246,12 @@ impl SocketInfo {
             return 0;
         }
         self.socket.rx.as_ref().map_or(0, RingMemory::consumed)
+    }
+
+    /// How many descriptors the kernel has put in the RX ring. It wraps around.
+    #[cfg(feature = "udp")]
+    pub(crate) fn rx_produced(&self) -> u32 {
+        self.socket.rx.as_ref().map_or(0, RingMemory::produced)
     }
 
     /// How many descriptors can wait before the kernel drops packets.

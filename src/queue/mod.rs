@@ -45,6 +45,8 @@ pub(crate) use miscount::UNWRITTEN;
 pub use rx::RxQueue;
 pub use tx::TxQueue;
 pub(crate) use xskmap::MapEntry;
+#[cfg(feature = "udp")]
+pub(crate) use xskmap::await_packets_in_progress;
 
 use crate::ring::{Consumer, Producer};
 use crate::umem::{Framing, SingleBuffer};

@@ -117,29 +117,10 @@ impl SocketInfo {
         has_left
     }
 
-    /// Takes `sockets` out of their XSKMAPs for good, and returns when no further packet can reach them.
-    #[cfg(feature = "udp")]
-    pub(crate) fn withdraw(sockets: &[Arc<Self>]) {
-        let mut left = Vec::new();
-        for socket in sockets {
-            if socket.leave_maps() {
-                left.push(socket);
-            }
-        }
-        // One wait serves them all.
-        await_packets_in_progress();
-        for socket in left {
-            socket.is_withdrawn.store(true, Ordering::Relaxed);
-        }
-    }
-
     /// Takes a socket that nobody reads out of its XSKMAPs, so that it uses up no frames that others
     /// need. A lone receiver has no others, and is left for the kernel to remove.
     pub(crate) fn leave_maps_if_closed(&self) {
-        if !self.rx_is_closed.load(Ordering::Relaxed)
-            || self.is_withdrawn.load(Ordering::Relaxed)
-            || !self.device_queue().shares_fill_ring()
-        {
+        if !self.rx_is_closed.load(Ordering::Relaxed) || !self.device_queue().shares_fill_ring() {
             return;
         }
         let entries = self.take_map_entries();
@@ -173,7 +154,7 @@ impl SocketInfo {
 }
 
 /// Waits for the packets that a program has already redirected to reach their RX rings.
-fn await_packets_in_progress() {
+pub(crate) fn await_packets_in_progress() {
     if !xsk::await_packets_in_progress() {
         thread::sleep(NAPI_POLL_WAIT);
     }

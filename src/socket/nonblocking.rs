@@ -175,6 +175,17 @@ impl<D: Sends, F: Framing> Socket<D, F> {
         self.reap_and_send(batch, next_call_takes_completions)
     }
 
+    /// Puts packets in the TX ring, and leaves the [kick](crate::queue::SocketInfo::kick_tx) to the caller. The
+    /// completion ring must have a slot for every frame, since nothing is reaped here.
+    #[cfg(feature = "udp")]
+    #[inline]
+    pub(crate) fn enqueue(&mut self, batch: &mut Batch<F>) -> Result<usize> {
+        match &mut self.tx {
+            Some(tx) => tx.send(batch),
+            None => Ok(0),
+        }
+    }
+
     /// The slower way of [`send_some`](Self::send_some), which suits any socket, also one that shares its rings.
     #[inline(never)]
     fn reap_and_send(

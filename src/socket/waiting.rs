@@ -29,7 +29,7 @@ pub(super) struct WaitState {
 impl WaitState {
     pub(super) fn new(socket: &Arc<SocketInfo>) -> Self {
         Self {
-            set: WaitSet::new(vec![Arc::clone(socket)], None),
+            set: WaitSet::of_sockets(vec![Arc::clone(socket)]),
             coalescer: None,
             receiving: IdleTimer::default(),
             rx_position: 0,

@@ -2,10 +2,14 @@
 
 use std::ffi::CStr;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+#[cfg(feature = "udp")]
+use std::sync::atomic::{AtomicU8, AtomicU64};
 
 use libbpf_rs::{MapInfo, MapType, libbpf_sys};
 
 use super::bpf::check;
+#[cfg(feature = "udp")]
+use super::mapping::Mapping;
 
 /// An `XSKMAP` or a `PROG_ARRAY`: descriptors by number, so that keys and values are four bytes long.
 #[derive(Debug)]
@@ -74,5 +78,36 @@ impl FdMap {
         // SAFETY: the kernel reads four bytes of the key, as `new` found.
         let status = unsafe { libbpf_sys::bpf_map_delete_elem(map, (&raw const key).cast()) };
         check(status).map(drop)
+    }
+}
+
+/// The first value of an array with `BPF_F_MMAPABLE`, mapped into this process.
+#[cfg(feature = "udp")]
+#[derive(Debug)]
+pub(crate) struct MappedValue<const WORDS: usize, const BYTES: usize>(Mapping);
+
+/// The layout of a [`MappedValue`].
+#[cfg(feature = "udp")]
+#[repr(C)]
+pub(crate) struct WordsAndBytes<const WORDS: usize, const BYTES: usize> {
+    pub(crate) words: [AtomicU64; WORDS],
+    pub(crate) bytes: [AtomicU8; BYTES],
+}
+
+#[cfg(feature = "udp")]
+impl<const WORDS: usize, const BYTES: usize> MappedValue<WORDS, BYTES> {
+    /// The kernel refuses a map that is too short.
+    pub(crate) fn new(map: BorrowedFd<'_>) -> nix::Result<Self> {
+        Mapping::shared(map, 0, size_of::<WordsAndBytes<WORDS, BYTES>>()).map(Self)
+    }
+
+    /// `None` in a forked child, which has no access to the memory.
+    pub(crate) fn get(&self) -> Option<&WordsAndBytes<WORDS, BYTES>> {
+        if self.0.is_inherited() {
+            return None;
+        }
+        // SAFETY: the mapping starts on a page, has the struct's length, and lives as long as `self`.
+        // Atomics are valid with any contents, and others may write to them.
+        Some(unsafe { self.0.base().cast().as_ref() })
     }
 }

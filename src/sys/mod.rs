@@ -5,8 +5,8 @@
 //! | AF_XDP | `xsk` has the calls, `abi` the structs, and `mapping` the memory of UMEMs and rings |
 //! | BPF | `bpf` loads and attaches; `bpf_map` and `bpf_program` work on what others may have made |
 //! | Interfaces | `netlink`, `ethtool`, `sysfs`, `membership` |
-//! | Other sockets | `sock` opens them and has their options; `packet_socket`; `rights` and `control` have control messages |
-//! | The process | `process` has the check for a fork, and `thread` the handle of a background thread; `capabilities`, `poll`, `cpu` |
+//! | Other sockets | `sock` opens them and has their options; `packet_socket`; `rights` and `messages` have control messages |
+//! | The process | `process` has the check for a fork, and `thread` the handle of a background thread; `closing` closes things without blocking; `capabilities`, `poll`, `epoll`, `cpu` |
 //! | The firewall | `iptables` |
 //!
 //! Each kind of call has one library: rustix for sockets, capabilities and mounts; socket2 for socket
@@ -20,14 +20,16 @@ pub(crate) mod bpf;
 pub(crate) mod bpf_map;
 pub(crate) mod bpf_program;
 pub(crate) mod capabilities;
-#[cfg(feature = "udp")]
-pub(crate) mod control;
+pub(crate) mod closing;
 pub(crate) mod cpu;
+pub(crate) mod epoll;
 pub(crate) mod ethtool;
 #[cfg(feature = "udp")]
 pub(crate) mod iptables;
 pub(crate) mod mapping;
 pub(crate) mod membership;
+#[cfg(feature = "udp")]
+pub(crate) mod messages;
 pub(crate) mod netlink;
 pub(crate) mod packet_socket;
 pub(crate) mod poll;

@@ -80,12 +80,12 @@ pub(crate) fn has_filter(fd: BorrowedFd<'_>) -> bool {
 }
 
 /// A number that no other network namespace ever has. Needs Linux 5.14.
-pub(super) fn namespace_cookie(fd: BorrowedFd<'_>) -> nix::Result<u64> {
+pub(crate) fn namespace_cookie(fd: BorrowedFd<'_>) -> nix::Result<u64> {
     option(fd, libc::SOL_SOCKET, libc::SO_NETNS_COOKIE)
 }
 
 /// The cookie of the calling thread's network namespace.
-pub(super) fn own_namespace_cookie() -> nix::Result<u64> {
+pub(crate) fn own_namespace_cookie() -> nix::Result<u64> {
     // Any socket would do. A sandbox that lets xskit work at all allows netlink.
     let socket = open(AddressFamily::NETLINK, SocketType::RAW)?;
     namespace_cookie(socket.as_fd())

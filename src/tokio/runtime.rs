@@ -2,18 +2,22 @@
 
 use std::io;
 use std::pin::Pin;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::{Duration, Instant};
 
 use ::tokio::io::unix::AsyncFd;
-use ::tokio::runtime::Handle;
+use ::tokio::runtime::{Handle, Id};
 use ::tokio::task::coop;
 use ::tokio::time::{self, Sleep};
 
 use super::watched_fd::{EpollSet, WatchedFd};
 use crate::error::{Error, Result};
-use crate::wait::{Backend, Budget, Nap, Role, Runtime, Until, WaitSet, yield_to_others};
+use crate::queue::SocketInfo;
+use crate::sys::epoll::Epoll;
+use crate::wait::{
+    Backend, Budget, Descriptor, Nap, Role, Runtime, Until, WaitSet, yield_to_others,
+};
 
 const OPERATION: &str = "use a socket with tokio";
 
@@ -25,18 +29,20 @@ const LINGER: Duration = Duration::from_micros(20);
 /// A busy socket leaves its epoll set only after this many packets, since coming back takes a lock that
 /// the whole machine shares.
 const LONG_RUN: usize = 256;
+/// A kernel socket that has not napped for this long gives its epoll set up, which takes two descriptors.
+const NAPS_ARE_OVER: Duration = Duration::from_millis(100);
 
 /// The [`Runtime`] of a socket that tokio wakes.
 //
-// An `AsyncSocket` is bound to one runtime for good, and uses its timers. A UDP socket registers with whichever
-// runtime first polls it, and with the next once that has shut down; it needs no timers of tokio's.
+// An `AsyncSocket` is bound to one runtime for good, and uses its timers. A UDP socket's rings and its kernel
+// socket move to whichever runtime polls them, and need no timers of tokio's.
 #[derive(Debug, Default)]
 pub struct Tokio {
-    /// The set that `sockets` was made for.
-    set: Weak<WaitSet>,
-    /// Readable for a packet, and if it is an `EpollSet` for its fine timer too.
-    sockets: Option<AsyncFd<WatchedFd>>,
-    others: Option<AsyncFd<WatchedFd>>,
+    /// That of `epoll_set`, or else the one descriptor of the `WaitSet`. With the runtime that it is in.
+    registered: Option<(AsyncFd<WatchedFd>, Id)>,
+    epoll_set: Option<EpollSet>,
+    /// When a kernel socket last napped, for as long as it has an epoll set.
+    last_nap: Option<Instant>,
     /// Present once it is bound to a runtime for good.
     timer: Option<CoarseTimer>,
     linger: Linger,
@@ -46,104 +52,113 @@ fn failed(error: io::Error) -> Error {
     Error::io(OPERATION, &error)
 }
 
-fn check_in_runtime() -> Result<()> {
-    if Handle::try_current().is_ok() {
-        return Ok(());
-    }
+fn no_runtime() -> Error {
     let remedy = "call this from a task, or after `Runtime::enter`";
-    Err(Error::invalid(OPERATION, "this thread is in no tokio runtime", remedy))
-}
-
-/// Ready if the descriptor has had an event. An error means that its runtime has shut down.
-fn poll_event(descriptor: &AsyncFd<WatchedFd>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-    let mut readiness = ready!(descriptor.poll_read_ready(cx))?;
-    // It is cleared before the source looks again, so whatever comes later makes a new edge.
-    readiness.clear_ready();
-    Poll::Ready(Ok(()))
+    Error::invalid(OPERATION, "this thread is in no tokio runtime", remedy)
 }
 
 impl Tokio {
+    /// For a set of AF_XDP sockets. It takes now every descriptor that its waits will need.
+    #[cfg(feature = "udp")]
+    pub(crate) fn for_rings() -> io::Result<Self> {
+        Ok(Self { epoll_set: Some(EpollSet::new()?), ..Self::default() })
+    }
+
     fn is_bound_to_runtime(&self) -> bool {
         self.timer.is_some()
     }
 
-    /// Ready after an event on the set's other descriptors.
-    fn poll_others(&mut self, cx: &mut Context<'_>, set: &WaitSet) -> Poll<Result<()>> {
-        let Some(others) = set.others() else { return Poll::Pending };
-        let registered = match &self.others {
-            Some(registered) => registered,
-            None => {
-                check_in_runtime()?;
-                let copy = others.try_clone_to_owned().map_err(failed)?;
-                self.others.insert(WatchedFd::Others(copy).register().map_err(failed)?)
-            }
-        };
-        if ready!(poll_event(registered, cx)).is_err() {
-            self.others = None;
+    /// Registers with the runtime of the caller, unless it is there already.
+    fn register(&mut self, set: &WaitSet) -> Result<()> {
+        let current = Handle::try_current().ok().map(|handle| handle.id());
+        match (&self.registered, current) {
+            (Some((_, known)), Some(current)) if *known != current => self.registered = None,
+            (Some(_), _) => return Ok(()),
+            (None, _) => {}
         }
-        set.note_event();
-        Poll::Ready(Ok(()))
+        let runtime = current.ok_or_else(no_runtime)?;
+        let descriptor: Arc<dyn Descriptor> = match (&self.epoll_set, &set.other) {
+            (Some(epoll_set), _) => Arc::<Epoll>::clone(&epoll_set.epoll),
+            (None, Some(other)) => Arc::clone(other),
+            (None, None) => Arc::<SocketInfo>::clone(&set.sockets[0]),
+        };
+        self.registered = Some((WatchedFd(descriptor).register().map_err(failed)?, runtime));
+        Ok(())
     }
 
-    /// Ready after an event on the sockets or the fine timer.
-    fn poll_sockets(&mut self, cx: &mut Context<'_>, set: &Arc<WaitSet>) -> Poll<Result<()>> {
-        if self.set.as_ptr() != Arc::as_ptr(set) {
-            self.set = Arc::downgrade(set);
-            self.sockets = None;
+    /// Ready after an event on the set or the fine timer.
+    fn poll_event(&mut self, cx: &mut Context<'_>, set: &WaitSet) -> Poll<Result<()>> {
+        if !self.is_bound_to_runtime() {
+            self.register(set)?;
         }
-        let registered = match &self.sockets {
-            Some(registered) => registered,
-            None => {
-                check_in_runtime()?;
-                let epoll_set = EpollSet::new().map_err(failed)?;
-                self.sockets.insert(WatchedFd::EpollSet(epoll_set).register().map_err(failed)?)
-            }
-        };
-        if let Err(error) = ready!(poll_event(registered, cx)) {
-            if self.is_bound_to_runtime() {
+        let Some((descriptor, _)) = &self.registered else { return Poll::Pending };
+        match ready!(descriptor.poll_read_ready(cx)) {
+            // It is cleared before the source looks again, so whatever comes later makes a new edge.
+            Ok(mut readiness) => readiness.clear_ready(),
+            Err(error) if self.is_bound_to_runtime() => {
                 let remedy = "take the socket to a running one with `into_inner`";
                 return Poll::Ready(Err(Error::invalid(OPERATION, error.to_string(), remedy)));
             }
-            self.sockets = None;
+            // Its runtime has shut down.
+            Err(_) => self.registered = None,
         }
         self.linger.since_event = 0;
+        set.note_event();
         Poll::Ready(Ok(()))
     }
 
     /// Chooses what makes the next event: packets, the fine timer, both or neither.
     fn arm(&mut self, set: &WaitSet, wants_packets: bool, time: Option<Duration>) -> Result<()> {
-        let Some(registered) = &mut self.sockets else { return Ok(()) };
-        let WatchedFd::EpollSet(epoll_set) = registered.get_mut() else { return Ok(()) };
-        let mut armed = epoll_set.watch(&set.sockets, wants_packets);
-        if armed.is_ok()
-            && let Some(time) = time
-        {
-            armed = epoll_set.fire_within(time);
+        let Some(epoll_set) = &mut self.epoll_set else { return Ok(()) };
+        epoll_set.watch(set, wants_packets).map_err(failed)?;
+        if let Some(time) = time {
+            epoll_set.fire_within(time).map_err(failed)?;
         }
-        if armed.is_err() {
-            // It may hold only some of the sockets, so the next wait makes a new one.
-            self.sockets = None;
+        Ok(())
+    }
+
+    /// A kernel socket is registered by itself, as tokio's own would be, and has an epoll set only while it
+    /// naps now and then. This gives the wait that can be carried out.
+    fn fit_to_naps(&mut self, until: Until) -> Until {
+        if let Until::Nap(_) = until {
+            if self.epoll_set.is_none() {
+                let Ok(epoll_set) = EpollSet::new() else { return Until::Packet(None) };
+                self.registered = None;
+                self.epoll_set = Some(epoll_set);
+            }
+            self.last_nap = Some(Instant::now());
+            return until;
         }
-        armed.map_err(failed)
+        if let Some(last_nap) = self.last_nap {
+            if until.wants_packets() && last_nap.elapsed() < NAPS_ARE_OVER {
+                return Until::Packet(Some(NAPS_ARE_OVER));
+            }
+            *self = Self::default();
+        }
+        until
     }
 }
 
 impl Runtime for Tokio {}
 
 impl Backend for Tokio {
-    /// | `until` | An `AsyncSocket` waits on | A UDP socket waits on |
+    /// | `until` | An `AsyncSocket` waits on | A UDP socket's rings or kernel socket wait on |
     /// |---|---|---|
-    /// | `Packet` | its socket, and tokio's timer | its sockets, the others, and the fine timer |
-    /// | `Nap` | the fine timer | the others, and the fine timer |
-    /// | `Retry` | tokio's timer | the fine timer |
+    /// | `Packet` | its socket, and tokio's timer | the set, and the fine timer |
+    /// | `Nap` | the fine timer | the fine timer |
+    /// | `Retry` | tokio's timer | |
     fn poll_wait(
         &mut self,
         cx: &mut Context<'_>,
         set: &Arc<WaitSet>,
-        until: Until,
+        mut until: Until,
     ) -> Poll<Result<()>> {
-        if self.poll_others(cx, set)?.is_ready() {
-            return Poll::Ready(Ok(()));
+        if set.other.is_some() {
+            until = self.fit_to_naps(until);
+            if !matches!(until, Until::Packet(_) | Until::Nap(_)) {
+                self.registered = None;
+                return Poll::Pending;
+            }
         }
         if self.linger.goes_on(until) {
             if self.linger.since_event >= LONG_RUN {
@@ -158,7 +173,7 @@ impl Backend for Tokio {
         let is_coarse = self.is_bound_to_runtime() && !matches!(until, Until::Nap(_));
         let needs_only_timer = is_coarse && !until.wants_packets();
         if !needs_only_timer {
-            if self.poll_sockets(cx, set)?.is_ready() {
+            if self.poll_event(cx, set)?.is_ready() {
                 return Poll::Ready(Ok(()));
             }
             // Adding a socket that is already readable raises an event, so arming last loses none.
@@ -173,20 +188,18 @@ impl Backend for Tokio {
     }
 
     fn bind_to_runtime(&mut self, set: &Arc<WaitSet>, role: Role) -> Result<()> {
-        check_in_runtime()?;
+        if Handle::try_current().is_err() {
+            return Err(no_runtime());
+        }
         self.timer = Some(CoarseTimer::new());
-        let socket = &set.sockets[0];
-        let descriptor = match role {
+        self.registered = None;
+        self.epoll_set = match role {
             Role::Sender => return Ok(()),
             // An epoll set takes two descriptors, and hundreds of sockets may have joined one queue.
-            Role::Receiver if !socket.is_first() => WatchedFd::Socket(Arc::clone(socket)),
-            Role::Receiver | Role::CoalescingReceiver => {
-                WatchedFd::EpollSet(EpollSet::new().map_err(failed)?)
-            }
+            Role::Receiver if !set.sockets[0].is_first() => None,
+            Role::Receiver | Role::CoalescingReceiver => Some(EpollSet::new().map_err(failed)?),
         };
-        self.sockets = Some(descriptor.register().map_err(failed)?);
-        self.set = Arc::downgrade(set);
-        Ok(())
+        self.register(set)
     }
 
     #[inline]

@@ -6,24 +6,20 @@
 //! are busy, and tokio watches that.
 
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsRawFd, RawFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use ::tokio::io::Interest;
 use ::tokio::io::unix::AsyncFd;
-use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
+use nix::errno::Errno;
 use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags};
 
-use crate::queue::SocketInfo;
+use crate::sys::epoll::{Epoll, Trigger};
+use crate::wait::{Descriptor, WaitSet};
 
 #[derive(Debug)]
-pub(super) enum WatchedFd {
-    Socket(Arc<SocketInfo>),
-    EpollSet(EpollSet),
-    /// A copy of a set's other descriptors, since tokio must own what it watches.
-    Others(OwnedFd),
-}
+pub(super) struct WatchedFd(pub(super) Arc<dyn Descriptor>);
 
 impl WatchedFd {
     /// Registers it for reading. The caller is in a runtime.
@@ -36,50 +32,46 @@ impl WatchedFd {
 
 impl AsRawFd for WatchedFd {
     fn as_raw_fd(&self) -> RawFd {
-        match self {
-            Self::Socket(socket) => socket.as_fd().as_raw_fd(),
-            Self::EpollSet(set) => set.epoll.0.as_raw_fd(),
-            Self::Others(others) => others.as_raw_fd(),
-        }
+        self.0.as_fd().as_raw_fd()
     }
 }
 
-/// An epoll instance with a fine timer, and at times with the sockets of one `WaitSet`.
+/// An epoll instance with a fine timer, and at times with the descriptors of one `WaitSet`.
 #[derive(Debug)]
 pub(super) struct EpollSet {
-    epoll: Epoll,
+    pub(super) epoll: Arc<Epoll>,
     timer: TimerFd,
-    has_sockets: bool,
+    has_descriptors: bool,
     /// The timer, if it was ever set, fires no sooner than this.
     fires_at: Option<Instant>,
 }
 
-fn readable() -> EpollEvent {
-    EpollEvent::new(EpollFlags::EPOLLIN, 0)
-}
-
 impl EpollSet {
     pub(super) fn new() -> io::Result<Self> {
-        let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
+        let epoll = Epoll::new()?;
         let timer = TimerFd::new(ClockId::CLOCK_MONOTONIC, TimerFlags::TFD_CLOEXEC)?;
-        epoll.add(&timer, readable())?;
-        Ok(Self { epoll, timer, has_sockets: false, fires_at: None })
+        epoll.add(&timer, Trigger::Readable, 0)?;
+        Ok(Self { epoll: Arc::new(epoll), timer, has_descriptors: false, fires_at: None })
     }
 
-    /// Puts `sockets`, which are always the same, in the set or takes them out. Merely masking their
-    /// events would leave the kernel most of its work for each packet.
-    pub(super) fn watch(&mut self, sockets: &[Arc<SocketInfo>], is_wanted: bool) -> io::Result<()> {
-        if self.has_sockets == is_wanted {
+    /// Puts the descriptors of `set`, which is always the same, in the epoll instance or takes them out.
+    /// Merely masking their events would leave the kernel most of its work for each packet.
+    pub(super) fn watch(&mut self, set: &WaitSet, is_wanted: bool) -> io::Result<()> {
+        if self.has_descriptors == is_wanted {
             return Ok(());
         }
-        for socket in sockets {
-            if is_wanted {
-                self.epoll.add(socket, readable())?;
+        for descriptor in set.descriptors() {
+            let changed = if is_wanted {
+                self.epoll.add(descriptor, Trigger::Readable, 0)
             } else {
-                self.epoll.delete(socket)?;
+                self.epoll.delete(descriptor)
+            };
+            // An earlier call may have failed halfway.
+            if !matches!(changed, Err(Errno::EEXIST | Errno::ENOENT)) {
+                changed?;
             }
         }
-        self.has_sockets = is_wanted;
+        self.has_descriptors = is_wanted;
         Ok(())
     }
 

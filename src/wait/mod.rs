@@ -28,5 +28,7 @@ pub(crate) use coalesce::Coalescer;
 pub(crate) use coalesce::Nap;
 pub use runtime::Runtime;
 pub(crate) use runtime::{Backend, Budget, Role, STOPPED, yield_to_others};
+#[cfg(feature = "tokio")]
+pub(crate) use set::Descriptor;
 pub(crate) use set::{Until, WaitSet};
 pub(crate) use thread::{Sleeper, Thread, ThreadWaker};

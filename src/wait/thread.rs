@@ -4,8 +4,8 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Context, Poll, Wake, Waker};
-use std::thread;
 use std::time::{Duration, Instant};
+use std::{mem, thread};
 
 use nix::errno::Errno;
 use nix::poll::PollFlags;
@@ -20,6 +20,10 @@ use crate::sys::poll;
 const LONGEST_SLEEP: Duration = Duration::from_secs(1 << 30);
 /// A sleeper for up to this many file descriptors never allocates.
 const USUAL_DESCRIPTORS: usize = 16;
+/// `poll` skips a negative descriptor.
+const UNUSED: libc::pollfd = libc::pollfd { fd: -1, events: 0, revents: 0 };
+/// How often a sleeper that cannot be woken looks for a notification.
+const SLEEP_WITHOUT_EVENTFD: Duration = Duration::from_millis(1);
 
 fn failed(errno: Errno) -> Error {
     Error::os("wait for packets", errno)
@@ -32,14 +36,12 @@ pub(crate) struct Thread {
     timeout: Duration,
     /// When the call first had to wait. A call that never waits reads no clock.
     start: Option<Instant>,
-    /// Needed for a set of several file descriptors, and for a sleep that another thread can end.
-    pub(crate) sleeper: Option<Sleeper>,
 }
 
 impl Thread {
     #[inline]
     pub(crate) fn new(timeout: Duration) -> Self {
-        Self { timeout, start: None, sleeper: None }
+        Self { timeout, start: None }
     }
 
     /// Runs a `poll_` function as a blocking call. `None` means that the timeout is over.
@@ -54,10 +56,15 @@ impl Thread {
         }
     }
 
-    /// Sleeps once. False means that the timeout was already over.
-    pub(crate) fn sleep(&mut self, set: &WaitSet, until: Until) -> Result<bool> {
+    /// What is left of the timeout, which starts at the first call.
+    pub(crate) fn time_left(&mut self) -> Duration {
         let start = *self.start.get_or_insert_with(Instant::now);
-        let left = self.timeout.saturating_sub(start.elapsed());
+        self.timeout.saturating_sub(start.elapsed()).min(LONGEST_SLEEP)
+    }
+
+    /// Sleeps once, on a set of one descriptor. False means that the timeout was already over.
+    pub(crate) fn sleep(&mut self, set: &WaitSet, until: Until) -> Result<bool> {
+        let left = self.time_left();
         if left.is_zero() {
             return Ok(false);
         }
@@ -68,16 +75,9 @@ impl Thread {
             } else {
                 thread::sleep(limit);
             }
-        } else if let Some(sleeper) = &mut self.sleeper {
-            sleeper.watch(set, until.wants_packets());
-            if sleeper.sleep(limit)? {
-                set.note_event();
-            }
-            sleeper.waker.take_notification();
         } else if until.wants_packets() {
-            // With no sleeper, the set is either one socket or only other file descriptors.
-            debug_assert_eq!(set.sockets.len(), if set.others().is_some() { 0 } else { 1 });
-            let only = set.others().unwrap_or_else(|| set.sockets[0].as_fd());
+            debug_assert_eq!(set.descriptors().count(), 1);
+            let only = set.descriptors().next().expect("a set is not empty");
             poll::one(only, PollFlags::POLLIN, limit).map_err(failed)?;
         } else {
             thread::sleep(limit);
@@ -97,39 +97,40 @@ impl Backend for Thread {
     }
 }
 
-/// Puts a thread to sleep on any number of sets. The executor's workers sleep in one too.
+/// Puts a thread to sleep on any number of descriptors. The executor's workers sleep in one too.
 #[derive(Debug)]
 pub(crate) struct Sleeper {
     pub(crate) waker: Arc<ThreadWaker>,
-    /// For the next sleep: the waker's eventfd, and then what was watched.
+    /// For the next sleep: the waker's eventfd, the one other descriptor, and then the AF_XDP sockets.
     descriptors: Vec<libc::pollfd>,
-    /// Where in `descriptors` the sets' other file descriptors are.
-    others: Vec<usize>,
 }
 
 impl Sleeper {
     pub(crate) fn new(waker: Arc<ThreadWaker>) -> Self {
         let mut descriptors = Vec::with_capacity(USUAL_DESCRIPTORS);
-        descriptors.push(for_reading(waker.event.as_fd()));
-        Self { waker, descriptors, others: Vec::with_capacity(USUAL_DESCRIPTORS) }
+        descriptors.push(waker.event.as_ref().map_or(UNUSED, |event| for_reading(event.as_fd())));
+        descriptors.push(UNUSED);
+        Self { waker, descriptors }
     }
 
-    /// Adds `set` to the next sleep. The caller keeps the set alive until then.
-    pub(crate) fn watch(&mut self, set: &WaitSet, wants_packets: bool) {
-        if let Some(others) = set.others() {
-            self.others.push(self.descriptors.len());
-            self.descriptors.push(for_reading(others));
-        }
-        if wants_packets {
-            for socket in &set.sockets {
-                self.descriptors.push(for_reading(socket.as_fd()));
-            }
+    /// Adds the AF_XDP sockets of `set` to the next sleep. The caller keeps the set alive until then.
+    pub(crate) fn watch_sockets(&mut self, set: &WaitSet) {
+        for socket in &set.sockets {
+            self.descriptors.push(for_reading(socket.as_fd()));
         }
     }
 
-    /// Sleeps until a watched file descriptor is readable, the waker is woken, or `limit` is over. It says
-    /// whether any set's other file descriptors were readable, and forgets what was watched.
-    pub(crate) fn sleep(&mut self, limit: Duration) -> Result<bool> {
+    /// Adds the one descriptor whose events [`sleep`](Self::sleep) reports.
+    pub(crate) fn watch_other(&mut self, descriptor: BorrowedFd<'_>) {
+        self.descriptors[1] = for_reading(descriptor);
+    }
+
+    /// Sleeps until a watched descriptor is readable, the waker is woken, or `limit` is over. It gives the
+    /// events of the other descriptor, and forgets what was watched.
+    pub(crate) fn sleep(&mut self, mut limit: Duration) -> Result<PollFlags> {
+        if self.waker.event.is_none() {
+            limit = limit.min(SLEEP_WITHOUT_EVENTFD);
+        }
         // `ThreadWaker::notify` says why this order loses no wake-up.
         self.waker.is_asleep.store(true, Ordering::SeqCst);
         let mut slept = Ok(());
@@ -138,16 +139,16 @@ impl Sleeper {
         }
         self.waker.is_asleep.store(false, Ordering::Relaxed);
 
-        if self.descriptors[0].revents != 0 {
-            self.descriptors[0].revents = 0;
+        if mem::take(&mut self.descriptors[0].revents) != 0
+            && let Some(event) = &self.waker.event
+        {
             // This only empties the eventfd.
-            let _ = self.waker.event.read();
+            let _ = event.read();
         }
-        let has_event = self.others.iter().any(|&index| self.descriptors[index].revents != 0);
-        self.descriptors.truncate(1);
-        self.others.clear();
+        let other = mem::replace(&mut self.descriptors[1], UNUSED);
+        self.descriptors.truncate(2);
         slept.map_err(failed)?;
-        Ok(has_event)
+        Ok(PollFlags::from_bits_truncate(other.revents))
     }
 }
 
@@ -163,22 +164,39 @@ pub(crate) struct ThreadWaker {
     /// Set by the sleeper from just before its `poll` until just after.
     is_asleep: AtomicBool,
     /// Among the descriptors of that `poll`.
-    event: EventFd,
+    event: Option<EventFd>,
 }
 
 impl ThreadWaker {
     pub(crate) fn new() -> nix::Result<Arc<Self>> {
         let event = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?;
-        Ok(Arc::new(Self { is_notified: false.into(), is_asleep: false.into(), event }))
+        Ok(Arc::new(Self {
+            is_notified: false.into(),
+            is_asleep: false.into(),
+            event: Some(event),
+        }))
+    }
+
+    /// For a process that has no descriptor left. Its sleeper wakes by itself now and then.
+    #[cfg(feature = "udp")]
+    pub(crate) fn without_eventfd() -> Arc<Self> {
+        Arc::new(Self { is_notified: false.into(), is_asleep: false.into(), event: None })
+    }
+
+    #[cfg(feature = "udp")]
+    pub(crate) fn has_eventfd(&self) -> bool {
+        self.event.is_some()
     }
 
     pub(crate) fn notify(&self) {
         // This sets `is_notified` and then reads `is_asleep`; `Sleeper::sleep` does the reverse. With
         // `SeqCst` at least one of the two sees the other's store, so no wake-up is lost.
         self.is_notified.store(true, Ordering::SeqCst);
-        if self.is_asleep.load(Ordering::SeqCst) {
+        if self.is_asleep.load(Ordering::SeqCst)
+            && let Some(event) = &self.event
+        {
             // It fails only if the eventfd's counter is full, and then the sleeper wakes anyway.
-            let _ = self.event.write(1);
+            let _ = event.write(1);
         }
     }
 

@@ -59,7 +59,10 @@ fn no_module_uses_a_higher_layer() {
         }
         let own_row = row_of(&layers, &module.to_str().unwrap().replace('/', "::"));
         let source = fs::read_to_string(&file).unwrap();
-        // A unit test may use any layer.
+        // A unit test may use any layer, in a file of its own or at the foot of one.
+        if module.ends_with("tests") {
+            continue;
+        }
         let code = source.split("#[cfg(test)]\nmod tests").next().unwrap();
         for line in code.lines() {
             // Links in comments may point anywhere, and `$crate` in a macro is the user's path.

@@ -253,3 +253,73 @@ fn udp_server_takes_over_from_another_user_only_if_named() {
         }
     });
 }
+
+/// The relay, and the server at the far end that it relays to.
+#[cfg(feature = "net")]
+fn start_relay(rig: &Rig, limits: &[&str]) -> Option<(Example, std::net::UdpSocket)> {
+    crate::rig::unhide_tags(&rig.near);
+    let upstream = kernel_socket(&rig.far, (rig.far.ipv4(), PORT + 1).into());
+    let port = PORT.to_string();
+    let address = upstream.local_addr().unwrap().to_string();
+    let mut relay = Example::spawn("udp_relay", [&["near0", &port, &address], limits].concat())?;
+    assert_eq!(relay.next_message(), "relaying on near0 in native mode\n");
+    Some((relay, upstream))
+}
+
+/// Sends `payload` through the relay and back, and gives the port of its session.
+#[cfg(feature = "net")]
+#[track_caller]
+fn echo_through_relay(
+    rig: &Rig,
+    client: &std::net::UdpSocket,
+    upstream: &std::net::UdpSocket,
+    payload: &[u8],
+) -> u16 {
+    client.send_to(payload, (rig.near.ipv4(), PORT)).unwrap();
+    let mut buffer = [0; 2048];
+    let (len, session) = upstream.recv_from(&mut buffer).expect("a relayed datagram");
+    assert_eq!(&buffer[..len], payload);
+    upstream.send_to(payload, session).unwrap();
+    assert_eq!(datagram(client), payload);
+    session.port()
+}
+
+#[cfg(feature = "net")]
+#[test]
+fn udp_relay_gives_each_client_a_socket_up_to_its_limit() {
+    with_three_queues(|rig| {
+        let Some((_relay, upstream)) = start_relay(rig, &["50", "600"]) else { return };
+        let new_client = || kernel_socket(&rig.far, (rig.far.ipv4(), 0).into());
+        let clients: Vec<_> = (0..50).map(|_| new_client()).collect();
+        let session_ports = || -> Vec<u16> {
+            let numbered_clients = clients.iter().zip(0..);
+            let echo =
+                |(client, number)| echo_through_relay(rig, client, &upstream, &numbered(number));
+            numbered_clients.map(echo).collect()
+        };
+        let ports = session_ports();
+        assert_eq!(ports.iter().collect::<std::collections::BTreeSet<_>>().len(), clients.len());
+
+        // If this were relayed, the server would get it in the place of a later datagram.
+        new_client().send_to(b"one too many", (rig.near.ipv4(), PORT)).unwrap();
+        assert_eq!(session_ports(), ports);
+    });
+}
+
+#[cfg(feature = "net")]
+#[test]
+fn udp_relay_ends_an_idle_session_and_has_room_again() {
+    Rig::with(Mode::Native, |rig| {
+        let Some((mut relay, upstream)) = start_relay(rig, &["1", "2"]) else { return };
+        for payload in [&b"first"[..], b"second"] {
+            let client = kernel_socket(&rig.far, (rig.far.ipv4(), 0).into());
+            echo_through_relay(rig, &client, &upstream, payload);
+            // Fallbacks may come first.
+            let mut message = String::new();
+            while !message.starts_with("the session") {
+                message = relay.next_message();
+            }
+            assert!(message.ends_with("was idle\n"), "{message}");
+        }
+    });
+}

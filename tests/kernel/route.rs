@@ -1,5 +1,7 @@
 //! The router, against the kernel's own answers.
 
+mod multipath;
+
 use std::fs::{self, File};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::os::unix::fs::OpenOptionsExt;

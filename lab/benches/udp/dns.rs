@@ -6,7 +6,7 @@ mod server;
 use xskit::testing::VethPair;
 use xskit_lab::{Control, Server, cpu, median_by};
 
-use crate::echo::tokio_socket;
+use crate::echo::{LOAD, tokio_socket};
 use crate::load::{Figures, Load, cell, in_rounds};
 use crate::rig::{PORT, Serve, command, runtime, serve_until_stopped};
 
@@ -55,12 +55,12 @@ fn under_dnsperf(core: usize, serve: Serve) -> (Figures, f64) {
     let own = answers / (cpu::other_threads_seconds() - cpu_before);
     let share = answers / reported(&report, "Queries sent:");
     let latency = reported(&report, "Average Latency (s):") * 1e6;
-    (Figures { own, all: own, share }, latency)
+    (Figures { own, all: own, share, ticks: cpu::Ticks::default() }, latency)
 }
 
 pub fn run(rounds: usize, core: usize) {
     println!("| DNS, {RATE} queries a second | tokio's socket | xskit's |\n|---|---|---|");
-    let load = Load { clients: 1_000_000, is_ipv6: false, payload: QUERY, rate: RATE, routes: 0 };
+    let load = Load { payload: QUERY, rate: RATE, ..LOAD };
     let simulated = in_rounds(&load, SERVERS, rounds, core);
     println!("| a million clients | {} | {} |", cell(&simulated, 0), cell(&simulated, 1));
 

@@ -15,14 +15,23 @@ use xskit::tokio::Tokio;
 use xskit::{Device, FallbackKind, Mode, Want};
 use xskit_lab::{Control, median_by};
 
-use crate::load::{Load, cell, in_rounds};
+use crate::load::{Figures, Load, PHASE, cell, in_rounds, user_nanoseconds};
 use crate::rig::{PORT, Serve, TICK, on_tokio, repeat_until_stopped, runtime, serve_until_stopped};
 
 const BATCH: usize = 64;
 const MILLION: u32 = 1_000_000;
 /// A payload about as long as a DNS query.
-const LOAD: Load<'_> =
-    Load { clients: MILLION, is_ipv6: false, payload: &[7; 40], rate: 200_000, routes: 0 };
+pub const LOAD: Load<'_> = Load {
+    clients: MILLION,
+    is_ipv6: false,
+    payload: &[7; 40],
+    rate: 200_000,
+    routes: 0,
+    ports: 1,
+    phase: PHASE,
+};
+/// As long as xskit's coalescing delay.
+const NAP: Duration = Duration::from_micros(100);
 
 fn address() -> SocketAddr {
     ([0; 8], PORT).into()
@@ -86,7 +95,9 @@ fn with_tokios_socket(control: Control) {
     });
 }
 
-fn with_mmsg(control: Control) {
+fn with_mmsg(control: Control, nap: Option<Duration>) {
+    // The default slack would make each nap half as long again.
+    nix::sys::prctl::set_timerslack(1).unwrap();
     let socket = kernel_socket();
     socket.set_read_timeout(Some(TICK)).unwrap();
     let fd = socket.as_raw_fd();
@@ -114,6 +125,12 @@ fn with_mmsg(control: Control) {
             std::array::from_fn(|index| [IoSlice::new(&buffers[index][..lengths[index]])]);
         sendmmsg(fd, &mut outgoing, &answers[..count], &peers[..count], [], MsgFlags::empty())
             .unwrap();
+        // After a lone datagram a nap would only add a wake-up, and after a full batch more are waiting.
+        if let Some(nap) = nap
+            && (2..BATCH).contains(&count)
+        {
+            std::thread::sleep(nap);
+        }
     });
 }
 
@@ -148,38 +165,133 @@ fn batches_in_generic_mode(control: Control) {
     batches(&control, builder().native(Want::Never));
 }
 
-const SINGLY: Serve = |control| singly(&control, builder());
-const BATCHES: Serve = |control| batches(&control, builder());
+/// A row of a table.
+#[derive(Clone, Copy)]
+struct Contestant {
+    /// Its name for [`alone`].
+    id: &'static str,
+    label: &'static str,
+    serve: Serve,
+}
 
-/// The ratios are to the first.
-const CALLS: [(&str, Serve); 10] = [
-    ("`tokio::net::UdpSocket`", with_tokios_socket),
-    ("`recvmmsg`, `sendmmsg`", with_mmsg),
-    ("single calls: `recv_from`, `send_to`", SINGLY),
-    ("single calls, on a thread", singly_on_thread),
-    ("single calls, not coalescing", |control| {
-        singly(&control, builder().coalesce(Duration::ZERO))
-    }),
-    ("single calls, with no fast path", |control| {
-        singly(&control, builder().fast_path(Want::Never))
-    }),
-    ("batches", BATCHES),
-    ("batches, on the executor", batches_on_executor),
-    ("batches, in generic mode", batches_in_generic_mode),
-    ("batches, not coalescing", |control| batches(&control, builder().coalesce(Duration::ZERO))),
+const TOKIO: Contestant =
+    Contestant { id: "tokio", label: "`tokio::net::UdpSocket`", serve: with_tokios_socket };
+const NAPPING_MMSG: Contestant = Contestant {
+    id: "mmsg-napping",
+    label: "`recvmmsg` that naps 100 µs",
+    serve: |control| with_mmsg(control, Some(NAP)),
+};
+const SINGLY: Contestant = Contestant {
+    id: "single",
+    label: "single calls: `recv_from`, `send_to`",
+    serve: |control| singly(&control, builder()),
+};
+const SINGLY_VIA_KERNEL: Contestant = Contestant {
+    id: "single-kernel",
+    label: "single calls, with no fast path",
+    serve: |control| singly(&control, builder().fast_path(Want::Never)),
+};
+const BATCHES: Contestant =
+    Contestant { id: "batches", label: "batches", serve: |control| batches(&control, builder()) };
+const BATCHES_VIA_KERNEL: Contestant = Contestant {
+    id: "batches-kernel",
+    label: "batches, with no fast path",
+    serve: |control| batches(&control, builder().fast_path(Want::Never)),
+};
+
+/// A table's ratios are to its first row, and where it says so to its second.
+const CALLS: [Contestant; 12] = [
+    TOKIO,
+    NAPPING_MMSG,
+    Contestant {
+        id: "mmsg",
+        label: "`recvmmsg`, `sendmmsg`",
+        serve: |control| with_mmsg(control, None),
+    },
+    SINGLY,
+    Contestant { id: "single-thread", label: "single calls, on a thread", serve: singly_on_thread },
+    Contestant {
+        id: "single-eager",
+        label: "single calls, not coalescing",
+        serve: |control| singly(&control, builder().coalesce(Duration::ZERO)),
+    },
+    SINGLY_VIA_KERNEL,
+    BATCHES,
+    Contestant {
+        id: "batches-executor",
+        label: "batches, on the executor",
+        serve: batches_on_executor,
+    },
+    Contestant {
+        id: "batches-generic",
+        label: "batches, in generic mode",
+        serve: batches_in_generic_mode,
+    },
+    Contestant {
+        id: "batches-eager",
+        label: "batches, not coalescing",
+        serve: |control| batches(&control, builder().coalesce(Duration::ZERO)),
+    },
+    BATCHES_VIA_KERNEL,
 ];
+const SPARSE_LOAD: Load<'_> = Load { rate: 10_000, ..LOAD };
+
+/// The cells that only the first load has.
+fn details<const SERVERS: usize>(rounds: &[[Figures; SERVERS]], index: usize) -> String {
+    let against_napping = median_by(rounds, |round| round[index].own / round[1].own);
+    format!("{against_napping:.2} | {:.0}", user_nanoseconds(rounds, index))
+}
 
 pub fn calls(rounds: usize, core: usize) {
-    let loads = [LOAD, Load { payload: &[7; 1200], ..LOAD }, Load { rate: 10_000, ..LOAD }];
-    let servers = CALLS.map(|(_, serve)| serve);
+    let loads = [LOAD, Load { payload: &[7; 1200], ..LOAD }, SPARSE_LOAD];
+    let servers = CALLS.map(|contestant| contestant.serve);
     let columns = loads.map(|load| in_rounds(&load, servers, rounds, core));
     println!(
-        "| A million clients | 40 bytes | 1200 bytes | 40 bytes, 10,000 a second |\n|---|---|---|---|"
+        "| A million clients | 40 bytes | 1200 bytes | 40 bytes, 10,000 a second \
+         | 40 bytes, against the napping `recvmmsg` | 40 bytes, ns in user space |"
     );
-    for (index, (name, _)) in CALLS.iter().enumerate() {
-        let cells = columns.each_ref().map(|figures| cell(figures, index));
-        println!("| {name} | {} |", cells.join(" | "));
+    println!("|---|---|---|---|---|---|");
+    for (index, contestant) in CALLS.iter().enumerate() {
+        let cells = columns.each_ref().map(|figures| cell(figures, index)).join(" | ");
+        println!("| {} | {cells} | {} |", contestant.label, details(&columns[0], index));
     }
+}
+
+/// The main rows of [`calls`], with short payloads alone.
+pub fn headline(rounds: usize, core: usize) {
+    const ROWS: [Contestant; 6] =
+        [TOKIO, NAPPING_MMSG, SINGLY, BATCHES, SINGLY_VIA_KERNEL, BATCHES_VIA_KERNEL];
+    let servers = ROWS.map(|contestant| contestant.serve);
+    let dense = in_rounds(&LOAD, servers, rounds, core);
+    let sparse = in_rounds(&SPARSE_LOAD, servers, rounds, core);
+    println!(
+        "| A million clients | 200,000 a second | Against the napping `recvmmsg` \
+         | ns in user space | 10,000 a second |"
+    );
+    println!("|---|---|---|---|---|");
+    for (index, contestant) in ROWS.iter().enumerate() {
+        let cells = [cell(&dense, index), details(&dense, index), cell(&sparse, index)];
+        println!("| {} | {} |", contestant.label, cells.join(" | "));
+    }
+}
+
+/// Runs the one server that `id` names for some seconds, for a profiler to watch its core.
+pub fn alone(id: &str, core: usize) {
+    let Some(contestant) = CALLS.iter().find(|contestant| contestant.id == id) else {
+        let ids = CALLS.map(|contestant| contestant.id);
+        panic!("no server is called {id}; there are: {}", ids.join(", "));
+    };
+    let mut load = Load { phase: Duration::from_secs(5), ..LOAD };
+    if let Ok(rate) = std::env::var("XSKIT_BENCH_RATE") {
+        load.rate = rate.parse().expect("XSKIT_BENCH_RATE is a number");
+    }
+    let figures = in_rounds(&load, [contestant.serve], 1, core);
+    println!(
+        "{}, on core {core}: {} (thousands of answers for each CPU-second), {:.0} ns in user space",
+        contestant.label,
+        cell(&figures, 0),
+        user_nanoseconds(&figures, 0)
+    );
 }
 
 pub fn clients(rounds: usize, core: usize) {
@@ -191,7 +303,8 @@ pub fn clients(rounds: usize, core: usize) {
         let mut with_one_client = f64::NAN;
         for (clients, routes) in [(1, 0), (1000, 0), (MILLION, 0), (MILLION, MILLION)] {
             let load = Load { clients, is_ipv6, routes, ..LOAD };
-            let figures = in_rounds(&load, [with_tokios_socket, SINGLY, BATCHES], rounds, core);
+            let servers = [TOKIO.serve, SINGLY.serve, BATCHES.serve];
+            let figures = in_rounds(&load, servers, rounds, core);
             let in_batches = median_by(&figures, |[.., batches]| batches.own);
             if clients == 1 {
                 with_one_client = in_batches;

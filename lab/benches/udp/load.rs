@@ -7,14 +7,15 @@ use xskit::packet::ip::Editor;
 use xskit::packet::udp::{self, Endpoint};
 use xskit::testing::{Link, VethPair};
 use xskit::{Filter, Port, Umem};
-use xskit_lab::{Server, cpu, median_by};
+use xskit_lab::cpu::{self, Ticks};
+use xskit_lab::{Server, median_by};
 
-use crate::rig::{PORT, Serve, command};
+use crate::rig::{PORT, Serve, await_closed_interface, command};
 
 const WARM_UP: Duration = Duration::from_millis(100);
-const PHASE: Duration = Duration::from_millis(700);
+pub const PHASE: Duration = Duration::from_millis(700);
 /// The gateway's Ethernet address. The far end counts the answers, and drops them at once.
-const NOBODY: [u8; 6] = [2, 0, 0, 0, 1, 1];
+pub const NOBODY: [u8; 6] = [2, 0, 0, 0, 1, 1];
 
 #[derive(Clone, Copy)]
 pub struct Load<'a> {
@@ -25,6 +26,10 @@ pub struct Load<'a> {
     pub rate: u64,
     /// How many routes the host has besides the default one.
     pub routes: u32,
+    /// Over how many of the server's ports the queries are spread, from [`PORT`] on.
+    pub ports: u16,
+    /// For how long each server is measured in a round.
+    pub phase: Duration,
 }
 
 /// How many answers a server gave.
@@ -36,6 +41,16 @@ pub struct Figures {
     pub all: f64,
     /// For each query.
     pub share: f64,
+    /// The samples of where the server spent its time.
+    pub ticks: Ticks,
+}
+
+/// The time that the server at `index` spent in user space for each answer. One round has too few ticks,
+/// so this takes those of all rounds together.
+pub fn user_nanoseconds<const SERVERS: usize>(rounds: &[[Figures; SERVERS]], index: usize) -> f64 {
+    let user: f64 = rounds.iter().map(|round| round[index].ticks.user).sum();
+    let total: f64 = rounds.iter().map(|round| round[index].ticks.total).sum();
+    median_by(rounds, |round| 1e9 / round[index].own) * user / total
 }
 
 /// A table's cell for the server at `index`: thousands of answers for each CPU-second, and the ratios to
@@ -99,8 +114,11 @@ pub fn in_rounds<const SERVERS: usize>(
     let to = Endpoint { mac: veth.near().mac(), address: (address_of(veth.near()), PORT).into() };
     let packet = udp::build(from, to, load.payload).unwrap();
     let turn = |serve: Serve| {
-        let _server = Server::start(core, serve);
-        offer(&veth, load, &packet)
+        let server = Server::start(core, serve);
+        let figures = offer(&veth, load, &packet);
+        drop(server);
+        await_closed_interface();
+        figures
     };
     (0..rounds).map(|_| servers.map(turn)).collect()
 }
@@ -135,7 +153,11 @@ fn offer(veth: &VethPair, load: &Load<'_>, packet: &[u8]) -> Figures {
             sent.queries += added as u64;
             for mut packet in &mut batch {
                 let source = client(load.is_ipv6, random.u32(..load.clients));
-                Editor::new(&mut packet).unwrap().set_source(source).unwrap();
+                let mut editor = Editor::new(&mut packet).unwrap();
+                editor.set_source(source).unwrap();
+                if load.ports > 1 {
+                    editor.set_destination_port(PORT + random.u16(..load.ports)).unwrap();
+                }
             }
             let before = Instant::now();
             sender.send_all(&mut batch).unwrap();
@@ -145,12 +167,14 @@ fn offer(veth: &VethPair, load: &Load<'_>, packet: &[u8]) -> Figures {
     send_for(WARM_UP);
     let answers_before = veth.far().received_packets().unwrap();
     let cpu_before = cpu::other_threads_seconds();
-    let sent = send_for(PHASE);
+    let ticks_before = Ticks::of_other_threads();
+    let sent = send_for(load.phase);
     let answers = (veth.far().received_packets().unwrap() - answers_before) as f64;
     let seconds = cpu::other_threads_seconds() - cpu_before;
     Figures {
         own: answers / seconds,
         all: answers / (seconds + sent.time.as_secs_f64()),
         share: answers / sent.queries as f64,
+        ticks: Ticks::of_other_threads().since(ticks_before),
     }
 }

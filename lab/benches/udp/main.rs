@@ -1,14 +1,19 @@
 //! The UDP socket beside the kernel's, in work done for each second of CPU. Needs root, two cores,
-//! and for `dns` Debian's `dnsperf`. Every client is simulated behind a private veth pair.
+//! for `sockets` `nft`, and for `dns` Debian's `dnsperf`. Every client is simulated behind a private veth pair.
 //!
 //! Usage: `cargo bench -p xskit-lab --bench udp [-- [ROUNDS] [PART...]]`. The parts are `calls`,
-//! `clients`, `dns` and `quic`, and all run by default.
+//! `clients`, `sockets`, `dns` and `quic`, and all run by default. The part `headline` is a short form of
+//! `calls`, and runs only if it is named.
+//!
+//! For a profiler, `XSKIT_BENCH_SERVER=batches` runs that one server of `calls` for five seconds and nothing
+//! else. A wrong name lists the right ones. `XSKIT_BENCH_RATE` then sets the queries a second.
 
 mod dns;
 mod echo;
 mod load;
 mod quic;
 mod rig;
+mod sockets;
 
 use xskit::testing::VethPair;
 use xskit_lab::cpu;
@@ -25,17 +30,23 @@ fn main() {
         eprintln!("SKIPPED the UDP benchmark: it needs two cores");
         return;
     };
-    let parts: [(&str, Part); 4] = [
+    cpu::pin(client_core);
+    if let Ok(id) = std::env::var("XSKIT_BENCH_SERVER") {
+        echo::alone(&id, server_core);
+        return;
+    }
+    let parts: [(&str, Part); 6] = [
+        ("headline", echo::headline),
         ("calls", echo::calls),
         ("clients", echo::clients),
+        ("sockets", sockets::run),
         ("dns", dns::run),
         ("quic", quic::run),
     ];
     let is_named = |name: &str| std::env::args().any(|argument| argument == name);
     let runs_all = !parts.iter().any(|(name, _)| is_named(name));
-    cpu::pin(client_core);
     for (name, run) in parts {
-        if runs_all || is_named(name) {
+        if is_named(name) || (runs_all && name != "headline") {
             run(xskit_lab::rounds(5), server_core);
             println!();
         }

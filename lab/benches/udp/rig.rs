@@ -1,8 +1,10 @@
 //! What the parts share: commands, and the loops of their servers.
 
 use std::process::Command;
-use std::time::Duration;
+use std::thread;
+use std::time::{Duration, Instant};
 
+use xskit::Device;
 use xskit_lab::Control;
 
 pub const PORT: u16 = 7777;
@@ -19,6 +21,16 @@ pub fn command(line: &str) -> String {
     let output = output.unwrap_or_else(|error| panic!("{line}: {error}"));
     assert!(output.status.success(), "{line}: {}", String::from_utf8_lossy(&output.stderr));
     String::from_utf8_lossy(&output.stdout).into_owned()
+}
+
+/// An interface closes some time after its last socket. The next server must neither pay for that, nor
+/// inherit the interface's settings.
+pub fn await_closed_interface() {
+    let start = Instant::now();
+    while Device::query("near0").unwrap().program_id().is_some() {
+        assert!(start.elapsed() < Duration::from_secs(10), "the program stays attached");
+        thread::sleep(Duration::from_millis(10));
+    }
 }
 
 pub fn runtime() -> tokio::runtime::Runtime {

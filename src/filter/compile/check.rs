@@ -314,8 +314,6 @@ fn locate(field: HeaderField, end: FlowEnd, family: Family) -> (i16, u8) {
     match field {
         HeaderField::Mac if end == FlowEnd::Source => (6, 6),
         HeaderField::Mac => (0, 6),
-        #[cfg(feature = "udp")]
-        HeaderField::IpLength => (if family == Family::Ipv4 { 2 } else { 4 }, 2),
         HeaderField::Address | HeaderField::Port => family.address(end),
     }
 }

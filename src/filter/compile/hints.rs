@@ -3,7 +3,7 @@
 use libbpf_rs::libbpf_sys as sys;
 
 use super::HintSources;
-use super::assembler::{Assembler, If, JumpLabel, Op, Register};
+use super::assembler::{Assembler, If, Op, Register};
 use super::registers::{CONTEXT, FOUND, HITS, NETWORK, R0, R1, R2, R3, STACK, context, word};
 use crate::filter::step::found;
 use crate::umem::{HAS_PROTOCOL, HINTS_MARKER, Hint};
@@ -116,25 +116,6 @@ fn write_struct(code: &mut Assembler, wanted: HintSources) {
     code.set(R0, HINTS_MARKER);
     code.store(R0, 4, R2, MARKER);
     code.place(done);
-}
-
-/// Jumps if the NIC has stripped a VLAN's tag, as `xskit_untagged` of bpf/hints.bpf.c tells. It keeps R2.
-pub(super) fn jump_if_stripped(code: &mut Assembler, function: u32, tagged: JumpLabel) {
-    let [.., tpid, tci] = SLOTS;
-    let untagged = code.label();
-    code.set(BITS, R2);
-    code.set(R0, 0);
-    for (slot, argument) in [(tpid, R2), (tci, R3)] {
-        code.store(R0, 8, STACK, slot);
-        code.set_sum(argument, STACK, slot.into());
-    }
-    code.set(R1, CONTEXT);
-    code.call_kfunc(function);
-    code.jump32(R0, If::Unequal, 0, untagged);
-    code.load(R0, 2, STACK, tci);
-    code.jump32(R0, If::Shares, 0x0fff, tagged);
-    code.place(untagged);
-    code.set(R2, BITS);
 }
 
 /// Fills in the fields of [`Hint::Headers`], from what the parser left in [`FOUND`].

@@ -27,14 +27,7 @@ pub(super) const TARGET: CompileTarget = CompileTarget {
     unclaimed: 0,
     generation: 0,
     sockets_per_queue: 1,
-    hints: HintSources {
-        hash: None,
-        timestamp: None,
-        vlan: None,
-        headers: false,
-        arrival: false,
-        untagged_only: None,
-    },
+    hints: HintSources { hash: None, timestamp: None, vlan: None, headers: false, arrival: false },
 };
 
 #[derive(Debug)]

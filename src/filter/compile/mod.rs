@@ -58,14 +58,11 @@ pub(crate) struct HintSources {
     pub(crate) vlan: Option<u32>,
     pub(crate) headers: bool,
     pub(crate) arrival: bool,
-    /// Not a hint. If a packet whose tag was stripped is to go to the kernel, this is the id of the
-    /// function that tells of a tag.
-    pub(crate) untagged_only: Option<u32>,
 }
 
 impl HintSources {
     fn are_written(&self) -> bool {
-        Self { untagged_only: None, ..*self } != Self::default()
+        *self != Self::default()
     }
 }
 

@@ -327,9 +327,6 @@ impl<'a> Emitter<'a> {
     /// R2 has the socket's key.
     fn deliver(&mut self) {
         let unclaimed = self.code.label();
-        if let Some(function) = self.target.hints.untagged_only {
-            hints::jump_if_stripped(&mut self.code, function, self.give_up);
-        }
         self.code.set_map(R1, self.target.sockets);
         self.code.set(R3, sys::XDP_PASS);
         self.code.call(sys::BPF_FUNC_redirect_map);

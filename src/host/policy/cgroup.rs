@@ -1,43 +1,36 @@
-//! Finding the cgroup whose BPF programs see a socket's packets.
+//! Finding the directory of a cgroup.
 
 use std::fs::{self, File};
 use std::io;
-use std::net::UdpSocket;
 use std::os::unix::fs::{DirEntryExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
-use netlink_sys::protocols::NETLINK_SOCK_DIAG;
-use nix::sys::stat::fstat;
-
-use crate::host::fields::u32_at;
-use crate::host::ip_version::IpVersion;
-use crate::sys::netlink::{Dump, attribute_u64};
-
 #[derive(Debug)]
 pub(super) struct Cgroup {
+    pub(super) id: u64,
     pub(super) path: PathBuf,
     pub(super) directory: File,
 }
 
 impl Cgroup {
-    /// The cgroup of this thread, and so of the sockets that it makes. A socket that another process made
-    /// stays in that process's cgroup, which counts if it can still be found.
-    ///
-    /// `None` if the second version of cgroups was never mounted, so that none can have a program.
-    pub(super) fn find(made_elsewhere: Option<&UdpSocket>) -> io::Result<Option<Self>> {
-        let memberships = fs::read("/proc/thread-self/cgroup")?;
-        let memberships = String::from_utf8_lossy(&memberships);
-        let Some(own) = memberships.lines().find_map(|line| line.strip_prefix("0::")) else {
-            return Ok(None);
+    /// The cgroup that `/proc` lists as `membership`.
+    pub(super) fn find(membership: &str) -> io::Result<Self> {
+        let Some((_, path)) = locate(Path::new(membership)) else {
+            return Err(io::Error::other("cgroup2 is not mounted"));
         };
-        let (mount, mut path) =
-            locate(Path::new(own)).ok_or_else(|| io::Error::other("cgroup2 is not mounted"))?;
-        if let Some(id) = made_elsewhere.and_then(id_of)
-            && id != fs::metadata(&path)?.ino()
-        {
-            path = search(&mount, id).unwrap_or(path);
-        }
-        Ok(Some(Self { directory: File::open(&path)?, path }))
+        Self::open(path)
+    }
+
+    /// The cgroup with this id, in the mount that has `membership`. `None` if it is gone or hidden.
+    pub(super) fn find_by_id(membership: &str, id: u64) -> io::Result<Option<Self>> {
+        let Some((mount, _)) = locate(Path::new(membership)) else { return Ok(None) };
+        search(&mount, id).map(Self::open).transpose()
+    }
+
+    fn open(path: PathBuf) -> io::Result<Self> {
+        let directory = File::open(&path)?;
+        let id = directory.metadata()?.ino();
+        Ok(Self { id, path, directory })
     }
 }
 
@@ -99,30 +92,4 @@ fn search(mount: &Path, id: u64) -> Option<PathBuf> {
         }
     }
     None
-}
-
-/// The id of a socket's cgroup, as `ss --cgroup` finds it.
-fn id_of(socket: &UdpSocket) -> Option<u64> {
-    const SOCK_DIAG_BY_FAMILY: u16 = 20;
-    const INET_DIAG_CGROUP_ID: u16 = 21;
-    /// The length of `struct inet_diag_msg`, which ends with the inode number.
-    const HEADER: usize = 72;
-    let address = socket.local_addr().ok()?;
-    let inode = fstat(socket).ok()?.st_ino as u32;
-    // `struct inet_diag_req_v2`: the family, the protocol, any state, and the socket's port.
-    let mut request = [0; 56];
-    request[0] = IpVersion::of(address.ip()).family();
-    request[1] = libc::IPPROTO_UDP as u8;
-    request[4..8].fill(u8::MAX);
-    request[8..10].copy_from_slice(&address.port().to_be_bytes());
-
-    let mut id = None;
-    let dump = Dump::start_on(NETLINK_SOCK_DIAG, SOCK_DIAG_BY_FAMILY, &request).ok()?;
-    dump.read_all(|message| {
-        if u32_at(message.body, HEADER - 4) == Some(inode) {
-            id = attribute_u64(&message.body[HEADER..], INET_DIAG_CGROUP_ID);
-        }
-    })
-    .ok()?;
-    id
 }

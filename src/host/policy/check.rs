@@ -5,9 +5,10 @@ use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use super::interfaces::{FastPathInterface, LinkLayout};
-use super::obstacle::{CLIENT_PORTS, Obstacle, TrafficKind};
+use super::obstacle::{CLIENT_PORTS, Finding, TrafficKind};
 use super::packet::{PacketEnd, PacketField, PartialPacket, octets, state};
 use super::rules::{Effect, HookPlace, PolicyDirection, PolicyHook, PolicyRule, Ruleset};
+use super::trace::{CheckTrace, cost};
 use super::walk::{Certainty, EffectFilter, ReachedEffect, walk};
 use crate::host::ip_version::IpVersion;
 use crate::packet::ip::UDP;
@@ -27,9 +28,8 @@ pub(super) struct SocketCheck<'a> {
     /// `None` stands for any address of `version`.
     pub(super) address: Option<IpAddr>,
     pub(super) ports: RangeInclusive<u16>,
-    /// All the socket's ports, which a remedy must cover.
-    pub(super) all_ports: &'a RangeInclusive<u16>,
     pub(super) mark: u32,
+    pub(super) trace: &'a CheckTrace,
 }
 
 /// What came of taking one packet through every hook on its way.
@@ -41,7 +41,7 @@ struct Traversal<'a> {
 
 impl SocketCheck<'_> {
     /// Adds the rules of `rulesets` that may act on the socket's packets to `found`.
-    pub(super) fn firewall(&self, rulesets: &[Arc<Ruleset>], found: &mut Vec<Obstacle>) {
+    pub(super) fn firewall(&self, rulesets: &[Arc<Ruleset>], found: &mut Vec<Finding>) {
         let mut packets = Vec::new();
         let mut is_untracked = true;
         for traffic in [TrafficKind::Incoming, TrafficKind::Outgoing] {
@@ -50,7 +50,7 @@ impl SocketCheck<'_> {
             if !traversal.is_untracked {
                 is_untracked = false;
             }
-            self.add_obstacles(traffic, traversal, found);
+            self.add_findings(traffic, traversal, found);
             packets.push((traffic, datagram));
         }
         self.check_nat(rulesets, TrafficKind::Redirected, found);
@@ -65,7 +65,7 @@ impl SocketCheck<'_> {
             error.set(PacketField::TransportHeader, 0, &[icmp_type]);
             let traversal =
                 self.traverse(rulesets, TrafficKind::IcmpErrors, error.clone(), &every_effect);
-            self.add_obstacles(TrafficKind::IcmpErrors, traversal, found);
+            self.add_findings(TrafficKind::IcmpErrors, traversal, found);
             packets.push((TrafficKind::IcmpErrors, error));
         }
         if self.links.has_other_routed_link(self.interface) {
@@ -82,7 +82,7 @@ impl SocketCheck<'_> {
         rulesets: &[Arc<Ruleset>],
         traffic: TrafficKind,
         mut packet: PartialPacket,
-        found: &mut Vec<Obstacle>,
+        found: &mut Vec<Finding>,
     ) {
         // No rule names this link, so those that are meant for a particular one do not count.
         set_link(&mut packet, traffic.direction(), u32::MAX, b"/");
@@ -95,14 +95,17 @@ impl SocketCheck<'_> {
                 if hook.place != HookPlace::AfterConntrack || !self.meets(hook, traffic) {
                     continue;
                 }
+                if !self.trace.spend(cost::WALK) {
+                    return;
+                }
                 let mut walk_as = |state: u32| {
                     packet.set(PacketField::State, 0, &state.to_ne_bytes());
-                    walk(&hook.rules, &ruleset.chains, &packet, &every_effect)
+                    walk(&hook.rules, &ruleset.chains, &packet, &every_effect, self.trace)
                 };
                 if let Err(reached) = walk_as(unseen)
                     && walk_as(seen).is_ok()
                 {
-                    self.obstacle(hook, &reached, traffic).add_for_other_links(found);
+                    self.finding(hook, &reached, traffic).add_for_other_links(found);
                 }
             }
         }
@@ -110,12 +113,7 @@ impl SocketCheck<'_> {
 
     /// Finds NAT rules that give other flows the socket's address and port. The replies in those flows
     /// must be translated back, and the fast path cannot tell them from the socket's own datagrams.
-    fn check_nat(
-        &self,
-        rulesets: &[Arc<Ruleset>],
-        traffic: TrafficKind,
-        found: &mut Vec<Obstacle>,
-    ) {
+    fn check_nat(&self, rulesets: &[Arc<Ruleset>], traffic: TrafficKind, found: &mut Vec<Finding>) {
         let direction = traffic.direction();
         for (has_our_port, is_on_our_link) in
             [(true, true), (false, true), (true, false), (false, false)]
@@ -145,21 +143,24 @@ impl SocketCheck<'_> {
                 let has_address = match (&translation.addresses, self.address) {
                     (_, None) => true,
                     (Some(addresses), Some(own)) => addresses.contains(&octets(own)),
-                    (None, Some(own)) => is_on_our_link || self.links.is_on_other_link(own),
+                    (None, Some(own)) => {
+                        self.trace.spend(self.links.address_count() * cost::ADDRESS);
+                        is_on_our_link || self.links.is_on_other_link(own)
+                    }
                 };
                 // Masquerading keeps a flow's port if it can, and few flows have one outside `CLIENT_PORTS`.
                 let is_likely_port = traffic == TrafficKind::Redirected
-                    || overlap(&CLIENT_PORTS, &self.ports)
+                    || self.has_port_in(&CLIENT_PORTS)
                     || rule.tests_source_port();
                 let has_port = match &translation.ports {
-                    Some(new_ports) => overlap(new_ports, &self.ports),
+                    Some(new_ports) => self.has_port_in(new_ports),
                     None => has_our_port && is_likely_port,
                 };
                 has_address && has_port
             };
             let mut traversal = self.traverse(rulesets, traffic, datagram, &leads_here);
             traversal.effects.retain(|(hook, _)| hook.place == HookPlace::Nat);
-            self.add_obstacles(traffic, traversal, found);
+            self.add_findings(traffic, traversal, found);
         }
     }
 
@@ -169,7 +170,7 @@ impl SocketCheck<'_> {
         &self,
         ipsec: &Arc<Ruleset>,
         bypassed: &[Arc<Ruleset>],
-        found: &mut Vec<Obstacle>,
+        found: &mut Vec<Finding>,
     ) {
         if ipsec.len() == 0 {
             return;
@@ -187,30 +188,39 @@ impl SocketCheck<'_> {
             let traversal =
                 self.traverse(std::slice::from_ref(ipsec), traffic, datagram, &every_effect);
             for (hook, reached) in traversal.effects {
-                Obstacle::of_ipsec(hook, &reached, traffic).add_to(found);
+                Finding::of_ipsec(hook, &reached, traffic).add_to(found);
             }
         }
     }
 
-    fn add_obstacles(
+    fn add_findings(
         &self,
         traffic: TrafficKind,
         traversal: Traversal<'_>,
-        found: &mut Vec<Obstacle>,
+        found: &mut Vec<Finding>,
     ) {
         for (hook, reached) in traversal.effects {
-            self.obstacle(hook, &reached, traffic).add_to(found);
+            if self.trace.has_run_out() {
+                return;
+            }
+            self.finding(hook, &reached, traffic).add_to(found);
         }
     }
 
-    fn obstacle(
+    fn finding(
         &self,
         hook: &PolicyHook,
         reached: &ReachedEffect<'_>,
         traffic: TrafficKind,
-    ) -> Obstacle {
+    ) -> Finding {
+        self.trace.spend(cost::FINDING);
         let interface = self.interface.link.display_name();
-        Obstacle::of_firewall(hook, reached, traffic, &interface, self.version, self.all_ports)
+        Finding::of_firewall(hook, reached, traffic, &interface, self.version)
+    }
+
+    fn has_port_in(&self, range: &RangeInclusive<u16>) -> bool {
+        self.trace.note_range(range);
+        range.start() <= self.ports.end() && self.ports.start() <= range.end()
     }
 
     /// Takes `packet` through each hook on its way, in each state that conntrack may give it.
@@ -223,6 +233,9 @@ impl SocketCheck<'_> {
     ) -> Traversal<'r> {
         let mut hooks = Vec::new();
         for ruleset in rulesets {
+            if !self.trace.spend(ruleset.hooks.len() * cost::HOOK) {
+                break;
+            }
             for hook in &ruleset.hooks {
                 if self.meets(hook, traffic) {
                     hooks.push((hook, &ruleset.chains));
@@ -237,8 +250,11 @@ impl SocketCheck<'_> {
         let mut notrack = Certainty::No;
         let mut effects = Vec::new();
         for (hook, chains) in hooks {
+            if !self.trace.spend(cost::WALK) {
+                break;
+            }
             for packet in self.as_seen_at(hook, &packet, traffic, notrack) {
-                match walk(&hook.rules, chains, &packet, matters) {
+                match walk(&hook.rules, chains, &packet, matters, self.trace) {
                     Ok(answer) if self.can_untrack(hook) => notrack = notrack.max(answer),
                     // Conntrack may come before this hook, or the packet may not meet it.
                     Ok(answer) if !has_state(hook) => {
@@ -369,10 +385,6 @@ fn set_link(packet: &mut PartialPacket, direction: PolicyDirection, index: u32, 
     packet.set(name_field, 0, name);
 }
 
-fn overlap(one: &RangeInclusive<u16>, other: &RangeInclusive<u16>) -> bool {
-    one.start() <= other.end() && other.start() <= one.end()
-}
-
 /// The end of a packet that has the socket's address and port.
 fn own_end(direction: PolicyDirection) -> PacketEnd {
     if direction == PolicyDirection::In { PacketEnd::Destination } else { PacketEnd::Source }
@@ -382,4 +394,5 @@ fn set_ports(packet: &mut PartialPacket, end: PacketEnd, block: &RangeInclusive<
     let first = block.start().to_be_bytes();
     let last = block.end().to_be_bytes();
     packet.set_bounds(PacketField::TransportHeader, end.port_offset(), &first, &last);
+    packet.own_port_offset = Some(end.port_offset());
 }

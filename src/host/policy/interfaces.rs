@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::net::IpAddr;
+use std::sync::Arc;
 
 use super::rules::HookPlace;
 use crate::host::links::{self, LOOPBACK, LinkMessage, is_link_local};
@@ -32,7 +33,14 @@ pub(super) struct FastPathInterface {
 pub(super) struct LinkLayout {
     pub(super) interfaces: Vec<FastPathInterface>,
     /// The host's addresses, each with the index of its link.
-    addresses: Vec<(u32, IpAddr)>,
+    addresses: Arc<[(u32, IpAddr)]>,
+}
+
+/// Every link and address of the host, from which each [`LinkLayout`] is made.
+#[derive(Debug)]
+pub(super) struct HostLinks {
+    all: BTreeMap<u32, CrossedLink>,
+    addresses: Arc<[(u32, IpAddr)]>,
 }
 
 impl FastPathInterface {
@@ -55,13 +63,21 @@ impl FastPathInterface {
     }
 }
 
-impl LinkLayout {
-    /// For the interfaces with these indices. One that is gone is left out.
-    pub(super) fn read(indices: &BTreeSet<u32>) -> io::Result<Self> {
+impl HostLinks {
+    pub(super) fn read() -> io::Result<Self> {
         let mut all = BTreeMap::new();
         links::dump_links(|message| {
             all.insert(message.index, CrossedLink::of(message));
         })?;
+        let addresses = links::dump_addresses()?;
+        let addresses = addresses.iter().map(|message| (message.link, message.address)).collect();
+        Ok(Self { all, addresses })
+    }
+}
+
+impl LinkLayout {
+    /// For the interfaces with these indices. One that is gone is left out.
+    pub(super) fn read(host: &HostLinks, indices: &[u32]) -> io::Result<Self> {
         let mut interfaces = Vec::new();
         for &index in indices {
             // A dump passes over some links while others come and go, so each is asked for by itself.
@@ -71,14 +87,14 @@ impl LinkLayout {
                 Err(error) => return Err(error),
             };
             if let Some(message) = LinkMessage::parse(&body) {
-                interfaces.push(with_related_links(&CrossedLink::of(message), &all));
+                interfaces.push(with_related_links(&CrossedLink::of(message), &host.all));
             }
         }
-        let mut addresses = Vec::new();
-        for message in links::dump_addresses()? {
-            addresses.push((message.link, message.address));
-        }
-        Ok(Self { interfaces, addresses })
+        Ok(Self { interfaces, addresses: Arc::clone(&host.addresses) })
+    }
+
+    pub(super) fn address_count(&self) -> usize {
+        self.addresses.len()
     }
 
     /// Whether the host has an address on another link than `interface` and `lo`, by which it may route.
@@ -102,7 +118,7 @@ impl LinkLayout {
     pub(super) fn addresses(&self) -> (Vec<IpAddr>, Vec<IpAddr>) {
         let mut own = Vec::new();
         let mut others = Vec::new();
-        for &(index, address) in &self.addresses {
+        for &(index, address) in self.addresses.iter() {
             if self.is_interface(index) {
                 own.push(address);
             } else if !address.is_loopback() && !is_link_local(address) {
@@ -110,6 +126,20 @@ impl LinkLayout {
             }
         }
         (own, others)
+    }
+}
+
+#[cfg(test)]
+impl LinkLayout {
+    /// Plain interfaces with these indices, each named `eth` and its index.
+    pub(super) fn made_up(indices: &[u32], addresses: &[(u32, IpAddr)]) -> Self {
+        let mut interfaces = Vec::new();
+        for &index in indices {
+            let name = format!("eth{index}").into_bytes();
+            let link = CrossedLink { index, name, kind: Vec::new(), master: None, parent: None };
+            interfaces.push(FastPathInterface { link, related: Vec::new() });
+        }
+        Self { interfaces, addresses: addresses.into() }
     }
 }
 

@@ -15,7 +15,11 @@ pub(super) const SOURCE: &str = "the list of IPVS services";
 pub(super) fn read() -> io::Result<Ruleset> {
     match fs::read_to_string("/proc/thread-self/net/ip_vs") {
         Ok(listing) => Ok(parse(&listing)),
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Ruleset::default()),
+        Err(error) if error.kind() == io::ErrorKind::NotFound => {
+            // Either the module is not loaded, or `/proc` is out of reach.
+            fs::metadata("/proc/thread-self/net")?;
+            Ok(Ruleset::default())
+        }
         Err(error) => Err(error),
     }
 }

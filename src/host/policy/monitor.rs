@@ -1,339 +1,286 @@
-//! Keeping the copy of the host's policy current.
-//!
-//! Reading most of it takes `CAP_NET_ADMIN`. Once that is gone, the last copy stands until a change is
-//! heard of. From then on the source is unknown, and counts against the fast path.
+//! Keeping one copy of a network namespace's policy current, for all its sockets.
 
-use std::collections::{BTreeSet, HashSet};
-use std::fs::File;
-use std::io;
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeMap;
 use std::net::UdpSocket;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::time::{Duration, Instant};
+use std::{io, mem};
 
-use netlink_sys::protocols::{NETLINK_NETFILTER, NETLINK_ROUTE, NETLINK_XFRM};
+use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
+use nix::sys::eventfd::{EfdFlags, EventFd};
 
-use super::cgroup::Cgroup;
-use super::interfaces::LinkLayout;
-use super::iptables::{self, LegacyTableName};
-use super::rules::Ruleset;
-use super::verdict::Policy;
-use super::{ipvs, nftables, programs, tc, xfrm};
-use crate::sys;
-use crate::sys::netlink::Notifications;
+use super::announcements::Announcements;
+use super::cgroup_sources::CgroupKey;
+use super::membership::{CgroupName, Memberships};
+use super::memory::RememberingPolicy;
+use super::sources::{PolicySources, Reader};
+use super::verdict::{CheckedSocket, PolicyVerdict};
+use crate::lock::Lock;
 
-const LINK_GROUPS: [u32; 4] =
-    [libc::RTNLGRP_LINK, libc::RTNLGRP_IPV4_IFADDR, libc::RTNLGRP_IPV6_IFADDR, libc::RTNLGRP_TC];
+/// How many views are kept with no socket, for binds that come when the rules can no longer be read.
+const MOST_IDLE_VIEWS: usize = 32;
+/// A copy that nobody has refreshed for this long may lack changes that the kernel does not announce.
+const MOST_AGE: Duration = Duration::from_secs(2);
 
-/// Keeps a copy of the policy for one socket. It has no thread.
-/// Its owner calls [`refresh`](Self::refresh), in the same network namespace.
+/// The policy of one network namespace. It has no thread. Its owner calls [`refresh`](Self::refresh)
+/// when the [`descriptor`](Self::descriptor) is readable, and at least once a second.
+///
+/// Every call that reads must be made in that namespace.
 #[derive(Debug)]
-pub(crate) struct PolicyMonitor {
-    /// The indices of the interfaces whose policy is read.
-    interfaces: BTreeSet<u32>,
-    links: Arc<LinkLayout>,
-    link_changes: ChangeListener,
-    nftables_changes: ChangeListener,
-    xfrm_changes: ChangeListener,
-    /// These two are compared at each refresh, since the kernel can change either unannounced.
-    xfrm_counts: Vec<u8>,
-    owned_tables: HashSet<nftables::NftTableName>,
-    /// The tables that `iptables` was made from. `None` if they could not be read.
-    legacy: Option<LegacyTables>,
-    /// `None` after [`close_directories`](Self::close_directories).
-    bpf_targets: Option<BpfTargets>,
-    tc: PolicySource,
-    nftables: PolicySource,
-    iptables: PolicySource,
-    ipvs: PolicySource,
-    namespace_programs: PolicySource,
-    cgroup_programs: PolicySource,
-    xfrm: PolicySource,
+pub(crate) struct Policies {
+    announcements: Announcements,
+    memberships: Memberships,
+    /// Has the announcements and `changed_by_view`.
+    events: Epoll,
+    /// Tells the owner of a change that [`view`](Self::view) has taken in before it could.
+    changed_by_view: EventFd,
+    /// Set from before announcements are taken until every view has their changes.
+    is_reading_changes: AtomicBool,
+    generation: AtomicU64,
+    /// Held for the whole of a read.
+    reading: Lock<ReadingState>,
+    /// Held only for moments, and after `reading`.
+    index: Lock<ViewIndex>,
 }
 
-/// The tables of legacy iptables.
-#[derive(Debug, PartialEq)]
-struct LegacyTables {
-    /// The tables that were asked for.
-    names: Vec<LegacyTableName>,
-    tables: Vec<(LegacyTableName, sys::iptables::Table)>,
-}
-
-/// What BPF programs are attached to.
 #[derive(Debug)]
-struct BpfTargets {
-    namespace: File,
-    cgroup: Option<Cgroup>,
+struct ReadingState {
+    sources: PolicySources,
+    /// Policies that were replaced during a check. Freeing many rules takes too long to leave it to
+    /// the thread that checks.
+    retired: Vec<Arc<RememberingPolicy>>,
+    /// The generation when `refresh` last returned.
+    reported_generation: u64,
 }
 
-/// The notifications about one source.
+/// Finds a view without reading anything.
 #[derive(Debug)]
-struct ChangeListener {
-    /// `None` if the kernel lacks the source, or refuses to tell of it.
-    notifications: Option<Notifications>,
-    /// Whether the copy is out of date.
-    is_pending: bool,
+struct ViewIndex {
+    cgroups: BTreeMap<CgroupName, CgroupKey>,
+    /// The one that was last asked for comes last.
+    views: Vec<PolicyView>,
+    refreshed_at: Instant,
 }
 
-impl ChangeListener {
-    fn listen(protocol: isize, groups: &[u32]) -> io::Result<Self> {
-        match Notifications::on(protocol, groups) {
-            Ok(notifications) => Ok(Self { notifications: Some(notifications), is_pending: true }),
-            Err(error) if error.raw_os_error() == Some(libc::EPROTONOSUPPORT) => {
-                Ok(Self { notifications: None, is_pending: false })
-            }
-            // Reading will be refused too, which is how the user hears of it.
-            Err(error) if is_denied(&error) => Ok(Self { notifications: None, is_pending: true }),
-            Err(error) => Err(error),
-        }
-    }
+/// The latest policy for sockets with the same interfaces and the same cgroup.
+#[derive(Clone, Debug)]
+pub(crate) struct PolicyView(Arc<ViewState>);
 
-    /// Takes the notifications that wait, and says whether the copy is out of date.
-    fn drain(&mut self) -> bool {
-        self.drain_for(|_| true)
-    }
-
-    /// Only the kinds of message for which `is_change` holds count.
-    fn drain_for(&mut self, is_change: impl Fn(u16) -> bool) -> bool {
-        if let Some(notifications) = &self.notifications {
-            let missed_none = notifications.drain(|message| {
-                if is_change(message.kind) {
-                    self.is_pending = true;
-                }
-            });
-            if !missed_none {
-                self.is_pending = true;
-            }
-        }
-        self.is_pending
-    }
-}
-
-/// The copy of one source's rules.
 #[derive(Debug)]
-struct PolicySource {
-    name: &'static str,
-    ruleset: Arc<Ruleset>,
-    was_ever_read: bool,
+struct ViewState {
+    /// Their indices, in order.
+    interfaces: Vec<u32>,
+    cgroup: CgroupKey,
+    latest: Lock<Arc<RememberingPolicy>>,
 }
 
-fn is_denied(error: &io::Error) -> bool {
-    error.kind() == io::ErrorKind::PermissionDenied
-}
-
-impl PolicySource {
-    fn new(name: &'static str) -> Self {
-        Self { name, ruleset: Arc::default(), was_ever_read: false }
-    }
-
-    /// Takes what a read has given, and says whether the copy has changed.
-    fn set(&mut self, read: io::Result<Ruleset>) -> bool {
-        let ruleset = match read {
-            Ok(ruleset) => {
-                self.was_ever_read = true;
-                ruleset
-            }
-            Err(error) if is_denied(&error) => {
-                let advice = "bind again with that capability, or keep it";
-                Ruleset::unknown(self.name, "that takes CAP_NET_ADMIN", advice)
-            }
-            Err(error) => Ruleset::unknown(self.name, error, "remove the cause"),
-        };
-        let has_changed = *self.ruleset != ruleset;
-        if has_changed {
-            self.ruleset = Arc::new(ruleset);
+impl Policies {
+    /// For this thread's network namespace. It reads nothing yet.
+    pub(crate) fn new() -> io::Result<Self> {
+        let announcements = Announcements::subscribe()?;
+        let changed_by_view = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?;
+        let events = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
+        let readable = EpollEvent::new(EpollFlags::EPOLLIN, 0);
+        events.add(&changed_by_view, readable)?;
+        for descriptor in announcements.descriptors().into_iter().flatten() {
+            events.add(descriptor, readable)?;
         }
-        has_changed
-    }
-
-    /// For a source that is read just in case. Being refused is then no news of a change.
-    fn poll(&mut self, read: io::Result<Ruleset>) -> bool {
-        if self.was_ever_read && read.as_ref().is_err_and(is_denied) {
-            return false;
-        }
-        self.set(read)
-    }
-}
-
-impl PolicyMonitor {
-    /// For one socket, which is given unless this thread has made it. It reads nothing yet.
-    pub(crate) fn new(made_elsewhere: Option<&UdpSocket>) -> io::Result<Self> {
-        let mut cgroup_programs = PolicySource::new("the list of its cgroup's BPF programs");
-        let cgroup = match Cgroup::find(made_elsewhere) {
-            Ok(cgroup) => cgroup,
-            Err(error) if matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE)) => {
-                return Err(error);
-            }
-            Err(error) => {
-                let advice = "mount cgroup2 where the process can read it; `ip netns exec` hides it, and `nsenter --net` does not";
-                cgroup_programs.set(Ok(Ruleset::unknown(cgroup_programs.name, error, advice)));
-                None
-            }
-        };
-        let namespace = File::open("/proc/thread-self/ns/net")?;
-        let nftables_group = libc::NFNLGRP_NFTABLES.cast_unsigned();
+        let sources = PolicySources::new(announcements.supported())?;
+        let reading = ReadingState { sources, retired: Vec::new(), reported_generation: 0 };
+        let index =
+            ViewIndex { cgroups: BTreeMap::new(), views: Vec::new(), refreshed_at: Instant::now() };
         Ok(Self {
-            interfaces: BTreeSet::new(),
-            links: Arc::default(),
-            link_changes: ChangeListener::listen(NETLINK_ROUTE, &LINK_GROUPS)?,
-            nftables_changes: ChangeListener::listen(NETLINK_NETFILTER, &[nftables_group])?,
-            xfrm_changes: ChangeListener::listen(NETLINK_XFRM, &xfrm::GROUPS)?,
-            xfrm_counts: Vec::new(),
-            owned_tables: HashSet::new(),
-            legacy: None,
-            bpf_targets: Some(BpfTargets { namespace, cgroup }),
-            tc: PolicySource::new(tc::SOURCE),
-            nftables: PolicySource::new(nftables::SOURCE),
-            iptables: PolicySource::new(iptables::SOURCE),
-            ipvs: PolicySource::new(ipvs::SOURCE),
-            namespace_programs: PolicySource::new(programs::SOURCE),
-            cgroup_programs,
-            xfrm: PolicySource::new(xfrm::SOURCE),
+            announcements,
+            memberships: Memberships::new()?,
+            events,
+            changed_by_view,
+            is_reading_changes: AtomicBool::new(false),
+            generation: AtomicU64::new(0),
+            reading: Lock::new(reading),
+            index: Lock::new(index),
         })
     }
 
-    /// Has the policy cover the interface with this index too, and brings all of it up to date.
-    pub(crate) fn add_interface(&mut self, index: u32) -> io::Result<()> {
-        self.interfaces.insert(index);
-        // What was announced until now is in the copy that follows.
-        self.link_changes.drain();
-        self.read_links()?;
-        self.refresh();
-        Ok(())
+    /// It is readable while a change waits for [`refresh`](Self::refresh).
+    pub(crate) fn descriptor(&self) -> BorrowedFd<'_> {
+        self.events.0.as_fd()
     }
 
-    /// Each becomes readable when the kernel announces a change.
-    pub(crate) fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
-        let all = [&self.link_changes, &self.nftables_changes, &self.xfrm_changes];
-        all.into_iter().filter_map(|changes| Some(changes.notifications.as_ref()?.as_fd()))
-    }
+    /// The view for a socket with a fast path on the interfaces with these indices. The socket is given
+    /// unless this thread has made it. Every change so far is read first, which can be slow.
+    pub(crate) fn view(
+        &self,
+        made_elsewhere: Option<&UdpSocket>,
+        interfaces: &[u32],
+    ) -> io::Result<PolicyView> {
+        let interfaces = in_order(interfaces);
+        let own_path = self.memberships.of_thread()?;
+        let socket_id = match made_elsewhere {
+            Some(socket) => self.memberships.of_socket(socket)?,
+            None => None,
+        };
 
-    pub(crate) fn policy(&self) -> Policy {
-        let firewall = [
-            &self.nftables,
-            &self.iptables,
-            &self.ipvs,
-            &self.tc,
-            &self.namespace_programs,
-            &self.cgroup_programs,
-        ];
-        Policy {
-            links: Arc::clone(&self.links),
-            firewall: firewall.map(|source| Arc::clone(&source.ruleset)).into(),
-            ipsec: Arc::clone(&self.xfrm.ruleset),
+        let mut reading = self.reading.lock();
+        let cgroups = &mut reading.sources.cgroups;
+        let own_cgroup = cgroups.add_by_path(own_path.as_deref())?;
+        let mut cgroup = own_cgroup.clone();
+        // The thread's cgroup stands in for one that cannot be found.
+        if let Some(id) = socket_id
+            && let Some(of_socket) = cgroups.add_by_id(id)?
+        {
+            cgroup = of_socket;
         }
+        reading.sources.add_interfaces(&interfaces)?;
+        if self.update_views(&mut reading, Reader::Binder) {
+            let _ = self.changed_by_view.write(1);
+        }
+
+        let policy = reading.sources.policy(&interfaces, &cgroup);
+        let mut index = self.index.lock();
+        if let CgroupKey::Found(id) = own_cgroup {
+            index.cgroups.insert(CgroupName::Id(id), own_cgroup.clone());
+        }
+        index.cgroups.insert(CgroupName::Path(own_path), own_cgroup);
+        if let Some(id) = socket_id {
+            index.cgroups.insert(CgroupName::Id(id), cgroup.clone());
+        }
+        if let Some(view) = index.find(&interfaces, &cgroup) {
+            return Ok(view);
+        }
+        let latest = Lock::new(Arc::new(RememberingPolicy::new(policy)));
+        let view = PolicyView(Arc::new(ViewState { interfaces, cgroup, latest }));
+        index.views.push(view.clone());
+        Ok(view)
     }
 
-    /// Reads what has changed or may have, and says whether the policy is another now.
-    pub(crate) fn refresh(&mut self) -> bool {
-        let changes = [
-            self.refresh_links(),
-            self.refresh_nftables(),
-            self.refresh_iptables(),
-            self.refresh_xfrm(),
-            self.refresh_programs(),
-            self.ipvs.poll(ipvs::read()),
-        ];
-        changes.contains(&true)
+    /// As [`view`](Self::view), but it reads no rule and waits for no read. `None` if there is no such
+    /// view yet, or it may be out of date.
+    pub(crate) fn view_quickly(
+        &self,
+        made_elsewhere: Option<&UdpSocket>,
+        interfaces: &[u32],
+    ) -> Option<PolicyView> {
+        // In this order, since the flag is set before an announcement stops waiting.
+        if self.announcements.are_waiting() || self.is_reading_changes.load(Ordering::SeqCst) {
+            return None;
+        }
+        let name = self.memberships.quickly(made_elsewhere)?;
+        let interfaces = in_order(interfaces);
+        let mut index = self.index.lock();
+        if index.refreshed_at.elapsed() > MOST_AGE {
+            return None;
+        }
+        let cgroup = index.cgroups.get(&name)?.clone();
+        index.find(&interfaces, &cgroup)
+    }
+
+    /// Reads what has changed or may have. It says whether the [`generation`](Self::generation) has grown
+    /// since the last call, which a call of [`view`](Self::view) may have caused.
+    pub(crate) fn refresh(&self) -> bool {
+        let mut reading = self.reading.lock();
+        let _ = self.changed_by_view.read();
+        self.forget_unused(&mut reading);
+        self.update_views(&mut reading, Reader::Follower);
+        let generation = self.generation();
+        mem::replace(&mut reading.reported_generation, generation) != generation
+    }
+
+    /// It grows once a view has another policy. So load it before the checks that it is to stand for.
+    pub(crate) fn generation(&self) -> u64 {
+        self.generation.load(Ordering::Acquire)
     }
 
     /// For a thread that gives up its capabilities. An open directory would lead out of a `chroot`.
-    pub(crate) fn close_directories(&mut self) {
-        self.bpf_targets = None;
+    pub(crate) fn close_directories(&self) {
+        self.reading.lock().sources.close_directories();
     }
 
-    fn refresh_links(&mut self) -> bool {
-        if !self.link_changes.drain() {
-            return false;
+    /// Reads the sources, and says whether any view has another policy now.
+    fn update_views(&self, reading: &mut ReadingState, reader: Reader) -> bool {
+        let mut outdated = self.announcements.refused();
+        // A routine refresh leaves the flag alone, so that binds stay quick meanwhile.
+        if self.announcements.are_waiting() {
+            self.is_reading_changes.store(true, Ordering::SeqCst);
+            outdated.add(self.announcements.take());
         }
-        match self.read_links() {
-            Ok(has_changed) => has_changed,
-            Err(error) => self.tc.set(Err(error)),
-        }
-    }
+        reading.sources.refresh(outdated, reader);
 
-    /// Reads the links and their traffic control, and says whether either has changed.
-    fn read_links(&mut self) -> io::Result<bool> {
-        self.link_changes.is_pending = true;
-        let links = LinkLayout::read(&self.interfaces)?;
-        let has_other_tc = self.tc.set(Ok(tc::read(&links)?));
-        let has_other_links = *self.links != links;
-        self.links = Arc::new(links);
-        self.link_changes.is_pending = false;
-        Ok(has_other_tc || has_other_links)
-    }
-
-    fn refresh_nftables(&mut self) -> bool {
-        let has_lost_table = !self.owned_tables.is_empty()
-            && nftables::owned_tables().is_ok_and(|owned| owned != self.owned_tables);
-        if !self.nftables_changes.drain() && !has_lost_table {
-            return false;
-        }
-        self.owned_tables = nftables::owned_tables().unwrap_or_default();
-        let read = nftables::read();
-        self.nftables_changes.is_pending = read.is_err();
-        self.nftables.set(read)
-    }
-
-    fn refresh_iptables(&mut self) -> bool {
-        let names = match (iptables::table_names(), &self.legacy) {
-            (Ok(names), _) => names,
-            // After a `chroot` the tables can still be asked for by name.
-            (Err(error), Some(known)) if error.kind() == io::ErrorKind::NotFound => {
-                known.names.clone()
+        let views = self.index.lock().views.clone();
+        let mut has_changed = false;
+        for PolicyView(view) in &views {
+            let policy = reading.sources.policy(&view.interfaces, &view.cgroup);
+            let mut latest = view.latest.lock();
+            if !latest.policy.is_same_as(&policy) {
+                let new = Arc::new(RememberingPolicy::new(policy));
+                reading.retired.push(mem::replace(&mut *latest, new));
+                has_changed = true;
             }
-            (Err(error), _) => return self.lose_iptables(error),
-        };
-        let read = match iptables::read(&names) {
-            Ok(tables) => LegacyTables { names, tables },
-            // Tables that are in use may change unheard, so only idle ones stand without being read.
-            Err(error)
-                if is_denied(&error)
-                    && self.iptables.ruleset.hooks.is_empty()
-                    && self.legacy.as_ref().is_some_and(|known| known.names == names) =>
-            {
-                return false;
-            }
-            Err(error) => return self.lose_iptables(error),
-        };
-        if self.legacy.as_ref() == Some(&read) {
-            return false;
         }
-        let ruleset = iptables::translate(&read.tables);
-        self.legacy = Some(read);
-        self.iptables.set(Ok(ruleset))
+        if has_changed {
+            self.generation.fetch_add(1, Ordering::Release);
+        }
+        self.index.lock().refreshed_at = Instant::now();
+        self.is_reading_changes.store(false, Ordering::SeqCst);
+        reading.retired.retain(|policy| Arc::strong_count(policy) > 1);
+        has_changed
     }
 
-    fn lose_iptables(&mut self, error: io::Error) -> bool {
-        self.legacy = None;
-        self.iptables.set(Err(error))
+    /// Forgets the oldest views that no socket has, and the sources that only they needed.
+    fn forget_unused(&self, reading: &mut ReadingState) {
+        let mut index = self.index.lock();
+        let idle_count = index.views.iter().filter(|view| view.is_idle()).count();
+        let excess = idle_count.saturating_sub(MOST_IDLE_VIEWS);
+        let forgotten: Vec<_> =
+            index.views.extract_if(.., |view| view.is_idle()).take(excess).collect();
+        let views = index.views.clone();
+        let has_cgroup = |cgroup: &CgroupKey| views.iter().any(|view| view.0.cgroup == *cgroup);
+        index.cgroups.retain(|_, cgroup| has_cgroup(cgroup));
+        // Freeing their rules takes a while.
+        drop(index);
+        drop(forgotten);
+        reading.sources.cgroups.retain(has_cgroup);
+        reading.sources.retain_interfaces(|set| views.iter().any(|view| view.0.interfaces == set));
+    }
+}
+
+impl ViewIndex {
+    fn find(&mut self, interfaces: &[u32], cgroup: &CgroupKey) -> Option<PolicyView> {
+        let is_wanted =
+            |view: &PolicyView| view.0.interfaces == interfaces && view.0.cgroup == *cgroup;
+        let position = self.views.iter().rposition(is_wanted)?;
+        self.views[position..].rotate_left(1);
+        self.views.last().cloned()
+    }
+}
+
+impl PolicyView {
+    pub(crate) fn check(&self, socket: &CheckedSocket) -> PolicyVerdict {
+        self.latest().check(socket)
     }
 
-    fn refresh_xfrm(&mut self) -> bool {
-        if self.xfrm_changes.notifications.is_some()
-            && let Ok(counts) = xfrm::counts()
-            && counts != self.xfrm_counts
-        {
-            self.xfrm_changes.is_pending = true;
-            self.xfrm_counts = counts;
-        }
-        if !self.xfrm_changes.drain_for(|kind| kind != xfrm::XFRM_MSG_EXPIRE) {
-            return false;
-        }
-        let read = xfrm::read();
-        self.xfrm_changes.is_pending = read.is_err();
-        self.xfrm.set(read)
+    /// `None` if the verdict is not remembered, and takes over about 200 microseconds to work out.
+    pub(crate) fn check_quickly(&self, socket: &CheckedSocket) -> Option<PolicyVerdict> {
+        self.latest().check_quickly(socket)
     }
 
-    fn refresh_programs(&mut self) -> bool {
-        let Some(BpfTargets { namespace, cgroup }) = &self.bpf_targets else { return false };
-        let has_namespace_changed =
-            self.namespace_programs.poll(programs::of_namespace(&self.links, namespace));
-        let Some(cgroup) = cgroup else { return has_namespace_changed };
-        let has_cgroup_changed = match programs::of_cgroup(cgroup) {
-            // The cgroup of a process that this one took over from may be removed. Its programs stay.
-            Err(error) if error.kind() == io::ErrorKind::NotFound => false,
-            read => self.cgroup_programs.poll(read),
-        };
-        has_namespace_changed || has_cgroup_changed
+    fn latest(&self) -> Arc<RememberingPolicy> {
+        Arc::clone(&self.0.latest.lock())
     }
+
+    /// Whether only the index has it.
+    fn is_idle(&self) -> bool {
+        Arc::strong_count(&self.0) == 1
+    }
+}
+
+fn in_order(interfaces: &[u32]) -> Vec<u32> {
+    let mut interfaces = interfaces.to_vec();
+    interfaces.sort_unstable();
+    interfaces.dedup();
+    interfaces
 }

@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::ops::RangeInclusive;
+use std::sync::Arc;
 
 use super::rules::{Effect, PolicyDirection, PolicyHook, Remedy, Translation};
 use super::walk::ReachedEffect;
@@ -24,6 +25,37 @@ pub struct Obstacle {
     pub remedy: String,
     /// Shell commands that get the socket's packets past it. Only a firewall's chain has any.
     pub commands: Vec<String>,
+}
+
+/// The obstacles of one socket. Only the first is put into words unasked.
+#[derive(Clone, Debug)]
+pub(crate) struct Obstacles {
+    first: Option<Arc<Obstacle>>,
+    findings: Arc<[Finding]>,
+    ports: RangeInclusive<u16>,
+}
+
+/// An obstacle without the socket's ports, so that it can stand for sockets on other ports too.
+#[derive(Debug)]
+pub(super) struct Finding {
+    reason: String,
+    remedy: FindingRemedy,
+    accept_rules: Vec<AcceptRule>,
+}
+
+#[derive(Debug)]
+enum FindingRemedy {
+    Advice(String),
+    /// Running `xskit probe` on the interface with this name.
+    Probe(String),
+}
+
+/// A rule that would let one kind of the socket's packets past a chain.
+#[derive(Debug, PartialEq)]
+struct AcceptRule {
+    chain: Remedy,
+    traffic: TrafficKind,
+    version: IpVersion,
 }
 
 /// The kinds of packet that a socket's fast path depends on.
@@ -61,6 +93,27 @@ impl Obstacle {
     pub(crate) fn new(reason: String, remedy: String) -> Self {
         Self { reason, remedy, commands: Vec::new() }
     }
+}
+
+impl Obstacles {
+    pub(super) fn new(findings: Arc<[Finding]>, ports: RangeInclusive<u16>) -> Self {
+        let first = findings.first().map(|finding| Arc::new(finding.for_ports(&ports)));
+        Self { first, findings, ports }
+    }
+
+    pub(crate) fn first(&self) -> Option<&Obstacle> {
+        self.first.as_deref()
+    }
+
+    pub(crate) fn to_vec(&self) -> Vec<Obstacle> {
+        self.findings.iter().map(|finding| finding.for_ports(&self.ports)).collect()
+    }
+}
+
+impl Finding {
+    pub(super) fn new(reason: String, advice: String) -> Self {
+        Self { reason, remedy: FindingRemedy::Advice(advice), accept_rules: Vec::new() }
+    }
 
     pub(super) fn of_ipsec(
         hook: &PolicyHook,
@@ -77,49 +130,81 @@ impl Obstacle {
         traffic: TrafficKind,
         interface: &str,
         version: IpVersion,
-        ports: &RangeInclusive<u16>,
     ) -> Self {
         let reason = reason(reached, traffic);
         let in_words = |advice: &str| Self::new(reason.clone(), format!("{advice}, or {BYPASS}"));
-        let commands = match (traffic, reached.effect, &hook.remedy) {
+        match (traffic, reached.effect, &hook.remedy) {
             (TrafficKind::Redirected, ..) => {
                 let advice = "remove that rule and bind the port that clients use";
-                return Self::new(reason, advice.to_owned());
+                Self::new(reason, advice.to_owned())
             }
-            (TrafficKind::Masqueraded, ..) => {
-                return in_words("give that rule a range of other ports");
-            }
+            (TrafficKind::Masqueraded, ..) => in_words("give that rule a range of other ports"),
             // Accepting them first would take the port from whoever it is translated to.
-            (_, Effect::Dnat(_), _) => return in_words("remove that rule, or bind another port"),
-            (_, _, Remedy::Advice(advice)) => return in_words(advice),
-            (_, _, Remedy::Nftables(chain)) => vec![nft_command(chain, traffic, version, ports)],
-            (_, _, Remedy::Iptables(start)) => iptables_commands(start, traffic, version, ports),
-        };
-        let probe = format!("xskit probe -i {interface} --udp-port {}", ports.start());
-        let remedy =
-            format!("accept them first, with the rules that `{probe}` prints, or {BYPASS}");
-        Self { reason, remedy, commands }
+            (_, Effect::Dnat(_), _) => in_words("remove that rule, or bind another port"),
+            (_, _, Remedy::Advice(advice)) => in_words(advice),
+            (_, _, chain) => Self {
+                reason,
+                remedy: FindingRemedy::Probe(interface.to_owned()),
+                accept_rules: vec![AcceptRule { chain: chain.clone(), traffic, version }],
+            },
+        }
     }
 
     /// For a rule that the packets meet on other links than the socket's. The reason says so, unless the
     /// rule is listed for the socket's own link too.
-    pub(super) fn add_for_other_links(mut self, obstacles: &mut Vec<Self>) {
-        if !obstacles.iter().any(|known| known.reason == self.reason) {
+    pub(super) fn add_for_other_links(mut self, findings: &mut Vec<Self>) {
+        if !findings.iter().any(|known| known.reason == self.reason) {
             self.reason += " that cross another interface";
         }
-        self.add_to(obstacles);
+        self.add_to(findings);
     }
 
     /// Several packets may meet one rule, which is listed once with the commands for them all.
-    pub(super) fn add_to(self, obstacles: &mut Vec<Self>) {
-        let Some(known) = obstacles.iter_mut().find(|known| known.reason == self.reason) else {
-            obstacles.push(self);
+    pub(super) fn add_to(self, findings: &mut Vec<Self>) {
+        let Some(known) = findings.iter_mut().find(|known| known.reason == self.reason) else {
+            findings.push(self);
             return;
         };
-        for command in self.commands {
-            if !known.commands.contains(&command) {
-                known.commands.push(command);
+        for rule in self.accept_rules {
+            if !known.accept_rules.contains(&rule) {
+                known.accept_rules.push(rule);
             }
+        }
+    }
+
+    /// Roughly how many bytes it takes.
+    pub(super) fn size(&self) -> usize {
+        const REMEDY_OR_RULE: usize = 128;
+        size_of::<Self>() + self.reason.len() + (1 + self.accept_rules.len()) * REMEDY_OR_RULE
+    }
+
+    fn for_ports(&self, ports: &RangeInclusive<u16>) -> Obstacle {
+        let remedy = match &self.remedy {
+            FindingRemedy::Advice(advice) => advice.clone(),
+            FindingRemedy::Probe(interface) => format!(
+                "accept them first, with the rules that `xskit probe -i {interface} --udp-port {}` \
+                 prints, or {BYPASS}",
+                ports.start()
+            ),
+        };
+        let mut commands = Vec::new();
+        for rule in &self.accept_rules {
+            for command in rule.commands(ports) {
+                if !commands.contains(&command) {
+                    commands.push(command);
+                }
+            }
+        }
+        Obstacle { reason: self.reason.clone(), remedy, commands }
+    }
+}
+
+impl AcceptRule {
+    fn commands(&self, ports: &RangeInclusive<u16>) -> Vec<String> {
+        match &self.chain {
+            Remedy::Nftables(chain) => vec![nft_command(chain, self.traffic, self.version, ports)],
+            Remedy::Iptables(start) => iptables_commands(start, self.traffic, self.version, ports),
+            Remedy::Advice(_) => Vec::new(),
         }
     }
 }

@@ -89,12 +89,14 @@ const UNKNOWN: Bounds = Bounds { low: 0, high: u8::MAX };
 #[derive(Clone, Debug)]
 pub(super) struct PartialPacket {
     fields: [[Bounds; FIELD_LEN]; PacketField::Unknown as usize],
+    /// Where the transport header has the socket's port, if the packet is known to have that port.
+    pub(super) own_port_offset: Option<usize>,
 }
 
 impl PartialPacket {
     /// Any IP packet of this version and protocol.
     pub(super) fn new(version: IpVersion, protocol: u8) -> Self {
-        let mut packet = Self { fields: [[UNKNOWN; FIELD_LEN]; _] };
+        let mut packet = Self { fields: [[UNKNOWN; FIELD_LEN]; _], own_port_offset: None };
         let (ether_type, protocol_offset) = match version {
             IpVersion::V4 => (libc::ETH_P_IP, 9),
             IpVersion::V6 => (libc::ETH_P_IPV6, 6),

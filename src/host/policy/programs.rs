@@ -3,17 +3,19 @@
 use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
+use std::path::Path;
 
 use libbpf_rs::libbpf_sys as bpf;
 use nix::errno::Errno;
 
-use super::cgroup::Cgroup;
-use super::interfaces::{FastPathInterface, LinkLayout};
+use super::interfaces::FastPathInterface;
 use super::rules::{Effect, HookPlace, PolicyDirection, PolicyHook, Ruleset};
 use crate::host::ip_version::IpVersion;
 use crate::sys::bpf_program::count_attached;
 
 pub(super) const SOURCE: &str = "the list of BPF programs";
+pub(super) const CGROUP_SOURCE: &str = "the list of its cgroup's BPF programs";
+const ADVICE: &str = "detach that program, which `bpftool link` lists";
 
 /// The programs of a cgroup that run for each datagram. Those for `bind` and `connect` run anyway.
 const OF_CGROUP: [(u32, PolicyDirection, Option<IpVersion>); 6] = [
@@ -35,12 +37,12 @@ fn has_program(target: i32, attach_type: u32, flags: u32) -> io::Result<bool> {
     }
 }
 
-/// The programs of `cgroup` and its ancestors, such as the ones behind systemd's `IPAddressDeny=`.
-pub(super) fn of_cgroup(cgroup: &Cgroup) -> io::Result<Ruleset> {
+/// The programs of the cgroup at `path` and its ancestors, such as the ones behind systemd's `IPAddressDeny=`.
+pub(super) fn of_cgroup(path: &Path, directory: &File) -> io::Result<Ruleset> {
     let mut ruleset = Ruleset::default();
     for (attach_type, direction, version) in OF_CGROUP {
-        if has_program(cgroup.directory.as_raw_fd(), attach_type, bpf::BPF_F_QUERY_EFFECTIVE)? {
-            let name = format!("a BPF program of the cgroup {}", cgroup.path.display());
+        if has_program(directory.as_raw_fd(), attach_type, bpf::BPF_F_QUERY_EFFECTIVE)? {
+            let name = format!("a BPF program of the cgroup {}", path.display());
             let advice = "do without `IPAddressDeny=`, `IPAccounting=` or whatever attached it";
             let hook = PolicyHook::opaque(
                 direction,
@@ -55,9 +57,8 @@ pub(super) fn of_cgroup(cgroup: &Cgroup) -> io::Result<Ruleset> {
     Ok(ruleset)
 }
 
-/// The programs that choose a datagram's socket in this network namespace, and the tcx programs of `links`.
-pub(super) fn of_namespace(links: &LinkLayout, namespace: &File) -> io::Result<Ruleset> {
-    const ADVICE: &str = "detach that program, which `bpftool link` lists";
+/// The programs that choose a datagram's socket in this network namespace.
+pub(super) fn of_namespace(namespace: &File) -> io::Result<Ruleset> {
     let mut ruleset = Ruleset::default();
     if has_program(namespace.as_raw_fd(), bpf::BPF_SK_LOOKUP, 0)? {
         let name = "an `sk_lookup` program".to_owned();
@@ -70,7 +71,13 @@ pub(super) fn of_namespace(links: &LinkLayout, namespace: &File) -> io::Result<R
         );
         ruleset.hooks.push(hook);
     }
-    for link in links.interfaces.iter().flat_map(FastPathInterface::all_links) {
+    Ok(ruleset)
+}
+
+/// The tcx programs of `interface` and its related links.
+pub(super) fn of_interface(interface: &FastPathInterface) -> io::Result<Ruleset> {
+    let mut ruleset = Ruleset::default();
+    for link in interface.all_links() {
         for (attach_type, direction) in [
             (bpf::BPF_TCX_INGRESS, PolicyDirection::In),
             (bpf::BPF_TCX_EGRESS, PolicyDirection::Out),

@@ -6,8 +6,9 @@ use std::sync::Arc;
 
 use super::check::SocketCheck;
 use super::interfaces::LinkLayout;
-use super::obstacle::{BYPASS, Obstacle};
+use super::obstacle::{BYPASS, Finding, Obstacles};
 use super::rules::Ruleset;
+use super::trace::{CheckTrace, cost};
 use crate::host::ip_version::IpVersion;
 
 /// The most rules that are walked, counting each once for each address, interface and block of ports.
@@ -15,8 +16,8 @@ use crate::host::ip_version::IpVersion;
 const MOST_WORK: usize = 120_000;
 
 /// The host's policy at one moment.
-#[derive(Clone, Debug, Default)]
-pub(crate) struct Policy {
+#[derive(Debug, Default)]
+pub(super) struct Policy {
     pub(super) links: Arc<LinkLayout>,
     /// Every source that a socket may choose to bypass.
     pub(super) firewall: Vec<Arc<Ruleset>>,
@@ -48,9 +49,33 @@ pub(crate) enum Cleared {
 pub(crate) struct PolicyVerdict {
     pub(crate) cleared: Cleared,
     /// Why nothing is cleared.
-    pub(crate) obstacles: Vec<Obstacle>,
+    pub(crate) obstacles: Obstacles,
     /// Whether the socket is cleared only because it bypasses the firewall.
     pub(crate) is_bypassing: bool,
+}
+
+/// A verdict without the socket's ports, so that it can stand for sockets on other ports too.
+#[derive(Clone, Debug)]
+pub(super) struct Judgement {
+    cleared: Cleared,
+    findings: Arc<[Finding]>,
+    is_bypassing: bool,
+}
+
+impl Judgement {
+    pub(super) fn into_verdict(self, socket: &CheckedSocket) -> PolicyVerdict {
+        let obstacles = Obstacles::new(self.findings, socket.ports.clone());
+        PolicyVerdict { cleared: self.cleared, obstacles, is_bypassing: self.is_bypassing }
+    }
+
+    /// Roughly how many bytes it points to.
+    pub(super) fn size(&self) -> usize {
+        let findings: usize = self.findings.iter().map(Finding::size).sum();
+        match &self.cleared {
+            Cleared::Only(addresses) => findings + size_of_val::<[IpAddr]>(addresses),
+            Cleared::All | Cleared::Nothing => findings,
+        }
+    }
 }
 
 impl Cleared {
@@ -65,36 +90,57 @@ impl Cleared {
 }
 
 impl CheckedSocket {
+    pub(super) fn has_both_versions(&self) -> bool {
+        self.is_dual_stack && self.address.is_ipv6() && self.address.is_unspecified()
+    }
+
     fn versions(&self) -> Vec<IpVersion> {
-        match self.address {
-            IpAddr::V6(v6) if v6.is_unspecified() && self.is_dual_stack => {
-                vec![IpVersion::V4, IpVersion::V6]
-            }
-            address => vec![IpVersion::of(address)],
+        if self.has_both_versions() {
+            IpVersion::BOTH.to_vec()
+        } else {
+            vec![IpVersion::of(self.address)]
         }
     }
 }
 
 impl Policy {
-    pub(crate) fn check(&self, socket: &CheckedSocket) -> PolicyVerdict {
-        let mut verdict = self.check_addresses(socket);
-        if socket.bypasses_firewall {
-            let without_bypass = CheckedSocket { bypasses_firewall: false, ..socket.clone() };
-            verdict.is_bypassing =
-                self.check_addresses(&without_bypass).cleared == Cleared::Nothing;
-        }
-        verdict
+    /// Whether both are made of the very same copies. A source keeps its copy while nothing changes.
+    pub(super) fn is_same_as(&self, other: &Self) -> bool {
+        let mut rulesets = self.firewall.iter().zip(&other.firewall);
+        Arc::ptr_eq(&self.links, &other.links)
+            && Arc::ptr_eq(&self.ipsec, &other.ipsec)
+            && self.firewall.len() == other.firewall.len()
+            && rulesets.all(|(one, other)| Arc::ptr_eq(one, other))
     }
 
-    fn check_addresses(&self, socket: &CheckedSocket) -> PolicyVerdict {
-        let verdict =
-            |cleared, obstacles| PolicyVerdict { cleared, obstacles, is_bypassing: false };
+    /// The result means nothing if `trace` has run out of work.
+    pub(super) fn check(&self, socket: &CheckedSocket, trace: &CheckTrace) -> Judgement {
+        let mut judgement = self.check_addresses(socket, trace);
+        if socket.bypasses_firewall {
+            let without_bypass = CheckedSocket { bypasses_firewall: false, ..socket.clone() };
+            judgement.is_bypassing =
+                self.check_addresses(&without_bypass, trace).cleared == Cleared::Nothing;
+        }
+        judgement
+    }
+
+    fn check_addresses(&self, socket: &CheckedSocket, trace: &CheckTrace) -> Judgement {
+        let judgement = |cleared, findings: Vec<Finding>| Judgement {
+            cleared,
+            findings: findings.into(),
+            is_bypassing: false,
+        };
         let versions = socket.versions();
         let most_addresses = self.most_addresses(socket);
         // On most hosts the answer does not depend on the address.
-        let is_clear = |&version: &IpVersion| self.obstacles(socket, version, None).is_empty();
+        let is_clear =
+            |&version: &IpVersion| self.findings(socket, version, None, trace).is_empty();
         if versions.len() <= most_addresses && versions.iter().all(is_clear) {
-            return verdict(Cleared::All, Vec::new());
+            return judgement(Cleared::All, Vec::new());
+        }
+        trace.note_address();
+        if !trace.spend(self.links.address_count() * cost::ADDRESS) {
+            return judgement(Cleared::Nothing, Vec::new());
         }
         let (mut own, mut others) = if socket.address.is_unspecified() {
             self.links.addresses()
@@ -106,29 +152,30 @@ impl Policy {
         let Some(most_others) = most_addresses.checked_sub(own.len()) else {
             let reason = "the host has too many rules to check for each of its addresses and ports";
             let remedy = format!("bind one address or fewer ports, or {BYPASS}");
-            return verdict(Cleared::Nothing, vec![Obstacle::new(reason.to_owned(), remedy)]);
+            return judgement(Cleared::Nothing, vec![Finding::new(reason.to_owned(), remedy)]);
         };
         others.truncate(most_others);
-        let obstacles_of = |address| self.obstacles(socket, IpVersion::of(address), Some(address));
+        let findings_of =
+            |address| self.findings(socket, IpVersion::of(address), Some(address), trace);
 
-        let mut obstacles = Vec::new();
+        let mut findings = Vec::new();
         for &address in &own {
-            for obstacle in obstacles_of(address) {
-                obstacle.add_to(&mut obstacles);
+            for finding in findings_of(address) {
+                finding.add_to(&mut findings);
             }
         }
-        if !obstacles.is_empty() {
-            return verdict(Cleared::Nothing, obstacles);
+        if !findings.is_empty() {
+            return judgement(Cleared::Nothing, findings);
         }
         // An address of another link is only left out, where one of the socket's own stops everything.
         let mut cleared = own;
         for address in others {
-            if obstacles_of(address).is_empty() {
+            if findings_of(address).is_empty() {
                 cleared.push(address);
             }
         }
         cleared.sort_unstable();
-        verdict(Cleared::Only(cleared.into()), Vec::new())
+        judgement(Cleared::Only(cleared.into()), Vec::new())
     }
 
     /// How many addresses there is time to check.
@@ -143,33 +190,37 @@ impl Policy {
     }
 
     /// The obstacles of one of the socket's addresses, or of any address of this version.
-    fn obstacles(
+    fn findings(
         &self,
         socket: &CheckedSocket,
         version: IpVersion,
         address: Option<IpAddr>,
-    ) -> Vec<Obstacle> {
-        let mut obstacles = Vec::new();
+        trace: &CheckTrace,
+    ) -> Vec<Finding> {
+        let mut findings = Vec::new();
         for interface in &self.links.interfaces {
             for ports in aligned_blocks(&socket.ports) {
+                if !trace.spend(cost::SOCKET_CHECK + self.links.address_count() * cost::ADDRESS) {
+                    return findings;
+                }
                 let check = SocketCheck {
                     links: &self.links,
                     interface,
                     version,
                     address,
                     ports,
-                    all_ports: &socket.ports,
                     mark: socket.mark,
+                    trace,
                 };
                 if socket.bypasses_firewall {
-                    check.ipsec(&self.ipsec, &self.firewall, &mut obstacles);
+                    check.ipsec(&self.ipsec, &self.firewall, &mut findings);
                 } else {
-                    check.ipsec(&self.ipsec, &[], &mut obstacles);
-                    check.firewall(&self.firewall, &mut obstacles);
+                    check.ipsec(&self.ipsec, &[], &mut findings);
+                    check.firewall(&self.firewall, &mut findings);
                 }
             }
         }
-        obstacles
+        findings
     }
 }
 

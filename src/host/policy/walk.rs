@@ -6,6 +6,7 @@ use std::collections::HashMap;
 
 use super::packet::{Bounds, PartialPacket};
 use super::rules::{Byte, Effect, Interval, PolicyRule, RuleStep, RuleTest};
+use super::trace::{CheckTrace, cost};
 
 /// nftables allows 16 nested jumps, and legacy iptables any number.
 const MOST_NESTED_JUMPS: usize = 64;
@@ -28,15 +29,16 @@ pub(super) struct ReachedEffect<'a> {
 pub(super) type EffectFilter<'a> = dyn Fn(&PolicyRule, &Effect) -> bool + 'a;
 
 /// Finds the first effect that `matters`. If there is none, it says whether the packet
-/// meets a `notrack`.
+/// meets a `notrack`. The result means nothing if `trace` has run out of work.
 pub(super) fn walk<'a>(
     rules: &'a [PolicyRule],
     chains: &'a [Vec<PolicyRule>],
     packet: &PartialPacket,
     matters: &EffectFilter<'_>,
+    trace: &CheckTrace,
 ) -> Result<Certainty, ReachedEffect<'a>> {
     let mut walk =
-        Walk { chains, packet, matters, visited: HashMap::new(), notrack: Certainty::No };
+        Walk { chains, packet, matters, trace, visited: HashMap::new(), notrack: Certainty::No };
     walk.chain(rules, Certainty::Yes, 0)?;
     Ok(walk.notrack)
 }
@@ -52,6 +54,7 @@ struct Walk<'a, 'b> {
     chains: &'a [Vec<PolicyRule>],
     packet: &'b PartialPacket,
     matters: &'b EffectFilter<'b>,
+    trace: &'b CheckTrace,
     /// Many rules may jump to one chain, which is walked only once.
     visited: HashMap<(usize, Certainty), Exits>,
     notrack: Certainty,
@@ -67,6 +70,9 @@ impl<'a> Walk<'a, '_> {
     ) -> Result<Exits, ReachedEffect<'a>> {
         let mut exits = Exits::default();
         for rule in rules {
+            if !self.trace.spend(cost::RULE) {
+                break;
+            }
             let (matched, Some(verdict)) = self.rule(rule, reached)? else { continue };
             let taken = reached.min(matched);
             // How the verdict may take the packet out of this chain, and whether it may come to the next rule.
@@ -100,7 +106,7 @@ impl<'a> Walk<'a, '_> {
         let mut matched = Certainty::Yes;
         for step in &rule.steps {
             match step {
-                RuleStep::Test(test) => matched = matched.min(holds(test, self.packet)),
+                RuleStep::Test(test) => matched = matched.min(self.test(test)),
                 RuleStep::UnknownTest => matched = Certainty::Maybe,
                 RuleStep::Act(effect) if (self.matters)(rule, effect) => {
                     return Err(ReachedEffect { rule, effect });
@@ -116,6 +122,16 @@ impl<'a> Walk<'a, '_> {
         Ok((matched, None))
     }
 
+    fn test(&self, test: &RuleTest) -> Certainty {
+        if !self.trace.spend(cost::TEST + test.intervals.len() * cost::INTERVAL) {
+            return Certainty::No;
+        }
+        if let Some(offset) = self.packet.own_port_offset {
+            self.trace.note_test(test, offset);
+        }
+        holds(test, self.packet)
+    }
+
     fn call(
         &mut self,
         rule: &'a PolicyRule,
@@ -129,6 +145,7 @@ impl<'a> Walk<'a, '_> {
         if let Some(&exits) = self.visited.get(&(chain, reached)) {
             return Ok(exits);
         }
+        self.trace.spend(cost::CHAIN);
         let exits = self.chain(&self.chains[chain], reached, depth + 1)?;
         self.visited.insert((chain, reached), exits);
         Ok(exits)
@@ -259,7 +276,8 @@ mod tests {
             let mut packet = PartialPacket::new(IpVersion::V4, 17);
             let flipped = [known[0] ^ unknown[0], known[1] ^ unknown[1]];
             packet.set_bounds(PacketField::Mark, 0, &known, &flipped);
-            let outcome = walk(&chains[0], &chains, &packet, &|_, _| true).ok();
+            let trace = CheckTrace::new(0, None);
+            let outcome = walk(&chains[0], &chains, &packet, &|_, _| true, &trace).ok();
             *outcomes.entry(outcome).or_insert(0) += 1;
 
             for bits in 0..64 {
@@ -288,7 +306,9 @@ mod tests {
             let jump = |next| PolicyRule { name: String::new(), steps: vec![RuleStep::Jump(next)] };
             let mut chains: Vec<_> = (1..=depth).map(|next| vec![jump(next), jump(next)]).collect();
             chains.push(Vec::new());
-            walk(&chains[0], &chains, &PartialPacket::new(IpVersion::V4, 17), &|_, _| true).is_ok()
+            let packet = PartialPacket::new(IpVersion::V4, 17);
+            let trace = CheckTrace::new(0, None);
+            walk(&chains[0], &chains, &packet, &|_, _| true, &trace).is_ok()
         };
         assert!(nested(MOST_NESTED_JUMPS));
         assert!(!nested(100_000));

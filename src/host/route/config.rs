@@ -6,6 +6,8 @@ use std::{fs, io};
 use foldhash::{HashMap, HashSet};
 
 use super::message::{self, HEADER};
+use super::multipath::HashSettings;
+use super::reach::ReachFinder;
 use crate::filter::Prefix;
 use crate::host::fields::u32_at;
 use crate::host::ip_version::{IpVersion, PerVersion};
@@ -81,11 +83,11 @@ pub(super) struct LinkAddress {
 
 /// An entry of `ip addrlabel`.
 #[derive(Clone, Copy, Debug, PartialEq)]
-struct AddressLabel {
-    prefix: Prefix,
+pub(super) struct AddressLabel {
+    pub(super) prefix: Prefix,
     /// 0 for any.
-    interface: u32,
-    label: u32,
+    pub(super) interface: u32,
+    pub(super) label: u32,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -97,11 +99,12 @@ pub(crate) struct HostConfig {
     /// no address of a VRF.
     pub(super) addresses: HashSet<IpAddr>,
     /// Longest prefix first.
-    labels: Vec<AddressLabel>,
+    pub(super) labels: Vec<AddressLabel>,
     /// The TTL that a socket reports when it has none of its own: for IPv4, then IPv6.
     pub(crate) default_ttl: [u8; 2],
     pub(crate) auto_flowlabels: u32,
     pub(crate) flowlabel_state_ranges: bool,
+    pub(super) multipath_hash: PerVersion<Option<HashSettings>>,
     all_rp_filter: u32,
     all_src_valid_mark: bool,
 }
@@ -116,6 +119,7 @@ impl Default for HostConfig {
             default_ttl: [64; 2],
             auto_flowlabels: 1,
             flowlabel_state_ranges: false,
+            multipath_hash: PerVersion::default(),
             all_rp_filter: 0,
             all_src_valid_mark: false,
         }
@@ -138,6 +142,10 @@ impl HostConfig {
                 .unwrap_or(self.all_src_valid_mark),
             ..Self::default()
         };
+        for version in IpVersion::BOTH {
+            host.multipath_hash[version] =
+                HashSettings::read(version).or(self.multipath_hash[version]);
+        }
         links::dump_links(|link| {
             host.update_link(link);
         })?;
@@ -156,10 +164,18 @@ impl HostConfig {
     }
 
     /// The label that `ip addrlabel` gives `address` on `interface`.
-    pub(super) fn label(&self, address: IpAddr, interface: u32) -> Option<u32> {
+    pub(super) fn label(
+        &self,
+        address: IpAddr,
+        interface: u32,
+        reach: &mut ReachFinder,
+    ) -> Option<u32> {
         for entry in &self.labels {
-            let is_for_interface = entry.interface == 0 || entry.interface == interface;
-            if is_for_interface && entry.prefix.contains(address) {
+            if entry.interface != 0 && entry.interface != interface {
+                continue;
+            }
+            reach.split_at_prefix(entry.prefix);
+            if entry.prefix.contains(address) {
                 return Some(entry.label);
             }
         }
@@ -210,10 +226,11 @@ impl HostConfig {
         }
     }
 
-    fn add_address(&mut self, message: AddressMessage) {
+    pub(super) fn add_address(&mut self, message: AddressMessage) {
         let AddressMessage { link: index, address: own, network, scope, flags } = message;
         let Some(network) = network else { return };
-        let address = LinkAddress { own, network, scope, flags, label: self.label(own, index) };
+        let label = self.label(own, index, &mut ReachFinder::idle());
+        let address = LinkAddress { own, network, scope, flags, label };
         if address.has(libc::IFA_F_TENTATIVE) && !address.has(libc::IFA_F_OPTIMISTIC) {
             return;
         }
@@ -250,7 +267,7 @@ impl AddressLabel {
     }
 }
 
-fn sysctl<T: std::str::FromStr>(name: &str) -> Option<T> {
+pub(super) fn sysctl<T: std::str::FromStr>(name: &str) -> Option<T> {
     let text = fs::read_to_string(format!("/proc/sys/net/{name}")).ok()?;
     text.trim().parse().ok()
 }

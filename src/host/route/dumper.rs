@@ -10,21 +10,26 @@ use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use foldhash::HashSet;
+use left_right::{ReadHandle, ReadHandleFactory};
 use nix::sys::eventfd::EventFd;
 use nix::time::{ClockId, clock_gettime};
 
 use super::config::HostConfig;
 use super::exceptions;
+use super::multipath::{self, HopChoosers};
 use super::neighbours::{self, Neighbours};
 use super::route_dump::RouteDump;
 use super::rules::{self, FibRules};
 use super::schedule::DumpKind;
+use super::tables::RoutingTables;
 use crate::sys::thread::BackgroundThread;
 
 pub(super) enum Dumped {
     Host(HostConfig, FibRules),
     Neighbours(Neighbours),
     Routes(Box<RouteDump>),
+    /// With the configuration for which they hold.
+    HopChoices(Arc<HostConfig>, HopChoosers),
     /// The destinations that have an exception.
     Exceptions(HashSet<IpAddr>),
     Cancelled,
@@ -52,7 +57,10 @@ enum DumpJob {
 
 impl Dumper {
     /// The thread inherits the caller's network namespace. It writes `wakeup` after each dump.
-    pub(super) fn new(wakeup: Arc<EventFd>) -> io::Result<Self> {
+    pub(super) fn new(
+        wakeup: Arc<EventFd>,
+        tables: ReadHandleFactory<RoutingTables>,
+    ) -> io::Result<Self> {
         let (jobs, job_receiver) = mpsc::channel();
         let (outcome_sender, outcomes) = mpsc::channel();
         let is_cancelled = Arc::new(AtomicBool::new(false));
@@ -66,9 +74,10 @@ impl Dumper {
         };
         let cancel_flag = Arc::clone(&is_cancelled);
         let thread = BackgroundThread::spawn("xskit-tables", stop, move |_| {
+            let tables = tables.handle();
             while let Ok(DumpJob::Dump(kind, host)) = job_receiver.recv() {
                 let start = cpu_time();
-                let result = dump(kind, &host, &cancel_flag);
+                let result = dump(kind, &host, &tables, &cancel_flag);
                 let cost = cpu_time().saturating_sub(start);
                 let _ = outcome_sender.send(DumpOutcome { result, cost });
                 let _ = wakeup.write(1);
@@ -93,7 +102,12 @@ impl Dumper {
     }
 }
 
-fn dump(kind: DumpKind, known: &HostConfig, is_cancelled: &AtomicBool) -> io::Result<Dumped> {
+fn dump(
+    kind: DumpKind,
+    known: &HostConfig,
+    tables: &ReadHandle<RoutingTables>,
+    is_cancelled: &AtomicBool,
+) -> io::Result<Dumped> {
     Ok(match kind {
         DumpKind::Host => {
             let host = known.read_again()?;
@@ -105,6 +119,10 @@ fn dump(kind: DumpKind, known: &HostConfig, is_cancelled: &AtomicBool) -> io::Re
             Some(route_dump) => Dumped::Routes(Box::new(route_dump)),
             None => Dumped::Cancelled,
         },
+        DumpKind::HopChoices => {
+            let (host, choosers) = multipath::verify_groups(tables)?;
+            Dumped::HopChoices(host, choosers)
+        }
         DumpKind::Exceptions => Dumped::Exceptions(exceptions::dump()?),
     })
 }

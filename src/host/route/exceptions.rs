@@ -11,13 +11,14 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 use etherparse::LaxIpSlice;
-use foldhash::HashSet;
+use foldhash::{HashMap, HashSet};
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, RecvFlags, SocketFlags, SocketType, ipproto, recv, socket_with};
 
 use super::ask::RouteSocket;
 use super::flow::{Flow, Hop, Metrics};
 use super::message::{HEADER, RouteMessage};
+use super::reach::ReachFinder;
 use super::rules::FibRule;
 use super::tables::{Exception, RoutingTables, TableChange};
 use crate::host::ip_version::IpVersion;
@@ -56,8 +57,8 @@ pub(super) struct ExceptionTracker {
     unconfirmed: VecDeque<ReportedFlow>,
     /// One flow for each exception in the tables, in the order in which they are checked again.
     confirmed: VecDeque<ReportedFlow>,
-    /// The destinations of `confirmed`.
-    destinations: HashSet<IpAddr>,
+    /// The destinations of `confirmed`, and when each was last heard of.
+    destinations: HashMap<IpAddr, Instant>,
 }
 
 impl ExceptionTracker {
@@ -72,7 +73,7 @@ impl ExceptionTracker {
             sockets,
             unconfirmed: VecDeque::new(),
             confirmed: VecDeque::new(),
-            destinations: HashSet::default(),
+            destinations: HashMap::default(),
         })
     }
 
@@ -123,8 +124,10 @@ impl ExceptionTracker {
         let mut due = Vec::new();
         if recheck {
             let count = self.confirmed.len().min(AT_ONCE);
-            for reported in self.confirmed.drain(..count) {
-                self.destinations.remove(&reported.flow.destination);
+            for mut reported in self.confirmed.drain(..count) {
+                if let Some(last_heard_at) = self.destinations.remove(&reported.flow.destination) {
+                    reported.heard_at = last_heard_at;
+                }
                 due.push(reported);
             }
         }
@@ -136,10 +139,10 @@ impl ExceptionTracker {
             let destination = reported.flow.destination;
             let exception = confirm(kernel, tables, &reported);
             if exception.is_some() {
-                if self.destinations.insert(destination) {
+                if self.destinations.insert(destination, reported.heard_at).is_none() {
                     self.confirmed.push_back(reported);
                 }
-            } else if self.destinations.contains(&destination) {
+            } else if self.destinations.contains_key(&destination) {
                 // Another flow to the same destination has made the exception that is known.
                 continue;
             }
@@ -214,14 +217,20 @@ fn confirm(
 ) -> Option<Exception> {
     let mut flow = reported.flow;
     flow.source = flow.source.filter(|source| tables.host.addresses.contains(source));
-    if tables.rules_for(flow.destination).iter().all(FibRule::is_standard) {
+    // An exception belongs to one next hop. Rules may send other flows to other next hops, and so may a
+    // route that has several, of which the kernel cannot be asked about each.
+    let has_several_hops = |flow: &Flow| tables.group_of(flow).is_some();
+    if tables.rules_for(flow.destination).iter().all(FibRule::is_standard)
+        && !has_several_hops(&flow)
+    {
         return compare(kernel, tables, &flow);
     }
-    // An exception belongs to one next hop, and rules may send other flows to other next hops.
     let has_exception = match variants(tables, flow) {
-        Some(flows) => flows.iter().any(|flow| compare(kernel, tables, flow).is_some()),
-        None if reported.heard_at.elapsed() < MTU_EXPIRES => true,
-        None => compare(kernel, tables, &flow).is_some(),
+        Some(flows) if !flows.iter().any(has_several_hops) => {
+            flows.iter().any(|flow| compare(kernel, tables, flow).is_some())
+        }
+        _ if reported.heard_at.elapsed() < MTU_EXPIRES => true,
+        _ => compare(kernel, tables, &flow).is_some(),
     };
     if has_exception { Some(Exception::Other) } else { None }
 }
@@ -246,10 +255,10 @@ fn variants(tables: &RoutingTables, flow: Flow) -> Option<Vec<Flow>> {
 
 /// How the kernel's answer differs from the answer of the copy's routes.
 fn compare(kernel: &RouteSocket, tables: &RoutingTables, flow: &Flow) -> Option<Exception> {
-    let ours = match tables.lookup_in_routes(flow) {
+    let ours = match tables.lookup_in_routes(flow, &mut ReachFinder::idle()) {
         Some(Ok(hop)) => hop,
         Some(Err(_)) => return None,
-        // There is nothing to compare with, as for a route with several next hops.
+        // There is nothing to compare with, as for a route with a `tos`.
         None => {
             let theirs = kernel.ask_about_routed(flow).ok()?;
             return theirs.metrics.mtu.map(|_| Exception::Other);

@@ -6,16 +6,17 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use foldhash::{HashMap, HashSet};
-use prefix_trie::PrefixMap;
 
 use super::flow::{Metrics, NoRoute};
-use super::message::{RTA_ENCAP, RouteMessage};
+use super::message::{RTA_ENCAP, RTA_NH_ID, RouteMessage};
+use super::multipath::NextHopGroup;
+use super::prefixes::PrefixTable;
+use super::reach::ReachFinder;
 use crate::filter::Prefix;
 use crate::host::ip_version::IpVersion;
 use crate::host::links::is_link_local;
 use crate::sys::netlink::Message;
 
-const RTA_NH_ID: u16 = 30;
 /// A full table has a million prefixes, and few different lists of routes.
 const MOST_INTERNED_LISTS: usize = 1 << 14;
 const MOST_DOUBTS: usize = 16;
@@ -23,7 +24,7 @@ const MOST_DOUBTS: usize = 16;
 /// A kind of route that the copy cannot follow.
 #[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
 pub(super) enum UnsupportedRoute {
-    Multipath,
+    MultipathTunnel,
     /// Another route has the same prefix and metric, or the notifications did not add up.
     Tied,
     Selective,
@@ -31,11 +32,12 @@ pub(super) enum UnsupportedRoute {
 }
 
 impl UnsupportedRoute {
-    const ALL: [Self; 4] = [Self::Multipath, Self::Tied, Self::Selective, Self::HiddenNextHop];
+    const ALL: [Self; 4] =
+        [Self::MultipathTunnel, Self::Tied, Self::Selective, Self::HiddenNextHop];
 
     fn reason(self) -> &'static str {
         match self {
-            Self::Multipath => "a route has several next hops",
+            Self::MultipathTunnel => "a route has several next hops, and one has an `encap`",
             Self::Tied => "two routes have the same prefix and metric",
             Self::Selective => "a route has a `tos` or a `from`",
             Self::HiddenNextHop => "`nexthop_compat_mode` is off",
@@ -44,9 +46,10 @@ impl UnsupportedRoute {
 }
 
 /// What a route does with a packet.
-#[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
+#[derive(Clone, Debug, Eq, Hash, PartialEq)]
 pub(super) enum RouteTarget {
     Unicast(Unicast),
+    Multipath(Arc<NextHopGroup>),
     /// The search goes on with the next rule.
     Throw,
     Nowhere(NoRoute),
@@ -58,6 +61,8 @@ pub(super) struct Unicast {
     pub(super) interface: u32,
     pub(super) gateway: Option<IpAddr>,
     pub(super) source: Option<IpAddr>,
+    /// The link whose IPv6 addresses are preferred as a source. Mostly it is `interface`.
+    pub(super) source_interface: u32,
     pub(super) scope: u8,
     pub(super) metrics: Metrics,
     next_hop_id: Option<u32>,
@@ -95,7 +100,10 @@ impl RouteTarget {
             return Self::Nowhere(route.why_no_next_hop());
         }
         if route.has(libc::RTA_MULTIPATH) {
-            return Self::Unsupported(UnsupportedRoute::Multipath);
+            return match NextHopGroup::parse(route) {
+                Some(group) => Self::Multipath(Arc::new(group)),
+                None => Self::Unsupported(UnsupportedRoute::MultipathTunnel),
+            };
         }
         let Some(interface) = route.number(libc::RTA_OIF) else {
             return Self::Unsupported(UnsupportedRoute::HiddenNextHop);
@@ -103,18 +111,24 @@ impl RouteTarget {
         if route.has(RTA_ENCAP) {
             return Self::Nowhere(NoRoute::NeedsKernel);
         }
-        Self::Unicast(Unicast {
-            interface,
-            gateway: route.gateway(),
-            source: route.address(libc::RTA_PREFSRC),
-            scope: route.scope,
-            metrics: route.metrics(),
-            next_hop_id: route.number(RTA_NH_ID),
-        })
+        Self::Unicast(Unicast::of(route, interface, route.gateway()))
     }
 }
 
 impl Unicast {
+    /// One next hop of `route`.
+    pub(super) fn of(route: &RouteMessage<'_>, interface: u32, gateway: Option<IpAddr>) -> Self {
+        Self {
+            interface,
+            gateway,
+            source: route.address(libc::RTA_PREFSRC),
+            source_interface: interface,
+            scope: route.scope,
+            metrics: route.metrics(),
+            next_hop_id: route.number(RTA_NH_ID),
+        }
+    }
+
     fn dependencies(&self) -> impl Iterator<Item = Dependency> + use<> {
         let of_next_hop = next_hop_dependencies(Some(self.interface), self.next_hop_id);
         of_next_hop.chain(self.source.map(Dependency::Source))
@@ -143,7 +157,7 @@ struct Rank {
 type RouteList = Vec<(Rank, RouteTarget)>;
 
 /// A route that was added, replaced or deleted.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub(super) struct RouteChange {
     pub(super) table: u32,
     pub(super) prefix: Prefix,
@@ -193,17 +207,18 @@ impl RouteChange {
     }
 }
 
-/// One routing table. A key is an address and the length of the prefix.
+/// The prefixes whose best route has one group of next hops.
 #[derive(Clone, Default)]
-struct FibTable {
-    v4: PrefixMap<(u32, u8), Arc<RouteList>>,
-    v6: PrefixMap<(u128, u8), Arc<RouteList>>,
+pub(super) struct GroupUsage {
+    prefixes: usize,
+    /// Where to find flows that take the group. `None` if that prefix has gone.
+    pub(super) widest: Option<Prefix>,
 }
 
 /// The routes of one IP version, in all tables.
 #[derive(Clone, Default)]
 pub(super) struct Fib {
-    tables: HashMap<u32, FibTable>,
+    tables: HashMap<u32, PrefixTable<Arc<RouteList>>>,
     /// Lists of routes that further prefixes can point to as well.
     interned: HashSet<Arc<RouteList>>,
     /// The dependencies of every route that it has had.
@@ -212,6 +227,7 @@ pub(super) struct Fib {
     ipv6_gateways: HashSet<IpAddr>,
     /// The prefixes that a route makes the host's own, each with its table.
     pub(super) local_prefixes: HashSet<(u32, Prefix)>,
+    pub(super) groups: HashMap<Arc<NextHopGroup>, GroupUsage>,
     doubts: Vec<Doubt>,
     /// For each [`UnsupportedRoute`], how many prefixes have one as their best route.
     unsupported_counts: [usize; UnsupportedRoute::ALL.len()],
@@ -222,40 +238,43 @@ pub(super) struct Fib {
 impl Fib {
     /// The length of the longest prefix that has `address`, and its best route.
     #[inline]
-    pub(super) fn lookup(&self, table: u32, address: IpAddr) -> Option<(u8, &RouteTarget)> {
-        let table = self.tables.get(&table)?;
-        let (bits, routes) = match address {
-            IpAddr::V4(v4) => {
-                let (prefix, routes) = table.v4.get_lpm(&(v4.to_bits(), 32))?;
-                (prefix.1, routes)
-            }
-            IpAddr::V6(v6) => {
-                let (prefix, routes) = table.v6.get_lpm(&(v6.to_bits(), 128))?;
-                (prefix.1, routes)
-            }
-        };
+    pub(super) fn lookup(
+        &self,
+        table: u32,
+        address: IpAddr,
+        reach: &mut ReachFinder,
+    ) -> Option<(u8, &RouteTarget)> {
+        let (bits, routes) = self.tables.get(&table)?.longest(address, reach)?;
         let (_, target) = routes.first()?;
         Some((bits, target))
     }
 
     #[cfg(feature = "udp")]
-    pub(super) fn ipv4_prefixes(&self, table: u32) -> Vec<Prefix> {
+    pub(super) fn prefixes(&self, table: u32) -> Vec<Prefix> {
         let Some(table) = self.tables.get(&table) else { return Vec::new() };
-        let mut prefixes = Vec::new();
-        for (address, bits) in table.v4.keys() {
-            prefixes.extend(Prefix::new(IpAddr::V4(address.into()), bits).ok());
+        table.prefixes().collect()
+    }
+
+    /// Makes lookups quick again after a run of changes.
+    pub(super) fn make_spans(&mut self) {
+        for table in self.tables.values_mut() {
+            table.make_spans();
         }
-        prefixes
     }
 
     /// How many prefixes it has.
     pub(super) fn len(&self) -> usize {
-        self.tables.values().map(|table| table.v4.len() + table.v6.len()).sum()
+        self.tables.values().map(PrefixTable::len).sum()
     }
 
-    /// Whether routes may have gone with `ended`. What an unsupported route depends on is not known.
+    /// Whether routes may have gone with `ended`. What an unsupported route depends on is not known,
+    /// and the members of a group die and revive with their links.
     pub(super) fn may_depend_on(&self, ended: &Dependency) -> bool {
-        self.dependencies.contains(ended) || self.has_unsupported_routes()
+        self.dependencies.contains(ended) || self.has_unsupported_routes() || self.has_groups()
+    }
+
+    pub(super) fn has_groups(&self) -> bool {
+        !self.groups.is_empty()
     }
 
     pub(super) fn has_ipv6_gateway(&self, address: IpAddr) -> bool {
@@ -286,7 +305,8 @@ impl Fib {
 
     /// Whether a new dump would settle something.
     pub(super) fn needs_dump(&self) -> bool {
-        self.has_doubts() || self.has_unresolved_tie
+        let lacks_sample_prefix = self.groups.values().any(|usage| usage.widest.is_none());
+        self.has_doubts() || self.has_unresolved_tie || lacks_sample_prefix
     }
 
     /// Whether it is known to have every route that the kernel has.
@@ -326,7 +346,7 @@ impl Fib {
 
     /// Applying a change that a dump already shows does no harm.
     pub(super) fn apply(&mut self, change: &RouteChange) {
-        let &RouteChange { table, prefix, target, is_deletion, .. } = change;
+        let &RouteChange { table, prefix, ref target, is_deletion, .. } = change;
         if !is_deletion && matches!(target, RouteTarget::Nowhere(_)) {
             self.dependencies.extend(next_hop_dependencies(change.interface, change.next_hop_id));
         }
@@ -347,7 +367,7 @@ impl Fib {
             Ok(position) => position,
             Err(position) => {
                 if !change.is_deletion {
-                    routes.insert(position, (change.rank, change.target));
+                    routes.insert(position, (change.rank, change.target.clone()));
                 }
                 return;
             }
@@ -362,8 +382,8 @@ impl Fib {
             _ if change.is_deletion && is_same => {
                 routes.remove(position);
             }
-            _ if !change.is_deletion && change.replaces => *known = change.target,
-            RouteTarget::Unicast(_) if is_same => {}
+            _ if !change.is_deletion && change.replaces => *known = change.target.clone(),
+            RouteTarget::Unicast(_) | RouteTarget::Multipath(_) if is_same => {}
             _ => {
                 *known = RouteTarget::Unsupported(UnsupportedRoute::Tied);
                 self.has_unresolved_tie = true;
@@ -374,13 +394,19 @@ impl Fib {
     /// Takes the routes of `prefix` out of the table.
     fn remove(&mut self, table: u32, prefix: Prefix) -> RouteList {
         let table = self.tables.entry(table).or_default();
-        let removed = match prefix.address() {
-            IpAddr::V4(v4) => table.v4.remove(&(v4.to_bits(), prefix.bits())),
-            IpAddr::V6(v6) => table.v6.remove(&(v6.to_bits(), prefix.bits())),
-        };
-        let Some(routes) = removed else { return RouteList::new() };
+        let Some(routes) = table.remove(prefix) else { return RouteList::new() };
         if let Some(&(_, RouteTarget::Unsupported(kind))) = routes.first() {
             self.unsupported_counts[kind as usize] -= 1;
+        }
+        if let Some((_, RouteTarget::Multipath(group))) = routes.first()
+            && let Some(usage) = self.groups.get_mut(group)
+        {
+            usage.prefixes -= 1;
+            if usage.prefixes == 0 {
+                self.groups.remove(group);
+            } else if usage.widest == Some(prefix) {
+                usage.widest = None;
+            }
         }
         Arc::unwrap_or_clone(routes)
     }
@@ -390,12 +416,15 @@ impl Fib {
         if let Some(&(_, RouteTarget::Unsupported(kind))) = routes.first() {
             self.unsupported_counts[kind as usize] += 1;
         }
+        if let Some((_, RouteTarget::Multipath(group))) = routes.first() {
+            let usage = self.groups.entry(Arc::clone(group)).or_default();
+            usage.prefixes += 1;
+            if usage.widest.is_none_or(|widest| prefix.bits() < widest.bits()) {
+                usage.widest = Some(prefix);
+            }
+        }
         let routes = self.intern(routes);
-        let table = self.tables.entry(table).or_default();
-        match prefix.address() {
-            IpAddr::V4(v4) => table.v4.insert((v4.to_bits(), prefix.bits()), routes),
-            IpAddr::V6(v6) => table.v6.insert((v6.to_bits(), prefix.bits()), routes),
-        };
+        self.tables.entry(table).or_default().insert(prefix, routes);
     }
 
     /// Gives an equal list that other prefixes use already, if there is one.

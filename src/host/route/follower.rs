@@ -112,14 +112,15 @@ impl Follower {
             is_soliciting: false.into(),
             subscribers: Mutex::default(),
         };
-        let (tables, _) = left_right::new();
+        let (tables, _) = left_right::new::<RoutingTables, _>();
+        let dumper = Dumper::new(wakeup, tables.factory())?;
         let mut follower = Self {
             tables,
             requests: Arc::new(requests),
             exceptions: ExceptionTracker::new()?,
             notifications: RouteNotifications::new()?,
             kernel: RouteSocket::new()?,
-            dumper: Dumper::new(wakeup)?,
+            dumper,
             schedule: DumpSchedule::new(Instant::now()),
             running_dump: None,
             host: Arc::default(),
@@ -240,6 +241,9 @@ impl Follower {
                 kinds.push(DumpKind::Routes(version));
             }
         }
+        if self.published().fibs.iter().any(Fib::has_groups) {
+            kinds.push(DumpKind::HopChoices);
+        }
         kinds
     }
 
@@ -277,6 +281,9 @@ impl Follower {
                 self.schedule.outdate(DumpKind::Routes(version));
             }
         }
+        if self.has_unverified_group() {
+            self.schedule.outdate(DumpKind::HopChoices);
+        }
         let prefixes: usize = self.published().fibs.iter().map(Fib::len).sum();
         // The exceptions come last in the schedule, so leaving them out holds no other dump up.
         let is_affordable = |kind: &DumpKind| {
@@ -295,15 +302,27 @@ impl Follower {
         }
     }
 
+    /// Whether a route has next hops among which the kernel has not been seen to choose.
+    fn has_unverified_group(&self) -> bool {
+        let tables = self.published();
+        let mut groups = tables.fibs.iter().flat_map(|fib| &fib.groups);
+        groups.any(|(group, usage)| {
+            usage.widest.is_some() && !tables.hop_choosers.contains_key(group)
+        })
+    }
+
     fn follow(&mut self, announced: Announcements) {
         if let Some((kind, meanwhile)) = &mut self.running_dump {
             meanwhile.keep_for(*kind, &announced);
         }
-        for &route in &announced.routes {
+        for route in &announced.routes {
             if route.table == LOCAL_TABLE {
                 self.must_tell_subscribers = true;
             }
-            self.tables.append(TableChange::Route(route));
+            self.tables.append(TableChange::Route(route.clone()));
+        }
+        if !announced.routes.is_empty() {
+            self.tables.append(TableChange::EndOfRoutes);
         }
         for (next_hop, neighbour) in &announced.neighbours {
             self.tables.append(TableChange::Neighbour(*next_hop, neighbour.clone()));
@@ -401,6 +420,12 @@ impl Follower {
                 }
             }
             Dumped::Routes(dump) if !meanwhile.has_missed => self.install_routes(*dump, &meanwhile),
+            Dumped::HopChoices(host, choosers) => {
+                let is_news = choosers != *self.published().hop_choosers;
+                if is_news && Arc::ptr_eq(&host, &self.host) {
+                    self.tables.append(TableChange::HopChoosers(Arc::new(choosers)));
+                }
+            }
             Dumped::Exceptions(destinations) => self.exceptions.add(destinations),
             Dumped::Routes(_) | Dumped::Cancelled => {}
         }

@@ -4,7 +4,7 @@ use std::io;
 use std::net::IpAddr;
 
 use super::flow::{Metrics, NoRoute};
-use crate::host::fields::u32_at;
+use crate::host::fields::{u16_at, u32_at};
 use crate::host::ip_version::IpVersion;
 use crate::host::links::parse_address;
 use crate::sys::netlink::{Dump, attribute, attribute_u32};
@@ -15,6 +15,11 @@ pub(super) const HEADER: usize = 12;
 // libc has these two only for glibc.
 const RTA_VIA: u16 = 18;
 pub(super) const RTA_ENCAP: u16 = 22;
+pub(super) const RTA_NH_ID: u16 = 30;
+
+/// The length of `struct nhmsg`.
+pub(super) const NEXT_HOP_HEADER: usize = 8;
+pub(super) const NHA_ID: u16 = 1;
 
 /// Starts the dump `kind`, of all routes, rules or address labels of one IP version.
 pub(super) fn start_dump(kind: u16, version: IpVersion) -> io::Result<Dump> {
@@ -24,6 +29,7 @@ pub(super) fn start_dump(kind: u16, version: IpVersion) -> io::Result<Dump> {
 }
 
 /// A `struct rtmsg` and its attributes.
+#[derive(Clone, Copy)]
 pub(super) struct RouteMessage<'a> {
     pub(super) version: IpVersion,
     pub(super) destination_bits: u8,
@@ -40,6 +46,16 @@ pub(super) struct RouteMessage<'a> {
     /// The header has room only for the tables up to 255.
     short_table: u8,
     attributes: &'a [u8],
+}
+
+/// A `struct rtnexthop` and its attributes.
+pub(super) struct NextHopMessage<'a> {
+    /// `RTNH_F_` bits.
+    pub(super) flags: u8,
+    pub(super) weight: u16,
+    pub(super) interface: u32,
+    /// The route, with this next hop's attributes in the place of its own.
+    pub(super) details: RouteMessage<'a>,
 }
 
 impl<'a> RouteMessage<'a> {
@@ -90,6 +106,25 @@ impl<'a> RouteMessage<'a> {
         // `RTA_VIA` has a gateway of the other IP version: two bytes of family, then the address.
         let via = attribute(self.attributes, RTA_VIA)?;
         parse_address(via.get(2..)?)
+    }
+
+    /// The entries of `RTA_MULTIPATH`.
+    pub(super) fn next_hops(&self) -> Option<Vec<NextHopMessage<'a>>> {
+        const ENTRY_HEADER: usize = 8;
+        let mut rest = attribute(self.attributes, libc::RTA_MULTIPATH)?;
+        let mut next_hops = Vec::new();
+        while let Some(header) = rest.first_chunk::<ENTRY_HEADER>() {
+            let &[_, _, flags, weight_less_one, ..] = header;
+            let len = usize::from(u16_at(header, 0)?);
+            next_hops.push(NextHopMessage {
+                flags,
+                weight: u16::from(weight_less_one) + 1,
+                interface: u32_at(header, 4)?,
+                details: Self { attributes: rest.get(ENTRY_HEADER..len)?, ..*self },
+            });
+            rest = rest.get(len.next_multiple_of(4)..).unwrap_or_default();
+        }
+        Some(next_hops)
     }
 
     pub(super) fn metrics(&self) -> Metrics {

@@ -19,7 +19,9 @@
 // Start at `Router::route` in `router`, which takes and gives the types of `flow`.
 //
 // - The copy is `tables`. Its parts are `config` (links, addresses and sysctls), `rules`, `fib` (routes)
-//   and `neighbours`. `source` chooses a source address.
+//   and `neighbours`. `source` chooses a source address, and `prefixes` searches one table of routes.
+// - `reach` finds, during a lookup, the other destinations that have the same result.
+// - `multipath` chooses among the next hops of a route that has several.
 // - Where the copy cannot tell, `ask` asks the kernel.
 // - `reader` shares one copy within a process. The thread of `follower` keeps the copy current, from
 //   `notifications` and from the ICMP messages that `exceptions` hears. When `schedule` says so, the
@@ -35,8 +37,13 @@ mod fib;
 mod flow;
 mod follower;
 mod message;
+mod multipath;
 mod neighbours;
 mod notifications;
+mod prefixes;
+mod reach;
+#[cfg(all(test, feature = "udp"))]
+mod reach_tests;
 mod reader;
 mod route_dump;
 mod router;
@@ -50,4 +57,6 @@ mod udp;
 pub use flow::{Flow, NoRoute, Route};
 pub use router::Router;
 #[cfg(feature = "udp")]
-pub(crate) use {reader::RouteReader, tables::RoutingTables};
+pub(crate) use {
+    config::LinkConfig, reach::Reach, reader::RouteReader, tables::RoutingTables, udp::SourceCheck,
+};

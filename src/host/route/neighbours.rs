@@ -25,10 +25,15 @@ pub(super) type Neighbours = HashMap<NextHop, Neighbour>;
 pub(super) struct Neighbour {
     pub(super) mac: [u8; 6],
     /// Present in the state `NUD_STALE`, and set until someone has the kernel check the address.
-    needs_check: Option<Arc<AtomicBool>>,
+    pub(super) needs_check: Option<Arc<AtomicBool>>,
 }
 
 impl Neighbour {
+    /// Whether putting it in the place of `old` changes nothing for a sender.
+    pub(super) fn repeats(&self, old: &Self) -> bool {
+        self.mac == old.mac && self.needs_check.is_none()
+    }
+
     /// True for the one caller who is to send something through the kernel. The kernel confirms a stale
     /// neighbour only when it sends there itself.
     #[inline]

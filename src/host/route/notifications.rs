@@ -8,7 +8,7 @@ use foldhash::HashMap;
 use nix::poll::PollFlags;
 
 use super::fib::{Dependency, RouteChange};
-use super::message::RouteMessage;
+use super::message::{NEXT_HOP_HEADER, NHA_ID, RouteMessage};
 use super::neighbours::{self, Neighbour, NextHop};
 use super::schedule::DumpKind;
 use crate::host::ip_version::IpVersion;
@@ -19,9 +19,6 @@ use crate::sys::poll;
 const RTNLGRP_NEXTHOP: u32 = 32;
 const RTM_NEWNEXTHOP: u16 = 104;
 const RTM_DELNEXTHOP: u16 = 105;
-const NHA_ID: u16 = 1;
-/// The length of `struct nhmsg`.
-const NEXT_HOP_HEADER: usize = 8;
 const GROUPS: [u32; 11] = [
     libc::RTNLGRP_LINK,
     libc::RTNLGRP_NEIGH,
@@ -193,11 +190,12 @@ impl Announcements {
             }
             DumpKind::Neighbours => self.neighbours.extend_from_slice(&later.neighbours),
             DumpKind::Routes(version) => {
-                self.routes.extend(later.routes.iter().filter(|route| route.version() == version));
+                let of_version = later.routes.iter().filter(|route| route.version() == version);
+                self.routes.extend(of_version.cloned());
                 self.ended.extend_from_slice(&later.ended);
                 self.has_deleted_ipv6_route |= later.has_deleted_ipv6_route;
             }
-            DumpKind::Exceptions => {}
+            DumpKind::HopChoices | DumpKind::Exceptions => {}
         }
     }
 }

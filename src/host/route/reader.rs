@@ -30,6 +30,9 @@ pub(super) struct SharedTables {
     /// For asking the kernel about packets that have come in, while the copy is in doubt.
     #[cfg(feature = "udp")]
     pub(super) arrival_resolver: Mutex<Resolver>,
+    /// For asking the kernel about the datagrams that sockets send.
+    #[cfg(feature = "udp")]
+    pub(super) departure_resolver: Mutex<Resolver>,
     pub(super) hears_icmp: bool,
 }
 
@@ -38,6 +41,8 @@ impl SharedTables {
     fn start() -> io::Result<Self> {
         #[cfg(feature = "udp")]
         let arrival_resolver = Mutex::new(Resolver::new()?);
+        #[cfg(feature = "udp")]
+        let departure_resolver = Mutex::new(Resolver::new()?);
         let follower = Follower::new()?;
         let tables = follower.tables.factory();
         let hears_icmp = follower.exceptions.hears_icmp();
@@ -54,6 +59,8 @@ impl SharedTables {
             requests,
             #[cfg(feature = "udp")]
             arrival_resolver,
+            #[cfg(feature = "udp")]
+            departure_resolver,
             hears_icmp,
         })
     }

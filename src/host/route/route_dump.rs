@@ -78,6 +78,7 @@ impl RouteDump {
         if self.may_have_skipped(meanwhile) {
             self.fib.add_doubt(Doubt::Incomplete);
         }
+        self.fib.make_spans();
         self.fib
     }
 

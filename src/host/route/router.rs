@@ -8,6 +8,7 @@ use foldhash::{HashMap, HashMapExt};
 use super::ask::RouteSocket;
 use super::flow::{Flow, Hop, HopResult, NoRoute, Route};
 use super::neighbours::Neighbour;
+use super::reach::ReachFinder;
 use super::reader::{OPERATION, RouteReader};
 use super::tables::RoutingTables;
 use crate::error::{Error, Result};
@@ -24,12 +25,12 @@ pub(super) const ANSWER_CACHE_SIZE: usize = 3584;
 /// a second for the rest, such as a sysctl. In a forked child the copy stands still and the kernel
 /// cannot be asked, so make a new router there.
 ///
-/// Where the copy cannot tell, as with several next hops, the kernel is asked and its answer kept for
-/// up to a second. [`fallbacks`](Self::fallbacks) says when that is so.
+/// Where the copy cannot tell, as with several next hops and a secret seed for their hash, the kernel is
+/// asked and its answer kept for up to a second. [`fallbacks`](Self::fallbacks) says when that is so.
 #[derive(Debug)]
 pub struct Router {
-    pub(crate) reader: RouteReader,
-    pub(crate) resolver: Resolver,
+    reader: RouteReader,
+    resolver: Resolver,
 }
 
 impl Router {
@@ -56,15 +57,8 @@ impl Router {
     #[inline]
     pub fn route(&mut self, flow: &Flow) -> Result<Route, NoRoute> {
         let tables = self.reader.tables();
-        let (hop, resolved) = self.resolver.find(&tables, flow, usize::MAX)?;
-        let must_solicit = match resolved {
-            Ok((_, neighbour)) => neighbour.claim_check(),
-            Err(reason) => reason == NoRoute::Unresolved,
-        };
-        if must_solicit {
-            self.reader.solicit(flow, &hop);
-        }
-        resolved.map(|(route, _)| route)
+        let found = self.resolver.find(&tables, flow, usize::MAX)?;
+        self.reader.solicit_if_due(flow, found)
     }
 
     /// Blocks until the copy has every change that was made before this call.
@@ -79,6 +73,23 @@ impl Router {
 }
 
 impl RouteReader {
+    /// Gives the route, and has the kernel resolve or confirm its neighbour if that is needed.
+    #[inline]
+    pub(super) fn solicit_if_due(
+        &self,
+        flow: &Flow,
+        (hop, resolved): ResolvedHop<'_>,
+    ) -> Result<Route, NoRoute> {
+        let must_solicit = match resolved {
+            Ok((_, neighbour)) => neighbour.claim_check(),
+            Err(reason) => reason == NoRoute::Unresolved,
+        };
+        if must_solicit {
+            self.solicit(flow, &hop);
+        }
+        resolved.map(|(route, _)| route)
+    }
+
     pub(super) fn routing_fallbacks(&self) -> Vec<Fallback> {
         let mut fallbacks = Vec::new();
         for why in self.tables().reasons_to_ask_kernel() {
@@ -94,9 +105,9 @@ impl RouteReader {
     }
 }
 
-/// The part of a router that is its own: a socket to ask the kernel on, and a cache of the answers.
+/// A socket to ask the kernel on, and a cache of the answers.
 #[derive(Debug)]
-pub(crate) struct Resolver {
+pub(super) struct Resolver {
     kernel: RouteSocket,
     /// It never grows: it is emptied when it is full, and whenever the tables' epoch changes.
     answers: HashMap<Flow, HopResult>,
@@ -128,7 +139,8 @@ impl Resolver {
         flow: &Flow,
         most_questions: usize,
     ) -> Result<ResolvedHop<'a>, NoRoute> {
-        let hop = tables.lookup(flow).unwrap_or_else(|| self.ask(tables, flow, most_questions))?;
+        let in_copy = tables.lookup(flow, &mut ReachFinder::idle());
+        let hop = in_copy.unwrap_or_else(|| self.ask(tables, flow, most_questions))?;
         let resolved = tables.resolve(&hop);
         // The kernel passes over an IPv6 route whose gateway has failed, if there is another.
         if matches!(resolved, Err(NoRoute::Unresolved)) && hop.is_ipv6_gateway_of(flow) {
@@ -164,7 +176,11 @@ impl Resolver {
             self.answers.clear();
             self.epoch = tables.epoch;
         }
-        if let Some(&answer) = self.answers.get(flow) {
+        let mut flow = *flow;
+        if tables.answers_hold_for_all_ports(flow.destination) {
+            flow = flow.transport(flow.protocol, 0, 0);
+        }
+        if let Some(&answer) = self.answers.get(&flow) {
             return answer;
         }
         if self.second != tables.second {
@@ -175,11 +191,11 @@ impl Resolver {
             return Err(NoRoute::NeedsKernel);
         }
         self.questions += 1;
-        let answer = ask(&self.kernel, flow);
+        let answer = ask(&self.kernel, &flow);
         if self.answers.len() == ANSWER_CACHE_SIZE {
             self.answers.clear();
         }
-        self.answers.insert(*flow, answer);
+        self.answers.insert(flow, answer);
         answer
     }
 }

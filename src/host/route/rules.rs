@@ -6,6 +6,7 @@ use std::ops::RangeInclusive;
 use super::config::HostConfig;
 use super::flow::Flow;
 use super::message::{self, HEADER};
+use super::reach::ReachFinder;
 use crate::filter::Prefix;
 use crate::host::fields::{u16_at, u32_at, until_zero};
 use crate::host::ip_version::{IpVersion, PerVersion};
@@ -79,7 +80,7 @@ pub(super) struct FibRule {
     pub(super) suppressed_bits: Option<u8>,
     /// False if the rule asks for more than `selectors` can hold, such as a `tos`.
     pub(super) is_understood: bool,
-    is_inverted: bool,
+    pub(super) is_inverted: bool,
     pub(super) selectors: Vec<Selector>,
 }
 
@@ -137,7 +138,7 @@ impl Selector {
 
 impl FibRule {
     /// A rule that looks every flow up in `table`.
-    fn for_all(table: u32) -> Self {
+    pub(super) fn for_all(table: u32) -> Self {
         Self {
             priority: 0,
             action: FibAction::Table(table),
@@ -167,6 +168,32 @@ impl FibRule {
             RuleMatch::Yes
         } else {
             RuleMatch::No
+        }
+    }
+
+    /// Narrows `reach` to the flows that it treats as it does `flow`.
+    #[inline]
+    pub(super) fn narrow(&self, flow: &Flow, reach: &mut ReachFinder) {
+        if self.selectors.is_empty() || !reach.is_active() {
+            return;
+        }
+        let mut destinations = None;
+        let mut looks_at_ports = false;
+        for selector in &self.selectors {
+            match selector {
+                Selector::Destination(prefix) => destinations = Some(*prefix),
+                Selector::DestinationPorts(_) => looks_at_ports = true,
+                Selector::SourcePorts(_) if reach.spans_source_ports => looks_at_ports = true,
+                _ if selector.holds_for(flow) => {}
+                // This selector fails for all of those flows, so the others do not count.
+                _ => return,
+            }
+        }
+        if let Some(prefix) = destinations {
+            reach.split_at_prefix(prefix);
+        }
+        if looks_at_ports && destinations.is_none_or(|prefix| prefix.contains(flow.destination)) {
+            reach.give_up();
         }
     }
 

@@ -18,15 +18,18 @@ pub(super) enum DumpKind {
     Host,
     Neighbours,
     Routes(IpVersion),
+    /// How the kernel chooses among the next hops of the routes that have several.
+    HopChoices,
     Exceptions,
 }
 
 /// In the order in which they are dumped: the quick ones first.
-const DUMP_KINDS: [DumpKind; 5] = [
+const DUMP_KINDS: [DumpKind; 6] = [
     DumpKind::Host,
     DumpKind::Neighbours,
     DumpKind::Routes(IpVersion::V4),
     DumpKind::Routes(IpVersion::V6),
+    DumpKind::HopChoices,
     DumpKind::Exceptions,
 ];
 

@@ -1,9 +1,12 @@
-//! Choosing the source address of a packet that has none.
+//! Making a flow's next hop of its route, which is mostly choosing a source address if it has none.
 
 use std::cmp::Reverse;
 use std::net::{IpAddr, Ipv6Addr};
 
-use super::config::{HostConfig, LinkAddress, LinkConfig};
+use super::config::{HostConfig, Ipv6Config, LinkAddress, LinkConfig};
+use super::fib::Unicast;
+use super::flow::{Flow, Hop};
+use super::reach::{Reach, ReachFinder};
 
 /// How good an IPv6 source is. Each field is one rule of RFC 6724, as the kernel applies it. The first
 /// field that differs decides, and the higher value wins.
@@ -20,7 +23,43 @@ struct Ipv6Score {
     is_confirmed: bool,
 }
 
+type ScoredAddress = (Ipv6Score, LinkAddress);
+
+impl Ipv6Score {
+    /// Whether the rules before that of the common bits leave the two equal.
+    fn is_level_with(self, other: Self) -> bool {
+        other == Self { common_bits: other.common_bits, is_confirmed: other.is_confirmed, ..self }
+    }
+}
+
 impl HostConfig {
+    /// The next hop of `flow` if it takes `route`. `None` if only the kernel can tell.
+    #[inline]
+    pub(super) fn hop_by(
+        &self,
+        route: &Unicast,
+        flow: &Flow,
+        reach: &mut ReachFinder,
+    ) -> Option<Hop> {
+        let link = self.link(route.interface)?;
+        // Whether a route without a carrier counts is a sysctl's to say.
+        if !link.is_running || link.is_in_vrf {
+            return None;
+        }
+        let source = match flow.source.or(route.source) {
+            Some(source) => source,
+            None => match flow.destination {
+                IpAddr::V4(_) => self.ipv4_source(link, route.gateway, route.scope)?,
+                IpAddr::V6(v6) => self.ipv6_source(route.source_interface, v6, reach)?,
+            },
+        };
+        let next_hop = route.gateway.unwrap_or(flow.destination);
+        if next_hop == flow.destination {
+            reach.keep_within(Reach::only(next_hop));
+        }
+        Some(Hop { interface: route.interface, next_hop, source, metrics: route.metrics })
+    }
+
     /// Every address outside a VRF, with its link.
     fn all_addresses(&self) -> impl Iterator<Item = (&LinkConfig, &LinkAddress)> {
         let links = self.links_with_addresses.iter().filter_map(|&index| self.link(index));
@@ -61,15 +100,19 @@ impl HostConfig {
         None
     }
 
-    /// As the kernel's `ipv6_dev_get_saddr` does, for a packet out of `link`, whose index is `index`.
-    pub(super) fn ipv6_source(
+    /// As the kernel's `ipv6_dev_get_saddr` does, for a packet out of the link with this index.
+    fn ipv6_source(
         &self,
         index: u32,
-        link: &LinkConfig,
         destination: Ipv6Addr,
+        reach: &mut ReachFinder,
     ) -> Option<IpAddr> {
-        let label = self.label(destination.into(), index);
+        let link = self.link(index)?;
         let needed_scope = ipv6_scope(destination);
+        if let Some(source) = sole_fitting_ipv6_source(link, needed_scope) {
+            return Some(source);
+        }
+        let label = self.label(destination.into(), index, reach);
         let score = |(owner, address): (&LinkConfig, &LinkAddress)| {
             let IpAddr::V6(own) = address.own else { return None };
             let settings = owner.ipv6?;
@@ -78,8 +121,7 @@ impl HostConfig {
             let common_bits = (own.to_bits() ^ destination.to_bits()).leading_zeros();
             let score = Ipv6Score {
                 scope: if scope >= needed_scope { -scope } else { scope - 128 },
-                is_preferred: !address.has(libc::IFA_F_DEPRECATED)
-                    && (settings.uses_optimistic || !is_optimistic),
+                is_preferred: is_preferred(address, settings),
                 is_home_address: address.has(libc::IFA_F_HOMEADDRESS),
                 is_on_output_link: std::ptr::eq(owner, link),
                 has_same_label: address.label == label,
@@ -88,19 +130,66 @@ impl HostConfig {
                 common_bits: common_bits.min(address.network.bits().into()),
                 is_confirmed: !is_optimistic,
             };
-            Some((score, address.own))
+            Some((score, *address))
         };
 
         let on_link = link.addresses.iter().map(|address| (link, address));
-        let mut best = first_best(on_link.filter_map(score));
+        let mut best = first_best(on_link.clone().filter_map(score));
         // Other links are searched only if one of their addresses could win by the first two rules.
         let is_settled =
             best.is_some_and(|(score, _)| score.scope == -needed_scope && score.is_preferred);
-        if !is_settled && !link.ipv6?.uses_own_addresses_only {
+        let searches_all_links = !is_settled && !link.ipv6?.uses_own_addresses_only;
+        if searches_all_links {
             best = first_best(self.all_addresses().filter_map(score));
         }
-        best.map(|(_, address)| address)
+        let best = best?;
+        if reach.is_active() {
+            if searches_all_links {
+                keep_winner(best, self.all_addresses().filter_map(score), destination, reach);
+            } else {
+                keep_winner(best, on_link.filter_map(score), destination, reach);
+            }
+        }
+        Some(best.1.own)
     }
+}
+
+/// The address of `link` that wins by the first two rules alone, as most servers have one.
+#[inline]
+fn sole_fitting_ipv6_source(link: &LinkConfig, needed_scope: i32) -> Option<IpAddr> {
+    let settings = link.ipv6?;
+    let mut fitting = link.addresses.iter().filter(|address| {
+        let IpAddr::V6(own) = address.own else { return false };
+        ipv6_scope(own) == needed_scope && is_preferred(address, settings)
+    });
+    let first = fitting.next()?;
+    if fitting.next().is_none() { Some(first.own) } else { None }
+}
+
+/// Narrows `reach` to the destinations for which no rival beats the winner by its common bits.
+fn keep_winner(
+    (best, winner): ScoredAddress,
+    rivals: impl Iterator<Item = ScoredAddress>,
+    destination: Ipv6Addr,
+    reach: &mut ReachFinder,
+) {
+    for (score, rival) in rivals {
+        // Two addresses of one network have equally many bits in common with any destination.
+        let is_of_same_network = rival.network == winner.network
+            && rival.network.contains(rival.own)
+            && winner.network.contains(winner.own);
+        if score.is_level_with(best) && rival.own != winner.own && !is_of_same_network {
+            // The winner has at least as many, and the next bit is the one where the rival differs.
+            let deciding_bits = best.common_bits.max(score.common_bits + 1).min(128);
+            reach.keep_within(Reach::block(destination.into(), deciding_bits as u8));
+        }
+    }
+}
+
+#[inline]
+fn is_preferred(address: &LinkAddress, settings: Ipv6Config) -> bool {
+    let is_usable = settings.uses_optimistic || !address.has(libc::IFA_F_OPTIMISTIC);
+    is_usable && !address.has(libc::IFA_F_DEPRECATED)
 }
 
 #[inline]
@@ -110,7 +199,7 @@ fn is_primary_ipv4(address: &LinkAddress) -> bool {
 
 /// Of equally good addresses the kernel takes the first, where `max_by_key` would take the last.
 #[inline]
-fn first_best(scored: impl Iterator<Item = (Ipv6Score, IpAddr)>) -> Option<(Ipv6Score, IpAddr)> {
+fn first_best(scored: impl Iterator<Item = ScoredAddress>) -> Option<ScoredAddress> {
     scored.min_by_key(|&(score, _)| Reverse(score))
 }
 

@@ -1,15 +1,17 @@
 //! The copy of the kernel's tables, and the lookups in it.
 
+use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr};
 use std::sync::Arc;
 
-use foldhash::HashMap;
 use left_right::Absorb;
 
 use super::config::HostConfig;
 use super::fib::{Doubt, Fib, RouteChange, RouteTarget};
 use super::flow::{Flow, Hop, HopResult, NoRoute, Route};
+use super::multipath::{HopChoosers, NextHopGroup};
 use super::neighbours::{Neighbour, Neighbours, NextHop};
+use super::reach::{Reach, ReachFinder};
 use super::rules::{FibAction, FibRule, FibRules, LOCAL_TABLE, MAIN_TABLE, RuleMatch};
 use crate::host::ip_version::{IpVersion, PerVersion};
 use crate::host::links::is_link_local;
@@ -29,8 +31,11 @@ pub(crate) struct RoutingTables {
     /// A change of an address, a rule or a setting has been announced, and has not been read yet.
     pub(super) is_host_in_doubt: bool,
     pub(super) fibs: PerVersion<Fib>,
+    pub(super) hop_choosers: Arc<HopChoosers>,
     neighbours: Neighbours,
-    pub(super) exceptions: HashMap<IpAddr, Exception>,
+    pub(super) exceptions: BTreeMap<IpAddr, Exception>,
+    /// Changes whenever the result of a lookup may have.
+    generation: u64,
     /// Changes whenever an answer that the kernel gave may have become wrong.
     pub(super) epoch: u32,
     /// Changes once a second, so that a lookup needs no clock.
@@ -43,8 +48,11 @@ pub(super) enum TableChange {
     Rules(FibRules),
     HostDoubt(bool),
     Route(RouteChange),
+    /// Follows a run of `Route`s.
+    EndOfRoutes,
     Routes(IpVersion, Box<Fib>),
     Doubt(IpVersion, Doubt),
+    HopChoosers(Arc<HopChoosers>),
     /// `None` removes the entry, here and in `Exception`.
     Neighbour(NextHop, Option<Neighbour>),
     Neighbours(Neighbours),
@@ -70,11 +78,23 @@ impl Absorb<TableChange> for RoutingTables {
         if outdates_answers {
             self.epoch = self.epoch.wrapping_add(1);
         }
+        if !self.is_repeated_by(&change) {
+            self.generation += 1;
+        }
         match change {
-            TableChange::Host(host) => self.host = host,
+            TableChange::Host(host) => {
+                self.host = host;
+                self.hop_choosers = Arc::default();
+            }
+            TableChange::HopChoosers(choosers) => self.hop_choosers = choosers,
             TableChange::Rules(rules) => self.rules = rules,
             TableChange::HostDoubt(is_in_doubt) => self.is_host_in_doubt = is_in_doubt,
             TableChange::Route(change) => self.fibs[change.version()].apply(&change),
+            TableChange::EndOfRoutes => {
+                for version in IpVersion::BOTH {
+                    self.fibs[version].make_spans();
+                }
+            }
             TableChange::Routes(version, fib) => self.fibs[version] = *fib,
             TableChange::Doubt(version, doubt) => self.fibs[version].add_doubt(doubt),
             TableChange::Neighbour(next_hop, Some(neighbour)) => {
@@ -100,6 +120,28 @@ impl Absorb<TableChange> for RoutingTables {
 }
 
 impl RoutingTables {
+    /// Another number whenever a route, its link, its neighbour or a setting of the host may have changed.
+    /// It also changes about once a second, when the tables are read again.
+    #[cfg(feature = "udp")]
+    #[inline]
+    pub(crate) fn generation(&self) -> u64 {
+        self.generation
+    }
+
+    /// Whether `change` only says of neighbours what is known, as most news of them does.
+    fn is_repeated_by(&self, change: &TableChange) -> bool {
+        let is_known = |(next_hop, new): (&NextHop, &Neighbour)| {
+            self.neighbours.get(next_hop).is_some_and(|old| new.repeats(old))
+        };
+        match change {
+            TableChange::Neighbour(next_hop, Some(new)) => is_known((next_hop, new)),
+            TableChange::Neighbours(all) => {
+                all.len() == self.neighbours.len() && all.iter().all(is_known)
+            }
+            _ => false,
+        }
+    }
+
     #[inline]
     pub(super) fn rules_for(&self, address: IpAddr) -> &[FibRule] {
         &self.rules[IpVersion::of(address)]
@@ -112,20 +154,20 @@ impl RoutingTables {
 
     /// The next hop of `flow`, or why it has none. `None` if only the kernel can tell.
     #[inline]
-    pub(super) fn lookup(&self, flow: &Flow) -> Option<HopResult> {
+    pub(super) fn lookup(&self, flow: &Flow, reach: &mut ReachFinder) -> Option<HopResult> {
         let fib = self.fib_for(flow.destination);
-        if self.is_host_in_doubt || (fib.has_doubts() && fib.doubts_about(self.follow_rules(flow)))
-        {
+        if self.is_host_in_doubt || (fib.has_doubts() && fib.doubts_about(self.target_of(flow))) {
             // The kernel's answer would not say that the source is not the host's, for one.
             return match self.validate(flow) {
                 Ok(()) => None,
                 Err(refusal) => Some(Err(refusal)),
             };
         }
-        let mut result = self.lookup_in_routes(flow)?;
+        let mut result = self.lookup_in_routes(flow, reach)?;
         if let Ok(hop) = &mut result
             && !self.exceptions.is_empty()
         {
+            self.split_at_exceptions(flow.destination, reach);
             match self.exceptions.get(&flow.destination) {
                 Some(&Exception::Mtu(mtu)) => hop.metrics.mtu = Some(mtu),
                 Some(Exception::Other) => return None,
@@ -135,9 +177,26 @@ impl RoutingTables {
         Some(result)
     }
 
+    fn split_at_exceptions(&self, destination: IpAddr, reach: &mut ReachFinder) {
+        if !reach.is_active() {
+            return;
+        }
+        let below = self.exceptions.range(..destination).next_back();
+        let from_here = self.exceptions.range(destination..).next();
+        for (&address, _) in below.into_iter().chain(from_here) {
+            if address.is_ipv4() == destination.is_ipv4() {
+                reach.split_at(Reach::only(address));
+            }
+        }
+    }
+
     /// Like [`lookup`](Self::lookup), whatever the doubts and the exceptions.
     #[inline]
-    pub(super) fn lookup_in_routes(&self, flow: &Flow) -> Option<HopResult> {
+    pub(super) fn lookup_in_routes(
+        &self,
+        flow: &Flow,
+        reach: &mut ReachFinder,
+    ) -> Option<HopResult> {
         if let Err(refusal) = self.validate(flow) {
             return Some(Err(refusal));
         }
@@ -147,27 +206,32 @@ impl RoutingTables {
         {
             return None;
         }
+        reach.split_at_special_addresses(flow.destination);
         // A flow that is bound to an interface passes over routes on others, and may need none.
         let is_unbound = flow.output == 0;
-        let route = match self.follow_rules(flow)? {
+        let route = match self.follow_rules(flow, reach)? {
             RouteTarget::Unicast(route) if is_unbound || flow.output == route.interface => route,
+            RouteTarget::Multipath(group) => return self.choose_hop(group, flow, reach).map(Ok),
             RouteTarget::Nowhere(reason) if is_unbound => return Some(Err(*reason)),
             _ => return None,
         };
-        let link = self.host.link(route.interface)?;
-        // Whether a route without a carrier counts is a sysctl's to say.
-        if !link.is_running || link.is_in_vrf {
+        self.host.hop_by(route, flow, reach).map(Ok)
+    }
+
+    /// The next hops of the route of `flow`, if that has several.
+    pub(super) fn group_of(&self, flow: &Flow) -> Option<&NextHopGroup> {
+        if self.validate(flow).is_err() || is_link_local(flow.destination) {
             return None;
         }
-        let source = match flow.source.or(route.source) {
-            Some(source) => source,
-            None => match flow.destination {
-                IpAddr::V4(_) => self.host.ipv4_source(link, route.gateway, route.scope)?,
-                IpAddr::V6(v6) => self.host.ipv6_source(route.interface, link, v6)?,
-            },
-        };
-        let next_hop = route.gateway.unwrap_or(flow.destination);
-        Some(Ok(Hop { interface: route.interface, next_hop, source, metrics: route.metrics }))
+        match self.target_of(flow)? {
+            RouteTarget::Multipath(group) => Some(group),
+            _ => None,
+        }
+    }
+
+    #[inline]
+    pub(super) fn has_neighbour(&self, next_hop: NextHop) -> bool {
+        self.neighbours.contains_key(&next_hop)
     }
 
     /// An `interface` of 0 is none.
@@ -214,11 +278,22 @@ impl RoutingTables {
 
     /// The route that the rules lead to, whatever the doubts. `None` if only the kernel can tell.
     #[inline]
-    pub(super) fn follow_rules(&self, flow: &Flow) -> Option<&RouteTarget> {
+    pub(super) fn target_of(&self, flow: &Flow) -> Option<&RouteTarget> {
+        self.follow_rules(flow, &mut ReachFinder::idle())
+    }
+
+    /// Like [`target_of`](Self::target_of), and narrows `reach` to the destinations with that route.
+    #[inline]
+    pub(super) fn follow_rules(
+        &self,
+        flow: &Flow,
+        reach: &mut ReachFinder,
+    ) -> Option<&RouteTarget> {
         const UNREACHABLE: &RouteTarget = &RouteTarget::Nowhere(NoRoute::Unreachable);
         let fib = self.fib_for(flow.destination);
         let mut rules = self.rules_for(flow.destination);
         while let Some(rule) = rules.split_off_first() {
+            rule.narrow(flow, reach);
             match rule.matches(flow) {
                 RuleMatch::Yes => {}
                 RuleMatch::No => continue,
@@ -234,8 +309,8 @@ impl RoutingTables {
                 FibAction::Nothing => continue,
                 FibAction::Refuse => return Some(UNREACHABLE),
             };
-            let Some((bits, target)) = fib.lookup(table, flow.destination) else { continue };
-            if table == LOCAL_TABLE && self.main_may_outrank(bits, flow.destination) {
+            let Some((bits, target)) = fib.lookup(table, flow.destination, reach) else { continue };
+            if table == LOCAL_TABLE && self.main_may_outrank(bits, flow.destination, reach) {
                 return None;
             }
             let is_suppressed = rule.suppressed_bits.is_some_and(|most| bits <= most);
@@ -255,11 +330,11 @@ impl RoutingTables {
 
     /// Whether a route of the main table may win over one of `bits` in the local table. For IPv4 the two are
     /// one trie until the first rule is added or deleted, and no dump tells whether that has happened.
-    fn main_may_outrank(&self, bits: u8, destination: IpAddr) -> bool {
+    fn main_may_outrank(&self, bits: u8, destination: IpAddr, reach: &mut ReachFinder) -> bool {
         if destination.is_ipv6() || !self.rules[IpVersion::V4].iter().all(FibRule::is_standard) {
             return false;
         }
-        let in_main = self.fibs[IpVersion::V4].lookup(MAIN_TABLE, destination);
+        let in_main = self.fibs[IpVersion::V4].lookup(MAIN_TABLE, destination, reach);
         in_main.is_some_and(|(main_bits, _)| main_bits > bits)
     }
 
@@ -291,6 +366,7 @@ impl RoutingTables {
     /// What makes lookups ask the kernel just now, in words.
     pub(super) fn reasons_to_ask_kernel(&self) -> Vec<&'static str> {
         let mut reasons: Vec<_> = self.fibs.iter().flat_map(Fib::unsupported_reasons).collect();
+        reasons.extend(self.reasons_not_to_choose());
         reasons.sort_unstable();
         reasons.dedup();
         if !self.fibs.iter().all(Fib::is_complete) {

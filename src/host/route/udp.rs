@@ -9,8 +9,10 @@ use nix::sys::eventfd::EventFd;
 use super::config::LinkConfig;
 use super::fib::RouteTarget;
 use super::flow::{Flow, NoRoute, Route};
+use super::multipath::NextHopGroup;
+use super::reach::{Reach, ReachFinder};
 use super::reader::RouteReader;
-use super::router::{ANSWER_CACHE_SIZE, Resolver};
+use super::router::{ANSWER_CACHE_SIZE, ResolvedHop};
 use super::rules::{FibAction, FibRule, LOCAL_TABLE, MAIN_TABLE, Selector};
 use super::tables::RoutingTables;
 use crate::filter::Prefix;
@@ -18,29 +20,90 @@ use crate::host::ip_version::IpVersion;
 use crate::host::links::{LOOPBACK, is_link_local};
 use crate::want::{Fallback, FallbackKind};
 
+/// Whether the kernel would take a datagram from its source.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub(crate) enum SourceCheck {
+    Refused,
+    /// While the tables' generation lasts, so is every arrival on that link for the same address from a
+    /// source within the reach, whatever its ports and DSCP.
+    Accepted(Option<Reach>),
+}
+
 /// What the kernel's check of the reverse path makes of a packet.
-enum ReversePath {
-    Accepted,
+pub(super) enum ReversePath {
+    Accepted(Option<Reach>),
     Refused,
     AskKernel,
 }
 
-impl Resolver {
-    /// For a caller that has a kernel socket to send through otherwise. That socket resolves neighbours,
-    /// and is quicker than asking about more flows than the cache holds.
+impl RouteReader {
+    /// The route of a datagram. `None` leaves it to the kernel socket, which also resolves and confirms
+    /// neighbours. The firewall may drop a datagram before that, so the follower's thread has it done for
+    /// a socket that bypasses the firewall.
+    ///
+    /// While the tables' generation lasts, a flow that differs only in its destination port, and in a
+    /// destination within the reach, has the same route and needs no call. With no reach, that holds for
+    /// this flow alone.
     #[inline]
-    pub(crate) fn route_if_cheap(&mut self, tables: &RoutingTables, flow: &Flow) -> Option<Route> {
+    pub(crate) fn route_for_socket(
+        &self,
+        tables: &RoutingTables,
+        flow: &Flow,
+        bypasses_firewall: bool,
+    ) -> Option<(Route, Option<Reach>)> {
         // Even the links and the neighbours may be out of date then.
-        if tables.fib_for(flow.destination).has_missed_changes() {
+        if !bypasses_firewall && tables.fib_for(flow.destination).has_missed_changes() {
             return None;
         }
-        let (_, resolved) = self.find(tables, flow, ANSWER_CACHE_SIZE).ok()?;
+        let mut reach = ReachFinder::around(flow.destination);
+        let mut found = None;
+        if let Some(result) = tables.lookup(flow, &mut reach) {
+            let hop = result.ok()?;
+            let resolved = tables.resolve(&hop);
+            if resolved.is_ok() || !hop.is_ipv6_gateway_of(flow) {
+                found = Some((hop, resolved));
+            }
+        }
+        let (found, reach) = match found {
+            Some(found) => (found, reach.finish()),
+            None => self.ask_for_socket(tables, flow, bypasses_firewall)?,
+        };
+        if bypasses_firewall {
+            let route = self.solicit_if_due(flow, found).ok()?;
+            return Some((route, reach));
+        }
+        let (_, resolved) = found;
         let (route, neighbour) = resolved.ok()?;
-        if neighbour.claim_check() { None } else { Some(route) }
+        if neighbour.claim_check() { None } else { Some((route, reach)) }
     }
-}
 
-impl RouteReader {
+    #[cold]
+    fn ask_for_socket<'a>(
+        &self,
+        tables: &'a RoutingTables,
+        flow: &Flow,
+        bypasses_firewall: bool,
+    ) -> Option<(ResolvedHop<'a>, Option<Reach>)> {
+        // In a forked child, a thread that is gone may hold the lock.
+        if self.shared.is_inherited() {
+            return None;
+        }
+        if !bypasses_firewall && tables.answer_may_differ_from_socket(flow) {
+            return None;
+        }
+        // The kernel socket is quicker than asking about more flows than the cache holds, but it does
+        // not get past the firewall.
+        let most_questions = if bypasses_firewall { usize::MAX } else { ANSWER_CACHE_SIZE };
+        let resolver = &self.shared.departure_resolver;
+        let mut resolver = resolver.lock().unwrap_or_else(PoisonError::into_inner);
+        let found = resolver.find(tables, flow, most_questions).ok()?;
+        if tables.answers_hold_for_all_ports(flow.destination) {
+            Some((found, Some(Reach::only(flow.destination))))
+        } else {
+            Some((found, None))
+        }
+    }
+
     /// Has `event` written whenever links, addresses, rules or the local table have changed.
     pub(crate) fn subscribe(&self, event: &Arc<EventFd>) {
         let subscribers = &self.shared.requests.subscribers;
@@ -50,19 +113,20 @@ impl RouteReader {
         subscribers.push(Arc::downgrade(event));
     }
 
-    /// Whether the kernel would refuse a packet of `arrival`, which a filter made from the copy has let in
+    /// Whether the kernel would take a packet of `arrival`, which a filter made from the copy has let in
     /// on `link`. That link is from [`RoutingTables::link_that_may_refuse`].
     #[inline]
-    pub(crate) fn refuses(
+    pub(crate) fn check_source(
         &self,
         tables: &RoutingTables,
         link: &LinkConfig,
         arrival: &Flow,
-    ) -> bool {
+    ) -> SourceCheck {
         match tables.check_reverse_path(link, arrival) {
-            ReversePath::Accepted => false,
-            ReversePath::Refused => true,
-            ReversePath::AskKernel => self.kernel_refuses(tables, arrival),
+            ReversePath::Accepted(reach) => SourceCheck::Accepted(reach),
+            ReversePath::Refused => SourceCheck::Refused,
+            ReversePath::AskKernel if self.kernel_refuses(tables, arrival) => SourceCheck::Refused,
+            ReversePath::AskKernel => SourceCheck::Accepted(None),
         }
     }
 
@@ -97,6 +161,22 @@ impl RouteReader {
 }
 
 impl RoutingTables {
+    /// Whether the kernel, when asked, may name another next hop than it gives a socket's datagram.
+    fn answer_may_differ_from_socket(&self, flow: &Flow) -> bool {
+        let version = IpVersion::of(flow.destination);
+        let settings = self.host.multipath_hash[version];
+        if flow.output != 0
+            || !settings.is_some_and(|settings| settings.answers_differ_from_sockets)
+        {
+            return false;
+        }
+        let fib = &self.fibs[version];
+        let target = self.target_of(flow);
+        let is_sure = !self.is_host_in_doubt && !fib.doubts_about(target);
+        let has_one_next_hop = is_sure && matches!(target, Some(RouteTarget::Unicast(_)));
+        !has_one_next_hop && (fib.has_groups() || fib.has_unsupported_routes())
+    }
+
     /// The addresses for which the kernel takes any datagram that comes in on `link`, in order. An
     /// error says why there is no telling.
     pub(crate) fn local_addresses(
@@ -116,7 +196,7 @@ impl RoutingTables {
 
         let mut local = Vec::new();
         for &address in &self.host.addresses {
-            let target = self.follow_rules(&Flow::to(address).arrived_on(index));
+            let target = self.target_of(&Flow::to(address).arrived_on(index));
             if target == Some(&RouteTarget::Nowhere(NoRoute::Local)) {
                 local.push(address);
             }
@@ -170,10 +250,12 @@ impl RoutingTables {
             return Err("`rp_filter` is on and the routes must be read again");
         }
         if link.has_strict_rp_filter() && fib.has_unsupported_routes() {
-            return Err("`rp_filter` is strict and a route has several next hops, or the like");
+            return Err(
+                "`rp_filter` is strict and a route has a `tos`, or the same prefix and metric as another, or the like",
+            );
         }
 
-        let mut sources = fib.ipv4_prefixes(LOCAL_TABLE);
+        let mut sources = fib.prefixes(LOCAL_TABLE);
         for &own in &self.host.addresses {
             if own.is_ipv4() {
                 sources.push(own.into());
@@ -196,18 +278,23 @@ impl RoutingTables {
 
     /// Does the work of `rp_filter`, which looks up the route of a reply to `arrival`.
     #[inline]
-    fn check_reverse_path(&self, link: &LinkConfig, arrival: &Flow) -> ReversePath {
+    pub(super) fn check_reverse_path(&self, link: &LinkConfig, arrival: &Flow) -> ReversePath {
         if self.is_host_in_doubt {
             return ReversePath::AskKernel;
         }
-        let Some(source @ IpAddr::V4(_)) = arrival.source else { return ReversePath::Accepted };
+        let Some(source) = arrival.source else { return ReversePath::Accepted(None) };
+        let mut reach = ReachFinder::around(source);
+        reach.spans_source_ports = true;
+        if source.is_ipv6() || link.rp_filter == 0 {
+            return ReversePath::Accepted(reach.finish());
+        }
         let reply = Flow::to(source).source(arrival.destination).dscp(arrival.dscp);
         let reply = if self.rules[IpVersion::V4].iter().any(FibRule::has_packets_dissected) {
             reply.transport(arrival.protocol, arrival.destination_port, arrival.source_port)
         } else {
             reply.transport(0, 0, 0)
         };
-        let target = self.follow_rules(&reply);
+        let target = self.follow_rules(&reply, &mut reach);
         if self.fibs[IpVersion::V4].doubts_about(target) {
             return ReversePath::AskKernel;
         }
@@ -215,12 +302,29 @@ impl RoutingTables {
             Some(RouteTarget::Unicast(route)) => {
                 route.interface != arrival.input && link.has_strict_rp_filter()
             }
+            Some(RouteTarget::Multipath(group)) => {
+                if !self.has_working_member(group) {
+                    return ReversePath::AskKernel;
+                }
+                // Any member will do, even a dead one.
+                let leads_back =
+                    group.members.iter().any(|member| member.route.interface == arrival.input);
+                !leads_back && link.has_strict_rp_filter()
+            }
             Some(RouteTarget::Nowhere(reason)) => *reason == NoRoute::Unreachable,
             _ if link.has_strict_rp_filter() => return ReversePath::AskKernel,
-            // There is a route back, as with several next hops, and that is all that loose mode wants.
-            _ => false,
+            // There is a route back, and that is all that loose mode wants.
+            _ => return ReversePath::Accepted(None),
         };
-        if is_refused { ReversePath::Refused } else { ReversePath::Accepted }
+        if is_refused { ReversePath::Refused } else { ReversePath::Accepted(reach.finish()) }
+    }
+
+    /// If not, the kernel may pass over the route.
+    fn has_working_member(&self, group: &NextHopGroup) -> bool {
+        group.members.iter().any(|member| {
+            let link = self.host.link(member.route.interface);
+            !member.is_dead && link.is_some_and(|link| link.is_running)
+        })
     }
 }
 

@@ -55,6 +55,12 @@ impl Offer {
         Ok(Self { copier, _server: server })
     }
 
+    /// For a caller that picks the packets to copy itself.
+    #[cfg(feature = "udp")]
+    pub(crate) fn tap(&self) -> &Arc<Tap> {
+        &self.copier.tap
+    }
+
     /// Has listeners get the packets of `socket` too.
     pub(crate) fn add(&self, socket: &Arc<SocketInfo>) {
         socket.tap.get_or_init(|| Arc::clone(&self.copier.tap));

@@ -4,7 +4,6 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 use smoltcp::phy::{self, DeviceCapabilities, Medium};
 use smoltcp::time;
 use smoltcp::wire::{ETHERNET_HEADER_LEN, EthernetAddress};
@@ -14,6 +13,7 @@ use super::outbox::{Outbox, TxToken};
 use crate::device::{Device, Quirk};
 use crate::error::{Error, Result};
 use crate::socket::Socket;
+use crate::sys::epoll::{Epoll, Trigger};
 use crate::wait::{IdleTimer, Thread, Until, WaitSet};
 
 const OPERATION: &str = "make a smoltcp device";
@@ -103,9 +103,9 @@ impl PortDevice {
             .ok_or_else(|| invalid("it has no MAC address", "use an Ethernet interface"))?;
 
         let os = |errno| Error::os(OPERATION, errno).on(device.name());
-        let epoll = Arc::new(Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC).map_err(os)?);
+        let epoll = Arc::new(Epoll::new().map_err(os)?);
         for socket in &sockets {
-            epoll.add(socket, EpollEvent::new(EpollFlags::EPOLLIN, 0)).map_err(os)?;
+            epoll.add(socket, Trigger::Readable, 0).map_err(os)?;
         }
         let unfinished = device.has(Quirk::LeavesChecksums);
         let link_limit = device.mtu() as usize + ETHERNET_HEADER_LEN;
@@ -114,7 +114,7 @@ impl PortDevice {
             inboxes: sockets.iter().map(|socket| Inbox::new(socket, unfinished)).collect(),
             current: 0,
             outbox: Outbox::new(first),
-            wait_set: WaitSet::new(Vec::new(), Some(Arc::clone(&epoll))),
+            wait_set: WaitSet::of_other(Arc::<Epoll>::clone(&epoll)),
             epoll,
             mac: EthernetAddress(mac),
             max_packet_len: frame_limits.fold(link_limit, usize::min),
@@ -327,7 +327,7 @@ impl phy::Device for PortDevice {
 /// Readable while any of the sockets is. Call [`PortDevice::prepare_to_sleep`] before each sleep.
 impl AsFd for PortDevice {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.epoll.0.as_fd()
+        self.epoll.as_fd()
     }
 }
 

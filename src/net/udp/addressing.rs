@@ -61,12 +61,18 @@ impl Arrival {
         self.ecn = Ecn::of(class);
     }
 
+    #[inline]
+    pub(in crate::net) fn reply_source(&self) -> Option<IpAddr> {
+        if self.to_group { None } else { Some(self.destination.ip()) }
+    }
+
     /// Back to the sender, from the address and port that it wrote to.
     #[inline]
     pub fn reply(&self) -> Departure {
-        let source = if self.to_group { None } else { Some(self.destination.ip()) };
+        let source = self.reply_source();
         let source_port = if self.is_of_range { Some(self.destination.port()) } else { None };
-        Departure { source, source_port, ..Departure::to(self.source) }
+        let fields = Fields { source, source_port, ..Fields::default() };
+        Departure { fields, ..Departure::to(self.source) }
     }
 }
 
@@ -86,57 +92,62 @@ impl Arrival {
 #[must_use]
 pub struct Departure {
     pub(super) destination: SocketAddr,
-    pub(in crate::net) source: Option<IpAddr>,
+    pub(super) fields: Fields,
+    /// It is from `send`, which names no address to the kernel.
+    pub(super) is_to_peer: bool,
+}
+
+/// What a departure chooses besides its destination.
+#[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
+pub(super) struct Fields {
+    pub(super) source: Option<IpAddr>,
     pub(super) source_port: Option<u16>,
     dscp: Option<u8>,
     ecn: Ecn,
     pub(super) ttl: Option<u8>,
-    /// It is from `send`, which names no address to the kernel.
-    pub(super) is_to_peer: bool,
 }
 
 impl Departure {
     /// To `destination`, as the socket would send by itself.
     #[inline]
     pub fn to(destination: SocketAddr) -> Self {
-        Self {
-            destination,
-            source: None,
-            source_port: None,
-            dscp: None,
-            ecn: Ecn::NotEct,
-            ttl: None,
-            is_to_peer: false,
-        }
+        Self { destination, fields: Fields::default(), is_to_peer: false }
     }
 
     /// From this one of the host's addresses.
-    pub fn source(self, address: IpAddr) -> Self {
-        Self { source: Some(address), ..self }
+    pub fn source(mut self, address: IpAddr) -> Self {
+        self.fields.source = Some(address);
+        self
     }
 
     /// From this one of the socket's [ports](super::UdpBuilder::last_port), and not its first. With a
     /// port that the socket lacks, sending fails with `AddrNotAvailable`.
-    pub fn source_port(self, port: u16) -> Self {
-        Self { source_port: Some(port), ..self }
+    pub fn source_port(mut self, port: u16) -> Self {
+        self.fields.source_port = Some(port);
+        self
     }
 
     /// With the low six bits of `dscp` as its DSCP.
-    pub fn dscp(self, dscp: u8) -> Self {
-        Self { dscp: Some(dscp & 0x3f), ..self }
+    pub fn dscp(mut self, dscp: u8) -> Self {
+        self.fields.dscp = Some(dscp & 0x3f);
+        self
     }
 
     /// With these ECN bits. `NotEct` leaves those of the socket's type of service, which usually are 0.
-    pub fn ecn(self, ecn: Ecn) -> Self {
-        Self { ecn, ..self }
+    pub fn ecn(mut self, ecn: Ecn) -> Self {
+        self.fields.ecn = ecn;
+        self
     }
 
     /// With this TTL or hop limit.
-    pub fn ttl(self, hops: u8) -> Self {
-        Self { ttl: Some(hops), ..self }
+    pub fn ttl(mut self, hops: u8) -> Self {
+        self.fields.ttl = Some(hops);
+        self
     }
+}
 
-    /// Its type of service or traffic class, where that of the socket is `own`.
+impl Fields {
+    /// The type of service or traffic class, where that of the socket is `own`.
     #[inline]
     pub(super) fn class(&self, own: u8) -> u8 {
         let ecn = if self.ecn == Ecn::NotEct { own & 3 } else { self.ecn as u8 };

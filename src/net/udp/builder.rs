@@ -6,14 +6,14 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::OPERATION;
+use super::admission::Admission;
 use super::config::UdpConfig;
-use super::endpoint::LocalEndpoint;
-use super::interface::OPERATION;
+use super::endpoint::{Endpoint, Inheritance, find_offer, take_or_bind};
 use super::kernel::Kernel;
+use super::settings::{Setters, Settings};
 use super::socket::base::{Udp, no_address};
-use super::take_over;
 use crate::error::Error;
-use crate::filter::Filter;
 use crate::port::{PortConfig, ProgramSource};
 use crate::program::SocketMap;
 #[cfg(doc)]
@@ -30,8 +30,7 @@ impl<W: Default> Udp<W> {
         let config = UdpConfig {
             interfaces: vec![interface.to_owned()],
             fast_path: None,
-            // The filter gets its rules as sockets bind.
-            port: PortConfig::new(ProgramSource::Bundled(Filter::none())),
+            port: PortConfig::new(ProgramSource::Udp),
             frames_per_queue: None,
             queue_depth: None,
             delay: DEFAULT_DELAY,
@@ -100,8 +99,8 @@ impl<W: Default> UdpBuilder<W> {
     /// may touch its datagrams. With [`Want::Required`] the bind fails in those cases too.
     ///
     /// Where a preferred fast path cannot be had, the socket works through the kernel, and its
-    /// [fallbacks](Udp::fallbacks) say why. If the interface is only busy or missing, the socket takes
-    /// it within seconds of its becoming free. For that its thread keeps all the caller's capabilities, until
+    /// [fallbacks](Udp::fallbacks) say why. The socket keeps trying, and has
+    /// its fast path within seconds once the cause is gone. For that a thread of xskit keeps all the caller's capabilities, until
     /// [`drop_capabilities`](crate::privilege::drop_capabilities).
     pub fn fast_path(mut self, want: Want) -> Self {
         self.config.fast_path = Some(want);
@@ -119,7 +118,7 @@ impl<W: Default> UdpBuilder<W> {
     /// Lets a process of the same user, or of root with `CAP_NET_ADMIN`, [take over](Self::take_over). The socket then gives the
     /// datagrams that it holds, and fails with `ConnectionAborted`, as after [`drain`](Udp::drain). Off by default.
     ///
-    /// Its thread keeps the caller's capabilities until
+    /// A thread of xskit keeps the caller's capabilities until
     /// [`drop_capabilities`](crate::privilege::drop_capabilities), to take the fast path back if that process fails.
     pub fn replaceable(mut self, on: bool) -> Self {
         self.config.is_replaceable = on;
@@ -217,8 +216,8 @@ impl<W: Default> UdpBuilder<W> {
         self
     }
 
-    /// How many unread datagrams the socket holds on each queue: a power of two. The default is 512,
-    /// or less with few frames. The depths of an interface's sockets must fit its frames together.
+    /// How many unread datagrams from the fast path the socket holds, for each queue that it hears: a power of
+    /// two. By default `SO_RCVBUF` bounds them, as on an ordinary socket.
     pub fn queue_depth(mut self, datagrams: u32) -> Self {
         self.config.queue_depth = Some(datagrams);
         self
@@ -226,11 +225,7 @@ impl<W: Default> UdpBuilder<W> {
 
     /// Lets datagrams wait for up to `delay` when many come, so that one wake-up serves them all; see
     /// [`Socket::coalesce`]. The default is 100 µs, which starts to hold at 20,000 datagrams a second,
-    /// and zero switches it off. The [queue's depth](Self::queue_depth) is its RX ring.
-    ///
-    /// Under such traffic, what is sent while more datagrams wait to be read one by one can also wait
-    /// for that long, so that one system call sends it all. If the reader stops, it leaves within a few
-    /// milliseconds, or when the socket is dropped.
+    /// and zero switches it off. It holds on both paths, and never delays what is sent.
     pub fn coalesce(mut self, delay: Duration) -> Self {
         self.config.delay = delay;
         self
@@ -244,14 +239,14 @@ impl<W: Default> UdpBuilder<W> {
         self
     }
 
-    /// Binds one socket that hears every queue. It needs no runtime yet, and may block for as long
-    /// as [`PortBuilder::open`](crate::PortBuilder::open).
+    /// Binds one socket that hears every queue. It needs no runtime yet. On an interface that other sockets
+    /// have open it takes microseconds and no capability. Otherwise it may block for as long as
+    /// [`PortBuilder::open`](crate::PortBuilder::open).
     ///
     /// # Errors
     ///
     /// What binding an ordinary socket gives, such as `AddrInUse`. Otherwise an [`Error`] inside the
-    /// `io::Error`: one of [`PortBuilder::open`](crate::PortBuilder::open), or
-    /// [`ResourceLimit`](crate::ErrorKind::ResourceLimit) if the interface has no room for it. Taking over
+    /// `io::Error`: one of [`PortBuilder::open`](crate::PortBuilder::open). Taking over
     /// from another user gives `PermissionDenied`, unless [`take_over_from`](Self::take_over_from) names that user.
     ///
     /// # Examples
@@ -266,7 +261,7 @@ impl<W: Default> UdpBuilder<W> {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn bind(&self, address: SocketAddr) -> io::Result<Udp<W>> {
-        Ok(Udp::all_of(self.open(address, false)?)?.remove(0))
+        self.prepare(address)?.finish()
     }
 
     pub(super) fn bind_first(
@@ -287,7 +282,8 @@ impl<W: Default> UdpBuilder<W> {
     /// its peer and its waiting datagrams, and is made non-blocking. [`last_port`](Self::last_port) and
     /// [`only_v6`](Self::only_v6) play no part.
     ///
-    /// If other sockets share its port, it takes their datagrams on the fast path too.
+    /// If other sockets [share its port](crate::manual::how_to::udp#sockets-that-share-a-port), each gets the
+    /// datagrams that the kernel would give it.
     ///
     /// # Errors
     ///
@@ -301,7 +297,7 @@ impl<W: Default> UdpBuilder<W> {
     /// # Ok::<(), std::io::Error>(())
     /// ```
     pub fn adopt(&self, socket: std::net::UdpSocket) -> io::Result<Udp<W>> {
-        Ok(Udp::all_of(self.open_with(socket, false)?)?.remove(0))
+        self.prepare_adopted(socket)?.finish()
     }
 
     /// Like [`adopt`](Self::adopt), with a socket for each queue as from [`bind_each_queue`](Self::bind_each_queue).
@@ -310,31 +306,22 @@ impl<W: Default> UdpBuilder<W> {
     ///
     /// As for [`adopt`](Self::adopt).
     pub fn adopt_each_queue(&self, socket: std::net::UdpSocket) -> io::Result<Vec<Udp<W>>> {
-        Udp::all_of(self.open_with(socket, true)?)
+        self.prepare_adopted(socket)?.finish_for(true)
     }
 
-    fn open_with(
-        &self,
-        socket: std::net::UdpSocket,
-        each_queue: bool,
-    ) -> io::Result<LocalEndpoint> {
+    fn prepare_adopted(&self, socket: std::net::UdpSocket) -> io::Result<PreparedBind> {
         self.validate()?;
         let address = socket.local_addr()?;
         if address.port() == 0 {
             return Err(Error::invalid(OPERATION, "the socket has no port", "bind it first").into());
         }
         // It has the address already, so without an offer it can still serve.
-        let mut old = None;
-        if self.takes_over
-            && let Ok(offer) = take_over::find(address, address.port(), self.other_user)
-        {
-            old = Some((offer.from, offer.links));
-        }
-        let endpoint =
-            LocalEndpoint::new(Kernel::new(vec![socket])?, self.config.clone(), each_queue, old)?;
-        // Its owner may have set any option.
-        endpoint.lend();
-        Ok(endpoint)
+        let offer = if self.takes_over { find_offer(address, self.other_user) } else { None };
+        PreparedBind::new(
+            Kernel::adopt(vec![socket])?,
+            self.config.clone(),
+            offer.unwrap_or_default(),
+        )
     }
 
     fn validate(&self) -> crate::error::Result<()> {
@@ -377,10 +364,10 @@ impl<W: Default> UdpBuilder<W> {
     /// # Ok(()) }
     /// ```
     pub fn bind_each_queue(&self, address: SocketAddr) -> io::Result<Vec<Udp<W>>> {
-        Udp::all_of(self.open(address, true)?)
+        self.prepare(address)?.finish_for(true)
     }
 
-    fn open(&self, address: SocketAddr, each_queue: bool) -> io::Result<LocalEndpoint> {
+    pub(super) fn prepare(&self, address: SocketAddr) -> io::Result<PreparedBind> {
         let first = address.port();
         let last = self.last_port.unwrap_or(first);
         if last < first || (first == 0 && last != 0) {
@@ -389,16 +376,63 @@ impl<W: Default> UdpBuilder<W> {
             return Err(Error::invalid(OPERATION, reason, remedy).into());
         }
         self.validate()?;
-        let (kernel, old) = if self.takes_over {
-            take_over::take_or_bind(address, last, self.only_v6, self.other_user)?
+        let (kernel, inheritance) = if self.takes_over {
+            take_or_bind(address, last, self.only_v6, self.other_user)?
         } else {
-            (Kernel::bind(address, last, self.only_v6)?, None)
+            (Kernel::bind(address, last, self.only_v6)?, Inheritance::default())
         };
-        let may_carry_everything =
-            self.config.is_replaceable || !self.config.fast_interfaces().is_empty();
-        if may_carry_everything && old.is_none() {
-            kernel.enlarge();
+        PreparedBind::new(kernel, self.config.clone(), inheritance)
+    }
+}
+
+/// A bind that has its kernel sockets, and no fast path yet.
+pub(super) struct PreparedBind {
+    pub(super) kernel: Kernel,
+    pub(super) config: UdpConfig,
+    pub(super) settings: Settings,
+    inheritance: Inheritance,
+    /// Present if nothing slow is left to do.
+    pub(super) admission: Option<Admission>,
+}
+
+impl PreparedBind {
+    fn new(kernel: Kernel, config: UdpConfig, inheritance: Inheritance) -> io::Result<Self> {
+        let setters = if kernel.is_made_here {
+            Setters::OnlyXskit
+        } else {
+            Setters::Anyone { default_ttl: None }
+        };
+        let settings =
+            Settings::new(kernel.bound_to, kernel.last_port()).read(kernel.first(), setters)?;
+        let mut admission = None;
+        if inheritance.old.is_none() {
+            admission = Admission::at_once(&kernel, &config, &settings);
         }
-        LocalEndpoint::new(kernel, self.config.clone(), each_queue, old)
+        Ok(Self { kernel, config, settings, inheritance, admission })
+    }
+
+    #[cfg(feature = "net")]
+    pub(super) fn may_block(&self) -> bool {
+        self.admission.is_none()
+    }
+
+    pub(super) fn finish<W: Default>(self) -> io::Result<Udp<W>> {
+        Ok(self.finish_for(false)?.remove(0))
+    }
+
+    fn finish_for<W: Default>(self, each_queue: bool) -> io::Result<Vec<Udp<W>>> {
+        let Self { kernel, config, settings, inheritance, admission } = self;
+        let admission = match admission {
+            Some(admission) => admission,
+            None => Admission::new(
+                &kernel,
+                &config,
+                &settings,
+                inheritance.old.as_ref(),
+                &inheritance.links,
+            )?,
+        };
+        let handles = Endpoint::open(kernel, config, settings, each_queue, admission, inheritance)?;
+        Ok(handles.into_iter().map(Udp::new).collect())
     }
 }

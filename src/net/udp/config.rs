@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::namespace::Needs;
 use super::path;
 use crate::error::Error;
 use crate::port::PortConfig;
@@ -31,6 +32,17 @@ impl UdpConfig {
 
     pub(super) fn only_prefers_fast_path(&self) -> bool {
         self.fast_path == Some(Want::Preferred)
+    }
+
+    /// What the maintenance thread may have to do for a socket that has all its fast paths.
+    pub(super) fn needs(&self) -> Needs {
+        if self.fast_interfaces().is_empty() {
+            Needs::Nothing
+        } else if self.only_prefers_fast_path() || self.is_replaceable {
+            Needs::OpenInterfaces
+        } else {
+            Needs::ReadPolicy
+        }
     }
 
     /// Whether a bind goes on through the kernel after `error`. In a take-over it does, so that a third

@@ -1,84 +1,123 @@
 //! What a UDP socket counts.
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::panic::AssertUnwindSafe;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Weak};
 
+use super::endpoint::Endpoint;
 use crate::diagnostics::counters::{CounterSource, Counts, Traffic};
 use crate::lock::Lock;
 use crate::queue::SocketCounters;
 use crate::want::Fallback;
 
-/// One lane's counts.
+/// One socket's counts. A datagram counts as received when the user gets it.
 #[derive(Debug, Default)]
-pub(super) struct LaneCounts {
-    pub(super) received: Traffic,
-    pub(super) sent: Traffic,
+pub(super) struct SocketCounts {
+    /// These two are written under the inbox's lock, and the next under the receiver's.
+    from_inbox: Traffic,
+    received_via_kernel: AtomicU64,
+    pub(super) in_place: Traffic,
+    sent_packets: AtomicU64,
+    sent_bytes: AtomicU64,
+    pub(super) sent_via_kernel: AtomicU64,
+    pub(super) send_failed: AtomicU64,
     pub(super) wakeups: AtomicU64,
+    pub(super) overflowed: AtomicU64,
     pub(super) malformed: AtomicU64,
     pub(super) bad_checksum: AtomicU64,
     pub(super) rejected: AtomicU64,
-    pub(super) received_via_kernel: AtomicU64,
-    pub(super) sent_via_kernel: AtomicU64,
-    pub(super) send_failed: AtomicU64,
-    /// Those of every AF_XDP socket that it has had.
-    pub(super) sockets: Lock<Vec<Arc<SocketCounters>>>,
+    /// Those of every queue that it has read.
+    pub(super) rings: Lock<Vec<Arc<RingCounts>>>,
 }
 
-/// What the sockets of one address have in common, as the watcher's thread last saw it.
-#[derive(Debug, Default)]
+/// What the kernel counts for a queue's AF_XDP socket, which cannot be told apart by UDP socket.
+#[derive(Debug)]
+pub(super) struct RingCounts {
+    now: Arc<SocketCounters>,
+    /// From before the interface's present UDP sockets.
+    earlier: Counts,
+}
+
+/// What the sockets of one address have in common.
+#[derive(Debug)]
 pub(super) struct EndpointCounts {
-    pub(super) kernel_drops: AtomicU64,
-    pub(super) fallbacks: Lock<Vec<Fallback>>,
+    pub(super) endpoint: AssertUnwindSafe<Weak<Endpoint>>,
+    /// What the kernel sockets had dropped, and the fallbacks, when the endpoint closed.
+    pub(super) last: Lock<(u64, Vec<Fallback>)>,
 }
 
-impl LaneCounts {
-    fn add_own(&self, counts: &mut Counts) {
-        let read = |counter: &AtomicU64| counter.load(Ordering::Relaxed);
-        counts.add_traffic(&self.received, &self.sent);
-        counts.wakeups += read(&self.wakeups);
-        counts.rx_via_kernel += read(&self.received_via_kernel);
-        counts.tx_via_kernel += read(&self.sent_via_kernel);
-        counts.drops.malformed += read(&self.malformed);
-        counts.drops.bad_checksum += read(&self.bad_checksum);
-        counts.drops.rejected += read(&self.rejected);
-        counts.drops.tx_dropped += read(&self.send_failed);
-    }
-
-    /// A forked child cannot take a lock, and so leaves the rings out.
-    pub(super) fn statistics(&self, is_inherited: bool) -> Counts {
-        let mut counts = Counts::default();
-        if is_inherited {
-            self.add_own(&mut counts);
-        } else {
-            self.add_to(&mut counts);
+impl SocketCounts {
+    #[inline]
+    pub(super) fn add_taken(&self, bytes: usize, is_via_kernel: bool) {
+        self.from_inbox.add(1, bytes);
+        if is_via_kernel {
+            self.received_via_kernel.store(self.received_via_kernel.load(Relaxed) + 1, Relaxed);
         }
-        counts
+    }
+
+    #[inline]
+    pub(super) fn add_sent(&self, datagrams: usize, bytes: usize) {
+        count(&self.sent_packets, datagrams);
+        count(&self.sent_bytes, bytes);
     }
 }
 
-impl CounterSource for LaneCounts {
+impl CounterSource for SocketCounts {
     fn add_to(&self, counts: &mut Counts) {
-        self.add_own(counts);
-        for tally in self.sockets.lock().iter() {
-            tally.add_kicks_and_drops(counts);
-        }
+        counts.add_traffic(&self.from_inbox, &Traffic::default());
+        counts.add_traffic(&self.in_place, &Traffic::default());
+        counts.tx_packets += self.sent_packets.load(Relaxed);
+        counts.tx_bytes += self.sent_bytes.load(Relaxed);
+        counts.wakeups += self.wakeups.load(Relaxed);
+        counts.rx_via_kernel += self.received_via_kernel.load(Relaxed);
+        counts.tx_via_kernel += self.sent_via_kernel.load(Relaxed);
+        counts.drops.rx_ring_full += self.overflowed.load(Relaxed);
+        counts.drops.malformed += self.malformed.load(Relaxed);
+        counts.drops.bad_checksum += self.bad_checksum.load(Relaxed);
+        counts.drops.rejected += self.rejected.load(Relaxed);
+        counts.drops.tx_dropped += self.send_failed.load(Relaxed);
     }
 
-    fn fallbacks(&self) -> Vec<Fallback> {
-        Vec::new()
+    fn add_shared_sources(&self, sources: &mut Vec<Arc<dyn CounterSource>>) {
+        for ring in self.rings.lock().iter() {
+            sources.push(Arc::<RingCounts>::clone(ring));
+        }
+    }
+}
+
+impl RingCounts {
+    /// Starts from 0.
+    pub(super) fn new(now: &Arc<SocketCounters>) -> Arc<Self> {
+        let mut earlier = Counts::default();
+        now.add_kicks_and_drops(&mut earlier);
+        Arc::new(Self { now: Arc::clone(now), earlier })
+    }
+}
+
+impl CounterSource for RingCounts {
+    fn add_to(&self, counts: &mut Counts) {
+        self.now.add_kicks_and_drops(counts);
+        counts.kicks -= self.earlier.kicks;
+        counts.rx_fill_empty -= self.earlier.rx_fill_empty;
+        counts.drops.rx_dropped -= self.earlier.drops.rx_dropped;
+        counts.drops.rx_ring_full -= self.earlier.drops.rx_ring_full;
+        counts.drops.tx_dropped -= self.earlier.drops.tx_dropped;
     }
 }
 
 impl CounterSource for EndpointCounts {
     fn add_to(&self, counts: &mut Counts) {
-        counts.drops.kernel_socket += self.kernel_drops.load(Ordering::Relaxed);
+        let now = self.endpoint.upgrade().and_then(|endpoint| endpoint.kernel_drops());
+        counts.drops.kernel_socket += now.unwrap_or_else(|| self.last.lock().0);
     }
 
     fn fallbacks(&self) -> Vec<Fallback> {
-        self.fallbacks.lock().clone()
+        let now = self.endpoint.upgrade().and_then(|endpoint| endpoint.fallbacks());
+        now.unwrap_or_else(|| self.last.lock().1.clone())
     }
 }
 
+#[inline]
 pub(super) fn count(counter: &AtomicU64, more: usize) {
-    counter.fetch_add(more as u64, Ordering::Relaxed);
+    counter.fetch_add(more as u64, Relaxed);
 }

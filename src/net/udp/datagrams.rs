@@ -4,11 +4,16 @@ use std::ops::{Deref, DerefMut};
 use std::{fmt, io};
 
 use super::addressing::{Arrival, Departure};
+use super::inbox::Inbox;
 use crate::error::{ErrorKind, Fixed};
 use crate::packet::udp::UDP_LEN;
 use crate::umem::{Batch, Packet};
 
 pub(super) const MAX_PAYLOAD: usize = u16::MAX as usize - UDP_LEN;
+/// The largest capacity of a batch.
+pub(super) const MAX_BATCH: usize = 256;
+/// The room for a copy of a payload. It is no less than a frame has, and puts neighbours in other cache sets.
+const SLOT: usize = 3904;
 
 const TOO_LONG: Fixed = Fixed {
     kind: ErrorKind::InvalidLength,
@@ -17,7 +22,7 @@ const TOO_LONG: Fixed = Fixed {
     remedy: "send an answer this long with `send_with`",
 };
 
-/// Datagrams that lie where they were received, for [`recv_batch`](super::Udp::recv_batch) and
+/// Datagrams that usually lie where they were received, for [`recv_batch`](super::Udp::recv_batch) and
 /// [`send_batch`](super::Udp::send_batch). Make one with [`batch`](super::Udp::batch),
 /// and reuse it.
 ///
@@ -38,33 +43,61 @@ const TOO_LONG: Fixed = Fixed {
 /// # Ok(()) }
 /// ```
 pub struct Datagrams {
-    /// Each is a UDP header and its payload. The header stays because a payload may be empty and a
-    /// packet may not. The batch is of the UMEM of whichever queue filled it last.
+    /// The packets, while the datagrams lie in place. They are of the UMEM of the queue that they came on.
     pub(super) frames: Batch,
-    /// One for each frame, in the same order. If there is no frame, at most one, for `spill`.
+    /// Which of its stack's queues that is.
+    pub(super) queue: usize,
+    /// One for each datagram, in the order of the frames or of the slots.
     pub(super) notes: Vec<Note>,
-    /// A datagram from the kernel socket, which may be larger than any frame.
-    pub(super) spill: Spill,
+    /// The payloads, while there is no frame. Each lies at the start of a slot.
+    copies: Box<[u8]>,
+    /// [`SLOT`], or the whole of `copies` for one datagram that is longer.
+    slot_len: usize,
 }
 
 /// What is known of one datagram besides its payload.
 #[derive(Debug)]
 pub(super) struct Note {
     pub(super) arrival: Arrival,
-    /// `Some` once it is marked to be sent.
-    pub(super) departure: Option<Departure>,
+    pub(super) mark: Mark,
+    /// Where the payload starts in its packet, or else the number of its slot.
+    pub(super) place: u16,
+    /// That of the payload.
+    pub(super) len: u16,
 }
 
-/// A payload outside the UMEM: the first `len` bytes of a buffer of [`MAX_PAYLOAD`].
-pub(super) struct Spill {
-    pub(super) buffer: Box<[u8]>,
-    pub(super) len: usize,
+/// What `send_batch` is to do with a datagram.
+#[derive(Debug)]
+pub(super) enum Mark {
+    Discard,
+    Reply,
+    Forward(Departure),
+}
+
+impl Note {
+    #[inline]
+    fn is_marked(&self) -> bool {
+        !matches!(self.mark, Mark::Discard)
+    }
+
+    /// For a datagram that is marked.
+    #[inline(always)]
+    pub(super) fn departure(&self) -> Departure {
+        if let Mark::Forward(departure) = self.mark { departure } else { self.arrival.reply() }
+    }
 }
 
 impl Datagrams {
     pub(super) fn new(frames: Batch) -> Self {
-        let spill = Spill { buffer: vec![0; MAX_PAYLOAD].into(), len: 0 };
-        Self { notes: Vec::with_capacity(frames.capacity()), frames, spill }
+        // Pages that are never written take no memory.
+        let copies = vec![0; MAX_PAYLOAD.max(SLOT * frames.capacity())].into();
+        Self {
+            notes: Vec::with_capacity(frames.capacity()),
+            frames,
+            queue: 0,
+            copies,
+            slot_len: SLOT,
+        }
     }
 
     /// The number of datagrams.
@@ -80,8 +113,17 @@ impl Datagrams {
     /// Each datagram, in order.
     #[inline]
     pub fn iter_mut(&mut self) -> impl Iterator<Item = Datagram<'_>> {
-        let bodies = self.frames.iter_mut().map(Body::Frame).chain([Body::Spill(&mut self.spill)]);
-        self.notes.iter_mut().zip(bodies).map(|(note, body)| Datagram { note, body })
+        let mut frames = self.frames.iter_mut();
+        let mut slots = self.copies.chunks_mut(self.slot_len);
+        let mut next_slot = 0;
+        self.notes.iter_mut().map(move |note| {
+            if let Some(packet) = frames.next() {
+                return Datagram { note, body: Body::Frame(packet) };
+            }
+            let slot = slots.nth(usize::from(note.place - next_slot)).unwrap_or_default();
+            next_slot = note.place + 1;
+            Datagram { note, body: Body::Slot(slot) }
+        })
     }
 
     /// Discards every datagram, also those that were to be sent.
@@ -91,14 +133,56 @@ impl Datagrams {
     }
 
     #[inline]
-    pub(super) fn get(&self, index: usize) -> Option<(&[u8], &Arrival)> {
-        let spilled = || &self.spill.buffer[..self.spill.len];
-        let payload = self.frames.get(index).map_or_else(spilled, |frame| &frame[UDP_LEN..]);
-        Some((payload, &self.notes.get(index)?.arrival))
+    pub(super) fn payload(&self, index: usize) -> &[u8] {
+        let Note { place, len, .. } = self.notes[index];
+        match self.frames.get(index) {
+            Some(packet) => &packet[place.into()..],
+            None => &self.copies[usize::from(place) * self.slot_len..][..len.into()],
+        }
     }
 
+    #[inline]
     pub(super) fn has_unsent(&self) -> bool {
-        self.notes.iter().any(|note| note.departure.is_some())
+        self.notes.iter().any(Note::is_marked)
+    }
+
+    #[inline]
+    pub(super) fn discard_unmarked(&mut self) {
+        if self.notes.iter().all(Note::is_marked) {
+            return;
+        }
+        let mut notes = self.notes.iter();
+        self.frames.retain_mut(|_| notes.next().is_some_and(Note::is_marked));
+        self.notes.retain(Note::is_marked);
+    }
+
+    pub(super) fn discard_first(&mut self, count: usize) {
+        let mut first = 0..count;
+        self.frames.retain_mut(|_| first.next().is_none());
+        self.notes.drain(..count);
+    }
+
+    /// Moves datagrams from `inbox` to the empty batch.
+    #[inline]
+    pub(super) fn fill_from(&mut self, inbox: &mut Inbox) -> io::Result<()> {
+        self.slot_len = SLOT;
+        while self.notes.len() < self.frames.capacity()
+            && self.slot_len == SLOT
+            && let Some((payload, &arrival)) = inbox.peek()?
+        {
+            if payload.len() > SLOT {
+                if !self.notes.is_empty() {
+                    break;
+                }
+                self.slot_len = self.copies.len();
+            }
+            let place = self.notes.len();
+            self.copies[place * SLOT..][..payload.len()].copy_from_slice(payload);
+            let len = payload.len() as u16;
+            self.notes.push(Note { arrival, mark: Mark::Discard, place: place as u16, len });
+            inbox.advance();
+        }
+        Ok(())
     }
 }
 
@@ -116,7 +200,7 @@ pub struct Datagram<'a> {
 
 enum Body<'a> {
     Frame(Packet<'a>),
-    Spill(&'a mut Spill),
+    Slot(&'a mut [u8]),
 }
 
 impl Datagram<'_> {
@@ -147,20 +231,19 @@ impl Datagram<'_> {
     /// ```
     #[inline]
     pub fn resize(&mut self, len: usize) -> io::Result<()> {
+        if len > MAX_PAYLOAD {
+            return Err(TOO_LONG.error().into());
+        }
         match &mut self.body {
             Body::Frame(packet) => {
-                packet.resize(len.saturating_add(UDP_LEN)).map_err(|_| TOO_LONG.error())?;
+                packet.resize(usize::from(self.note.place) + len).map_err(|_| TOO_LONG.error())?;
             }
-            Body::Spill(spill) => {
-                if len > spill.buffer.len() {
-                    return Err(TOO_LONG.error().into());
-                }
-                if len > spill.len {
-                    spill.buffer[spill.len..len].fill(0);
-                }
-                spill.len = len;
+            Body::Slot(slot) => {
+                let payload = slot.get_mut(..len).ok_or_else(|| TOO_LONG.error())?;
+                payload[len.min(self.note.len.into())..].fill(0);
             }
         }
+        self.note.len = len as u16;
         Ok(())
     }
 
@@ -168,7 +251,7 @@ impl Datagram<'_> {
     /// [back](Arrival::reply), without copying it.
     #[inline]
     pub fn reply(&mut self) {
-        self.forward(self.note.arrival.reply());
+        self.note.mark = Mark::Reply;
     }
 
     /// Like [`reply`](Self::reply), to anywhere.
@@ -185,7 +268,7 @@ impl Datagram<'_> {
     /// ```
     #[inline]
     pub fn forward(&mut self, departure: Departure) {
-        self.note.departure = Some(departure);
+        self.note.mark = Mark::Forward(departure);
     }
 }
 
@@ -195,8 +278,8 @@ impl Deref for Datagram<'_> {
     #[inline]
     fn deref(&self) -> &[u8] {
         match &self.body {
-            Body::Frame(packet) => &packet[UDP_LEN..],
-            Body::Spill(spill) => &spill.buffer[..spill.len],
+            Body::Frame(packet) => &packet[self.note.place.into()..],
+            Body::Slot(slot) => &slot[..self.note.len.into()],
         }
     }
 }
@@ -205,8 +288,8 @@ impl DerefMut for Datagram<'_> {
     #[inline]
     fn deref_mut(&mut self) -> &mut [u8] {
         match &mut self.body {
-            Body::Frame(packet) => &mut packet[UDP_LEN..],
-            Body::Spill(spill) => &mut spill.buffer[..spill.len],
+            Body::Frame(packet) => &mut packet[self.note.place.into()..],
+            Body::Slot(slot) => &mut slot[..self.note.len.into()],
         }
     }
 }

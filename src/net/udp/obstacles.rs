@@ -3,10 +3,10 @@
 use std::io;
 use std::net::SocketAddr;
 
-use super::interface::{hidden_tags, host_obstacle};
 use super::path;
 use super::settings::Settings;
-use crate::host::policy::{Obstacle, PolicyMonitor};
+use super::stack::{hidden_tags, host_obstacle};
+use crate::host::policy::{Obstacle, Policies};
 use crate::host::route::RouteReader;
 use crate::program::tag_function;
 
@@ -35,10 +35,9 @@ pub fn obstacles(interface: &str, address: SocketAddr) -> io::Result<Vec<Obstacl
         let remedy = "name the NIC; datagrams on other interfaces are delivered too";
         return Ok(vec![Obstacle::new(reason, remedy.to_owned())]);
     }
-    let mut monitor = PolicyMonitor::new(None)?;
-    monitor.add_interface(device.index())?;
+    let policy = Policies::new()?.view(None, &[device.index()])?;
     let subject = Settings::new(address, address.port()).subject(false);
-    let mut obstacles = monitor.policy().check(&subject).obstacles;
+    let mut obstacles = policy.check(&subject).obstacles.to_vec();
     obstacles.extend(host_obstacle(&RouteReader::new()?.tables(), device.index()));
     let mut receiving = device.bindable_members()?;
     if receiving.is_empty() {

@@ -1,6 +1,5 @@
-//! When a receiver rests, so that packets gather into batches.
+//! When the readers of some rings, or of a kernel socket, rest so that datagrams gather into batches.
 
-use std::sync::atomic::AtomicBool;
 use std::time::{Duration, Instant};
 
 use crate::wait::{Coalescer, Nap};
@@ -8,21 +7,11 @@ use crate::wait::{Coalescer, Nap};
 /// A shorter sleep costs more than it gathers.
 const SHORTEST_REST: Duration = Duration::from_micros(10);
 
-/// Lets the replies to a burst that is read one by one leave with one system call.
-#[derive(Debug, Default)]
-pub(super) struct Burst {
-    /// Set by the receiver while traffic is dense and its inbox has more.
-    pub(super) goes_on: AtomicBool,
-    /// Set by the sender while it holds replies back for that reason.
-    pub(super) has_held_replies: AtomicBool,
-}
-
 /// If the next datagram comes while a server answers the last, its ring is never empty, and it would
 /// never nap. So it rests, which is a nap that begins once every ring has given less than a full batch.
 #[derive(Debug)]
-pub(super) struct RxPacer {
-    delay: Duration,
-    /// `None` with no delay, or no ring.
+pub(super) struct Pacer {
+    /// `None` with no delay.
     coalescer: Option<Coalescer>,
     /// It wraps around.
     packets: u32,
@@ -30,33 +19,33 @@ pub(super) struct RxPacer {
     /// How many rings in a row have been emptied.
     emptied: usize,
     rests_until: Option<Instant>,
-    pub(super) is_dense: bool,
+    /// The end of the latest nap, which may be over.
+    pub(super) naps_until: Option<Instant>,
 }
 
-impl RxPacer {
+impl Pacer {
     /// Each of `rings` has `room` for that many packets.
     pub(super) fn new(delay: Duration, rings: usize, room: u32) -> Self {
-        let coalescer = Coalescer::new(delay, room, 0, Instant::now()).filter(|_| rings > 0);
-        Self { delay, coalescer, packets: 0, rings, emptied: 0, rests_until: None, is_dense: false }
+        let coalescer = Coalescer::new(delay, room, 0, Instant::now());
+        Self { coalescer, packets: 0, rings, emptied: 0, rests_until: None, naps_until: None }
     }
 
-    pub(super) fn delay(&self) -> Duration {
-        self.delay
-    }
-
-    /// Called for each ring in its turn, with what it gave.
+    /// Called when `rings` in their turn have given `packets`, of which there are some. It says whether a
+    /// rest begins.
     #[inline]
-    pub(super) fn note(&mut self, packets: usize, may_have_more: bool) {
-        let Some(coalescer) = &mut self.coalescer else { return };
+    pub(super) fn note(&mut self, rings: usize, packets: usize, may_have_more: bool) -> bool {
+        let Some(coalescer) = &mut self.coalescer else { return false };
         self.packets = self.packets.wrapping_add(packets as u32);
-        self.emptied = if may_have_more { 0 } else { self.emptied + 1 };
-        self.is_dense |= may_have_more;
-        if packets > 0 && self.emptied >= self.rings {
+        self.emptied = if may_have_more { 0 } else { self.emptied + rings };
+        self.rests_until = None;
+        if self.emptied >= self.rings {
+            self.emptied = 0;
             let now = Instant::now();
-            let nap = coalescer.nap(self.packets, now);
-            self.rests_until = if let Some(Nap::For(time)) = nap { Some(now + time) } else { None };
-            (self.emptied, self.is_dense) = (0, nap.is_some());
+            if let Some(Nap::For(time)) = coalescer.nap(self.packets, now) {
+                self.rests_until = Some(now + time);
+            }
         }
+        self.rests_until.is_some()
     }
 
     /// Whether the rings are to be left alone for now.
@@ -66,16 +55,17 @@ impl RxPacer {
         self.rests_until.is_some()
     }
 
-    pub(super) fn end_rest(&mut self) {
-        self.rests_until = None;
-    }
-
-    /// For a receiver that has found nothing. A rest is slept once, however that ends.
+    /// For a reader that has found nothing. A rest is slept once, however that ends.
     pub(super) fn nap(&mut self) -> Option<Nap> {
+        let coalescer = self.coalescer.as_mut()?;
         let now = Instant::now();
-        match self.rests_until.take() {
-            Some(end) => Some(Nap::For(end.saturating_duration_since(now).max(SHORTEST_REST))),
-            None => self.coalescer.as_mut()?.nap(self.packets, now),
+        let nap = match self.rests_until.take() {
+            Some(end) => Nap::For(end.saturating_duration_since(now).max(SHORTEST_REST)),
+            None => coalescer.nap(self.packets, now)?,
+        };
+        if let Nap::For(time) = nap {
+            self.naps_until = Some(now + time);
         }
+        Some(nap)
     }
 }

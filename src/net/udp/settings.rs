@@ -2,6 +2,7 @@
 
 use std::io;
 use std::net::{IpAddr, SocketAddr, UdpSocket};
+use std::ops::RangeInclusive;
 use std::os::fd::AsFd;
 
 use libc::{IPPROTO_IP, IPPROTO_IPV6, IPPROTO_UDP, SOL_SOCKET};
@@ -46,6 +47,9 @@ pub(super) struct Listening {
     pub(super) only_v6: bool,
     /// The index of the interface that it is bound to, or 0.
     pub(super) device: u32,
+    pub(super) reuse: Reuse,
+    /// That of the first kernel socket.
+    pub(super) inode: u64,
     /// What it has that keeps it off the fast path.
     pub(super) obstacle: Option<&'static str>,
     /// The addresses whose datagrams the host's policy lets take the fast path.
@@ -76,6 +80,27 @@ pub(super) struct Settings {
     pub(super) user: u32,
     /// Whether the firewall has rules for its datagrams, which it has chosen to bypass.
     pub(super) is_bypassing: bool,
+    /// `SO_RCVBUF`.
+    pub(super) receive_buffer: u32,
+}
+
+/// Whether other sockets may have the same port.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Reuse {
+    None,
+    /// `SO_REUSEADDR` alone.
+    Address,
+    /// `SO_REUSEPORT`.
+    Port,
+}
+
+/// Who may have set options on a socket.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Setters {
+    /// Only xskit has had the descriptor, so most options need not be read.
+    OnlyXskit,
+    /// The host's default TTLs are given if they are known.
+    Anyone { default_ttl: Option<[u8; 2]> },
 }
 
 impl Listening {
@@ -95,6 +120,15 @@ impl Listening {
         own == address || (own.is_unspecified() && self.has_family_of(address))
     }
 
+    /// Whether its options and the host's policy let any of its datagrams take the fast path.
+    pub(super) fn may_be_fast(&self) -> bool {
+        self.obstacle.is_none() && self.cleared != Cleared::Nothing
+    }
+
+    pub(super) fn ports(&self) -> RangeInclusive<u16> {
+        self.local.port()..=self.last_port
+    }
+
     pub(super) fn has_range(&self) -> bool {
         self.last_port != self.local.port()
     }
@@ -110,6 +144,8 @@ impl Settings {
                 peer: None,
                 only_v6: false,
                 device: 0,
+                reuse: Reuse::None,
+                inode: 0,
                 obstacle: None,
                 cleared: Cleared::Nothing,
             },
@@ -120,6 +156,7 @@ impl Settings {
             mark: 0,
             user: 0,
             is_bypassing: false,
+            receive_buffer: 0,
         }
     }
 
@@ -135,48 +172,61 @@ impl Settings {
         }
     }
 
-    /// Reads them anew. What the kernel cannot tell stays as it is. `default_ttl` is that of the
-    /// host, and is given only if someone else may have set one.
-    pub(super) fn read(
-        &self,
-        socket: &UdpSocket,
-        default_ttl: Option<[u8; 2]>,
-    ) -> io::Result<Self> {
+    /// Reads them anew. What the kernel cannot tell stays as it is.
+    pub(super) fn read(&self, socket: &UdpSocket, setters: Setters) -> io::Result<Self> {
+        let (was_lent, default_ttl) = match setters {
+            Setters::OnlyXskit => (false, None),
+            Setters::Anyone { default_ttl } => (true, default_ttl),
+        };
         // An IPv4 socket refuses those of IPv6.
         let get = |level, name| sock::option::<u32>(socket.as_fd(), level, name).ok();
         let number = |level, name| get(level, name).unwrap_or(0);
         // `getpeername` denies a peer whose port is 0.
         let portless = self.listener.peer.filter(|peer| peer.port() == 0);
         let peer = socket.peer_addr().ok().or(portless);
-        let rare = RARE
+        let rare = if was_lent { &RARE[..] } else { &[] };
+        let rare = rare
             .iter()
             .find(|&&(level, name, usual, _)| get(level, name).is_some_and(|value| value != usual));
         let obstacle = if let Some(&(.., option)) = rare {
             Some(option)
-        } else if sock::has_filter(socket.as_fd()) {
+        } else if was_lent && sock::has_filter(socket.as_fd()) {
             Some("a socket filter")
         } else if peer.is_some_and(|peer| peer.port() == 0) {
             Some("a peer with port 0")
         } else {
             None
         };
+        let reuse = if was_lent && number(SOL_SOCKET, libc::SO_REUSEPORT) != 0 {
+            Reuse::Port
+        } else if was_lent && number(SOL_SOCKET, libc::SO_REUSEADDR) != 0 {
+            Reuse::Address
+        } else {
+            Reuse::None
+        };
+        let file = fstat(socket)?;
         let listener = Listening {
             local: socket.local_addr()?,
             last_port: self.listener.last_port,
             peer,
             only_v6: number(IPPROTO_IPV6, libc::IPV6_V6ONLY) != 0,
             device: number(SOL_SOCKET, SO_BINDTOIFINDEX),
+            reuse,
+            inode: file.st_ino,
             obstacle,
             cleared: self.listener.cleared.clone(),
         };
-        let hops =
-            [number(IPPROTO_IP, libc::IP_TTL), number(IPPROTO_IPV6, libc::IPV6_UNICAST_HOPS)];
-        let ttl = |family: usize| match (hops[family] as u8, default_ttl) {
-            (_, None) => self.ttl[family],
-            (hops, _) if self.ttl[family] == Ttl::Own(hops) => Ttl::Own(hops),
-            (hops, Some(default)) if hops == default[family] => Ttl::Either(hops),
-            (hops, _) if family == 1 && peer.is_some() => Ttl::Either(hops),
-            (hops, Some(_)) => Ttl::Own(hops),
+        let ttl = |family: usize| {
+            let Some(default) = default_ttl else { return self.ttl[family] };
+            let (level, name) =
+                [(IPPROTO_IP, libc::IP_TTL), (IPPROTO_IPV6, libc::IPV6_UNICAST_HOPS)][family];
+            let hops = number(level, name) as u8;
+            let may_be_unset = hops == default[family] || (family == 1 && peer.is_some());
+            if may_be_unset && self.ttl[family] != Ttl::Own(hops) {
+                Ttl::Either(hops)
+            } else {
+                Ttl::Own(hops)
+            }
         };
         let class = [number(IPPROTO_IP, libc::IP_TOS), number(IPPROTO_IPV6, libc::IPV6_TCLASS)];
         Ok(Self {
@@ -186,8 +236,9 @@ impl Settings {
             mtu_discovery: number(IPPROTO_IP, libc::IP_MTU_DISCOVER).cast_signed(),
             has_flow_labels: number(IPPROTO_IPV6, libc::IPV6_AUTOFLOWLABEL) != 0,
             mark: number(SOL_SOCKET, libc::SO_MARK),
-            user: fstat(socket)?.st_uid,
+            user: file.st_uid,
             is_bypassing: self.is_bypassing,
+            receive_buffer: number(SOL_SOCKET, libc::SO_RCVBUF),
         })
     }
 }

@@ -1,149 +1,113 @@
-//! One waker that stands for every task or thread that waits for the same thing.
+//! Those who wait for the same thing, of whom only one is woken.
+//!
+//! That one is the *leader*: it watches the descriptors for all. When it leaves, it wakes another to take its
+//! place. The calls that wait on one socket have such a list, and so have the sockets that share rings.
 
-use std::mem;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::task::{Wake, Waker};
+use std::task::Waker;
 
 use slab::Slab;
 
-use crate::lock::{self, Call, Lock};
+use super::Call;
 
-/// A runtime keeps only the latest waker, but any number of tasks may use a socket. So it gets this
-/// one, which wakes them all.
+/// A place in one list of [`Waiters`], or none.
+#[derive(Debug, Default)]
+pub(super) struct Ticket(Option<usize>);
+
+/// It lives under a lock. Whenever any waiter is asleep, there is a leader.
 #[derive(Debug)]
 pub(super) struct Waiters {
-    pub(super) wake_all: Waker,
-    shared: Arc<WakeAll>,
+    /// For each ticket, its index in `asleep`. A waiter that is awake will enter again or leave.
+    tickets: Slab<Option<usize>>,
+    /// The latest to enter is usually last.
+    asleep: Vec<(usize, Waker)>,
+    leader: Option<usize>,
 }
 
-#[derive(Debug, Default)]
-struct WakeAll {
-    /// A hint, so that waking nobody takes no lock.
-    has_any: AtomicBool,
-    table: Lock<WakerTable>,
-}
-
-#[derive(Debug)]
-struct WakerTable {
-    wakers: Slab<Waker>,
-    /// Takes the place of `wakers` while those are woken, so that neither is allocated again.
-    spare: Slab<Waker>,
-    /// Counts the times that all were woken, each of which ends every [`WakerKey`].
-    round: u64,
-    /// Of the latest `poll_` call.
-    polled: Option<WakerKey>,
-}
-
-#[derive(Clone, Copy, Debug)]
-struct WakerKey {
-    round: u64,
-    key: usize,
-}
-
-/// One call's place among the waiters, which it leaves when this is dropped.
-#[derive(Debug)]
-pub(in crate::net) struct Ticket<'a> {
-    waiters: &'a Waiters,
-    place: Option<WakerKey>,
-    /// A `poll_` call has nowhere to keep a ticket, so those share one place, as in tokio.
-    is_for_poll: bool,
-}
-
-impl Default for WakerTable {
-    fn default() -> Self {
-        Self {
-            wakers: Slab::with_capacity(4),
-            spare: Slab::with_capacity(4),
-            round: 0,
-            polled: None,
-        }
-    }
-}
-
-impl WakerTable {
-    fn remove(&mut self, place: Option<WakerKey>) {
-        let place = place.filter(|place| place.round == self.round);
-        if let Some(waker) = place.and_then(|place| self.wakers.try_remove(place.key)) {
-            Call::Drop(waker).run_unlocked();
-        }
+impl Ticket {
+    #[inline]
+    pub(super) fn is_held(&self) -> bool {
+        self.0.is_some()
     }
 }
 
 impl Waiters {
-    pub(super) fn new() -> Self {
-        let shared = Arc::<WakeAll>::default();
-        Self { wake_all: Arc::clone(&shared).into(), shared }
+    pub(super) fn with_capacity(capacity: usize) -> Self {
+        Self {
+            tickets: Slab::with_capacity(capacity),
+            asleep: Vec::with_capacity(capacity),
+            leader: None,
+        }
     }
 
     #[inline]
-    pub(super) fn ticket(&self) -> Ticket<'_> {
-        Ticket { waiters: self, place: None, is_for_poll: false }
+    pub(super) fn is_empty(&self) -> bool {
+        self.tickets.is_empty()
+    }
+
+    /// Whether any waiter sleeps and relies on the leader.
+    pub(super) fn has_followers(&self) -> bool {
+        self.asleep.iter().any(|&(key, _)| Some(key) != self.leader)
+    }
+
+    pub(super) fn is_asleep(&self, ticket: &Ticket) -> bool {
+        ticket.0.is_some_and(|key| self.tickets[key].is_some())
+    }
+
+    /// Goes to sleep, and says whether the caller is the leader. A leader that is awake may never come back,
+    /// so the caller takes its place.
+    pub(super) fn enter(&mut self, ticket: &mut Ticket, waker: &Waker) -> bool {
+        let key = *ticket.0.get_or_insert_with(|| self.tickets.insert(None));
+        self.rouse(key, Call::Drop);
+        if self.leader.is_none_or(|leader| self.tickets[leader].is_none()) {
+            self.leader = Some(key);
+        }
+        self.tickets[key] = Some(self.asleep.len());
+        self.asleep.push((key, waker.clone()));
+        self.leader == Some(key)
+    }
+
+    /// Notes that the task of `waker` is running, so that it does not wake itself.
+    #[inline]
+    pub(super) fn note_awake(&mut self, ticket: &Ticket, waker: &Waker) {
+        if let Some(key) = ticket.0
+            && let Some(index) = self.tickets[key]
+            && self.asleep[index].1.will_wake(waker)
+        {
+            self.rouse(key, Call::Drop);
+        }
+    }
+
+    pub(super) fn leave(&mut self, ticket: &mut Ticket) {
+        let Some(key) = ticket.0.take() else { return };
+        self.rouse(key, Call::Drop);
+        self.tickets.remove(key);
+        if self.leader == Some(key) {
+            self.leader = self.asleep.last().map(|&(next, _)| next);
+            self.wake_leader();
+        }
     }
 
     #[inline]
-    pub(super) fn for_poll(&self) -> Ticket<'_> {
-        Ticket { waiters: self, place: None, is_for_poll: true }
+    pub(super) fn wake_leader(&mut self) {
+        if let Some(leader) = self.leader {
+            self.rouse(leader, Call::Wake);
+        }
     }
 
-    /// For a caller that holds a lock which the waiters held when they entered. They are woken once it
-    /// holds none.
+    pub(super) fn wake_all(&mut self) {
+        while let Some(&(key, _)) = self.asleep.last() {
+            self.rouse(key, Call::Wake);
+        }
+    }
+
+    /// Takes the waker of a waiter that is asleep, and has it woken or dropped once no lock is held.
     #[inline]
-    pub(super) fn wake_any(&self) {
-        if self.shared.has_any.load(Ordering::Relaxed) {
-            self.wake_all.wake_by_ref();
+    fn rouse(&mut self, key: usize, call: fn(Waker) -> Call) {
+        let Some(index) = self.tickets[key].take() else { return };
+        let (_, waker) = self.asleep.swap_remove(index);
+        if let Some(&(moved, _)) = self.asleep.get(index) {
+            self.tickets[moved] = Some(index);
         }
-    }
-}
-
-impl Ticket<'_> {
-    pub(super) fn enter(&mut self, waker: &Waker) {
-        let shared = &self.waiters.shared;
-        let waker = waker.clone();
-        let mut table = shared.table.lock();
-        let earlier = if self.is_for_poll { table.polled } else { self.place };
-        table.remove(earlier);
-        let place = Some(WakerKey { round: table.round, key: table.wakers.insert(waker) });
-        if self.is_for_poll {
-            table.polled = place;
-        } else {
-            self.place = place;
-        }
-        shared.has_any.store(true, Ordering::Relaxed);
-    }
-
-    #[inline]
-    pub(super) fn leave(&mut self) {
-        if self.place.is_some() {
-            let mut table = self.waiters.shared.table.lock();
-            table.remove(self.place.take());
-            self.waiters.shared.has_any.store(!table.wakers.is_empty(), Ordering::Relaxed);
-        }
-    }
-}
-
-impl Drop for Ticket<'_> {
-    #[inline]
-    fn drop(&mut self) {
-        self.leave();
-    }
-}
-
-impl Wake for WakeAll {
-    fn wake(self: Arc<Self>) {
-        if lock::is_any_held() {
-            return Call::Wake(self.into()).run_unlocked();
-        }
-        let mut table = self.table.lock();
-        let spare = mem::take(&mut table.spare);
-        let mut wakers = mem::replace(&mut table.wakers, spare);
-        table.round += 1;
-        self.has_any.store(false, Ordering::Relaxed);
-        // A waker can run any code, even `enter`.
-        drop(table);
-        for waker in wakers.drain() {
-            waker.wake();
-        }
-        self.table.lock().spare = wakers;
+        call(waker).run_unlocked();
     }
 }

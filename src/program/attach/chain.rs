@@ -21,7 +21,8 @@ use crate::sys::bpf_program::Loaded;
 use crate::sys::process::{self, OwningProcess};
 use crate::want::Want;
 
-/// The function of `bpf/xskit.bpf.c` that is made to run in a chain.
+/// The function of `bpf/xskit.bpf.c` and of `bpf/udp.bpf.c` that is made to run in a chain. Other releases
+/// know an abandoned program by this name too.
 pub(in crate::program) const PROGRAM_NAME: &str = "xskit_chained";
 
 /// A program's place in the chain, which it leaves when this is dropped.

@@ -195,7 +195,7 @@ pub(super) fn announce(device: &Device) -> Option<Announcement> {
     Announcement::new(&topic(device)).ok()
 }
 
-/// A process that has [announced](announce) the bundled program on `device`.
+/// A process that has [announced](announce) a program of xskit's on `device`.
 pub(crate) fn process_on(device: &Device) -> Option<u32> {
     let names = Name::all(&topic(device)).ok()?;
     Some(names.first()?.process)

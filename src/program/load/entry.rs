@@ -51,7 +51,8 @@ impl ProgramForm {
     }
 }
 
-/// Both forms of the bundled program, and what keeps the one in use on its interface.
+/// Both forms of the bundled program, and what keeps the one in use on its interface. The UDP sockets'
+/// program has only the general form.
 #[derive(Debug)]
 pub(in crate::program) struct EntryProgram {
     /// Loaded first and kept, since it serves any filter and switching to it takes no capability.

@@ -132,7 +132,6 @@ impl WantedHints {
             vlan: self.find_function(&kernel, VLAN)?,
             headers: self.contains(Hint::Headers),
             arrival: self.contains(Hint::Arrival),
-            untagged_only: None,
         })
     }
 
@@ -153,6 +152,7 @@ impl WantedHints {
 }
 
 /// The BTF id of the kernel function that tells of a stripped VLAN tag, if the driver of `device` has it.
+#[cfg(feature = "udp")]
 pub(crate) fn tag_function(device: &Device) -> Option<u32> {
     let Ok(Some(features)) = device.features() else { return None };
     if !features.native || features.rx_vlan != Some(true) {

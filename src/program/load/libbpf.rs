@@ -63,22 +63,22 @@ pub(in crate::program) fn not_found() -> libbpf_rs::Error {
 }
 
 pub(in crate::program) fn explain(operation: &'static str, error: &libbpf_rs::Error) -> Error {
-    let message = format!("{error:#}");
-    match errno_in(&message) {
+    match errno_of(error) {
         Some(
             errno @ (Errno::EPERM | Errno::EACCES | Errno::EMFILE | Errno::ENFILE | Errno::ENOMEM),
         ) => Error::os(operation, errno),
         _ => Error::new(
             ErrorKind::Unsupported,
             operation,
-            format!("libbpf reports: {message}"),
+            format!("libbpf reports: {error:#}"),
             "use Linux 5.12 or later with CONFIG_BPF_SYSCALL and CONFIG_XDP_SOCKETS",
         ),
     }
 }
 
 /// libbpf-rs keeps the errno to itself, except at the end of its message: `... (os error 1)`.
-fn errno_in(message: &str) -> Option<Errno> {
+pub(in crate::program) fn errno_of(error: &libbpf_rs::Error) -> Option<Errno> {
+    let message = format!("{error:#}");
     let (_, rest) = message.rsplit_once("os error ")?;
     let number = rest.trim_end_matches(')').parse().ok()?;
     Some(Errno::from_raw(number))

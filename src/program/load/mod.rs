@@ -3,7 +3,7 @@
 //! Start with [`load`], which loads the *general* program of `bpf/` and with it the maps. That program
 //! serves any filter. `entry` later loads a faster one that is compiled for the filter, and switches
 //! between the two. `hints` checks that the kernel and the driver can deliver hints, and `libbpf` has
-//! what every use of that library shares.
+//! what every use of that library shares. [`load_program`] serves the UDP sockets' program too.
 
 mod entry;
 pub(super) mod hints;
@@ -12,7 +12,7 @@ pub(super) mod libbpf;
 use std::os::fd::{AsFd, AsRawFd};
 
 use libbpf_rs::libbpf_sys::BPF_FUNC_xdp_load_bytes;
-use libbpf_rs::{ObjectBuilder, ProgramAttachType, ProgramType};
+use libbpf_rs::{MapCore, MapHandle, Object, ObjectBuilder, ProgramAttachType, ProgramType};
 
 pub(super) use self::entry::{EntryProgram, ProgramForm};
 use self::hints::WantedHints;
@@ -25,7 +25,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::filter::HintSources;
 use crate::sys::bpf::{self, XdpOptions};
 
-const OPERATION: &str = "load the XDP program";
+pub(super) const OPERATION: &str = "load the XDP program";
 pub(super) const MAX_SOCKETS_PER_QUEUE: u32 = 256;
 
 static PLAIN_OBJECT: &Aligned<[u8]> =
@@ -44,10 +44,6 @@ pub(super) struct LoadSettings {
     pub(super) multi_buffer: bool,
     pub(super) sockets_per_queue: u32,
     pub(super) hints: WantedHints,
-    /// Whether the driver may hand it packets in several buffers, though its sockets take none.
-    pub(super) sees_fragments: bool,
-    /// Whether it leaves a packet to the kernel if the NIC has stripped its tag. It then writes no hints.
-    pub(super) untagged_only: bool,
     pub(super) attach_method: AttachMethod,
 }
 
@@ -57,8 +53,6 @@ impl Default for LoadSettings {
             multi_buffer: false,
             sockets_per_queue: 1,
             hints: WantedHints::default(),
-            sees_fragments: false,
-            untagged_only: false,
             attach_method: AttachMethod::Link,
         }
     }
@@ -67,15 +61,13 @@ impl Default for LoadSettings {
 impl LoadSettings {
     /// Whether the program must be bound to its device, and attached in native mode.
     pub(super) fn needs_driver(&self) -> bool {
-        self.untagged_only || self.hints.needs_driver()
+        self.hints.needs_driver()
     }
 
     /// The object file with the general program for these settings, and the program's name in it.
     fn general_program(&self, supports_formulas: bool) -> (&'static [u8], String) {
         let (object, name) = if self.attach_method == AttachMethod::Chain {
             (PLAIN_OBJECT, chain::PROGRAM_NAME.to_owned())
-        } else if self.untagged_only {
-            (HINTS_OBJECT, "xskit_untagged".to_owned())
         } else if self.hints.is_empty() {
             (PLAIN_OBJECT, "xskit".to_owned())
         } else {
@@ -98,37 +90,26 @@ pub(super) fn load(
     hint_sources: HintSources,
     device: Option<&Device>,
 ) -> Result<LoadedFilter> {
-    check_capabilities()?;
-    bpf::keep_memlock_limit();
-    if settings.attach_method == AttachMethod::Chain {
-        return load_for_chain(settings, hint_sources, device);
-    }
-    load_object(settings, hint_sources, device, None, kernel_supports_formulas())
-        .map_err(|error| explain(OPERATION, &error))
-}
-
-fn load_for_chain(
-    settings: &LoadSettings,
-    hint_sources: HintSources,
-    device: Option<&Device>,
-) -> Result<LoadedFilter> {
-    let unsupported = |reason: &str, remedy: &str| {
-        Error::new(ErrorKind::Unsupported, dispatcher::OPERATION, reason, remedy)
-    };
-    if !settings.hints.is_empty() {
+    prepare()?;
+    if settings.attach_method == AttachMethod::Chain && !settings.hints.is_empty() {
         let remedy = "do without them, or without the chain";
-        return Err(unsupported("a program there can write no hints", remedy));
+        return Err(unsupported_in_chain("a program there can write no hints", remedy));
     }
-    let placeholder = chain::placeholder_dispatcher()?;
     let supports_formulas = kernel_supports_formulas();
-    let result = load_object(settings, hint_sources, device, Some(&placeholder), supports_formulas);
-    match result.map_err(|error| explain(OPERATION, &error)) {
-        // The capabilities were checked, so it is the kind of program that was refused.
-        Err(error) if error.kind() == ErrorKind::PermissionDenied => {
-            Err(unsupported("this kernel refuses extension programs", "do without the chain"))
-        }
-        result => result,
-    }
+    let (object, name) = settings.general_program(supports_formulas);
+    let (object, entry) = load_program(&ProgramInObject {
+        object,
+        name: &name,
+        options: XdpOptions {
+            multi_buffer: settings.multi_buffer,
+            bound_to: if settings.needs_driver() { device.map(Device::index) } else { None },
+        },
+        attach_method: settings.attach_method,
+        socket_keys: device.map_or(1, most_queues) * settings.sockets_per_queue,
+        shared_maps: &[],
+    })?;
+    LoadedFilter::new(&object, entry, settings.sockets_per_queue, hint_sources, supports_formulas)
+        .map_err(|error| explain(OPERATION, &error))
 }
 
 /// Formulas call this helper and `bpf_xdp_get_buff_len`, which came together in Linux 5.18.
@@ -136,22 +117,59 @@ fn kernel_supports_formulas() -> bool {
     !refuses_helper(BPF_FUNC_xdp_load_bytes)
 }
 
+/// Call this before libbpf loads or probes anything.
+pub(super) fn prepare() -> Result<()> {
+    check_capabilities()?;
+    bpf::keep_memlock_limit();
+    Ok(())
+}
+
+/// How many receive queues `device` can come to have. Attaching a program may add some.
+pub(super) fn most_queues(device: &Device) -> u32 {
+    device.rx_queues().max(device.max_queues())
+}
+
+/// A program in one of the objects of `bpf/`, and how to load it.
+pub(super) struct ProgramInObject<'a> {
+    pub(super) object: &'static [u8],
+    pub(super) name: &'a str,
+    pub(super) options: XdpOptions,
+    pub(super) attach_method: AttachMethod,
+    /// The size of its map `sockets`.
+    pub(super) socket_keys: u32,
+    /// Maps that it uses in the place of its own of the same names.
+    pub(super) shared_maps: &'a [&'a MapHandle],
+}
+
+/// Loads the program and the maps of its object. It is not attached.
+pub(super) fn load_program(wanted: &ProgramInObject<'_>) -> Result<(Object, EntryProgram)> {
+    if wanted.attach_method != AttachMethod::Chain {
+        return load_object(wanted, None).map_err(|error| explain(OPERATION, &error));
+    }
+    let placeholder = chain::placeholder_dispatcher()?;
+    match load_object(wanted, Some(&placeholder)).map_err(|error| explain(OPERATION, &error)) {
+        // The capabilities were checked, so it is the kind of program that was refused.
+        Err(error) if error.kind() == ErrorKind::PermissionDenied => {
+            let reason = "this kernel refuses extension programs";
+            Err(unsupported_in_chain(reason, "do without the chain"))
+        }
+        result => result,
+    }
+}
+
+fn unsupported_in_chain(reason: &str, remedy: &str) -> Error {
+    Error::new(ErrorKind::Unsupported, dispatcher::OPERATION, reason, remedy)
+}
+
 /// With a `dispatcher`, the program is loaded as an extension that can take a place in one.
 fn load_object(
-    settings: &LoadSettings,
-    hint_sources: HintSources,
-    device: Option<&Device>,
+    wanted: &ProgramInObject<'_>,
     dispatcher: Option<&Dispatcher>,
-    supports_formulas: bool,
-) -> libbpf_rs::Result<LoadedFilter> {
-    let options = XdpOptions {
-        multi_buffer: settings.multi_buffer || settings.sees_fragments,
-        bound_to: if settings.needs_driver() { device.map(Device::index) } else { None },
-    };
-    let (bytes, name) = settings.general_program(supports_formulas);
-    let mut object = ObjectBuilder::default().open_memory(bytes)?;
+) -> libbpf_rs::Result<(Object, EntryProgram)> {
+    let ProgramInObject { name, options, .. } = *wanted;
+    let mut object = ObjectBuilder::default().open_memory(wanted.object)?;
     for mut program in object.progs_mut() {
-        program.set_autoload(program.name() == name.as_str());
+        program.set_autoload(program.name() == name);
         program.set_ifindex(options.bound_to.unwrap_or(0));
         if let Some(dispatcher) = dispatcher {
             program.set_prog_type(ProgramType::Ext);
@@ -162,16 +180,19 @@ fn load_object(
             program.set_flags(options.flags());
         }
     }
-    let queues = device.map_or(1, |device| device.rx_queues().max(device.max_queues()));
-    let mut sockets =
-        object.maps_mut().find(|map| map.name() == "sockets").ok_or_else(not_found)?;
-    sockets.set_max_entries(queues * settings.sockets_per_queue)?;
+    for mut map in object.maps_mut() {
+        if map.name() == "sockets" {
+            map.set_max_entries(wanted.socket_keys)?;
+        }
+        if let Some(shared) = wanted.shared_maps.iter().find(|shared| shared.name() == map.name()) {
+            map.reuse_fd(shared.as_fd())?;
+        }
+    }
     let object = object.load()?;
 
-    let general = object.progs().find(|program| program.name() == name.as_str());
-    let general = general.ok_or_else(not_found)?.as_fd().try_clone_to_owned()?;
-    let entry = EntryProgram::new(general, options);
-    LoadedFilter::new(&object, entry, settings.sockets_per_queue, hint_sources, supports_formulas)
+    let program = object.progs().find(|program| program.name() == name);
+    let program = program.ok_or_else(not_found)?.as_fd().try_clone_to_owned()?;
+    Ok((object, EntryProgram::new(program, options)))
 }
 
 #[cfg(test)]

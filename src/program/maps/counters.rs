@@ -1,4 +1,4 @@
-//! Reading the bundled program's counters, from its own process or from another.
+//! Reading the counters of xskit's programs, from their own process or from another.
 
 use libbpf_rs::{MapCore, MapFlags, MapHandle, MapType};
 
@@ -80,20 +80,28 @@ pub(super) fn sum_over_cpus(
     Ok(sums)
 }
 
-/// What the maps of any process's bundled program hold for the filter in use.
+/// What the maps of any process's bundled program hold for the filter in use, or those of its UDP sockets'
+/// program.
 ///
 /// The maps are known by their names and sizes, also to other releases. So a map whose layout changes
 /// needs a new name.
 pub(crate) struct MapContents {
-    /// The `struct table` of `bpf/rules.h`. It is empty if the program does not list that map.
-    pub(crate) table: Vec<u8>,
-    /// A count for each rule that a table has room for.
+    pub(crate) rules: RunningRules,
+    /// A count for each rule that the program has room for.
     pub(crate) hits: Vec<u64>,
     pub(crate) unclaimed: u64,
 }
 
+/// What the hits of [`MapContents`] count.
+pub(crate) enum RunningRules {
+    /// The rules in this `struct table` of `bpf/rules.h`. It is empty if the program does not list that map.
+    Table(Vec<u8>),
+    /// The packets for the UDP sockets, and then all others.
+    Udp,
+}
+
 impl MapContents {
-    /// `None` if `program` is not the bundled one.
+    /// `None` if `program` is not xskit's.
     pub(crate) fn read(program: &Loaded) -> Result<Option<Self>> {
         if !program.name.starts_with("xskit") {
             return Ok(None);
@@ -106,6 +114,12 @@ impl MapContents {
         let find = |name: &str, map_type| {
             maps.iter().find(|map| map.name() == name && map.map_type() == map_type)
         };
+        if let Some(counts) = find("udp_counts", MapType::PercpuArray) {
+            // The `struct udp_counts` of `bpf/udp.h`.
+            let mut hits = sum_over_cpus(counts, 0, 3)?;
+            let unclaimed = hits.remove(2);
+            return Ok(Some(Self { rules: RunningRules::Udp, hits, unclaimed }));
+        }
         let Some(settings) = find("settings", MapType::Array) else { return Ok(None) };
         let Some(hits) = find("hits", MapType::PercpuArray) else { return Ok(None) };
 
@@ -122,6 +136,6 @@ impl MapContents {
             // A program that is compiled to take no packets has no such map.
             None => 0,
         };
-        Ok(Some(Self { table, hits, unclaimed }))
+        Ok(Some(Self { rules: RunningRules::Table(table), hits, unclaimed }))
     }
 }

@@ -15,9 +15,9 @@ use std::sync::Arc;
 use libbpf_rs::{MapCore, MapFlags, MapHandle, Object};
 
 pub use self::counters::FilterStatistics;
-pub(crate) use self::counters::MapContents;
 pub(super) use self::counters::READ_COUNTERS;
 use self::counters::sum_over_cpus;
+pub(crate) use self::counters::{MapContents, RunningRules};
 use super::load::libbpf::{ONLY_KEY, explain, find_map};
 use super::load::{EntryProgram, ProgramForm};
 use crate::error::{Error, ErrorKind, Result};

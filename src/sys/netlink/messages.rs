@@ -51,11 +51,7 @@ impl Dump {
         let socket = connect(protocol)?;
         // Otherwise the kernel ignores what the body selects, and lists path MTUs among the routes.
         socket.set_netlink_get_strict_chk(true)?;
-        let mut request = NetlinkBuffer::new([&[0; MESSAGE_HEADER], body].concat());
-        request.set_length((MESSAGE_HEADER + body.len()) as u32);
-        request.set_message_type(kind);
-        request.set_flags(NLM_F_REQUEST | NLM_F_DUMP);
-        socket.send(&request.into_inner(), 0)?;
+        socket.send(&request(kind, NLM_F_DUMP, body), 0)?;
         Ok(Self { socket, buffer: Vec::with_capacity(DATAGRAM) })
     }
 
@@ -77,6 +73,69 @@ impl Dump {
         while !self.read_part(&mut each)? {}
         Ok(())
     }
+}
+
+/// A socket that is kept for many requests, since opening one costs more than a short answer.
+#[cfg(feature = "udp")]
+#[derive(Debug)]
+pub(crate) struct Requester {
+    answers: Dump,
+    /// Whether a failure may have left part of an answer unread.
+    has_leftovers: bool,
+}
+
+#[cfg(feature = "udp")]
+impl Requester {
+    /// In this thread's network namespace.
+    pub(crate) fn new(protocol: isize) -> io::Result<Self> {
+        let answers = Dump { socket: connect(protocol)?, buffer: Vec::with_capacity(DATAGRAM) };
+        Ok(Self { answers, has_leftovers: false })
+    }
+
+    /// Shows `each` the one message that answers the request `kind`.
+    pub(crate) fn get(
+        &mut self,
+        kind: u16,
+        body: &[u8],
+        mut each: impl FnMut(Message<'_>),
+    ) -> io::Result<()> {
+        self.send(&request(kind, 0, body))?;
+        self.answers.read_part(&mut each)?;
+        self.has_leftovers = false;
+        Ok(())
+    }
+
+    /// Shows `each` all that the request `kind` lists.
+    pub(crate) fn dump(
+        &mut self,
+        kind: u16,
+        body: &[u8],
+        mut each: impl FnMut(Message<'_>),
+    ) -> io::Result<()> {
+        self.send(&request(kind, NLM_F_DUMP, body))?;
+        while !self.answers.read_part(&mut each)? {}
+        self.has_leftovers = false;
+        Ok(())
+    }
+
+    fn send(&mut self, request: &[u8]) -> io::Result<()> {
+        let Dump { socket, buffer } = &mut self.answers;
+        while self.has_leftovers {
+            buffer.clear();
+            self.has_leftovers = socket.recv(buffer, libc::MSG_DONTWAIT).is_ok();
+        }
+        socket.send(request, 0)?;
+        self.has_leftovers = true;
+        Ok(())
+    }
+}
+
+fn request(kind: u16, flags: u16, body: &[u8]) -> Vec<u8> {
+    let mut request = NetlinkBuffer::new([&[0; MESSAGE_HEADER], body].concat());
+    request.set_length((MESSAGE_HEADER + body.len()) as u32);
+    request.set_message_type(kind);
+    request.set_flags(NLM_F_REQUEST | flags);
+    request.into_inner()
 }
 
 /// The last message of a dump begins with a negated errno, or 0.

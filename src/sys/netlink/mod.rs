@@ -18,6 +18,8 @@ use netlink_sys::{Socket, SocketAddr};
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, recv};
 
+#[cfg(feature = "udp")]
+pub(crate) use messages::Requester;
 #[cfg(feature = "route")]
 pub(crate) use messages::{Dump, Message};
 

@@ -168,8 +168,14 @@ impl<F: Framing> Batch<F> {
     ///
     /// [`ErrorKind::ForeignUmem`] if the batches are of different UMEMs. Nothing moves.
     pub fn append(&mut self, other: &mut Self) -> Result<usize> {
+        self.append_up_to(other, usize::MAX)
+    }
+
+    /// Like [`append`](Self::append), for no more than `frames`.
+    #[inline]
+    pub(crate) fn append_up_to(&mut self, other: &mut Self, frames: usize) -> Result<usize> {
         self.region.check_same(&other.region)?;
-        let count = other.whole_packets_within(self.room());
+        let count = other.whole_packets_within(self.room().min(frames));
         let packets = other.packets_in(count);
         // SAFETY: the frames are of this UMEM, and `other` gives them up at once.
         unsafe { self.adopt(&other.descs[..count]) };

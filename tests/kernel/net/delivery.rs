@@ -10,7 +10,6 @@ use xskit::{Mode, Want};
 use super::{
     bind, builder, ip, next, run, until_heard_on_the_fast_path, via_kernel, with_both_families,
 };
-use crate::filters::is_compiled;
 use crate::rig::{PATIENCE, PORT, Rig, datagram, kernel_socket, numbered, wait_until};
 
 in_every_mode!(a_stalled_socket_does_not_starve_the_others, bad_packets_are_dropped_and_counted);
@@ -33,29 +32,6 @@ fn the_port_is_reserved_and_all_is_given_back() {
 }
 
 #[test]
-fn the_filter_stays_compiled_until_the_capabilities_are_dropped() {
-    crate::rig::in_own_process(|| {
-        with_both_families(async |rig| {
-            let socket = bind(rig);
-            for port in [PORT, PORT + 1, PORT + 2] {
-                let has_capabilities = port != PORT + 2;
-                if !has_capabilities {
-                    // It fails for the test harness's own thread.
-                    let _ = std::thread::spawn(xskit::privilege::drop_capabilities).join();
-                }
-                socket.connect((rig.far.ipv4(), port)).await.unwrap();
-                let peer = kernel_socket(&rig.far, (rig.far.ipv4(), port).into());
-                peer.connect((rig.near.ipv4(), PORT)).unwrap();
-                until_heard_on_the_fast_path(&socket, &peer).await;
-                wait_until("the fallbacks say which program serves", || {
-                    is_compiled(&socket.fallbacks()) == has_capabilities
-                });
-            }
-        });
-    });
-}
-
-#[test]
 fn a_bind_that_cannot_work_says_why() {
     with_both_families(async |rig| {
         let any = SocketAddr::from(([0; 4], 0));
@@ -67,7 +43,6 @@ fn a_bind_that_cannot_work_says_why() {
             (builder(rig).queue_depth(100), "queue_depth is 100"),
             (builder(rig).frames_per_queue(0), "frames_per_queue is 0"),
             (builder(rig).last_port(9), "from 0 to 9"),
-            (builder(rig).queue_depth(2048), "lower `queue_depth`"),
         ] {
             let error = builder.bind(any).unwrap_err();
             assert!(error.to_string().contains(words), "{error}");
@@ -176,7 +151,7 @@ fn a_stalled_socket_does_not_starve_the_others(rig: &Rig) {
     let stalled = on(1);
     let client = kernel_socket(&rig.far, (rig.far.ipv4(), 0).into());
     run(async {
-        // Each round closes a socket with its ring full, and sends more than there are frames in all.
+        // Each round closes a socket that is full, and sends more than there are frames in all.
         for round in 0..14 {
             let closing = on(2);
             let served = on(3);
@@ -186,7 +161,9 @@ fn a_stalled_socket_does_not_starve_the_others(rig: &Rig) {
                 }
                 assert_eq!(next(&served).await.0, numbered(round + number));
             }
-            assert_eq!(closing.statistics().unwrap().drops.total(), 12);
+            wait_until("the excess is counted", || {
+                closing.statistics().unwrap().drops.total() == 12
+            });
         }
         assert_eq!(next(&stalled).await.0, numbered(0));
     });

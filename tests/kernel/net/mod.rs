@@ -3,19 +3,29 @@
 //! This file has the helpers that the others share. `calls` has the simplest tests. `policy` has those of
 //! the firewall, and `twins` compares the socket with a kernel socket on generated hosts.
 
+mod backlog;
 mod calls;
+mod choice;
 mod delivery;
 mod dns;
 mod dropin;
+mod full_table;
+mod helpers;
 mod interfaces;
+mod kernel_path;
+mod many_sockets;
 pub mod policy;
 mod quic;
 mod reentry;
+mod regaining;
 mod resources;
 pub mod routes;
+mod sending;
+mod soak;
 mod tags;
 mod twins;
 mod waiting;
+mod waking;
 
 use std::net::SocketAddr;
 use std::time::Instant;

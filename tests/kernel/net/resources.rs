@@ -15,13 +15,13 @@ use crate::allocation::allocations_in;
 use crate::rig::{PATIENCE, PORT, datagram, in_own_process, kernel_socket};
 
 #[test]
-fn sending_goes_on_while_batches_hold_every_free_frame() {
+fn batches_that_are_kept_leave_frames_for_sending() {
     with_both_families(async |rig| {
         let socket = builder(rig).frames_per_queue(512).bind(([0; 4], PORT).into()).unwrap();
         let client = rig.client();
         let mut held = Vec::new();
-        // A quarter of the frames start free, and each receive replaces those of the last.
-        for _ in 0..20 {
+        // Together they have more datagrams than there are frames.
+        for _ in 0..70 {
             for _ in 0..8 {
                 client.send(b"held").unwrap();
             }
@@ -33,7 +33,7 @@ fn sending_goes_on_while_batches_hold_every_free_frame() {
         let sending = socket.send_to(b"answer", client.local_addr().unwrap());
         timeout(PATIENCE, sending).await.unwrap().unwrap();
         assert_eq!(datagram(&client), b"answer");
-        assert_eq!(via_kernel(&socket), (0, 1));
+        assert_eq!(via_kernel(&socket), (0, 0));
     });
 }
 
@@ -117,12 +117,13 @@ fn the_sockets_threads_keep_two_capabilities_at_most_and_follow_addresses() {
             for (name, set) in [
                 ("xskit-routes", "0000000000000000"),
                 ("xskit-tables", "0000000000000000"),
+                ("xskit-watchdog", "0000000000000000"),
                 ("xskit-udp", "0000008000001000"),
             ] {
                 let status = ours.iter().find(|status| status.contains(name)).unwrap();
                 assert!(status.contains(&format!("CapPrm:\t{set}")), "{status}");
             }
-            assert_eq!(ours.len(), 3);
+            assert_eq!(ours.len(), 4);
 
             let added = [198, 18, 0, 9].into();
             let client = rig.client();

@@ -304,6 +304,52 @@ fn while_the_copy_is_in_doubt_the_kernel_decides_what_is_received() {
     });
 }
 
+#[test]
+fn a_strict_rp_filter_takes_any_of_several_next_hops_on_the_fast_path() {
+    with_both_families(async |rig| {
+        let _second = branch(&rig.near, 2);
+        let _third = branch(&rig.near, 3);
+        sysctl(&rig.near, "ipv4/conf/all/rp_filter", "0");
+        sysctl(&rig.near, "ipv4/conf/near0/rp_filter", "1");
+        ip(
+            &rig.near,
+            "route add 100.1.0.0/16 nexthop via 10.2.0.2 weight 200 nexthop via 198.18.0.2",
+        );
+        ip(&rig.near, "route add 100.2.0.0/16 nexthop via 10.2.0.2 nexthop via 10.3.0.2");
+        let socket = bind(rig);
+        let ordinary = kernel_socket(&rig.near, (rig.near.ipv4(), PORT + 1).into());
+        assert!(!lacks_fast_path(&socket, "rp_filter"));
+        let packet = |from: [u8; 4], port, payload: &[u8]| {
+            let source = Endpoint { address: (from, PORT).into(), ..rig.far.endpoint(PORT) };
+            udp::build(source, rig.near.endpoint(port), payload).unwrap()
+        };
+        for host in 1..20 {
+            for port in [PORT, PORT + 1] {
+                let refused = packet([100, 2, 0, host], port, b"refused");
+                rig.inject(&[refused, packet([100, 1, 0, host], port, b"accepted")]);
+            }
+            assert_eq!(next(&socket).await.0, b"accepted");
+            assert_eq!(datagram(&ordinary), b"accepted");
+        }
+        assert_eq!(via_kernel(&socket).0, 0);
+    });
+}
+
+#[test]
+fn a_socket_does_not_go_by_answers_that_differ_from_the_kernel_sockets_choice() {
+    with_both_families(async |rig| {
+        // Under this policy, `ip route get` has a hash of its own.
+        sysctl(&rig.near, "ipv4/fib_multipath_hash_policy", "3");
+        rig.near.set_neighbour([198, 18, 0, 3].into(), rig.far.mac()).unwrap();
+        ip(&rig.near, "route add 100.1.0.0/16 nexthop via 198.18.0.2 nexthop via 198.18.0.3");
+        let socket = bind(rig);
+        for host in 1..=20 {
+            socket.send_to(b"", SocketAddr::from(([100, 1, 0, host], PORT))).await.unwrap();
+        }
+        assert_eq!(via_kernel(&socket).1, 20);
+    });
+}
+
 /// The next payload, for a test that is not itself asynchronous.
 fn receive(socket: &UdpSocket) -> Vec<u8> {
     let mut buffer = [0; 64];

@@ -197,26 +197,6 @@ fn ten_thousand_waiting_tasks_are_left_alone() {
 }
 
 #[test]
-fn a_reply_leaves_though_the_rest_of_its_burst_is_never_read() {
-    with_both_families(async |rig| {
-        let builder = builder_of(rig).queue_depth(256).coalesce(Duration::from_millis(100));
-        let socket: BlockingUdpSocket = builder.bind(([0; 4], PORT).into()).unwrap();
-        let client = rig.client();
-        for number in 0..100 {
-            client.send(&numbered(number)).unwrap();
-        }
-        rig.assert_ping_works();
-        let answer =
-            |word: &[u8]| socket.send_to(word, socket.recv_from(&mut []).unwrap().1).unwrap();
-        answer(b"by the thread");
-        assert_eq!(datagram(&client), b"by the thread");
-        answer(b"by the drop");
-        drop(socket);
-        assert_eq!(datagram(&client), b"by the drop");
-    });
-}
-
-#[test]
 fn the_kernel_sockets_datagrams_go_to_whichever_asks() {
     Rig::with_veth(xskit::testing::VethPair::builder().queues(2), xskit::Mode::Native, |rig| {
         let sockets = super::builder(rig).bind_each_queue(([0; 4], PORT).into()).unwrap();
@@ -241,6 +221,9 @@ fn every_datagram_is_delivered_or_counted() {
             client.send(b"fast").unwrap();
             local.send_to(b"slow", ("127.0.0.1", PORT)).unwrap();
         }
+        wait_until("the socket is full", || {
+            socket.statistics().unwrap().drops.rx_ring_full == 200 - 64
+        });
         let mut delivered = 0;
         wait_until("all are accounted for", || {
             delivered += std::iter::from_fn(|| socket.try_recv(&mut []).ok()).count() as u64;

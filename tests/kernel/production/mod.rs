@@ -3,6 +3,7 @@
 
 mod chain;
 mod counters;
+mod descriptor_limits;
 mod dump;
 mod links;
 mod ports;

@@ -1,10 +1,10 @@
 //! The ordinary sockets behind each of ours. They reserve the ports, and carry what AF_XDP does not.
 //!
-//! `sockets` binds them, `messages` sends and receives one datagram, and `turns` picks the socket to read.
+//! `sockets` binds them, `messages` turns datagrams into messages and back, and `reader` knows when to read.
 
 mod messages;
-mod ready;
+mod reader;
 mod sockets;
 
-pub(super) use ready::ReadySockets;
+pub(super) use reader::KernelReader;
 pub(super) use sockets::Kernel;

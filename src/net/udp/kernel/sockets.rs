@@ -3,6 +3,7 @@
 use std::io;
 use std::net::{SocketAddr, UdpSocket};
 use std::os::fd::AsFd;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
@@ -11,17 +12,20 @@ use nix::sys::socket::{setsockopt, sockopt};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, bind, socket_with};
 use socket2::SockRef;
 
+use crate::error::{Error, ErrorKind};
+use crate::net::udp::OPERATION;
 use crate::sys::{poll, sock};
 
-/// The kernel doubles it. That is room for some thousands of datagrams, as the rings have.
-const BRIDGE_BUFFER: usize = 2 << 20;
+/// The kernel doubles it, and without `CAP_NET_ADMIN` gives at most `rmem_max`. Under an XDP program a datagram
+/// can take a whole page, so the usual buffer would hold some 45.
+const RECEIVE_BUFFER: usize = 2 << 20;
 /// The kernel charges at least this much of the receive buffer for a datagram.
 const LEAST_CHARGE: usize = 256;
 
 #[derive(Debug)]
 pub(crate) struct Kernel {
     /// In the order of their ports, which have no gap. There is at least one, and none blocks.
-    pub(crate) sockets: Vec<UdpSocket>,
+    pub(crate) sockets: Vec<Arc<UdpSocket>>,
     pub(super) first_port: u16,
     /// The address of the first, as it was before any `connect`.
     pub(crate) bound_to: SocketAddr,
@@ -29,7 +33,7 @@ pub(crate) struct Kernel {
     pub(crate) is_made_here: bool,
     /// Set when an ICMP error may have come since the last look.
     pub(crate) may_have_error: AtomicBool,
-    /// What the sockets had dropped before they were ours.
+    /// What the sockets had dropped before they were ours. Empty for those that were made here.
     earlier_drops: Vec<u32>,
 }
 
@@ -42,7 +46,8 @@ impl Kernel {
     ) -> io::Result<Self> {
         let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
         let bind_one = |port| {
-            let socket = socket_with(family, SocketType::DGRAM, SocketFlags::CLOEXEC, None)?;
+            let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+            let socket = socket_with(family, SocketType::DGRAM, flags, None)?;
             if let Some(only_v6) = only_v6
                 && address.is_ipv6()
             {
@@ -51,21 +56,42 @@ impl Kernel {
             let mut address = address;
             address.set_port(port);
             bind(&socket, &address)?;
-            Ok(socket.into())
+            sock::enlarge_receive_buffer(socket.as_fd(), RECEIVE_BUFFER);
+            io::Result::Ok(socket.into())
         };
-        let sockets = (address.port()..=last_port).map(bind_one).collect::<io::Result<_>>()?;
-        Ok(Self { is_made_here: true, ..Self::new(sockets)? })
+        let mut sockets = Vec::new();
+        for port in address.port()..=last_port {
+            match bind_one(port) {
+                Ok(socket) => sockets.push(socket),
+                Err(error) if address.port() == last_port => return Err(error),
+                Err(error) => return Err(name_port(&error, port)),
+            }
+        }
+        Self::new(sockets, true, Vec::new())
     }
 
-    /// Has bound sockets report all that an `Arrival` has.
-    pub(crate) fn new(sockets: Vec<UdpSocket>) -> io::Result<Self> {
-        let local = sockets[0].local_addr()?;
+    /// For sockets that are bound already.
+    pub(crate) fn adopt(sockets: Vec<UdpSocket>) -> io::Result<Self> {
+        let mut earlier_drops = Vec::new();
         for socket in &sockets {
             socket.set_nonblocking(true)?;
-            // nix has the options that socket2 lacks.
-            let options = SockRef::from(socket);
             // It would merge datagrams, and no call here could tell where they part.
             setsockopt(socket, sockopt::UdpGroSegment, &false)?;
+            earlier_drops.push(drops_of(socket)?);
+        }
+        Self::new(sockets, false, earlier_drops)
+    }
+
+    /// Has the sockets report all that an `Arrival` has.
+    fn new(
+        sockets: Vec<UdpSocket>,
+        is_made_here: bool,
+        earlier_drops: Vec<u32>,
+    ) -> io::Result<Self> {
+        let local = sockets[0].local_addr()?;
+        for socket in &sockets {
+            // nix has the options that socket2 lacks.
+            let options = SockRef::from(socket);
             // An IPv6 socket takes these too, for its IPv4 traffic.
             setsockopt(socket, sockopt::Ipv4PacketInfo, &true)?;
             options.set_recv_tos_v4(true)?;
@@ -76,12 +102,11 @@ impl Kernel {
                 options.set_recv_hoplimit_v6(true)?;
             }
         }
-        let earlier_drops = sockets.iter().map(drops_of).collect::<io::Result<_>>()?;
         Ok(Self {
-            sockets,
+            sockets: sockets.into_iter().map(Arc::new).collect(),
             first_port: local.port(),
             bound_to: local,
-            is_made_here: false,
+            is_made_here,
             may_have_error: AtomicBool::new(false),
             earlier_drops,
         })
@@ -114,21 +139,11 @@ impl Kernel {
     /// How many datagrams the kernel has dropped on their way into these sockets.
     pub(crate) fn drops(&self) -> io::Result<u64> {
         let mut total = 0;
-        for (socket, &earlier) in self.sockets.iter().zip(&self.earlier_drops) {
+        for (index, socket) in self.sockets.iter().enumerate() {
+            let earlier = self.earlier_drops.get(index).copied().unwrap_or(0);
             total += u64::from(drops_of(socket)?.wrapping_sub(earlier));
         }
         Ok(total)
-    }
-
-    /// For sockets that carry everything at times, as during a take-over or behind a firewall. Under an XDP
-    /// program a datagram can take a whole page, so the default would hold some 45. Without `CAP_NET_ADMIN` they get `rmem_max`.
-    pub(crate) fn enlarge(&self) {
-        for socket in &self.sockets {
-            let present = SockRef::from(socket).recv_buffer_size();
-            if present.is_ok_and(|bytes| bytes < 2 * BRIDGE_BUFFER) {
-                sock::enlarge_receive_buffer(socket.as_fd(), BRIDGE_BUFFER);
-            }
-        }
     }
 
     /// No fewer than the datagrams that wait.
@@ -140,6 +155,23 @@ impl Kernel {
         }
         total
     }
+}
+
+/// The error of a range of ports, with the same kind.
+fn name_port(error: &io::Error, port: u16) -> io::Error {
+    let named = if error.kind() == io::ErrorKind::AddrInUse {
+        let remedy = "choose a range without it; `ss -ulpn` names its owner";
+        Error::new(ErrorKind::Busy, OPERATION, format!("port {port} is in use"), remedy)
+    } else if error.raw_os_error() == Some(libc::EMFILE) {
+        Error::io(OPERATION, error)
+    } else {
+        Error::invalid(
+            OPERATION,
+            format!("port {port}: {error}"),
+            "choose another address or range",
+        )
+    };
+    io::Error::new(error.kind(), named)
 }
 
 fn drops_of(socket: &UdpSocket) -> io::Result<u32> {

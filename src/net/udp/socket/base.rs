@@ -5,19 +5,11 @@ use std::net::SocketAddr;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::sync::Arc;
 
-use crate::diagnostics::counters::{Counters, Counts};
-use crate::ipc::channel::Server;
-use crate::lock::{Guard, Lock};
-use crate::net::udp::addressing::Departure;
-use crate::net::udp::counters::{EndpointCounts, LaneCounts};
-use crate::net::udp::datagrams::Datagrams;
-use crate::net::udp::endpoint::LocalEndpoint;
-use crate::net::udp::interface::MAX_BATCH;
-use crate::net::udp::lane::Lane;
-use crate::net::udp::receiver::Receiver;
-use crate::net::udp::sender::Sender;
-use crate::net::udp::take_over;
-use crate::net::udp::watcher::Watcher;
+use crate::diagnostics::counters::{CounterSource, Counters, Counts};
+use crate::lock::Lock;
+use crate::net::udp::counters::{EndpointCounts, SocketCounts};
+use crate::net::udp::datagrams::{Datagrams, MAX_BATCH};
+use crate::net::udp::endpoint::Handle;
 use crate::port::Mode;
 use crate::wait::Budget;
 use crate::want::Fallback;
@@ -35,23 +27,19 @@ const CALLS_PER_TURN: u32 = 128;
 /// carries everything while [the host's firewall, NAT, IPsec or traffic control](crate::manual::how_to::firewall)
 /// may touch the socket's datagrams.
 ///
-/// Share it between tasks or threads with an `Arc`; they take a short lock for each call. It receives
-/// on every queue of the NIC. It sends replies in place on the queue that they came on, and the rest
-/// on queue 0. To use several cores, see [`bind_each_queue`](crate::net::UdpBuilder::bind_each_queue).
+/// Share it between tasks or threads with an `Arc`; they take a short lock for each call, and never hold it for a
+/// system call that sends. It receives on every queue of the NIC. It sends replies in place on the queue that they
+/// came on, and the rest on a queue that depends on the calling thread. To receive on several cores, see
+/// [`bind_each_queue`](crate::net::UdpBuilder::bind_each_queue).
 ///
-/// Dropping the socket blocks: for up to 100 ms while datagrams are still leaving, for some
-/// milliseconds for each queue, and for longer if it is the last on its interface, which then closes.
+/// A socket takes one descriptor, and a process can have [many thousands](crate::manual::how_to::udp#many-sockets).
+/// Dropping one never blocks. An interface closes in the background, a quarter of a second after its last socket.
 #[derive(Debug)]
 pub struct Udp<W> {
-    pub(super) receiving: Lock<W>,
-    pub(super) sending: Lock<W>,
+    /// How it waits for its kernel socket. It comes first, so that it has let go of that when the handle closes.
+    pub(super) waiting: Lock<W>,
     pub(super) budget: Budget,
-    /// These two come before `endpoint`, so that their threads have ended when that closes.
-    _take_over_server: Option<Arc<Server>>,
-    _watcher: Arc<Watcher>,
-    pub(super) endpoint: Arc<LocalEndpoint>,
-    /// An index into the endpoint's lanes.
-    lane: usize,
+    pub(in crate::net) handle: Handle,
 }
 
 pub(in crate::net::udp) fn no_address() -> io::Error {
@@ -59,48 +47,15 @@ pub(in crate::net::udp) fn no_address() -> io::Error {
 }
 
 impl<W> Udp<W> {
-    /// One for each lane of `endpoint`.
-    pub(in crate::net::udp) fn all_of(endpoint: LocalEndpoint) -> io::Result<Vec<Self>>
+    pub(in crate::net::udp) fn new(handle: Handle) -> Self
     where
         W: Default,
     {
-        let endpoint = Arc::new(endpoint);
-        let watcher = Arc::new(Watcher::start(&endpoint)?);
-        let mut take_over_server = None;
-        if endpoint.config.is_replaceable {
-            take_over_server = Some(Arc::new(take_over::offer(&endpoint)?));
-        }
-        let socket = |lane| Self {
-            _take_over_server: take_over_server.clone(),
-            receiving: Lock::default(),
-            sending: Lock::default(),
-            budget: Budget::new(CALLS_PER_TURN),
-            _watcher: watcher.clone(),
-            endpoint: endpoint.clone(),
-            lane,
-        };
-        Ok((0..endpoint.lanes.len()).map(socket).collect())
-    }
-
-    #[inline]
-    pub(super) fn lane(&self) -> &Lane {
-        &self.endpoint.lanes[self.lane]
-    }
-
-    #[inline]
-    pub(super) fn receiver(&self) -> io::Result<Guard<'_, Receiver>> {
-        self.endpoint.catch_up()?;
-        Ok(self.lane().receiver())
-    }
-
-    #[inline]
-    pub(in crate::net) fn sender(&self) -> io::Result<Guard<'_, Sender>> {
-        self.endpoint.catch_up()?;
-        Ok(self.lane().sender())
+        Self { waiting: Lock::default(), budget: Budget::new(CALLS_PER_TURN), handle }
     }
 
     pub(super) fn connect_to(&self, addresses: &[SocketAddr]) -> io::Result<()> {
-        self.endpoint.change(|socket, settings| {
+        self.handle.endpoint.change(|socket, settings| {
             let mut last_error = no_address();
             for &address in addresses {
                 match socket.connect(address) {
@@ -115,21 +70,13 @@ impl<W> Udp<W> {
         })
     }
 
-    #[inline]
-    pub(super) fn to_peer(&self) -> io::Result<Departure> {
-        let peer = self.sender()?.settings.listener.peer.ok_or(io::ErrorKind::NotConnected)?;
-        let mut departure = Departure::to(peer);
-        departure.is_to_peer = true;
-        Ok(departure)
-    }
-
     /// The address and port that it is bound to. Of a range of ports, it has the first.
     ///
     /// # Errors
     ///
     /// None. It returns a `Result` because other sockets do.
     pub fn local_addr(&self) -> io::Result<SocketAddr> {
-        self.endpoint.kernel.first().local_addr()
+        self.handle.kernel.first().local_addr()
     }
 
     /// The peer that it is connected to.
@@ -138,23 +85,27 @@ impl<W> Udp<W> {
     ///
     /// `NotConnected` if there is none.
     pub fn peer_addr(&self) -> io::Result<SocketAddr> {
-        self.endpoint.kernel.first().peer_addr()
+        self.handle.kernel.first().peer_addr()
     }
 
     /// The slowest mode among the interfaces on which it has a fast path now, or [`Mode::Kernel`] if
     /// there is none or the host's policy rules it out.
     pub fn mode(&self) -> Mode {
-        self.endpoint.mode()
+        self.handle.endpoint.mode()
     }
 
     /// The preferred features that it does without now, and why.
     pub fn fallbacks(&self) -> Vec<Fallback> {
-        self.endpoint.fallbacks()
+        self.handle.endpoint.fallbacks().unwrap_or_default()
     }
 
     /// Reads the counters, with a system call for each queue and each port. Each socket of
     /// [`bind_each_queue`](crate::net::UdpBuilder::bind_each_queue) has its own, and the first of them
     /// also counts what their kernel socket drops.
+    ///
+    /// The sockets of an interface share its rings, and each repeats what the kernel counts for those: the kicks,
+    /// and the drops of a ring that is full or lacks frames. [`counters`](Self::counters) that are added up count
+    /// them once.
     ///
     /// # Errors
     ///
@@ -170,9 +121,16 @@ impl<W> Udp<W> {
     /// # Ok(()) }
     /// ```
     pub fn statistics(&self) -> io::Result<Counts> {
-        let mut all = self.lane().counters.statistics(self.endpoint.is_inherited());
-        if self.lane == 0 {
-            all.drops.kernel_socket += self.endpoint.kernel.drops()?;
+        let Handle { socket, endpoint, index, .. } = &self.handle;
+        let mut all = Counts::default();
+        // A forked child cannot take a lock, and so leaves the rings out.
+        if endpoint.is_inherited() {
+            socket.counts.add_to(&mut all);
+        } else {
+            all = Counters::of(Arc::<SocketCounts>::clone(&socket.counts)).read();
+        }
+        if *index == 0 {
+            all.drops.kernel_socket += self.handle.kernel.drops()?;
         }
         Ok(all)
     }
@@ -180,8 +138,8 @@ impl<W> Udp<W> {
     /// A handle on its counters, for any thread. They run from the bind. Collect those of
     /// [`bind_each_queue`](crate::net::UdpBuilder::bind_each_queue) to add them up.
     pub fn counters(&self) -> Counters {
-        let own = Counters::of(Arc::<LaneCounts>::clone(&self.lane().counters));
-        let of_endpoint = Counters::of(Arc::<EndpointCounts>::clone(&self.endpoint.counts));
+        let own = Counters::of(Arc::<SocketCounts>::clone(&self.handle.socket.counts));
+        let of_endpoint = Counters::of(Arc::<EndpointCounts>::clone(&self.handle.endpoint.counts));
         Counters::from_iter([own, of_endpoint])
     }
 
@@ -189,7 +147,7 @@ impl<W> Udp<W> {
     /// [`bind_each_queue`](crate::net::UdpBuilder::bind_each_queue), give the datagrams that they hold, and
     /// then fail with `ConnectionAborted`. They can still send, through the kernel.
     ///
-    /// It blocks for some tens of milliseconds for each queue. Other threads can receive meanwhile.
+    /// It blocks for some tens of milliseconds. Other threads can receive meanwhile.
     ///
     /// # Examples
     ///
@@ -203,7 +161,7 @@ impl<W> Udp<W> {
     /// # Ok(()) }
     /// ```
     pub fn drain(&self) {
-        self.endpoint.drain();
+        self.handle.endpoint.drain();
     }
 
     /// Room for `capacity` datagrams, from 1 to 256, for any socket. This allocates.
@@ -226,13 +184,7 @@ impl<W> Udp<W> {
     /// # }
     /// ```
     pub fn batch(&self, capacity: usize) -> Datagrams {
-        Datagrams::new(self.endpoint.home.batch(capacity.min(MAX_BATCH as usize)))
-    }
-}
-
-impl<W> Drop for Udp<W> {
-    fn drop(&mut self) {
-        self.endpoint.close(self.lane);
+        Datagrams::new(self.handle.endpoint.namespace.placeholder.batch(capacity.min(MAX_BATCH)))
     }
 }
 
@@ -244,7 +196,8 @@ impl<W> Drop for Udp<W> {
 /// one's, and the others' kernel sockets keep their options.
 impl<W> AsFd for Udp<W> {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.endpoint.lend().as_fd()
+        self.handle.endpoint.lend();
+        self.handle.kernel.first().as_fd()
     }
 }
 

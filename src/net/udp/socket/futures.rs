@@ -1,5 +1,6 @@
 //! The calls that are futures, on any runtime.
 
+use std::future::poll_fn;
 use std::io;
 use std::net::SocketAddr;
 
@@ -9,6 +10,8 @@ use super::base::Udp;
 use super::nonblocking::{append, with_source};
 use crate::net::udp::addressing::{Arrival, Departure};
 use crate::net::udp::datagrams::Datagrams;
+use crate::net::udp::inbox::Inbox;
+use crate::net::udp::receiver::IntoBatch;
 use crate::wait::Runtime;
 
 /// Dropping one of these futures loses no datagram, and each says what else it means.
@@ -36,7 +39,7 @@ impl<R: Runtime> Udp<R> {
     /// # Ok(()) }
     /// ```
     pub async fn recv_with(&self, buffer: &mut [u8]) -> io::Result<(usize, Arrival)> {
-        self.receive(|receiver| receiver.copy(buffer, true)).await
+        self.receive(|inbox: &mut Inbox| inbox.copy(buffer, true)).await
     }
 
     /// Waits for a datagram, copies as much of it as fits, and says how much and who sent it.
@@ -109,7 +112,7 @@ impl<R: Runtime> Udp<R> {
     /// # Ok(()) }
     /// ```
     pub async fn recv_batch(&self, batch: &mut Datagrams) -> io::Result<usize> {
-        self.receive(|receiver| receiver.recv_batch(batch)).await
+        self.receive(IntoBatch(batch)).await
     }
 
     /// Sends `payload` as one datagram, and gives its length.
@@ -156,7 +159,7 @@ impl<R: Runtime> Udp<R> {
     /// # Ok(()) }
     /// ```
     pub async fn send(&self, payload: &[u8]) -> io::Result<usize> {
-        self.send_with(payload, self.to_peer()?).await
+        self.send_with(payload, self.handle.to_peer()?).await
     }
 
     /// Sends the datagrams that were [marked](crate::net::Datagram::reply), and discards the others. One
@@ -226,7 +229,7 @@ impl<R: Runtime> Udp<R> {
         &self,
         buffer: &mut B,
     ) -> io::Result<(usize, SocketAddr)> {
-        self.receive(|receiver| append(receiver, buffer)).await
+        self.receive(|inbox: &mut Inbox| append(inbox, buffer)).await
     }
 
     /// Waits for a datagram, appends as much of it as fits, and says how much.
@@ -236,7 +239,7 @@ impl<R: Runtime> Udp<R> {
 
     /// Like [`recv_from`](Self::recv_from), but the datagram stays for the next call.
     pub async fn peek_from(&self, buffer: &mut [u8]) -> io::Result<(usize, SocketAddr)> {
-        self.receive(|receiver| receiver.copy(buffer, false)).await.map(with_source)
+        self.receive(|inbox: &mut Inbox| inbox.copy(buffer, false)).await.map(with_source)
     }
 
     /// Like [`recv`](Self::recv), but the datagram stays for the next call.
@@ -251,12 +254,12 @@ impl<R: Runtime> Udp<R> {
 
     /// Waits until [`try_recv`](Self::try_recv) has a datagram or an error, unless another task takes it.
     pub async fn readable(&self) -> io::Result<()> {
-        self.receive(|receiver| Ok(receiver.readiness())).await
+        self.receive(|inbox: &mut Inbox| Ok(inbox.is_ready().then_some(()))).await
     }
 
     /// Waits until [`try_send`](Self::try_send) is worth another try, which may still fail. That is at
     /// once, unless the last one would have blocked.
     pub async fn writable(&self) -> io::Result<()> {
-        self.room().await
+        poll_fn(|cx| self.poll_send_ready(cx)).await
     }
 }

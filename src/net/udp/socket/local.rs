@@ -25,15 +25,12 @@ use crate::net::udp::addressing::Departure;
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 ///
-/// It can be bound anywhere, and moved to a worker. Only one worker at a time may wait on it.
+/// It can be bound anywhere, and moved to a worker.
 pub type LocalUdpSocket = Udp<Local>;
 
 impl LocalUdpSocket {
     /// Makes `peer` the socket's peer. [`send`](Self::send) goes to it, and from now on only its
     /// datagrams come in. Those that wait already stay.
-    ///
-    /// The first call blocks for some milliseconds, to load a program for the new
-    /// filter.
     ///
     /// # Errors
     ///

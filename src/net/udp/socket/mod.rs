@@ -13,6 +13,7 @@ mod polling;
 mod tokio;
 
 pub use base::Udp;
+pub(super) use blocking::ThreadWatcher;
 pub use blocking::{BlockingUdpSocket, OnThreads};
 #[cfg(feature = "net")]
 pub use framed::UdpFramed;

@@ -1,14 +1,15 @@
 //! The calls that never wait.
 
+use std::io;
 use std::net::SocketAddr;
-use std::{io, iter};
 
 use bytes::BufMut;
 
 use super::base::Udp;
 use crate::net::udp::addressing::{Arrival, Departure};
 use crate::net::udp::datagrams::Datagrams;
-use crate::net::udp::receiver::Receiver;
+use crate::net::udp::inbox::Inbox;
+use crate::net::udp::receiver::{IntoBatch, Taker};
 
 #[inline]
 pub(super) fn with_source((len, arrival): (usize, Arrival)) -> (usize, SocketAddr) {
@@ -17,13 +18,13 @@ pub(super) fn with_source((len, arrival): (usize, Arrival)) -> (usize, SocketAdd
 
 /// Takes the next datagram, and appends as much of it as `buffer` has room for without growing.
 pub(super) fn append(
-    receiver: &mut Receiver,
+    inbox: &mut Inbox,
     buffer: &mut impl BufMut,
 ) -> io::Result<Option<(usize, SocketAddr)>> {
-    let Some((payload, &Arrival { source, .. })) = receiver.peek()? else { return Ok(None) };
+    let Some((payload, &Arrival { source, .. })) = inbox.peek()? else { return Ok(None) };
     let len = payload.len().min(buffer.chunk_mut().len());
     buffer.put_slice(&payload[..len]);
-    receiver.advance();
+    inbox.advance();
     Ok(Some((len, source)))
 }
 
@@ -49,23 +50,13 @@ pub(super) fn append(
 #[allow(clippy::missing_errors_doc, reason = "the block says it for all")]
 impl<W> Udp<W> {
     #[inline]
-    fn try_receive<T>(
-        &self,
-        mut take: impl FnMut(&mut Receiver) -> io::Result<Option<T>>,
-    ) -> io::Result<T> {
-        let mut receiver = self.receiver()?;
-        receiver.sources.pace.end_rest();
-        if let Some(taken) = take(&mut receiver)? {
-            return Ok(taken);
-        }
-        // With no wait, nothing else tells of the kernel socket's datagrams.
-        receiver.sources.wait_set.note_event();
-        take(&mut receiver)?.ok_or_else(|| io::ErrorKind::WouldBlock.into())
+    fn try_receive<T: Taker>(&self, mut taker: T) -> io::Result<T::Output> {
+        self.handle.receive_now(&mut taker, false)?.ok_or_else(|| io::ErrorKind::WouldBlock.into())
     }
 
     /// Copies as much of a datagram as fits, and says how much and how it came.
     pub fn try_recv_with(&self, buffer: &mut [u8]) -> io::Result<(usize, Arrival)> {
-        self.try_receive(|receiver| receiver.copy(buffer, true))
+        self.try_receive(|inbox: &mut Inbox| inbox.copy(buffer, true))
     }
 
     /// Copies as much of a datagram as fits, and says how much and who sent it.
@@ -80,7 +71,7 @@ impl<W> Udp<W> {
 
     /// Appends as much of a datagram as fits, and says how much and who sent it.
     pub fn try_recv_buf_from<B: BufMut>(&self, buffer: &mut B) -> io::Result<(usize, SocketAddr)> {
-        self.try_receive(|receiver| append(receiver, buffer))
+        self.try_receive(|inbox: &mut Inbox| append(inbox, buffer))
     }
 
     /// Appends as much of a datagram as fits, and says how much.
@@ -90,7 +81,7 @@ impl<W> Udp<W> {
 
     /// Like [`try_recv_from`](Self::try_recv_from), but the datagram stays for the next call.
     pub fn try_peek_from(&self, buffer: &mut [u8]) -> io::Result<(usize, SocketAddr)> {
-        self.try_receive(|receiver| receiver.copy(buffer, false)).map(with_source)
+        self.try_receive(|inbox: &mut Inbox| inbox.copy(buffer, false)).map(with_source)
     }
 
     /// Like [`try_recv`](Self::try_recv), but the datagram stays for the next call.
@@ -105,13 +96,13 @@ impl<W> Udp<W> {
 
     /// Discards what `batch` held, fills it, and says how many datagrams it now has.
     pub fn try_recv_batch(&self, batch: &mut Datagrams) -> io::Result<usize> {
-        self.try_receive(|receiver| receiver.recv_batch(batch))
+        self.try_receive(IntoBatch(batch))
     }
 
     /// Sends `payload` as one datagram, and gives its length.
     #[inline]
     pub fn try_send_with(&self, payload: &[u8], departure: Departure) -> io::Result<usize> {
-        self.sender()?.send(iter::once((departure, payload))).map(|_| payload.len())
+        self.handle.send(1, |_| (departure, payload)).map(|_| payload.len())
     }
 
     /// Sends `payload` as one datagram to `target`, and gives its length.
@@ -121,18 +112,18 @@ impl<W> Udp<W> {
 
     /// Sends `payload` as one datagram to the connected peer, and gives its length.
     pub fn try_send(&self, payload: &[u8]) -> io::Result<usize> {
-        self.try_send_with(payload, self.to_peer()?)
+        self.try_send_with(payload, self.handle.to_peer()?)
     }
 
     /// Copies and sends datagrams from the front of `datagrams`, and says how many.
     pub fn try_send_many(&self, datagrams: &[(&[u8], Departure)]) -> io::Result<usize> {
-        self.sender()?.send(datagrams.iter().map(|&(payload, departure)| (departure, payload)))
+        self.handle.send(datagrams.len(), |index| (datagrams[index].1, datagrams[index].0))
     }
 
     /// Sends the marked datagrams, and discards the others. With `WouldBlock`, those that have not
     /// gone stay in `batch` for the next call.
     #[inline]
     pub fn try_send_batch(&self, batch: &mut Datagrams) -> io::Result<()> {
-        self.sender()?.send_batch(batch)
+        self.handle.send_batch(batch)
     }
 }

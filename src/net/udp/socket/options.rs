@@ -38,7 +38,7 @@ pub enum MtuDiscovery {
 #[allow(clippy::missing_errors_doc, reason = "the block says it for all")]
 impl<W> Udp<W> {
     fn kernel(&self) -> &UdpSocket {
-        self.endpoint.kernel.first()
+        self.handle.kernel.first()
     }
 
     fn options(&self) -> SockRef<'_> {
@@ -47,7 +47,7 @@ impl<W> Udp<W> {
 
     /// Runs `change` on each kernel socket, and has the fast path follow.
     fn set(&self, change: impl Fn(SockRef<'_>) -> io::Result<()>) -> io::Result<()> {
-        self.endpoint.change(|socket, _| change(SockRef::from(socket)))
+        self.handle.endpoint.change(|socket, _| change(SockRef::from(socket)))
     }
 
     fn is_ipv6(&self) -> io::Result<bool> {
@@ -61,7 +61,7 @@ impl<W> Udp<W> {
 
     /// Sets the [`ttl`](Self::ttl), from 1 to 255, for IPv4 and IPv6 alike.
     pub fn set_ttl(&self, hops: u32) -> io::Result<()> {
-        self.endpoint.change(|socket, settings| {
+        self.handle.endpoint.change(|socket, settings| {
             let socket = SockRef::from(socket);
             // An IPv6 socket has the options of IPv4 too, for its IPv4 traffic.
             socket.set_ttl_v4(hops)?;
@@ -217,11 +217,12 @@ impl<W> Udp<W> {
 
     /// `SO_ERROR`: takes the error that the next call would otherwise give, such as one from ICMP.
     pub fn take_error(&self) -> io::Result<Option<io::Error>> {
-        let kept = self.receiver()?.sources.error.take();
+        self.handle.endpoint.catch_up()?;
+        let kept = self.handle.socket.inbox.lock().error.take();
         if kept.is_some() {
             return Ok(kept);
         }
-        for socket in &self.endpoint.kernel.sockets {
+        for socket in &self.handle.kernel.sockets {
             if let Some(error) = socket.take_error()? {
                 return Ok(Some(error));
             }

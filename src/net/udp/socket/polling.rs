@@ -3,94 +3,94 @@
 use std::future::poll_fn;
 use std::io;
 use std::net::SocketAddr;
-use std::task::{Context, Poll, ready};
+use std::sync::Arc;
+use std::task::{Context, Poll, Waker, ready};
 
 use super::base::Udp;
+use crate::error::Result;
+use crate::lock::Lock;
 use crate::net::udp::addressing::Departure;
-use crate::net::udp::receiver::Receiver;
+use crate::net::udp::inbox::Inbox;
+use crate::net::udp::receiver::{Taker, Wait, Watcher};
 use crate::net::udp::sender::would_block;
-use crate::net::udp::waiters::Ticket;
-use crate::wait::{Runtime, STOPPED, Until, yield_to_others};
+use crate::net::udp::stack::{Backends, QueueGroup};
+use crate::wait::{Runtime, Until, WaitSet, yield_to_others};
 
-/// Of the tasks that make these calls in one direction, only the latest is woken. Each fails as its
-/// future does.
+/// Has a runtime carry out the waits of one poll.
+struct RuntimeWatcher<'a, 'b, R> {
+    cx: &'a mut Context<'b>,
+    of_kernel: &'a Lock<R>,
+}
+
+impl<R: Runtime> Watcher for RuntimeWatcher<'_, '_, R> {
+    #[inline]
+    fn waker(&self) -> &Waker {
+        self.cx.waker()
+    }
+
+    fn is_stopping(&self) -> bool {
+        R::is_stopping()
+    }
+
+    fn watch_rings(
+        &mut self,
+        group: &QueueGroup,
+        backends: &mut Backends,
+        until: Until,
+    ) -> Poll<Result<()>> {
+        backends
+            .of::<R>()
+            .expect("a group has a back end of each kind")
+            .poll_wait(self.cx, &group.set, until)
+    }
+
+    fn watch_kernel(&mut self, set: &Arc<WaitSet>, until: Until) -> Poll<Result<()>> {
+        self.of_kernel.lock().poll_wait(self.cx, set, until)
+    }
+}
+
+/// Of the tasks that make these calls to receive, only the latest is woken. Each fails as its future does.
 #[allow(clippy::missing_errors_doc, reason = "the block says it for all")]
 impl<R: Runtime> Udp<R> {
-    /// Repeats `take` until it gives something.
     #[inline]
-    fn receive_as<T>(
+    fn poll_wait<T: Taker>(
         &self,
-        ticket: &mut Ticket<'_>,
+        wait: &mut Wait<'_>,
         cx: &mut Context<'_>,
-        mut take: impl FnMut(&mut Receiver) -> io::Result<Option<T>>,
-    ) -> Poll<io::Result<T>> {
+        taker: &mut T,
+    ) -> Poll<io::Result<T::Output>> {
         R::in_turn(&self.budget, cx, |cx| {
-            let mut receiver = self.receiver()?;
-            ticket.leave();
-            loop {
-                if let Some(taken) = take(&mut receiver)? {
-                    return Poll::Ready(Ok(taken));
-                }
-                if R::is_stopping() {
-                    return Poll::Ready(Err(STOPPED.error().into()));
-                }
-                ticket.enter(cx.waker());
-                let until = receiver.sources.until();
-                let wake_all = &mut Context::from_waker(&self.lane().readers.wake_all);
-                ready!(self.receiving.lock().poll_wait(
-                    wake_all,
-                    &receiver.sources.wait_set,
-                    until
-                ))?;
-                // The event is used up, and this call may end without a new wait being set up.
-                ticket.leave();
-                self.lane().readers.wake_any();
-            }
+            wait.poll(&mut RuntimeWatcher { cx, of_kernel: &self.waiting }, taker)
         })
     }
 
     #[inline]
-    pub(in crate::net) fn poll_receive<T>(
+    pub(in crate::net) fn poll_receive<T: Taker>(
         &self,
         cx: &mut Context<'_>,
-        take: impl FnMut(&mut Receiver) -> io::Result<Option<T>>,
-    ) -> Poll<io::Result<T>> {
-        self.receive_as(&mut self.lane().readers.for_poll(), cx, take)
+        mut taker: T,
+    ) -> Poll<io::Result<T::Output>> {
+        self.poll_wait(&mut self.handle.wait_for_poll(), cx, &mut taker)
     }
 
     #[inline]
-    pub(super) async fn receive<T>(
-        &self,
-        mut take: impl FnMut(&mut Receiver) -> io::Result<Option<T>>,
-    ) -> io::Result<T> {
-        let mut ticket = self.lane().readers.ticket();
-        poll_fn(|cx| self.receive_as(&mut ticket, cx, &mut take)).await
+    pub(super) async fn receive<T: Taker>(&self, mut taker: T) -> io::Result<T::Output> {
+        let mut wait = self.handle.wait();
+        poll_fn(|cx| self.poll_wait(&mut wait, cx, &mut taker)).await
     }
 
     /// Ready once the pause after a send that would block is over.
-    fn room_as(&self, ticket: &mut Ticket<'_>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        let mut sender = self.sender()?;
-        let writers = &self.lane().writers;
-        while let Some(pause) = sender.pause() {
-            ticket.enter(cx.waker());
-            let wake_all = &mut Context::from_waker(&writers.wake_all);
-            ready!(self.sending.lock().poll_wait(wake_all, &sender.wait_set, Until::Retry(pause)))?;
-            ticket.leave();
-            writers.wake_any();
-        }
-        Poll::Ready(Ok(()))
+    fn poll_pause(&self, cx: &Context<'_>) -> Poll<io::Result<()>> {
+        self.handle.endpoint.catch_up()?;
+        let Some(end) = self.handle.socket.pause.end() else { return Poll::Ready(Ok(())) };
+        self.handle.endpoint.namespace.watchdog.wake_at(end, cx.waker());
+        Poll::Pending
     }
 
-    pub(super) async fn room(&self) -> io::Result<()> {
-        let mut ticket = self.lane().writers.ticket();
-        poll_fn(|cx| R::in_turn(&self.budget, cx, |cx| self.room_as(&mut ticket, cx))).await
-    }
-
-    /// Repeats `attempt` while it would block.
+    /// Makes `attempt`, and is pending if that would block.
     #[inline]
-    fn send_as<T>(
+    pub(super) fn poll_attempt<T>(
         &self,
-        ticket: &mut Ticket<'_>,
         cx: &mut Context<'_>,
         attempt: impl FnOnce() -> io::Result<T>,
     ) -> Poll<io::Result<T>> {
@@ -99,7 +99,7 @@ impl<R: Runtime> Udp<R> {
             if !would_block(&result) {
                 return Poll::Ready(result);
             }
-            ready!(self.room_as(ticket, cx))?;
+            ready!(self.poll_pause(cx))?;
             yield_to_others(cx)
         })
     }
@@ -109,18 +109,17 @@ impl<R: Runtime> Udp<R> {
         &self,
         mut attempt: impl FnMut() -> io::Result<T>,
     ) -> io::Result<T> {
-        let mut ticket = self.lane().writers.ticket();
-        poll_fn(|cx| self.send_as(&mut ticket, cx, &mut attempt)).await
+        poll_fn(|cx| self.poll_attempt(cx, &mut attempt)).await
     }
 
     /// The poll form of [`readable`](Self::readable).
     pub fn poll_recv_ready(&self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.poll_receive(cx, |receiver| Ok(receiver.readiness()))
+        self.poll_receive(cx, |inbox: &mut Inbox| Ok(inbox.is_ready().then_some(())))
     }
 
     /// The poll form of [`writable`](Self::writable).
     pub fn poll_send_ready(&self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        R::in_turn(&self.budget, cx, |cx| self.room_as(&mut self.lane().writers.for_poll(), cx))
+        R::in_turn(&self.budget, cx, |cx| self.poll_pause(cx))
     }
 
     /// The poll form of [`send_with`](Self::send_with).
@@ -130,9 +129,7 @@ impl<R: Runtime> Udp<R> {
         payload: &[u8],
         departure: Departure,
     ) -> Poll<io::Result<usize>> {
-        self.send_as(&mut self.lane().writers.for_poll(), cx, || {
-            self.try_send_with(payload, departure)
-        })
+        self.poll_attempt(cx, || self.try_send_with(payload, departure))
     }
 
     /// The poll form of `send_to`.
@@ -147,19 +144,13 @@ impl<R: Runtime> Udp<R> {
 
     /// The poll form of [`send`](Self::send).
     pub fn poll_send(&self, cx: &mut Context<'_>, payload: &[u8]) -> Poll<io::Result<usize>> {
-        self.poll_send_with(cx, payload, self.to_peer()?)
+        self.poll_send_with(cx, payload, self.handle.to_peer()?)
     }
 
     /// The poll form of [`peek_sender`](Self::peek_sender).
     pub fn poll_peek_sender(&self, cx: &mut Context<'_>) -> Poll<io::Result<SocketAddr>> {
-        self.poll_receive(cx, |receiver| Ok(receiver.peek()?.map(|(_, arrival)| arrival.source)))
-    }
-
-    /// Like [`poll_send_ready`](Self::poll_send_ready), for any number of tasks. One that stops waiting
-    /// keeps its place until the pause is over.
-    #[cfg(feature = "quinn-0_11")]
-    pub(in crate::net) fn poll_room(&self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        let mut ticket = std::mem::ManuallyDrop::new(self.lane().writers.ticket());
-        R::in_turn(&self.budget, cx, |cx| self.room_as(&mut ticket, cx))
+        self.poll_receive(cx, |inbox: &mut Inbox| {
+            Ok(inbox.peek()?.map(|(_, arrival)| arrival.source))
+        })
     }
 }

@@ -11,6 +11,8 @@ use ::tokio::net::{ToSocketAddrs, lookup_host};
 
 use super::base::{Udp, no_address};
 use crate::net::udp::addressing::Departure;
+use crate::net::udp::builder::PreparedBind;
+use crate::net::udp::inbox::Inbox;
 use crate::tokio::Tokio;
 
 /// A [`Udp`] socket that stands in for tokio's. Needs the `net` feature.
@@ -26,9 +28,19 @@ use crate::tokio::Tokio;
 /// # }
 /// ```
 ///
-/// It joins the runtime that first waits on it, which must have I/O, and another once that has shut
-/// down.
+/// It joins whichever runtime waits on it, which must have I/O.
 pub type UdpSocket = Udp<Tokio>;
+
+/// Not `spawn_blocking`: a new thread inherits the caller's network namespace, while one from tokio's pool may
+/// be in another.
+async fn finish_on_thread(bind: PreparedBind) -> io::Result<UdpSocket> {
+    let (done, bound) = ::tokio::sync::oneshot::channel();
+    thread::Builder::new().spawn(move || {
+        // If the future was dropped, the socket closes here.
+        let _ = done.send(bind.finish());
+    })?;
+    bound.await.map_err(io::Error::other)?
+}
 
 impl UdpSocket {
     /// Binds to the first of `addresses` that works, with the default settings.
@@ -51,23 +63,24 @@ impl UdpSocket {
     /// # Ok(()) }
     /// ```
     pub async fn bind(interface: &str, addresses: impl ToSocketAddrs) -> io::Result<Self> {
-        let addresses: Vec<_> = lookup_host(addresses).await?.collect();
         let builder = Self::builder(interface);
-        let (done, bound) = ::tokio::sync::oneshot::channel();
-        // Not `spawn_blocking`: a new thread inherits the caller's network namespace, while one from
-        // tokio's pool may be in another.
-        thread::Builder::new().spawn(move || {
-            // If the future was dropped, the socket closes here.
-            let _ = done.send(builder.bind_first(addresses));
-        })?;
-        bound.await.map_err(io::Error::other)?
+        let mut last_error = no_address();
+        for address in lookup_host(addresses).await? {
+            let bound = match builder.prepare(address) {
+                Ok(bind) if bind.may_block() => finish_on_thread(bind).await,
+                Ok(bind) => bind.finish(),
+                Err(error) => Err(error),
+            };
+            match bound {
+                Ok(socket) => return Ok(socket),
+                Err(error) => last_error = error,
+            }
+        }
+        Err(last_error)
     }
 
     /// Makes the first of `addresses` that works the socket's peer. [`send`](Self::send) goes to it,
     /// and from now on only its datagrams come in. Those that wait already stay, as in the kernel.
-    ///
-    /// The first call blocks for some milliseconds, like a bind, to load a program for the new filter.
-    /// Later ones do not, and leave the slower general program as a [fallback](Self::fallbacks).
     ///
     /// # Cancel safety
     ///
@@ -156,11 +169,11 @@ impl UdpSocket {
         buffer: &mut ReadBuf<'_>,
         takes: bool,
     ) -> Poll<io::Result<SocketAddr>> {
-        self.poll_receive(cx, |receiver| {
-            let Some((payload, &arrival)) = receiver.peek()? else { return Ok(None) };
+        self.poll_receive(cx, |inbox: &mut Inbox| {
+            let Some((payload, &arrival)) = inbox.peek()? else { return Ok(None) };
             buffer.put_slice(&payload[..payload.len().min(buffer.remaining())]);
             if takes {
-                receiver.advance();
+                inbox.advance();
             }
             Ok(Some(arrival.source))
         })

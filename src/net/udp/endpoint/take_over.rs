@@ -1,0 +1,245 @@
+//! Taking an address over from another process, and letting the next take it over.
+//!
+//! Both processes have the same kernel sockets. Those carry the datagrams while neither has the queues, and
+//! the old process reads them until the new one does.
+
+use std::io;
+use std::net::{IpAddr, SocketAddr, UdpSocket};
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+use std::time::Duration;
+
+use socket2::{Protocol, SockRef};
+
+use super::{Endpoint, Phase};
+use crate::diagnostics::trace;
+use crate::error::{Error, Result};
+use crate::ipc::channel::{Capability, Peer, Server};
+use crate::ipc::take_over::{NewProcess, NoOffer, OPERATION, OldProcess, TakeOverOffer};
+use crate::net::udp::kernel::Kernel;
+use crate::net::udp::path::Path;
+use crate::program::XdpLinks;
+use crate::retry;
+use crate::sys::sock;
+
+/// How long a process that was killed may take to let go of its ports.
+const EXIT_WAIT: Duration = Duration::from_secs(2);
+
+/// What a new socket has from the process that it takes over from. The default is for one that does not.
+#[derive(Debug, Default)]
+pub(crate) struct Inheritance {
+    pub(crate) old: Option<OldProcess>,
+    /// Those of that process's programs.
+    pub(crate) links: XdpLinks,
+}
+
+impl From<TakeOverOffer> for Inheritance {
+    fn from(offer: TakeOverOffer) -> Self {
+        Self { old: Some(offer.from), links: offer.links }
+    }
+}
+
+fn topic(address: SocketAddr, last_port: u16) -> String {
+    let scope = if let SocketAddr::V6(v6) = address { v6.scope_id() } else { 0 };
+    format!("udp/{}%{scope}/{}+{last_port}", address.ip(), address.port())
+}
+
+/// The process that offers this address, if there is one. It goes on undisturbed.
+pub(crate) fn find_offer(address: SocketAddr, other_user: Option<u32>) -> Option<Inheritance> {
+    let (offer, _sockets) = find_with_sockets(address, address.port(), other_user).ok()?;
+    Some(offer.into())
+}
+
+fn find_with_sockets(
+    address: SocketAddr,
+    last_port: u16,
+    other_user: Option<u32>,
+) -> Result<(TakeOverOffer, Vec<UdpSocket>), NoOffer> {
+    let ports = address.port()..=last_port;
+    let check = |descriptors: Vec<OwnedFd>| {
+        if descriptors.len() != ports.len() {
+            return None;
+        }
+        let mut sockets = Vec::new();
+        for (descriptor, port) in descriptors.into_iter().zip(ports.clone()) {
+            let socket = UdpSocket::from(descriptor);
+            if !is_udp_socket_at(&socket, address.ip(), port) {
+                return None;
+            }
+            sockets.push(socket);
+        }
+        Some(sockets)
+    };
+    OldProcess::find(&topic(address, last_port), other_user, ports.len(), check)
+}
+
+/// Whether what another process has sent is what it claims.
+fn is_udp_socket_at(socket: &UdpSocket, address: IpAddr, port: u16) -> bool {
+    if !matches!(SockRef::from(socket).protocol(), Ok(Some(Protocol::UDP))) {
+        return false;
+    }
+    // Anyone can have any port in a namespace of their own. Before Linux 5.14 there is no telling.
+    if sock::is_in_this_namespace(socket.as_fd()) == Ok(false) {
+        return false;
+    }
+    let Ok(local) = socket.local_addr() else { return false };
+    // Connecting gives a socket an address of its own.
+    let has_address = local.ip() == address || address.is_unspecified();
+    has_address && local.port() == port && local.is_ipv4() == address.is_ipv4()
+}
+
+/// The kernel sockets of the process that has these ports, or new ones if none has.
+pub(crate) fn take_or_bind(
+    address: SocketAddr,
+    last_port: u16,
+    only_v6: Option<bool>,
+    other_user: Option<u32>,
+) -> io::Result<(Kernel, Inheritance)> {
+    let is_in_use = |result: &io::Result<_>| {
+        result.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::AddrInUse)
+    };
+    let attempt = || {
+        // While the ports are free, whatever anyone offers is beside the point.
+        let failure = match Kernel::bind(address, last_port, only_v6) {
+            Ok(kernel) => return Ok((kernel, Inheritance::default())),
+            Err(error) => error,
+        };
+        let (offer, sockets) = match find_with_sockets(address, last_port, other_user) {
+            Ok(found) => found,
+            Err(NoOffer::Nobody) => return Err(failure),
+            Err(NoOffer::Refused(error)) => return Err(error.into()),
+        };
+        if let Some(wanted) = only_v6
+            && SockRef::from(&sockets[0]).only_v6().is_ok_and(|has| has != wanted)
+        {
+            let reason =
+                format!("the socket of process {} has the other `only_v6`", offer.from.process());
+            let error = Error::invalid(OPERATION, reason, "stop that process first, this once");
+            return Err(error.into());
+        }
+        let mut kernel = Kernel::adopt(sockets)?;
+        kernel.bound_to = address;
+        Ok((kernel, offer.into()))
+    };
+    let result = retry::until(EXIT_WAIT, attempt, |result| !is_in_use(result));
+    if !is_in_use(&result) {
+        return result;
+    }
+    let reason =
+        match result.as_ref().err().and_then(|error| error.get_ref()?.downcast_ref::<Error>()) {
+            Some(of_range) => format!("{}, and no process offers the range", of_range.reason()),
+            None => format!("{address} is in use, and no process offers it"),
+        };
+    let remedy = "its owner must bind the same address and ports with `replaceable(true)`; `ss -ulpn` names it";
+    Err(io::Error::new(io::ErrorKind::AddrInUse, Error::invalid(OPERATION, reason, remedy)))
+}
+
+/// Lets other processes take over for as long as the server lives.
+pub(super) fn offer(endpoint: &Arc<Endpoint>, kernel: &Kernel) -> io::Result<Server> {
+    let topic = topic(kernel.bound_to, kernel.last_port());
+    let endpoint = Arc::downgrade(endpoint);
+    let serve = move |peer: &Peer| {
+        if let Some(endpoint) = endpoint.upgrade() {
+            serve_take_over(&endpoint, peer);
+        }
+    };
+    let server = Server::start(&topic, 1, Capability::NetAdmin, serve);
+    Ok(server.map_err(|error| Error::io("offer a socket for taking over", &error))?)
+}
+
+fn serve_take_over(endpoint: &Endpoint, peer: &Peer) {
+    let new_process = NewProcess(peer);
+    let process = peer.process;
+    let state = endpoint.state();
+    match state.phase {
+        Phase::Replaced => return,
+        Phase::TakingOver(_) => {
+            new_process.put_off();
+            return;
+        }
+        _ => {}
+    }
+    let links: XdpLinks = state.paths.iter().map(Path::links).collect();
+    let address = state.settings.listener.local;
+    let Some(kernel) = state.kernel.clone() else { return };
+    drop(state);
+
+    let sockets: Vec<_> = kernel.sockets.iter().map(AsFd::as_fd).collect();
+    let offered = new_process.offer(&sockets, &links);
+    drop(kernel);
+    if offered.is_err() || new_process.await_request().is_err() {
+        return;
+    }
+    drop(links);
+
+    endpoint.tell("handing_over", format_args!("process {process} is taking over {address}"));
+    let kept = endpoint.let_go(Phase::HandingOver, &format!("process {process} is taking over"));
+    if new_process.await_commit(&kept).is_ok() {
+        endpoint.tell("replaced", format_args!("process {process} has taken over {address}"));
+        let mut state = endpoint.state();
+        if state.kernel.is_some() {
+            state.phase = Phase::Replaced;
+        }
+        drop(state);
+        endpoint.end();
+    } else if endpoint.resume() {
+        let message = format_args!("process {process} has given up, so this one goes on");
+        trace::warn("take_over_failed", &endpoint.config.interfaces[0], message);
+    }
+    endpoint.namespace.announce_news();
+}
+
+impl Endpoint {
+    /// Leaves all queues to others, and gives the interfaces where other sockets of this process stay.
+    fn let_go(&self, next: Phase, reason: &str) -> Vec<u32> {
+        let mut state = self.state();
+        if !matches!(state.phase, Phase::Drained | Phase::Replaced | Phase::Closed) {
+            state.phase = next;
+        }
+        let given_up: Vec<_> =
+            state.paths.iter_mut().filter_map(|path| path.give_up(reason)).collect();
+        self.apply(&mut state);
+        state.leaving += 1;
+        drop(state);
+        let mut kept = Vec::new();
+        for joined in given_up {
+            let index = joined.stack.index();
+            if joined.leave() {
+                kept.push(index);
+            }
+        }
+        self.state().leaving -= 1;
+        // Another thread may still be emptying the rings.
+        retry::until(Duration::MAX, || self.state().leaving, |&threads| threads == 0);
+        kept
+    }
+
+    /// Has the maintenance thread take the queues back. False if this process is ending anyway.
+    fn resume(&self) -> bool {
+        let mut state = self.state();
+        let resumes = matches!(state.phase, Phase::HandingOver);
+        if resumes {
+            state.phase = Phase::Serving;
+            for path in &mut state.paths {
+                path.give_up("another process has tried to take over");
+                path.is_awaited = true;
+            }
+            self.publish(&mut state);
+        }
+        resumes
+    }
+
+    fn end(&self) {
+        let allowance = self.with_kernel(Kernel::most_waiting).unwrap_or(0);
+        for socket in &self.sockets {
+            socket.receiver.lock().end(allowance, &socket.inbox);
+        }
+    }
+
+    pub(crate) fn drain(&self) {
+        if !self.is_inherited() {
+            self.let_go(Phase::Drained, "the socket was drained");
+            self.end();
+        }
+    }
+}

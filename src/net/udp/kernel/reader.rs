@@ -1,0 +1,163 @@
+//! Reading the kernel sockets of one UDP socket, when an event or the end of a nap says so.
+
+use std::collections::VecDeque;
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::sockets::Kernel;
+use crate::lock::Lock;
+use crate::net::udp::inbox::Inbox;
+use crate::net::udp::pace::Pacer;
+use crate::sys::epoll::{Epoll, Trigger};
+use crate::sys::messages::{MOST_MESSAGES, ReceiveBuffer};
+use crate::wait::{Nap, Until, WaitSet};
+
+/// What the kernel charges for a datagram under an XDP program, which is the most for one that fits the MTU.
+const CHARGE: u32 = 4352;
+
+#[derive(Debug)]
+pub(crate) struct KernelReader {
+    pub(crate) kernel: Arc<Kernel>,
+    /// The one kernel socket, or else the epoll instance of `ready`.
+    pub(crate) set: Arc<WaitSet>,
+    ready: Option<ReadySockets>,
+    pacer: Pacer,
+}
+
+/// The sockets that have had an event. An event comes only once, so a socket stays until it is found empty.
+#[derive(Debug)]
+struct ReadySockets {
+    /// Its keys are the sockets' indices.
+    events: Arc<Epoll>,
+    queue: VecDeque<usize>,
+    /// By the index of the socket.
+    is_queued: Vec<bool>,
+}
+
+impl KernelReader {
+    /// A runtime takes a descriptor only once, so each reader but the first gets a duplicate.
+    pub(crate) fn new(
+        kernel: &Arc<Kernel>,
+        is_first: bool,
+        delay: Duration,
+        receive_buffer: u32,
+    ) -> io::Result<Self> {
+        let mut socket = Arc::clone(&kernel.sockets[0]);
+        if !is_first && kernel.sockets.len() == 1 {
+            socket = Arc::new(socket.try_clone()?);
+        }
+        let pacer = Pacer::new(delay, 1, receive_buffer / CHARGE);
+        let mut reader =
+            Self { kernel: Arc::clone(kernel), set: WaitSet::of_other(socket), ready: None, pacer };
+        if kernel.sockets.len() > 1 {
+            reader.wait_for_edges()?;
+        }
+        Ok(reader)
+    }
+
+    /// Waits on an epoll instance from now on. That serves any number of sockets, and unlike a socket it does not
+    /// stay ready for an error queue that nobody reads.
+    pub(crate) fn wait_for_edges(&mut self) -> io::Result<()> {
+        if self.ready.is_some() {
+            return Ok(());
+        }
+        let events = Arc::new(Epoll::new()?);
+        for (index, socket) in self.kernel.sockets.iter().enumerate() {
+            events.add(socket, Trigger::Arrival, index)?;
+        }
+        let count = self.kernel.sockets.len();
+        self.set = WaitSet::of_other(Arc::<Epoll>::clone(&events));
+        self.ready = Some(ReadySockets {
+            events,
+            queue: VecDeque::with_capacity(count),
+            is_queued: vec![false; count],
+        });
+        Ok(())
+    }
+
+    /// Whether [`read`](Self::read) is worth its system call.
+    #[inline]
+    pub(crate) fn take_event(&mut self, may_rest: bool) -> bool {
+        !(may_rest && self.pacer.is_resting()) && self.set.take_event()
+    }
+
+    /// Moves up to `most` datagrams, or else an error, to `inbox`. It says how many of either.
+    pub(crate) fn read(
+        &mut self,
+        buffer: &mut ReceiveBuffer,
+        most: usize,
+        inbox: &Lock<Inbox>,
+    ) -> usize {
+        let most = most.min(MOST_MESSAGES);
+        if let Some(ready) = &mut self.ready {
+            ready.look();
+        }
+        loop {
+            let index = match &mut self.ready {
+                Some(ready) => ready.queue.pop_front(),
+                None => Some(0),
+            };
+            let Some(index) = index else { return 0 };
+            let received = buffer.receive(&*self.kernel.sockets[index], most);
+            let mut may_have_more = received.is_err() || received == Ok(most);
+            if let Some(ready) = &mut self.ready {
+                ready.is_queued[index] = may_have_more;
+                if may_have_more {
+                    ready.queue.push_back(index);
+                }
+                may_have_more = !ready.queue.is_empty();
+            }
+            match received {
+                Ok(0) if may_have_more => continue,
+                Ok(0) => return 0,
+                Ok(count) => {
+                    let mut inbox = inbox.lock();
+                    for message in buffer.messages() {
+                        inbox
+                            .add_from_kernel(self.kernel.arrival(index, &message), message.payload);
+                    }
+                    drop(inbox);
+                    self.pacer.note(1, count, may_have_more);
+                }
+                Err(errno) => inbox.lock().fail(errno.into()),
+            }
+            if may_have_more {
+                self.set.note_event();
+            }
+            return received.unwrap_or(1);
+        }
+    }
+
+    /// How to wait, now that nothing was found.
+    pub(crate) fn until(&mut self) -> Until {
+        match self.pacer.nap() {
+            Some(nap @ Nap::For(_)) => {
+                // No event will tell of what comes meanwhile.
+                self.set.note_event();
+                Until::Nap(nap)
+            }
+            _ if self.set.has_event() => Until::Packet(Some(Duration::ZERO)),
+            // Looking costs a system call, so spinning gains nothing here.
+            _ => Until::Packet(None),
+        }
+    }
+}
+
+impl ReadySockets {
+    fn look(&mut self) {
+        loop {
+            let queued = self.queue.len();
+            let (indices, may_have_more) = self.events.take_events();
+            for index in indices {
+                if !std::mem::replace(&mut self.is_queued[index], true) {
+                    self.queue.push_back(index);
+                }
+            }
+            // The second test ends it under a flood.
+            if !may_have_more || self.queue.len() == queued {
+                return;
+            }
+        }
+    }
+}

@@ -1,0 +1,308 @@
+//! Reading a queue's RX ring, and giving each datagram to its socket.
+
+use std::hint::black_box;
+use std::net::Ipv6Addr;
+use std::ops::Range;
+use std::ptr;
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::table::{Member, Table};
+use super::{Queue, Stack};
+use crate::diagnostics::tap::TrafficDirection;
+use crate::host::route::{Flow, LinkConfig, Reach, RouteReader, RoutingTables, SourceCheck};
+use crate::lock::Guard;
+use crate::net::udp::addressing::Arrival;
+use crate::net::udp::counters::count;
+use crate::net::udp::datagrams::{Datagrams, Mark, Note};
+use crate::net::udp::endpoint::SocketState;
+use crate::net::udp::inbox::Inbox;
+use crate::net::udp::wire::{BadPacket, Headers};
+use crate::packet::ip::UDP;
+use crate::socket::{RecvOnly, Socket};
+use crate::umem::Batch;
+
+const CACHE_LINE: usize = 64;
+/// How many packets are taken from the ring at a time, where the reader brings no batch.
+const STAGED: usize = 64;
+
+#[derive(Debug)]
+pub(super) struct RxHalf {
+    socket: Socket<RecvOnly>,
+    /// Empty between calls.
+    staging: Batch,
+    routes: RouteReader,
+    /// For IPv6 and for IPv4.
+    accepted: [Option<AcceptedSources>; 2],
+}
+
+/// Sources that have passed the check of the reverse path.
+#[derive(Clone, Copy, Debug)]
+struct AcceptedSources {
+    generation: u64,
+    destination: Ipv6Addr,
+    reach: Reach,
+}
+
+/// The socket whose call reads a ring.
+pub(crate) struct Reader<'a> {
+    pub(crate) socket: &'a SocketState,
+    /// An empty batch, to which the socket's own datagrams can be lent in place.
+    pub(crate) batch: Option<&'a mut Datagrams>,
+}
+
+/// What one read of a ring gave.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Read {
+    pub(super) packets: usize,
+    pub(super) may_have_more: bool,
+    /// Whether the reader has a datagram now, in its batch or its inbox.
+    pub(super) has_own: bool,
+}
+
+/// Finds the socket of each packet of one batch.
+struct Sorter<'a> {
+    table: &'a Table,
+    queue: &'a Queue,
+    /// The socket that counts the packets which are for none. Only another loader's program sends such.
+    stray_counter: Option<&'a SocketState>,
+    /// The latest destination whose member does not depend on the source.
+    latest: Option<(Ipv6Addr, u16, &'a Member, &'a SocketState)>,
+    /// It stays locked for as long as the packets are for one socket.
+    inbox: Option<(&'a SocketState, Guard<'a, Inbox>)>,
+    /// Present if the kernel might refuse a source.
+    source_check: Option<(&'a RoutingTables, &'a LinkConfig)>,
+    routes: &'a RouteReader,
+    accepted: &'a mut [Option<AcceptedSources>; 2],
+}
+
+impl RxHalf {
+    pub(super) fn new(socket: Socket<RecvOnly>, routes: RouteReader) -> Self {
+        Self { staging: socket.batch(STAGED), socket, routes, accepted: [None; 2] }
+    }
+}
+
+impl Queue {
+    #[inline]
+    pub(super) fn is_due(&self) -> bool {
+        self.needs_refill.load(Relaxed) || self.info.is_readable()
+    }
+
+    /// Gives the packets that wait now to their sockets.
+    pub(super) fn empty(&self, stack: &Stack) {
+        let end = self.info.rx_produced();
+        while end.wrapping_sub(self.info.rx_position()).cast_signed() > 0 {
+            if self.read(stack, None).packets == 0 {
+                return;
+            }
+        }
+    }
+
+    /// Whether a batch may keep `packets` frames. There must be enough left to refill the ring, and to send from.
+    #[inline]
+    fn can_lend(&self, packets: usize) -> bool {
+        let spare = self.info.region.free_frames() + self.info.device_queue().tx_in_flight();
+        spare >= packets + self.info.region.layout.frames as usize / 16
+    }
+
+    /// Takes one batch from the ring. Datagrams that the kernel would drop are dropped.
+    pub(super) fn read(&self, stack: &Stack, reader: Option<&mut Reader<'_>>) -> Read {
+        let mut half = self.rx.lock();
+        let RxHalf { socket, staging, routes, accepted } = &mut *half;
+        let (own, batch) = match reader {
+            Some(Reader { socket, batch }) => (Some(*socket), batch.as_deref_mut()),
+            None => (None, None),
+        };
+        // Another reader may have put earlier datagrams in the inbox.
+        let batch = batch.filter(|_| own.is_some_and(|own| !own.inbox.lock().is_ready()));
+        let (frames, notes) = match batch {
+            Some(Datagrams { frames, notes, queue, .. }) => {
+                frames.clear_for(&self.info.region);
+                *queue = self.number;
+                (frames, Some(notes))
+            }
+            None => (staging, None),
+        };
+        // The only error left is that the device is gone, which the maintenance thread deals with.
+        let _ = socket.try_recv(frames);
+        let mut read =
+            Read { packets: frames.len(), may_have_more: frames.is_full(), has_own: false };
+        self.needs_refill.store(read.packets > 0 || socket.lacks_frames(), Relaxed);
+        if read.packets == 0 {
+            return read;
+        }
+        stack.alarm.ring();
+        touch(frames);
+
+        let table = stack.table();
+        if !table.tapped.is_empty() {
+            self.copy_to_taps(&table, frames);
+        }
+        let tables = routes.tables();
+        let source_check = tables.link_that_may_refuse(self.interface).map(|link| (&*tables, link));
+        let stray_counter = own.filter(|_| stack.program.is_none());
+        let mut sorter = Sorter {
+            table: &table,
+            queue: self,
+            stray_counter,
+            latest: None,
+            inbox: None,
+            source_check,
+            routes,
+            accepted,
+        };
+        if let Some(notes) = notes.filter(|_| self.can_lend(read.packets))
+            && let Some(own) = own
+        {
+            let mut bytes = 0;
+            frames.retain_mut(|packet| {
+                let Some((socket, arrival, payload)) = sorter.sort(packet) else { return false };
+                if !ptr::eq(socket, own) {
+                    sorter.deliver(socket, arrival, &packet[payload]);
+                    return false;
+                }
+                if payload.end < packet.len() {
+                    // It cannot fail, since this only cuts padding off.
+                    let _ = packet.resize_unzeroed(payload.end);
+                }
+                bytes += payload.len();
+                notes.push(Note {
+                    arrival,
+                    mark: Mark::Discard,
+                    place: payload.start as u16,
+                    len: payload.len() as u16,
+                });
+                true
+            });
+            own.counts.in_place.add(notes.len(), bytes);
+            read.has_own = !notes.is_empty();
+        } else {
+            for packet in frames.iter() {
+                if let Some((socket, arrival, payload)) = sorter.sort(packet) {
+                    read.has_own |= own.is_some_and(|own| ptr::eq(socket, own));
+                    sorter.deliver(socket, arrival, &packet[payload]);
+                }
+            }
+            // The frames are of this socket's UMEM, so this cannot fail.
+            let _ = socket.recycle(frames);
+        }
+        read
+    }
+
+    #[cold]
+    fn copy_to_taps(&self, table: &Table, frames: &Batch) {
+        for member in &table.tapped {
+            let Some(tap) = member.tap.as_ref().filter(|tap| tap.has_listener()) else { continue };
+            let is_its_own = |packet: &[u8]| {
+                let found = Headers::read(packet).and_then(|headers| table.find(&headers));
+                found.is_some_and(|(found, _)| ptr::eq(found, &**member))
+            };
+            let packets = || frames.packets().filter(|pieces| pieces.clone().all(is_its_own));
+            tap.copy(self.info.queue(), TrafficDirection::Incoming, packets);
+        }
+    }
+}
+
+/// Another core or the NIC wrote the packets. Reads that do not depend on each other miss the cache together.
+#[inline]
+fn touch(frames: &Batch) {
+    let mut any = 0;
+    for packet in frames {
+        let mut at = 0;
+        while at < packet.len() {
+            any |= packet[at];
+            at += CACHE_LINE;
+        }
+    }
+    black_box(any);
+}
+
+impl<'a> Sorter<'a> {
+    /// The packet's socket, how it came, and where its payload lies. `None` if it is dropped.
+    #[inline(always)]
+    fn sort(&mut self, packet: &[u8]) -> Option<(&'a SocketState, Arrival, Range<usize>)> {
+        let Some(headers) = Headers::read(packet) else {
+            count(&self.stray_counter?.counts.malformed, 1);
+            return None;
+        };
+        let (member, socket) = match self.latest {
+            Some((address, port, member, socket))
+                if address == headers.destination && port == headers.destination_port =>
+            {
+                (member, socket)
+            }
+            _ => self.find(packet)?,
+        };
+        let counter = match headers.check(packet, member.unfinished_checksums) {
+            Err(BadPacket::Malformed) => &socket.counts.malformed,
+            Err(BadPacket::BadChecksum) => &socket.counts.bad_checksum,
+            Ok(_) if self.is_refused(&headers, packet) => &socket.counts.rejected,
+            Ok(payload) => {
+                return Some((socket, member.arrival(&headers, self.queue.interface), payload));
+            }
+        };
+        count(counter, 1);
+        None
+    }
+
+    /// It reads the headers again, so that the caller can keep its own in registers.
+    #[inline(never)]
+    fn find(&mut self, packet: &[u8]) -> Option<(&'a Member, &'a SocketState)> {
+        let headers = Headers::read(packet)?;
+        let Some((member, holds_for_any_source)) = self.table.find(&headers) else {
+            count(&self.stray_counter?.counts.rejected, 1);
+            return None;
+        };
+        let socket = &*member.sockets[self.queue.number % member.sockets.len()];
+        if holds_for_any_source {
+            self.latest = Some((headers.destination, headers.destination_port, member, socket));
+        }
+        Some((member, socket))
+    }
+
+    #[inline(always)]
+    fn is_refused(&mut self, headers: &Headers, packet: &[u8]) -> bool {
+        let Some((tables, _)) = self.source_check else { return false };
+        let source = headers.source.to_bits();
+        let source = if headers.is_ipv4 { u128::from(source as u32) } else { source };
+        let is_known = self.accepted[usize::from(headers.is_ipv4)].is_some_and(|accepted| {
+            accepted.generation == tables.generation()
+                && accepted.destination == headers.destination
+                && (accepted.reach.first..=accepted.reach.last).contains(&source)
+        });
+        !is_known && self.check_source(packet)
+    }
+
+    /// Says whether the kernel would refuse the packet.
+    #[inline(never)]
+    fn check_source(&mut self, packet: &[u8]) -> bool {
+        let Some(((tables, link), headers)) = self.source_check.zip(Headers::read(packet)) else {
+            return false;
+        };
+        let address = |address: Ipv6Addr| {
+            if headers.is_ipv4 { address.to_canonical() } else { address.into() }
+        };
+        let arrival = Flow::to(address(headers.destination))
+            .source(address(headers.source))
+            .transport(UDP, headers.source_port, headers.destination_port)
+            .dscp(headers.class >> 2)
+            .arrived_on(self.queue.interface);
+        let SourceCheck::Accepted(reach) = self.routes.check_source(tables, link, &arrival) else {
+            return true;
+        };
+        let accepted = |reach| AcceptedSources {
+            generation: tables.generation(),
+            destination: headers.destination,
+            reach,
+        };
+        self.accepted[usize::from(headers.is_ipv4)] = reach.map(accepted);
+        false
+    }
+
+    #[inline(always)]
+    fn deliver(&mut self, socket: &'a SocketState, arrival: Arrival, payload: &[u8]) {
+        // One inbox is unlocked before the next is locked, since another queue's reader may want them the other way round.
+        self.inbox.take_if(|(locked, _)| !ptr::eq(*locked, socket));
+        let (_, inbox) = self.inbox.get_or_insert_with(|| (socket, socket.inbox.lock()));
+        inbox.deliver(arrival, payload);
+    }
+}

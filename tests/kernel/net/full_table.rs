@@ -1,0 +1,91 @@
+//! A server whose descriptor table fills between its bind and its first wait.
+
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use xskit::executor::Executor;
+use xskit::net::{BlockingUdpSocket, LocalUdpSocket, Udp};
+use xskit::socket::Runtime;
+use xskit::{Mode, Want};
+
+use super::helpers::{
+    BOTH_PATHS, assert_echoed, echo_once, echo_once_blocking, fill_descriptor_table, wildcard,
+};
+use super::{builder, builder_of, run, via_kernel};
+use crate::rig::{PATIENCE, PORT, Rig, in_own_process};
+
+const QUERIES: u64 = 3;
+
+fn start_asking(rig: &Rig) -> JoinHandle<()> {
+    let client = rig.client();
+    thread::spawn(move || {
+        for number in 0..QUERIES {
+            // The server must find nothing at first, or it would not wait.
+            thread::sleep(Duration::from_millis(50));
+            assert_echoed(&client, &number.to_be_bytes());
+        }
+    })
+}
+
+/// `serve` binds a socket, starts the client, echoes with a full table, and gives what `via_kernel` says.
+fn assert_serves_on_both_paths(serve: impl Fn(&Rig, Want) -> (u64, u64)) {
+    in_own_process(|| {
+        // The kernel's path goes first: an interface that closes would free descriptors later.
+        for fast_path in BOTH_PATHS.into_iter().rev() {
+            Rig::with(Mode::Native, |rig| {
+                let expected = if fast_path == Want::Never { QUERIES } else { 0 };
+                assert_eq!(serve(rig, fast_path), (expected, expected));
+            });
+        }
+    });
+}
+
+async fn echo_with_a_full_table<R: Runtime>(rig: &Rig, socket: Udp<R>) -> (u64, u64) {
+    let asking = start_asking(rig);
+    let _fillers = fill_descriptor_table();
+    for _ in 0..QUERIES {
+        echo_once(&socket).await;
+    }
+    asking.join().unwrap();
+    via_kernel(&socket)
+}
+
+#[test]
+fn a_server_on_tokio_serves() {
+    assert_serves_on_both_paths(|rig, fast_path| {
+        let socket = builder(rig).fast_path(fast_path).bind(wildcard(PORT)).unwrap();
+        let serving = echo_with_a_full_table(rig, socket);
+        run(async { tokio::time::timeout(PATIENCE, serving).await.unwrap() })
+    });
+}
+
+#[test]
+fn a_server_on_the_executor_serves() {
+    assert_serves_on_both_paths(|rig, fast_path| {
+        let builder = builder_of(rig).fast_path(fast_path);
+        let socket: LocalUdpSocket = builder.bind(wildcard(PORT)).unwrap();
+        let serving = async {
+            tokio::select! {
+                counts = echo_with_a_full_table(rig, socket) => counts,
+                () = xskit::executor::sleep(PATIENCE) => panic!("the server never woke"),
+            }
+        };
+        Executor::new().block_on(serving).unwrap()
+    });
+}
+
+#[test]
+fn a_server_on_a_thread_serves() {
+    assert_serves_on_both_paths(|rig, fast_path| {
+        let builder = builder_of(rig).fast_path(fast_path);
+        let socket: BlockingUdpSocket = builder.bind(wildcard(PORT)).unwrap();
+        socket.set_read_timeout(Some(PATIENCE)).unwrap();
+        let asking = start_asking(rig);
+        let _fillers = fill_descriptor_table();
+        for _ in 0..QUERIES {
+            echo_once_blocking(&socket);
+        }
+        asking.join().unwrap();
+        via_kernel(&socket)
+    });
+}
