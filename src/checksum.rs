@@ -11,7 +11,7 @@ pub(crate) struct Checksum(u64);
 
 impl Checksum {
     /// The sum of a TCP or UDP pseudo-header. `addresses` has the source and then the destination.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn pseudo_header(addresses: &[u8], protocol: u8, len: usize) -> Self {
         Self::default().add(addresses).add_number(protocol.into()).add_number(len as u16)
     }
@@ -30,16 +30,13 @@ impl Checksum {
     }
 
     /// Adds `bytes`, which must start at an even offset of the summed data.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn add(self, bytes: &[u8]) -> Self {
         let (words, rest) = bytes.as_chunks::<4>();
-        let last = match *rest {
-            [a] => [a, 0, 0, 0],
-            [a, b] => [a, b, 0, 0],
-            [a, b, c] => [a, b, c, 0],
-            _ => [0; 4],
-        };
-        Self(self.0 + simd::sum(words) + u64::from(u32::from_ne_bytes(last)))
+        let (pairs, rest) = rest.as_chunks::<2>();
+        let pair = pairs.first().map_or(0, |&pair| u16::from_ne_bytes(pair));
+        let last = rest.first().map_or(0, |&byte| u16::from_ne_bytes([byte, 0]));
+        Self(self.0 + simd::sum(words) + u64::from(pair) + u64::from(last))
     }
 
     /// Adds `bytes`, which start at `offset` of the summed data, be it even or odd.
@@ -69,7 +66,7 @@ impl Checksum {
     /// The checksum field, if it was summed as zero.
     #[inline]
     pub(crate) fn finish(self) -> [u8; 2] {
-        self.folded().map(|byte| !byte)
+        (!u16::from_ne_bytes(self.folded())).to_ne_bytes()
     }
 
     /// Like [`finish`](Self::finish), with all ones in place of zero, which in UDP means no checksum.

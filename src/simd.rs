@@ -47,7 +47,7 @@ pub(crate) fn descs_of_addrs(descs: &mut [Desc], addrs: &[u64], mask: u64, like:
 }
 
 /// Adds up 32-bit words for the Internet checksum. The 64-bit result keeps every carry.
-#[inline]
+#[inline(always)]
 pub(crate) fn sum(words: &[[u8; 4]]) -> u64 {
     // For something as short as a header, calling the AVX2 version costs more than it saves.
     if words.len() < 16 {

@@ -48,7 +48,7 @@ enum Choice {
 pub(crate) struct Coalescer {
     delay: Duration,
     /// How many packets can wait.
-    room: u32,
+    pub(crate) room: u32,
     choice: Choice,
     chosen_at: Instant,
     /// The RX ring's consumer index at that time.

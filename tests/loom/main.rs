@@ -1,8 +1,8 @@
-//! The library's own ring and pool source, run under loom.
+//! The library's own ring, pool and list of waiters, run under loom.
 //!
-//! Both files reach shared memory only through names in their parent module. This one supplies
-//! versions that loom tracks, so the library needs no `cfg` for it: `memory.rs` for the ring, and
-//! `sync.rs` for the pool. The tests are in `ring_tests.rs` and `pool_tests.rs`.
+//! Those files reach shared memory only through names in their parent module. This one supplies
+//! versions that loom tracks, so the library needs no `cfg` for it: `memory.rs` for the ring,
+//! `sync.rs` for the pool, and `waiter_tests.rs` for the waiters.
 
 #![expect(unsafe_code, reason = "the ring and loom's cells are unsafe to use")]
 
@@ -11,11 +11,16 @@ mod pool;
 #[path = "../../src/ring/spsc.rs"]
 #[expect(dead_code, reason = "`consume_mut` has the orderings of `consume`")]
 mod spsc;
+#[path = "../../src/net/udp/waiters.rs"]
+#[expect(dead_code, reason = "the rest serves the watchdog and the `poll_` calls")]
+mod waiters;
 
 mod memory;
 mod pool_tests;
 mod ring_tests;
 mod sync;
+mod waiter_tests;
 
 use memory::{Plain, RingMemory};
 use sync::{ArrayQueue, AtomicU32, AtomicUsize};
+use waiter_tests::Call;

@@ -1,6 +1,59 @@
 //! How a datagram came, and how one is to go: its addresses and the fields of its IP header.
 
-use std::net::{IpAddr, SocketAddr};
+use std::fmt;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
+
+/// An address as one number, with IPv4 mapped. The compiler keeps that in registers, where it would move the
+/// standard library's addresses byte by byte.
+#[derive(Clone, Copy, Default, Eq, Hash, Ord, PartialEq, PartialOrd)]
+pub(super) struct Mapped(pub(super) u128);
+
+impl Mapped {
+    pub(super) const UNSPECIFIED: Self = Self(0);
+
+    #[inline(always)]
+    pub(super) fn of_ipv4(bits: u32) -> Self {
+        Self(0xffff << 32 | u128::from(bits))
+    }
+
+    #[inline(always)]
+    pub(super) fn of(address: IpAddr) -> Self {
+        match address {
+            IpAddr::V4(v4) => Self::of_ipv4(v4.to_bits()),
+            IpAddr::V6(v6) => Self(v6.to_bits()),
+        }
+    }
+
+    #[inline(always)]
+    fn of_socket(address: &SocketAddr) -> Self {
+        match address {
+            SocketAddr::V4(v4) => Self::of_ipv4(v4.ip().to_bits()),
+            SocketAddr::V6(v6) => Self(v6.ip().to_bits()),
+        }
+    }
+
+    /// For one that is known to be IPv4.
+    #[inline(always)]
+    pub(super) fn ipv4(self) -> Ipv4Addr {
+        Ipv4Addr::from_bits(self.0 as u32)
+    }
+
+    #[inline(always)]
+    pub(super) fn ipv6(self) -> Ipv6Addr {
+        Ipv6Addr::from_bits(self.0)
+    }
+
+    #[inline(always)]
+    pub(super) fn canonical(self) -> IpAddr {
+        if self.0 >> 32 == 0xffff { self.ipv4().into() } else { self.ipv6().into() }
+    }
+}
+
+impl fmt::Debug for Mapped {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.canonical().fmt(f)
+    }
+}
 
 /// The ECN bits of an IP header.
 #[derive(Clone, Copy, Debug, Default, Eq, Hash, PartialEq)]
@@ -18,8 +71,14 @@ pub enum Ecn {
 
 impl Ecn {
     /// From the type of service or the traffic class.
+    #[inline]
     pub(in crate::net) fn of(byte: u8) -> Self {
-        [Self::NotEct, Self::Ect1, Self::Ect0, Self::Ce][usize::from(byte & 3)]
+        match byte & 3 {
+            0 => Self::NotEct,
+            1 => Self::Ect1,
+            2 => Self::Ect0,
+            _ => Self::Ce,
+        }
     }
 }
 
@@ -43,36 +102,39 @@ pub struct Arrival {
 }
 
 impl Arrival {
-    #[inline]
-    pub(super) fn new(source: SocketAddr, destination: SocketAddr, class: u8, ttl: u8) -> Self {
-        Self {
-            source,
-            destination,
-            dscp: class >> 2,
-            ecn: Ecn::of(class),
-            ttl,
-            to_group: false,
-            is_of_range: false,
-        }
-    }
+    /// One to write into. Building an arrival elsewhere and moving it costs more than reading the packet.
+    pub(super) const BLANK: Self = Self {
+        source: SocketAddr::new(IpAddr::V4(Ipv4Addr::UNSPECIFIED), 0),
+        destination: SocketAddr::new(IpAddr::V4(Ipv4Addr::UNSPECIFIED), 0),
+        dscp: 0,
+        ecn: Ecn::NotEct,
+        ttl: 0,
+        to_group: false,
+        is_of_range: false,
+    };
 
+    #[inline(always)]
     pub(super) fn set_class(&mut self, class: u8) {
         self.dscp = class >> 2;
         self.ecn = Ecn::of(class);
     }
 
-    #[inline]
+    #[cfg(feature = "quinn-0_11")]
     pub(in crate::net) fn reply_source(&self) -> Option<IpAddr> {
         if self.to_group { None } else { Some(self.destination.ip()) }
     }
 
     /// Back to the sender, from the address and port that it wrote to.
-    #[inline]
+    #[inline(always)]
     pub fn reply(&self) -> Departure {
-        let source = self.reply_source();
-        let source_port = if self.is_of_range { Some(self.destination.port()) } else { None };
-        let fields = Fields { source, source_port, ..Fields::default() };
-        Departure { fields, ..Departure::to(self.source) }
+        let mut departure = Departure::to_address(&self.source);
+        if !self.to_group {
+            departure.fields.source = Mapped::of_socket(&self.destination);
+        }
+        if self.is_of_range {
+            departure.fields.source_port = Some(self.destination.port());
+        }
+        departure
     }
 }
 
@@ -91,16 +153,20 @@ impl Arrival {
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 #[must_use]
 pub struct Departure {
-    pub(super) destination: SocketAddr,
+    pub(super) address: Mapped,
+    pub(super) port: u16,
+    flow_info: u32,
     pub(super) fields: Fields,
     /// It is from `send`, which names no address to the kernel.
     pub(super) is_to_peer: bool,
 }
 
-/// What a departure chooses besides its destination.
+/// What a departure chooses besides the address and the port that it goes to.
 #[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
 pub(super) struct Fields {
-    pub(super) source: Option<IpAddr>,
+    /// The destination's scope, or `None` if it is given as IPv4.
+    scope: Option<u32>,
+    source: Mapped,
     pub(super) source_port: Option<u16>,
     dscp: Option<u8>,
     ecn: Ecn,
@@ -109,14 +175,36 @@ pub(super) struct Fields {
 
 impl Departure {
     /// To `destination`, as the socket would send by itself.
-    #[inline]
+    #[inline(always)]
     pub fn to(destination: SocketAddr) -> Self {
-        Self { destination, fields: Fields::default(), is_to_peer: false }
+        Self::to_address(&destination)
+    }
+
+    #[inline(always)]
+    fn to_address(destination: &SocketAddr) -> Self {
+        let (scope, flow_info) = match destination {
+            SocketAddr::V4(_) => (None, 0),
+            SocketAddr::V6(v6) => (Some(v6.scope_id()), v6.flowinfo()),
+        };
+        Self {
+            address: Mapped::of_socket(destination),
+            port: destination.port(),
+            flow_info,
+            fields: Fields { scope, ..Fields::default() },
+            is_to_peer: false,
+        }
+    }
+
+    /// As it was given.
+    #[inline(always)]
+    pub(super) fn destination(&self) -> SocketAddr {
+        let Some(scope) = self.fields.scope else { return (self.address.ipv4(), self.port).into() };
+        SocketAddrV6::new(self.address.ipv6(), self.port, self.flow_info, scope).into()
     }
 
     /// From this one of the host's addresses.
     pub fn source(mut self, address: IpAddr) -> Self {
-        self.fields.source = Some(address);
+        self.fields.source = Mapped::of(address);
         self
     }
 
@@ -147,6 +235,13 @@ impl Departure {
 }
 
 impl Fields {
+    /// `None` leaves the choice to the socket.
+    #[inline(always)]
+    pub(super) fn source(&self) -> Option<IpAddr> {
+        let is_any = self.source == Mapped::UNSPECIFIED || self.source == Mapped::of_ipv4(0);
+        if is_any { None } else { Some(self.source.canonical()) }
+    }
+
     /// The type of service or traffic class, where that of the socket is `own`.
     #[inline]
     pub(super) fn class(&self, own: u8) -> u8 {

@@ -47,19 +47,24 @@ pub struct Datagrams {
     pub(super) frames: Batch,
     /// Which of its stack's queues that is.
     pub(super) queue: usize,
-    /// One for each datagram, in the order of the frames or of the slots.
-    pub(super) notes: Vec<Note>,
+    pub(super) notes: Notes,
     /// The payloads, while there is no frame. Each lies at the start of a slot.
     copies: Box<[u8]>,
     /// [`SLOT`], or the whole of `copies` for one datagram that is longer.
     slot_len: usize,
 }
 
+/// One for each datagram, in the order of the frames or of the slots. Unlike in a `Vec`, the next is written in place.
+pub(super) struct Notes {
+    all: Box<[Note]>,
+    len: usize,
+}
+
 /// What is known of one datagram besides its payload.
-#[derive(Debug)]
+#[derive(Clone, Copy, Debug)]
 pub(super) struct Note {
     pub(super) arrival: Arrival,
-    pub(super) mark: Mark,
+    mark: Mark,
     /// Where the payload starts in its packet, or else the number of its slot.
     pub(super) place: u16,
     /// That of the payload.
@@ -67,11 +72,50 @@ pub(super) struct Note {
 }
 
 /// What `send_batch` is to do with a datagram.
-#[derive(Debug)]
-pub(super) enum Mark {
+#[derive(Clone, Copy, Debug)]
+enum Mark {
     Discard,
     Reply,
     Forward(Departure),
+}
+
+impl Notes {
+    /// Adds one that is not marked. The caller writes every field of its arrival.
+    #[inline(always)]
+    pub(super) fn push(&mut self, place: usize, len: usize) -> &mut Arrival {
+        let note = &mut self.all[self.len];
+        self.len += 1;
+        note.mark = Mark::Discard;
+        note.place = place as u16;
+        note.len = len as u16;
+        &mut note.arrival
+    }
+
+    #[inline]
+    pub(super) fn remove_first(&mut self, count: usize) {
+        self.all.copy_within(count..self.len, 0);
+        self.len -= count;
+    }
+
+    fn remove_unmarked(&mut self) {
+        let mut kept = 0;
+        for index in 0..self.len {
+            if self.all[index].is_marked() {
+                self.all[kept] = self.all[index];
+                kept += 1;
+            }
+        }
+        self.len = kept;
+    }
+}
+
+impl Deref for Notes {
+    type Target = [Note];
+
+    #[inline]
+    fn deref(&self) -> &[Note] {
+        &self.all[..self.len]
+    }
 }
 
 impl Note {
@@ -91,8 +135,9 @@ impl Datagrams {
     pub(super) fn new(frames: Batch) -> Self {
         // Pages that are never written take no memory.
         let copies = vec![0; MAX_PAYLOAD.max(SLOT * frames.capacity())].into();
+        let blank = Note { arrival: Arrival::BLANK, mark: Mark::Discard, place: 0, len: 0 };
         Self {
-            notes: Vec::with_capacity(frames.capacity()),
+            notes: Notes { all: vec![blank; frames.capacity()].into(), len: 0 },
             frames,
             queue: 0,
             copies,
@@ -116,7 +161,7 @@ impl Datagrams {
         let mut frames = self.frames.iter_mut();
         let mut slots = self.copies.chunks_mut(self.slot_len);
         let mut next_slot = 0;
-        self.notes.iter_mut().map(move |note| {
+        self.notes.all[..self.notes.len].iter_mut().map(move |note| {
             if let Some(packet) = frames.next() {
                 return Datagram { note, body: Body::Frame(packet) };
             }
@@ -129,7 +174,7 @@ impl Datagrams {
     /// Discards every datagram, also those that were to be sent.
     pub fn clear(&mut self) {
         self.frames.clear();
-        self.notes.clear();
+        self.notes.len = 0;
     }
 
     #[inline]
@@ -153,13 +198,13 @@ impl Datagrams {
         }
         let mut notes = self.notes.iter();
         self.frames.retain_mut(|_| notes.next().is_some_and(Note::is_marked));
-        self.notes.retain(Note::is_marked);
+        self.notes.remove_unmarked();
     }
 
     pub(super) fn discard_first(&mut self, count: usize) {
         let mut first = 0..count;
         self.frames.retain_mut(|_| first.next().is_none());
-        self.notes.drain(..count);
+        self.notes.remove_first(count);
     }
 
     /// Moves datagrams from `inbox` to the empty batch.
@@ -168,7 +213,7 @@ impl Datagrams {
         self.slot_len = SLOT;
         while self.notes.len() < self.frames.capacity()
             && self.slot_len == SLOT
-            && let Some((payload, &arrival)) = inbox.peek()?
+            && let Some((payload, arrival)) = inbox.peek()?
         {
             if payload.len() > SLOT {
                 if !self.notes.is_empty() {
@@ -178,8 +223,7 @@ impl Datagrams {
             }
             let place = self.notes.len();
             self.copies[place * SLOT..][..payload.len()].copy_from_slice(payload);
-            let len = payload.len() as u16;
-            self.notes.push(Note { arrival, mark: Mark::Discard, place: place as u16, len });
+            *self.notes.push(place, payload.len()) = *arrival;
             inbox.advance();
         }
         Ok(())

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::{io, mem};
 
 use super::addressing::Arrival;
-use super::counters::{SocketCounts, count};
+use super::counters::SocketCounts;
 use super::waiters::{Ticket, Waiters};
 
 /// What an idle inbox has room for. It grows with a backlog.
@@ -103,9 +103,9 @@ impl Inbox {
         self.has_datagrams() || self.error.is_some()
     }
 
-    /// Adds a datagram from a ring, or drops and counts it if the inbox is full.
-    #[inline]
-    pub(super) fn deliver(&mut self, arrival: Arrival, payload: &[u8]) {
+    /// Whether it is within its limit.
+    #[inline(always)]
+    pub(super) fn admits(&self, payload: &[u8]) -> bool {
         let unread = self.bytes.len() - self.start;
         let is_full = match self.limit {
             Limit::Bytes(most) => unread + OVERHEAD * self.entries.len() > most,
@@ -113,17 +113,7 @@ impl Inbox {
         };
         let is_memory_short =
             self.grown_by >= ASSURED_BYTES && !self.has_room(payload) && is_memory_short();
-        if is_full || is_memory_short {
-            count(&self.counts.overflowed, 1);
-        } else {
-            self.push(arrival, payload, false);
-        }
-    }
-
-    /// Adds a datagram that the socket's own call has read from the kernel socket, and so is never dropped.
-    #[inline]
-    pub(super) fn add_from_kernel(&mut self, arrival: Arrival, payload: &[u8]) {
-        self.push(arrival, payload, true);
+        !is_full && !is_memory_short
     }
 
     pub(super) fn fail(&mut self, error: io::Error) {
@@ -137,16 +127,20 @@ impl Inbox {
             && self.entries.len() < self.entries.capacity()
     }
 
+    /// Adds a datagram whatever the limit is, and gives its blank arrival.
     #[inline(always)]
-    fn push(&mut self, arrival: Arrival, payload: &[u8], is_via_kernel: bool) {
+    pub(super) fn push(&mut self, payload: &[u8], is_via_kernel: bool) -> &mut Arrival {
         if !self.has_room(payload) {
             self.make_room(payload.len());
         }
         self.bytes.extend_from_slice(payload);
-        self.entries.push_back(Entry { arrival, len: payload.len() as u16, is_via_kernel });
-        if self.entries.len() == 1 {
+        let index = self.entries.len();
+        let len = payload.len() as u16;
+        self.entries.push_back(Entry { arrival: Arrival::BLANK, len, is_via_kernel });
+        if index == 0 {
             self.waiters.wake_leader();
         }
+        &mut self.entries[index].arrival
     }
 
     #[cold]
@@ -191,20 +185,22 @@ impl Inbox {
         }
     }
 
-    /// Copies as much of the next datagram as fits, and says how much.
-    #[inline]
-    pub(super) fn copy(
+    /// Copies as much of the next datagram as fits. It says how much, and gives a `part` of its arrival.
+    #[inline(always)]
+    pub(super) fn copy<T>(
         &mut self,
         buffer: &mut [u8],
         takes: bool,
-    ) -> io::Result<Option<(usize, Arrival)>> {
-        let Some((payload, &arrival)) = self.peek()? else { return Ok(None) };
+        part: impl FnOnce(&Arrival) -> T,
+    ) -> io::Result<Option<(usize, T)>> {
+        let Some((payload, arrival)) = self.peek()? else { return Ok(None) };
+        let part = part(arrival);
         let len = payload.len().min(buffer.len());
         buffer[..len].copy_from_slice(&payload[..len]);
         if takes {
             self.advance();
         }
-        Ok(Some((len, arrival)))
+        Ok(Some((len, part)))
     }
 
     /// Gives memory back if the inbox is empty, and nothing was taken since the last call.

@@ -30,6 +30,12 @@ impl Pacer {
         Self { coalescer, packets: 0, rings, emptied: 0, rests_until: None, naps_until: None }
     }
 
+    pub(super) fn set_room(&mut self, room: u32) {
+        if let Some(coalescer) = &mut self.coalescer {
+            coalescer.room = room;
+        }
+    }
+
     /// Called when `rings` in their turn have given `packets`, of which there are some. It says whether a
     /// rest begins.
     #[inline]

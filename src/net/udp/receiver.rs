@@ -115,7 +115,7 @@ pub(super) struct Receiver {
     is_fed_by_rings: bool,
     /// The source to ask first: an index into `rings`, or their number for the kernel socket. Beyond that it means 0.
     next_source: usize,
-    /// Since the kernel socket was last watched or read.
+    /// Since the kernel socket was last read.
     fetches: u32,
     /// Set once a socket that requires its fast path has lost it.
     is_dead: bool,
@@ -188,8 +188,13 @@ impl Handle {
             }
             let mut receiver = self.socket.receiver.lock();
             if !receiver.fetch(self, taker.batch(), may_rest) {
+                if may_rest {
+                    return Ok(None);
+                }
                 // With no wait, nothing else tells of the kernel socket's datagrams.
-                if may_rest || !receiver.read_kernel_anyway(self, taker.batch()) {
+                receiver.read_kernel_anyway(self, taker.batch());
+                // Another reader may also have moved one from a ring meanwhile.
+                if !self.socket.inbox.lock().is_ready() {
                     return Ok(None);
                 }
             }
@@ -333,7 +338,7 @@ impl Wait<'_> {
         Poll::Pending
     }
 
-    /// If the call leads, another takes its place. The last one leaves the socket's other lists too.
+    /// If the call leads, another takes its place. If none sleeps now, the socket leaves its other lists too.
     fn leave(&mut self) {
         self.has_entered = false;
         let Handle { socket, endpoint, .. } = self.handle;
@@ -349,7 +354,8 @@ impl Wait<'_> {
         }
         let (waiters, ticket) = place_of(&mut inbox, &mut self.ticket);
         waiters.leave(ticket);
-        if waiters.is_empty() {
+        // A call that is awake may never come back, and enters the lists again if it does.
+        if !waiters.has_sleepers() {
             drop(inbox);
             receiver.leave_lists(endpoint);
         }
@@ -526,7 +532,6 @@ impl Receiver {
     }
 
     fn watch_kernel(&mut self, watcher: &mut impl Watcher, is_leader: bool) -> Poll<Result<()>> {
-        self.fetches = 0;
         let Some(kernel) = &mut self.kernel else { return Poll::Pending };
         let until = if is_leader { kernel.until() } else { Until::Woken };
         watcher.watch_kernel(&kernel.set, until)

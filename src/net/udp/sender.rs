@@ -110,7 +110,9 @@ impl Handle {
         self.endpoint.catch_up()?;
         let peer =
             self.socket.sending.lock().settings.listener.peer.ok_or(io::ErrorKind::NotConnected)?;
-        Ok(Departure { is_to_peer: true, ..Departure::to(peer) })
+        let mut departure = Departure::to(peer);
+        departure.is_to_peer = true;
+        Ok(departure)
     }
 
     /// Where to try a datagram of which nothing is known.

@@ -44,6 +44,11 @@ impl Waiters {
         self.tickets.is_empty()
     }
 
+    #[inline]
+    pub(super) fn has_sleepers(&self) -> bool {
+        !self.asleep.is_empty()
+    }
+
     /// Whether any waiter sleeps and relies on the leader.
     pub(super) fn has_followers(&self) -> bool {
         self.asleep.iter().any(|&(key, _)| Some(key) != self.leader)

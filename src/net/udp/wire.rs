@@ -1,9 +1,9 @@
 //! Reading and writing the headers of a plain datagram. The filter leaves VLAN tags, IP options and
 //! fragments to the kernel, so every field has a fixed place.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::ops::Range;
 
+use super::addressing::Mapped;
 use crate::checksum::Checksum;
 use crate::packet::ip::{self, UDP};
 use crate::packet::udp::UDP_LEN;
@@ -21,31 +21,24 @@ pub(super) enum BadPacket {
     BadChecksum,
 }
 
-#[inline]
+#[inline(always)]
 fn array<const LEN: usize>(bytes: &[u8], at: usize) -> [u8; LEN] {
-    std::array::from_fn(|index| bytes[at + index])
+    let mut array = [0; LEN];
+    array.copy_from_slice(&bytes[at..at + LEN]);
+    array
 }
 
-#[inline]
+#[inline(always)]
 fn number(bytes: &[u8], at: usize) -> u16 {
     u16::from_be_bytes(array(bytes, at))
 }
 
-/// An address in the one form that serves both IP versions: IPv4 is mapped.
-#[inline]
-pub(super) fn as_ipv6(address: IpAddr) -> Ipv6Addr {
-    match address {
-        IpAddr::V4(v4) => v4.to_ipv6_mapped(),
-        IpAddr::V6(v6) => v6,
-    }
-}
-
-/// What the headers of a packet say, whether or not it is intact. IPv4 addresses are mapped.
+/// What the headers of a packet say, whether or not it is intact.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct Headers {
     pub(super) is_ipv4: bool,
-    pub(super) source: Ipv6Addr,
-    pub(super) destination: Ipv6Addr,
+    pub(super) source: Mapped,
+    pub(super) destination: Mapped,
     pub(super) source_port: u16,
     pub(super) destination_port: u16,
     /// The type of service or the traffic class.
@@ -62,8 +55,8 @@ impl Headers {
         match number(front, 12) {
             0x0800 => Some(Self {
                 is_ipv4: true,
-                source: Ipv4Addr::from(array(ip, 12)).to_ipv6_mapped(),
-                destination: Ipv4Addr::from(array(ip, 16)).to_ipv6_mapped(),
+                source: Mapped::of_ipv4(u32::from_be_bytes(array(ip, 12))),
+                destination: Mapped::of_ipv4(u32::from_be_bytes(array(ip, 16))),
                 source_port: number(ip, IPV4_LEN),
                 destination_port: number(ip, IPV4_LEN + 2),
                 class: ip[1],
@@ -73,8 +66,8 @@ impl Headers {
                 let ip = &packet.first_chunk::<IPV6_HEADERS>()?[ETHERNET_LEN..];
                 Some(Self {
                     is_ipv4: false,
-                    source: array::<16>(ip, 8).into(),
-                    destination: array::<16>(ip, 24).into(),
+                    source: Mapped(u128::from_be_bytes(array(ip, 8))),
+                    destination: Mapped(u128::from_be_bytes(array(ip, 24))),
                     source_port: number(ip, IPV6_LEN),
                     destination_port: number(ip, IPV6_LEN + 2),
                     class: (number(ip, 0) >> 4) as u8,
@@ -102,7 +95,7 @@ impl Headers {
             if !Checksum::default().add(header).is_valid() {
                 return Err(BadPacket::BadChecksum);
             }
-            let source = Ipv4Addr::from(array(header, 12));
+            let source = self.source.ipv4();
             if source.is_unspecified()
                 || source.is_loopback()
                 || source.is_multicast()
@@ -115,7 +108,8 @@ impl Headers {
             Ok(IPV4_HEADERS..IPV4_HEADERS + len)
         } else {
             let header = ip.first_chunk::<IPV6_LEN>().ok_or(BadPacket::Malformed)?;
-            let is_martian = self.source.is_multicast() || self.source.is_loopback();
+            // A multicast address, or the loopback.
+            let is_martian = self.source.0 >> 120 == 0xff || self.source.0 == 1;
             if header[0] >> 4 != 6 || header[6] != UDP || is_martian {
                 return Err(BadPacket::Malformed);
             }
@@ -190,20 +184,21 @@ impl HeaderTemplate {
 
     /// Fills the front of `packet`, which has its payload in place. `tag` is the IPv4 id or the flow label.
     #[inline(always)]
-    pub(super) fn write(&self, packet: &mut [u8], to: Ipv6Addr, port: u16, tag: u32) {
-        let to = to.octets();
+    pub(super) fn write(&self, packet: &mut [u8], to: Mapped, port: u16, tag: u32) {
         let (udp, payload, sum) = if self.is_ipv4 {
+            let to = to.ipv4().octets();
             let (front, payload) = packet.split_at_mut(IPV4_HEADERS);
             front.copy_from_slice(&self.bytes[..IPV4_HEADERS]);
             let (ip, udp) = front[ETHERNET_LEN..].split_at_mut(IPV4_LEN);
             let len = (IPV4_LEN + UDP_LEN + payload.len()) as u16;
-            let sum = self.ip_sum.add_number(len).add_number(tag as u16).add(&to[12..]);
+            let sum = self.ip_sum.add_number(len).add_number(tag as u16).add(&to);
             ip[2..4].copy_from_slice(&len.to_be_bytes());
             ip[4..6].copy_from_slice(&(tag as u16).to_be_bytes());
             ip[10..12].copy_from_slice(&sum.finish());
-            ip[16..].copy_from_slice(&to[12..]);
-            (udp, payload, self.udp_sum.add(&to[12..]))
+            ip[16..].copy_from_slice(&to);
+            (udp, payload, self.udp_sum.add(&to))
         } else {
+            let to = to.ipv6().octets();
             let (front, payload) = packet.split_at_mut(IPV6_HEADERS);
             front.copy_from_slice(&self.bytes);
             let (ip, udp) = front[ETHERNET_LEN..].split_at_mut(IPV6_LEN);
@@ -223,6 +218,8 @@ impl HeaderTemplate {
 
 #[cfg(test)]
 mod tests {
+    use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+
     use etherparse::checksum::Sum16BitWords;
     use etherparse::{NetSlice, SlicedPacket, TransportSlice};
     use fastrand::Rng;
@@ -238,8 +235,8 @@ mod tests {
         let ip = ip::Header::new(source, destination, UDP).unwrap();
         let headers = Headers {
             is_ipv4: source.is_ipv4(),
-            source: as_ipv6(source),
-            destination: as_ipv6(destination),
+            source: Mapped::of(source),
+            destination: Mapped::of(destination),
             source_port: rng.u16(..),
             destination_port: rng.u16(..),
             class: rng.u8(..),

@@ -269,6 +269,32 @@ fn the_first_waiters_runtime_is_shut_down() {
     assert_every_second_waiter_survives(Fate::RuntimeShutDown);
 }
 
+#[test]
+fn hundreds_of_calls_behind_abandoned_ones_all_receive() {
+    const SOCKETS: u16 = 200;
+    Rig::with(Mode::Native, |rig| {
+        let runtime = new_runtime();
+        let mut tasks = Vec::new();
+        for port in PORT..PORT + SOCKETS {
+            let socket = builder(rig).fast_path(Want::Never).bind(wildcard(port)).unwrap();
+            let progress = Arc::<Progress>::default();
+            tasks.push(Arc::clone(&progress));
+            runtime.spawn(async move {
+                let polled = poll_fn(|cx| Poll::Ready(socket.poll_recv_ready(cx))).await;
+                assert!(polled.is_pending());
+                receive(Arc::new(socket), progress).await;
+            });
+        }
+        let all_wait = || tasks.iter().all(|task| task.is_waiting.load(Relaxed));
+        runtime.block_on(run_until("all wait", all_wait));
+        for port in PORT..PORT + SOCKETS {
+            client_of(rig, port).send(b"query").unwrap();
+        }
+        let all_have_one = || tasks.iter().all(|task| task.has_received.load(Relaxed));
+        runtime.block_on(run_until("each has its datagram", all_have_one));
+    });
+}
+
 const READERS: u32 = 16;
 
 /// Gives each of `readers` a task, and sends one datagram at a time.

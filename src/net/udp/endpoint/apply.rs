@@ -206,7 +206,12 @@ impl Endpoint {
                     None => Limit::Bytes(settings.receive_buffer as usize),
                 };
             }
-            socket.receiver.lock().set_rings(rings, &socket.inbox);
+            let mut receiver = socket.receiver.lock();
+            receiver.set_rings(rings, &socket.inbox);
+            if let Some(kernel) = &mut receiver.kernel {
+                kernel.fit_naps_to(settings.receive_buffer);
+            }
+            drop(receiver);
             let own_queue = if self.sockets.len() > 1 { Some(index) } else { None };
             *socket.sending.lock() = SendSettings::new(settings, stacks, own_queue, &socket.counts);
         }

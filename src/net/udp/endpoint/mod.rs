@@ -174,8 +174,7 @@ impl Endpoint {
         let kernel = Arc::new(kernel);
         let mut sockets = Vec::new();
         for index in 0..count {
-            let reader =
-                KernelReader::new(&kernel, index == 0, config.delay, settings.receive_buffer)?;
+            let reader = KernelReader::new(&kernel, index == 0, config.delay)?;
             let counts = Arc::<SocketCounts>::default();
             sockets.push(Arc::new(SocketState {
                 receiver: Lock::new(Receiver::new(reader)),

@@ -15,12 +15,13 @@ use crate::sys::messages::{self, Controls, Incoming, MOST_MESSAGES, Outgoing};
 const UDP_SEGMENT: i32 = 103;
 
 impl Kernel {
-    /// How a datagram came that the socket with this index has received.
+    /// Writes how a datagram came that the socket with this index has received.
     #[inline]
-    pub(super) fn arrival(&self, index: usize, message: &Incoming<'_>) -> Arrival {
+    pub(super) fn describe(&self, index: usize, message: &Incoming<'_>, arrival: &mut Arrival) {
         let source = message.source;
         let port = self.first_port + index as u16;
-        let mut arrival = Arrival::new(source, (source.ip(), port).into(), 0, 0);
+        arrival.source = source;
+        arrival.destination = (source.ip(), port).into();
         arrival.is_of_range = self.sockets.len() > 1;
         for (level, name, value) in message.controls() {
             let number = || value.first_chunk().map_or(0, |&bytes| i32::from_ne_bytes(bytes)) as u8;
@@ -54,7 +55,6 @@ impl Kernel {
                 _ => {}
             }
         }
-        arrival
     }
 
     /// Sends datagrams from the front with one system call, and says how many and their bytes. It fails only if
@@ -71,7 +71,7 @@ impl Kernel {
         let port = first.fields.source_port;
         let index = port.map_or(0, |port| port.wrapping_sub(self.first_port));
         let socket = self.sockets.get(usize::from(index)).ok_or(Errno::EADDRNOTAVAIL)?;
-        let message = describe(settings, &first, payload, segment)?;
+        let message = outgoing(settings, &first, payload, segment)?;
         if count == 1 {
             messages::send_one(socket.as_fd(), &message)?;
             return Ok((1, payload.len()));
@@ -82,24 +82,23 @@ impl Kernel {
             if departure.fields.source_port != port {
                 return None;
             }
-            describe(settings, &departure, payload, segment).ok()
+            outgoing(settings, &departure, payload, segment).ok()
         });
         Ok(messages::send_many(socket.as_fd(), [message].into_iter().chain(rest))?)
     }
 }
 
 #[inline(always)]
-fn describe<'a>(
+fn outgoing<'a>(
     settings: &Settings,
     departure: &Departure,
     payload: &'a [u8],
     segment: Option<u16>,
 ) -> nix::Result<Outgoing<'a>> {
-    let Departure { destination, fields, is_to_peer } = *departure;
-    let is_ipv4 = destination.ip().to_canonical().is_ipv4();
+    let Departure { address, fields, is_to_peer, .. } = *departure;
+    let is_ipv4 = address.canonical().is_ipv4();
     let mut controls = Controls::default();
-    match fields.source.map(|source| source.to_canonical()) {
-        Some(source) if source.is_unspecified() => {}
+    match fields.source() {
         Some(source) if source.is_ipv4() != is_ipv4 => return Err(Errno::EINVAL),
         Some(source) => controls.add_source(source),
         None => {}
@@ -118,6 +117,6 @@ fn describe<'a>(
     if let Some(len) = segment {
         controls.add(libc::IPPROTO_UDP, UDP_SEGMENT, &len.to_ne_bytes());
     }
-    let to = if is_to_peer { None } else { Some(destination.into()) };
+    let to = if is_to_peer { None } else { Some(departure.destination().into()) };
     Ok(Outgoing { payload, to, controls })
 }

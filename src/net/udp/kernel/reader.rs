@@ -37,17 +37,12 @@ struct ReadySockets {
 
 impl KernelReader {
     /// A runtime takes a descriptor only once, so each reader but the first gets a duplicate.
-    pub(crate) fn new(
-        kernel: &Arc<Kernel>,
-        is_first: bool,
-        delay: Duration,
-        receive_buffer: u32,
-    ) -> io::Result<Self> {
+    pub(crate) fn new(kernel: &Arc<Kernel>, is_first: bool, delay: Duration) -> io::Result<Self> {
         let mut socket = Arc::clone(&kernel.sockets[0]);
         if !is_first && kernel.sockets.len() == 1 {
             socket = Arc::new(socket.try_clone()?);
         }
-        let pacer = Pacer::new(delay, 1, receive_buffer / CHARGE);
+        let pacer = Pacer::new(delay, 1, 0);
         let mut reader =
             Self { kernel: Arc::clone(kernel), set: WaitSet::of_other(socket), ready: None, pacer };
         if kernel.sockets.len() > 1 {
@@ -74,6 +69,11 @@ impl KernelReader {
             is_queued: vec![false; count],
         });
         Ok(())
+    }
+
+    /// A nap must end before a buffer of this size is full.
+    pub(crate) fn fit_naps_to(&mut self, receive_buffer: u32) {
+        self.pacer.set_room(receive_buffer / CHARGE);
     }
 
     /// Whether [`read`](Self::read) is worth its system call.
@@ -114,8 +114,8 @@ impl KernelReader {
                 Ok(count) => {
                     let mut inbox = inbox.lock();
                     for message in buffer.messages() {
-                        inbox
-                            .add_from_kernel(self.kernel.arrival(index, &message), message.payload);
+                        let arrival = inbox.push(message.payload, true);
+                        self.kernel.describe(index, &message, arrival);
                     }
                     drop(inbox);
                     self.pacer.note(1, count, may_have_more);

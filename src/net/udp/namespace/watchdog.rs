@@ -56,8 +56,8 @@ impl Alarm {
 pub(crate) struct Watchdog {
     pub(crate) alarm: Arc<Alarm>,
     errors: Epoll,
-    /// The endpoints on which a call sleeps that is no leader, and their kernel sockets.
-    followed: Lock<Vec<Weak<Endpoint>>>,
+    /// The endpoints on which a call sleeps that is no leader, each with the number of its kernel sockets.
+    followed: Lock<Vec<(Weak<Endpoint>, usize)>>,
     followed_sockets: Epoll,
     timers: Lock<Vec<(Instant, Waker)>>,
 }
@@ -88,7 +88,7 @@ impl Watchdog {
         }
         let mut followed = self.followed.lock();
         if !endpoint.has_followers.swap(true, SeqCst) {
-            followed.push(Arc::downgrade(endpoint));
+            followed.push((Arc::downgrade(endpoint), kernel.sockets.len()));
             for socket in &kernel.sockets {
                 // This fails only for lack of memory. The rings are watched all the same.
                 let _ = self.followed_sockets.add(socket, Trigger::Readable, endpoint.key);
@@ -135,23 +135,30 @@ impl Watchdog {
         Some(timers[0].0)
     }
 
-    /// It says whether any of those endpoints has something to receive.
-    fn check_followers(&self) -> bool {
+    /// It says whether any of those endpoints has something to receive. `readable` is only room.
+    fn check_followers(&self, readable: &mut Vec<usize>) -> bool {
         let mut followed = self.followed.lock();
         if followed.is_empty() {
             return false;
         }
-        let mut readable = [usize::MAX; 64];
-        for (place, key) in readable.iter_mut().zip(self.followed_sockets.take_events().0) {
-            *place = key;
+        // Sockets that stay readable are given in turn, round and round.
+        let sockets: usize = followed.iter().map(|(_, sockets)| sockets).sum();
+        readable.clear();
+        while readable.len() < sockets {
+            let (keys, may_have_more) = self.followed_sockets.take_events();
+            readable.extend(keys);
+            if !may_have_more {
+                break;
+            }
         }
+        readable.sort_unstable();
         let mut is_busy = false;
-        followed.retain(|endpoint| {
+        followed.retain(|(endpoint, _)| {
             let Some(endpoint) = endpoint.upgrade() else { return false };
             // It is cleared first, so that a call which follows from now on says so again.
             endpoint.has_followers.store(false, SeqCst);
-            let Some(is_ready) = endpoint.wake_stuck_followers(readable.contains(&endpoint.key))
-            else {
+            let is_readable = readable.binary_search(&endpoint.key).is_ok();
+            let Some(is_ready) = endpoint.wake_stuck_followers(is_readable) else {
                 endpoint.with_kernel(|kernel| self.forget(kernel));
                 return false;
             };
@@ -173,6 +180,7 @@ pub(super) fn run(namespace: &Namespace, control: &ThreadControl) {
     let Alarm { event, is_ticking } = &*watchdog.alarm;
     let mut stacks = Vec::new();
     let mut descriptors = Vec::new();
+    let mut readable = Vec::with_capacity(64);
     let mut last_tick = Instant::now();
     let mut ticks = 0_u32;
     let mut quiet_ticks = 0;
@@ -184,8 +192,8 @@ pub(super) fn run(namespace: &Namespace, control: &ThreadControl) {
                 is_busy |= stack.tick(last_tick);
             }
             ticks = ticks.wrapping_add(1);
-            if ticks.is_multiple_of(TICKS_PER_CHECK) {
-                is_busy |= watchdog.check_followers();
+            if ticks.is_multiple_of(TICKS_PER_CHECK) || quiet_ticks >= QUIET_TICKS {
+                is_busy |= watchdog.check_followers(&mut readable);
             }
             last_tick = Instant::now();
             let was_rung = quiet_ticks >= QUIET_TICKS && is_ticking.load(SeqCst);

@@ -9,7 +9,7 @@ use std::{io, mem};
 use nix::poll::PollFlags;
 
 use super::base::{Udp, no_address};
-use super::nonblocking::with_source;
+use super::nonblocking::source_of;
 use crate::error::Result;
 use crate::net::udp::addressing::{Arrival, Departure};
 use crate::net::udp::datagrams::Datagrams;
@@ -230,22 +230,22 @@ impl BlockingUdpSocket {
 
     /// Waits for a datagram, copies as much of it as fits, and says how much and how it came.
     pub fn recv_with(&self, buffer: &mut [u8]) -> io::Result<(usize, Arrival)> {
-        self.wait_for(|inbox: &mut Inbox| inbox.copy(buffer, true))
+        self.wait_for(|inbox: &mut Inbox| inbox.copy(buffer, true, Arrival::clone))
     }
 
     /// Waits for a datagram, copies as much of it as fits, and says how much and who sent it.
     pub fn recv_from(&self, buffer: &mut [u8]) -> io::Result<(usize, SocketAddr)> {
-        self.recv_with(buffer).map(with_source)
+        self.wait_for(|inbox: &mut Inbox| inbox.copy(buffer, true, source_of))
     }
 
     /// Waits for a datagram, copies as much of it as fits, and says how much.
     pub fn recv(&self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.recv_with(buffer).map(|(len, _)| len)
+        self.wait_for(|inbox: &mut Inbox| inbox.copy(buffer, true, |_| ())).map(|(len, ())| len)
     }
 
     /// Like [`recv_from`](Self::recv_from), but the datagram stays for the next call.
     pub fn peek_from(&self, buffer: &mut [u8]) -> io::Result<(usize, SocketAddr)> {
-        self.wait_for(|inbox: &mut Inbox| inbox.copy(buffer, false)).map(with_source)
+        self.wait_for(|inbox: &mut Inbox| inbox.copy(buffer, false, source_of))
     }
 
     /// Like [`recv`](Self::recv), but the datagram stays for the next call.

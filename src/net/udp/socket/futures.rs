@@ -7,7 +7,7 @@ use std::net::SocketAddr;
 use bytes::BufMut;
 
 use super::base::Udp;
-use super::nonblocking::{append, with_source};
+use super::nonblocking::{append, source_of};
 use crate::net::udp::addressing::{Arrival, Departure};
 use crate::net::udp::datagrams::Datagrams;
 use crate::net::udp::inbox::Inbox;
@@ -39,7 +39,7 @@ impl<R: Runtime> Udp<R> {
     /// # Ok(()) }
     /// ```
     pub async fn recv_with(&self, buffer: &mut [u8]) -> io::Result<(usize, Arrival)> {
-        self.receive(|inbox: &mut Inbox| inbox.copy(buffer, true)).await
+        self.receive(|inbox: &mut Inbox| inbox.copy(buffer, true, Arrival::clone)).await
     }
 
     /// Waits for a datagram, copies as much of it as fits, and says how much and who sent it.
@@ -62,7 +62,7 @@ impl<R: Runtime> Udp<R> {
     /// # Ok(()) }
     /// ```
     pub async fn recv_from(&self, buffer: &mut [u8]) -> io::Result<(usize, SocketAddr)> {
-        self.recv_with(buffer).await.map(with_source)
+        self.receive(|inbox: &mut Inbox| inbox.copy(buffer, true, source_of)).await
     }
 
     /// Waits for a datagram, copies as much of it as fits, and says how much.
@@ -85,7 +85,9 @@ impl<R: Runtime> Udp<R> {
     /// # Ok(()) }
     /// ```
     pub async fn recv(&self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.recv_with(buffer).await.map(|(len, _)| len)
+        self.receive(|inbox: &mut Inbox| inbox.copy(buffer, true, |_| ()))
+            .await
+            .map(|(len, ())| len)
     }
 
     /// Discards what `batch` held, waits for at least one datagram, and says how many it now has.
@@ -239,7 +241,7 @@ impl<R: Runtime> Udp<R> {
 
     /// Like [`recv_from`](Self::recv_from), but the datagram stays for the next call.
     pub async fn peek_from(&self, buffer: &mut [u8]) -> io::Result<(usize, SocketAddr)> {
-        self.receive(|inbox: &mut Inbox| inbox.copy(buffer, false)).await.map(with_source)
+        self.receive(|inbox: &mut Inbox| inbox.copy(buffer, false, source_of)).await
     }
 
     /// Like [`recv`](Self::recv), but the datagram stays for the next call.

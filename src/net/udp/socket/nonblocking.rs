@@ -12,8 +12,8 @@ use crate::net::udp::inbox::Inbox;
 use crate::net::udp::receiver::{IntoBatch, Taker};
 
 #[inline]
-pub(super) fn with_source((len, arrival): (usize, Arrival)) -> (usize, SocketAddr) {
-    (len, arrival.source)
+pub(super) fn source_of(arrival: &Arrival) -> SocketAddr {
+    arrival.source
 }
 
 /// Takes the next datagram, and appends as much of it as `buffer` has room for without growing.
@@ -56,17 +56,17 @@ impl<W> Udp<W> {
 
     /// Copies as much of a datagram as fits, and says how much and how it came.
     pub fn try_recv_with(&self, buffer: &mut [u8]) -> io::Result<(usize, Arrival)> {
-        self.try_receive(|inbox: &mut Inbox| inbox.copy(buffer, true))
+        self.try_receive(|inbox: &mut Inbox| inbox.copy(buffer, true, Arrival::clone))
     }
 
     /// Copies as much of a datagram as fits, and says how much and who sent it.
     pub fn try_recv_from(&self, buffer: &mut [u8]) -> io::Result<(usize, SocketAddr)> {
-        self.try_recv_with(buffer).map(with_source)
+        self.try_receive(|inbox: &mut Inbox| inbox.copy(buffer, true, source_of))
     }
 
     /// Copies as much of a datagram as fits, and says how much.
     pub fn try_recv(&self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.try_recv_with(buffer).map(|(len, _)| len)
+        self.try_receive(|inbox: &mut Inbox| inbox.copy(buffer, true, |_| ())).map(|(len, ())| len)
     }
 
     /// Appends as much of a datagram as fits, and says how much and who sent it.
@@ -81,7 +81,7 @@ impl<W> Udp<W> {
 
     /// Like [`try_recv_from`](Self::try_recv_from), but the datagram stays for the next call.
     pub fn try_peek_from(&self, buffer: &mut [u8]) -> io::Result<(usize, SocketAddr)> {
-        self.try_receive(|inbox: &mut Inbox| inbox.copy(buffer, false)).map(with_source)
+        self.try_receive(|inbox: &mut Inbox| inbox.copy(buffer, false, source_of))
     }
 
     /// Like [`try_recv`](Self::try_recv), but the datagram stays for the next call.

@@ -1,7 +1,6 @@
 //! Reading a queue's RX ring, and giving each datagram to its socket.
 
 use std::hint::black_box;
-use std::net::Ipv6Addr;
 use std::ops::Range;
 use std::ptr;
 use std::sync::atomic::Ordering::Relaxed;
@@ -11,9 +10,9 @@ use super::{Queue, Stack};
 use crate::diagnostics::tap::TrafficDirection;
 use crate::host::route::{Flow, LinkConfig, Reach, RouteReader, RoutingTables, SourceCheck};
 use crate::lock::Guard;
-use crate::net::udp::addressing::Arrival;
+use crate::net::udp::addressing::Mapped;
 use crate::net::udp::counters::count;
-use crate::net::udp::datagrams::{Datagrams, Mark, Note};
+use crate::net::udp::datagrams::Datagrams;
 use crate::net::udp::endpoint::SocketState;
 use crate::net::udp::inbox::Inbox;
 use crate::net::udp::wire::{BadPacket, Headers};
@@ -39,7 +38,7 @@ pub(super) struct RxHalf {
 #[derive(Clone, Copy, Debug)]
 struct AcceptedSources {
     generation: u64,
-    destination: Ipv6Addr,
+    destination: Mapped,
     reach: Reach,
 }
 
@@ -65,14 +64,24 @@ struct Sorter<'a> {
     queue: &'a Queue,
     /// The socket that counts the packets which are for none. Only another loader's program sends such.
     stray_counter: Option<&'a SocketState>,
+    /// The reader, if its inbox was empty. It takes this batch whatever its limit is, since it may have napped for it.
+    starved: Option<&'a SocketState>,
     /// The latest destination whose member does not depend on the source.
-    latest: Option<(Ipv6Addr, u16, &'a Member, &'a SocketState)>,
+    latest: Option<(Mapped, u16, &'a Member, &'a SocketState)>,
     /// It stays locked for as long as the packets are for one socket.
     inbox: Option<(&'a SocketState, Guard<'a, Inbox>)>,
     /// Present if the kernel might refuse a source.
     source_check: Option<(&'a RoutingTables, &'a LinkConfig)>,
     routes: &'a RouteReader,
     accepted: &'a mut [Option<AcceptedSources>; 2],
+}
+
+/// An intact packet's socket and parts.
+struct Sorted<'a> {
+    member: &'a Member,
+    socket: &'a SocketState,
+    headers: Headers,
+    payload: Range<usize>,
 }
 
 impl RxHalf {
@@ -113,7 +122,8 @@ impl Queue {
             None => (None, None),
         };
         // Another reader may have put earlier datagrams in the inbox.
-        let batch = batch.filter(|_| own.is_some_and(|own| !own.inbox.lock().is_ready()));
+        let starved = own.filter(|own| !own.inbox.lock().is_ready());
+        let batch = batch.filter(|_| starved.is_some());
         let (frames, notes) = match batch {
             Some(Datagrams { frames, notes, queue, .. }) => {
                 frames.clear_for(&self.info.region);
@@ -144,6 +154,7 @@ impl Queue {
             table: &table,
             queue: self,
             stray_counter,
+            starved,
             latest: None,
             inbox: None,
             source_check,
@@ -155,31 +166,28 @@ impl Queue {
         {
             let mut bytes = 0;
             frames.retain_mut(|packet| {
-                let Some((socket, arrival, payload)) = sorter.sort(packet) else { return false };
-                if !ptr::eq(socket, own) {
-                    sorter.deliver(socket, arrival, &packet[payload]);
+                let Some(sorted) = sorter.sort(packet) else { return false };
+                if !ptr::eq(sorted.socket, own) {
+                    sorter.deliver(&sorted, packet);
                     return false;
                 }
+                let payload = sorted.payload;
                 if payload.end < packet.len() {
                     // It cannot fail, since this only cuts padding off.
                     let _ = packet.resize_unzeroed(payload.end);
                 }
                 bytes += payload.len();
-                notes.push(Note {
-                    arrival,
-                    mark: Mark::Discard,
-                    place: payload.start as u16,
-                    len: payload.len() as u16,
-                });
+                let arrival = notes.push(payload.start, payload.len());
+                sorted.member.describe(&sorted.headers, self.interface, arrival);
                 true
             });
             own.counts.in_place.add(notes.len(), bytes);
             read.has_own = !notes.is_empty();
         } else {
             for packet in frames.iter() {
-                if let Some((socket, arrival, payload)) = sorter.sort(packet) {
-                    read.has_own |= own.is_some_and(|own| ptr::eq(socket, own));
-                    sorter.deliver(socket, arrival, &packet[payload]);
+                if let Some(sorted) = sorter.sort(packet) {
+                    read.has_own |= own.is_some_and(|own| ptr::eq(sorted.socket, own));
+                    sorter.deliver(&sorted, packet);
                 }
             }
             // The frames are of this socket's UMEM, so this cannot fail.
@@ -217,9 +225,9 @@ fn touch(frames: &Batch) {
 }
 
 impl<'a> Sorter<'a> {
-    /// The packet's socket, how it came, and where its payload lies. `None` if it is dropped.
+    /// `None` if the packet is dropped.
     #[inline(always)]
-    fn sort(&mut self, packet: &[u8]) -> Option<(&'a SocketState, Arrival, Range<usize>)> {
+    fn sort(&mut self, packet: &[u8]) -> Option<Sorted<'a>> {
         let Some(headers) = Headers::read(packet) else {
             count(&self.stray_counter?.counts.malformed, 1);
             return None;
@@ -236,9 +244,7 @@ impl<'a> Sorter<'a> {
             Err(BadPacket::Malformed) => &socket.counts.malformed,
             Err(BadPacket::BadChecksum) => &socket.counts.bad_checksum,
             Ok(_) if self.is_refused(&headers, packet) => &socket.counts.rejected,
-            Ok(payload) => {
-                return Some((socket, member.arrival(&headers, self.queue.interface), payload));
-            }
+            Ok(payload) => return Some(Sorted { member, socket, headers, payload }),
         };
         count(counter, 1);
         None
@@ -262,7 +268,7 @@ impl<'a> Sorter<'a> {
     #[inline(always)]
     fn is_refused(&mut self, headers: &Headers, packet: &[u8]) -> bool {
         let Some((tables, _)) = self.source_check else { return false };
-        let source = headers.source.to_bits();
+        let source = headers.source.0;
         let source = if headers.is_ipv4 { u128::from(source as u32) } else { source };
         let is_known = self.accepted[usize::from(headers.is_ipv4)].is_some_and(|accepted| {
             accepted.generation == tables.generation()
@@ -278,8 +284,8 @@ impl<'a> Sorter<'a> {
         let Some(((tables, link), headers)) = self.source_check.zip(Headers::read(packet)) else {
             return false;
         };
-        let address = |address: Ipv6Addr| {
-            if headers.is_ipv4 { address.to_canonical() } else { address.into() }
+        let address = |address: Mapped| {
+            if headers.is_ipv4 { address.canonical() } else { address.ipv6().into() }
         };
         let arrival = Flow::to(address(headers.destination))
             .source(address(headers.source))
@@ -299,10 +305,16 @@ impl<'a> Sorter<'a> {
     }
 
     #[inline(always)]
-    fn deliver(&mut self, socket: &'a SocketState, arrival: Arrival, payload: &[u8]) {
+    fn deliver(&mut self, sorted: &Sorted<'a>, packet: &[u8]) {
+        let Sorted { member, socket, ref headers, ref payload } = *sorted;
         // One inbox is unlocked before the next is locked, since another queue's reader may want them the other way round.
         self.inbox.take_if(|(locked, _)| !ptr::eq(*locked, socket));
         let (_, inbox) = self.inbox.get_or_insert_with(|| (socket, socket.inbox.lock()));
-        inbox.deliver(arrival, payload);
+        let payload = &packet[payload.clone()];
+        if self.starved.is_some_and(|starved| ptr::eq(starved, socket)) || inbox.admits(payload) {
+            member.describe(headers, self.queue.interface, inbox.push(payload, false));
+        } else {
+            count(&socket.counts.overflowed, 1);
+        }
     }
 }

@@ -2,16 +2,16 @@
 
 use std::collections::BTreeMap;
 use std::hash::BuildHasher;
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddrV6};
 use std::sync::Arc;
 
 use foldhash::quality::RandomState;
 
 use crate::diagnostics::tap::Tap;
-use crate::net::udp::addressing::{Arrival, Ecn};
+use crate::net::udp::addressing::{Arrival, Mapped};
 use crate::net::udp::endpoint::SocketState;
 use crate::net::udp::settings::{Listening, Reuse};
-use crate::net::udp::wire::{Headers, as_ipv6};
+use crate::net::udp::wire::Headers;
 
 /// One bound address on one stack. It never changes; another takes its place.
 #[derive(Clone, Debug)]
@@ -27,8 +27,8 @@ pub(crate) struct Member {
     pub(crate) tap: Option<Arc<Tap>>,
 }
 
-/// A local address, or 0 for any; and the peer. IPv4 addresses are mapped.
-type Addresses = (u128, Option<(u128, u16)>);
+/// A local address, which is unspecified for any; and the peer.
+type Addresses = (Mapped, Option<(Mapped, u16)>);
 
 /// The members that have one port.
 #[derive(Clone, Debug, Default)]
@@ -56,8 +56,8 @@ impl Member {
     fn addresses(&self) -> Addresses {
         let Listening { local, peer, .. } = self.listener;
         let is_any = local.ip().to_canonical().is_unspecified();
-        let local = if is_any { 0 } else { as_ipv6(local.ip()).to_bits() };
-        (local, peer.map(|peer| (as_ipv6(peer.ip()).to_bits(), peer.port())))
+        let local = if is_any { Mapped::UNSPECIFIED } else { Mapped::of(local.ip()) };
+        (local, peer.map(|peer| (Mapped::of(peer.ip()), peer.port())))
     }
 
     /// Among sockets with the same addresses, the kernel prefers one that is bound to the interface, and then
@@ -72,34 +72,23 @@ impl Member {
         self.listener.has_family_of(any)
     }
 
-    /// How a packet came, in the socket's own family of addresses.
+    /// Writes how a packet came, in the socket's own family of addresses.
     #[inline(always)]
-    pub(super) fn arrival(&self, headers: &Headers, interface: u32) -> Arrival {
-        let Headers { source, destination, source_port, destination_port, class, ttl, .. } =
-            *headers;
-        let (source, destination) = if self.listener.local.is_ipv4() {
-            let as_ipv4 = |mapped: Ipv6Addr| Ipv4Addr::from(mapped.to_bits() as u32);
-            (
-                SocketAddr::from((as_ipv4(source), source_port)),
-                (as_ipv4(destination), destination_port).into(),
-            )
+    pub(super) fn describe(&self, headers: &Headers, interface: u32, arrival: &mut Arrival) {
+        let Headers { source, destination, source_port, destination_port, .. } = *headers;
+        if self.listener.local.is_ipv4() {
+            arrival.source = (source.ipv4(), source_port).into();
+            arrival.destination = (destination.ipv4(), destination_port).into();
         } else {
-            let scope = if source.is_unicast_link_local() { interface } else { 0 };
-            (
-                SocketAddrV6::new(source, source_port, 0, scope).into(),
-                (destination, destination_port).into(),
-            )
-        };
-        let is_of_range = self.listener.has_range();
-        Arrival {
-            source,
-            destination,
-            dscp: class >> 2,
-            ecn: Ecn::of(class),
-            ttl,
-            to_group: false,
-            is_of_range,
+            let is_link_local = source.0 >> 118 == 0xfe80 >> 6;
+            let scope = if is_link_local { interface } else { 0 };
+            arrival.source = SocketAddrV6::new(source.ipv6(), source_port, 0, scope).into();
+            arrival.destination = (destination.ipv6(), destination_port).into();
         }
+        arrival.set_class(headers.class);
+        arrival.ttl = headers.ttl;
+        arrival.to_group = false;
+        arrival.is_of_range = self.listener.has_range();
     }
 }
 
@@ -110,7 +99,7 @@ impl PortMembers {
     }
 
     pub(super) fn wildcards(&self) -> &[Arc<Member>] {
-        self.with((0, None))
+        self.with((Mapped::UNSPECIFIED, None))
     }
 
     #[inline]
@@ -122,7 +111,7 @@ impl PortMembers {
         match member.addresses() {
             _ if member.listener.reuse != Reuse::None => Some(&mut self.shared),
             (_, Some(_)) => Some(&mut self.connected),
-            (0, None) => None,
+            (Mapped::UNSPECIFIED, None) => None,
             (_, None) => Some(&mut self.bound),
         }
     }
@@ -185,10 +174,10 @@ impl Table {
     /// destination, or else to any address. It says too whether that holds whatever the packet's source is.
     pub(super) fn find(&self, headers: &Headers) -> Option<(&Member, bool)> {
         let members = self.port(headers.destination_port)?;
-        let local = headers.destination.to_bits();
+        let local = headers.destination;
         let may_be_connected = members.connected + members.shared > 0;
-        let peer = Some((headers.source.to_bits(), headers.source_port));
-        let in_order = [(local, peer), (local, None), (0, None)];
+        let peer = Some((headers.source, headers.source_port));
+        let in_order = [(local, peer), (local, None), (Mapped::UNSPECIFIED, None)];
         for &addresses in &in_order[usize::from(!may_be_connected)..] {
             let mut able =
                 members.with(addresses).iter().filter(|member| member.takes(headers.is_ipv4));

@@ -1,13 +1,13 @@
 //! The headers that the kernel would give a datagram, kept for each range of destinations that share a route.
 
 use std::hash::{BuildHasher, RandomState};
-use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, SocketAddr};
 use std::sync::LazyLock;
 
 use libc::{IP_PMTUDISC_DO, IP_PMTUDISC_PROBE, IP_PMTUDISC_WANT};
 
 use crate::host::route::{Flow, Reach, RouteReader, RoutingTables};
-use crate::net::udp::addressing::{Departure, Fields};
+use crate::net::udp::addressing::{Departure, Fields, Mapped};
 use crate::net::udp::sender::SendSettings;
 use crate::net::udp::settings::{Listening, Ttl};
 use crate::net::udp::wire::HeaderTemplate;
@@ -27,15 +27,19 @@ const STATELESS_LABELS: u32 = 0x8_0000;
 /// A flow keeps its label whichever queue it leaves by.
 static LABEL_KEY: LazyLock<foldhash::quality::RandomState> = LazyLock::new(Default::default);
 
-/// What must be the same for two datagrams to share a template, besides the range of their destinations.
-#[derive(Clone, Copy, Debug, PartialEq)]
-struct Conditions {
-    /// Those of the socket's settings, and of the routing tables.
-    version: u64,
-    generation: u64,
-    /// The destination's scope, or `None` if it is given as IPv4.
-    scope: Option<u32>,
-    fields: Fields,
+/// What a template follows from, besides a datagram's departure.
+#[derive(Clone, Copy)]
+pub(super) struct Routing<'a> {
+    pub(super) routes: &'a RouteReader,
+    pub(super) tables: &'a RoutingTables,
+    pub(super) sending: &'a SendSettings,
+}
+
+impl Routing<'_> {
+    #[inline(always)]
+    fn versions(&self) -> (u64, u64) {
+        (self.sending.version, self.tables.generation())
+    }
 }
 
 /// What is written for each datagram besides its destination and its length.
@@ -52,9 +56,11 @@ enum Tag {
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Template {
-    conditions: Conditions,
-    /// The first and the last destination, with IPv4 mapped.
-    reach: [u128; 2],
+    /// Those of the socket's settings, and of the routing tables.
+    versions: (u64, u64),
+    fields: Fields,
+    /// The first and the last destination.
+    reach: [Mapped; 2],
     pub(super) interface: u32,
     longest_payload: usize,
     pub(super) headers: HeaderTemplate,
@@ -81,15 +87,6 @@ pub(super) struct Ids {
     label_key: foldhash::quality::RandomState,
 }
 
-/// The destination with IPv4 mapped, and its scope.
-#[inline(always)]
-fn split(destination: SocketAddr) -> (Ipv6Addr, Option<u32>) {
-    match destination {
-        SocketAddr::V4(v4) => (v4.ip().to_ipv6_mapped(), None),
-        SocketAddr::V6(v6) => (*v6.ip(), Some(v6.scope_id())),
-    }
-}
-
 impl Templates {
     pub(super) fn new(longest_packet: usize) -> Self {
         Self { sets: Box::new([[None; WAYS]; SETS]), made: 0, longest_packet }
@@ -100,52 +97,34 @@ impl Templates {
     #[inline(always)]
     pub(super) fn find(
         &mut self,
-        routes: &RouteReader,
-        tables: &RoutingTables,
-        sending: &SendSettings,
-        departure: &Departure,
+        routing: Routing<'_>,
+        departure: Departure,
         len: usize,
     ) -> Option<&Template> {
-        let (to, scope) = split(departure.destination);
-        let conditions = Conditions {
-            version: sending.version,
-            generation: tables.generation(),
-            scope,
-            fields: departure.fields,
-        };
-        let set = &mut self.sets[sending.version as usize % SETS];
-        let fits = |way: &Option<Template>| {
-            way.as_ref().is_some_and(|known| {
-                known.conditions == conditions
-                    && (known.reach[0]..=known.reach[1]).contains(&to.to_bits())
-            })
-        };
-        let way = match set.iter().position(fits) {
-            Some(way) => way,
-            None => {
-                // Those of other settings or older tables make way first, so a lone flow is found at once.
-                let is_stale = |way: &Option<Template>| {
-                    way.is_none_or(|known| {
-                        (known.conditions.version, known.conditions.generation)
-                            != (conditions.version, conditions.generation)
-                    })
-                };
-                let way = set.iter().position(is_stale).unwrap_or(self.made % WAYS);
-                self.made += 1;
-                set[way] = make(
-                    routes,
-                    tables,
-                    sending,
-                    departure.destination,
-                    &conditions,
-                    self.longest_packet,
-                );
-                way
+        let versions = routing.versions();
+        let set = routing.sending.version as usize % SETS;
+        let mut way = 0;
+        while !self.sets[set][way].as_ref().is_some_and(|known| known.fits(versions, &departure)) {
+            way += 1;
+            if way == WAYS {
+                way = self.replace(set, routing, departure);
+                break;
             }
-        };
-        set[way]
-            .as_ref()
-            .filter(|template| len <= template.longest_payload && departure.destination.port() != 0)
+        }
+        let template = self.sets[set][way].as_ref()?;
+        (len <= template.longest_payload && departure.port != 0).then_some(template)
+    }
+
+    /// Makes a template, and says in which way of the set it is.
+    #[cold]
+    fn replace(&mut self, set: usize, routing: Routing<'_>, departure: Departure) -> usize {
+        // Those of other settings or older tables make way first, so a lone flow is found at once.
+        let is_stale =
+            |way: &Option<Template>| way.is_none_or(|known| known.versions != routing.versions());
+        let way = self.sets[set].iter().position(is_stale).unwrap_or(self.made % WAYS);
+        self.made += 1;
+        self.sets[set][way] = make(routing, departure, self.longest_packet);
+        way
     }
 }
 
@@ -161,8 +140,8 @@ impl Ids {
     }
 
     #[inline(always)]
-    fn next(&mut self, is_secret: bool, to: Ipv6Addr) -> u32 {
-        let to = to.to_bits() as u32;
+    fn next(&mut self, is_secret: bool, to: Mapped) -> u32 {
+        let to = to.ipv4().to_bits();
         let hash = if is_secret { self.secret_hash(to) } else { self.key.hash_one(to) };
         let counter = &mut self.counters[usize::from(is_secret)][hash as usize % ID_COUNTERS];
         *counter = counter.wrapping_add(1);
@@ -176,33 +155,35 @@ impl Ids {
 }
 
 impl Template {
+    #[inline(always)]
+    fn fits(&self, versions: (u64, u64), departure: &Departure) -> bool {
+        let [first, last] = self.reach;
+        self.versions == versions
+            && self.fields == departure.fields
+            && first <= departure.address
+            && departure.address <= last
+    }
+
     /// Fills the front of `packet`, which has its payload in place.
     #[inline(always)]
-    pub(super) fn write(&self, packet: &mut [u8], destination: SocketAddr, ids: &mut Ids) {
-        let (to, _) = split(destination);
-        let port = destination.port();
+    pub(super) fn write(&self, packet: &mut [u8], departure: &Departure, ids: &mut Ids) {
+        let Departure { address: to, port, .. } = *departure;
         let tag = match self.tag {
             Tag::None => 0,
             Tag::Id => ids.next(false, to),
             Tag::SecretId => ids.next(true, to),
             Tag::Label(bits) => {
-                ids.label_key.hash_one((to.to_bits(), self.source_port, port)) as u32 | bits
+                ids.label_key.hash_one((to.0, self.source_port, port)) as u32 | bits
             }
         };
         self.headers.write(packet, to, port, tag);
     }
 }
 
-#[inline(never)]
-fn make(
-    routes: &RouteReader,
-    tables: &RoutingTables,
-    sending: &SendSettings,
-    destination: SocketAddr,
-    conditions: &Conditions,
-    longest_packet: usize,
-) -> Option<Template> {
-    let fields = conditions.fields;
+fn make(routing: Routing<'_>, departure: Departure, longest_packet: usize) -> Option<Template> {
+    let Routing { routes, tables, sending } = routing;
+    let destination = departure.destination();
+    let fields = departure.fields;
     let settings = &sending.settings;
     let listener = &settings.listener;
     let to = destination.ip().to_canonical();
@@ -216,9 +197,8 @@ fn make(
     let class = fields.class(settings.class[family]);
     let mut flow = Flow::to(to).transport(UDP, source_port, destination.port()).dscp(class >> 2);
     flow = flow.mark(settings.mark).leaving_by(output);
-    let specified =
-        |address: IpAddr| Some(address.to_canonical()).filter(|address| !address.is_unspecified());
-    flow.source = fields.source.and_then(specified).or(specified(listener.local.ip()));
+    let bound = Some(listener.local.ip().to_canonical()).filter(|bound| !bound.is_unspecified());
+    flow.source = fields.source().or(bound);
     flow.user = settings.user;
 
     let (route, reach) = routes.route_for_socket(tables, &flow, settings.is_bypassing)?;
@@ -251,8 +231,9 @@ fn make(
     let longest_payload =
         (route.mtu as usize).checked_sub(ip.len() + UDP_LEN)?.min(longest_packet - headers.len());
     Some(Template {
-        conditions: *conditions,
-        reach: mapped(reach, to),
+        versions: routing.versions(),
+        fields,
+        reach: mapped(reach, to).map(Mapped),
         interface: route.interface,
         longest_payload,
         headers,

@@ -3,10 +3,10 @@
 use std::io;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
-use super::templates::{Ids, Templates};
+use super::templates::{Ids, Routing, Templates};
 use super::{Queue, Stack};
 use crate::diagnostics::tap::TrafficDirection;
-use crate::host::route::{RouteReader, RoutingTables};
+use crate::host::route::RouteReader;
 use crate::lock::Guard;
 use crate::net::udp::addressing::Departure;
 use crate::net::udp::counters::count;
@@ -51,14 +51,14 @@ impl TxHalf {
 /// How many of the datagrams at `indices` are for the kernel socket in a row. The first is.
 #[cold]
 fn count_for_kernel<'a>(
-    (templates, routes, tables): (&mut Templates, &RouteReader, &RoutingTables),
-    sending: &SendSettings,
+    templates: &mut Templates,
+    routing: Routing<'_>,
     indices: std::ops::Range<usize>,
     datagram: impl Fn(usize) -> (Departure, &'a [u8]),
 ) -> Rest {
     let is_for_kernel = |&index: &usize| {
         let (departure, payload) = datagram(index);
-        templates.find(routes, tables, sending, &departure, payload.len()).is_none()
+        templates.find(routing, departure, payload.len()).is_none()
     };
     Rest::ForKernel(1 + indices.take(MOST_MESSAGES).skip(1).take_while(is_for_kernel).count())
 }
@@ -97,17 +97,15 @@ impl Queue {
         }
         let TxHalf { outbox, socket, routes, templates, ids } = &mut *half;
         let tables = routes.tables();
+        let routing = Routing { routes, tables: &tables, sending };
         let first = outbox.len();
         let mut sent = 0;
         let mut bytes = 0;
         let mut rest = Rest::None;
         while sent < count {
             let (departure, payload) = datagram(sent);
-            let Some(template) =
-                templates.find(routes, &tables, sending, &departure, payload.len())
-            else {
-                rest =
-                    count_for_kernel((templates, routes, &tables), sending, sent..count, &datagram);
+            let Some(template) = templates.find(routing, departure, payload.len()) else {
+                rest = count_for_kernel(templates, routing, sent..count, &datagram);
                 break;
             };
             if template.interface != self.interface {
@@ -130,7 +128,7 @@ impl Queue {
             // The template allows no packet that is longer than a frame.
             let _ = packet.resize_unzeroed(len);
             packet[template.headers.len()..].copy_from_slice(payload);
-            template.write(&mut packet, departure.destination, ids);
+            template.write(&mut packet, &departure, ids);
             sent += 1;
             bytes += payload.len();
         }
@@ -151,14 +149,13 @@ impl Queue {
         let (mut half, room) = self.lock_tx(stack);
         let TxHalf { outbox, routes, templates, ids, .. } = &mut *half;
         let tables = routes.tables();
+        let routing = Routing { routes, tables: &tables, sending };
         let mut sent = 0;
         let mut bytes = 0;
         let mut rest = Rest::None;
         for (note, mut packet) in batch.notes.iter().zip(batch.frames.iter_mut()) {
             let departure = note.departure();
-            let Some(template) =
-                templates.find(routes, &tables, sending, &departure, note.len.into())
-            else {
+            let Some(template) = templates.find(routing, departure, note.len.into()) else {
                 rest = Rest::ForKernel(1);
                 break;
             };
@@ -182,22 +179,17 @@ impl Queue {
                 rest = Rest::ForKernel(1);
                 break;
             }
-            template.write(&mut packet, departure.destination, ids);
+            template.write(&mut packet, &departure, ids);
             sent += 1;
             bytes += usize::from(note.len);
         }
         if let Rest::ForKernel(_) = rest {
             let datagram = |index: usize| (batch.notes[index].departure(), batch.payload(index));
-            rest = count_for_kernel(
-                (templates, routes, &tables),
-                sending,
-                sent..batch.len(),
-                datagram,
-            );
+            rest = count_for_kernel(templates, routing, sent..batch.len(), datagram);
         }
         drop(tables);
         outbox.append_up_to(&mut batch.frames, sent)?;
-        batch.notes.drain(..sent);
+        batch.notes.remove_first(sent);
         self.finish(stack, half, sending, (sent, bytes))?;
         Ok((sent, rest))
     }
