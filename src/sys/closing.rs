@@ -1,6 +1,6 @@
 //! Closing things on threads of their own, so that a drop need not block.
 //!
-//! Whoever needs an interface, gives up capabilities or ends the process first waits for those threads.
+//! Whoever needs an interface, gives up capabilities, forks or ends the process first waits for those threads.
 
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -98,6 +98,16 @@ fn finish(is_meant: impl Fn(&Closer) -> bool) {
     }
     let is_awaited = |closer: &Arc<Closer>| awaited.iter().any(|other| Arc::ptr_eq(other, closer));
     retry::until(PATIENCE, || lock(&CLOSERS).iter().any(is_awaited), |&goes_on| !goes_on);
+}
+
+/// Has `fork` wait for what is closing. The child would get its descriptors, and no thread that closes them.
+#[cfg(feature = "udp")]
+pub(crate) fn finish_before_forks() {
+    extern "C" fn prepare() {
+        finish_all();
+    }
+    // SAFETY: as for `at_exit`.
+    unsafe { libc::pthread_atfork(Some(prepare), None, None) };
 }
 
 /// Has `finish` run when the process calls `exit`, or returns from `main`.

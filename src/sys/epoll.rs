@@ -8,6 +8,7 @@ use nix::sys::epoll::{self, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeo
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Trigger {
     /// There is one for as long as the descriptor is readable.
+    #[cfg(any(feature = "udp", feature = "tokio", feature = "smoltcp-0_14"))]
     Readable,
     /// There is one for each new packet or error.
     Arrival,

@@ -197,6 +197,21 @@ impl AtWork {
 }
 
 #[test]
+#[cfg(feature = "udp")]
+fn a_child_that_is_forked_just_after_a_udp_socket_has_closed_gets_the_fast_path() {
+    in_own_process(|| {
+        Rig::with(Mode::Native, |rig| {
+            let builder = xskit::net::BlockingUdpSocket::builder("near0").frames_per_queue(512);
+            let builder = builder.fast_path(xskit::Want::Required);
+            let bind = || builder.bind(([0; 4], PORT).into()).unwrap();
+            drop(bind());
+            let (child, ()) = Forked::with((), |()| assert_eq!(bind().mode(), Mode::Native));
+            child.assert_passes();
+        });
+    });
+}
+
+#[test]
 fn a_forked_child_is_refused_and_the_parent_carries_on() {
     let in_child = |rig: &Rig, mut inherited: AtWork| {
         inherited.assert_calls_are_refused(rig);

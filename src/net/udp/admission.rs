@@ -41,6 +41,20 @@ pub(super) fn made_elsewhere(kernel: &Kernel) -> Option<&UdpSocket> {
 }
 
 impl Clearance {
+    /// As [`read`](Self::read), in microseconds, if the policy is known.
+    pub(super) fn at_once(
+        namespace: &Namespace,
+        made_elsewhere: Option<&UdpSocket>,
+        interfaces: &[u32],
+        subject: CheckedSocket,
+    ) -> Option<Self> {
+        let policies = namespace.policies()?;
+        let generation = policies.generation();
+        let view = policies.view_quickly(made_elsewhere, interfaces)?;
+        let verdict = view.check_quickly(&subject)?;
+        Some(Self { view, checked: Some((generation, subject)), verdict })
+    }
+
     /// For a socket with a fast path on `interfaces`. It may take a second.
     pub(super) fn read(
         namespace: &Namespace,
@@ -86,15 +100,14 @@ impl Admission {
         }
         let mut clearance = None;
         if !interfaces.is_empty() {
-            let policies = namespace.policies()?;
-            let generation = policies.generation();
-            let view = policies.view_quickly(made_elsewhere(kernel), &interfaces)?;
             let subject = settings.subject(config.bypasses_firewall);
-            let verdict = view.check_quickly(&subject)?;
-            if config.fast_path == Some(Want::Required) && verdict.obstacles.first().is_some() {
+            let found =
+                Clearance::at_once(&namespace, made_elsewhere(kernel), &interfaces, subject)?;
+            if config.fast_path == Some(Want::Required) && found.verdict.obstacles.first().is_some()
+            {
                 return None;
             }
-            clearance = Some(Clearance { view, checked: Some((generation, subject)), verdict });
+            clearance = Some(found);
         }
         Some(Self { namespace, opened, clearance })
     }

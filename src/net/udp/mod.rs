@@ -27,6 +27,7 @@ mod obstacles;
 mod pace;
 mod path;
 mod receiver;
+mod retries;
 mod sender;
 mod settings;
 mod socket;

@@ -1,7 +1,6 @@
-//! One endpoint's fast path on one interface, and getting it back.
+//! One endpoint's fast path on one interface.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
 use super::config::UdpConfig;
 use super::namespace::{Lease, Namespace};
@@ -12,11 +11,8 @@ use crate::ipc::dump;
 use crate::program::{self, UdpProgram, XdpLinks};
 use crate::want::{Fallback, FallbackKind};
 
-/// After a try that failed although the interface looked free. It doubles each time, since a try can reset the NIC.
-const FIRST_PAUSE: Duration = Duration::from_millis(500);
-const LONGEST_PAUSE: Duration = Duration::from_secs(600);
-/// For a lack of memory, descriptors or queues, whose end nothing announces.
-const LONGEST_PAUSE_FOR_RESOURCES: Duration = Duration::from_secs(8);
+/// What keeps a program attached. Dropping it may block, so that is done under no lock.
+pub(super) type HeldProgram = (XdpLinks, Option<Arc<UdpProgram>>);
 
 /// A stack that an endpoint may join.
 #[derive(Debug)]
@@ -52,20 +48,6 @@ pub(super) struct Joined {
     /// For each of its sockets, the queues that it hears, if any.
     pub(super) groups: Vec<Option<Arc<QueueGroup>>>,
     pub(super) stack: Lease<Stack>,
-}
-
-/// The tries to open an interface that have failed lately. One stands for every socket with the same settings.
-#[derive(Default)]
-pub(super) struct Retries(Vec<Retry>);
-
-struct Retry {
-    config: UdpConfig,
-    /// A change of these may have removed the cause.
-    facts: (u32, u32, u32, Option<u32>),
-    next: Instant,
-    pause: Duration,
-    /// Whether a socket has asked about it in this look.
-    is_used: bool,
 }
 
 /// Datagrams are addressed and routed to a bond or a bridge, and never to its member.
@@ -105,66 +87,6 @@ pub(super) fn is_taken(error: &Error) -> bool {
             || error.interface().is_some_and(|name| Device::query(name).is_ok_and(is_ours_or_none)))
 }
 
-impl Retries {
-    /// Opens the interface `name` if that is due and has a chance.
-    pub(super) fn open(
-        &mut self,
-        namespace: &Namespace,
-        name: &str,
-        config: &UdpConfig,
-        inherited: &XdpLinks,
-    ) -> Option<Result<Opened>> {
-        let is_like =
-            |retry: &Retry| retry.config.interfaces == [name] && retry.config.opens_like(config);
-        let index = self.0.iter().position(is_like).unwrap_or_else(|| {
-            let config = UdpConfig { interfaces: vec![name.to_owned()], ..config.clone() };
-            self.0.push(Retry {
-                config,
-                facts: Default::default(),
-                next: Instant::now(),
-                pause: FIRST_PAUSE,
-                is_used: false,
-            });
-            self.0.len() - 1
-        });
-        let retry = &mut self.0[index];
-        if std::mem::replace(&mut retry.is_used, true) {
-            return None;
-        }
-        let device = find(name).ok()?;
-        let facts = (device.index(), device.mtu(), device.rx_queues(), device.program_id());
-        if std::mem::replace(&mut retry.facts, facts) != facts {
-            retry.next = Instant::now();
-            retry.pause = FIRST_PAUSE;
-        }
-        let is_due = retry.next <= Instant::now();
-        if !is_due
-            || !(namespace.has_stack_on(device.index()) || config.finds_room_on(&device, inherited))
-        {
-            return None;
-        }
-        let opened = open(namespace, name, config, inherited);
-        match opened.as_ref().map_err(Error::kind) {
-            Ok(_) => drop(self.0.swap_remove(index)),
-            Err(kind) => {
-                let is_of_resources = matches!(kind, ErrorKind::ResourceLimit | ErrorKind::Busy);
-                retry.next = Instant::now() + retry.pause;
-                retry.pause = (2 * retry.pause).min(if is_of_resources {
-                    LONGEST_PAUSE_FOR_RESOURCES
-                } else {
-                    LONGEST_PAUSE
-                });
-            }
-        }
-        Some(opened)
-    }
-
-    /// Ends a look.
-    pub(super) fn forget_unused(&mut self) {
-        self.0.retain_mut(|retry| std::mem::take(&mut retry.is_used));
-    }
-}
-
 impl Path {
     pub(super) fn new(name: &str, inherited: XdpLinks) -> Self {
         Self {
@@ -190,21 +112,20 @@ impl Path {
         self.kept.is_some() || self.dump.is_some() || !self.inherited.descriptors().is_empty()
     }
 
-    /// Takes out what keeps a program attached. Dropping that may block.
     #[must_use]
-    pub(super) fn take_program(&mut self) -> (XdpLinks, Option<Arc<UdpProgram>>) {
+    pub(super) fn take_program(&mut self) -> HeldProgram {
         (std::mem::take(&mut self.inherited), self.kept.take())
     }
 
-    /// Notes why it could not be opened.
-    pub(super) fn fail(&mut self, error: &Error) {
+    /// Notes why it could not be opened, and may [take its program](Self::take_program) out.
+    #[must_use]
+    pub(super) fn fail(&mut self, error: &Error) -> Option<HeldProgram> {
         use ErrorKind::{Busy, DeviceGone, NoSuchDevice};
         self.note = Some(Fallback::new(FallbackKind::FastPath, error.to_string()));
         self.is_awaited = true;
         // A link that may be of no use for long would keep other processes off the interface.
-        if !matches!(error.kind(), Busy | NoSuchDevice | DeviceGone) {
-            drop(self.take_program());
-        }
+        let may_be_of_use = matches!(error.kind(), Busy | NoSuchDevice | DeviceGone);
+        if may_be_of_use { None } else { Some(self.take_program()) }
     }
 
     /// Takes its place on the stack out, but keeps the program attached.
@@ -226,7 +147,10 @@ impl Joined {
             let unsteered = Arc::new(Member { is_steered: false, ..Member::clone(&member) });
             // A failure leaves a key behind, whose datagrams are dropped as nobody's.
             let _ = stack.replace(Some(&member), Some(&unsteered));
-            crate::queue::await_packets_in_progress();
+            // The wait takes milliseconds, and thousands of endpoints may leave an interface that is gone.
+            if !stack.is_gone(1) {
+                crate::queue::await_packets_in_progress();
+            }
             let _ = stack.replace(Some(&unsteered), None);
         }
         drop(groups);

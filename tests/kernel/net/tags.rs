@@ -8,7 +8,7 @@ use super::policy::obstacle;
 use super::via_kernel;
 use crate::commands::tags::sender;
 use crate::remedies::apply;
-use crate::rig::{PATIENCE, PORT, Rig, ip};
+use crate::rig::{PATIENCE, PORT, Rig, in_own_process, ip, try_command};
 
 fn bind(interface: &Link, native: Want) -> BlockingUdpSocket {
     let builder = BlockingUdpSocket::builder(interface.name()).native(native).frames_per_queue(512);
@@ -45,6 +45,24 @@ fn where_the_tag_is_hidden_the_kernel_receives_until_the_remedy_is_applied() {
         assert_ignores_vlan(rig, send, &socket);
         assert_eq!(via_kernel(&socket).0, 0);
         assert_eq!(obstacle(&socket), None);
+    });
+}
+
+#[test]
+fn a_bind_that_cannot_see_the_other_end_leaves_the_fast_path_alone() {
+    in_own_process(|| {
+        Rig::with(Mode::Generic, |rig| {
+            let command = "ethtool -K far0 tx-vlan-hw-insert off tx-vlan-stag-hw-insert off";
+            try_command(rig.far.namespace(), command).unwrap();
+            let first = bind(&rig.near, Want::Never);
+            assert_eq!(obstacle(&first), None);
+            // It fails for the test harness's own thread.
+            let _ = xskit::privilege::drop_capabilities();
+            // The program does not know this address, so the bind looks at the host again.
+            let builder = BlockingUdpSocket::builder(rig.near.name()).native(Want::Never);
+            let _second = builder.bind(([127, 0, 0, 1], PORT + 1).into()).unwrap();
+            assert_eq!(obstacle(&first), None);
+        });
     });
 }
 

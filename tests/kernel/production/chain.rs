@@ -12,7 +12,7 @@ use xskit::{Action, ErrorKind, Filter};
 use super::restarts::while_attached;
 use super::*;
 use crate::examples::assert_echoes;
-use crate::rig::{kernel_socket, second_process, skip, try_command};
+use crate::rig::{datagram, kernel_socket, second_process, skip, try_command};
 
 const BLOCKED: u16 = 4444;
 
@@ -79,7 +79,14 @@ fn xdp_filter_comes_before_and_after_and_a_killed_member_does_no_harm() {
             load_filter();
             assert!(members() == both && !is_answered_from(rig, BLOCKED), "{:?}", members());
             drop(first);
-            assert_eq!(members(), both[..1]);
+            wait_until("the socket's program has left", || members() == both[..1]);
+
+            // What a killed server leaves in the chain still knows its port.
+            drop(udp_server(rig, PORT, &[], Mode::Native));
+            let ordinary = kernel_socket(&rig.near, any(PORT));
+            rig.client().send(b"for the kernel").unwrap();
+            assert_eq!(datagram(&ordinary), b"for the kernel");
+            drop(ordinary);
 
             let mut dropper = Example::of(&mut dropper());
             assert_eq!(dropper.next_message(), "dropping\n");

@@ -243,6 +243,30 @@ fn the_addresses_of_one_interface_are_taken_one_by_one_and_so_is_a_range() {
     });
 }
 
+fn serve_two_ports_until_killed() {
+    let builder = BlockingUdpSocket::builder("near0").replaceable(true);
+    let _servers = [PORT, PORT + 1].map(|port| Echo::on(builder.bind(any(port)).unwrap()));
+    eprintln!("serving");
+    thread::sleep(crate::rig::PATIENCE * 10);
+}
+
+#[test]
+fn a_socket_that_waits_for_the_interface_does_not_keep_a_successor_off_it() {
+    let Some(old) = crate::rig::second_process(serve_two_ports_until_killed) else { return };
+    with_queues(2, |rig| {
+        let mut old = Example::of(&mut old());
+        assert_eq!(old.next_message(), "serving\n");
+        // This one has its turn first. The old program is in its way, since the successor has its link.
+        let plain = Echo::on(BlockingUdpSocket::bind("near0", any(PORT + 2)).unwrap());
+        let successor = Echo::start(&BlockingUdpSocket::builder("near0").take_over(true));
+        let loads = [load(rig, PORT), load(rig, PORT + 2)];
+        loads[0].await_answers(100);
+        drop(old);
+        successor.await_fast_path();
+        plain.await_fast_path();
+    });
+}
+
 #[test]
 fn a_take_over_that_cannot_be_says_why_and_disturbs_nothing() {
     with_queues(1, |rig| {

@@ -34,6 +34,8 @@ impl Endpoint {
         clearance: Option<Clearance>,
         must: bool,
     ) -> Result<()> {
+        // These are dropped after the state is unlocked.
+        let mut programs = Vec::new();
         let mut state = self.state();
         if !state.wants_queues() {
             return Ok(());
@@ -47,8 +49,9 @@ impl Endpoint {
             let is_open_here = opened.is_ok();
             match opened.and_then(|opened| self.prepare(path, opened, is_open)) {
                 Err(error) if must && is_open_here => return Err(error),
-                Err(error) => path.fail(&error),
-                Ok(()) => {}
+                Err(error) => programs.extend(path.fail(&error)),
+                // The stack's program has the links now.
+                Ok(()) => programs.push(path.take_program()),
             }
         }
         if clearance.is_some() {
@@ -84,8 +87,6 @@ impl Endpoint {
         path.joined = Some(Joined { member: None, failure: None, groups, stack });
         path.note = instead;
         path.is_awaited = false;
-        // The stack's program has the links now.
-        drop(path.take_program());
         Ok(())
     }
 
@@ -248,12 +249,13 @@ impl Endpoint {
         {
             return;
         }
+        let mut _listing = None;
         if let Some(Member { listener, .. }) = &new {
             // Twins of a connected socket are rare, and many such may come, so those are left to the maintenance thread.
             let was_shared = member.as_ref().is_some_and(|old| old.listener.reuse != Reuse::None);
             if listener.reuse != Reuse::None && listener.peer.is_none() && !was_shared {
-                stack
-                    .find_strangers(&self.namespace, Some((listener.inode, listener.local.port())));
+                let joining = (listener.inode, listener.local.port());
+                _listing = Some(stack.find_strangers(&self.namespace, Some(joining)));
             }
         }
         let old = mem::replace(member, new.map(Arc::new));

@@ -7,8 +7,10 @@ use std::{iter, ptr};
 use rustix::net::netdevice::name_to_index;
 
 use super::{Endpoint, Phase};
+use crate::error::Result;
 use crate::net::udp::admission::{Clearance, made_elsewhere};
-use crate::net::udp::path::{Opened, Retries};
+use crate::net::udp::path::Opened;
+use crate::net::udp::retries::Retries;
 use crate::net::udp::settings::Reuse;
 use crate::net::udp::stack::Stack;
 
@@ -96,49 +98,54 @@ impl Endpoint {
         }
     }
 
-    /// Joins the stacks that it lacks, where it can. The caller is in the sockets' network namespace.
-    pub(crate) fn regain(&self, retries: &mut Retries) {
+    /// Joins the stacks that it lacks, where it can, and says whether it has joined any. The caller is in the
+    /// sockets' network namespace.
+    pub(crate) fn regain(&self, retries: &mut Retries) -> bool {
+        let mut has_joined = false;
         for (index, name) in self.config.fast_interfaces().iter().enumerate() {
             let state = self.state();
-            let Some(kernel) = state
-                .kernel
-                .as_ref()
-                .filter(|_| state.wants_queues() && state.paths[index].is_awaited)
-            else {
-                continue;
-            };
+            let is_awaited = state.wants_queues() && state.paths[index].is_awaited;
+            let Some(kernel) = state.kernel.as_ref().filter(|_| is_awaited) else { continue };
             let named = name_to_index(kernel.first(), name).ok();
             let inherited = state.paths[index].links();
             drop(state);
-            let joined = named.and_then(|named| self.namespace.join_stack(named, &self.config));
-            let opened = match joined {
-                Some(stack) => Some(Ok(Opened { stack, instead: None })),
-                None => retries.open(&self.namespace, name, &self.config, &inherited),
+            let mut join = |opened| {
+                let is_done = self.join_late(index, opened);
+                has_joined |= is_done;
+                is_done
             };
-            let Some(opened) = opened else { continue };
-            let mut clearance = None;
-            let opened = opened.and_then(|opened| {
-                clearance = Some(self.read_policy_with(opened.stack.index())?);
-                Ok(opened)
-            });
-            let _ = self.join(iter::once((index, opened)), clearance, false);
+            match named.and_then(|named| self.namespace.join_stack(named, &self.config)) {
+                Some(stack) => _ = join(Ok(Opened { stack, instead: None })),
+                None => retries.open(&self.namespace, name, &self.config, &inherited, join),
+            }
         }
+        has_joined
+    }
+
+    /// Says whether the path with this index is in use now.
+    fn join_late(&self, index: usize, opened: Result<Opened>) -> bool {
+        let mut clearance = None;
+        let opened = opened.and_then(|opened| {
+            clearance = Some(self.read_policy_with(opened.stack.index())?);
+            Ok(opened)
+        });
+        let _ = self.join(iter::once((index, opened)), clearance, false);
+        self.state().paths.get(index).is_some_and(|path| path.joined.is_some())
     }
 
     /// Comes before a further interface is put to use, so that no datagram passes unchecked.
-    fn read_policy_with(&self, further: u32) -> crate::error::Result<Clearance> {
+    fn read_policy_with(&self, further: u32) -> Result<Clearance> {
         let state = self.state();
         let interfaces: Vec<_> =
             state.joined().map(|joined| joined.stack.index()).chain([further]).collect();
         let subject = state.settings.subject(self.config.bypasses_firewall);
         let kernel = state.kernel.as_ref().filter(|kernel| !kernel.is_made_here).map(Arc::clone);
         drop(state);
-        Clearance::read(
-            &self.namespace,
-            kernel.as_deref().and_then(made_elsewhere),
-            &interfaces,
-            subject,
-        )
+        let made_elsewhere = kernel.as_deref().and_then(made_elsewhere);
+        match Clearance::at_once(&self.namespace, made_elsewhere, &interfaces, subject.clone()) {
+            Some(clearance) => Ok(clearance),
+            None => Clearance::read(&self.namespace, made_elsewhere, &interfaces, subject),
+        }
     }
 
     /// For an error that has come to a kernel socket. The next receive or send is to report it.

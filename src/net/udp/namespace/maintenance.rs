@@ -11,7 +11,7 @@ use nix::sys::eventfd::{EfdFlags, EventFd};
 use rustix::thread::{CapabilitySet, CapabilitySets, capabilities, set_capabilities};
 
 use super::Namespace;
-use crate::net::udp::path::Retries;
+use crate::net::udp::retries::Retries;
 use crate::sys::capabilities::keep_only;
 use crate::sys::thread::{BackgroundThread, ThreadControl};
 
@@ -22,6 +22,8 @@ const INTERVAL: Duration = Duration::from_millis(500);
 const POLICY_PAUSE: Duration = Duration::from_millis(20);
 /// The most sockets whose options are read again in one look. The others read their own at their next call.
 const MOST_READINGS: usize = 256;
+/// Sockets stop joining after this time, and go on in the next look. Those that have joined must follow the host.
+const MOST_FOR_REGAINING: Duration = Duration::from_millis(100);
 /// What reading the host's policy takes.
 const FOR_POLICY: CapabilitySet = CapabilitySet::NET_ADMIN.union(CapabilitySet::BPF);
 
@@ -111,7 +113,7 @@ impl Namespace {
                 gone.push(Arc::downgrade(&stack));
             } else {
                 stack.follow_host(false);
-                stack.find_strangers(self, None);
+                drop(stack.find_strangers(self, None));
             }
         }
         let endpoints: Vec<_> =
@@ -126,8 +128,11 @@ impl Namespace {
             endpoint.maintain(&gone);
         }
         // Opening can take seconds, so it comes last.
+        let deadline = Instant::now() + MOST_FOR_REGAINING;
         for endpoint in each() {
-            endpoint.regain(retries);
+            if endpoint.regain(retries) && deadline < Instant::now() {
+                return self.announce_news();
+            }
         }
         retries.forget_unused();
     }

@@ -122,7 +122,7 @@ impl Namespace {
     }
 
     pub(super) fn find_or_start(kernel: &Kernel) -> io::Result<Lease<Self>> {
-        static AT_EXIT: Once = Once::new();
+        static HOOKS: Once = Once::new();
         let key = key_for(kernel);
         let mut namespaces = NAMESPACES.lock();
         if let Some(lease) = find(&namespaces, key) {
@@ -133,7 +133,10 @@ impl Namespace {
         let (namespace, lease) = Lingering::new(Self::start()?, LINGER);
         namespaces.push((key, namespace));
         OWNER.store(std::process::id(), Relaxed);
-        AT_EXIT.call_once(|| closing::at_exit(finish_at_exit));
+        HOOKS.call_once(|| {
+            closing::at_exit(finish_at_exit);
+            closing::finish_before_forks();
+        });
         Ok(lease)
     }
 

@@ -21,6 +21,7 @@ use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard};
 use std::time::{Duration, Instant};
 
 use crossbeam_utils::CachePadded;
+use rustix::thread::{CapabilitySet, capabilities};
 
 pub(super) use self::group::{Backends, QueueGroup};
 pub(super) use self::host::{hidden_tags, host_obstacle};
@@ -41,7 +42,7 @@ use crate::diagnostics::trace;
 use crate::error::{Error, Result};
 use crate::host::policy::Obstacle;
 use crate::host::route::RouteReader;
-use crate::lock::Lock;
+use crate::lock::{Guard, Lock};
 use crate::port::Mode;
 use crate::program::{UdpProgram, XdpLinks};
 use crate::queue::SocketInfo;
@@ -65,6 +66,8 @@ pub(super) struct Stack {
     /// Written only under the lock of `steering`, and read only under that or a queue's. So no waker runs under it.
     table: RwLock<Table>,
     steering: Lock<Steering>,
+    /// Held while strangers are looked for.
+    listing: Lock<()>,
     groups: Lock<Vec<Arc<QueueGroup>>>,
     /// Held for the whole of [`follow_host`](Self::follow_host).
     following: Lock<Following>,
@@ -136,6 +139,7 @@ impl Stack {
         stack.program = program;
         let mut following = stack.following.lock();
         following.room = opening::longest_packet(device, mode);
+        following.hidden_tags = hidden_tags(&may_hide_tags);
         following.may_hide_tags = may_hide_tags;
         following.of_port.clone_from(&fallbacks);
         drop(following);
@@ -196,6 +200,7 @@ impl Stack {
             queues,
             table: RwLock::new(Table::new()),
             steering: Lock::new(Steering::new(target)),
+            listing: Lock::default(),
             groups: Lock::default(),
             following: Lock::new(following),
             fallbacks: Lock::default(),
@@ -241,8 +246,12 @@ impl Stack {
         if is_thorough {
             following.routes.refresh();
         }
-        // Looking at a veth's other end takes capabilities that the maintenance thread gives up.
-        if is_thorough || !following.may_hide_tags.iter().any(|device| device.has(Quirk::IsPair)) {
+        // Looking at a veth's other end takes `CAP_SYS_ADMIN`. A thread that lacks it may only find that all is well.
+        let is_pair = following.may_hide_tags.iter().any(|device| device.has(Quirk::IsPair));
+        let is_able = || {
+            capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::SYS_ADMIN))
+        };
+        if !is_pair || is_thorough && (following.hidden_tags.is_some() || is_able()) {
             following.hidden_tags = hidden_tags(&following.may_hide_tags);
         }
         let tables = following.routes.tables();
@@ -313,8 +322,14 @@ impl Stack {
     }
 
     /// Looks for other sockets that have the address of a member. With `joining`, which is the inode and the
-    /// port of a socket that is about to be one, it looks only at that port.
-    pub(super) fn find_strangers(&self, namespace: &Namespace, joining: Option<(u64, u16)>) {
+    /// port of a socket that is about to be one, it looks only at that port. That socket joins before it
+    /// drops the guard, since another look would otherwise forget what was found.
+    pub(super) fn find_strangers(
+        &self,
+        namespace: &Namespace,
+        joining: Option<(u64, u16)>,
+    ) -> Guard<'_, ()> {
+        let listing = self.listing.lock();
         let mut members: Vec<_> = joining.into_iter().collect();
         if joining.is_none() {
             let steering = self.steering.lock();
@@ -343,6 +358,7 @@ impl Stack {
             listed.as_deref(),
             was_member,
         );
+        listing
     }
 
     /// The group of those who hear `queues`, which are indices in order, and let packets wait for `delay`.
