@@ -32,6 +32,7 @@ impl Epoll {
         key: usize,
     ) -> nix::Result<()> {
         let flags = match trigger {
+            #[cfg(any(feature = "udp", feature = "tokio", feature = "smoltcp-0_14"))]
             Trigger::Readable => EpollFlags::EPOLLIN,
             Trigger::Arrival => EpollFlags::EPOLLIN | EpollFlags::EPOLLET,
             #[cfg(feature = "udp")]

@@ -512,6 +512,9 @@ mod udp {
                 received.await.unwrap().unwrap();
             }
             flood.stop().unwrap();
+            rig.assert_ping_works();
+            // The flood may have overflowed the ring that the two share.
+            let earlier_drops = stays.statistics().unwrap().drops.total();
             let client = rig.client();
             for _ in 0..10 {
                 rig.assert_ping_works();
@@ -520,7 +523,7 @@ mod udp {
                 }
             }
             rig.assert_ping_works();
-            assert_eq!(stays.statistics().unwrap().drops.total(), 0);
+            assert_eq!(stays.statistics().unwrap().drops.total(), earlier_drops);
             for _ in 0..500 {
                 let mut buffer = [0; 8];
                 let received = tokio::time::timeout(PATIENCE, stays.recv_from(&mut buffer));

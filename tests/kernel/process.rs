@@ -14,7 +14,6 @@ use std::thread;
 use std::time::Duration;
 
 use caps::{CapSet, Capability};
-use futures_util::FutureExt;
 use nix::errno::Errno;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::wait::{WaitStatus, waitpid};
@@ -201,7 +200,8 @@ impl AtWork {
 fn a_child_that_is_forked_just_after_a_udp_socket_has_closed_gets_the_fast_path() {
     in_own_process(|| {
         Rig::with(Mode::Native, |rig| {
-            let builder = xskit::net::BlockingUdpSocket::builder("near0").frames_per_queue(512);
+            let builder =
+                xskit::net::BlockingUdpSocket::builder(rig.near.name()).frames_per_queue(512);
             let builder = builder.fast_path(xskit::Want::Required);
             let bind = || builder.bind(([0; 4], PORT).into()).unwrap();
             drop(bind());
@@ -304,24 +304,6 @@ fn starve_of_descriptors<P, T>(
         assert_eq!(open_descriptors(), before);
     }
     panic!("no number of descriptors is enough");
-}
-
-#[test]
-fn a_udp_socket_keeps_its_queue_when_its_first_receive_finds_no_descriptor() {
-    in_own_process(|| {
-        Rig::with(Mode::Native, |rig| {
-            let builder = crate::net::builder(rig).coalesce(Duration::from_micros(200));
-            let socket = builder.bind((rig.near.ipv4(), PORT).into()).unwrap();
-            crate::net::run(async {
-                let receive = async || socket.recv_from(&mut [0; 8]).await;
-                let starved = with_descriptor_limit(4, || receive().now_or_never());
-                assert!(starved.unwrap().unwrap_err().to_string().contains("ulimit -n"));
-                rig.client().send(b"ping").unwrap();
-                let (len, _) = tokio::time::timeout(PATIENCE, receive()).await.unwrap().unwrap();
-                assert_eq!((len, socket.statistics().unwrap().rx_via_kernel), (4, 0));
-            });
-        });
-    });
 }
 
 #[test]

@@ -121,6 +121,8 @@ impl Admission {
         inherited: &XdpLinks,
     ) -> io::Result<Self> {
         let namespace = Namespace::find_or_start(kernel)?;
+        // This comes first, since the thread looks at a stack as soon as that is open.
+        namespace.share().maintain_for(config.needs())?;
         let subject = settings.subject(config.bypasses_firewall);
         let read_policy = |interfaces: &[u32]| {
             Clearance::read(&namespace, made_elsewhere(kernel), interfaces, subject.clone())
@@ -177,9 +179,11 @@ impl Admission {
                 Err(error) => return Err(error.into()),
             }
         }
-        let needs =
-            if opened.iter().any(Result::is_err) { Needs::OpenInterfaces } else { config.needs() };
-        namespace.share().maintain_for(needs)?;
+        if opened.iter().any(Result::is_err)
+            || (clearance.is_some() && !namespace.can_maintain_maps())
+        {
+            namespace.share().maintain_for(Needs::OpenInterfaces)?;
+        }
         Ok(Self { namespace, opened, clearance })
     }
 }

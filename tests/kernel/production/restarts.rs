@@ -157,7 +157,7 @@ fn whichever_process_is_killed_at_whichever_moment_the_other_serves() {
                 let filters =
                     xskit::diagnostics::RunningFilter::all_on(&rig.near.device().unwrap()).unwrap();
                 let Some(filter) = filters.first() else { return 0 };
-                filter.hits.get(1).map_or(0, |hits| hits.saturating_sub(filter.unclaimed))
+                filter.hits.first().map_or(0, |hits| hits.saturating_sub(filter.unclaimed))
             };
             wait_until("a fast path is back", || {
                 let before = delivered_to_rings();

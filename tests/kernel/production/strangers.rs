@@ -149,7 +149,8 @@ fn what_a_server_sends_is_checked() {
         }
 
         let poser = pose_as("udp/::%0/9+9", &[], None);
-        builder(rig).bind(any(9)).expect("an offer is beside the point while the port is free");
+        let bound = builder(rig).replaceable(false).bind(any(9));
+        bound.expect("an offer is beside the point while the port is free");
         drop(connect_to("udp/::%0/9+9"));
         poser.join().unwrap();
 

@@ -76,9 +76,7 @@ impl Namespace {
         let prepare = {
             let namespace = Arc::clone(&self);
             move || {
-                // Before Linux 5.19, using a BPF map can need `CAP_SYS_ADMIN` too.
-                let is_enough = wanted != held && works_with(wanted, || namespace.can_use_maps());
-                let kept = if is_enough && keep_only(wanted).is_ok() { wanted } else { held };
+                let kept = if wanted != held && keep_only(wanted).is_ok() { wanted } else { held };
                 namespace.maintenance_capabilities.store(kept.bits(), Relaxed);
             }
         };
@@ -91,13 +89,15 @@ impl Namespace {
         Ok(())
     }
 
-    fn can_use_maps(&self) -> bool {
+    /// Whether the thread's capabilities let it write the programs' maps. Before Linux 5.19 that can take
+    /// `CAP_SYS_ADMIN` too.
+    pub(crate) fn can_maintain_maps(&self) -> bool {
         let mut stacks = Vec::new();
         self.open_stacks(&mut stacks);
-        stacks
-            .iter()
-            .filter_map(|stack| stack.program.as_ref())
-            .all(|program| program.can_use_maps())
+        let mut programs = stacks.iter().filter_map(|stack| stack.program.as_ref());
+        works_with(self.maintenance_capabilities(), || {
+            programs.all(|program| program.can_use_maps())
+        })
     }
 
     /// `number` counts the looks.
@@ -143,7 +143,6 @@ fn works_with(kept: CapabilitySet, trial: impl FnOnce() -> bool) -> bool {
     let Ok(held) = capabilities(None) else { return false };
     let fewer = CapabilitySets { effective: held.effective & kept, ..held };
     let works = set_capabilities(None, fewer).is_ok() && trial();
-    // They come back on, since emptying the bounding set takes `CAP_SETPCAP`.
     set_capabilities(None, held).is_ok() && works
 }
 
