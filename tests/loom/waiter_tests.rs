@@ -1,7 +1,7 @@
 //! Calls on UDP sockets that share a ring, and hand the watch over it to each other.
 //!
-//! The lists of waiters are the library's. The steps around them are those of `src/net/udp/receiver.rs`, with no
-//! watchdog to step in. So a lost wake-up is a deadlock, which loom reports.
+//! The lists of waiters are the library's. The steps around them are those of `src/net/udp/receiver/wait.rs`,
+//! with no watchdog to step in. So a lost wake-up is a deadlock, which loom reports.
 
 use std::collections::VecDeque;
 use std::rc::Rc;

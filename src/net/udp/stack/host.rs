@@ -1,14 +1,88 @@
 //! What the XDP program must know of the host, and what keeps it from taking any datagram.
 
-use crate::device::Device;
+use std::mem;
+use std::net::IpAddr;
+
+use rustix::thread::{CapabilitySet, capabilities};
+
+use super::Stack;
+use crate::device::{Device, Quirk};
+use crate::diagnostics::trace;
 use crate::host::policy::Obstacle;
-use crate::host::route::RoutingTables;
+use crate::host::route::{RouteReader, RoutingTables};
 use crate::packet::ETHERNET_LEN;
 use crate::program::UdpHost;
+use crate::want::{Fallback, FallbackKind};
+
+/// What following the host's settings takes.
+#[derive(Debug)]
+pub(super) struct Following {
+    pub(super) routes: RouteReader,
+    /// The longest packet that a frame takes.
+    pub(super) room: usize,
+    /// The devices whose offloads may hide VLAN tags from the program, and why they do just now.
+    pub(super) may_hide_tags: Vec<Device>,
+    pub(super) hidden_tags: Option<Obstacle>,
+    /// The fallbacks that never change.
+    pub(super) of_port: Vec<Fallback>,
+}
+
+impl Stack {
+    /// Has the program follow the host's settings. A failure is tried again at the next call.
+    ///
+    /// A bind is `thorough`: it waits for the copy of the tables, since the caller may just have added its address.
+    pub(crate) fn follow_host(&self, is_thorough: bool) {
+        let mut following = self.following.lock();
+        if is_thorough {
+            following.routes.refresh();
+        }
+        // Looking at a veth's other end takes `CAP_SYS_ADMIN`. A thread that lacks it may only find that all is well.
+        let is_pair = following.may_hide_tags.iter().any(|device| device.has(Quirk::IsPair));
+        let is_able = || {
+            capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::SYS_ADMIN))
+        };
+        if !is_pair || is_thorough && (following.hidden_tags.is_some() || is_able()) {
+            following.hidden_tags = hidden_tags(&following.may_hide_tags);
+        }
+        let tables = following.routes.tables();
+        let host =
+            read(&tables, self.index(), following.room).filter(|_| following.hidden_tags.is_none());
+        let of_routes = host_obstacle(&tables, self.index()).map(|obstacle| obstacle.reason);
+        *self.default_ttl.lock() = tables.host.default_ttl;
+        drop(tables);
+        let failure = self.steering.lock().set_host(host).err().map(|error| error.to_string());
+
+        let obstacle =
+            following.hidden_tags.as_ref().map(Obstacle::to_string).or(of_routes).or(failure);
+        let mut now = following.of_port.clone();
+        now.extend(obstacle.map(|why| Fallback::new(FallbackKind::FastPath, why)));
+        now.extend(following.routes.fallbacks());
+        let before = mem::replace(&mut *self.fallbacks.lock(), now.clone());
+        trace::fallbacks(self.device.name(), &before, &now);
+    }
+
+    /// Whether the host's settings had the kernel receive everything, at the last look.
+    pub(crate) fn has_obstacle(&self) -> bool {
+        self.steering.lock().host.is_none()
+    }
+
+    /// Whether the program knows `address` as one of the host's.
+    pub(crate) fn knows(&self, address: IpAddr) -> bool {
+        self.steering
+            .lock()
+            .host
+            .as_ref()
+            .is_none_or(|host| host.local.binary_search(&address).is_ok())
+    }
+
+    pub(crate) fn fallbacks(&self) -> Vec<Fallback> {
+        self.fallbacks.lock().clone()
+    }
+}
 
 /// The settings of the interface `index`, whose frames take packets of `room` bytes. `None` if the kernel must
 /// receive everything.
-pub(super) fn read(tables: &RoutingTables, index: u32, room: usize) -> Option<UdpHost> {
+fn read(tables: &RoutingTables, index: u32, room: usize) -> Option<UdpHost> {
     let link = tables.host.link(index)?;
     let suspect = tables.suspect_sources(link);
     let mut local = tables.local_addresses(index, link).ok()?;

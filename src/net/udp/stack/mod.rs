@@ -1,10 +1,11 @@
 //! What the UDP sockets of a process share on one interface.
 //!
-//! `steering` tells the XDP program which datagrams to take, and `table` which socket each is for. `rx` and `tx`
-//! work on one queue's rings. Sockets wait for those in a `group`.
+//! `steering` tells the XDP program which datagrams to take, and `table` which socket each is for. `members` and
+//! `host` keep both up to date. `rx` and `tx` work on one queue's rings. Sockets wait for those in a `group`.
 
 mod group;
 mod host;
+mod members;
 mod opening;
 mod rx;
 mod steering;
@@ -14,16 +15,15 @@ mod tx;
 
 use std::cell::Cell;
 use std::mem;
-use std::net::IpAddr;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
 use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard};
 use std::time::{Duration, Instant};
 
 use crossbeam_utils::CachePadded;
-use rustix::thread::{CapabilitySet, capabilities};
 
 pub(super) use self::group::{Backends, QueueGroup};
+use self::host::Following;
 pub(super) use self::host::{hidden_tags, host_obstacle};
 pub(super) use self::rx::Reader;
 use self::rx::RxHalf;
@@ -37,18 +37,16 @@ use super::config::UdpConfig;
 use super::counters::RingCounts;
 use super::datagrams::Datagrams;
 use super::namespace::{Alarm, Namespace};
-use crate::device::{Device, Quirk};
-use crate::diagnostics::trace;
+use crate::device::Device;
 use crate::error::{Error, Result};
-use crate::host::policy::Obstacle;
 use crate::host::route::RouteReader;
-use crate::lock::{Guard, Lock};
+use crate::lock::Lock;
 use crate::port::Mode;
 use crate::program::{UdpProgram, XdpLinks};
 use crate::queue::SocketInfo;
 use crate::retry;
 use crate::socket::{Socket, close_together};
-use crate::want::{Fallback, FallbackKind};
+use crate::want::Fallback;
 
 /// How long the driver gets to take the last packets, when the stack closes or the process ends.
 const FLUSH_WAIT: Duration = Duration::from_millis(100);
@@ -75,19 +73,6 @@ pub(super) struct Stack {
     /// The host's, for IPv4 and IPv6.
     pub(super) default_ttl: Lock<[u8; 2]>,
     alarm: Arc<Alarm>,
-}
-
-/// What following the host's settings takes.
-#[derive(Debug)]
-struct Following {
-    routes: RouteReader,
-    /// The longest packet that a frame takes.
-    room: usize,
-    /// The devices whose offloads may hide VLAN tags from the program, and why they do just now.
-    may_hide_tags: Vec<Device>,
-    hidden_tags: Option<Obstacle>,
-    /// The fallbacks that never change.
-    of_port: Vec<Fallback>,
 }
 
 /// One queue of the interface, with its AF_XDP socket.
@@ -236,129 +221,6 @@ impl Stack {
     /// Whether a stack that has no socket is as one with `config` would open it.
     pub(super) fn can_reopen_for(&self, config: &UdpConfig) -> bool {
         self.program.is_some() && config.opens_like(&self.config)
-    }
-
-    /// Has the program follow the host's settings. A failure is tried again at the next call.
-    ///
-    /// A bind is `thorough`: it waits for the copy of the tables, since the caller may just have added its address.
-    pub(super) fn follow_host(&self, is_thorough: bool) {
-        let mut following = self.following.lock();
-        if is_thorough {
-            following.routes.refresh();
-        }
-        // Looking at a veth's other end takes `CAP_SYS_ADMIN`. A thread that lacks it may only find that all is well.
-        let is_pair = following.may_hide_tags.iter().any(|device| device.has(Quirk::IsPair));
-        let is_able = || {
-            capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::SYS_ADMIN))
-        };
-        if !is_pair || is_thorough && (following.hidden_tags.is_some() || is_able()) {
-            following.hidden_tags = hidden_tags(&following.may_hide_tags);
-        }
-        let tables = following.routes.tables();
-        let host = host::read(&tables, self.index(), following.room)
-            .filter(|_| following.hidden_tags.is_none());
-        let of_routes = host_obstacle(&tables, self.index()).map(|obstacle| obstacle.reason);
-        *self.default_ttl.lock() = tables.host.default_ttl;
-        drop(tables);
-        let failure = self.steering.lock().set_host(host).err().map(|error| error.to_string());
-
-        let obstacle =
-            following.hidden_tags.as_ref().map(Obstacle::to_string).or(of_routes).or(failure);
-        let mut now = following.of_port.clone();
-        now.extend(obstacle.map(|why| Fallback::new(FallbackKind::FastPath, why)));
-        now.extend(following.routes.fallbacks());
-        let before = mem::replace(&mut *self.fallbacks.lock(), now.clone());
-        trace::fallbacks(self.device.name(), &before, &now);
-    }
-
-    /// Whether the host's settings had the kernel receive everything, at the last look.
-    pub(super) fn has_obstacle(&self) -> bool {
-        self.steering.lock().host.is_none()
-    }
-
-    /// Whether the program knows `address` as one of the host's.
-    pub(super) fn knows(&self, address: IpAddr) -> bool {
-        self.steering
-            .lock()
-            .host
-            .as_ref()
-            .is_none_or(|host| host.local.binary_search(&address).is_ok())
-    }
-
-    pub(super) fn fallbacks(&self) -> Vec<Fallback> {
-        self.fallbacks.lock().clone()
-    }
-
-    /// Why the kernel socket receives everything for `member`, whose settings would allow the fast path.
-    pub(super) fn obstacle_of(&self, member: &Member) -> Option<String> {
-        self.steering.lock().obstacle_of(&self.table(), member)
-    }
-
-    /// Has `new` take the place of `old` in the table, and the program follow. After a failure the table has
-    /// changed all the same, and the kernel socket receives for `new`.
-    pub(super) fn replace(
-        &self,
-        old: Option<&Arc<Member>>,
-        new: Option<&Arc<Member>>,
-    ) -> Result<()> {
-        let mut steering = self.steering.lock();
-        let is_in_use =
-            |new: &Arc<Member>| new.listener.ports().any(|port| self.table().port(port).is_some());
-        // What has come already goes to the socket that had the address then.
-        if old.is_some() || new.is_some_and(is_in_use) {
-            for queue in &self.queues {
-                queue.empty(self);
-            }
-        }
-        let mut table = self.table.write().unwrap_or_else(PoisonError::into_inner);
-        if let Some(old) = old {
-            table.remove(old);
-        }
-        if let Some(new) = new {
-            table.insert(new);
-        }
-        drop(table);
-        steering.replace(&self.table(), old, new)
-    }
-
-    /// Looks for other sockets that have the address of a member. With `joining`, which is the inode and the
-    /// port of a socket that is about to be one, it looks only at that port. That socket joins before it
-    /// drops the guard, since another look would otherwise forget what was found.
-    pub(super) fn find_strangers(
-        &self,
-        namespace: &Namespace,
-        joining: Option<(u64, u16)>,
-    ) -> Guard<'_, ()> {
-        let listing = self.listing.lock();
-        let mut members: Vec<_> = joining.into_iter().collect();
-        if joining.is_none() {
-            let steering = self.steering.lock();
-            members.extend(
-                steering
-                    .shared
-                    .iter()
-                    .map(|(&inode, member)| (inode, member.listener.local.port())),
-            );
-        }
-        members.sort_unstable();
-        let mut ports: Vec<_> = members.iter().map(|&(_, port)| port).collect();
-        ports.sort_unstable();
-        ports.dedup();
-        let mut listed = Ok(Vec::new());
-        if !ports.is_empty() {
-            listed = namespace.bound_sockets(&ports, joining.is_some());
-        }
-        let listed =
-            listed.map_err(|error| Error::io("list the sockets that may share its port", &error));
-        let was_member = |inode| members.binary_search_by_key(&inode, |&(inode, _)| inode).is_ok();
-        let only_ports = joining.map(|_| &ports[..]);
-        self.steering.lock().set_strangers(
-            &self.table(),
-            only_ports,
-            listed.as_deref(),
-            was_member,
-        );
-        listing
     }
 
     /// The group of those who hear `queues`, which are indices in order, and let packets wait for `delay`.
