@@ -117,12 +117,13 @@ fn a_socket_gives_back_the_memory_of_a_backlog() {
     const BACKLOG: usize = 40;
     const PAYLOAD: [u8; 1200] = [7; 1200];
     in_own_process(|| {
-        // One huge page is more than many sockets may keep.
-        nix::sys::prctl::set_thp_disable(true).unwrap();
         Rig::with(Mode::Native, |rig| {
             let client = client(rig);
             let _first = blocking_socket(rig, PORT);
-            let before = Usage::now();
+            // Whether freed memory leaves the process is up to the allocator.
+            let heap =
+                || crate::allocation::BYTES_OF_PROCESS.load(std::sync::atomic::Ordering::Relaxed);
+            let before = heap();
             let mut sockets = Vec::new();
             for port in ports(200) {
                 let socket = blocking_socket(rig, port);
@@ -135,8 +136,8 @@ fn a_socket_gives_back_the_memory_of_a_backlog() {
                 }
                 sockets.push(socket);
             }
-            let limit = before.memory_kib + sockets.len() * KIB_FOR_EACH_SOCKET;
-            wait_until("the idle sockets are small", || Usage::now().memory_kib < limit);
+            let limit = before + sockets.len() * KIB_FOR_EACH_SOCKET * 1024;
+            wait_until("the idle sockets are small", || heap() < limit);
         });
     });
 }

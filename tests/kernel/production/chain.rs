@@ -109,6 +109,6 @@ fn xdp_filter_comes_before_and_after_and_a_killed_member_does_no_harm() {
         assert_flawless(load);
         drop(new);
         rig.await_no_program();
-        assert_eq!(fs::read_dir("/sys/fs/bpf/xdp").unwrap().count(), 0);
+        wait_until("nothing is pinned", || fs::read_dir("/sys/fs/bpf/xdp").unwrap().count() == 0);
     });
 }

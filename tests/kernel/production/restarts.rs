@@ -9,6 +9,7 @@ use std::thread;
 use std::time::Duration;
 
 use nix::sys::signal::Signal;
+use nix::sys::socket::{setsockopt, sockopt};
 use xskit::{Mode, Want};
 
 use super::*;
@@ -298,6 +299,8 @@ fn an_activated_socket_loses_nothing_in_a_restart_or_a_take_over() {
     with_queues(2, |rig| {
         let Some(path) = Example::path("udp_server") else { return };
         let socket = UdpSocket::bind(any(PORT)).unwrap();
+        // As in the manual's socket unit. Under an XDP program the default holds fewer than the load leaves unanswered.
+        setsockopt(&socket, sockopt::RcvBufForce, &(4 << 20)).unwrap();
         let activate = |flag: &str| {
             let script =
                 format!("exec 3<&0; LISTEN_FDS=1 LISTEN_PID=$$ exec \"$0\" near0 1 {flag}");
