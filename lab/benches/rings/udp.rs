@@ -11,9 +11,10 @@ use xskit::packet::udp::{self, Endpoint};
 use xskit::testing::{Link, MemoryKernel, VethPair};
 
 pub const LAYER: &str = "udp";
-/// Each workload with its budget of instructions for an echoed datagram, about 5% over what was last measured.
+/// Each workload with its budget of instructions for an echoed datagram. That is about 5% over what `--check`
+/// last measured, for which tokio is not optimised.
 pub const WORKLOADS: [(&str, f64); 3] =
-    [("batches", 705.0), ("batches-ipv6", 705.0), ("single", 2140.0)];
+    [("batches", 705.0), ("batches-ipv6", 705.0), ("single", 2625.0)];
 /// The datagrams of one turn, each from another client.
 pub const ROUND: usize = 256;
 const PORT: u16 = 7777;
