@@ -216,8 +216,8 @@ impl<W: Default> UdpBuilder<W> {
         self
     }
 
-    /// How many unread datagrams from the fast path the socket holds, for each queue that it hears: a power of
-    /// two. By default `SO_RCVBUF` bounds them, as on an ordinary socket.
+    /// The socket holds this many unread datagrams from the fast path, times the queues that it hears. It is a
+    /// power of two. By default `SO_RCVBUF` bounds them, as on an ordinary socket.
     pub fn queue_depth(mut self, datagrams: u32) -> Self {
         self.config.queue_depth = Some(datagrams);
         self

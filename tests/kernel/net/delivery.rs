@@ -147,7 +147,9 @@ fn sockets_on_one_port_get_their_own_addresses() {
 }
 
 fn a_stalled_socket_does_not_starve_the_others(rig: &Rig) {
-    let on = |port| builder(rig).queue_depth(128).bind((rig.near.ipv4(), port).into()).unwrap();
+    // Each socket holds 128 datagrams, whichever queues they come on.
+    let depth = 128 / rig.near.device().unwrap().rx_queues();
+    let on = |port| builder(rig).queue_depth(depth).bind((rig.near.ipv4(), port).into()).unwrap();
     let stalled = on(1);
     let client = kernel_socket(&rig.far, (rig.far.ipv4(), 0).into());
     run(async {

@@ -85,17 +85,18 @@ pub fn new_runtime() -> tokio::runtime::Runtime {
 pub struct Usage {
     pub descriptors: usize,
     pub threads: usize,
+    /// What is allocated. The memory that the allocator keeps besides is not up to xskit.
     pub memory_kib: usize,
 }
 
 impl Usage {
     pub fn now() -> Self {
-        let rollup = fs::read_to_string("/proc/self/smaps_rollup").unwrap();
-        let memory = rollup.lines().find_map(|line| line.strip_prefix("Anonymous:")).unwrap();
         Self {
             descriptors: open_descriptors(),
             threads: fs::read_dir("/proc/self/task").unwrap().count(),
-            memory_kib: memory.trim_end_matches("kB").trim().parse().unwrap(),
+            memory_kib: crate::allocation::BYTES_OF_PROCESS
+                .load(std::sync::atomic::Ordering::Relaxed)
+                / 1024,
         }
     }
 }

@@ -120,10 +120,7 @@ fn a_socket_gives_back_the_memory_of_a_backlog() {
         Rig::with(Mode::Native, |rig| {
             let client = client(rig);
             let _first = blocking_socket(rig, PORT);
-            // Whether freed memory leaves the process is up to the allocator.
-            let heap =
-                || crate::allocation::BYTES_OF_PROCESS.load(std::sync::atomic::Ordering::Relaxed);
-            let before = heap();
+            let before = Usage::now();
             let mut sockets = Vec::new();
             for port in ports(200) {
                 let socket = blocking_socket(rig, port);
@@ -136,8 +133,8 @@ fn a_socket_gives_back_the_memory_of_a_backlog() {
                 }
                 sockets.push(socket);
             }
-            let limit = before + sockets.len() * KIB_FOR_EACH_SOCKET * 1024;
-            wait_until("the idle sockets are small", || heap() < limit);
+            let limit = before.memory_kib + sockets.len() * KIB_FOR_EACH_SOCKET;
+            wait_until("the idle sockets are small", || Usage::now().memory_kib < limit);
         });
     });
 }

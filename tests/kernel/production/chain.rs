@@ -102,7 +102,8 @@ fn xdp_filter_comes_before_and_after_and_a_killed_member_does_no_harm() {
         let new = Echo::start(&builder(rig));
         old.await_end();
         new.await_fast_path();
-        assert_eq!(RunningFilter::all_on(&rig.near.device().unwrap()).unwrap().len(), 1);
+        let programs = || RunningFilter::all_on(&rig.near.device().unwrap()).unwrap().len();
+        wait_until("the old program has left", || programs() == 1);
         run("xdp-filter unload near0");
         assert!(members() == both[1..] && is_answered_from(rig, BLOCKED), "{:?}", members());
         new.await_fast_path();
