@@ -95,3 +95,10 @@ pub(crate) fn own_namespace_cookie() -> nix::Result<u64> {
 pub(crate) fn is_in_this_namespace(fd: BorrowedFd<'_>) -> nix::Result<bool> {
     Ok(namespace_cookie(fd)? == own_namespace_cookie()?)
 }
+
+/// The number by which sock_diag knows a socket.
+#[cfg(feature = "udp")]
+#[allow(clippy::useless_conversion, reason = "it has 32 bits on some targets")]
+pub(crate) fn inode(file: &libc::stat) -> u64 {
+    file.st_ino.into()
+}

@@ -16,6 +16,7 @@ use socket2::SockRef;
 use crate::host::ip_version::IpVersion;
 use crate::host::sock_diag::{SockDiag, SocketReport};
 use crate::lock::Lock;
+use crate::sys::sock;
 
 /// How many made-up peers are tried, to find one that an `SO_REUSEPORT` group gives to a certain member.
 const MOST_PEERS: u16 = 24;
@@ -132,7 +133,7 @@ fn read_path(file: &File) -> io::Result<Option<String>> {
 /// Finds `socket` as a datagram would. That fails if other sockets with its address get the datagrams.
 fn look_up(sock_diag: &Lock<SockDiag>, socket: &UdpSocket) -> Option<SocketReport> {
     let unmapped = |end: SocketAddr| SocketAddr::new(end.ip().to_canonical(), end.port());
-    let inode = fstat(socket).ok()?.st_ino;
+    let inode = sock::inode(&fstat(socket).ok()?);
     let local = unmapped(socket.local_addr().ok()?);
     let device = SockRef::from(socket).device_index_v4().ok()?.map_or(0, NonZero::get);
     if let Ok(peer) = socket.peer_addr() {
@@ -151,7 +152,7 @@ fn look_up(sock_diag: &Lock<SockDiag>, socket: &UdpSocket) -> Option<SocketRepor
 
 /// Finds `socket` among all those on its port.
 fn search(socket: &UdpSocket) -> io::Result<Option<SocketReport>> {
-    let inode = fstat(socket)?.st_ino;
+    let inode = sock::inode(&fstat(socket)?);
     let local = socket.local_addr()?;
     let ports = [local.port()..=local.port()];
     let mut found = None;

@@ -212,7 +212,7 @@ impl Settings {
             only_v6: number(IPPROTO_IPV6, libc::IPV6_V6ONLY) != 0,
             device: number(SOL_SOCKET, SO_BINDTOIFINDEX),
             reuse,
-            inode: file.st_ino,
+            inode: sock::inode(&file),
             obstacle,
             cleared: self.listener.cleared.clone(),
         };
