@@ -1,6 +1,7 @@
 //! One interface in a private namespace.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::time::Duration;
 
 use netlink_packet_core::{NLM_F_CREATE, NLM_F_REPLACE};
 use netlink_packet_route::address::{AddressAttribute, AddressHeaderFlags, AddressMessage};
@@ -14,10 +15,13 @@ use super::Namespace;
 use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::packet::udp::Endpoint;
+use crate::retry;
 use crate::sys::ethtool::Ethtool;
 use crate::sys::netlink::{self, LINK_HEADER};
 
 const OPERATION: &str = "configure a test interface";
+/// How long the kernel gets for what it does in the background.
+pub(super) const LINK_WAIT: Duration = Duration::from_secs(5);
 
 /// One end of a test link: of a [`VethPair`](super::VethPair), or a NIC set aside for tests. Its
 /// methods work from any namespace.
@@ -205,7 +209,7 @@ impl Link {
         }
     }
 
-    /// Assigns an address, in a network of 24 or 64 bits.
+    /// Assigns an address, in a network of 24 or 64 bits. It can receive once this returns.
     ///
     /// # Errors
     ///
@@ -222,7 +226,24 @@ impl Link {
         address.header.flags = AddressHeaderFlags::Nodad;
         address.header.index = self.device()?.index();
         address.attributes = vec![AddressAttribute::Local(own), AddressAttribute::Address(own)];
-        self.request(RouteNetlinkMessage::NewAddress(address), NLM_F_CREATE)
+        self.request(RouteNetlinkMessage::NewAddress(address), NLM_F_CREATE)?;
+        match own {
+            IpAddr::V4(_) => Ok(()),
+            IpAddr::V6(own) => self.wait_for_local_route(own),
+        }
+    }
+
+    /// The kernel adds the route to an IPv6 address from a work queue, and drops what arrives before that.
+    fn wait_for_local_route(&self, own: Ipv6Addr) -> Result<()> {
+        // A line begins with the destination and the length of its prefix, both in hexadecimal.
+        let start = format!("{:032x} 80", own.to_bits());
+        let has_route = || {
+            let routes = std::fs::read_to_string("/proc/thread-self/net/ipv6_route")?;
+            Ok(routes.lines().any(|line| line.starts_with(&start)))
+        };
+        let wait = || retry::until(LINK_WAIT, has_route, |found| !matches!(found, Ok(false)));
+        let found: std::io::Result<bool> = self.namespace.run(wait)?;
+        found.map(drop).map_err(|error| Error::io(OPERATION, &error).on(&self.name))
     }
 
     /// Tells the kernel that `peer` is at `mac`, so that it sends no ARP or neighbour solicitation

@@ -1,7 +1,6 @@
 //! Two namespaces joined by a virtual cable.
 
 use std::os::fd::{AsFd, AsRawFd};
-use std::time::Duration;
 
 use netlink_packet_core::{NLM_F_CREATE, NLM_F_EXCL};
 use netlink_packet_route::RouteNetlinkMessage;
@@ -9,11 +8,10 @@ use netlink_packet_route::link::{
     InfoData, InfoKind, InfoVeth, LinkAttribute, LinkInfo, LinkMessage,
 };
 
+use super::link::LINK_WAIT;
 use super::{Link, Namespace};
 use crate::error::Result;
 use crate::retry;
-
-const LINK_WAIT: Duration = Duration::from_secs(5);
 
 /// A veth pair with each end in a private namespace, up and addressed, as is `lo` there. It touches nothing else on
 /// the machine, so tests can run side by side. veth has generic and native mode, but no zero-copy.

@@ -1,6 +1,7 @@
 //! An interface's facts follow its settings, and its guards undo themselves.
 
 use std::io::{self, Read};
+use std::net::Ipv6Addr;
 use std::os::unix::process::ExitStatusExt;
 use std::process::{Command, Stdio};
 use std::{env, fs, thread};
@@ -12,7 +13,7 @@ use xskit::device::{Features, Offload, ProgramMode};
 use xskit::testing::{Link, VethPair};
 use xskit::{Device, ErrorKind, Filter, Mode};
 
-use crate::rig::{HEADERS, PATIENCE, Rig, skip, wait_until};
+use crate::rig::{HEADERS, PATIENCE, Rig, kernel_socket, skip, wait_until};
 use crate::startup::assert_fails;
 
 const GROUP: [u8; 6] = [0x01, 0x00, 0x5e, 0x01, 0x02, 0x03];
@@ -246,6 +247,24 @@ fn a_device_out_of_reach_is_not_mistaken_for_another() {
             assert_fails(device.interfering_offloads(), kind, &[word]);
             assert_fails(device.promiscuous(), kind, &[word]);
             assert_fails(device.join_multicast(GROUP), kind, &[word]);
+        }
+    });
+}
+
+#[test]
+fn a_test_link_receives_at_a_new_ipv6_address_at_once() {
+    Rig::with_veth(VethPair::builder().ipv6(true), Mode::Native, |rig| {
+        let server = std::net::UdpSocket::bind("[::]:0").unwrap();
+        server.set_read_timeout(Some(PATIENCE)).unwrap();
+        let port = server.local_addr().unwrap().port();
+        let client = kernel_socket(&rig.far, (rig.far.ipv6(), 0).into());
+        for host in 10..200_u16 {
+            let network = rig.near.ipv6().to_bits() & !0xffff;
+            let address = Ipv6Addr::from_bits(network | u128::from(host));
+            rig.far.set_neighbour(address.into(), rig.near.mac()).unwrap();
+            rig.near.add_address(address.into()).unwrap();
+            client.send_to(b"at once", (address, port)).unwrap();
+            server.recv(&mut [0; 8]).unwrap();
         }
     });
 }
