@@ -85,7 +85,12 @@ impl<F: Framing> Refill<F> {
     /// cannot give is left to whichever of them receives next.
     fn make_up_for_closed_sockets(&mut self) {
         let wanted = self.device_queue.take_fill_shortfall();
-        let given = self.fill.with_if_shared(|fill| fill.refill(wanted).unwrap_or(0));
+        let given = self.fill.with_if_shared(|fill| {
+            let given = fill.refill(wanted).unwrap_or(0);
+            // A driver that ran out of frames sleeps until it is told. This fails only if the device is gone.
+            let _ = fill.info.kick_fill();
+            given
+        });
         self.device_queue.add_fill_shortfall(wanted - given.unwrap_or(0));
     }
 }

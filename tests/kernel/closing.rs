@@ -23,6 +23,7 @@ pub const OTHER_PORT: u16 = PORT + 1;
 const FILL: usize = 640;
 
 in_every_mode!(
+    a_driver_that_ran_out_of_frames_is_woken_by_the_close,
     joined_sockets_close_under_a_flood,
     the_first_socket_closes_under_a_flood,
     ports_open_and_close_on_one_umem,
@@ -125,6 +126,20 @@ fn joined_sockets_close_under_a_flood(rig: &Rig) {
     // The socket that stayed has made no call that could have refilled the ring.
     assert_burst_arrives(rig, &stays, FILL);
     assert_pool_has(&umem, at_rest.pool);
+}
+
+/// A zero-copy driver with no frames gets no interrupt, so new frames alone do not start it.
+fn a_driver_that_ran_out_of_frames_is_woken_by_the_close(rig: &Rig) {
+    let program = program_with_two_slots(rig);
+    let umem = rig.umem().build().unwrap();
+    let mut stays = first_socket(rig, &umem);
+    let joined = stays.join(&options(rig)).unwrap();
+    program.register_slot(&joined, 1).unwrap();
+    let flood = flood(rig, OTHER_PORT);
+    wait_until("the unread packets have every frame", || joined.info().occupancy().rx == FILL);
+    flood.stop().unwrap();
+    drop(joined);
+    rig.assert_ping_works();
 }
 
 fn the_first_socket_closes_under_a_flood(rig: &Rig) {
