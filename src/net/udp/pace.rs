@@ -6,6 +6,8 @@ use crate::wait::{Coalescer, Nap};
 
 /// A shorter sleep costs more than it gathers.
 const SHORTEST_REST: Duration = Duration::from_micros(10);
+/// Whether packets are sparse is judged over this many.
+const WINDOW: u32 = 256;
 
 /// If the next datagram comes while a server answers the last, its ring is never empty, and it would
 /// never nap. So it rests, which is a nap that begins once every ring has given less than a full batch.
@@ -15,6 +17,12 @@ pub(super) struct Pacer {
     coalescer: Option<Coalescer>,
     /// It wraps around.
     packets: u32,
+    /// That number and the time when the present [`WINDOW`] began.
+    window_start: (u32, Instant),
+    /// Whether the last window had under two packets for each `delay`. The coalescer would then nap for each
+    /// chance burst, which gathers little and makes the runtime's later waits dearer.
+    is_sparse: bool,
+    delay: Duration,
     rings: usize,
     /// How many rings in a row have been emptied.
     emptied: usize,
@@ -26,8 +34,18 @@ pub(super) struct Pacer {
 impl Pacer {
     /// Each of `rings` has `room` for that many packets.
     pub(super) fn new(delay: Duration, rings: usize, room: u32) -> Self {
-        let coalescer = Coalescer::new(delay, room, 0, Instant::now());
-        Self { coalescer, packets: 0, rings, emptied: 0, rests_until: None, naps_until: None }
+        let now = Instant::now();
+        Self {
+            coalescer: Coalescer::new(delay, room, 0, now),
+            packets: 0,
+            window_start: (0, now),
+            is_sparse: false,
+            delay,
+            rings,
+            emptied: 0,
+            rests_until: None,
+            naps_until: None,
+        }
     }
 
     pub(super) fn set_room(&mut self, room: u32) {
@@ -44,7 +62,15 @@ impl Pacer {
         self.packets = self.packets.wrapping_add(packets as u32);
         self.emptied = if may_have_more { 0 } else { self.emptied + rings };
         self.rests_until = None;
-        if self.emptied >= self.rings {
+        let in_window = self.packets.wrapping_sub(self.window_start.0);
+        if in_window >= WINDOW {
+            let now = Instant::now();
+            self.is_sparse = (now - self.window_start.1) / in_window > self.delay / 2;
+            self.window_start = (self.packets, now);
+        }
+        if self.is_sparse {
+            self.emptied = 0;
+        } else if self.emptied >= self.rings {
             self.emptied = 0;
             let now = Instant::now();
             if let Some(Nap::For(time)) = coalescer.nap(self.packets, now) {
@@ -63,7 +89,7 @@ impl Pacer {
 
     /// For a reader that has found nothing. A rest is slept once, however that ends.
     pub(super) fn nap(&mut self) -> Option<Nap> {
-        let coalescer = self.coalescer.as_mut()?;
+        let coalescer = self.coalescer.as_mut().filter(|_| !self.is_sparse)?;
         let now = Instant::now();
         let nap = match self.rests_until.take() {
             Some(end) => Nap::For(end.saturating_duration_since(now).max(SHORTEST_REST)),
@@ -73,5 +99,30 @@ impl Pacer {
             self.naps_until = Some(now + time);
         }
         Some(nap)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const DELAY: Duration = Duration::from_millis(100);
+
+    /// Whether a burst begins a rest, after a window of packets that took `time`.
+    fn rests_after_window(pacer: &mut Pacer, time: Duration) -> bool {
+        pacer.window_start = (pacer.packets, Instant::now() - time);
+        // The coalescer judges by the time since it was made, and needs a little of it.
+        let earlier = Instant::now() - Duration::from_millis(1);
+        pacer.coalescer = Coalescer::new(DELAY, 1 << 20, pacer.packets, earlier);
+        pacer.note(1, WINDOW as usize, false)
+    }
+
+    #[test]
+    fn a_burst_begins_a_rest_only_while_packets_are_dense() {
+        let mut pacer = Pacer::new(DELAY, 1, 1 << 20);
+        assert!(!rests_after_window(&mut pacer, DELAY * WINDOW));
+        assert_eq!(pacer.nap(), None);
+        assert!(rests_after_window(&mut pacer, DELAY));
+        assert!(matches!(pacer.nap(), Some(Nap::For(_))));
     }
 }
