@@ -3,6 +3,9 @@
 
 cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit 1
 
+# The commit of the last release.
+RELEASE=c320df7
+
 # What building the crate needs.
 # shellcheck disable=SC2034
 BUILD_PACKAGES=(gcc make libc6-dev pkg-config libelf-dev zlib1g-dev)
@@ -71,6 +74,12 @@ need_packages() {
     as_root apt-get update -qq >&2
     as_root env DEBIAN_FRONTEND=noninteractive \
         apt-get install -y -qq --no-install-recommends "${missing[@]}" >&2
+}
+
+# unpack_release DIRECTORY [PATH...]: writes files of the last release there, by default all.
+unpack_release() {
+    git cat-file -e "$RELEASE^{commit}" || die "this clone lacks $RELEASE; try git fetch --unshallow"
+    git archive "$RELEASE" "${@:2}" | tar -x -C "$1"
 }
 
 need_cargo() {
