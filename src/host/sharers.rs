@@ -98,7 +98,7 @@ mod tests {
     fn describe(socket: &UdpSocket) -> BoundSocket {
         let device = SockRef::from(socket).device_index_v4().unwrap();
         BoundSocket {
-            inode: fstat(socket).unwrap().st_ino,
+            inode: crate::sys::sock::inode(&fstat(socket).unwrap()),
             local: socket.local_addr().unwrap(),
             peer: socket.peer_addr().ok(),
             device: device.map_or(0, u32::from),

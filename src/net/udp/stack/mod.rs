@@ -13,7 +13,6 @@ mod table;
 mod templates;
 mod tx;
 
-use std::cell::Cell;
 use std::mem;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
@@ -254,14 +253,11 @@ impl Stack {
     #[inline]
     pub(super) fn queue_for(&self, number: Option<usize>) -> &Queue {
         static THREADS: AtomicUsize = AtomicUsize::new(0);
-        thread_local!(static THREAD: Cell<Option<usize>> = const { Cell::new(None) });
+        thread_local!(static THREAD: usize = THREADS.fetch_add(1, Relaxed));
         if let [only] = &self.queues[..] {
             return only;
         }
-        let number = number.or(THREAD.get()).unwrap_or_else(|| {
-            THREAD.set(Some(THREADS.fetch_add(1, Relaxed)));
-            THREAD.get().unwrap_or(0)
-        });
+        let number = number.unwrap_or_else(|| THREAD.with(|&own| own));
         let queue = &self.queues[number % self.queues.len()];
         if queue.has_own_tx() {
             return queue;

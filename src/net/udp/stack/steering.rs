@@ -177,7 +177,10 @@ impl Steering {
         listed: Result<&[BoundSocket], &Error>,
         was_member: impl Fn(u64) -> bool,
     ) {
-        let before = (self.strangers.clone(), self.cannot_list.take());
+        let earlier_strangers = self.strangers.clone();
+        let failure = listed.err().map(Error::to_string);
+        let has_other_failure = self.cannot_list != failure;
+        self.cannot_list = failure;
         // Such a list has no connected sockets.
         let is_listed = |key: &SocketKey| match (key, ports) {
             (SocketKey::Shared { local, peer, .. }, Some(ports)) => {
@@ -186,7 +189,6 @@ impl Steering {
             _ => true,
         };
         self.strangers.retain(|key, _| !is_listed(key));
-        self.cannot_list = listed.err().map(Error::to_string);
         for socket in listed.unwrap_or_default() {
             if !self.shared.contains_key(&socket.inode) && !was_member(socket.inode) {
                 self.strangers
@@ -195,11 +197,12 @@ impl Steering {
                     .push(socket.inode);
             }
         }
-        let is_changed = |key| before.0.contains_key(&key) != self.strangers.contains_key(&key);
-        if before.0 != self.strangers || before.1 != self.cannot_list {
+        let is_changed =
+            |key| earlier_strangers.contains_key(&key) != self.strangers.contains_key(&key);
+        if earlier_strangers != self.strangers || has_other_failure {
             for member in self.shared.values() {
                 let key = key_of(&member.listener, member.listener.local.port());
-                if before.1 != self.cannot_list || key.is_some_and(is_changed) {
+                if has_other_failure || key.is_some_and(is_changed) {
                     // A key that cannot be added leaves its datagrams to the kernel.
                     let _ = self.update_program(table, member);
                 }

@@ -1,5 +1,6 @@
 //! Putting datagrams in a queue's TX ring, and having the kernel take them.
 
+use std::cmp::Ordering;
 use std::io;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
@@ -168,13 +169,13 @@ impl Queue {
                 break;
             }
             // The headers of the other IP version have another length. XDP leaves room for that in front.
-            let (has, needs) = (usize::from(note.place), template.headers.len());
-            let is_fitted = has == needs
-                || if has < needs {
-                    packet.grow_front(needs - has).is_ok()
-                } else {
-                    packet.shrink_front(has - needs).is_ok()
-                };
+            let has = usize::from(note.place);
+            let needs = template.headers.len();
+            let is_fitted = match has.cmp(&needs) {
+                Ordering::Equal => true,
+                Ordering::Less => packet.grow_front(needs - has).is_ok(),
+                Ordering::Greater => packet.shrink_front(has - needs).is_ok(),
+            };
             if !is_fitted {
                 rest = Rest::ForKernel(1);
                 break;
