@@ -211,6 +211,11 @@ fn make(routing: Routing<'_>, departure: Departure, longest_packet: usize) -> Op
         (None, _) => route.ttl,
     };
     let mut ip = ip::Header::new(route.source, to, UDP).ok()?.ttl(ttl).traffic_class(class);
+    let has_flow_labels = match tables.host.auto_flowlabels {
+        LABELS_OFF => false,
+        LABELS_FORCED => true,
+        _ => settings.has_flow_labels,
+    };
     let mut tag = Tag::None;
     if to.is_ipv4() {
         let is_never_cut = matches!(settings.mtu_discovery, IP_PMTUDISC_DO | IP_PMTUDISC_PROBE);
@@ -221,10 +226,7 @@ fn make(routing: Routing<'_>, departure: Departure, longest_packet: usize) -> Op
         } else if discovers || listener.peer.is_some() {
             tag = Tag::Id;
         }
-    } else if match tables.host.auto_flowlabels {
-        LABELS_OFF => false,
-        setting => setting == LABELS_FORCED || settings.has_flow_labels,
-    } {
+    } else if has_flow_labels {
         tag = Tag::Label(if tables.host.flowlabel_state_ranges { STATELESS_LABELS } else { 0 });
     }
     let headers = HeaderTemplate::new([route.source_mac, route.next_hop_mac], ip, source_port);
