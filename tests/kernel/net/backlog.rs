@@ -153,16 +153,24 @@ fn batches_that_many_sockets_hold_do_not_starve_the_next_socket() {
                     client.send_to(&numbered(number), (rig.near.ipv4(), port)).unwrap();
                 }
                 rig.assert_ping_works();
-                let mut batch = socket.batch(BATCH as usize);
-                assert_eq!(socket.recv_batch(&mut batch).unwrap(), BATCH as usize, "port {port}");
-                assert_eq!(via_kernel(&socket), (0, 0));
-                held.push((socket, batch, numbers));
-            }
-            for (socket, mut batch, numbers) in held {
-                for mut datagram in batch.iter_mut() {
-                    datagram.reply();
+                // A batch is short if the watchdog is just moving the rest to the inbox.
+                let mut batches = Vec::new();
+                let mut received = 0;
+                while received < numbers.len() {
+                    let mut batch = socket.batch(BATCH as usize);
+                    received += socket.recv_batch(&mut batch).unwrap();
+                    batches.push(batch);
                 }
-                socket.send_batch(&mut batch).unwrap();
+                assert_eq!(via_kernel(&socket), (0, 0));
+                held.push((socket, batches, numbers));
+            }
+            for (socket, batches, numbers) in held {
+                for mut batch in batches {
+                    for mut datagram in batch.iter_mut() {
+                        datagram.reply();
+                    }
+                    socket.send_batch(&mut batch).unwrap();
+                }
                 for number in numbers {
                     assert_eq!(datagram(&client), numbered(number));
                 }

@@ -26,9 +26,13 @@ fn batches_that_are_kept_leave_frames_for_sending() {
                 client.send(b"held").unwrap();
             }
             rig.assert_ping_works();
-            let mut batch = socket.batch(8);
-            assert_eq!(timeout(PATIENCE, socket.recv_batch(&mut batch)).await.unwrap().unwrap(), 8);
-            held.push(batch);
+            let mut received = 0;
+            while received < 8 {
+                let mut batch = socket.batch(8);
+                received +=
+                    timeout(PATIENCE, socket.recv_batch(&mut batch)).await.unwrap().unwrap();
+                held.push(batch);
+            }
         }
         let sending = socket.send_to(b"answer", client.local_addr().unwrap());
         timeout(PATIENCE, sending).await.unwrap().unwrap();
@@ -88,11 +92,14 @@ fn new_destinations_cost_no_allocation_on_either_path() {
         let echo = || {
             let (_, peer) = at_once(socket.recv_from(&mut [0; 8]));
             at_once(socket.send_to(b"x", peer));
-            assert_eq!(at_once(socket.recv_batch(&mut batch)), 8);
-            for mut datagram in batch.iter_mut() {
-                datagram.reply();
+            let mut received = 0;
+            while received < 8 {
+                received += at_once(socket.recv_batch(&mut batch));
+                for mut datagram in batch.iter_mut() {
+                    datagram.reply();
+                }
+                at_once(socket.send_batch(&mut batch));
             }
-            at_once(socket.send_batch(&mut batch));
         };
         assert_eq!(allocations_in(echo), 0);
         assert_eq!(via_kernel(&socket), (0, 0));

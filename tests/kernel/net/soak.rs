@@ -17,7 +17,7 @@ use xskit::testing::VethPair;
 use xskit::tokio::Tokio;
 
 use super::helpers::{Usage, blocking_socket, wildcard};
-use super::{builder_of, run, via_kernel};
+use super::{builder_of, run, thread_statuses, via_kernel};
 use crate::rig::{
     PATIENCE, PORT, Rig, in_own_process, kernel_socket, scaled, unhide_tags, wait_until,
 };
@@ -259,7 +259,11 @@ fn sockets_come_and_go_under_a_flood_and_leave_nothing_behind() {
                 Err(_) => drop(soak(rig, scaled(40_000).into())),
             }
             rig.await_no_program();
-            wait_until("the threads are gone", || Usage::now().threads == before.threads);
+            // The first count may include a thread of the rig that was just ending.
+            wait_until("the threads are gone", || {
+                let is_xskits = |status: &String| status.starts_with("Name:\txskit");
+                Usage::now().threads <= before.threads && !thread_statuses().iter().any(is_xskits)
+            });
             wait_until("the descriptors are closed", || {
                 Usage::now().descriptors == before.descriptors
             });
