@@ -8,6 +8,7 @@ use super::packet::{PacketEnd, PacketField};
 use super::rules::{
     Effect, HookPlace, MOST_RULES, PolicyHook, PolicyRule, Remedy, RuleStep, RuleTest, Ruleset,
 };
+use super::source::copy_of;
 use super::xtables::Extension;
 use crate::host::fields::{u16_at, u32_at, until_zero};
 use crate::host::ip_version::IpVersion;
@@ -57,7 +58,7 @@ pub(super) fn table_names() -> io::Result<Vec<LegacyTableName>> {
                     !is_module(format!("{prefix}_tables"))
                         || is_module(format!("{prefix}table_{table}"))
                 }
-                Err(error) => return Err(io::Error::new(error.kind(), error.to_string())),
+                Err(error) => return Err(copy_of(error)),
             };
             if may_be_in_use {
                 names.push((version, table));

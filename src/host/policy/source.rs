@@ -20,6 +20,13 @@ pub(super) fn is_denied(error: &io::Error) -> bool {
     error.kind() == io::ErrorKind::PermissionDenied
 }
 
+pub(super) fn copy_of(error: &io::Error) -> io::Error {
+    match error.raw_os_error() {
+        Some(errno) => io::Error::from_raw_os_error(errno),
+        None => io::Error::new(error.kind(), error.to_string()),
+    }
+}
+
 impl PolicySource {
     pub(super) fn new(name: &'static str) -> Self {
         Self { name, ruleset: Arc::default(), was_ever_read: false }
@@ -43,6 +50,10 @@ impl PolicySource {
             Err(error) if is_denied(&error) => {
                 let advice = "bind again with that capability, or keep it";
                 Ruleset::unknown(self.name, "that takes CAP_NET_ADMIN", advice)
+            }
+            Err(error) if matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE)) => {
+                let cause = "there are no file descriptors left";
+                Ruleset::unknown(self.name, cause, "close some, or raise `ulimit -n`")
             }
             Err(error) => Ruleset::unknown(self.name, error, "remove the cause"),
         };

@@ -9,7 +9,7 @@ use super::announcements::Outdated;
 use super::cgroup_sources::{CgroupKey, CgroupSources};
 use super::interfaces::{HostLinks, LinkLayout};
 use super::iptables::{self, LegacyTableName};
-use super::source::{PolicySource, is_denied};
+use super::source::{PolicySource, copy_of, is_denied};
 use super::verdict::Policy;
 use super::{ipvs, nftables, programs, tc, xfrm};
 use crate::sys;
@@ -147,7 +147,7 @@ impl PolicySources {
         for (indices, set) in &mut self.interface_sets {
             let read = match &host {
                 Ok(host) => set.read(host, indices),
-                Err(error) => Err(io::Error::new(error.kind(), error.to_string())),
+                Err(error) => Err(copy_of(error)),
             };
             if let Err(error) = read {
                 set.tc.set(Err(error));
