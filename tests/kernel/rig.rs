@@ -345,17 +345,22 @@ pub fn guest_namespace(name: &str) -> Option<Namespace> {
 }
 
 /// An ordinary UDP socket in the namespace of `link`, with room for any burst that a test sends.
-pub fn kernel_socket(link: &Link, address: SocketAddr) -> UdpSocket {
-    let mut bound = None;
-    // A closed socket keeps its port while another test's child is between `fork` and `exec`.
+/// Repeats `bind` while its port is in use. A closed socket keeps its port while another test's child is
+/// between `fork` and `exec`.
+pub fn bind_when_free<T>(mut bind: impl FnMut() -> io::Result<T>) -> T {
+    let mut bound = bind();
     wait_until("the port is free", || {
-        match link.namespace().run(|| UdpSocket::bind(address)).unwrap() {
-            Ok(socket) => bound = Some(socket),
-            Err(error) => assert_eq!(error.kind(), io::ErrorKind::AddrInUse, "{address}: {error}"),
+        let is_in_use = matches!(&bound, Err(error) if error.kind() == io::ErrorKind::AddrInUse);
+        if is_in_use {
+            bound = bind();
         }
-        bound.is_some()
+        !is_in_use
     });
-    let socket = bound.unwrap();
+    bound.unwrap()
+}
+
+pub fn kernel_socket(link: &Link, address: SocketAddr) -> UdpSocket {
+    let socket = bind_when_free(|| link.namespace().run(|| UdpSocket::bind(address)).unwrap());
     socket.set_read_timeout(Some(PATIENCE)).unwrap();
     setsockopt(&socket, sockopt::RcvBufForce, &(16 << 20)).unwrap();
     socket

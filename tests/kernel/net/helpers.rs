@@ -12,7 +12,7 @@ use xskit::socket::Runtime;
 
 use super::builder_of;
 use crate::process::open_descriptors;
-use crate::rig::{PATIENCE, Rig, datagram, kernel_socket, skip};
+use crate::rig::{PATIENCE, Rig, bind_when_free, datagram, kernel_socket, skip};
 
 /// The settings of `fast_path` that choose the fast path, and the kernel's.
 pub const BOTH_PATHS: [Want; 2] = [Want::Required, Want::Never];
@@ -22,7 +22,7 @@ pub fn wildcard(port: u16) -> SocketAddr {
 }
 
 pub fn blocking_socket(rig: &Rig, port: u16) -> BlockingUdpSocket {
-    let socket: BlockingUdpSocket = builder_of(rig).bind(wildcard(port)).unwrap();
+    let socket: BlockingUdpSocket = bind_when_free(|| builder_of(rig).bind(wildcard(port)));
     socket.set_read_timeout(Some(PATIENCE)).unwrap();
     socket
 }

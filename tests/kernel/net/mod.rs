@@ -34,7 +34,7 @@ use xskit::net::{Arrival, Udp, UdpBuilder, UdpSocket};
 use xskit::testing::{Link, VethPair};
 use xskit::{Mode, Want};
 
-use crate::rig::{PATIENCE, PORT, Rig, ip, unhide_tags};
+use crate::rig::{PATIENCE, PORT, Rig, bind_when_free, ip, unhide_tags};
 
 /// Runs `test` on this thread, and so in its namespace.
 pub fn run<T>(test: impl Future<Output = T>) -> T {
@@ -64,7 +64,7 @@ pub fn builder_of<W: Default>(rig: &Rig) -> UdpBuilder<W> {
 
 /// On [`PORT`], at any address of either family.
 fn bind(rig: &Rig) -> UdpSocket {
-    let socket = builder(rig).bind(([0; 8], PORT).into()).unwrap();
+    let socket = bind_when_free(|| builder(rig).bind(([0; 8], PORT).into()));
     assert_eq!(socket.mode(), rig.mode);
     socket
 }

@@ -8,11 +8,11 @@ use super::policy::obstacle;
 use super::via_kernel;
 use crate::commands::tags::sender;
 use crate::remedies::apply;
-use crate::rig::{PATIENCE, PORT, Rig, in_own_process, ip, try_command};
+use crate::rig::{PATIENCE, PORT, Rig, bind_when_free, in_own_process, ip, try_command};
 
 fn bind(interface: &Link, native: Want) -> BlockingUdpSocket {
     let builder = BlockingUdpSocket::builder(interface.name()).native(native).frames_per_queue(512);
-    let socket = builder.bind(([0; 4], PORT).into()).unwrap();
+    let socket = bind_when_free(|| builder.bind(([0; 4], PORT).into()));
     socket.set_read_timeout(Some(PATIENCE)).unwrap();
     socket
 }

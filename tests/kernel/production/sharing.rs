@@ -101,6 +101,19 @@ fn with_queues_of_their_own_both_have_the_fast_path_and_outlast_each_other() {
 }
 
 #[test]
+fn under_another_loaders_program_a_stray_datagram_is_counted_while_nobody_receives() {
+    with_queues(1, |rig| {
+        let program = CustomProgramBuilder::from_bytes(STEER).attach("near0").unwrap();
+        let ports = handle(program.map("ports").unwrap());
+        ports.update(&OTHER.to_ne_bytes(), &[0; 8], MapFlags::ANY).unwrap();
+        let map = SocketMap::from_fd(program.socket_map().as_fd().try_clone_to_owned().unwrap());
+        let socket = builder(rig).socket_map(map.unwrap()).bind(any(PORT)).unwrap();
+        rig.client().send_to(&[0; 8], (rig.near.ipv4(), OTHER)).unwrap();
+        wait_until("the stray one is counted", || socket.statistics().unwrap().drops.rejected == 1);
+    });
+}
+
+#[test]
 fn under_another_loaders_program_the_socket_gets_its_own_datagrams_and_can_be_taken_over() {
     with_queues(2, |rig| {
         let program = CustomProgramBuilder::from_bytes(STEER).attach("near0").unwrap();

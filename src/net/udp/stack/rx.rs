@@ -62,8 +62,8 @@ pub(super) struct Read {
 struct Sorter<'a> {
     table: &'a Table,
     queue: &'a Queue,
-    /// The socket that counts the packets which are for none. Only another loader's program sends such.
-    stray_counter: Option<&'a SocketState>,
+    /// The one member under another loader's program. It counts the packets that are for no socket.
+    only_member: Option<&'a Member>,
     /// The reader, if its inbox was empty. It takes this batch whatever its limit is, since it may have napped for it.
     starved: Option<&'a SocketState>,
     /// The latest destination whose member does not depend on the source.
@@ -149,11 +149,11 @@ impl Queue {
         }
         let tables = routes.tables();
         let source_check = tables.link_that_may_refuse(self.interface).map(|link| (&*tables, link));
-        let stray_counter = own.filter(|_| stack.program.is_none());
+        let only_member = table.newest.as_deref().filter(|_| stack.program.is_none());
         let mut sorter = Sorter {
             table: &table,
             queue: self,
-            stray_counter,
+            only_member,
             starved,
             latest: None,
             inbox: None,
@@ -229,7 +229,7 @@ impl<'a> Sorter<'a> {
     #[inline(always)]
     fn sort(&mut self, packet: &[u8]) -> Option<Sorted<'a>> {
         let Some(headers) = Headers::read(packet) else {
-            count(&self.stray_counter?.counts.malformed, 1);
+            count(&self.only_member?.socket_for(self.queue.number).counts.malformed, 1);
             return None;
         };
         let (member, socket) = match self.latest {
@@ -255,10 +255,10 @@ impl<'a> Sorter<'a> {
     fn find(&mut self, packet: &[u8]) -> Option<(&'a Member, &'a SocketState)> {
         let headers = Headers::read(packet)?;
         let Some((member, holds_for_any_source)) = self.table.find(&headers) else {
-            count(&self.stray_counter?.counts.rejected, 1);
+            count(&self.only_member?.socket_for(self.queue.number).counts.rejected, 1);
             return None;
         };
-        let socket = &*member.sockets[self.queue.number % member.sockets.len()];
+        let socket = member.socket_for(self.queue.number);
         if holds_for_any_source {
             self.latest = Some((headers.destination, headers.destination_port, member, socket));
         }

@@ -48,6 +48,8 @@ pub(super) struct Table {
     ports: Box<[Option<Box<PortMembers>>]>,
     /// Those that have a tap.
     pub(super) tapped: Vec<Arc<Member>>,
+    /// The last to join, unless it has left.
+    pub(super) newest: Option<Arc<Member>>,
     /// Spreads flows over an `SO_REUSEPORT` group.
     hasher: RandomState,
 }
@@ -64,6 +66,11 @@ impl Member {
     /// an IPv4 socket.
     fn rank(&self) -> (bool, bool) {
         (self.listener.device != 0, self.listener.local.is_ipv4())
+    }
+
+    #[inline]
+    pub(super) fn socket_for(&self, queue: usize) -> &SocketState {
+        &self.sockets[queue % self.sockets.len()]
     }
 
     #[inline]
@@ -122,6 +129,7 @@ impl Table {
         Self {
             ports: vec![None; 1 << 16].into(),
             tapped: Vec::new(),
+            newest: None,
             hasher: RandomState::default(),
         }
     }
@@ -146,6 +154,7 @@ impl Table {
         if member.tap.is_some() {
             self.tapped.push(Arc::clone(member));
         }
+        self.newest = Some(Arc::clone(member));
     }
 
     pub(super) fn remove(&mut self, member: &Arc<Member>) {
@@ -168,6 +177,7 @@ impl Table {
         if member.tap.is_some() {
             self.tapped.retain(|other| !Arc::ptr_eq(other, member));
         }
+        self.newest.take_if(|newest| Arc::ptr_eq(newest, member));
     }
 
     /// The member that the kernel would give a packet to: a connected one, or else one that is bound to its
