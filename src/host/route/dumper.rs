@@ -28,8 +28,7 @@ pub(super) enum Dumped {
     Host(HostConfig, FibRules),
     Neighbours(Neighbours),
     Routes(Box<RouteDump>),
-    /// With the configuration for which they hold.
-    HopChoices(Arc<HostConfig>, HopChoosers),
+    HopChoices(HopChoosers),
     /// The destinations that have an exception.
     Exceptions(HashSet<IpAddr>),
     Cancelled,
@@ -119,10 +118,7 @@ fn dump(
             Some(route_dump) => Dumped::Routes(Box::new(route_dump)),
             None => Dumped::Cancelled,
         },
-        DumpKind::HopChoices => {
-            let (host, choosers) = multipath::verify_groups(tables)?;
-            Dumped::HopChoices(host, choosers)
-        }
+        DumpKind::HopChoices => Dumped::HopChoices(multipath::verify_groups(tables)?),
         DumpKind::Exceptions => Dumped::Exceptions(exceptions::dump()?),
     })
 }

@@ -281,7 +281,7 @@ impl Follower {
                 self.schedule.outdate(DumpKind::Routes(version));
             }
         }
-        if self.has_unverified_group() {
+        if self.published().has_unverified_group() {
             self.schedule.outdate(DumpKind::HopChoices);
         }
         let prefixes: usize = self.published().fibs.iter().map(Fib::len).sum();
@@ -300,15 +300,6 @@ impl Follower {
             self.dumper.start(kind, &self.host);
             self.running_dump = Some((kind, Announcements::default()));
         }
-    }
-
-    /// Whether a route has next hops among which the kernel has not been seen to choose.
-    fn has_unverified_group(&self) -> bool {
-        let tables = self.published();
-        let mut groups = tables.fibs.iter().flat_map(|fib| &fib.groups);
-        groups.any(|(group, usage)| {
-            usage.widest.is_some() && !tables.hop_choosers.contains_key(group)
-        })
     }
 
     fn follow(&mut self, announced: Announcements) {
@@ -420,9 +411,8 @@ impl Follower {
                 }
             }
             Dumped::Routes(dump) if !meanwhile.has_missed => self.install_routes(*dump, &meanwhile),
-            Dumped::HopChoices(host, choosers) => {
-                let is_news = choosers != *self.published().hop_choosers;
-                if is_news && Arc::ptr_eq(&host, &self.host) {
+            Dumped::HopChoices(choosers) => {
+                if choosers != *self.published().hop_choosers {
                     self.tables.append(TableChange::HopChoosers(Arc::new(choosers)));
                 }
             }

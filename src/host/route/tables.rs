@@ -82,10 +82,7 @@ impl Absorb<TableChange> for RoutingTables {
             self.generation += 1;
         }
         match change {
-            TableChange::Host(host) => {
-                self.host = host;
-                self.hop_choosers = Arc::default();
-            }
+            TableChange::Host(host) => self.host = host,
             TableChange::HopChoosers(choosers) => self.hop_choosers = choosers,
             TableChange::Rules(rules) => self.rules = rules,
             TableChange::HostDoubt(is_in_doubt) => self.is_host_in_doubt = is_in_doubt,

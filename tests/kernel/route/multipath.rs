@@ -2,6 +2,7 @@
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, UdpSocket};
 use std::path::Path;
+use std::thread;
 
 use fastrand::Rng;
 use socket2::SockRef;
@@ -281,6 +282,26 @@ fn a_nexthop_group_is_followed_unless_it_is_resilient() {
             assert_eq!(fabric.round(Sender::unbound(version), true).asked, FLOWS);
             assert!(fabric.has_fallback("resilient"));
         }
+    });
+}
+
+#[test]
+fn a_fallback_stays_listed_while_the_host_changes() {
+    with_both_families(|rig| {
+        let fabric = Fabric::new(rig);
+        fabric.set_routes(&[1, 1, 1]);
+        fabric.router.refresh();
+        let near = &rig.near;
+        thread::scope(|scope| {
+            let changes = scope.spawn(|| {
+                for host in 10..60 {
+                    ip(near, &format!("address add 192.0.2.{host} dev lo"));
+                }
+            });
+            while !changes.is_finished() {
+                assert!(fabric.has_fallback("fib_multipath_hash_seed"));
+            }
+        });
     });
 }
 

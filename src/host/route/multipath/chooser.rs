@@ -7,6 +7,7 @@ use foldhash::HashMap;
 
 use super::group::{NextHopGroup, Share, share_of};
 use crate::host::ip_version::IpVersion;
+use crate::host::route::config::HostConfig;
 use crate::host::route::fib::Unicast;
 use crate::host::route::flow::{Flow, Hop};
 use crate::host::route::reach::{Reach, ReachFinder};
@@ -14,8 +15,20 @@ use crate::host::route::rules::{FibRule, Selector};
 use crate::host::route::tables::RoutingTables;
 use crate::packet::ip::UDP;
 
-/// They hold for one configuration of the host.
-pub(in crate::host::route) type HopChoosers = HashMap<Arc<NextHopGroup>, HopChooser>;
+/// What the last test of the groups found.
+#[derive(Default)]
+pub(in crate::host::route) struct HopChoosers {
+    /// The one configuration for which the choices hold. The reasons not to choose outlast it, so that
+    /// a fallback does not vanish until the next test.
+    pub(super) host: Arc<HostConfig>,
+    pub(super) by_group: HashMap<Arc<NextHopGroup>, HopChooser>,
+}
+
+impl PartialEq for HopChoosers {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.host, &other.host) && self.by_group == other.by_group
+    }
+}
 
 /// How the kernel chooses for one kind of flow.
 #[derive(Clone, Debug, PartialEq)]
@@ -69,7 +82,7 @@ pub(super) type Finding = Result<Choice, Uncertainty>;
 
 /// What is known of one group, for each kind of flow.
 #[derive(Clone, Debug, PartialEq)]
-pub(in crate::host::route) struct HopChooser {
+pub(super) struct HopChooser {
     pub(super) without_source: Finding,
     /// For the addresses that are a member's own source, since newer kernels prefer that member.
     pub(super) by_source: Vec<(IpAddr, Finding)>,
@@ -113,6 +126,20 @@ impl HopChooser {
 }
 
 impl RoutingTables {
+    /// `None` unless `group` has been tested since the host last changed.
+    fn chooser_of(&self, group: &NextHopGroup) -> Option<&HopChooser> {
+        if !Arc::ptr_eq(&self.hop_choosers.host, &self.host) {
+            return None;
+        }
+        self.hop_choosers.by_group.get(group)
+    }
+
+    /// Whether a route has next hops among which the kernel has not been seen to choose.
+    pub(in crate::host::route) fn has_unverified_group(&self) -> bool {
+        let mut groups = self.fibs.iter().flat_map(|fib| &fib.groups);
+        groups.any(|(group, usage)| usage.widest.is_some() && self.chooser_of(group).is_none())
+    }
+
     /// The member of `group` that the kernel gives `flow`. `None` if only the kernel can tell.
     pub(in crate::host::route) fn choose_hop(
         &self,
@@ -124,7 +151,7 @@ impl RoutingTables {
         if flow.input != 0 || flow.protocol != UDP {
             return None;
         }
-        let chooser = self.hop_choosers.get(group)?;
+        let chooser = self.chooser_of(group)?;
         let route = if flow.output != 0 {
             chooser.by_interface.iter().find(|route| route.interface == flow.output)?
         } else {
@@ -181,7 +208,7 @@ impl RoutingTables {
         for version in IpVersion::BOTH {
             let fib = &self.fibs[version];
             for group in fib.groups.keys() {
-                let why = self.hop_choosers.get(group).and_then(HopChooser::uncertainty);
+                let why = self.hop_choosers.by_group.get(group).and_then(HopChooser::uncertainty);
                 reasons.extend(why.map(Uncertainty::reason));
             }
             if fib.has_groups() && self.host.links.values().any(|link| link.forwards[version]) {

@@ -5,8 +5,8 @@ use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::sync::Arc;
 
-use foldhash::HashSet;
 use foldhash::quality::FixedState;
+use foldhash::{HashMap, HashSet};
 use left_right::ReadHandle;
 
 use super::chooser::{Choice, Finding, HopChooser, HopChoosers, Uncertainty};
@@ -36,10 +36,10 @@ const MOST_OTHER_SOURCES: usize = 16;
 /// A kernel that goes by a secret hash passes for one that prefers a member once in 2 to the power of this.
 const CERTAINTY_BITS: f64 = 40.0;
 
-/// Makes a chooser for each group in `tables`. They hold for the host that comes with them.
+/// Makes a chooser for each group in `tables`.
 pub(in crate::host::route) fn verify_groups(
     tables: &ReadHandle<RoutingTables>,
-) -> io::Result<(Arc<HostConfig>, HopChoosers)> {
+) -> io::Result<HopChoosers> {
     let published = tables.enter().ok_or(io::ErrorKind::BrokenPipe)?;
     let host = Arc::clone(&published.host);
     let mut groups = Vec::new();
@@ -56,7 +56,7 @@ pub(in crate::host::route) fn verify_groups(
         plain_objects = dump_plain_objects()?;
     }
     let kernel = RouteSocket::new()?;
-    let mut choosers = HopChoosers::default();
+    let mut by_group = HashMap::default();
     for (position, (group, prefix)) in groups.into_iter().enumerate() {
         let chooser = if position >= MOST_GROUPS {
             HopChooser::uncertain(Uncertainty::TooManyGroups)
@@ -65,9 +65,9 @@ pub(in crate::host::route) fn verify_groups(
         } else {
             Verifier { tables, kernel: &kernel, host: &host, group: &group, prefix }.chooser()
         };
-        choosers.insert(group, chooser);
+        by_group.insert(group, chooser);
     }
-    Ok((host, choosers))
+    Ok(HopChoosers { host, by_group })
 }
 
 /// The ids of the nexthop groups that a route's message describes in full. That message has no room for
