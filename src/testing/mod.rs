@@ -10,6 +10,7 @@
 mod generator;
 mod link;
 mod namespace;
+mod napi;
 #[cfg(test)]
 mod quirks;
 mod simulator;
@@ -18,6 +19,7 @@ mod veth;
 pub use generator::Generator;
 pub use link::Link;
 pub use namespace::{Entered, Namespace};
+pub use napi::NapiThreads;
 #[cfg(test)]
 pub(crate) use simulator::Model;
 pub use simulator::{MemoryKernel, Profile};

@@ -25,6 +25,7 @@ mod hints;
 mod lifecycle;
 mod memory;
 mod metadata;
+mod napi;
 mod offloads;
 mod own_program;
 mod soak;

@@ -1,0 +1,234 @@
+//! Moving a link's receive work to kernel threads, whose core can be chosen and whose time can be read.
+
+use std::time::Duration;
+use std::{fs, io};
+
+use netlink_packet_core::{
+    DefaultNla, Emitable, NLM_F_DUMP, NLM_F_REQUEST, NetlinkBuffer, NetlinkHeader,
+};
+use netlink_sys::protocols::NETLINK_GENERIC;
+use nix::sched::{CpuSet, sched_setaffinity};
+use nix::unistd::Pid;
+
+use super::Link;
+use crate::device::DeviceFiles;
+use crate::error::{Error, ErrorKind, Result};
+use crate::sys::netlink;
+
+const OPERATION: &str = "give a test interface NAPI threads";
+/// The flag of a kernel thread in `/proc/PID/stat`.
+const PF_KTHREAD: u64 = 0x0020_0000;
+
+/// The kernel threads that receive for one link, from [`Link::threaded_napi`]. Dropping this gives
+/// the link its earlier setting back.
+#[derive(Debug)]
+#[must_use = "dropping it switches threaded NAPI off again"]
+pub struct NapiThreads {
+    interface: String,
+    pids: Vec<Pid>,
+    files: DeviceFiles,
+    earlier_setting: String,
+}
+
+impl Link {
+    /// Has kernel threads on `core` do this link's receive work, one thread for each queue.
+    ///
+    /// On veth the sender's core otherwise does that work, so a generator limits every receiver. With
+    /// the threads on the receiver's core, that core pays for receiving, as it does with a NIC.
+    ///
+    /// The link must have NAPI by now. A veth has it while a native XDP program is attached or GRO is
+    /// on, and the threads end with it.
+    ///
+    /// ```no_run
+    /// use xskit::testing::VethPair;
+    /// use xskit::{Filter, Port};
+    ///
+    /// let veth = VethPair::builder().build()?;
+    /// let _inside = veth.near().namespace().enter()?;
+    /// let port = Port::builder(veth.near().name(), Filter::all()).open()?;
+    /// let threads = veth.near().threaded_napi(1)?;
+    /// // Receive on core 1.
+    /// println!("the kernel's share was {:?}", threads.cpu_time()?);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// [`Unsupported`](ErrorKind::Unsupported) if the link has no NAPI, if the kernel does not name the
+    /// threads, which it does from Linux 6.8, or if a PID namespace hides them.
+    /// [`InvalidInput`](ErrorKind::InvalidInput) if they cannot run on `core`.
+    pub fn threaded_napi(&self, core: usize) -> Result<NapiThreads> {
+        let started = self.namespace.run(|| NapiThreads::start(self, core))?;
+        started.map_err(|error| error.on(self.name()))
+    }
+}
+
+impl NapiThreads {
+    /// Runs in the link's namespace.
+    fn start(link: &Link, core: usize) -> Result<Self> {
+        let device = link.device()?;
+        let files = DeviceFiles::open(&device).map_err(cannot_switch)?;
+        let earlier_setting = files.read("threaded").map_err(cannot_switch)?;
+        files.write("threaded", "1").map_err(cannot_switch)?;
+        // From here on, a failure restores the setting.
+        let interface = link.name().to_owned();
+        let mut threads = Self { interface, pids: Vec::new(), files, earlier_setting };
+
+        threads.pids = napi_pids(device.index()).map_err(|error| Error::io(OPERATION, &error))?;
+        if threads.pids.is_empty() {
+            return Err(unsupported(
+                "the kernel does not say which threads are this interface's",
+                "use Linux 6.8 or later, and switch the interface on",
+            ));
+        }
+        for &pid in &threads.pids {
+            if !is_napi_thread(pid, link.name()) {
+                return Err(unsupported(
+                    "the kernel's threads cannot be seen from this PID namespace",
+                    "run outside the container, or give it the host's PID namespace",
+                ));
+            }
+            pin(pid, core)?;
+        }
+        Ok(threads)
+    }
+
+    /// The CPU time of all the threads so far. The scheduler adds to it whenever a thread stops running,
+    /// and at each tick while one runs.
+    ///
+    /// # Errors
+    ///
+    /// [`Unsupported`](ErrorKind::Unsupported) if the threads have ended, as they do when the link loses
+    /// its NAPI.
+    pub fn cpu_time(&self) -> Result<Duration> {
+        let mut total = Duration::ZERO;
+        for &pid in &self.pids {
+            let Some(time) = run_time(pid) else {
+                let error = Error::new(
+                    ErrorKind::Unsupported,
+                    "read the time of NAPI threads",
+                    "a thread has ended, or the kernel keeps no scheduler statistics",
+                    "read it while the XDP program is attached, on a kernel with CONFIG_SCHED_INFO",
+                );
+                return Err(error.on(&self.interface));
+            };
+            total += time;
+        }
+        Ok(total)
+    }
+}
+
+impl Drop for NapiThreads {
+    fn drop(&mut self) {
+        // An interface that was deleted, or has lost its NAPI, refuses this.
+        let _ = self.files.write("threaded", &self.earlier_setting);
+    }
+}
+
+fn unsupported(reason: &'static str, remedy: &'static str) -> Error {
+    Error::new(ErrorKind::Unsupported, OPERATION, reason, remedy)
+}
+
+fn cannot_switch(error: io::Error) -> Error {
+    if error.raw_os_error() == Some(libc::EOPNOTSUPP) {
+        return unsupported(
+            "the interface has no NAPI",
+            "attach a native XDP program first, or switch GRO on",
+        );
+    }
+    Error::new(
+        ErrorKind::Unsupported,
+        OPERATION,
+        format!("its `threaded` setting in sysfs cannot be changed: {error}"),
+        "run as root, where sysfs can be mounted and written",
+    )
+}
+
+/// The kernel gives a PID of the first PID namespace, which in another is nobody's or a stranger's.
+fn is_napi_thread(pid: Pid, interface: &str) -> bool {
+    let Ok(stat) = fs::read_to_string(format!("/proc/{pid}/stat")) else { return false };
+    let Some((start, fields)) = stat.rsplit_once(')') else { return false };
+    // The flags are the seventh field after the name.
+    let flags = fields.split_whitespace().nth(6).and_then(|flags| flags.parse::<u64>().ok());
+    let is_kernel_thread = flags.is_some_and(|flags| flags & PF_KTHREAD != 0);
+    is_kernel_thread && start.starts_with(&format!("{pid} (napi/{interface}-"))
+}
+
+fn pin(pid: Pid, core: usize) -> Result<()> {
+    let mut cores = CpuSet::new();
+    let pinned = cores.set(core).and_then(|()| sched_setaffinity(pid, &cores));
+    pinned.map_err(|errno| match errno {
+        nix::errno::Errno::EINVAL => Error::new(
+            ErrorKind::InvalidInput,
+            OPERATION,
+            format!("the threads cannot run on core {core}"),
+            "choose a core that is online",
+        ),
+        _ => Error::os(OPERATION, errno),
+    })
+}
+
+fn run_time(pid: Pid) -> Option<Duration> {
+    let statistics = fs::read_to_string(format!("/proc/{pid}/schedstat")).ok()?;
+    let nanoseconds = statistics.split_whitespace().next()?.parse().ok()?;
+    Some(Duration::from_nanos(nanoseconds))
+}
+
+/// The threads of the interface with this index. There are none on a kernel that cannot list them.
+fn napi_pids(index: u32) -> io::Result<Vec<Pid>> {
+    const NETDEV_CMD_NAPI_GET: u8 = 11;
+    const NETDEV_A_NAPI_IFINDEX: u16 = 1;
+    const NETDEV_A_NAPI_PID: u16 = 4;
+
+    let Some(family) = netdev_family()? else { return Ok(Vec::new()) };
+    let argument = DefaultNla::new(NETDEV_A_NAPI_IFINDEX, index.to_ne_bytes().to_vec());
+    let mut pids = Vec::new();
+    for napi in generic_dump(family, NETDEV_CMD_NAPI_GET, &[argument])? {
+        if let Some(pid) = netlink::attribute_u32(&napi, NETDEV_A_NAPI_PID) {
+            pids.push(Pid::from_raw(pid.cast_signed()));
+        }
+    }
+    Ok(pids)
+}
+
+fn netdev_family() -> io::Result<Option<u16>> {
+    for family in generic_dump(libc::GENL_ID_CTRL as u16, libc::CTRL_CMD_GETFAMILY as u8, &[])? {
+        if netlink::attribute(&family, libc::CTRL_ATTR_FAMILY_NAME as u16) == Some(b"netdev\0") {
+            let id = netlink::attribute(&family, libc::CTRL_ATTR_FAMILY_ID as u16);
+            return Ok(id.and_then(<[u8]>::first_chunk).copied().map(u16::from_ne_bytes));
+        }
+    }
+    Ok(None)
+}
+
+/// The attributes of each message in a dump of generic netlink. A dump that is refused has none.
+fn generic_dump(family: u16, command: u8, arguments: &[DefaultNla]) -> io::Result<Vec<Vec<u8>>> {
+    let generic_header = [command, 1, 0, 0];
+    let mut header = NetlinkHeader::default();
+    let arguments_start = header.buffer_len() + generic_header.len();
+    let mut request = vec![0; arguments_start + arguments.buffer_len()];
+    header.length = request.len() as u32;
+    header.message_type = family;
+    header.flags = NLM_F_REQUEST | NLM_F_DUMP;
+    header.emit(&mut request);
+    request[header.buffer_len()..arguments_start].copy_from_slice(&generic_header);
+    arguments.emit(&mut request[arguments_start..]);
+
+    let socket = netlink::connect(NETLINK_GENERIC)?;
+    socket.send(&request, 0)?;
+    let mut lists = Vec::new();
+    loop {
+        let (datagram, _) = socket.recv_from_full()?;
+        let mut rest = datagram.as_slice();
+        while !rest.is_empty() {
+            let message = NetlinkBuffer::new_checked(rest).map_err(io::Error::other)?;
+            // The dump ends with `NLMSG_DONE` or `NLMSG_ERROR`.
+            if message.message_type() != family {
+                return Ok(lists);
+            }
+            lists.push(message.payload().get(generic_header.len()..).unwrap_or_default().to_vec());
+            let len = (message.length() as usize).next_multiple_of(4);
+            rest = rest.get(len..).unwrap_or_default();
+        }
+    }
+}
