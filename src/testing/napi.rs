@@ -93,6 +93,11 @@ impl NapiThreads {
         Ok(threads)
     }
 
+    /// The threads' process ids, for `renice` or a profiler.
+    pub fn pids(&self) -> Vec<u32> {
+        self.pids.iter().map(|pid| pid.as_raw().cast_unsigned()).collect()
+    }
+
     /// The CPU time of all the threads so far. The scheduler adds to it whenever a thread stops running,
     /// and at each tick while one runs.
     ///

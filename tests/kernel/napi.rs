@@ -1,6 +1,5 @@
 //! Threaded NAPI on a test link.
 
-use std::fs;
 use std::time::Duration;
 
 use nix::sched::{CpuSet, sched_getaffinity};
@@ -10,10 +9,14 @@ use xskit::{ErrorKind, Mode};
 
 use crate::rig::{Rig, payload, skip, wait_until};
 
+fn allowed_cores(pid: u32) -> Vec<usize> {
+    let allowed = sched_getaffinity(Pid::from_raw(pid.cast_signed())).unwrap();
+    (0..CpuSet::count()).filter(|&core| allowed.is_set(core).unwrap()).collect()
+}
+
 /// The last core on which this thread may run.
 fn last_core() -> usize {
-    let allowed = sched_getaffinity(Pid::from_raw(0)).unwrap();
-    (0..CpuSet::count()).rfind(|&core| allowed.is_set(core).unwrap()).unwrap()
+    *allowed_cores(0).last().unwrap()
 }
 
 /// The threads of the near link, which has a native program. It skips the test where they are hidden.
@@ -30,20 +33,6 @@ fn threads_or_skip(rig: &Rig) -> Option<NapiThreads> {
     }
 }
 
-/// How many NAPI threads of links with this name may run on `core` alone.
-fn pinned_threads(interface: &str, core: usize) -> usize {
-    let name = format!("Name:\tnapi/{interface}-");
-    let cores = format!("Cpus_allowed_list:\t{core}\n");
-    let mut count = 0;
-    for process in fs::read_dir("/proc").unwrap() {
-        let status = fs::read_to_string(process.unwrap().path().join("status")).unwrap_or_default();
-        if status.starts_with(&name) && status.contains(&cores) {
-            count += 1;
-        }
-    }
-    count
-}
-
 #[test]
 fn each_link_has_its_own_pinned_threads_and_their_time() {
     Rig::with(Mode::Native, |idle| {
@@ -53,7 +42,9 @@ fn each_link_has_its_own_pinned_threads_and_their_time() {
             assert_eq!(busy.near.name(), idle.near.name());
             let mut socket = busy.socket();
             let busy_threads = busy.near.threaded_napi(last_core()).unwrap();
-            assert!(pinned_threads(busy.near.name(), last_core()) >= 2);
+            let [pid] = busy_threads.pids()[..] else { panic!("one queue has one thread") };
+            assert_ne!(idle_threads.pids(), [pid]);
+            assert_eq!(allowed_cores(pid), [last_core()]);
 
             // Only the link that receives can pull ahead of the other, however long that takes.
             let _flood = busy.flood();
