@@ -1,12 +1,10 @@
 //! The in-memory workloads beside the same in C on libxdp, in instructions and in time. Run it through
 //! `scripts/bench-memory`, which builds the C.
 //!
-//! With `--check` it only counts our instructions, and fails if one is over its budget.
+//! With `--check` it only counts our instructions, and fails if one is over its budget. With `layers`
+//! it prints only the first table.
 
-#[path = "../../../benches/common/mod.rs"]
-mod common;
 mod udp;
-#[path = "../../../benches/common/workloads.rs"]
 mod workloads;
 
 use std::process::Command;
@@ -243,6 +241,7 @@ fn main() {
     match arguments.first().map(String::as_str) {
         Some("--play") => play(&arguments[1..]),
         Some("--check") => check_budgets(),
+        Some("layers") => compare_layers(),
         _ if env::var_os("XSKIT_MEMORY_PEER").is_some() => {
             compare_layers();
             compare_shapes();

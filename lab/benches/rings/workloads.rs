@@ -1,0 +1,236 @@
+//! The three workloads on in-memory rings, where the library's own cost shows.
+
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use xskit::executor::{Executor, Wait, Worker};
+use xskit::packet::swap_macs;
+use xskit::packet::udp::{self, Endpoint};
+use xskit::queue::Queues;
+use xskit::testing::MemoryKernel;
+use xskit::{Batch, Result, Socket, SocketOptions, Umem};
+
+pub const BATCH: usize = 64;
+/// Packets between two turns of the stand-in kernel.
+pub const ROUND: usize = 2048;
+const LEN: usize = 60;
+
+/// Each is a layer of the library, and what it does. The executor is driven by received packets, so it
+/// has no txpush.
+pub const WORKLOADS: [(&str, &str); 8] = [
+    ("queues", "rxdrop"),
+    ("queues", "txpush"),
+    ("queues", "l2fwd"),
+    ("socket", "rxdrop"),
+    ("socket", "txpush"),
+    ("socket", "l2fwd"),
+    ("executor", "rxdrop"),
+    ("executor", "l2fwd"),
+];
+
+/// The memory and the threads with which a workload runs.
+#[derive(Clone, Copy, Debug)]
+pub struct Shape {
+    pub stride: u32,
+    /// For each socket.
+    pub frames: u32,
+    /// They share one UMEM, and take a round each in turn. The executor takes just one.
+    pub sockets: usize,
+    /// The kernel runs all the time on another thread, and the clock never stops.
+    pub two_cores: bool,
+}
+
+impl Shape {
+    pub const USUAL: Self =
+        Self { stride: 4096, frames: 4 * ROUND as u32, sockets: 1, two_cores: false };
+}
+
+/// Plays the kernel between rounds, and times the rounds.
+struct RoundTimer {
+    kernels: Vec<MemoryKernel>,
+    rounds_left: u64,
+    resumed: Option<Instant>,
+    time: Duration,
+}
+
+fn play_kernel(kernel: &mut MemoryKernel, packets: usize) {
+    kernel.complete_all();
+    kernel.deliver_unwritten(packets, LEN);
+}
+
+impl RoundTimer {
+    /// Whether there is another round. Instruction counts leave this function out, by its name.
+    #[inline(never)]
+    fn kernel_turn(&mut self, socket: usize) -> bool {
+        if let Some(resumed) = self.resumed {
+            self.time += resumed.elapsed();
+        }
+        if self.rounds_left == 0 {
+            self.resumed = None;
+            return false;
+        }
+        self.rounds_left -= 1;
+        // With two cores, the other thread has the kernels.
+        if let Some(kernel) = self.kernels.get_mut(socket) {
+            play_kernel(kernel, ROUND);
+        }
+        self.resumed = Some(Instant::now());
+        true
+    }
+
+    /// `step` handles one batch, and says how many packets it had.
+    #[inline(never)]
+    fn drive<T>(
+        &mut self,
+        mut states: Vec<T>,
+        mut batch: Batch,
+        step: impl Fn(&mut T, &mut Batch) -> Result<usize>,
+    ) {
+        for socket in (0..states.len()).cycle() {
+            if !self.kernel_turn(socket) {
+                return;
+            }
+            let state = &mut states[socket];
+            let mut handled = 0;
+            while handled < ROUND {
+                handled += step(state, &mut batch).unwrap();
+            }
+        }
+    }
+
+    fn execute(
+        &mut self,
+        socket: Socket,
+        handle: impl Fn(&mut Batch, &mut Socket) -> Result<()> + Sync,
+    ) {
+        let executor = Executor::new().wait(Wait::Spin).batch_size(BATCH).drain(Duration::ZERO);
+        let control = &executor.handle();
+        let timer = &Mutex::new(self);
+        let handle = &handle;
+        let handler = |_: &Worker| {
+            let mut timer = timer.lock().unwrap();
+            let mut handled = 0;
+            timer.kernel_turn(0);
+            move |batch: &mut Batch, socket: &mut Socket| {
+                handled += batch.len();
+                handle(batch, socket)?;
+                if handled >= ROUND {
+                    handled = 0;
+                    if !timer.kernel_turn(0) {
+                        control.stop();
+                    }
+                }
+                Ok(())
+            }
+        };
+        executor.run([socket], handler).unwrap();
+    }
+}
+
+#[inline]
+fn swap_all(batch: &mut Batch) {
+    for mut packet in batch.iter_mut() {
+        swap_macs(&mut packet);
+    }
+}
+
+/// A UDP packet of 64 bytes on the wire.
+fn small_packet() -> Vec<u8> {
+    let endpoint =
+        |host| Endpoint { mac: [2, 0, 0, 0, 1, host], address: ([198, 19, 0, host], 9).into() };
+    udp::build(endpoint(1), endpoint(2), &[0; 18]).unwrap()
+}
+
+/// The time that the application takes for `rounds` rounds.
+pub fn run(workload: (&str, &str), shape: Shape, rounds: u64) -> Duration {
+    let umem = Umem::builder()
+        .frames(shape.frames * shape.sockets as u32)
+        .stride(shape.stride)
+        .template(&small_packet())
+        .build()
+        .unwrap();
+    // Spare fill frames cover those that a forwarder gets back only in the next round.
+    let options = SocketOptions::new().rx_ring(ROUND as u32).fill_frames(shape.frames / 2);
+    let mut kernels = Vec::new();
+    let mut kernels_on_other_core = Vec::new();
+    let mut queues = Vec::new();
+    for _ in 0..shape.sockets {
+        let (kernel, socket_queues) = MemoryKernel::new(&umem, &options).unwrap();
+        queues.push(socket_queues);
+        if shape.two_cores {
+            kernels_on_other_core.push(kernel);
+        } else {
+            kernels.push(kernel);
+        }
+    }
+    let stop = &AtomicBool::new(false);
+    let mut timer =
+        RoundTimer { kernels, rounds_left: rounds, resumed: None, time: Duration::ZERO };
+    thread::scope(|scope| {
+        scope.spawn(move || {
+            while !kernels_on_other_core.is_empty() && !stop.load(Ordering::Relaxed) {
+                for kernel in &mut kernels_on_other_core {
+                    play_kernel(kernel, BATCH);
+                }
+            }
+        });
+        play(&mut timer, workload, queues, umem.batch(BATCH));
+        stop.store(true, Ordering::Relaxed);
+    });
+    timer.time
+}
+
+fn sockets(queues: Vec<Queues>) -> Vec<Socket> {
+    queues.into_iter().map(|queues| Socket::new(queues).unwrap()).collect()
+}
+
+fn play(timer: &mut RoundTimer, workload: (&str, &str), queues: Vec<Queues>, batch: Batch) {
+    match workload {
+        ("queues", "rxdrop") => timer.drive(queues, batch, |(fill, _, rx, _), batch| {
+            rx.recv(batch)?;
+            fill.recycle(batch)
+        }),
+        ("queues", "txpush") => timer.drive(queues, batch, |(_, comp, _, tx), batch| {
+            comp.alloc_unzeroed(batch, BATCH, LEN)?;
+            let sent = tx.send(batch)?;
+            tx.kick()?;
+            Ok(sent)
+        }),
+        ("queues", "l2fwd") => timer.drive(queues, batch, |(fill, comp, rx, tx), batch| {
+            comp.reap_into(fill)?;
+            if batch.is_empty() {
+                rx.recv(batch)?;
+                swap_all(batch);
+            }
+            let sent = tx.send(batch)?;
+            tx.kick()?;
+            Ok(sent)
+        }),
+        ("socket", "rxdrop") => timer.drive(sockets(queues), batch, |socket, batch| {
+            let received = socket.try_recv(batch)?;
+            socket.recycle(batch)?;
+            Ok(received)
+        }),
+        ("socket", "txpush") => timer.drive(sockets(queues), batch, |socket, batch| {
+            socket.try_alloc_unzeroed(batch, BATCH, LEN)?;
+            socket.try_send(batch)
+        }),
+        ("socket", "l2fwd") => timer.drive(sockets(queues), batch, |socket, batch| {
+            if batch.is_empty() {
+                socket.try_recv(batch)?;
+                swap_all(batch);
+            }
+            socket.try_send(batch)
+        }),
+        ("executor", "rxdrop") => {
+            timer.execute(sockets(queues).remove(0), |batch, socket| socket.recycle(batch))
+        }
+        ("executor", "l2fwd") => timer.execute(sockets(queues).remove(0), |batch, socket| {
+            swap_all(batch);
+            socket.send_all(batch)
+        }),
+        unknown => panic!("there is no workload {unknown:?}"),
+    }
+}
