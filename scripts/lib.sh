@@ -25,7 +25,7 @@ TEST_PACKAGES=("${BUILD_PACKAGES[@]}" "${GUEST_TOOLS[@]}" libpcap-dev netbase bz
 
 # What building the benchmark's peers needs. xsk-rs builds a libxdp of its own.
 # shellcheck disable=SC2034
-PEER_PACKAGES=("${BUILD_PACKAGES[@]}" clang libbpf-dev libpcap-dev libxdp-dev llvm m4)
+PEER_PACKAGES=("${BUILD_PACKAGES[@]}" clang libbpf-dev libpcap-dev liburing-dev libxdp-dev llvm m4)
 
 # What booting a guest needs.
 # shellcheck disable=SC2034

@@ -203,7 +203,7 @@ fn main() -> Result<()> {
     println!(
         "| Bytes | Command | Mpps | ÷ xskit | ns of CPU | ÷ xskit | ns in the command | % lost |\n|---|---|---|---|---|---|---|---|"
     );
-    for (len, count) in [(60, 1_000_000), (1514, 400_000)] {
+    for (len, count) in [(60, 500_000), (1514, 200_000)] {
         // For another host, as on a mirror port: the stack then spends the least on what tcpdump leaves it.
         let to = Endpoint { mac: [2; 6], ..veth.near().endpoint(9) };
         let packet = udp::build(veth.far().endpoint(9), to, &vec![0; len - 42])?;

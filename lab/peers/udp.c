@@ -1,66 +1,75 @@
-/*
- * A connected UDP socket with sendmmsg and recvmmsg. Its l2fwd is an echo. The variant "gso" gives
- * the kernel 64 datagrams in each message, to cut apart just before the driver.
- */
-#include "peer.h"
-
-#include <arpa/inet.h>
-#include <netinet/udp.h>
-#include <sys/socket.h>
-
-#define HEADERS (14 + 20 + 8)
-#define DISCARD_PORT 9
-#define SEGMENTS 64
+/* A connected UDP socket with sendmmsg and recvmmsg. */
+#include "udp_socket.h"
 
 static int fd;
-static unsigned segments = 1;
+static uint8_t payloads[MAX_BATCH][BUFFER_SIZE];
+static struct iovec vectors[MAX_BATCH];
+static struct mmsghdr messages[MAX_BATCH];
+
+static void send_messages(unsigned n)
+{
+	MUST(sendmmsg(fd, messages, n, 0) >= 0 || errno == ENOBUFS);
+}
+
+static void txpush(void)
+{
+	const unsigned segments = setting_is("BENCH_VARIANT", "gso") ? SEGMENTS : 1;
+	MUST(job.batch >= segments);
+	for (unsigned i = 0; i < job.batch; i++)
+		vectors[i].iov_len = segments * (job.len - HEADERS);
+	while (running())
+		send_messages(job.batch / segments);
+}
+
+static void receive(void)
+{
+	unsigned since_empty = 0;
+	while (running()) {
+		const int n = recvmmsg(fd, messages, job.batch, MSG_WAITFORONE, NULL);
+		if (n < 0) {
+			MUST(errno == EAGAIN);
+			continue;
+		}
+		unsigned bytes = 0;
+		for (int i = 0; i < n; i++) {
+			vectors[i].iov_len = messages[i].msg_len;
+			bytes += messages[i].msg_len;
+		}
+		if (job.workload == L2FWD)
+			send_messages(n);
+		for (int i = 0; i < n; i++)
+			vectors[i].iov_len = BUFFER_SIZE;
+		/* With GRO a message holds many datagrams. All those of a run have the same length. */
+		const unsigned datagrams = bytes / (job.len - HEADERS);
+		count(0, datagrams);
+		since_empty += datagrams;
+		if ((unsigned)n < job.batch) {
+			nap_if_busy(since_empty);
+			since_empty = 0;
+		}
+	}
+}
 
 static void *work(void *unused)
 {
-	static uint8_t payloads[MAX_BATCH][2048];
-	static struct iovec vectors[MAX_BATCH];
-	static struct mmsghdr messages[MAX_BATCH];
 	(void)unused;
-	/* Every datagram of a run has the same length. */
 	for (unsigned i = 0; i < job.batch; i++) {
-		vectors[i] = (struct iovec){ payloads[i], segments * (job.len - HEADERS) };
+		vectors[i] = (struct iovec){ payloads[i], BUFFER_SIZE };
 		messages[i].msg_hdr = (struct msghdr){ .msg_iov = &vectors[i], .msg_iovlen = 1 };
 	}
-	while (running()) {
-		int n = job.batch;
-		if (job.workload != TXPUSH) {
-			if ((n = recvmmsg(fd, messages, job.batch, MSG_WAITFORONE, NULL)) < 0) {
-				MUST(errno == EAGAIN);
-				continue;
-			}
-			count(0, n);
-		}
-		if (job.workload != RXDROP)
-			MUST(sendmmsg(fd, messages, n, 0) >= 0 || errno == ENOBUFS);
-	}
+	if (job.workload == TXPUSH)
+		txpush();
+	else
+		receive();
 	return NULL;
 }
 
 int main(void)
 {
-	const int buffer = 4 << 20;
 	const struct timeval timeout = { .tv_usec = POLL_MS * 1000 };
-	struct sockaddr_in address = { .sin_family = AF_INET, .sin_port = htons(DISCARD_PORT) };
 	read_job();
-	MUST((fd = socket(AF_INET, SOCK_DGRAM, 0)) >= 0);
-	MUST(!setsockopt(fd, SOL_SOCKET, SO_RCVBUFFORCE, &buffer, sizeof(buffer)));
-	MUST(!setsockopt(fd, SOL_SOCKET, SO_SNDBUFFORCE, &buffer, sizeof(buffer)));
+	fd = open_udp_socket();
 	MUST(!setsockopt(fd, SOL_SOCKET, SO_RCVTIMEO, &timeout, sizeof(timeout)));
-	if (setting_is("BENCH_VARIANT", "gso")) {
-		const int size = job.len - HEADERS;
-		segments = SEGMENTS;
-		job.batch /= SEGMENTS;
-		MUST(job.batch && size * SEGMENTS <= 2048);
-		MUST(!setsockopt(fd, SOL_UDP, UDP_SEGMENT, &size, sizeof(size)));
-	}
-	MUST(!bind(fd, (const void *)&address, sizeof(address)));
-	MUST(inet_pton(AF_INET, setting("BENCH_STRANGER_IP"), &address.sin_addr) == 1);
-	MUST(!connect(fd, (const void *)&address, sizeof(address)));
 	serve(work);
 	return 0;
 }

@@ -4,7 +4,7 @@ use std::fs;
 use std::time::Duration;
 
 use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
-use nix::time::{ClockId, clock_gettime};
+use nix::time::{ClockId, clock_getcpuclockid, clock_gettime};
 use nix::unistd::{Pid, SysconfVar, sysconf};
 
 const THIS_THREAD: Pid = Pid::from_raw(0);
@@ -34,6 +34,11 @@ pub fn thread_seconds() -> f64 {
 /// The CPU time of this process so far.
 pub fn process_seconds() -> f64 {
     seconds(ClockId::CLOCK_PROCESS_CPUTIME_ID)
+}
+
+/// The CPU time of the child process `pid` so far.
+pub fn child_seconds(pid: u32) -> f64 {
+    seconds(clock_getcpuclockid(Pid::from_raw(pid.cast_signed())).unwrap())
 }
 
 /// The CPU time of this process's other threads so far, xskit's own among them.

@@ -1,5 +1,6 @@
 //! A server on a thread and a core of its own.
 
+use std::process::Child;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
@@ -11,13 +12,15 @@ use crate::cpu;
 pub struct Server {
     stop: Arc<AtomicBool>,
     thread: Option<JoinHandle<()>>,
+    /// The process that serves, if the thread has started one for that.
+    child: Option<u32>,
 }
 
 /// How a server's thread says that it is ready, and learns that it should stop.
 #[derive(Debug)]
 pub struct Control {
     stop: Arc<AtomicBool>,
-    ready: mpsc::Sender<()>,
+    ready: mpsc::Sender<Option<u32>>,
 }
 
 impl Server {
@@ -31,8 +34,13 @@ impl Server {
             cpu::pin(core);
             serve(control);
         });
-        is_ready.recv().expect("the server starts");
-        Self { stop, thread: Some(thread) }
+        let child = is_ready.recv().expect("the server starts");
+        Self { stop, thread: Some(thread), child }
+    }
+
+    /// The CPU time so far of all threads but the caller's, and of the server's process if it has one.
+    pub fn cpu_seconds(&self) -> f64 {
+        cpu::other_threads_seconds() + self.child.map_or(0.0, cpu::child_seconds)
     }
 }
 
@@ -46,7 +54,12 @@ impl Drop for Server {
 impl Control {
     /// Says that the server's socket is bound.
     pub fn ready(&self) {
-        self.ready.send(()).unwrap();
+        self.ready.send(None).unwrap();
+    }
+
+    /// Says that `child` has bound its socket, and is the server.
+    pub fn ready_in(&self, child: &Child) {
+        self.ready.send(Some(child.id())).unwrap();
     }
 
     /// Whether the [`Server`] has been dropped.

@@ -15,7 +15,8 @@
 // definition of a label, so those of `links.md`, put in front, replace them with rustdoc's paths.
 // `tests/api/manual.rs` keeps the two in step.
 macro_rules! pages {
-    ($($name:ident = $path:literal,)+) => {$(
+    ($($(#[$more_labels:meta])? $name:ident = $path:literal,)+) => {$(
+        $(#[$more_labels])?
         #[doc = include_str!("links.md")]
         #[doc = ""]
         #[doc = include_str!(concat!("../../docs/", $path))]
@@ -69,6 +70,8 @@ pub mod reference {
         kernels = "reference/kernels.md",
         memory = "reference/memory.md",
         metadata = "reference/metadata.md",
+        // Rustdoc copies no images, so `scripts/bench` writes each chart there as a data URL.
+        #[doc = include_str!("charts.md")]
         performance = "reference/performance.md",
         security = "reference/security.md",
     }
@@ -119,13 +122,6 @@ pub mod files {
         steer = "examples/own_program/steer.bpf.c",
         xskit_metadata = "bpf/xskit_metadata.h",
     }
-
-    /// The charts of the [performance](super::reference::performance) page.
-    ///
-    #[doc = include_str!("../../docs/reference/performance.svg")]
-    ///
-    #[doc = include_str!("../../docs/reference/waiting.svg")]
-    pub mod chart {}
 }
 
 #[cfg(doctest)]

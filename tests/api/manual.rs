@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 const README: &str = "README.md";
 const MODULE: &str = "src/manual/mod.rs";
 const RUSTDOC_LINKS: &str = "src/manual/links.md";
+const RUSTDOC_CHARTS: &str = "src/manual/charts.md";
 
 fn read(path: impl AsRef<Path>) -> String {
     let path = path.as_ref();
@@ -80,9 +81,6 @@ fn anchor_of(heading: &str) -> String {
 /// The module in which rustdoc shows `file`.
 fn module_of(file: &Path) -> String {
     let name = file.to_str().unwrap();
-    if name.ends_with(".svg") {
-        return "crate::manual::files::chart".into();
-    }
     // A page is listed by its path within `docs/`, under its directory. Any other file is in `files`.
     let (group, listed_path) = match name.strip_prefix("docs/") {
         Some(page) => (page.split('/').next().unwrap().replace('-', "_"), page),
@@ -159,6 +157,9 @@ fn every_label_leads_to_the_same_place_in_rustdoc() {
     let mut unused = in_rustdoc.clone();
     for page in pages() {
         for (label, link) in definitions(&prose(&page)) {
+            if link.ends_with(".svg") {
+                continue;
+            }
             let (file, anchor) = resolve(&page, link);
             let expected = match anchor {
                 Some(anchor) => format!("{}#{anchor}", module_of(&file)),
@@ -175,6 +176,34 @@ fn every_label_leads_to_the_same_place_in_rustdoc() {
         }
     }
     assert!(unused.is_empty(), "no page uses these lines of {RUSTDOC_LINKS}: {unused:?}");
+}
+
+/// The text that a URL's percent-encoding stands for.
+fn percent_decoded(encoded: &str) -> String {
+    let mut pieces = encoded.split('%');
+    let mut text = pieces.next().unwrap().to_owned();
+    for piece in pieces {
+        let (code, rest) = piece.split_at(2);
+        text.push(u8::from_str_radix(code, 16).unwrap().into());
+        text += rest;
+    }
+    text
+}
+
+#[test]
+fn every_chart_is_shown_and_is_the_same_in_rustdoc() {
+    let page = prose("docs/reference/performance.md");
+    let embedded = read(RUSTDOC_CHARTS);
+    let in_rustdoc = definitions(&embedded);
+    let charts = files("docs", "svg");
+    assert_eq!(in_rustdoc.len(), charts.len(), "scripts/bench rewrites {RUSTDOC_CHARTS}");
+    for chart in charts {
+        let name = chart.file_name().unwrap().to_str().unwrap();
+        let shows_it = |line: &str| line.starts_with("![") && line.ends_with(&format!("][{name}]"));
+        assert!(page.lines().any(shows_it), "the performance page does not show {name}");
+        let encoded = in_rustdoc[name].strip_prefix("data:image/svg+xml,").unwrap();
+        assert!(percent_decoded(encoded) == read(&chart), "{RUSTDOC_CHARTS} has an older {name}");
+    }
 }
 
 /// A git host shows the lines that rustdoc hides, and highlights only blocks that name a language.

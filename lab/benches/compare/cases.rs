@@ -1,4 +1,4 @@
-//! Who runs what, and for how many rounds.
+//! Who runs what.
 
 use Workload::{Capture, L2fwd, Rxdrop, Txpush};
 
@@ -43,6 +43,7 @@ pub enum Program {
     Dpdk,
     AfPacket,
     Udp,
+    IoUring,
 }
 
 /// A contestant as the tables name it: a program, with its settings.
@@ -53,64 +54,35 @@ pub struct Entrant {
     pub variant: &'static str,
     /// In place of the job's.
     pub batch: Option<usize>,
+    /// Whether the near end's interrupts are deferred.
+    pub defers: bool,
 }
 
 const fn entrant(name: &'static str, program: Program, variant: &'static str) -> Entrant {
-    Entrant { name, program, variant, batch: None }
+    Entrant { name, program, variant, batch: None, defers: false }
 }
 
 const fn at_64(entrant: Entrant) -> Entrant {
     Entrant { batch: Some(64), ..entrant }
 }
 
-const XSKIT: Entrant = entrant("xskit", Program::Xskit, "defaults");
-const XSKIT_64: Entrant = at_64(entrant("xskit, batch 64", Program::Xskit, "defaults"));
-const DEFERRED: Entrant = entrant("xskit, deferred", Program::Xskit, "deferred");
-const TUNED: Entrant = entrant("libxdp, tuned", Program::Libxdp, "tuned");
-const LIBXDP: Entrant = at_64(entrant("libxdp, defaults", Program::Libxdp, "defaults"));
+const fn deferring(entrant: Entrant) -> Entrant {
+    Entrant { defers: true, ..entrant }
+}
+
+pub const XSKIT: Entrant = entrant("xskit", Program::Xskit, "defaults");
+const DEFERRED: Entrant = deferring(entrant("xskit, deferred", Program::Xskit, "defaults"));
+pub const TUNED: Entrant = entrant("libxdp, tuned", Program::Libxdp, "tuned");
+pub const LIBXDP: Entrant = at_64(entrant("libxdp, defaults", Program::Libxdp, "defaults"));
 const XSK_RS: Entrant = at_64(entrant("xsk-rs", Program::XskRs, "defaults"));
 const DPDK: Entrant = entrant("DPDK", Program::Dpdk, "defaults");
 const V2: Entrant = entrant("AF_PACKET V2", Program::AfPacket, "v2");
-const V3: Entrant = entrant("AF_PACKET V3", Program::AfPacket, "v3");
-const UDP: Entrant = entrant("UDP", Program::Udp, "defaults");
-const UDP_64: Entrant = at_64(entrant("UDP, batch 64", Program::Udp, "defaults"));
-const UDP_GSO: Entrant = entrant("UDP with GSO", Program::Udp, "gso");
-
-/// A ratio of xskit to a peer that gets many rounds, and a row in the first table.
-pub struct Headline {
-    pub workload: Workload,
-    pub ours: Entrant,
-    pub peer: Entrant,
-    /// Whether it is about the rate for each busy core, and not the rate itself.
-    pub per_core: bool,
-}
-
-const fn rate(workload: Workload, peer: Entrant) -> Headline {
-    Headline { workload, ours: XSKIT, peer, per_core: false }
-}
-
-const fn per_core(workload: Workload, ours: Entrant) -> Headline {
-    Headline { workload, ours, peer: V3, per_core: true }
-}
-
-pub const HEADLINES: [Headline; 12] = [
-    rate(Txpush, TUNED),
-    rate(Txpush, DPDK),
-    rate(Txpush, LIBXDP),
-    rate(Txpush, XSK_RS),
-    rate(Txpush, V2),
-    rate(Txpush, UDP),
-    rate(Rxdrop, TUNED),
-    per_core(Rxdrop, XSKIT),
-    per_core(Rxdrop, DEFERRED),
-    rate(L2fwd, TUNED),
-    per_core(Capture, XSKIT),
-    per_core(Capture, DEFERRED),
-];
-
-const HEADLINE_ROUNDS: usize = 51;
-const SOME_ROUNDS: usize = 9;
-const AXIS_ROUNDS: usize = 21;
+pub const V3: Entrant = entrant("AF_PACKET V3", Program::AfPacket, "v3");
+pub const SENDMMSG: Entrant = entrant("sendmmsg", Program::Udp, "defaults");
+pub const GSO: Entrant = entrant("sendmmsg with GSO", Program::Udp, "gso");
+pub const RECVMMSG: Entrant = deferring(entrant("recvmmsg", Program::Udp, "defaults"));
+pub const GRO: Entrant = deferring(entrant("recvmmsg with GRO", Program::Udp, "gro"));
+const IO_URING: Entrant = deferring(entrant("io_uring", Program::IoUring, "defaults"));
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Group {
@@ -128,8 +100,8 @@ pub struct Case {
     pub group: Group,
     pub change: String,
     pub job: Job,
-    /// Each with its rounds. The others are compared with the first, which runs in every round.
-    pub entrants: Vec<(Entrant, usize)>,
+    /// The others are compared with the first.
+    pub entrants: Vec<Entrant>,
 }
 
 impl Case {
@@ -156,37 +128,28 @@ fn base(workload: Workload) -> Job {
     }
 }
 
-/// An entrant that a headline names gets more rounds.
-fn rounds_of(entrant: Entrant, workload: Workload) -> usize {
-    for headline in &HEADLINES {
-        if headline.workload == workload && (headline.ours == entrant || headline.peer == entrant) {
-            return HEADLINE_ROUNDS;
-        }
-    }
-    SOME_ROUNDS
-}
-
 fn peers(workload: Workload) -> Case {
     let entrants: &[Entrant] = match workload {
-        Txpush => &[XSKIT, XSKIT_64, TUNED, LIBXDP, XSK_RS, DPDK, V2, V3, UDP, UDP_64, UDP_GSO],
-        Rxdrop | L2fwd => &[XSKIT, DEFERRED, TUNED, LIBXDP, XSK_RS, DPDK, V2, V3, UDP],
+        Txpush => &[XSKIT, TUNED, LIBXDP, XSK_RS, DPDK, V2, V3, SENDMMSG, GSO],
+        Rxdrop | L2fwd => {
+            &[XSKIT, DEFERRED, TUNED, LIBXDP, XSK_RS, DPDK, V2, V3, RECVMMSG, IO_URING, GRO]
+        }
         Capture => &[XSKIT, DEFERRED, TUNED, V2, V3],
     };
     Case {
         group: Group::Peers,
         change: "base".to_owned(),
         job: base(workload),
-        entrants: entrants.iter().map(|&entrant| (entrant, rounds_of(entrant, workload))).collect(),
+        entrants: entrants.to_vec(),
     }
 }
 
 fn far_xdp() -> Case {
-    let entrants = [XSKIT, TUNED, V2, UDP, UDP_64, UDP_GSO];
     Case {
         group: Group::FarXdp,
         change: "base".to_owned(),
         job: Job { far_xdp: true, ..base(Txpush) },
-        entrants: entrants.map(|entrant| (entrant, AXIS_ROUNDS)).to_vec(),
+        entrants: vec![XSKIT, TUNED, V2, SENDMMSG, GSO],
     }
 }
 
@@ -198,7 +161,7 @@ fn axes() -> Vec<Case> {
                 group: Group::Axes,
                 change: change.to_owned(),
                 job: edit(base(workload)),
-                entrants: vec![(XSKIT, AXIS_ROUNDS), (TUNED, AXIS_ROUNDS)],
+                entrants: vec![XSKIT, TUNED],
             });
         }
     };
@@ -232,7 +195,7 @@ fn tuning() -> Vec<Case> {
             group: Group::Tuning,
             change: change.to_owned(),
             job: base(workload),
-            entrants: vec![(plain, SOME_ROUNDS), (Entrant { variant, ..plain }, SOME_ROUNDS)],
+            entrants: vec![plain, Entrant { variant, ..plain }],
         });
     }
     cases

@@ -14,14 +14,15 @@ use std::time::{Duration, Instant};
 use std::{env, thread};
 
 use anyhow::{Context, Result, bail};
-use nix::time::{clock_getcpuclockid, clock_gettime};
-use nix::unistd::Pid;
 use xskit::testing::Link;
+use xskit_lab::cpu;
 
 use crate::cases::{Entrant, Job, Program, Workload};
-use crate::rig::{Rig, stranger};
+use crate::rig::{PORT, Rig, stranger};
 
 const PATIENCE: Duration = Duration::from_secs(20);
+/// As long as the executor coalesces by default.
+const NAP: Duration = Duration::from_micros(200);
 
 pub struct Contestant {
     child: Child,
@@ -40,6 +41,7 @@ fn command(rig: &Rig, program: Program) -> Result<Command> {
         Program::Dpdk => command.arg(sources.join("dpdk")),
         Program::AfPacket => command.arg(rig.peers.join("af_packet")),
         Program::Udp => command.arg(rig.peers.join("udp")),
+        Program::IoUring => command.arg(rig.peers.join("io_uring")),
     };
     Ok(command)
 }
@@ -75,6 +77,9 @@ impl Contestant {
             .env("BENCH_INTERFACE", near.name())
             .env("BENCH_MODE", job.mode)
             .env("BENCH_WAIT", job.wait)
+            .env("BENCH_NAP_MICROS", NAP.as_micros().to_string())
+            .env("BENCH_DEFERS", who.defers.to_string())
+            .env("BENCH_PORT", PORT.to_string())
             .env("BENCH_QUEUES", job.queues.to_string())
             .env("BENCH_BATCH", who.batch.unwrap_or(job.batch).to_string())
             .env("BENCH_CORES", worker_cores(rig, job))
@@ -114,9 +119,8 @@ impl Contestant {
         bail!("it gave no answer: {log}")
     }
 
-    pub fn cpu_time(&self) -> Result<Duration> {
-        let clock = clock_getcpuclockid(Pid::from_raw(self.child.id().try_into()?))?;
-        Ok(clock_gettime(clock)?.into())
+    pub fn cpu_seconds(&self) -> f64 {
+        cpu::child_seconds(self.child.id())
     }
 }
 

@@ -1,9 +1,9 @@
 //! The generator. Unlike `xskit::testing::Generator` it is pinned, feeds several queues, and can be
-//! counted while it runs.
+//! paced and counted while it runs.
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use xskit::socket::SendOnly;
@@ -12,13 +12,17 @@ use xskit::{Filter, Port, Socket, Umem};
 use xskit_lab::cpu;
 
 const BATCH: usize = 256;
+/// Half of a veth's ring, which leaves room for a receiver that wakes late.
+const PACED_BATCH: usize = 128;
 const SLICE: Duration = Duration::from_millis(20);
 
-/// Calls `work` while `core` sends each of `flows` from a queue of its own, and counts them.
+/// Calls `work` while `core` sends each of `flows` from a queue of its own, and counts them. Without
+/// `mpps` it sends as fast as it can.
 pub fn under<T>(
     far: &Link,
     flows: &[Vec<u8>],
     core: usize,
+    mpps: Option<f64>,
     work: impl FnOnce(&AtomicU64) -> Result<T>,
 ) -> Result<T> {
     let mut sockets = Vec::new();
@@ -33,9 +37,18 @@ pub fn under<T>(
         cpu::pin(core);
         let mut senders: Vec<_> =
             sockets.into_iter().map(|socket| (socket.batch(BATCH), socket)).collect();
+        let burst = if mpps.is_some() { PACED_BATCH } else { BATCH };
+        let interval = mpps.map_or(0.0, |mpps| (burst * flows.len()) as f64 / (mpps * 1e6));
+        let mut due = Instant::now();
         while !stop.load(Relaxed) {
+            let now = Instant::now();
+            if now < due {
+                continue;
+            }
+            // Catching up after a delay would overflow the receiver's ring.
+            due = now.max(due + Duration::from_secs_f64(interval));
             for ((batch, socket), packet) in senders.iter_mut().zip(flows) {
-                let added = socket.try_alloc_unzeroed(batch, BATCH, packet.len())?;
+                let added = socket.try_alloc_unzeroed(batch, burst, packet.len())?;
                 socket.send_all_timeout(batch, SLICE)?;
                 sent.fetch_add(added as u64, Relaxed);
             }

@@ -2,21 +2,22 @@
 //! `scripts/bench`.
 //!
 //! Start with `cases.rs`, which says who runs what. `turn.rs` measures one contestant on the link of
-//! `rig.rs`, under the generator of `load.rs`. Each contestant is a process (`contestant.rs`), and ours
-//! is this program again (`ours.rs`). `report.rs` and `chart.rs` show the results.
+//! `rig.rs`, under the generator of `load.rs`, and `balance.rs` keeps it from being overloaded.
+//! Each contestant is a process (`contestant.rs`), and ours
+//! is this program again (`ours.rs`). `report.rs` prints the results, and `page.rs` picks those
+//! for the manual.
 
+mod balance;
 mod capture;
 mod cases;
-mod chart;
 mod contestant;
 mod load;
 mod ours;
+mod page;
 mod report;
 mod rig;
 mod turn;
 
-use std::collections::BTreeMap;
-use std::fs;
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
@@ -24,7 +25,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
 
-use cases::Case;
+use cases::{Case, Entrant};
 use report::Outcome;
 use rig::Rig;
 
@@ -33,17 +34,14 @@ struct Args {
     /// The directory with the built peers
     #[arg(long, value_name = "DIR")]
     peers: Option<PathBuf>,
-    /// Writes each table and the chart to a file of its own here
-    #[arg(long, value_name = "DIR")]
-    out: Option<PathBuf>,
-    /// Runs only the cases whose name contains this, such as `peers/txpush`
-    #[arg(long, value_name = "TEXT", default_value = "")]
-    only: String,
-    /// Rounds for every case, in place of its own number
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..))]
-    rounds: Option<u16>,
+    /// Runs only the cases whose name contains one of these, such as `peers/txpush`
+    #[arg(long, value_name = "TEXT", default_value = "", value_delimiter = ',')]
+    only: Vec<String>,
+    /// Rounds for each case
+    #[arg(long, value_name = "N", default_value_t = 9, value_parser = clap::value_parser!(u16).range(1..))]
+    rounds: u16,
     /// How long each turn is measured
-    #[arg(long, value_name = "MS", default_value_t = 150, value_parser = clap::value_parser!(u64).range(10..=60_000))]
+    #[arg(long, value_name = "MS", default_value_t = 200, value_parser = clap::value_parser!(u64).range(10..=60_000))]
     window: u64,
     /// The NIC under test, in a named network namespace; without it a private veth pair is used
     #[arg(long, value_name = "NAMESPACE/NIC", requires = "far")]
@@ -59,26 +57,37 @@ struct Args {
     bench: bool,
 }
 
+/// A balance gets one trial for each so many rounds of measuring.
+const ROUNDS_FOR_EACH_TRIAL: usize = 5;
+
 fn run_case(rig: &Rig, case: Case, args: &Args) -> Result<Outcome> {
-    let mut rounds = Vec::new();
-    for (_, usual_rounds) in &case.entrants {
-        rounds.push(args.rounds.map_or(*usual_rounds, usize::from));
-    }
+    let rounds = usize::from(args.rounds);
     let window = Duration::from_millis(args.window);
-    let mut turns = vec![BTreeMap::new(); rounds.len()];
-    let most = rounds.iter().copied().max().unwrap_or(0);
-    for round in 0..most {
-        // Few rounds are spread evenly among the many, so that one bad spell cannot take them all.
-        let is_due = |&index: &usize| round * rounds[index] % most < rounds[index];
-        // In a new order each time, so that nobody always follows the same neighbour.
-        let mut order: Vec<_> = (0..rounds.len()).filter(is_due).collect();
-        fastrand::shuffle(&mut order);
-        for index in order {
-            let (entrant, _) = &case.entrants[index];
-            let figures = turn::take(rig, &case.job, entrant, window)
-                .with_context(|| format!("{} in {}", entrant.name, case.name()))?;
-            turns[index].insert(round, figures);
+    let name_of = |entrant: &Entrant| format!("{} in {}", entrant.name, case.name());
+    let mut balances = vec![None; case.entrants.len()];
+    if rig.needs_napi_threads(&case.job) {
+        let trials = rounds.div_ceil(ROUNDS_FOR_EACH_TRIAL);
+        for (entrant, chosen) in case.entrants.iter().zip(&mut balances) {
+            let trial = |balance| turn::take(rig, &case.job, entrant, Some(balance), window / 2);
+            let best = balance::best(trials, trial).with_context(|| name_of(entrant))?;
+            eprintln!("  {}: {best}", entrant.name);
+            *chosen = Some(best);
         }
+    }
+    let mut turns = vec![Vec::new(); case.entrants.len()];
+    let mut order: Vec<_> = (0..case.entrants.len()).collect();
+    for _ in 0..rounds {
+        // In a new order each time, so that nobody always follows the same neighbour.
+        fastrand::shuffle(&mut order);
+        for &index in &order {
+            let entrant = &case.entrants[index];
+            let figures = turn::take(rig, &case.job, entrant, balances[index], window);
+            turns[index].push(figures.with_context(|| name_of(entrant))?);
+        }
+    }
+    let disturbed = turns.iter().flatten().filter(|figures| figures.disturbed).count();
+    if disturbed > 0 {
+        eprintln!("  other programs disturbed {disturbed} of {} turns", rounds * order.len());
     }
     Ok(Outcome { case, turns })
 }
@@ -94,25 +103,16 @@ fn run(args: &Args) -> Result<()> {
     let rig = Rig::new(peers, args.near.as_deref().zip(args.far.as_deref()))?;
     let mut outcomes = Vec::new();
     for case in cases::all() {
-        if case.name().contains(&args.only) && rig.suits(&case) {
+        let is_wanted = args.only.iter().any(|text| case.name().contains(text));
+        if is_wanted && rig.suits(&case) {
             eprintln!("{}", case.name());
             outcomes.push(run_case(&rig, case, args)?);
         }
     }
     ensure!(!outcomes.is_empty(), "no case matches --only and the link's number of queues");
 
-    let mut files = report::tables(&outcomes);
-    for (_, table) in &files {
-        println!("{table}");
-    }
-    if let Some(chart) = chart::draw(&outcomes) {
-        files.push(("performance.svg", chart));
-    }
-    if let Some(directory) = &args.out {
-        for (name, text) in &files {
-            fs::write(directory.join(name), text)?;
-        }
-    }
+    report::print(&outcomes);
+    page::save(&outcomes);
     Ok(())
 }
 

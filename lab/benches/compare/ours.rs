@@ -111,7 +111,7 @@ pub fn run() -> Result<()> {
         _ => Wait::Coalesce,
     };
     let executor = Executor::new().wait(wait).cores(cores).batch_size(batch);
-    let executor = executor.defer_interrupts(variant == "deferred");
+    let executor = executor.defer_interrupts(setting("BENCH_DEFERS")?.parse()?);
 
     let result = match workload.as_str() {
         "txpush" => {

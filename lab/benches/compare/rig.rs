@@ -11,7 +11,7 @@ use xskit::packet::udp::Endpoint;
 use xskit::testing::{Link, Namespace, VethPair};
 use xskit_lab::cpu;
 
-use crate::cases::{Case, Group};
+use crate::cases::{Case, Group, Job, Workload};
 
 pub const PORT: u16 = 9;
 pub const NEAR_IP: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 1);
@@ -80,6 +80,12 @@ impl Rig {
             Some(nics) => case.job.queues == nics.near_queues && case.group != Group::Tuning,
             None => true,
         }
+    }
+
+    /// Whether the job's receive work is to be moved to NAPI threads. A NIC's driver already does that
+    /// work away from the generator.
+    pub fn needs_napi_threads(&self, job: &Job) -> bool {
+        self.nics.is_none() && job.workload != Workload::Txpush
     }
 
     /// The near and the far end, with nothing left of the turn before.

@@ -55,7 +55,10 @@ fn under_dnsperf(core: usize, serve: Serve) -> (Figures, f64) {
     let own = answers / (cpu::other_threads_seconds() - cpu_before);
     let share = answers / reported(&report, "Queries sent:");
     let latency = reported(&report, "Average Latency (s):") * 1e6;
-    (Figures { own, all: own, share, ticks: cpu::Ticks::default() }, latency)
+    (
+        Figures { own, all: own, rate: RATE as f64 * share, share, ticks: cpu::Ticks::default() },
+        latency,
+    )
 }
 
 pub fn run(rounds: usize, core: usize) {

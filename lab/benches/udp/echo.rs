@@ -16,9 +16,11 @@ use xskit::{Device, FallbackKind, Mode, Want};
 use xskit_lab::{Control, median_by};
 
 use crate::load::{Figures, Load, PHASE, cell, in_rounds, user_nanoseconds};
-use crate::rig::{PORT, Serve, TICK, on_tokio, repeat_until_stopped, runtime, serve_until_stopped};
+use crate::rig::{
+    Napper, PORT, Serve, TICK, on_tokio, repeat_until_stopped, runtime, serve_until_stopped,
+};
 
-const BATCH: usize = 64;
+pub const BATCH: usize = 64;
 const MILLION: u32 = 1_000_000;
 /// A payload about as long as a DNS query.
 pub const LOAD: Load<'_> = Load {
@@ -31,7 +33,7 @@ pub const LOAD: Load<'_> = Load {
     phase: PHASE,
 };
 /// As long as xskit's coalescing delay.
-const NAP: Duration = Duration::from_micros(100);
+pub const NAP: Duration = Duration::from_micros(100);
 
 fn address() -> SocketAddr {
     ([0; 8], PORT).into()
@@ -95,9 +97,8 @@ fn with_tokios_socket(control: Control) {
     });
 }
 
-fn with_mmsg(control: Control, nap: Option<Duration>) {
-    // The default slack would make each nap half as long again.
-    nix::sys::prctl::set_timerslack(1).unwrap();
+fn with_mmsg(control: Control, naps: bool) {
+    let mut napper = Napper::new(NAP);
     let socket = kernel_socket();
     socket.set_read_timeout(Some(TICK)).unwrap();
     let fd = socket.as_raw_fd();
@@ -125,11 +126,10 @@ fn with_mmsg(control: Control, nap: Option<Duration>) {
             std::array::from_fn(|index| [IoSlice::new(&buffers[index][..lengths[index]])]);
         sendmmsg(fd, &mut outgoing, &answers[..count], &peers[..count], [], MsgFlags::empty())
             .unwrap();
-        // After a lone datagram a nap would only add a wake-up, and after a full batch more are waiting.
-        if let Some(nap) = nap
-            && (2..BATCH).contains(&count)
-        {
-            std::thread::sleep(nap);
+        napper.count(count);
+        // After a full batch more are waiting.
+        if naps && count < BATCH {
+            napper.nap_if_busy();
         }
     });
 }
@@ -167,21 +167,21 @@ fn batches_in_generic_mode(control: Control) {
 
 /// A row of a table.
 #[derive(Clone, Copy)]
-struct Contestant {
+pub struct Contestant {
     /// Its name for [`alone`].
     id: &'static str,
     label: &'static str,
-    serve: Serve,
+    pub serve: Serve,
 }
 
-const TOKIO: Contestant =
+pub const TOKIO: Contestant =
     Contestant { id: "tokio", label: "`tokio::net::UdpSocket`", serve: with_tokios_socket };
-const NAPPING_MMSG: Contestant = Contestant {
+pub const NAPPING_MMSG: Contestant = Contestant {
     id: "mmsg-napping",
     label: "`recvmmsg` that naps 100 µs",
-    serve: |control| with_mmsg(control, Some(NAP)),
+    serve: |control| with_mmsg(control, true),
 };
-const SINGLY: Contestant = Contestant {
+pub const SINGLY: Contestant = Contestant {
     id: "single",
     label: "single calls: `recv_from`, `send_to`",
     serve: |control| singly(&control, builder()),
@@ -191,7 +191,7 @@ const SINGLY_VIA_KERNEL: Contestant = Contestant {
     label: "single calls, with no fast path",
     serve: |control| singly(&control, builder().fast_path(Want::Never)),
 };
-const BATCHES: Contestant =
+pub const BATCHES: Contestant =
     Contestant { id: "batches", label: "batches", serve: |control| batches(&control, builder()) };
 const BATCHES_VIA_KERNEL: Contestant = Contestant {
     id: "batches-kernel",
@@ -206,7 +206,7 @@ const CALLS: [Contestant; 12] = [
     Contestant {
         id: "mmsg",
         label: "`recvmmsg`, `sendmmsg`",
-        serve: |control| with_mmsg(control, None),
+        serve: |control| with_mmsg(control, false),
     },
     SINGLY,
     Contestant { id: "single-thread", label: "single calls, on a thread", serve: singly_on_thread },
@@ -254,24 +254,6 @@ pub fn calls(rounds: usize, core: usize) {
     for (index, contestant) in CALLS.iter().enumerate() {
         let cells = columns.each_ref().map(|figures| cell(figures, index)).join(" | ");
         println!("| {} | {cells} | {} |", contestant.label, details(&columns[0], index));
-    }
-}
-
-/// The main rows of [`calls`], with short payloads alone.
-pub fn headline(rounds: usize, core: usize) {
-    const ROWS: [Contestant; 6] =
-        [TOKIO, NAPPING_MMSG, SINGLY, BATCHES, SINGLY_VIA_KERNEL, BATCHES_VIA_KERNEL];
-    let servers = ROWS.map(|contestant| contestant.serve);
-    let dense = in_rounds(&LOAD, servers, rounds, core);
-    let sparse = in_rounds(&SPARSE_LOAD, servers, rounds, core);
-    println!(
-        "| A million clients | 200,000 a second | Against the napping `recvmmsg` \
-         | ns in user space | 10,000 a second |"
-    );
-    println!("|---|---|---|---|---|");
-    for (index, contestant) in ROWS.iter().enumerate() {
-        let cells = [cell(&dense, index), details(&dense, index), cell(&sparse, index)];
-        println!("| {} | {} |", contestant.label, cells.join(" | "));
     }
 }
 

@@ -5,14 +5,15 @@ use std::time::{Duration, Instant};
 
 use xskit::packet::ip::Editor;
 use xskit::packet::udp::{self, Endpoint};
-use xskit::testing::{Link, VethPair};
-use xskit::{Filter, Port, Umem};
-use xskit_lab::cpu::{self, Ticks};
-use xskit_lab::{Server, median_by};
+use xskit::socket::SendOnly;
+use xskit::testing::{Generator, Link, NapiThreads, VethPair};
+use xskit::{Filter, Port, Socket, Umem};
+use xskit_lab::cpu::Ticks;
+use xskit_lab::{Server, median_by, napi};
 
 use crate::rig::{PORT, Serve, await_closed_interface, command};
 
-const WARM_UP: Duration = Duration::from_millis(100);
+const WARM_UP: Duration = Duration::from_millis(50);
 pub const PHASE: Duration = Duration::from_millis(700);
 /// The gateway's Ethernet address. The far end counts the answers, and drops them at once.
 pub const NOBODY: [u8; 6] = [2, 0, 0, 0, 1, 1];
@@ -37,8 +38,11 @@ pub struct Load<'a> {
 pub struct Figures {
     /// For each CPU-second of the server.
     pub own: f64,
-    /// With the time of the clients' system calls, in which veth does the receiving end's kernel work.
+    /// With the receiving end's kernel work: the time of its NAPI threads, or if it has none, that of the
+    /// clients' system calls, in which veth then does that work.
     pub all: f64,
+    /// For each second.
+    pub rate: f64,
     /// For each query.
     pub share: f64,
     /// The samples of where the server spent its time.
@@ -94,6 +98,100 @@ fn add_routes(load: &Load<'_>, gateway: IpAddr) {
     command(&format!("ip -batch {}", file.path().display()));
 }
 
+/// A link with the clients of a [`Load`] behind it.
+pub struct Clients {
+    veth: VethPair,
+    query: Vec<u8>,
+    napi_threads: Option<NapiThreads>,
+}
+
+impl Clients {
+    pub fn new(load: &Load<'_>) -> Self {
+        let veth = VethPair::builder().ipv6(load.is_ipv6).build().unwrap();
+        let _inside = veth.near().namespace().enter().unwrap();
+        let address_of = |link: &Link| -> IpAddr {
+            if load.is_ipv6 { link.ipv6().into() } else { link.ipv4().into() }
+        };
+        let gateway = address_of(veth.far());
+        veth.near().set_neighbour(gateway, NOBODY).unwrap();
+        command(&format!("ip route add default via {gateway}"));
+        add_routes(load, gateway);
+        let from = Endpoint { mac: NOBODY, address: (client(load.is_ipv6, 0), 5353).into() };
+        let to =
+            Endpoint { mac: veth.near().mac(), address: (address_of(veth.near()), PORT).into() };
+        let query = udp::build(from, to, load.payload).unwrap();
+        Self { veth, query, napi_threads: None }
+    }
+
+    /// Moves the receiving end's kernel work from the clients' core to `core`.
+    pub fn receive_on(&mut self, core: usize) {
+        self.napi_threads = Some(napi::receive_on(core, self.veth.near(), self.veth.far()));
+    }
+
+    pub fn defer_interrupts(&self) {
+        napi::defer_interrupts(self.veth.near());
+    }
+
+    /// Runs one server on `core`, and measures it under `load` at each of `rates`.
+    pub fn turn(&self, serve: Serve, core: usize, load: &Load<'_>, rates: &[u64]) -> Vec<Figures> {
+        let _inside = self.veth.near().namespace().enter().unwrap();
+        let server = Server::start(core, serve);
+        self.announce_gateway();
+        let far = self.veth.far();
+        let builder = Port::builder(far.name(), Filter::none());
+        let builder = builder.umem(Umem::builder().frames(1024).template(&self.query));
+        let mut port = far.namespace().run(|| builder.open_senders()).unwrap().unwrap();
+        let mut figures = Vec::new();
+        for &rate in rates {
+            figures.push(self.offer(&mut port.sockets_mut()[0], &server, &Load { rate, ..*load }));
+        }
+        drop(port);
+        drop(server);
+        await_closed_interface();
+        figures
+    }
+
+    /// Sends an ARP request from the gateway, for a stack that does not know the kernel's neighbours.
+    fn announce_gateway(&self) {
+        let ethernet = [&[0xff; 6][..], &NOBODY, &[8, 6]].concat();
+        let request_for_ipv4 = [0, 1, 8, 0, 6, 4, 0, 1];
+        let sender = [&NOBODY[..], &self.veth.far().ipv4().octets()].concat();
+        let target = [&[0; 6][..], &self.veth.near().ipv4().octets()].concat();
+        let packet = [&ethernet[..], &request_for_ipv4, &sender, &target].concat();
+        Generator::start(self.veth.far(), &packet, 1, PHASE).unwrap().wait().unwrap();
+    }
+
+    fn napi_seconds(&self) -> f64 {
+        self.napi_threads.as_ref().map_or(0.0, |threads| threads.cpu_time().unwrap().as_secs_f64())
+    }
+
+    fn offer(&self, sender: &mut Socket<SendOnly>, server: &Server, load: &Load<'_>) -> Figures {
+        let far = self.veth.far();
+        let mut random = fastrand::Rng::with_seed(load.rate);
+        send_for(WARM_UP, sender, load, self.query.len(), &mut random);
+        let answers_before = far.received_packets().unwrap();
+        let start = Instant::now();
+        let cpu_before = server.cpu_seconds();
+        let napi_before = self.napi_seconds();
+        let ticks_before = Ticks::of_other_threads();
+        let sent = send_for(load.phase, sender, load, self.query.len(), &mut random);
+        let answers = (far.received_packets().unwrap() - answers_before) as f64;
+        let elapsed = start.elapsed().as_secs_f64();
+        let seconds = server.cpu_seconds() - cpu_before;
+        let kernel_seconds = match self.napi_threads {
+            Some(_) => self.napi_seconds() - napi_before,
+            None => sent.time.as_secs_f64(),
+        };
+        Figures {
+            own: answers / seconds,
+            all: answers / (seconds + kernel_seconds),
+            rate: answers / elapsed,
+            share: answers / sent.queries as f64,
+            ticks: Ticks::of_other_threads().since(ticks_before),
+        }
+    }
+}
+
 /// Measures each of `servers` on `core` under `load`, in turns. It gives their figures round by round.
 pub fn in_rounds<const SERVERS: usize>(
     load: &Load<'_>,
@@ -101,25 +199,8 @@ pub fn in_rounds<const SERVERS: usize>(
     rounds: usize,
     core: usize,
 ) -> Vec<[Figures; SERVERS]> {
-    let veth = VethPair::builder().ipv6(load.is_ipv6).build().unwrap();
-    let _inside = veth.near().namespace().enter().unwrap();
-    let address_of = |link: &Link| -> IpAddr {
-        if load.is_ipv6 { link.ipv6().into() } else { link.ipv4().into() }
-    };
-    let gateway = address_of(veth.far());
-    veth.near().set_neighbour(gateway, NOBODY).unwrap();
-    command(&format!("ip route add default via {gateway}"));
-    add_routes(load, gateway);
-    let from = Endpoint { mac: NOBODY, address: (client(load.is_ipv6, 0), 5353).into() };
-    let to = Endpoint { mac: veth.near().mac(), address: (address_of(veth.near()), PORT).into() };
-    let packet = udp::build(from, to, load.payload).unwrap();
-    let turn = |serve: Serve| {
-        let server = Server::start(core, serve);
-        let figures = offer(&veth, load, &packet);
-        drop(server);
-        await_closed_interface();
-        figures
-    };
+    let clients = Clients::new(load);
+    let turn = |serve: Serve| clients.turn(serve, core, load, &[load.rate])[0];
     (0..rounds).map(|_| servers.map(turn)).collect()
 }
 
@@ -130,51 +211,38 @@ struct Sent {
     time: Duration,
 }
 
-fn offer(veth: &VethPair, load: &Load<'_>, packet: &[u8]) -> Figures {
-    let builder = Port::builder(veth.far().name(), Filter::none());
-    let builder = builder.umem(Umem::builder().frames(1024).template(packet));
-    let mut port = veth.far().namespace().run(|| builder.open_senders()).unwrap().unwrap();
-    let sender = &mut port.sockets_mut()[0];
+/// Sends the UMEM's template, which has `len` bytes, from random clients.
+fn send_for(
+    time: Duration,
+    sender: &mut Socket<SendOnly>,
+    load: &Load<'_>,
+    len: usize,
+    random: &mut fastrand::Rng,
+) -> Sent {
     let mut batch = sender.batch(64);
-    let mut random = fastrand::Rng::with_seed(1);
-    let mut send_for = |time: Duration| {
-        let start = Instant::now();
-        let mut sent = Sent::default();
-        loop {
-            let elapsed = start.elapsed();
-            if elapsed >= time {
-                return sent;
-            }
-            let due = elapsed.as_nanos() as u64 * load.rate / 1_000_000_000 - sent.queries;
-            if due == 0 {
-                continue;
-            }
-            let added = sender.alloc_unzeroed(&mut batch, due as usize, packet.len()).unwrap();
-            sent.queries += added as u64;
-            for mut packet in &mut batch {
-                let source = client(load.is_ipv6, random.u32(..load.clients));
-                let mut editor = Editor::new(&mut packet).unwrap();
-                editor.set_source(source).unwrap();
-                if load.ports > 1 {
-                    editor.set_destination_port(PORT + random.u16(..load.ports)).unwrap();
-                }
-            }
-            let before = Instant::now();
-            sender.send_all(&mut batch).unwrap();
-            sent.time += before.elapsed();
+    let start = Instant::now();
+    let mut sent = Sent::default();
+    loop {
+        let elapsed = start.elapsed();
+        if elapsed >= time {
+            return sent;
         }
-    };
-    send_for(WARM_UP);
-    let answers_before = veth.far().received_packets().unwrap();
-    let cpu_before = cpu::other_threads_seconds();
-    let ticks_before = Ticks::of_other_threads();
-    let sent = send_for(load.phase);
-    let answers = (veth.far().received_packets().unwrap() - answers_before) as f64;
-    let seconds = cpu::other_threads_seconds() - cpu_before;
-    Figures {
-        own: answers / seconds,
-        all: answers / (seconds + sent.time.as_secs_f64()),
-        share: answers / sent.queries as f64,
-        ticks: Ticks::of_other_threads().since(ticks_before),
+        let due = elapsed.as_nanos() as u64 * load.rate / 1_000_000_000 - sent.queries;
+        if due == 0 {
+            continue;
+        }
+        let added = sender.alloc_unzeroed(&mut batch, due as usize, len).unwrap();
+        sent.queries += added as u64;
+        for mut packet in &mut batch {
+            let source = client(load.is_ipv6, random.u32(..load.clients));
+            let mut editor = Editor::new(&mut packet).unwrap();
+            editor.set_source(source).unwrap();
+            if load.ports > 1 {
+                editor.set_destination_port(PORT + random.u16(..load.ports)).unwrap();
+            }
+        }
+        let before = Instant::now();
+        sender.send_all(&mut batch).unwrap();
+        sent.time += before.elapsed();
     }
 }

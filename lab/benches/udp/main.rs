@@ -2,17 +2,20 @@
 //! for `sockets` `nft`, and for `dns` Debian's `dnsperf`. Every client is simulated behind a private veth pair.
 //!
 //! Usage: `cargo bench -p xskit-lab --bench udp [-- [ROUNDS] [PART...]]`. The parts are `calls`,
-//! `clients`, `sockets`, `dns` and `quic`, and all run by default. The part `headline` is a short form of
-//! `calls`, and runs only if it is named.
+//! `clients`, `sockets`, `dns` and `quic`, and all run by default. The part `saturation` needs a peer
+//! that `scripts/bench` builds, and runs only if it is named.
 //!
 //! For a profiler, `XSKIT_BENCH_SERVER=batches` runs that one server of `calls` for five seconds and nothing
 //! else. A wrong name lists the right ones. `XSKIT_BENCH_RATE` then sets the queries a second.
 
 mod dns;
 mod echo;
+mod io_uring;
 mod load;
 mod quic;
 mod rig;
+mod saturation;
+mod smoltcp_echo;
 mod sockets;
 
 use xskit::testing::VethPair;
@@ -36,7 +39,7 @@ fn main() {
         return;
     }
     let parts: [(&str, Part); 6] = [
-        ("headline", echo::headline),
+        ("saturation", saturation::run),
         ("calls", echo::calls),
         ("clients", echo::clients),
         ("sockets", sockets::run),
@@ -46,7 +49,7 @@ fn main() {
     let is_named = |name: &str| std::env::args().any(|argument| argument == name);
     let runs_all = !parts.iter().any(|(name, _)| is_named(name));
     for (name, run) in parts {
-        if is_named(name) || (runs_all && name != "headline") {
+        if is_named(name) || (runs_all && name != "saturation") {
             run(xskit_lab::rounds(5), server_core);
             println!();
         }

@@ -33,6 +33,38 @@ pub fn await_closed_interface() {
     }
 }
 
+/// Coalescing for a server that has none of its own.
+pub struct Napper {
+    nap: Duration,
+    since: Instant,
+    datagrams: u32,
+}
+
+impl Napper {
+    /// It must be made on the thread that naps.
+    pub fn new(nap: Duration) -> Self {
+        // The default slack would make each nap longer than xskit's.
+        nix::sys::prctl::set_timerslack(1).unwrap();
+        Self { nap, since: Instant::now(), datagrams: 0 }
+    }
+
+    pub fn count(&mut self, datagrams: usize) {
+        self.datagrams += datagrams as u32;
+    }
+
+    /// Call it when the socket is empty. As xskit does, it naps if at the latest rate a nap would gather
+    /// at least two datagrams.
+    pub fn nap_if_busy(&mut self) {
+        let now = Instant::now();
+        let is_busy = self.datagrams * self.nap >= 2 * (now - self.since);
+        self.since = now;
+        self.datagrams = 0;
+        if is_busy {
+            thread::sleep(self.nap);
+        }
+    }
+}
+
 pub fn runtime() -> tokio::runtime::Runtime {
     tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap()
 }

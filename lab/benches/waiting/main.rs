@@ -1,11 +1,11 @@
 //! Each way to wait, beside AF_PACKET and a UDP socket, over a private veth pair: CPU and latency at
 //! fixed rates, and with a client that waits for each answer. Needs root.
 //!
-//! Usage: `cargo bench -p xskit-lab --bench waiting [-- ROUNDS]`. With `XSKIT_CHART` set, it draws to
-//! that file. This file is the client, and `servers.rs` has the contestants.
+//! Usage: `cargo bench -p xskit-lab --bench waiting [-- ROUNDS]`. This file is the client,
+//! `servers.rs` has the contestants, and `page.rs` picks the results for the manual.
 
 mod af_packet;
-mod chart;
+mod page;
 mod servers;
 
 use std::net::UdpSocket;
@@ -247,15 +247,17 @@ fn main() {
         rates.join(" | ")
     );
     println!("{}|", "|---".repeat(RATES.len() + 4));
-    let mut lines = Vec::new();
-    for (name, _, rounds) in results {
+    let mut summaries = Vec::new();
+    for (name, contestant, rounds) in results {
         let paced = std::array::from_fn(|rate| medians(&rounds.paced, |round| round[rate]));
         let mut cells = paced.map(paced_cell).to_vec();
         cells.extend(echo_cells(&rounds.echoes));
         println!("| {name} | {} |", cells.join(" | "));
-        lines.push((name, paced));
+        let mut round_trip = None;
+        if !rounds.echoes.is_empty() {
+            round_trip = Some(medians(&rounds.echoes, |round| round.windows[0]).p50);
+        }
+        summaries.push(page::Summary { name, contestant, paced, round_trip });
     }
-    if let Some(path) = std::env::var_os("XSKIT_CHART") {
-        std::fs::write(path, chart::draw(&lines)).unwrap();
-    }
+    page::save(&summaries);
 }
