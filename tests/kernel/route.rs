@@ -1,6 +1,7 @@
 //! The router, against the kernel's own answers.
 
 mod multipath;
+mod written;
 
 use std::fs::{self, File};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};

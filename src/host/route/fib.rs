@@ -129,6 +129,19 @@ impl Unicast {
         }
     }
 
+    /// A route of a [`RouteTable`](super::RouteTable).
+    pub(super) fn written(interface: u32, gateway: Option<IpAddr>, source: Option<IpAddr>) -> Self {
+        Self {
+            interface,
+            gateway,
+            source,
+            source_interface: interface,
+            scope: if gateway.is_some() { libc::RT_SCOPE_UNIVERSE } else { libc::RT_SCOPE_LINK },
+            metrics: Metrics::default(),
+            next_hop_id: None,
+        }
+    }
+
     fn dependencies(&self) -> impl Iterator<Item = Dependency> + use<> {
         let of_next_hop = next_hop_dependencies(Some(self.interface), self.next_hop_id);
         of_next_hop.chain(self.source.map(Dependency::Source))
@@ -200,6 +213,21 @@ impl RouteChange {
             is_deletion,
             replaces: message.flags & libc::NLM_F_REPLACE as u16 != 0,
         })
+    }
+
+    /// Adds a route of a [`RouteTable`](super::RouteTable), in place of any other for `prefix`.
+    pub(super) fn written(table: u32, prefix: Prefix, target: RouteTarget) -> Self {
+        Self {
+            table,
+            prefix,
+            rank: Rank { is_for_all: true, metric: 0 },
+            target,
+            interface: None,
+            next_hop_id: None,
+            is_local_prefix: false,
+            is_deletion: false,
+            replaces: true,
+        }
     }
 
     pub(super) fn version(&self) -> IpVersion {

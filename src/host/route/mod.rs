@@ -27,6 +27,7 @@
 //   `notifications` and from the ICMP messages that `exceptions` hears. When `schedule` says so, the
 //   thread of `dumper` reads a table again, and `route_dump` does that for the routes.
 // - `message` parses what the messages about routes share.
+// - `written` makes the same tables of what a test says, with no kernel.
 // - `udp` has all that only the UDP socket asks.
 
 mod ask;
@@ -53,9 +54,11 @@ mod source;
 mod tables;
 #[cfg(feature = "udp")]
 mod udp;
+mod written;
 
 pub use flow::{Flow, NoRoute, Route};
 pub use router::Router;
+pub use written::RouteTable;
 #[cfg(feature = "udp")]
 pub(crate) use {
     config::LinkConfig, reach::Reach, reader::RouteReader, tables::RoutingTables, udp::SourceCheck,

@@ -1,7 +1,7 @@
 //! The router that applications use. It looks a flow up in the copy, and asks the kernel where the copy
 //! cannot tell.
 
-use std::io;
+use std::{fmt, io};
 
 use foldhash::{HashMap, HashMapExt};
 
@@ -27,10 +27,13 @@ pub(super) const ANSWER_CACHE_SIZE: usize = 3584;
 ///
 /// Where the copy cannot tell, as with several next hops and a secret seed for their hash, the kernel is
 /// asked and its answer kept for up to a second. [`fallbacks`](Self::fallbacks) says when that is so.
-#[derive(Debug)]
-pub struct Router {
-    reader: RouteReader,
-    resolver: Resolver,
+///
+/// For a test or a bench, a [`RouteTable`](super::RouteTable) makes a router of routes that you write.
+pub struct Router(TableSource);
+
+enum TableSource {
+    Kernel { reader: RouteReader, resolver: Resolver },
+    Written(Box<RoutingTables>),
 }
 
 impl Router {
@@ -43,7 +46,11 @@ impl Router {
     /// If the process is out of descriptors or threads, or may not use netlink.
     pub fn new() -> Result<Self> {
         let resolver = Resolver::new().map_err(|error| Error::io(OPERATION, &error))?;
-        Ok(Self { reader: RouteReader::new()?, resolver })
+        Ok(Self(TableSource::Kernel { reader: RouteReader::new()?, resolver }))
+    }
+
+    pub(super) fn of_written(tables: RoutingTables) -> Self {
+        Self(TableSource::Written(Box::new(tables)))
     }
 
     /// How the kernel would send a packet of `flow`.
@@ -56,19 +63,43 @@ impl Router {
     /// The reason why the packet cannot go straight out on Ethernet.
     #[inline]
     pub fn route(&mut self, flow: &Flow) -> Result<Route, NoRoute> {
-        let tables = self.reader.tables();
-        let found = self.resolver.find(&tables, flow, usize::MAX)?;
-        self.reader.solicit_if_due(flow, found)
+        match &mut self.0 {
+            TableSource::Kernel { reader, resolver } => {
+                let tables = reader.tables();
+                let found = resolver.find(&tables, flow, usize::MAX)?;
+                reader.solicit_if_due(flow, found)
+            }
+            TableSource::Written(tables) => route_by_written(tables, flow),
+        }
     }
 
     /// Blocks until the copy has every change that was made before this call.
     pub fn refresh(&self) {
-        self.reader.refresh();
+        if let TableSource::Kernel { reader, .. } = &self.0 {
+            reader.refresh();
+        }
     }
 
     /// What the copy cannot follow just now, and why.
     pub fn fallbacks(&self) -> Vec<Fallback> {
-        self.reader.routing_fallbacks()
+        match &self.0 {
+            TableSource::Kernel { reader, .. } => reader.routing_fallbacks(),
+            TableSource::Written(_) => Vec::new(),
+        }
+    }
+}
+
+/// Not inlined, so that a forwarder's loop has one copy of the lookup.
+#[inline(never)]
+fn route_by_written(tables: &RoutingTables, flow: &Flow) -> Result<Route, NoRoute> {
+    let hop = tables.lookup(flow, &mut ReachFinder::idle()).unwrap_or(Err(NoRoute::NeedsKernel))?;
+    let (route, _) = tables.resolve(&hop)?;
+    Ok(route)
+}
+
+impl fmt::Debug for Router {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Router").finish_non_exhaustive()
     }
 }
 
