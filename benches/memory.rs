@@ -1,21 +1,24 @@
-//! The library alone, on in-memory rings. The clock stops while the stand-in kernel works.
+//! The library alone, on in-memory rings and behind each modelled driver. It needs no privileges.
 
 mod common;
-#[path = "common/workloads.rs"]
-mod workloads;
 
-use criterion::{Criterion, Throughput, criterion_group, criterion_main};
-use workloads::{ROUND, Shape, WORKLOADS};
+use xskit::packet::udp;
+use xskit::testing::bench::{self, Bench};
+use xskit::testing::{Profile, Traffic};
 
-fn memory(criterion: &mut Criterion) {
-    let mut group = criterion.benchmark_group("memory");
-    group.throughput(Throughput::Elements(ROUND as u64));
-    for workload @ (layer, name) in WORKLOADS {
-        group.bench_function(format!("{layer}/{name}"), |bencher| {
-            bencher.iter_custom(|rounds| workloads::run(workload, Shape::USUAL, rounds));
-        });
+fn main() -> xskit::Result<()> {
+    let mut criterion = bench::criterion();
+    common::by_size_and_batch(&mut criterion, &Bench::in_memory())?;
+
+    let clients = Traffic::builder().sources([10, 0, 0, 1]..=[10, 0, 255, 254]).build()?;
+    Bench::in_memory().traffic(&clients).run(&mut criterion, "reflect", |batch, socket| {
+        batch.retain_mut(|packet| udp::reflect(packet).is_ok());
+        socket.send_all(batch)
+    });
+
+    for profile in Profile::ALL {
+        Bench::on_profile(profile).run(&mut criterion, "l2fwd", common::l2fwd);
     }
+    criterion.final_summary();
+    Ok(())
 }
-
-criterion_group!(benches, memory);
-criterion_main!(benches);

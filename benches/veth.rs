@@ -1,102 +1,105 @@
-//! The three workloads on the real kernel, over a private veth pair. Needs root.
-//!
-//! One generator thread feeds rxdrop and l2fwd. It also does the kernel's receive work, so it
-//! limits their rates.
+//! The library on the real kernel, over a private veth pair, with the kernel's CPU time. It needs root, and for
+//! the tokio and UDP sockets the feature `net`.
 
 mod common;
 
-use std::time::{Duration, Instant};
+use xskit::executor::Wait;
+use xskit::testing::bench::{self, Bench};
 
-use criterion::{Criterion, Throughput, criterion_group, criterion_main};
-use xskit::packet::swap_macs;
-use xskit::testing::{Generator, VethPair};
-use xskit::{Batch, Filter, Port, Socket, Umem, Want};
+fn main() -> xskit::Result<()> {
+    let mut criterion = bench::criterion();
+    common::by_size_and_batch(&mut criterion, &Bench::on_veth())?;
 
-const BATCH: usize = 256;
-const PACKETS_PER_ITERATION: u64 = 4096;
-const LOAD_LIMIT: Duration = Duration::from_secs(120);
-
-/// Handles one batch, and says how many packets it had.
-type Step = fn(&mut Socket, &mut Batch) -> xskit::Result<usize>;
-
-fn rxdrop(socket: &mut Socket, batch: &mut Batch) -> xskit::Result<usize> {
-    let received = socket.try_recv(batch)?;
-    socket.recycle(batch)?;
-    Ok(received)
-}
-
-fn txpush(socket: &mut Socket, batch: &mut Batch) -> xskit::Result<usize> {
-    let added = socket.try_alloc_unzeroed(batch, BATCH, 60)?;
-    socket.send_all(batch)?;
-    Ok(added)
-}
-
-fn l2fwd(socket: &mut Socket, batch: &mut Batch) -> xskit::Result<usize> {
-    let received = socket.try_recv(batch)?;
-    for mut packet in batch.iter_mut() {
-        swap_macs(&mut packet);
+    for wait in [Wait::Sleep, Wait::Adaptive, Wait::Spin, Wait::BusyPoll] {
+        let bench = Bench::on_veth().wait(wait);
+        bench.run(&mut criterion, &format!("rxdrop/wait {wait:?}"), common::rxdrop);
+        bench.run(&mut criterion, &format!("l2fwd/wait {wait:?}"), common::l2fwd);
     }
-    socket.send_all(batch)?;
-    Ok(received)
+
+    #[cfg(feature = "net")]
+    servers::run(&mut criterion)?;
+    #[cfg(not(feature = "net"))]
+    eprintln!("SKIPPED the tokio and UDP sockets: add `--features net`");
+    criterion.final_summary();
+    Ok(())
 }
 
-fn measure(
-    veth: &VethPair,
-    socket: &mut Socket,
-    step: Step,
-    loaded: bool,
-    iterations: u64,
-) -> Duration {
-    let packet = common::small_packet();
-    let mut batch = socket.batch(BATCH);
-    let _load = if loaded {
-        Some(Generator::start(veth.far(), &packet, u64::MAX, LOAD_LIMIT).unwrap())
-    } else {
-        None
-    };
-    // Packets that piled up before the clock starts would come for free.
-    for _ in 0..socket.info().occupancy().rx.div_ceil(BATCH) {
-        rxdrop(socket, &mut batch).unwrap();
-    }
-    let start = Instant::now();
-    let mut packets = 0;
-    while packets < iterations * PACKETS_PER_ITERATION {
-        packets += step(socket, &mut batch).unwrap() as u64;
-        assert!(start.elapsed() < LOAD_LIMIT, "the packets stopped");
-    }
-    start.elapsed()
-}
+#[cfg(feature = "net")]
+mod servers {
+    use std::io;
 
-fn workloads(criterion: &mut Criterion) {
-    let veth = match VethPair::builder().ipv4(false).build() {
-        Ok(veth) => veth,
-        Err(error) => {
-            eprintln!("SKIPPED the veth benchmarks: {error}");
-            return;
-        }
-    };
-    let _inside = veth.near().namespace().enter().unwrap();
-    let mut group = criterion.benchmark_group("veth");
-    group.throughput(Throughput::Elements(PACKETS_PER_ITERATION)).sample_size(20);
-    for native in [Want::Required, Want::Never] {
-        let umem = Umem::builder().template(&common::small_packet());
-        let mut port = Port::builder(veth.near().name(), Filter::all())
-            .native(native)
-            .umem(umem)
-            .open()
-            .unwrap();
-        let mode = port.mode();
-        let steps: [(&str, Step, bool); 3] =
-            [("txpush", txpush, false), ("rxdrop", rxdrop, true), ("l2fwd", l2fwd, true)];
-        for (name, step, loaded) in steps {
-            group.bench_function(format!("{mode}/{name}"), |bencher| {
-                bencher.iter_custom(|count| {
-                    measure(&veth, &mut port.sockets_mut()[0], step, loaded, count)
-                });
-            });
+    use criterion::Criterion;
+    use xskit::net::UdpSocket;
+    use xskit::testing::Traffic;
+    use xskit::testing::bench::{Bench, CoreTime, ServerContext};
+    use xskit::{Filter, Port};
+
+    pub fn run(criterion: &mut Criterion<CoreTime>) -> xskit::Result<()> {
+        Bench::on_veth().run_server(criterion, "l2fwd/tokio", |server| {
+            Ok(until_stopped(server, forward(server))?)
+        });
+
+        let clients = Traffic::builder().sources([10, 0, 0, 1]..=[10, 0, 255, 254]);
+        let bench = Bench::on_veth().traffic(&clients.payload(&[7; 40]).build()?);
+        bench.run_server(criterion, "udp echo/single calls", |server| {
+            Ok(until_stopped(server, echo_singly(server))?)
+        });
+        bench.run_server(criterion, "udp echo/batches", |server| {
+            Ok(until_stopped(server, echo_in_batches(server))?)
+        });
+        Ok(())
+    }
+
+    fn until_stopped(
+        server: &ServerContext,
+        serve: impl Future<Output = io::Result<()>>,
+    ) -> io::Result<()> {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        runtime.block_on(async {
+            tokio::select! {
+                result = serve => result,
+                () = server.stopped() => Ok(()),
+            }
+        })
+    }
+
+    async fn forward(server: &ServerContext) -> io::Result<()> {
+        let port = Port::builder(server.interface(), Filter::all()).open()?;
+        server.ready(port.counters());
+        let socket = port.into_iter().next().expect("the link has one queue");
+        let mut socket = xskit::tokio::AsyncSocket::new(socket)?;
+        let mut batch = socket.batch(64);
+        loop {
+            socket.recv(&mut batch).await?;
+            super::common::swap_all(&mut batch);
+            socket.send_all(&mut batch).await?;
         }
     }
-}
 
-criterion_group!(benches, workloads);
-criterion_main!(benches);
+    async fn bind(server: &ServerContext) -> io::Result<UdpSocket> {
+        let socket = UdpSocket::bind(server.interface(), server.address()).await?;
+        server.ready(socket.counters());
+        Ok(socket)
+    }
+
+    async fn echo_singly(server: &ServerContext) -> io::Result<()> {
+        let socket = bind(server).await?;
+        let mut buffer = [0; 1500];
+        loop {
+            let (len, peer) = socket.recv_from(&mut buffer).await?;
+            socket.send_to(&buffer[..len], peer).await?;
+        }
+    }
+
+    async fn echo_in_batches(server: &ServerContext) -> io::Result<()> {
+        let socket = bind(server).await?;
+        let mut batch = socket.batch(64);
+        loop {
+            socket.recv_batch(&mut batch).await?;
+            for mut datagram in batch.iter_mut() {
+                datagram.reply();
+            }
+            socket.send_batch(&mut batch).await?;
+        }
+    }
+}

@@ -33,3 +33,5 @@ pub use handle::Handle;
 pub use reactor::{AsyncSocket, Local};
 pub use task::{JoinHandle, sleep, spawn_local, yield_now};
 pub use worker::Worker;
+#[cfg(feature = "criterion-0_8")]
+pub(crate) use worker::{allowed_cores, pin_this_thread};

@@ -142,7 +142,7 @@ pub(super) fn busy_poll(set: &WaitSet) {
     }
 }
 
-fn allowed_cores() -> Result<Vec<usize>> {
+pub(crate) fn allowed_cores() -> Result<Vec<usize>> {
     let set = sched_getaffinity(THIS_THREAD).map_err(|errno| Error::os(OPERATION, errno))?;
     Ok((0..CpuSet::count()).filter(|&core| set.is_set(core) == Ok(true)).collect())
 }
@@ -168,7 +168,7 @@ fn rank(mut allowed: Vec<usize>, near: &[usize]) -> Vec<usize> {
 
 /// `core` need not be in the thread's current affinity mask, since one set aside with `isolcpus` is
 /// not.
-pub(super) fn pin_this_thread(core: usize) -> Result<()> {
+pub(crate) fn pin_this_thread(core: usize) -> Result<()> {
     let mut set = CpuSet::new();
     set.set(core).and_then(|()| sched_setaffinity(THIS_THREAD, &set)).map_err(|errno| {
         let reason = format!("core {core} does not exist, or is outside this process's cpuset");

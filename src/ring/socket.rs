@@ -51,6 +51,10 @@ pub(crate) trait SimulatedKernel: Debug + Send + Sync + RefUnwindSafe {
     /// The driver's `ndo_xsk_wakeup`.
     fn kick(&self) -> nix::Result<()>;
 
+    /// Gives the kernel a turn for a sender that would otherwise wait for it. False means that only the test
+    /// does that.
+    fn play_for_waiter(&self) -> crate::error::Result<bool>;
+
     /// Whether an XDP program is attached.
     fn has_program(&self) -> bool;
 

@@ -127,6 +127,15 @@ impl<D: Receives, F: Framing> Socket<D, F> {
 }
 
 impl<D: Sends, F: Framing> Socket<D, F> {
+    /// A bench on in-memory rings has one thread, which must play the kernel where it would wait for it.
+    #[cold]
+    fn has_played_simulator(&self) -> Result<bool> {
+        match self.info.device_queue().simulated_kernel() {
+            Some(kernel) => kernel.play_for_waiter(),
+            None => Ok(false),
+        }
+    }
+
     /// Repeats `step` until it is done, and waits through `backend` whenever it is stuck.
     #[inline(always)]
     pub(super) fn poll_steps<T>(
@@ -142,6 +151,7 @@ impl<D: Sends, F: Framing> Socket<D, F> {
                     return Poll::Ready(Ok(value));
                 }
                 Outcome::Progress => self.waits.sending.reset(),
+                Outcome::Stuck if self.has_played_simulator()? => {}
                 Outcome::Stuck => ready!(self.poll_wait(backend, cx, Self::until_progress))?,
             }
         }

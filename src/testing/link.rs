@@ -198,10 +198,10 @@ impl Link {
         done.map_err(|errno| Error::os(OPERATION, errno).on(&self.name))
     }
 
-    /// Keeps the kernel's own IPv6 chatter out of packet counts.
-    pub(super) fn disable_ipv6(&self) -> Result<()> {
+    /// Switching it off keeps the kernel's own IPv6 chatter out of packet counts.
+    pub(super) fn set_ipv6(&self, on: bool) -> Result<()> {
         let setting = format!("/proc/sys/net/ipv6/conf/{}/disable_ipv6", self.name);
-        match self.namespace.run(|| std::fs::write(setting, "1"))? {
+        match self.namespace.run(|| std::fs::write(setting, if on { "0" } else { "1" }))? {
             Err(error) if error.kind() != std::io::ErrorKind::NotFound => {
                 Err(Error::io(OPERATION, &error).on(&self.name))
             }
@@ -215,14 +215,13 @@ impl Link {
     ///
     /// As for [`set_up`](Self::set_up).
     pub fn add_address(&self, own: IpAddr) -> Result<()> {
+        self.add_address_in(own, if own.is_ipv4() { 24 } else { 64 })
+    }
+
+    fn add_address_in(&self, own: IpAddr, network_bits: u8) -> Result<()> {
         let mut address = AddressMessage::default();
-        if own.is_ipv4() {
-            address.header.family = AddressFamily::Inet;
-            address.header.prefix_len = 24;
-        } else {
-            address.header.family = AddressFamily::Inet6;
-            address.header.prefix_len = 64;
-        }
+        address.header.family = family_of(own);
+        address.header.prefix_len = network_bits;
         address.header.flags = AddressHeaderFlags::Nodad;
         address.header.index = self.device()?.index();
         address.attributes = vec![AddressAttribute::Local(own), AddressAttribute::Address(own)];
@@ -267,4 +266,38 @@ impl Link {
         ];
         self.request(RouteNetlinkMessage::NewNeighbour(neighbour), NLM_F_CREATE | NLM_F_REPLACE)
     }
+}
+
+/// What makes the host of a bench.
+#[cfg(feature = "criterion-0_8")]
+impl Link {
+    /// This value, and its clones, go on giving the earlier address.
+    pub(super) fn set_mac(&self, mac: [u8; 6]) -> Result<()> {
+        let mut message = self.message();
+        message.attributes.push(LinkAttribute::Address(mac.to_vec()));
+        self.request(RouteNetlinkMessage::SetLink(message), 0)
+    }
+
+    /// Assigns an address that has no network around it.
+    pub(super) fn add_lone_address(&self, own: IpAddr) -> Result<()> {
+        self.add_address_in(own, if own.is_ipv4() { 32 } else { 128 })
+    }
+
+    /// `gateway` need not be in a network of this link.
+    pub(super) fn add_default_route(&self, gateway: IpAddr) -> Result<()> {
+        use netlink_packet_route::route::{RouteAttribute, RouteFlags, RouteMessage, RouteType};
+
+        let mut route = RouteMessage::default();
+        route.header.address_family = family_of(gateway);
+        route.header.table = libc::RT_TABLE_MAIN;
+        route.header.kind = RouteType::Unicast;
+        route.header.flags = RouteFlags::Onlink;
+        route.attributes.push(RouteAttribute::Oif(self.device()?.index()));
+        route.attributes.push(RouteAttribute::Gateway(gateway.into()));
+        self.request(RouteNetlinkMessage::NewRoute(route), NLM_F_CREATE)
+    }
+}
+
+fn family_of(address: IpAddr) -> AddressFamily {
+    if address.is_ipv4() { AddressFamily::Inet } else { AddressFamily::Inet6 }
 }

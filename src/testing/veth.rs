@@ -140,7 +140,7 @@ impl VethBuilder {
 
         for end in [&near, &far] {
             if !self.ipv6 {
-                end.disable_ipv6()?;
+                end.set_ipv6(false)?;
             }
             if !self.unfinished_checksums {
                 end.finish_checksums()?;

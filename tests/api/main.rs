@@ -1,5 +1,6 @@
 //! Tests of the public API that need no privileges.
 
+mod bench;
 mod framing;
 mod headers;
 mod hints;
@@ -7,10 +8,15 @@ mod manual;
 mod misuse;
 mod ownership;
 mod profiles;
+#[path = "../common/quick_criterion.rs"]
+mod quick_criterion;
+#[cfg(feature = "route")]
+mod route_table;
 mod settings;
 mod structure;
 mod syntax;
 mod tasks;
 #[cfg(feature = "cli")]
 mod tool;
+mod traffic;
 mod udp;

@@ -7,13 +7,22 @@ use std::process::{Command, Output, Stdio};
 
 /// Every flag of every command, with `=` if it takes a value and then any choices. Scripts depend on
 /// these, so a flag is added here with its documentation, and is never taken out.
-const FLAGS: [(&str, &[&str]); 11] = [
+const FLAGS: [(&str, &[&str]); 12] = [
     ("probe", &["-i --interface= --bind --udp-port= --json"]),
     ("top", &["-i --interface= --interval= --once --json"]),
     ("dump", &["-i --interface=", FILTER, RECORD]),
     ("rxdrop", &[PORT, WAIT, RUN, FILTER, INTAKE]),
     ("l2fwd", &[PORT, WAIT, RUN, FILTER, INTAKE, "--to="]),
-    ("txpush", &[PORT, WAIT, RUN, MACS, "--pps= --size= --src= --dst= --vlan= --flows="]),
+    ("txpush", &[PORT, WAIT, RUN, MACS, TRAFFIC, "--pps="]),
+    (
+        "bench",
+        &[
+            MACS,
+            TRAFFIC,
+            "--tx= --rx= --pps= --count= --duration= --search --chart= --timeout= --gateway= --json",
+            "--cores= --rx-cores= --batch= --mode=auto,native,generic --zero-copy --copy --multi-buffer",
+        ],
+    ),
     ("capture", &[PORT, WAIT, FILTER, INTAKE, RECORD, "--timestamps=auto,nic,program,batch"]),
     (
         "replay",
@@ -36,6 +45,7 @@ const FILTER: &str = "--filter= -F --filter-file=";
 const INTAKE: &str = "--take-management --allow-stripped-tags";
 const RECORD: &str =
     "-w --write= --snaplen= --count= --duration= --rotate-size= --rotate-time= --max-files=";
+const TRAFFIC: &str = "--size=imix --src= --dst= --ipv6 --vlan= --flows= --seed= --pcap=";
 const MACS: &str = "--src-mac= --dst-mac=";
 
 const DEFAULTS: [(&str, &str, &str); 9] = [

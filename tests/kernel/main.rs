@@ -14,6 +14,7 @@ mod rig;
 mod allocation;
 #[cfg(feature = "tokio")]
 mod asynchronous;
+mod bench;
 mod closing;
 mod device;
 mod drivers;
@@ -28,6 +29,8 @@ mod metadata;
 mod napi;
 mod offloads;
 mod own_program;
+#[path = "../common/quick_criterion.rs"]
+mod quick_criterion;
 mod soak;
 mod startup;
 mod steering;
@@ -65,6 +68,7 @@ cfg_if::cfg_if! {
         mod sharing;
         mod smoltcp;
         mod stacking;
+        mod tester;
         mod tool;
     }
 }

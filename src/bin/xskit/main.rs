@@ -12,7 +12,7 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
 use commands::{
-    capture, completions, demo, dump, l2fwd, probe, replay, rxdrop, selftest, top, txpush,
+    bench, capture, completions, demo, dump, l2fwd, probe, replay, rxdrop, selftest, top, txpush,
 };
 use support::args::ReceiveArgs;
 use support::error::{self, Result};
@@ -23,6 +23,7 @@ const EXAMPLES: &str = "\
 Examples:
   xskit probe            see whether AF_XDP will work here, and in which mode
   xskit demo             move packets on a private veth pair
+  xskit bench            measure loss and latency on a private veth pair
   xskit help txpush      see a command's options and examples
 
 Exit codes: 0 done, 1 failed, 2 bad command line, 141 standard output was closed.";
@@ -61,6 +62,9 @@ enum Command {
     /// Send the packets of a pcap or pcapng file
     #[command(after_help = replay::EXAMPLES)]
     Replay(replay::ReplayArgs),
+    /// Measure the loss, latency and highest rate of whatever lies between two interfaces
+    #[command(after_help = bench::EXAMPLES, mut_arg("dst_mac", bench::explain_dst_mac))]
+    Bench(Box<bench::BenchArgs>),
     /// Try a NIC in each mode over a cable to a second port, and check every byte and frame
     #[command(after_help = selftest::EXAMPLES)]
     Selftest(selftest::SelftestArgs),
@@ -90,6 +94,7 @@ fn run(command: Command) -> Result<()> {
         Command::L2fwd(args) => l2fwd::run(&args, &Interrupt::install()?),
         Command::Capture(args) => capture::run(&args, &Interrupt::install()?),
         Command::Replay(args) => replay::run(&args, &Interrupt::install()?),
+        Command::Bench(args) => bench::run(&args, &Interrupt::install()?),
         Command::Demo(args) => demo::run(&args, &Interrupt::install()?),
     }
 }

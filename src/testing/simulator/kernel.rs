@@ -310,6 +310,12 @@ impl MemoryKernel {
         }
     }
 
+    /// Has `player` called whenever a sender would wait for this kernel. The first player stays.
+    #[cfg(feature = "criterion-0_8")]
+    pub(crate) fn set_player(&self, player: std::sync::Weak<dyn super::KernelPlayer>) {
+        let _ = self.pool.syscalls.player.set(player);
+    }
+
     /// What the driver has got wrong so far that a real one would keep quiet about, in words. With
     /// xskit's defaults it should stay empty.
     pub fn faults(&self) -> &[&'static str] {

@@ -25,3 +25,5 @@ pub(crate) use model::Model;
 #[cfg(test)]
 pub(crate) use profile::Behaviour;
 pub use profile::Profile;
+#[cfg(feature = "criterion-0_8")]
+pub(crate) use syscalls::KernelPlayer;

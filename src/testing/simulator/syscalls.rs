@@ -1,12 +1,19 @@
 //! What system calls would carry between sockets and the in-memory kernel.
 
+use std::panic::RefUnwindSafe;
 use std::sync::atomic::{AtomicBool, AtomicI32, Ordering::SeqCst};
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError, Weak};
 
 use nix::errno::Errno;
 use nix::sys::eventfd::{EfdFlags, EventFd};
 
+use crate::error::Result;
 use crate::ring::{RawSocket, RingMemory, SimulatedKernel};
+
+/// Plays the kernel on the thread of a sender that waits for it.
+pub(crate) trait KernelPlayer: Send + Sync + RefUnwindSafe {
+    fn play_for_waiter(&self) -> Result<()>;
+}
 
 #[derive(Debug, Default)]
 pub(super) struct Syscalls {
@@ -20,6 +27,7 @@ pub(super) struct Syscalls {
     /// Sockets that have joined since the kernel last looked.
     pub(super) joined: Mutex<Vec<Weak<RawSocket>>>,
     pub(super) has_joined: AtomicBool,
+    pub(super) player: OnceLock<Weak<dyn KernelPlayer>>,
 }
 
 impl SimulatedKernel for Syscalls {
@@ -29,6 +37,12 @@ impl SimulatedKernel for Syscalls {
             errno => return Err(Errno::from_raw(errno)),
         }
         Ok(())
+    }
+
+    fn play_for_waiter(&self) -> Result<bool> {
+        let Some(player) = self.player.get().and_then(Weak::upgrade) else { return Ok(false) };
+        player.play_for_waiter()?;
+        Ok(true)
     }
 
     fn has_program(&self) -> bool {

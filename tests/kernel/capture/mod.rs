@@ -57,7 +57,7 @@ impl Tool {
         Self::start(tool.current_dir(directory))
     }
 
-    fn start(command: &mut Command) -> Self {
+    pub fn start(command: &mut Command) -> Self {
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
         let mut child = command.spawn().unwrap();
         let stderr = BufReader::new(child.stderr.take().unwrap());
@@ -85,7 +85,7 @@ impl Tool {
     }
 
     /// Runs `work` while the tool is stopped.
-    fn while_stopped(&self, work: impl FnOnce()) {
+    pub fn while_stopped(&self, work: impl FnOnce()) {
         let pid = Pid::from_raw(self.child.id() as i32);
         kill(pid, Signal::SIGSTOP).unwrap();
         waitpid(pid, Some(WaitPidFlag::WUNTRACED)).unwrap();

@@ -3,15 +3,16 @@
 use std::time::Duration;
 
 use clap::{Args, Parser};
-use xskit::testing::{Generator, VethPair};
+use xskit::testing::{Generator, Traffic, VethPair};
 use xskit::umem::SingleBuffer;
 
-use super::txpush::{PushArgs, Template, TemplateArgs};
+use super::txpush::PushArgs;
 use super::{l2fwd, rxdrop, txpush};
 use crate::support::args::ReceiveArgs;
 use crate::support::error::Result;
 use crate::support::interrupt::Interrupt;
 use crate::support::report::{self, RunSummary};
+use crate::support::traffic::TrafficArgs;
 
 pub const EXAMPLES: &str = "\
 Examples:
@@ -41,8 +42,8 @@ pub fn run(&DemoArgs { json }: &DemoArgs, interrupt: &Interrupt) -> Result<()> {
     let _inside = veth.near().namespace().enter()?;
     let command_line = ["demo", "-i", veth.near().name(), "--duration", SECONDS_EACH];
     let args = Defaults::try_parse_from(command_line)?.args;
-    let push = PushArgs { run: args.run.clone(), pps: None, packets: TemplateArgs::default() };
-    let load = Template::new(&push.packets, [0x02, 0, 0, 0, 0x01, 0x01])?.packet;
+    let push = PushArgs { run: args.run.clone(), pps: None, packets: TrafficArgs::default() };
+    let load = Traffic::default().first();
     report::note(format_args!(
         "64-byte packets over a private veth pair. One generator thread feeds rxdrop and l2fwd, \
          and limits their rates."

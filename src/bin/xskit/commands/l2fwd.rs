@@ -40,7 +40,7 @@ pub struct L2fwdArgs {
 
 pub fn run(args: &L2fwdArgs, interrupt: &Interrupt) -> Result<()> {
     let receive = &args.receive;
-    let report = match (&args.to, receive.run.port.multi_buffer) {
+    let report = match (&args.to, receive.run.port.modes.multi_buffer) {
         (None, false) => send_back::<SingleBuffer>(receive, interrupt, None),
         (None, true) => send_back::<MultiBuffer>(receive, interrupt, None),
         (Some(to), false) => bridge::<SingleBuffer>(receive, to, interrupt),

@@ -1,5 +1,6 @@
 //! One module for each command, with its flags, the examples at the end of its help, and `run`.
 
+pub mod bench;
 pub mod capture;
 pub mod completions;
 pub mod demo;

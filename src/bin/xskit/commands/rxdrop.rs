@@ -17,7 +17,7 @@ Examples:
   xskit rxdrop -i eth1 --zero-copy --wait busy-poll --duration 10 --json";
 
 pub fn run(args: &ReceiveArgs, interrupt: &Interrupt) -> Result<()> {
-    let summary = if args.run.port.multi_buffer {
+    let summary = if args.run.port.modes.multi_buffer {
         discard::<MultiBuffer>(args, interrupt, None)?
     } else {
         discard::<SingleBuffer>(args, interrupt, None)?

@@ -6,6 +6,7 @@ use std::fs::File;
 use std::io::Read;
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
+use std::str::FromStr;
 use std::time::Duration;
 
 use clap::builder::{PathBufValueParser, TypedValueParser};
@@ -98,7 +99,7 @@ impl RunArgs {
         if self.cores.is_empty() {
             return executor;
         }
-        executor.cores(self.cores.iter().cloned().flatten().map(usize::from))
+        executor.cores(each_core(&self.cores))
     }
 }
 
@@ -109,12 +110,20 @@ pub fn parse_seconds(text: &str) -> Result<Duration, &'static str> {
     }
 }
 
-fn parse_cores(text: &str) -> Result<RangeInclusive<u16>, &'static str> {
+/// Reads one value, or two with a dash between them of which the first is no higher.
+pub fn parse_range<T: FromStr + PartialOrd>(text: &str) -> Option<RangeInclusive<T>> {
     let (first, last) = text.split_once('-').unwrap_or((text, text));
-    match (first.trim().parse(), last.trim().parse()) {
-        (Ok(first), Ok(last)) if first <= last => Ok(first..=last),
-        _ => Err("give core numbers and ranges, such as 2,4-7"),
-    }
+    let range = first.trim().parse().ok()?..=last.trim().parse().ok()?;
+    if range.is_empty() { None } else { Some(range) }
+}
+
+pub fn parse_cores(text: &str) -> Result<RangeInclusive<u16>, &'static str> {
+    parse_range(text).ok_or("give core numbers and ranges, such as 2,4-7")
+}
+
+/// Each core of a list that [`parse_cores`] has read.
+pub fn each_core(list: &[RangeInclusive<u16>]) -> Vec<usize> {
+    list.iter().cloned().flatten().map(usize::from).collect()
 }
 
 pub fn parse_mac(text: &str) -> Result<[u8; 6], &'static str> {
@@ -175,4 +184,17 @@ fn read_filter(path: PathBuf) -> Result<Match, String> {
     // This follows a byte order mark, as Windows writes one.
     let (text, _, _) = encoding_rs::UTF_8.decode(&bytes);
     parse_filter(&text)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn malformed_ethernet_addresses_are_refused() {
+        assert_eq!(parse_mac("02-aB-00-00-00-ff"), Ok([2, 0xab, 0, 0, 0, 0xff]));
+        for text in ["", "02:00:00:00:00", "02:00:00:00:00:00:00", "+2:00:00:00:00:00", "é:0"] {
+            assert!(parse_mac(text).is_err(), "{text}");
+        }
+    }
 }

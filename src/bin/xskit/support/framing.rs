@@ -2,6 +2,7 @@
 
 use xskit::executor::AsyncSocket;
 use xskit::socket::SendOnly;
+use xskit::testing::{Traffic, TrafficCursor};
 use xskit::umem::{Framing, MultiBuffer, SingleBuffer, UmemBuilder};
 use xskit::{Batch, ErrorKind, PortBuilder, Result, Umem};
 
@@ -16,18 +17,19 @@ pub trait Framed: Framing + Sized {
 
     fn umem(builder: UmemBuilder) -> Result<Umem<Self>>;
 
-    /// The settings of a UMEM that `packet` will be sent from.
-    fn umem_for(packet: &[u8]) -> UmemBuilder;
+    /// The settings of a UMEM that `traffic` will be sent from.
+    fn umem_for(traffic: &Traffic) -> UmemBuilder;
 
     /// Calls `edit` with each packet, or with its first piece.
     fn edit_headers(batch: &mut Batch<Self>, edit: impl FnMut(&mut [u8]));
 
-    /// Adds from 1 to `count` copies of `packet` to the empty `batch`.
+    /// Adds from 1 to `count` of the cursor's packets to the empty `batch`. None has over `longest` bytes.
     async fn load(
         socket: &mut AsyncSocket<SendOnly, Self>,
         batch: &mut Batch<Self>,
         count: usize,
-        packet: &[u8],
+        cursor: &mut TrafficCursor,
+        longest: usize,
     ) -> Result<()>;
 }
 
@@ -40,8 +42,8 @@ impl Framed for SingleBuffer {
         builder.build()
     }
 
-    fn umem_for(packet: &[u8]) -> UmemBuilder {
-        Umem::builder().template(packet)
+    fn umem_for(traffic: &Traffic) -> UmemBuilder {
+        Umem::builder().template(&traffic.first())
     }
 
     fn edit_headers(batch: &mut Batch, mut edit: impl FnMut(&mut [u8])) {
@@ -50,15 +52,15 @@ impl Framed for SingleBuffer {
         }
     }
 
-    /// Every frame already holds the packet, as the UMEM's template, so nothing is copied.
     async fn load(
         socket: &mut AsyncSocket<SendOnly>,
         batch: &mut Batch,
         count: usize,
-        packet: &[u8],
+        cursor: &mut TrafficCursor,
+        longest: usize,
     ) -> Result<()> {
-        socket.alloc_unzeroed(batch, count, packet.len()).await?;
-        Ok(())
+        socket.alloc_unzeroed(batch, count, longest).await?;
+        cursor.overwrite(batch)
     }
 }
 
@@ -71,7 +73,7 @@ impl Framed for MultiBuffer {
         builder.build_multi_buffer()
     }
 
-    fn umem_for(_: &[u8]) -> UmemBuilder {
+    fn umem_for(_: &Traffic) -> UmemBuilder {
         Umem::builder()
     }
 
@@ -88,17 +90,18 @@ impl Framed for MultiBuffer {
         socket: &mut AsyncSocket<SendOnly, Self>,
         batch: &mut Batch<Self>,
         count: usize,
-        packet: &[u8],
+        cursor: &mut TrafficCursor,
+        _: usize,
     ) -> Result<()> {
-        if let Err(error) = batch.push(packet) {
+        if let Err(error) = cursor.push_onto(batch) {
             if error.kind() != ErrorKind::OutOfFrames {
                 return Err(error);
             }
             socket.flush().await?;
-            batch.push(packet)?;
+            cursor.push_onto(batch)?;
         }
         let mut added = 1;
-        while added < count && batch.push(packet).is_ok() {
+        while added < count && cursor.push_onto(batch).is_ok() {
             added += 1;
         }
         Ok(())

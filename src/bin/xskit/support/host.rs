@@ -4,6 +4,7 @@
 use std::net::IpAddr;
 
 use nix::ifaddrs::getifaddrs;
+use nix::sys::socket::SockaddrStorage;
 use xskit::{Device, Match};
 
 use super::error::Result;
@@ -16,11 +17,14 @@ const LINK_CONTROL_GROUPS: [u8; 3] = [0x00, 0x02, 0x03];
 /// An address that shows that the host uses the interface. The kernel adds a link-local one to any
 /// interface, so that does not count.
 pub fn host_address(device: &Device) -> xskit::Result<Option<IpAddr>> {
-    let is_link_local = |address: &IpAddr| match address {
+    Ok(device.addresses()?.into_iter().find(|&address| !is_link_local(address)))
+}
+
+pub fn is_link_local(address: IpAddr) -> bool {
+    match address {
         IpAddr::V4(address) => address.is_link_local(),
         IpAddr::V6(address) => address.is_unicast_link_local(),
-    };
-    Ok(device.addresses()?.into_iter().find(|address| !is_link_local(address)))
+    }
 }
 
 /// How the host uses `device`, as words that follow its name, or `None` if it is spare.
@@ -55,15 +59,15 @@ pub fn management() -> Result<Match> {
 fn all_addresses() -> Result<Vec<IpAddr>> {
     let entries =
         getifaddrs().map_err(|errno| format!("cannot list the host's addresses: {errno}"))?;
-    let mut addresses = Vec::new();
-    for address in entries.filter_map(|entry| entry.address) {
-        if let Some(v4) = address.as_sockaddr_in() {
-            addresses.push(v4.ip().into());
-        } else if let Some(v6) = address.as_sockaddr_in6() {
-            addresses.push(v6.ip().into());
-        }
+    Ok(entries.filter_map(|entry| ip_of(&entry.address?)).collect())
+}
+
+/// `None` for an address of another family, such as Ethernet.
+pub fn ip_of(address: &SockaddrStorage) -> Option<IpAddr> {
+    if let Some(v4) = address.as_sockaddr_in() {
+        return Some(v4.ip().into());
     }
-    Ok(addresses)
+    Some(address.as_sockaddr_in6()?.ip().into())
 }
 
 /// The set of bits on the line of `/proc/self/status` that starts with `label`, such as `CapEff:`.

@@ -33,23 +33,53 @@ impl PacketCounter {
 
 /// A [`Rate`] counts the packets in this many nanoseconds, so that a fraction needs no rounding.
 const PERIOD: u128 = 1_000_000_000_000_000_000;
+const PERIOD_SECONDS: f64 = 1e9;
 /// The most lost time that is made up for, so that a stall does not end in a long burst.
 const CATCH_UP: Duration = Duration::from_millis(50);
+/// The longest burst of an even pacer is this many packets, or those of this time if they are more.
+const EVEN_BURST: u64 = 32;
+const EVEN_BURST_TIME: Duration = Duration::from_micros(50);
 
 /// Packets in each [`PERIOD`]; never 0.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Rate(u128);
 
-/// A schedule of evenly spaced packets. Its clock starts at the first call of [`Pacer::due`].
+impl Rate {
+    /// The rate closest to `pps`.
+    pub fn nearest(pps: f64) -> Self {
+        Self(((pps * PERIOD_SECONDS).round() as u128).max(1))
+    }
+
+    pub fn pps(self) -> f64 {
+        self.0 as f64 / PERIOD_SECONDS
+    }
+}
+
+/// Says when packets are due. Its clock starts at the first call of [`Pacer::due`].
 #[derive(Debug)]
 pub struct Pacer {
-    pps: Rate,
-    start: Option<Instant>,
+    average: Schedule,
+    /// Limits how fast lost time is made up for.
+    peak: Option<Schedule>,
 }
 
 impl Pacer {
+    /// It makes up for lost time at once, with a burst.
     pub fn new(pps: Rate) -> Self {
-        Self { pps, start: None }
+        Self { average: Schedule { pps, catch_up: CATCH_UP, start: None }, peak: None }
+    }
+
+    /// It makes up for lost time by sending `peak_factor` times as fast, and never in a long burst. A tester
+    /// needs that, since a device can lose a burst at a rate that it otherwise keeps up with.
+    pub fn even(pps: Rate, peak_factor: f64) -> Self {
+        let faster = Rate::nearest(pps.pps() * peak_factor);
+        let mut peak = Schedule { pps: faster, catch_up: Duration::ZERO, start: None };
+        peak.catch_up = peak.time_of(EVEN_BURST).max(EVEN_BURST_TIME);
+        Self { peak: Some(peak), ..Self::new(pps) }
+    }
+
+    pub fn is_even(&self) -> bool {
+        self.peak.is_some()
     }
 
     /// How many packets may go now, when `sent` have gone in all.
@@ -63,10 +93,37 @@ impl Pacer {
     }
 
     fn due_at(&mut self, now: Instant, sent: u64) -> u64 {
+        let due = self.average.due_at(now, sent);
+        match &mut self.peak {
+            Some(peak) => due.min(peak.due_at(now, sent)),
+            None => due,
+        }
+    }
+
+    fn pause_at(&self, now: Instant, sent: u64) -> Duration {
+        let pause = self.average.pause_at(now, sent);
+        match &self.peak {
+            Some(peak) => pause.max(peak.pause_at(now, sent)),
+            None => pause,
+        }
+    }
+}
+
+/// Evenly spaced packets.
+#[derive(Debug)]
+struct Schedule {
+    pps: Rate,
+    /// The most lost time that is made up for.
+    catch_up: Duration,
+    start: Option<Instant>,
+}
+
+impl Schedule {
+    fn due_at(&mut self, now: Instant, sent: u64) -> u64 {
         let due = self.time_of(sent);
         let start = self.start.get_or_insert(now);
-        // After a stall, moving the start forgets all lost time beyond `CATCH_UP`.
-        let forgotten = (now - *start).saturating_sub(due.saturating_add(CATCH_UP));
+        // After a stall, moving the start forgets all lost time beyond `catch_up`.
+        let forgotten = (now - *start).saturating_sub(due.saturating_add(self.catch_up));
         *start += forgotten;
         let passed = (now - *start).as_nanos().saturating_mul(self.pps.0) / PERIOD;
         u64::try_from(passed + 1).unwrap_or(u64::MAX).saturating_sub(sent)
@@ -97,12 +154,11 @@ pub fn parse_pps(text: &str) -> Result<Rate, &'static str> {
         (text, 1.0)
     };
     let number: f64 = digits.parse().map_err(|_| HINT)?;
-    let per_second = number * unit;
-    let per_period = (per_second * (PERIOD / 1_000_000_000) as f64).round() as u128;
-    if !per_second.is_finite() || per_period == 0 {
+    let pps = number * unit;
+    if !pps.is_finite() || pps * PERIOD_SECONDS < 0.5 {
         return Err(HINT);
     }
-    Ok(Rate(per_period))
+    Ok(Rate::nearest(pps))
 }
 
 #[cfg(test)]
@@ -136,6 +192,23 @@ mod tests {
     }
 
     #[test]
+    fn an_even_pacer_makes_up_for_a_stall_one_percent_at_a_time() {
+        let mut pacer = Pacer::even(parse_pps("100k").unwrap(), 1.01);
+        let start = Instant::now();
+        let mut sent = pacer.due_at(start, 0);
+        let stall_end = start + Duration::from_millis(10);
+        let burst = pacer.due_at(stall_end, sent);
+        assert_eq!(burst, EVEN_BURST + 1);
+        sent += burst;
+        for step in 1..=20_000 {
+            let due = pacer.due_at(stall_end + Duration::from_micros(100) * step, sent);
+            assert!((10..=11).contains(&due), "{due} in step {step}");
+            sent += due;
+        }
+        assert_eq!(sent, 201_001);
+    }
+
+    #[test]
     fn a_rate_is_any_number_above_0() {
         for (text, packets, seconds) in [
             ("1", 1, 1),
@@ -146,7 +219,7 @@ mod tests {
             ("0.001", 1, 1000),
         ] {
             let pacer = Pacer::new(parse_pps(text).unwrap());
-            assert_eq!(pacer.time_of(packets), Duration::from_secs(seconds), "{text}");
+            assert_eq!(pacer.average.time_of(packets), Duration::from_secs(seconds), "{text}");
         }
         for text in ["", "0", "-5", "1e-20", "k", "inf", "NaN", "5m", "fast"] {
             assert!(parse_pps(text).is_err(), "{text}");

@@ -6,6 +6,7 @@
 //! | `port`, `intake`, `host` | opening an interface; choosing what to take from it; what the host needs there |
 //! | `framing` | what differs under `--multi-buffer` |
 //! | `receive` | a run of rxdrop or l2fwd, from opening to the summary |
+//! | `traffic`, `generator` | the packets of txpush and bench; sending them |
 //! | `limit` | `--count` and `--pps` |
 //! | `interrupt` | Ctrl-C, and waits that do not outlast it |
 //! | `backlog`, `recording` | packets between a socket's thread and a file's; writing them |
@@ -15,6 +16,7 @@ pub mod args;
 pub mod backlog;
 pub mod error;
 pub mod framing;
+pub mod generator;
 pub mod host;
 pub mod intake;
 pub mod interrupt;
@@ -23,3 +25,4 @@ pub mod port;
 pub mod receive;
 pub mod recording;
 pub mod report;
+pub mod traffic;

@@ -4,15 +4,16 @@ use std::time::Duration;
 
 use clap::{Args, ValueEnum};
 use xskit::socket::SendOnly;
+use xskit::testing::{Entered, Namespace};
 use xskit::umem::UmemBuilder;
-use xskit::{Device, Filter, Port, PortBuilder, SocketOptions, Want};
+use xskit::{Device, Filter, Port, PortBuilder, Want};
 
 use super::error::Result;
 use super::framing::Framed;
 use super::report;
 
 /// Binding makes many NICs drop their link, and what is sent before it returns is lost.
-const CARRIER_WAIT: Duration = Duration::from_secs(3);
+pub const CARRIER_WAIT: Duration = Duration::from_secs(3);
 
 #[derive(Clone, Copy, Debug, ValueEnum)]
 pub enum ModeFlag {
@@ -32,6 +33,12 @@ pub struct PortArgs {
     /// Use this queue alone [default: all to receive, 0 to send]
     #[arg(long, value_name = "N")]
     pub queue: Option<u32>,
+    #[command(flatten)]
+    pub modes: ModeArgs,
+}
+
+#[derive(Clone, Debug, Args)]
+pub struct ModeArgs {
     /// Where the XDP program runs
     #[arg(long, value_enum, default_value_t = ModeFlag::Auto)]
     pub mode: ModeFlag,
@@ -46,7 +53,7 @@ pub struct PortArgs {
     pub multi_buffer: bool,
 }
 
-impl PortArgs {
+impl ModeArgs {
     pub fn builder(&self, interface: &str, filter: Filter) -> PortBuilder {
         let native = match self.mode {
             ModeFlag::Auto => Want::Preferred,
@@ -60,8 +67,13 @@ impl PortArgs {
         } else {
             Want::Preferred
         };
-        let options = SocketOptions::new().zero_copy(zero_copy);
-        let builder = Port::builder(interface, filter).native(native).options(options);
+        Port::builder(interface, filter).native(native).zero_copy(zero_copy)
+    }
+}
+
+impl PortArgs {
+    pub fn builder(&self, interface: &str, filter: Filter) -> PortBuilder {
+        let builder = self.modes.builder(interface, filter);
         match self.queue {
             Some(queue) => builder.queues([queue]),
             None => builder,
@@ -80,6 +92,21 @@ impl PortArgs {
         device.wait_for_carrier(CARRIER_WAIT)?;
         report::announce(workload, device.name(), &port);
         Ok(port)
+    }
+}
+
+/// One end of the cable in a test: one of the user's interfaces, or an end of a private veth pair.
+#[derive(Debug)]
+pub struct TestInterface {
+    pub device: Device,
+    /// Present if it is not this thread's.
+    pub namespace: Option<Namespace>,
+}
+
+impl TestInterface {
+    /// Keeps this thread in the interface's namespace for as long as the result lives.
+    pub fn enter(&self) -> xskit::Result<Option<Entered>> {
+        self.namespace.as_ref().map(Namespace::enter).transpose()
     }
 }
 

@@ -56,7 +56,7 @@ pub struct CaptureArgs {
 }
 
 pub fn run(args: &CaptureArgs, interrupt: &Interrupt) -> Result<()> {
-    if args.port.multi_buffer {
+    if args.port.modes.multi_buffer {
         capture::<MultiBuffer>(args, interrupt)
     } else {
         capture::<SingleBuffer>(args, interrupt)

@@ -7,8 +7,9 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use super::file::{CaptureReader, FileKind};
-use super::frame::{Framer, LinkType, SizeLimits};
+use xskit::testing::capture::{CaptureReader, FileKind};
+
+use super::frame::{Framer, SizeLimits};
 use super::schedule::Stamp;
 use crate::support::backlog::BacklogProducer;
 use crate::support::error::{Error, Result};
@@ -80,7 +81,9 @@ impl InputFiles {
                 let mut reader =
                     file.read(&self.position).map_err(|error| in_file(&name, error))?;
                 let mut starts_file = true;
-                while let Some(packet) = reader.next().map_err(|error| in_file(&name, error))? {
+                while let Some(packet) =
+                    reader.next_packet().map_err(|error| in_file(&name, error))?
+                {
                     let frame = match self.framer.frame(&packet, limits) {
                         Ok(Some(frame)) => frame,
                         Ok(None) => continue,
@@ -209,8 +212,6 @@ fn reader(file: File, kind: FileKind, position: &Position) -> Result<CaptureRead
 
 /// A pcap file has one link type for all its packets, so an unusable one is refused at once.
 fn check_link_type(reader: &CaptureReader) -> Result<()> {
-    if let Some(link_type) = reader.link_type() {
-        LinkType::of(link_type).map_err(|reason| format!("packet 1 and all others: {reason}"))?;
-    }
+    reader.check_link_type().map_err(|reason| format!("packet 1 and all others: {reason}"))?;
     Ok(())
 }

@@ -1,12 +1,11 @@
 //! `xskit replay`: sending the packets of capture files.
 //!
-//! Start with `replay` in this file; its flags are in `args`. The thread in `feed` reads each capture with `file`,
+//! Start with `replay` in this file; its flags are in `args`. The thread in `feed` reads each capture,
 //! has `frame` make each packet an Ethernet frame, and puts that in a backlog. The main thread sends from the
 //! backlog in `send`, when `schedule` says so.
 
 mod args;
 mod feed;
-mod file;
 mod frame;
 mod schedule;
 mod send;
@@ -35,7 +34,7 @@ const BACKLOG_BYTES: usize = 4 << 20;
 const REDRAW: Duration = Duration::from_millis(100);
 
 pub fn run(args: &ReplayArgs, interrupt: &Interrupt) -> Result<()> {
-    if args.port.multi_buffer {
+    if args.port.modes.multi_buffer {
         replay::<MultiBuffer>(args, interrupt)
     } else {
         replay::<SingleBuffer>(args, interrupt)
@@ -59,7 +58,7 @@ fn replay<F: Framed>(args: &ReplayArgs, interrupt: &Interrupt) -> Result<()> {
         mtu: device.mtu() as usize,
         max_mtu: device.max_mtu() as usize,
         room: socket.umem().max_packet_len() * socket.info().max_tx_pieces(),
-        multi_buffer: args.port.multi_buffer,
+        multi_buffer: args.port.modes.multi_buffer,
     };
 
     let bar = progress_bar(files.total())?;

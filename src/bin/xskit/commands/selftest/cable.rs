@@ -5,12 +5,12 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use xskit::socket::Duplex;
-use xskit::testing::Namespace;
-use xskit::{Batch, Device, ErrorKind, Filter, Mode, Port, Umem, Want};
+use xskit::{Batch, ErrorKind, Filter, Mode, Port, Umem, Want};
 
 use super::series::{PORT, SHORTEST, Series};
 use crate::support::error::Result;
 use crate::support::framing::Framed;
+use crate::support::port::TestInterface;
 
 /// Twice the slots of a TX ring.
 const BATCH: usize = 4096;
@@ -22,14 +22,6 @@ const PATIENCE: Duration = Duration::from_secs(5);
 const SILENCE: Duration = Duration::from_millis(100);
 /// A link can have a carrier for seconds before it passes packets.
 const LINK_WAIT: Duration = Duration::from_secs(20);
-
-/// The interface at one end of the cable.
-#[derive(Debug)]
-pub struct TestInterface {
-    pub device: Device,
-    /// Present if it is not this thread's.
-    pub namespace: Option<Namespace>,
-}
 
 /// The open port at one end of the cable.
 #[derive(Debug)]
@@ -54,7 +46,7 @@ pub enum SendPattern {
 
 impl<F: Framed> CableEnd<F> {
     pub fn open(interface: &TestInterface, mode: Mode) -> xskit::Result<Self> {
-        let _inside = interface.namespace.as_ref().map(Namespace::enter).transpose()?;
+        let _inside = interface.enter()?;
         let want = |least| if mode >= least { Want::Required } else { Want::Never };
         let builder = Port::builder(interface.device.name(), Filter::udp_port(PORT));
         let builder = builder.native(want(Mode::Native)).zero_copy(want(Mode::ZeroCopy));

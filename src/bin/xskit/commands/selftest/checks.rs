@@ -7,10 +7,11 @@ use xskit::testing::Namespace;
 use xskit::{ErrorKind, Mode};
 
 use self::TransferDirection::{In, Out};
-use super::cable::{CableEnd, SendPattern, TestInterface};
+use super::cable::{CableEnd, SendPattern};
 use super::series::{PacketCounts, SHORTEST, Series};
 use crate::support::error::Result;
 use crate::support::framing::{ETHERNET_HEADER, Framed};
+use crate::support::port::TestInterface;
 use crate::support::report;
 
 /// More than a socket's ring and a NIC's hold together.

@@ -8,7 +8,6 @@ mod checks;
 mod output;
 mod series;
 
-use cable::TestInterface;
 use checks::ModeOutcome;
 use clap::Args;
 use xskit::device::PitfallKind;
@@ -19,6 +18,7 @@ use xskit::{Device, Mode};
 use crate::support::error::{Result, usage};
 use crate::support::framing::{ETHERNET_HEADER, ONE_FRAME, VLAN_TAG};
 use crate::support::host::host_address;
+use crate::support::port::TestInterface;
 use crate::support::{host, report};
 
 pub const EXAMPLES: &str = "\

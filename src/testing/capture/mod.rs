@@ -1,37 +1,45 @@
-//! Reading pcap and pcapng as a stream.
+//! Reading pcap and pcapng as a stream. Needs the `pcap` feature.
 //!
-//! Start with the reader in this file. `pcap` and `pcapng` parse the two formats. They get their bytes from
-//! `input`, through `compression` if need be.
-//!
-//! The parsing is written here because neither crate for it will do. pcap-file reports an absurd length
-//! as an early end of the file, and refuses a packet for a comment that is not UTF-8. pcap-parser
-//! misreads binary timestamp resolutions and big-endian time offsets.
+//! To load a whole file, use [`Traffic::from_capture`](super::Traffic::from_capture).
+
+// Start with the reader in this file. `pcap` and `pcapng` parse the two formats. They get their bytes from
+// `input`, through `compression` if need be. `link` makes Ethernet frames of what they find.
+//
+// The parsing is written here because neither crate for it will do. pcap-file reports an absurd length
+// as an early end of the file, and refuses a packet for a comment that is not UTF-8. pcap-parser
+// misreads binary timestamp resolutions and big-endian time offsets.
 
 mod compression;
 mod error;
 mod input;
+mod link;
 mod pcap;
 mod pcapng;
 #[cfg(test)]
 mod tests;
 
+use std::fmt;
 use std::io::Read;
 use std::time::Duration;
 
 pub use compression::FileKind;
-use error::{ReadError, ReadFault};
+pub use error::ReadError;
+use error::ReadFault;
 use input::Input;
+use link::LinkType;
 
 /// A packet as the file has it, less any frame check sequence.
 #[derive(Debug, Eq, PartialEq)]
 pub struct FilePacket<'a> {
     /// Counted from 1, as Wireshark does.
     pub number: u64,
+    /// The `LINKTYPE_` number, such as 1 for Ethernet.
     pub link_type: u16,
     /// Since the Unix epoch. A simple packet block has none.
     pub time: Option<Duration>,
     /// The length on the wire, which is more than that of `bytes` if the capture cut it short.
     pub len: usize,
+    /// What the capture kept.
     pub bytes: &'a [u8],
 }
 
@@ -40,6 +48,7 @@ enum FileFormat {
     Pcapng(pcapng::Section),
 }
 
+/// Reads the packets of a capture, plain or in gzip, zstd, xz, bzip2 or lz4.
 pub struct CaptureReader {
     input: Input,
     format: FileFormat,
@@ -48,6 +57,10 @@ pub struct CaptureReader {
 
 impl CaptureReader {
     /// Tells the format by the first bytes, and reads the file's header.
+    ///
+    /// # Errors
+    ///
+    /// If `source` is no capture, or cannot be read.
     pub fn new(source: impl Read + Send + 'static, kind: FileKind) -> Result<Self, ReadError> {
         Self::read_header(source, kind).map_err(|fault| ReadError { fault, packet: None })
     }
@@ -62,15 +75,24 @@ impl CaptureReader {
         Ok(Self { input, format, packets: 0 })
     }
 
-    /// The link type of all packets, if the format has just one.
-    pub fn link_type(&self) -> Option<u16> {
-        match &self.format {
-            FileFormat::Pcap(header) => Some(header.link.kind),
-            FileFormat::Pcapng(_) => None,
+    /// Checks the link type, if the format has just one for all packets.
+    ///
+    /// # Errors
+    ///
+    /// Why none of the packets can [become Ethernet](FilePacket::to_ethernet), in words.
+    pub fn check_link_type(&self) -> Result<(), String> {
+        if let FileFormat::Pcap(header) = &self.format {
+            LinkType::of(header.link.kind)?;
         }
+        Ok(())
     }
 
-    pub fn next(&mut self) -> Result<Option<FilePacket<'_>>, ReadError> {
+    /// The next packet, or `None` at the end.
+    ///
+    /// # Errors
+    ///
+    /// If the capture is damaged or cut off there, or cannot be read.
+    pub fn next_packet(&mut self) -> Result<Option<FilePacket<'_>>, ReadError> {
         let number = self.packets + 1;
         let record = match &mut self.format {
             FileFormat::Pcap(header) => header.next(&mut self.input),
@@ -85,6 +107,12 @@ impl CaptureReader {
         let len = len.max(captured).saturating_sub(link.fcs);
         let bytes = &self.input.buffer()[start..start + captured.min(len)];
         Ok(Some(FilePacket { number, link_type: link.kind, time, len, bytes }))
+    }
+}
+
+impl fmt::Debug for CaptureReader {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("CaptureReader").field("packets", &self.packets).finish_non_exhaustive()
     }
 }
 

@@ -25,8 +25,10 @@ const PIPE_OUTPUT_BUFFER: usize = LARGEST_LZ4_BLOCK;
 
 pub type ByteStream = Box<dyn Read + Send>;
 
+/// What a capture is read from.
 #[derive(Clone, Copy, Debug)]
 pub enum FileKind {
+    /// A file that has all of its bytes already.
     Regular,
     /// A read may block for ever.
     Pipe,

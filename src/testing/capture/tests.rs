@@ -134,7 +134,7 @@ impl Read for Silent {
 fn read_from(source: impl Read + Send + 'static, kind: FileKind) -> (Vec<Seen>, Option<String>) {
     let mut seen = Vec::new();
     let result = CaptureReader::new(source, kind).and_then(|mut reader| {
-        while let Some(packet) = reader.next()? {
+        while let Some(packet) = reader.next_packet()? {
             assert_eq!(packet.number, seen.len() as u64 + 1);
             seen.push((packet.link_type, packet.time, packet.len, packet.bytes.to_vec()));
         }
@@ -344,7 +344,7 @@ fn a_block_larger_than_the_buffer_is_skipped() {
     let large = Big.block(10, &[&vec![0; 2 * MAX_RECORD]]);
     let file = [Big.section(), Big.interface(1, 0, &[]), large, Big.enhanced(0, 0, b"x")];
     let mut reader = CaptureReader::new(Cursor::new(file.concat()), FileKind::Regular).unwrap();
-    assert_eq!(reader.next().unwrap().unwrap().bytes, b"x");
+    assert_eq!(reader.next_packet().unwrap().unwrap().bytes, b"x");
 }
 
 #[test]

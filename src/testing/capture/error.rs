@@ -26,6 +26,7 @@ impl From<io::Error> for ReadFault {
     }
 }
 
+/// Why a capture cannot be read any further. It prints the cause, the place and a remedy.
 #[derive(Debug)]
 pub struct ReadError {
     pub(super) fault: ReadFault,
