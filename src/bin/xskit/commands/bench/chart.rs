@@ -79,7 +79,7 @@ fn draw_loss(panel: &Panel<'_>, axis: &RateAxis, rates: &Rates, trials: &[&Trial
     mesh.max_light_lines(0).bold_line_style(GRID).label_style((FONT, 15)).y_labels(6);
     mesh.x_label_formatter(&label).y_label_formatter(&label).y_desc("lost, %").draw()?;
 
-    for (name, found, colour) in [("no loss", &rates.ndr, NAVY), ("0.5% loss", &rates.pdr, SLATE)] {
+    for (name, found, colour) in [("0.5% loss", &rates.pdr, SLATE), ("no loss", &rates.ndr, NAVY)] {
         let Some(trial) = &found.trial else { continue };
         let line = [(axis.of(trial), 0.0), (axis.of(trial), top)];
         let series =

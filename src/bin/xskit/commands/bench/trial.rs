@@ -148,6 +148,8 @@ impl Trial {
             };
             let remedy = if self.was_held_back() {
                 "its interface took no more, so check the line rate, and pause frames with `ethtool -a`"
+            } else if self.is_on_veth {
+                "give it more --cores, or idle ones, since over veth they also do the kernel's work in the device"
             } else {
                 "give it more --cores, or idle ones"
             };
