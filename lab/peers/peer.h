@@ -87,17 +87,23 @@ static inline void count(unsigned worker, unsigned packets)
 	atomic_store_explicit(tally, before + packets, memory_order_relaxed);
 }
 
+static inline void pin(pthread_t thread, unsigned core)
+{
+	cpu_set_t cores;
+	CPU_ZERO(&cores);
+	CPU_SET(core, &cores);
+	MUST(!(errno = pthread_setaffinity_np(thread, sizeof(cores), &cores)));
+}
+
 /* Runs `work` on each core with its worker's number, and answers the harness until it hangs up. */
 static inline void serve(void *(*work)(void *))
 {
 	pthread_t threads[MAX_QUEUES];
 	for (uintptr_t worker = 0; worker < job.workers; worker++) {
-		cpu_set_t core;
-		CPU_ZERO(&core);
-		CPU_SET(job.cores[worker], &core);
 		MUST(!(errno = pthread_create(&threads[worker], NULL, work, (void *)worker)));
-		MUST(!(errno = pthread_setaffinity_np(threads[worker], sizeof(core), &core)));
+		pin(threads[worker], job.cores[worker]);
 	}
+	pin(pthread_self(), atoi(setting("BENCH_SPARE_CORE")));
 	for (char line[64]; fgets(line, sizeof(line), stdin);) {
 		unsigned long packets = 0;
 		for (unsigned worker = 0; worker < job.workers; worker++)

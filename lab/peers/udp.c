@@ -1,10 +1,11 @@
-/* A connected UDP socket with sendmmsg and recvmmsg. */
+/* A UDP socket with sendmmsg and recvmmsg. */
 #include "udp_socket.h"
 
 static int fd;
 static uint8_t payloads[MAX_BATCH][BUFFER_SIZE];
 static struct iovec vectors[MAX_BATCH];
 static struct mmsghdr messages[MAX_BATCH];
+static struct sockaddr_in clients[MAX_BATCH];
 
 static void send_messages(unsigned n)
 {
@@ -23,6 +24,7 @@ static void txpush(void)
 
 static void receive(void)
 {
+	const bool has_gro = setting_is("BENCH_VARIANT", "gro");
 	unsigned since_empty = 0;
 	while (running()) {
 		const int n = recvmmsg(fd, messages, job.batch, MSG_WAITFORONE, NULL);
@@ -40,7 +42,7 @@ static void receive(void)
 		for (int i = 0; i < n; i++)
 			vectors[i].iov_len = BUFFER_SIZE;
 		/* With GRO a message holds many datagrams. All those of a run have the same length. */
-		const unsigned datagrams = bytes / (job.len - HEADERS);
+		const unsigned datagrams = has_gro ? bytes / (job.len - HEADERS) : (unsigned)n;
 		count(0, datagrams);
 		since_empty += datagrams;
 		if ((unsigned)n < job.batch) {
@@ -56,6 +58,10 @@ static void *work(void *unused)
 	for (unsigned i = 0; i < job.batch; i++) {
 		vectors[i] = (struct iovec){ payloads[i], BUFFER_SIZE };
 		messages[i].msg_hdr = (struct msghdr){ .msg_iov = &vectors[i], .msg_iovlen = 1 };
+		if (setting_is("BENCH_VARIANT", "any-client")) {
+			messages[i].msg_hdr.msg_name = &clients[i];
+			messages[i].msg_hdr.msg_namelen = sizeof(clients[i]);
+		}
 	}
 	if (job.workload == TXPUSH)
 		txpush();

@@ -10,24 +10,27 @@ use xskit::testing::{Link, NapiThreads};
 const DEFERRAL: Duration = Duration::from_micros(50);
 const EMPTY_POLLS: u32 = 2;
 
-fn run(link: &Link, command: &mut Command) {
-    let output = link.namespace().run(|| command.output()).unwrap();
-    let output = output.unwrap_or_else(|error| panic!("{command:?}: {error}"));
+fn run(command: &mut Command) {
+    let output = command.output().unwrap_or_else(|error| panic!("{command:?}: {error}"));
     assert!(output.status.success(), "{command:?}: {}", String::from_utf8_lossy(&output.stderr));
+}
+
+fn run_beside(link: &Link, command: &mut Command) {
+    link.namespace().run(|| run(command)).unwrap();
 }
 
 /// Has threads on `core` receive all that `far` sends to `near`, with or without an XDP program.
 pub fn receive_on(core: usize, near: &Link, far: &Link) -> NapiThreads {
     // GRO gives a veth its NAPI. With no program, only packets from a peer without TSO are queued there.
-    run(near, Command::new("ethtool").args(["-K", near.name(), "gro", "on"]));
-    run(far, Command::new("ethtool").args(["-K", far.name(), "tso", "off"]));
+    run_beside(near, Command::new("ethtool").args(["-K", near.name(), "gro", "on"]));
+    run_beside(far, Command::new("ethtool").args(["-K", far.name(), "tso", "off"]));
     near.threaded_napi(core).unwrap_or_else(|error| panic!("{error}"))
 }
 
-/// Gives the threads of `link` a nice value, which sets their share of a core that is overloaded.
-pub fn renice(link: &Link, threads: &NapiThreads, nice: i32) {
+/// Gives the threads a nice value, which sets their share of a core that is overloaded.
+pub fn renice(threads: &NapiThreads, nice: i32) {
     for pid in threads.pids() {
-        run(link, Command::new("renice").args([&nice.to_string(), "-p", &pid.to_string()]));
+        run(Command::new("renice").args([&nice.to_string(), "-p", &pid.to_string()]));
     }
 }
 
@@ -41,5 +44,5 @@ pub fn defer_interrupts(link: &Link) {
         DEFERRAL.as_nanos()
     );
     let in_own_mounts = ["--mount", "--propagation", "private", "sh", "-ec", &script];
-    run(link, Command::new("unshare").args(in_own_mounts));
+    run_beside(link, Command::new("unshare").args(in_own_mounts));
 }

@@ -3,7 +3,8 @@
 //! A contestant is a process in the near namespace. It reads its job from the `BENCH_` variables
 //! set here, starts work, and answers each line on its standard input with `RX-packets: N`, the
 //! number it has received so far. At the end of its input it detaches and exits. The wording is
-//! testpmd's, so DPDK needs no adapter.
+//! testpmd's, so DPDK needs no adapter. It answers on the generator's core, since its own may be
+//! overloaded.
 
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Write};
@@ -95,7 +96,9 @@ impl Contestant {
 
         let output = BufReader::new(child.stdout.take().context("no output")?);
         let (sender, answers) = mpsc::channel();
+        let spare_core = rig.cores[0];
         thread::spawn(move || {
+            cpu::pin(spare_core);
             for line in output.lines().map_while(Result::ok) {
                 if let Some(packets) = parse_answer(&line) {
                     // Reading goes on regardless, so that a contestant can print as it exits.

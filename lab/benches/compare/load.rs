@@ -16,14 +16,31 @@ const BATCH: usize = 256;
 const PACED_BATCH: usize = 128;
 const SLICE: Duration = Duration::from_millis(20);
 
-/// Calls `work` while `core` sends each of `flows` from a queue of its own, and counts them. Without
-/// `mpps` it sends as fast as it can.
-pub fn under<T>(
+/// The generator at work. It begins by sending as fast as it can.
+#[derive(Default)]
+pub struct Load {
+    sent: AtomicU64,
+    /// In packets a second, or 0 for no limit.
+    pace: AtomicU64,
+}
+
+impl Load {
+    pub fn sent(&self) -> u64 {
+        self.sent.load(Relaxed)
+    }
+
+    pub fn set_pace(&self, mpps: Option<f64>) {
+        self.pace.store(mpps.map_or(0, |mpps| (mpps * 1e6) as u64), Relaxed);
+    }
+}
+
+/// Calls `work` while `core` sends each of `flows` from a queue of its own. `work` runs on that core too,
+/// where an overloaded contestant cannot hold it up.
+pub fn under<T: Send>(
     far: &Link,
     flows: &[Vec<u8>],
     core: usize,
-    mpps: Option<f64>,
-    work: impl FnOnce(&AtomicU64) -> Result<T>,
+    work: impl FnOnce(&Load) -> Result<T> + Send,
 ) -> Result<T> {
     let mut sockets = Vec::new();
     for (queue, packet) in (0..).zip(flows) {
@@ -31,40 +48,46 @@ pub fn under<T>(
         let builder = builder.umem(Umem::builder().frames(2048).template(packet));
         sockets.extend(far.namespace().run(|| builder.open_senders())??);
     }
-    let sent = AtomicU64::new(0);
+    let load = Load::default();
     let stop = AtomicBool::new(false);
     let send = |sockets: Vec<Socket<SendOnly>>| -> Result<()> {
         cpu::pin(core);
         let mut senders: Vec<_> =
             sockets.into_iter().map(|socket| (socket.batch(BATCH), socket)).collect();
-        let burst = if mpps.is_some() { PACED_BATCH } else { BATCH };
-        let interval = mpps.map_or(0.0, |mpps| (burst * flows.len()) as f64 / (mpps * 1e6));
         let mut due = Instant::now();
         while !stop.load(Relaxed) {
             let now = Instant::now();
             if now < due {
                 continue;
             }
-            // Catching up after a delay would overflow the receiver's ring.
-            due = now.max(due + Duration::from_secs_f64(interval));
+            let mut burst = BATCH;
+            let pace = load.pace.load(Relaxed);
+            if pace > 0 {
+                burst = PACED_BATCH;
+                let interval = Duration::from_secs_f64((burst * flows.len()) as f64 / pace as f64);
+                // Catching up after a delay would overflow the receiver's ring.
+                due = now.max(due + interval);
+            }
             for ((batch, socket), packet) in senders.iter_mut().zip(flows) {
                 let added = socket.try_alloc_unzeroed(batch, burst, packet.len())?;
                 socket.send_all_timeout(batch, SLICE)?;
-                sent.fetch_add(added as u64, Relaxed);
+                load.sent.fetch_add(added as u64, Relaxed);
             }
         }
         Ok(())
     };
     if sockets.is_empty() {
-        return work(&sent);
+        return work(&load);
     }
     thread::scope(|scope| {
         let generator = scope.spawn(|| send(sockets));
-        let stopper = StopOnDrop(&stop);
-        let result = work(&sent);
-        drop(stopper);
+        let worker = scope.spawn(|| {
+            let _stopper = StopOnDrop(&stop);
+            cpu::pin(core);
+            work(&load)
+        });
         generator.join().expect("the generator panicked")?;
-        result
+        worker.join().expect("the measurement panicked")
     })
 }
 

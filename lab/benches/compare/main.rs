@@ -2,10 +2,9 @@
 //! `scripts/bench`.
 //!
 //! Start with `cases.rs`, which says who runs what. `turn.rs` measures one contestant on the link of
-//! `rig.rs`, under the generator of `load.rs`, and `balance.rs` keeps it from being overloaded.
-//! Each contestant is a process (`contestant.rs`), and ours
-//! is this program again (`ours.rs`). `report.rs` prints the results, and `page.rs` picks those
-//! for the manual.
+//! `rig.rs`, under the generator of `load.rs`, and `balance.rs` keeps it from being overloaded. Each
+//! contestant is a process (`contestant.rs`), and ours is this program again (`ours.rs`). `report.rs`
+//! prints the results, and `page.rs` picks those for the manual.
 
 mod balance;
 mod capture;
@@ -25,7 +24,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
 
-use cases::{Case, Entrant};
+use cases::Case;
 use report::Outcome;
 use rig::Rig;
 
@@ -57,23 +56,9 @@ struct Args {
     bench: bool,
 }
 
-/// A balance gets one trial for each so many rounds of measuring.
-const ROUNDS_FOR_EACH_TRIAL: usize = 5;
-
 fn run_case(rig: &Rig, case: Case, args: &Args) -> Result<Outcome> {
     let rounds = usize::from(args.rounds);
     let window = Duration::from_millis(args.window);
-    let name_of = |entrant: &Entrant| format!("{} in {}", entrant.name, case.name());
-    let mut balances = vec![None; case.entrants.len()];
-    if rig.needs_napi_threads(&case.job) {
-        let trials = rounds.div_ceil(ROUNDS_FOR_EACH_TRIAL);
-        for (entrant, chosen) in case.entrants.iter().zip(&mut balances) {
-            let trial = |balance| turn::take(rig, &case.job, entrant, Some(balance), window / 2);
-            let best = balance::best(trials, trial).with_context(|| name_of(entrant))?;
-            eprintln!("  {}: {best}", entrant.name);
-            *chosen = Some(best);
-        }
-    }
     let mut turns = vec![Vec::new(); case.entrants.len()];
     let mut order: Vec<_> = (0..case.entrants.len()).collect();
     for _ in 0..rounds {
@@ -81,13 +66,10 @@ fn run_case(rig: &Rig, case: Case, args: &Args) -> Result<Outcome> {
         fastrand::shuffle(&mut order);
         for &index in &order {
             let entrant = &case.entrants[index];
-            let figures = turn::take(rig, &case.job, entrant, balances[index], window);
-            turns[index].push(figures.with_context(|| name_of(entrant))?);
+            let figures = turn::take(rig, &case.job, entrant, window)
+                .with_context(|| format!("{} in {}", entrant.name, case.name()))?;
+            turns[index].push(figures);
         }
-    }
-    let disturbed = turns.iter().flatten().filter(|figures| figures.disturbed).count();
-    if disturbed > 0 {
-        eprintln!("  other programs disturbed {disturbed} of {} turns", rounds * order.len());
     }
     Ok(Outcome { case, turns })
 }

@@ -33,14 +33,17 @@ fn port(variant: &str, template: &[u8]) -> Result<PortBuilder> {
 }
 
 /// Answers the harness from a thread of its own, and stops the executor when it hangs up.
-fn answer(executor: &Executor, counters: xskit::Counters) {
+fn answer(executor: &Executor, counters: xskit::Counters) -> Result<()> {
     let handle = executor.handle();
+    let spare_core = setting("BENCH_SPARE_CORE")?.parse()?;
     thread::spawn(move || {
+        cpu::pin(spare_core);
         for _ in io::stdin().lines().map_while(Result::ok) {
             println!("RX-packets: {}", counters.read().rx_packets);
         }
         handle.stop();
     });
+    Ok(())
 }
 
 fn swap_all(batch: &mut Batch) {
@@ -117,7 +120,7 @@ pub fn run() -> Result<()> {
         "txpush" => {
             let port = port.open_senders()?;
             let handle = executor.handle();
-            answer(&executor, port.counters());
+            answer(&executor, port.counters())?;
             executor.run_async(port, async |mut socket: executor::AsyncSocket<SendOnly>| {
                 let mut packets = socket.batch(batch);
                 while !handle.is_stopping() {
@@ -129,7 +132,7 @@ pub fn run() -> Result<()> {
         }
         "l2fwd" => {
             let port = port.open()?;
-            answer(&executor, port.counters());
+            answer(&executor, port.counters())?;
             if variant == "watermark" {
                 executor.run(port, |_| forward_by_watermark())
             } else {
@@ -143,13 +146,13 @@ pub fn run() -> Result<()> {
         }
         "rxdrop" => {
             let port = port.open_receivers()?;
-            answer(&executor, port.counters());
+            answer(&executor, port.counters())?;
             executor.run(port, |_| |_, _| Ok(()))
         }
         _ => {
             let port = port.open_receivers()?;
             let path = setting("BENCH_CAPTURE")?;
-            answer(&executor, port.counters());
+            answer(&executor, port.counters())?;
             executor.run(port, |_| {
                 let mut capture = PcapFile::create(&path).expect("cannot create the capture file");
                 move |batch, _| capture.write(batch).map_err(xskit::Error::other)

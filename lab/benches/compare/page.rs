@@ -4,7 +4,7 @@ use xskit_lab::chart::{self, Bar, BarPanel};
 use xskit_lab::results::{self, table};
 
 use crate::cases::{self, Entrant, Group, Program, Workload};
-use crate::report::Outcome;
+use crate::report::{Outcome, disturbance};
 
 /// A rate, which says so if the contestant's core was not what limited it.
 fn rate_cell(outcome: &Outcome, entrant: usize) -> String {
@@ -37,7 +37,7 @@ fn side_by_side(columns: &[(&str, &Outcome)]) -> String {
         }
         rows.push(row);
     }
-    table(&heading, &rows)
+    table(&heading, &rows) + &disturbance(columns.iter().map(|&(_, outcome)| outcome))
 }
 
 fn panel(title: &str, outcome: &Outcome) -> BarPanel {
@@ -76,7 +76,7 @@ fn readme(send: &Outcome, receive: &Outcome, forward: &Outcome) -> String {
         readme_row("Forwarding", forward, cases::RECVMMSG, cases::GRO),
         readme_row("Sending", send, cases::SENDMMSG, cases::GSO),
     ];
-    format!("{headline}\n\n{}", table(heading, &rows))
+    format!("{headline}\n\n{}{}", table(heading, &rows), disturbance([send, receive, forward]))
 }
 
 /// It saves nothing unless all three base cases were run.

@@ -12,6 +12,8 @@ use crate::turn::Figures;
 const KEEPS_UP: f64 = 0.97;
 /// A contestant with less of a core in use than this is not short of CPU.
 const SATURATED: f64 = 0.9;
+/// This share of disturbed turns hardly moves a median.
+const FEW_TURNS: f64 = 0.05;
 
 pub struct Outcome {
     pub case: Case,
@@ -61,12 +63,18 @@ impl Outcome {
         index.expect("the case has this entrant")
     }
 
+    /// The first entrant's median, scaled by this entrant's median ratio to it. Where a machine flips
+    /// between two speeds, the entrants' own medians would fall on either by chance.
+    fn scaled(&self, entrant: usize, figure: fn(&Figures) -> f64) -> f64 {
+        self.median(0, figure) / self.ratio(0, entrant, figure).median
+    }
+
     pub fn mpps(&self, entrant: usize) -> f64 {
-        self.median(entrant, |turn| turn.mpps)
+        self.scaled(entrant, |turn| turn.mpps)
     }
 
     fn rates(&self, entrant: usize) -> String {
-        format!("{:.2} | {:.2}", self.mpps(entrant), self.median(entrant, Figures::mpps_per_core))
+        format!("{:.2} | {:.2}", self.mpps(entrant), self.scaled(entrant, Figures::mpps_per_core))
     }
 
     /// What kept the entrant's rate from being higher.
@@ -126,6 +134,16 @@ fn tuning_rows(outcome: &Outcome) -> Vec<String> {
     )]
 }
 
+/// A paragraph that warns of turns which other programs disturbed. It is empty if there were hardly any.
+pub fn disturbance<'a>(outcomes: impl IntoIterator<Item = &'a Outcome>) -> String {
+    let turns: Vec<_> = outcomes.into_iter().flat_map(|outcome| &outcome.turns).flatten().collect();
+    let disturbed = turns.iter().filter(|turn| turn.disturbed).count();
+    if disturbed as f64 <= FEW_TURNS * turns.len() as f64 {
+        return String::new();
+    }
+    format!("\n**Other programs disturbed {disturbed} of these {} turns.**\n", turns.len())
+}
+
 /// Prints each table that has rows.
 pub fn print(outcomes: &[Outcome]) {
     let print_table = |group, heading: &str, rows_of: fn(&Outcome) -> Vec<String>| {
@@ -144,4 +162,5 @@ pub fn print(outcomes: &[Outcome]) {
     print_table(Group::FarXdp, peers, peer_rows);
     print_table(Group::Axes, axes, axis_rows);
     print_table(Group::Tuning, tuning, tuning_rows);
+    print!("{}", disturbance(outcomes));
 }

@@ -1,6 +1,5 @@
 //! One measurement of one contestant.
 
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -10,10 +9,10 @@ use xskit::testing::{Link, NapiThreads};
 use xskit::{Action, Filter};
 use xskit_lab::{cpu, napi};
 
-use crate::balance::Balance;
+use crate::balance::{self, Balance};
 use crate::cases::{Entrant, Job, Program, Workload};
 use crate::contestant::Contestant;
-use crate::load;
+use crate::load::{self, Load};
 use crate::rig::{NEAR_IP, PORT, Rig, stranger};
 
 /// Ethernet, IPv4 and UDP headers, and the FCS.
@@ -21,12 +20,16 @@ const OVERHEAD: usize = 14 + 20 + 8 + 4;
 /// A turn is disturbed if other programs used more than this much of a core.
 const FOREIGN_CORES: f64 = 0.2;
 const CARRIER_WAIT: Duration = Duration::from_secs(15);
+/// After a change of the load, the rings and buffers fill or drain for this long.
+const SETTLE: Duration = Duration::from_millis(10);
+/// A trial of a balance lasts for this share of a window.
+const TRIAL_SHARE: u32 = 5;
 /// A disturbed turn is taken again, up to so many times in all.
 const ATTEMPTS: usize = 3;
 /// A generator that sends less than this share of its pace is sending all that it can.
 const ON_PACE: f64 = 0.95;
-/// With less of a core than this, the NAPI threads cannot have been what received the load.
-const LEAST_NAPI_CORES: f64 = 0.05;
+/// NAPI threads that ran for less than this share of a window cannot have received the load.
+const LEAST_NAPI_SHARE: u32 = 20;
 
 #[derive(Clone, Copy)]
 pub struct Figures {
@@ -60,29 +63,74 @@ struct Sample {
     idle: f64,
 }
 
-fn sample(
-    job: &Job,
-    far: &Link,
-    who: &mut Contestant,
-    threads: Option<&NapiThreads>,
-    offered: &AtomicU64,
-) -> Result<Sample> {
-    let packets = match job.workload {
-        Workload::Txpush | Workload::L2fwd => far.received_packets()?,
-        Workload::Rxdrop | Workload::Capture => who.received()?,
-    };
-    Ok(Sample {
-        time: Instant::now(),
-        packets,
-        offered: offered.load(Ordering::Relaxed),
-        own_cpu: who.cpu_seconds(),
-        napi_cpu: match threads {
-            Some(threads) => threads.cpu_time()?.as_secs_f64(),
-            None => 0.0,
-        },
-        harness_cpu: cpu::process_seconds(),
-        idle: cpu::idle_seconds(),
-    })
+/// A contestant at work, and what is needed to measure it.
+struct Meter<'a> {
+    job: &'a Job,
+    far: &'a Link,
+    is_veth: bool,
+    contestant: &'a mut Contestant,
+    threads: Option<&'a NapiThreads>,
+    load: &'a Load,
+}
+
+impl Meter<'_> {
+    fn sample(&mut self) -> Result<Sample> {
+        let packets = match self.job.workload {
+            Workload::Txpush | Workload::L2fwd => self.far.received_packets()?,
+            Workload::Rxdrop | Workload::Capture => self.contestant.received()?,
+        };
+        Ok(Sample {
+            time: Instant::now(),
+            packets,
+            offered: self.load.sent(),
+            own_cpu: self.contestant.cpu_seconds(),
+            napi_cpu: match self.threads {
+                Some(threads) => threads.cpu_time()?.as_secs_f64(),
+                None => 0.0,
+            },
+            harness_cpu: cpu::process_seconds(),
+            idle: cpu::idle_seconds(),
+        })
+    }
+
+    /// The figures of the next `window`, in which the generator has this `pace`.
+    fn measure(&mut self, window: Duration, pace: Option<f64>) -> Result<Figures> {
+        self.load.set_pace(pace);
+        thread::sleep(SETTLE);
+        let first = self.sample()?;
+        thread::sleep(window);
+        let last = self.sample()?;
+
+        let seconds = (last.time - first.time).as_secs_f64();
+        let packets = (last.packets - first.packets) as f64;
+        let offered = (last.offered - first.offered) as f64;
+        let own = last.own_cpu - first.own_cpu;
+        let napi = last.napi_cpu - first.napi_cpu;
+        let harness = last.harness_cpu - first.harness_cpu;
+        let busy = cpu::machine_cores() as f64 * seconds - (last.idle - first.idle);
+        let unexplained = (busy - own - napi - harness).max(0.0);
+        // A NIC's softirqs belong to no thread.
+        let used = if self.is_veth { own + napi } else { own + unexplained };
+        Ok(Figures {
+            mpps: packets / seconds / 1e6,
+            own_cores: own / seconds,
+            cores: used / seconds,
+            delivered: if offered > 0.0 { packets / offered } else { 0.0 },
+            is_paced: pace.is_some_and(|mpps| offered >= ON_PACE * mpps * 1e6 * seconds),
+            disturbed: self.is_veth && unexplained / seconds > FOREIGN_CORES,
+        })
+    }
+
+    /// Finds the best balance, and then measures it. A machine's speed drifts, so every turn looks anew.
+    /// The trials are not reported, so choosing the best of them flatters nobody.
+    fn measure_at_best(&mut self, threads: &NapiThreads, window: Duration) -> Result<Figures> {
+        let mut measure = |balance: Balance, window| {
+            napi::renice(threads, balance.nice());
+            self.measure(window, balance.mpps())
+        };
+        let best = balance::best(|balance| measure(balance, window / TRIAL_SHARE))?;
+        measure(best, window)
+    }
 }
 
 /// What the generator sends: a flow for each queue. Only the UDP peers want the kernel to keep it.
@@ -99,31 +147,18 @@ fn flows(near: &Link, job: &Job, entrant: &Entrant) -> xskit::Result<Vec<Vec<u8>
     Ok(packets)
 }
 
-/// With a `balance`, NAPI threads receive on the contestant's core. A disturbed turn is taken again,
-/// whatever its result was.
-pub fn take(
-    rig: &Rig,
-    job: &Job,
-    entrant: &Entrant,
-    balance: Option<Balance>,
-    window: Duration,
-) -> Result<Figures> {
+/// A disturbed turn is taken again, whatever its result was.
+pub fn take(rig: &Rig, job: &Job, entrant: &Entrant, window: Duration) -> Result<Figures> {
     for _ in 1..ATTEMPTS {
-        let figures = measure(rig, job, entrant, balance, window)?;
+        let figures = attempt(rig, job, entrant, window)?;
         if !figures.disturbed {
             return Ok(figures);
         }
     }
-    measure(rig, job, entrant, balance, window)
+    attempt(rig, job, entrant, window)
 }
 
-fn measure(
-    rig: &Rig,
-    job: &Job,
-    entrant: &Entrant,
-    balance: Option<Balance>,
-    window: Duration,
-) -> Result<Figures> {
+fn attempt(rig: &Rig, job: &Job, entrant: &Entrant, window: Duration) -> Result<Figures> {
     let [near, far] = rig.links(job.queues)?;
     // A NIC would filter out the strangers' addresses.
     let promiscuous = |link: &Link| {
@@ -140,10 +175,8 @@ fn measure(
     let packet = udp::build(stranger(0), stranger(1), &vec![0; job.size - OVERHEAD])?;
     let mut contestant = Contestant::start(rig, &near, job, entrant, &packet)?;
     let mut threads = None;
-    if let Some(balance) = balance {
-        let started = napi::receive_on(rig.cores[1], &near, &far);
-        napi::renice(&near, &started, balance.nice());
-        threads = Some(started);
+    if rig.needs_napi_threads(job) {
+        threads = Some(napi::receive_on(rig.cores[1], &near, &far));
         // xskit does this itself. The user's NICs keep their settings.
         if entrant.defers && entrant.program != Program::Xskit {
             napi::defer_interrupts(&near);
@@ -151,50 +184,31 @@ fn measure(
     }
 
     let flows = flows(&near, job, entrant)?;
-    let pace = balance.and_then(Balance::mpps);
-    let (first, last) = load::under(&far, &flows, rig.cores[0], pace, |offered| {
+    let is_veth = near.device()?.driver() == Some("veth");
+    let figures = load::under(&far, &flows, rig.cores[0], |load| {
         // Attaching a program resets many NICs.
         let device = far.device()?;
         far.namespace().run(|| device.wait_for_carrier(CARRIER_WAIT))??;
         thread::sleep(window / 5);
-        let first = sample(job, &far, &mut contestant, threads.as_ref(), offered)?;
-        thread::sleep(window);
-        let last = sample(job, &far, &mut contestant, threads.as_ref(), offered)?;
-        Ok((first, last))
+        let threads = threads.as_ref();
+        let mut meter =
+            Meter { job, far: &far, is_veth, contestant: &mut contestant, threads, load };
+        match threads {
+            Some(threads) => meter.measure_at_best(threads, window),
+            None => meter.measure(window, None),
+        }
     })?;
     // One that died on the way has no answer.
     contestant.received()?;
-
-    let seconds = (last.time - first.time).as_secs_f64();
-    let packets = (last.packets - first.packets) as f64;
-    let offered = (last.offered - first.offered) as f64;
-    let own = last.own_cpu - first.own_cpu;
-    let napi = last.napi_cpu - first.napi_cpu;
-    let harness = last.harness_cpu - first.harness_cpu;
-    let busy = cpu::machine_cores() as f64 * seconds - (last.idle - first.idle);
-    let unexplained = (busy - own - napi - harness).max(0.0);
-    let is_veth = near.device()?.driver() == Some("veth");
-    // In any other balance, one of the two may starve the other.
-    if matches!(balance, None | Some(Balance::Equal)) {
-        ensure!(
-            packets > 0.0,
-            "no packet got through; a NIC's counters may need a longer --window"
-        );
-    }
-    if balance == Some(Balance::Equal) {
-        ensure!(
-            napi / seconds > LEAST_NAPI_CORES,
+    match threads {
+        Some(threads) => ensure!(
+            threads.cpu_time()? > window / LEAST_NAPI_SHARE,
             "the load did not pass through the NAPI threads"
-        );
+        ),
+        None => ensure!(
+            figures.mpps > 0.0,
+            "no packet got through; a NIC's counters may need a longer --window"
+        ),
     }
-    // A NIC's softirqs belong to no thread.
-    let used = if is_veth { own + napi } else { own + unexplained };
-    Ok(Figures {
-        mpps: packets / seconds / 1e6,
-        own_cores: own / seconds,
-        cores: used / seconds,
-        disturbed: is_veth && unexplained / seconds > FOREIGN_CORES,
-        delivered: if offered > 0.0 { packets / offered } else { 0.0 },
-        is_paced: pace.is_some_and(|mpps| offered >= ON_PACE * mpps * 1e6 * seconds),
-    })
+    Ok(figures)
 }

@@ -176,7 +176,7 @@ pub struct Contestant {
 
 pub const TOKIO: Contestant =
     Contestant { id: "tokio", label: "`tokio::net::UdpSocket`", serve: with_tokios_socket };
-pub const NAPPING_MMSG: Contestant = Contestant {
+const NAPPING_MMSG: Contestant = Contestant {
     id: "mmsg-napping",
     label: "`recvmmsg` that naps 100 µs",
     serve: |control| with_mmsg(control, true),

@@ -2,15 +2,15 @@
 //! for `sockets` `nft`, and for `dns` Debian's `dnsperf`. Every client is simulated behind a private veth pair.
 //!
 //! Usage: `cargo bench -p xskit-lab --bench udp [-- [ROUNDS] [PART...]]`. The parts are `calls`,
-//! `clients`, `sockets`, `dns` and `quic`, and all run by default. The part `saturation` needs a peer
+//! `clients`, `sockets`, `dns` and `quic`, and all run by default. The part `saturation` needs the peers
 //! that `scripts/bench` builds, and runs only if it is named.
 //!
 //! For a profiler, `XSKIT_BENCH_SERVER=batches` runs that one server of `calls` for five seconds and nothing
 //! else. A wrong name lists the right ones. `XSKIT_BENCH_RATE` then sets the queries a second.
 
+mod c_peer;
 mod dns;
 mod echo;
-mod io_uring;
 mod load;
 mod quic;
 mod rig;

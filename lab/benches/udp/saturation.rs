@@ -9,7 +9,7 @@ use xskit_lab::results::{self, table};
 use crate::echo::{self, LOAD};
 use crate::load::{Clients, Figures, Load};
 use crate::rig::Serve;
-use crate::{io_uring, smoltcp_echo};
+use crate::{c_peer, smoltcp_echo};
 
 /// Queries a second.
 const RATES: [u64; 13] = [
@@ -28,10 +28,17 @@ struct Contestant {
     serve: Serve,
 }
 
-/// The table's ratios are to the first.
 const CONTESTANTS: [Contestant; 7] = [
-    Contestant { name: "recvmmsg, napping", is_ours: false, serve: echo::NAPPING_MMSG.serve },
-    Contestant { name: "io_uring, napping", is_ours: false, serve: io_uring::serve },
+    Contestant {
+        name: "recvmmsg, napping",
+        is_ours: false,
+        serve: |control| c_peer::serve(control, "udp"),
+    },
+    Contestant {
+        name: "io_uring, napping",
+        is_ours: false,
+        serve: |control| c_peer::serve(control, "io_uring"),
+    },
     Contestant { name: "tokio's socket", is_ours: false, serve: echo::TOKIO.serve },
     Contestant { name: "xskit, batches", is_ours: true, serve: echo::BATCHES.serve },
     Contestant { name: "xskit, single calls", is_ours: true, serve: echo::SINGLY.serve },
@@ -78,16 +85,29 @@ impl Outcome {
         self.median_at(contestant, rate, |figures| figures.share) >= KEEPS_UP
     }
 
+    fn median_peak(&self, contestant: usize) -> f64 {
+        median_by(&self.rounds, |round| peak(&round[contestant]))
+    }
+
+    /// The server on the kernel's stack that has the highest peak.
+    fn best_peer(&self) -> usize {
+        let peers = (0..CONTESTANTS.len()).filter(|&index| !CONTESTANTS[index].is_ours);
+        let best =
+            peers.max_by(|&one, &other| self.median_peak(one).total_cmp(&self.median_peak(other)));
+        best.expect("there is a peer")
+    }
+
     fn cells(&self, contestant: usize) -> String {
         let mut cpu = format!("{:.0}%", self.median_at(contestant, TABLE_RATE, percent_of_core));
         if !self.keeps_up(contestant, TABLE_RATE) {
             cpu += " (loses some)";
         }
-        let mut most = format!("{:.0}", median_by(&self.rounds, |round| peak(&round[contestant])));
+        let mut most = format!("{:.0}", self.median_peak(contestant));
         if self.keeps_up(contestant, RATES.len() - 1) {
             most += " (generator)";
         }
-        let ratio = median_by(&self.rounds, |round| peak(&round[contestant]) / peak(&round[0]));
+        let peer = self.best_peer();
+        let ratio = median_by(&self.rounds, |round| peak(&round[contestant]) / peak(&round[peer]));
         format!("{cpu} | {most} | {ratio:.2}")
     }
 
@@ -108,7 +128,7 @@ fn draw(outcomes: &[Outcome]) -> String {
     let mut highest: f64 = 0.0;
     for outcome in outcomes {
         for contestant in 0..CONTESTANTS.len() {
-            highest = highest.max(median_by(&outcome.rounds, |round| peak(&round[contestant])));
+            highest = highest.max(outcome.median_peak(contestant));
         }
     }
     let mut panels = Vec::new();
@@ -142,7 +162,7 @@ pub fn run(rounds: usize, core: usize) {
     }
 
     let heading = format!(
-        "Server | CPU at {} kpps | Peak, kpps | ÷ recvmmsg | Deferred: CPU | Peak | ÷ recvmmsg",
+        "Server | CPU at {} kpps | Peak, kpps | ÷ the kernel's best | Deferred: CPU | Peak | ÷ the kernel's best",
         RATES[TABLE_RATE] / 1000
     );
     let mut rows = Vec::new();

@@ -134,6 +134,8 @@ fn main() -> Result {
     let (fill, comp) = rings.ok_or("the first socket has no fill queue")?;
     let mut queues = Queues { umem, fill, comp, rx, tx };
 
+    // The thread that answers inherits this core.
+    pin(setting("BENCH_SPARE_CORE").parse()?)?;
     thread::spawn(answer);
     let cores = setting("BENCH_CORES");
     let first_core = cores.split(' ').next().unwrap_or_default();

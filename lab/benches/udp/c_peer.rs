@@ -1,4 +1,4 @@
-//! The echo server of `peers/io_uring.c`, as a child process.
+//! An echo server in C from `peers/`, as a child process.
 
 use std::io::{BufRead, BufReader, Write};
 use std::path::Path;
@@ -11,15 +11,17 @@ use crate::echo::{BATCH, NAP};
 use crate::rig::{PORT, TICK};
 
 /// The peer speaks the protocol of `compare/contestant.rs`.
-pub fn serve(control: Control) {
+pub fn serve(control: Control, program: &str) {
     let peers = env::var_os("XSKIT_PEERS").expect("scripts/bench names the built peers");
-    let mut child = Command::new(Path::new(&peers).join("io_uring"))
+    let core = cpu::allowed_cores()[0].to_string();
+    let mut child = Command::new(Path::new(&peers).join(program))
         .env("BENCH_WORKLOAD", "l2fwd")
         .env("BENCH_VARIANT", "any-client")
         .env("BENCH_INTERFACE", "near0")
         .env("BENCH_QUEUES", "1")
         .env("BENCH_BATCH", BATCH.to_string())
-        .env("BENCH_CORES", cpu::allowed_cores()[0].to_string())
+        .env("BENCH_CORES", &core)
+        .env("BENCH_SPARE_CORE", &core)
         .env("BENCH_PORT", PORT.to_string())
         .env("BENCH_NAP_MICROS", NAP.as_micros().to_string())
         .env("BENCH_PACKET", "/dev/null")
@@ -35,5 +37,5 @@ pub fn serve(control: Control) {
         thread::sleep(TICK);
     }
     // This closes its input first, which ends it.
-    assert!(child.wait().unwrap().success(), "the io_uring peer failed");
+    assert!(child.wait().unwrap().success(), "the peer {program} failed");
 }
