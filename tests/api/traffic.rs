@@ -71,7 +71,7 @@ fn a_huge_range_is_sampled_from_end_to_end() {
     let builder = Traffic::builder().sources(everyone).destination_ports(0..=u16::MAX);
     assert_eq!(builder.build().unwrap().packets().len(), 65_536);
     let first_bytes: BTreeSet<_> =
-        packets(builder.packets(5000)).iter().map(|packet| packet[22]).collect();
+        packets(builder.packets(5000).in_turn()).iter().map(|packet| packet[22]).collect();
     assert_eq!(first_bytes.len(), 256);
 }
 

@@ -152,7 +152,7 @@ impl TrafficBuilder {
         self
     }
 
-    /// Counts through the flows in order, the source port first, and not at random.
+    /// Counts through the flows in order, the source port first, and not at random. A sample stays random.
     pub fn in_turn(mut self) -> Self {
         self.is_in_turn = true;
         self
@@ -185,7 +185,7 @@ impl TrafficBuilder {
         if !self.is_in_turn {
             rng.shuffle(&mut order);
         }
-        let is_sample = !self.is_in_turn && flows.count() > count;
+        let is_sample = flows.count() > count;
 
         let mut list = PacketList::default();
         let mut payload = self.payload.clone();

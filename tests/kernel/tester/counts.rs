@@ -90,6 +90,19 @@ fn a_forwarder_that_swaps_repeats_delays_and_damages() {
 }
 
 #[test]
+fn the_testers_own_link_going_down_ends_the_run() {
+    for name in ["tx0", "rx0"] {
+        Bed::bridged(1, |bed| {
+            let rx = Link::existing(bed.tester.clone(), "rx0").unwrap();
+            let mut tool = start("--tx tx0 --rx rx0 --pps 1k --count 1000000");
+            wait_until("packets come", || rx.received_packets().unwrap() > 50);
+            bed.on_tester(&format!("ip link set {name} down"));
+            assert!(tool.ends(1, &[&format!("{name} is down")]).is_empty());
+        });
+    }
+}
+
+#[test]
 fn what_the_tester_drops_is_not_the_devices_loss() {
     Bed::with(1, |bed| {
         let mut forwarder = Forwarder::open(bed);

@@ -1,12 +1,17 @@
 //! `--search` on the real kernel. The tool's own tests check its precision on modelled devices, since here a
 //! busy machine can lower any rate.
 
-use std::fs;
+use std::net::SocketAddr;
+use std::sync::mpsc;
+use std::time::{Duration, Instant};
+use std::{fs, thread};
 
 use serde_json::Value;
 use tempfile::tempdir;
+use xskit::Mode;
 
 use super::{Bed, start, through_device};
+use crate::rig::{Rig, kernel_socket};
 
 fn rates(result: &Value) -> [f64; 2] {
     ["ndr_pps", "pdr_pps"].map(|name| result[name].as_f64().unwrap())
@@ -45,9 +50,55 @@ fn a_steady_loss_leaves_only_the_rate_that_allows_it() {
     });
 }
 
+/// Every packet is still on its way when a short trial ends.
+#[test]
+fn a_long_path_is_not_a_lossy_one() {
+    const DELAY: Duration = Duration::from_millis(400);
+    Rig::with(Mode::Native, |rig| {
+        let socket = kernel_socket(&rig.far, (rig.far.ipv4(), 7).into());
+        let (hold, held) = mpsc::channel::<(Instant, Vec<u8>, SocketAddr)>();
+        let flags =
+            format!("--tx near0 --dst {}:7 --json --search --pps 100 --duration 1", rig.far.ipv4());
+        let socket = &socket;
+        let result = thread::scope(|scope| {
+            scope.spawn(move || {
+                let mut buffer = [0; 100];
+                while let (len @ 1.., peer) = socket.recv_from(&mut buffer).unwrap() {
+                    hold.send((Instant::now() + DELAY, buffer[..len].to_vec(), peer)).unwrap();
+                }
+            });
+            scope.spawn(move || {
+                for (due, payload, peer) in held {
+                    thread::sleep(due.saturating_duration_since(Instant::now()));
+                    socket.send_to(&payload, peer).unwrap();
+                }
+            });
+            let result = start(&flags).summary();
+            socket.send_to(&[], socket.local_addr().unwrap()).unwrap();
+            result
+        });
+        assert!(rates(&result)[0] > 0.0, "{result}");
+        assert!(result["latency_us"]["p50"].as_f64().unwrap() >= DELAY.as_micros() as f64);
+    });
+}
+
+#[test]
+fn a_size_that_the_link_refuses_leaves_no_rate() {
+    Bed::bridged(1, |bed| {
+        bed.device_link("in0").set_mtu(1000).unwrap();
+        let result = through_device("--search --size imix --pps 4k --duration 0.6");
+        assert_eq!(rates(&result), [0.0, 0.0]);
+        assert!(result["tester_limits"][0].as_str().unwrap().contains("MTU"), "{result}");
+    });
+}
+
 #[test]
 fn a_search_with_no_device_says_so() {
     Bed::with(1, |_| {
-        start("--tx tx0 --rx rx0 --search").ends(1, &["no packet reached rx0"]);
+        let directory = tempdir().unwrap();
+        let chart = directory.path().join("rates.svg");
+        start(&format!("--tx tx0 --rx rx0 --chart {}", chart.display()))
+            .ends(1, &["no packet reached rx0"]);
+        assert!(!chart.exists());
     });
 }

@@ -36,7 +36,7 @@ fn it_finds_the_next_hop_to_its_own_other_port() {
              ip address add 10.0.2.2/24 dev rx0; ip address add 2001:db8:2::2/64 dev rx0 nodad",
         );
         let flags = "--count 20 --timeout 20";
-        start("--tx tx0 --rx rx0 --dst 10.0.2.2").ends(1, &["does not answer", "--gateway"]);
+        start("--tx tx0 --rx rx0 --dst 10.0.2.2").ends(1, &["to 10.0.2.2 on tx0", "--gateway"]);
         let result = through_device(&format!("{flags} --dst 10.0.2.2 --gateway 10.0.1.1"));
         assert_eq!(counts(&result)[..3], [20, 20, 0]);
 
@@ -140,6 +140,8 @@ fn mistakes_are_explained_before_anything_is_sent() {
             ("--tx down0", 1, "ip link set down0 up"),
             ("--tx absent0", 1, "no such interface"),
             ("--tx near0 --dst 198.18.0.1", 1, "an address of this host"),
+            ("--tx spare0 --gateway 10.0.0.1", 1, "ip address add"),
+            ("--tx near0 --pcap a.pcap", 1, "with --gateway or --dst-mac"),
             ("--rx near0", 2, "--tx"),
             ("--size 1519", 1, "at most 1518"),
             ("--size 64 --vlan 5", 2, "at least 68"),

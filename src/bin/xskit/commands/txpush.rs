@@ -69,7 +69,7 @@ pub fn push<F: Framed>(push: &PushArgs, interrupt: &Interrupt) -> Result<RunSumm
     let args = &push.run;
     let device = ethernet_device(&args.port.interface)?;
     let traffic = make_traffic(&push.packets, &device, interrupt)?;
-    check_sizes(&traffic, &device, args.port.modes.multi_buffer)?;
+    check_sizes(&push.packets, &traffic, &device, args.port.modes.multi_buffer)?;
     let port = args.port.open_sender::<F>("txpush", &device, F::umem_for(&traffic))?;
 
     let mode = port.mode();

@@ -52,7 +52,7 @@ pub struct TrafficArgs {
     seed: u64,
     /// Send the packets of this pcap or pcapng file, over and over
     #[arg(long, value_name = "FILE", conflicts_with_all = ["size", "src", "dst", "ipv6", "vlan", "flows", "seed"])]
-    pcap: Option<PathBuf>,
+    pub pcap: Option<PathBuf>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -126,7 +126,12 @@ impl TrafficArgs {
 }
 
 /// Refuses traffic with a packet that `device`, or one of its socket's frames, cannot take.
-pub fn check_sizes(traffic: &Traffic, device: &Device, multi_buffer: bool) -> Result<()> {
+pub fn check_sizes(
+    args: &TrafficArgs,
+    traffic: &Traffic,
+    device: &Device,
+    multi_buffer: bool,
+) -> Result<()> {
     let mtu = device.mtu() as usize;
     if traffic.longest() > mtu + ETHERNET_HEADER {
         for packet in traffic.packets() {
@@ -136,9 +141,14 @@ pub fn check_sizes(traffic: &Traffic, device: &Device, multi_buffer: bool) -> Re
             let size = packet.len() + FCS;
             if size > largest {
                 let name = device.name();
+                let remedy = match args.pcap {
+                    Some(_) => {
+                        format!("capture with GRO and TSO off, or with `less {}`", largest - FCS)
+                    }
+                    None => format!("use at most {largest}"),
+                };
                 return Err(format!(
-                    "a packet has {size} bytes, but the MTU of {name} is {mtu}; use at most {largest}, or \
-                     raise the MTU"
+                    "a packet has {size} bytes, but the MTU of {name} is {mtu}; {remedy}, or raise the MTU"
                 )
                 .into());
             }

@@ -47,7 +47,8 @@ pub struct BenchArgs {
     /// Search, and draw loss and latency against the rate in this SVG file
     #[arg(long, value_name = "FILE", value_parser = PathBufValueParser::new().try_map(check_svg))]
     pub chart: Option<PathBuf>,
-    /// Count the missing packets as lost once none has come for this long [default: 2; with --search, 0.1]
+    /// Count the missing packets as lost once none has come for this long [default: 2; with --search, 0.1
+    /// after the first trial]
     #[arg(long, value_name = "SECONDS", value_parser = parse_seconds)]
     pub timeout: Option<Duration>,
     /// The next hop [default: the one that this host has for --dst]

@@ -25,6 +25,7 @@ mod trial;
 mod workers;
 
 use std::fs::{self, File};
+use std::io;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
@@ -70,14 +71,10 @@ fn bench<F: Framed>(args: &BenchArgs, interrupt: &Interrupt) -> Result<()> {
     let path = TestPath::new(args, cores.sending.len())?;
     let next_hop = NextHop::find(args, &path, interrupt)?;
     let traffic = packets::make_traffic(args, &path.tx.device, &next_hop, interrupt)?;
-    check_sizes(&traffic, &path.tx.device, args.modes.multi_buffer)?;
+    check_sizes(&args.packets, &traffic, &path.tx.device, args.modes.multi_buffer)?;
     if let Some(file) = &args.chart {
-        // Better now than after the search. An earlier chart stays until the new one is ready.
-        File::options()
-            .append(true)
-            .create(true)
-            .open(file)
-            .map_err(|error| in_chart(file, error))?;
+        // Better now than after the search.
+        check_writable(file).map_err(|error| in_chart(file, error))?;
     }
 
     if args.tx.is_none() {
@@ -89,12 +86,20 @@ fn bench<F: Framed>(args: &BenchArgs, interrupt: &Interrupt) -> Result<()> {
     let mac = next_hop.mac.map(|byte| format!("{byte:02x}")).join(":");
     note(format_args!("  the packets go to {mac} ({})", next_hop.owner));
     with_tester(args, &path, ports, interrupt, |tester| {
-        let mut session = Session { args, path: &path, interrupt, tester, start: Instant::now() };
+        let start = Instant::now();
+        let mut session = Session { args, path: &path, interrupt, tester, start, timeout: TIMEOUT };
         if args.searches() { session.search() } else { session.one_trial() }
     })
 }
 
-fn in_chart(file: &Path, error: std::io::Error) -> Error {
+/// It leaves an earlier file as it is, and makes no new one.
+fn check_writable(file: &Path) -> io::Result<()> {
+    let is_new = !file.exists() && !file.is_symlink();
+    File::options().append(true).create(true).open(file)?;
+    if is_new { fs::remove_file(file) } else { Ok(()) }
+}
+
+fn in_chart(file: &Path, error: io::Error) -> Error {
     format!("cannot write {}: {error}; give --chart another path", file.display()).into()
 }
 
@@ -104,6 +109,8 @@ struct Session<'a, 'b> {
     interrupt: &'a Interrupt,
     tester: &'a mut Tester<'b>,
     start: Instant,
+    /// For the next trial of a search. The first gets a long one, and so shows how slow packets can be.
+    timeout: Duration,
 }
 
 impl Session<'_, '_> {
@@ -140,7 +147,7 @@ impl Session<'_, '_> {
     }
 
     fn search(&mut self) -> Result<()> {
-        let patience = if self.may_have_reset_link() { LINK_WAIT } else { TIMEOUT };
+        let patience = if self.may_have_reset_link() { LINK_WAIT } else { Duration::ZERO };
         let probe = self.probe(patience)?;
         if probe.received == 0 && !self.interrupt.is_set() {
             return Err(self.silence(&probe).into());
@@ -152,7 +159,7 @@ impl Session<'_, '_> {
             trials.extend(trial.clone());
             Ok(trial)
         })?;
-        let Some(rates) = rates else { return Ok(()) };
+        let rates = rates.ok_or("the search was interrupted before it had a result")?;
 
         let mut report = SearchReport { rates, latencies: Vec::new(), trials };
         let found = report.reference().pps();
@@ -203,10 +210,14 @@ impl Session<'_, '_> {
         if self.interrupt.is_set() {
             return Ok(None);
         }
-        let timeout = self.args.timeout.unwrap_or(SEARCH_TIMEOUT);
+        let timeout = self.args.timeout.unwrap_or(self.timeout);
+        self.timeout = SEARCH_TIMEOUT;
         let trial = self.tester.run(load, timeout, &mut |_, _| {})?;
         if self.interrupt.is_set() {
             return Ok(None);
+        }
+        if trial.sent == 0 {
+            return Err(self.silence(&trial).into());
         }
         output::show_trial(stage, self.start.elapsed(), &trial);
         Ok(Some(trial))
@@ -221,26 +232,33 @@ impl Session<'_, '_> {
     fn probe(&mut self, patience: Duration) -> Result<Trial> {
         let load = Load { count: Some(16), ..Load::lasting(TIMEOUT, Some(1000.0)) };
         let start = Instant::now();
-        let mut timeout = self.args.timeout.unwrap_or(SEARCH_TIMEOUT);
+        let timeout = self.args.timeout.unwrap_or(TIMEOUT);
         loop {
             let trial = self.tester.run(load, timeout, &mut |_, _| {})?;
             if trial.received > 0 || start.elapsed() > patience || self.interrupt.is_set() {
                 return Ok(trial);
             }
-            // The path may just be long.
-            timeout = timeout.max(TIMEOUT / 2);
         }
     }
 
     /// Words for a trial of which nothing came back.
     fn silence(&self, trial: &Trial) -> String {
         let tx = self.path.tx.device.name();
-        if trial.sent == 0 {
+        let rx = self.path.rx().device.name();
+        if trial.sent == 0 && trial.refused == 0 {
+            "a trial ended before its first packet; give a longer --duration".to_owned()
+        } else if trial.sent == 0 {
             format!("{tx} refused every packet; check the link and the MTU at both ends")
+        } else if trial.damaged > 0 {
+            "every packet came back damaged; the device must keep the first 18 bytes of a datagram"
+                .to_owned()
+        } else if self.args.has_destination() {
+            format!(
+                "no packet reached {rx}; check the destination, and the device's routes and firewall"
+            )
         } else if self.path.is_echo() {
             format!("no packet came back to {tx}; give the echo's address with --dst, or name --rx")
         } else {
-            let rx = self.path.rx().device.name();
             format!(
                 "no packet reached {rx}; check the cables, and give a router --dst or --dst-mac"
             )

@@ -216,9 +216,7 @@ impl SearchReport {
         let mut remarks = limit_remarks(self.tester_limits());
         if !self.is_settled() {
             remarks.push(
-                "The search ended before it had settled the rates, so they are rough; a longer --duration \
-                 gives it more time."
-                    .to_owned(),
+                "The search ended before it had settled the rates, so they are rough.".to_owned(),
             );
         }
         table.print(&remarks)
@@ -227,8 +225,10 @@ impl SearchReport {
     fn rate_text(&self, found: &Found, goal: &str) -> String {
         let Some(trial) = &found.trial else {
             let lowest = pps_text(self.rates.lowest_pps);
-            let range = if found.is_settled { format!("down to {lowest}") } else { "tried".into() };
-            return format!("0: no rate {range} had {goal}");
+            if !found.is_settled {
+                return format!("0: found no rate with {goal}");
+            }
+            return format!("0: found no rate with {goal}, down to {lowest}");
         };
         let mut text = format!("{}, with {goal}", HumanCount(found.pps().round() as u64));
         if trial.load.pps == Some(self.rates.highest_pps) {

@@ -49,7 +49,15 @@ impl NextHop {
             return Ok(Self { mac, owner: "--dst-mac".to_owned(), source });
         }
         if let Some(gateway) = args.gateway {
-            let route = resolve(gateway, tx, interrupt)?;
+            if !tx.addresses()?.into_iter().any(|own| can_reach(own, gateway)) {
+                let name = tx.name();
+                return Err(format!(
+                    "{name} has no address from which to ask for {gateway}; add one with `ip address add`, \
+                     or give --dst-mac"
+                )
+                .into());
+            }
+            let route = resolve(gateway, gateway, tx, interrupt)?;
             return Ok(Self { source, ..Self::by(route) });
         }
         // An interface with no address has no neighbours, so the device is taken for a bridge or a cable.
@@ -58,11 +66,11 @@ impl NextHop {
         {
             let is_for_rx = !path.is_echo() && path.rx().device.addresses()?.contains(&destination);
             if !is_for_rx {
-                return Ok(Self::by(resolve(destination, tx, interrupt)?));
+                return Ok(Self::by(resolve(destination, destination, tx, interrupt)?));
             }
             // The kernel has no next hop for an address of its own, but it has one for the address beside it.
             if !is_on_link(destination, tx)? {
-                return Ok(Self::by(resolve(beside(destination), tx, interrupt)?));
+                return Ok(Self::by(resolve(beside(destination), destination, tx, interrupt)?));
             }
         }
         if path.is_echo() {
@@ -108,8 +116,13 @@ fn is_on_link(address: IpAddr, device: &Device) -> Result<bool> {
     Ok(false)
 }
 
-/// The kernel's route to `destination` by `tx`, once the next hop has answered.
-fn resolve(destination: IpAddr, tx: &Device, interrupt: &Interrupt) -> Result<Route> {
+/// The kernel's route to `destination` by `tx`, once the next hop has answered. An error speaks of `named`.
+fn resolve(
+    destination: IpAddr,
+    named: IpAddr,
+    tx: &Device,
+    interrupt: &Interrupt,
+) -> Result<Route> {
     let mut router = Router::new()?;
     let flow = Flow::to(destination).leaving_by(tx.index());
     let start = Instant::now();
@@ -119,14 +132,16 @@ fn resolve(destination: IpAddr, tx: &Device, interrupt: &Interrupt) -> Result<Ro
             Err(NoRoute::Unresolved) if start.elapsed() < RESOLVE_WAIT && !interrupt.is_set() => {
                 thread::sleep(TICK);
             }
-            Err(NoRoute::Unresolved) => break "it does not answer",
+            Err(NoRoute::Unresolved) => {
+                break "this host has no route there, or the next hop does not answer";
+            }
             Err(NoRoute::Local) => break "that is an address of this host",
             Err(_) => break "this host has no unicast route there",
         }
     };
     Err(format!(
-        "cannot find the next hop to {destination} on {}: {reason}; check the address and the cable, or \
-         give --gateway or --dst-mac",
+        "cannot find the next hop to {named} on {}: {reason}; check the address and the cable, or \
+         name another next hop with --gateway or --dst-mac",
         tx.name()
     )
     .into())

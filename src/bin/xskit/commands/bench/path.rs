@@ -1,5 +1,6 @@
 //! The interfaces at the two ends of the test.
 
+use xskit::Device;
 use xskit::testing::{Link, VethPair};
 
 use super::args::BenchArgs;
@@ -36,6 +37,15 @@ impl TestPath {
         self.other_end.is_none()
     }
 
+    /// Fails if one of the tester's own interfaces has been switched off, since its loss is not the device's.
+    pub fn check_up(&self) -> Result<()> {
+        for end in [&self.tx, self.rx()] {
+            let _inside = end.enter()?;
+            check_up(&Device::query(end.device.name())?)?;
+        }
+        Ok(())
+    }
+
     pub fn title(&self) -> String {
         let tx = self.tx.device.name();
         match &self.other_end {
@@ -49,6 +59,14 @@ pub fn is_veth(interface: &TestInterface) -> bool {
     interface.device.driver() == Some("veth")
 }
 
+fn check_up(device: &Device) -> Result<()> {
+    let name = device.name();
+    if device.is_up() {
+        return Ok(());
+    }
+    Err(format!("{name} is down; run `ip link set {name} up`").into())
+}
+
 fn private(link: &Link) -> Result<TestInterface> {
     Ok(TestInterface { device: link.device()?, namespace: Some(link.namespace().clone()) })
 }
@@ -58,14 +76,13 @@ fn named(name: &str, args: &BenchArgs) -> Result<TestInterface> {
     if !args.has_destination()
         && let Some(usage) = host::use_of(&device)?
     {
+        let flags = if args.packets.pcap.is_some() { "--gateway or --dst-mac" } else { "--dst" };
         return Err(format!(
             "{name} {usage}, so the test would flood a network that is in use; choose a spare interface, \
-             or say where the packets go with --dst"
+             or say where the packets go with {flags}"
         )
         .into());
     }
-    if !device.is_up() {
-        return Err(format!("{name} is down; run `ip link set {name} up`").into());
-    }
+    check_up(&device)?;
     Ok(TestInterface { device, namespace: None })
 }

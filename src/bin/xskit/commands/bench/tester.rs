@@ -22,10 +22,12 @@ use crate::support::limit::{Pacer, PacketCounter, Rate};
 
 /// How often a trial looks at its workers.
 const POLL: Duration = Duration::from_millis(5);
-/// How long the last packets may take to leave, and those in the tester's own rings to be read.
+/// How long the senders, or the tester's own rings, may be stuck.
 const PATIENCE: Duration = Duration::from_secs(5);
-/// How long a trial that has all its packets waits for repeats of them, as a share of its timeout.
-const SHARE_FOR_DUPLICATES: u32 = 10;
+/// A trial that has all its packets listens for repeats of them for half its timeout, up to this.
+const LONGEST_WAIT_FOR_REPEATS: Duration = Duration::from_secs(1);
+/// How many polls pass between two checks that the interfaces are up.
+const POLLS_PER_LINK_CHECK: u64 = 50;
 
 pub struct Tester<'a> {
     path: &'a TestPath,
@@ -39,6 +41,8 @@ pub struct Tester<'a> {
     receiving: Counters,
     /// The number of the last trial. It wraps.
     trial: u8,
+    /// The highest latency of the earlier trials.
+    slowest_packet: Duration,
 }
 
 /// The tester's own counters so far.
@@ -98,6 +102,7 @@ pub fn with_tester<F: Framed, T>(
             sending,
             receiving,
             trial: 0,
+            slowest_packet: Duration::ZERO,
         };
         let result = tester.await_workers(receiver_threads).and_then(|()| work(&mut tester));
         drop(tester);
@@ -139,7 +144,8 @@ impl Tester<'_> {
         Ok(())
     }
 
-    /// Sends `load`, and waits for the packets until none has come for `timeout`. Ctrl-C ends the sending.
+    /// Sends `load`, and waits for the packets until none has come for `timeout`, and for twice as long as the
+    /// slowest packet so far took. Ctrl-C ends the sending.
     /// `show` is given the packets sent and received so far, now and then.
     pub fn run(
         &mut self,
@@ -160,18 +166,14 @@ impl Tester<'_> {
         let cpu_before = CpuReading::now()?;
         let (handed_over, slowest) = self.send(load, show)?;
         let cpu = CpuReading::now()?;
-        let mut send_time = slowest.time;
-        if let Some(pps) = load.pps {
-            // The last packet has its share of the time too, though the sender does not wait that out.
-            let scheduled = Duration::try_from_secs_f64(handed_over as f64 / pps);
-            send_time = send_time.max(scheduled.unwrap_or(Duration::MAX));
-        }
         let after = self.await_stragglers(handed_over, &before, timeout)?;
 
         let mut total = Tally::new(plan);
         for mut tally in self.workers.tallies() {
             total.add(&tally.take().expect("each socket was given one"));
         }
+        self.slowest_packet = self.slowest_packet.max(total.highest_latency());
+        self.path.check_up()?;
         let missing = handed_over.saturating_sub(total.received);
         let refused = after.refused_since(&before).min(missing);
         let tester_dropped = after.dropped_since(&before).min(missing - refused);
@@ -187,7 +189,7 @@ impl Tester<'_> {
             refused,
             latency: total.latency(),
             queue_growth: total.queue_growth(),
-            send_time,
+            send_time: slowest.time,
             held_back: slowest.held_back,
             is_on_veth: is_veth(&self.path.tx),
             receive_time: total.span(),
@@ -202,9 +204,12 @@ impl Tester<'_> {
         let (done, reports) = mpsc::channel();
         let counters = self.give_orders(load, &done);
         let handed_over = || counters.iter().map(|counter| counter.packets()).sum::<u64>();
-        let start = Instant::now();
-        let mut deadline = load.duration.unwrap_or(Duration::MAX);
-        let mut overdue = Duration::ZERO;
+        let gap = load.pps.map_or(0.0, |pps| counters.len() as f64 / pps);
+        let mut patience =
+            Duration::try_from_secs_f64(gap).unwrap_or(Duration::MAX).saturating_add(PATIENCE);
+        let mut stuck_for = Duration::ZERO;
+        let mut last_progress = (0, 0);
+        let mut polls = 0;
         let mut reported = Vec::new();
         while reported.len() < counters.len() {
             if let Ok(report) = reports.recv_timeout(POLL) {
@@ -212,16 +217,21 @@ impl Tester<'_> {
                 continue;
             }
             self.check_workers()?;
+            polls += 1;
+            if polls % POLLS_PER_LINK_CHECK == 0 {
+                self.path.check_up()?;
+            }
             let received = self.received();
-            show(handed_over(), received);
+            let sent = handed_over();
+            show(sent, received);
             if self.interrupt.is_set() {
                 self.workers.is_cut_short.store(true, Relaxed);
-                deadline = Duration::ZERO;
+                patience = PATIENCE;
             }
-            if start.elapsed() > deadline {
-                overdue += POLL;
-            }
-            if overdue > PATIENCE {
+            stuck_for =
+                if (sent, received) == last_progress { stuck_for + POLL } else { Duration::ZERO };
+            last_progress = (sent, received);
+            if stuck_for > patience {
                 let name = self.path.tx.device.name();
                 return Err(format!("{name} has stopped sending; check its link").into());
             }
@@ -268,6 +278,8 @@ impl Tester<'_> {
         timeout: Duration,
     ) -> Result<OwnCounts> {
         let mut waited = Duration::ZERO;
+        // Since the last new packet, and since the last of any kind.
+        let mut without_news = Duration::ZERO;
         let mut silence = Duration::ZERO;
         let mut last = self.own_counts()?;
         let mut last_received = self.received();
@@ -277,23 +289,25 @@ impl Tester<'_> {
             let counts = self.own_counts()?;
             let received = self.received();
             waited += POLL;
-            silence += POLL;
-            // Repeats do not count, since a loop in the network would make them for ever.
-            if received > last_received || counts.socket_drops > last.socket_drops {
-                silence = Duration::ZERO;
-            }
+            without_news =
+                if received > last_received { Duration::ZERO } else { without_news + POLL };
+            silence = if counts.arrived > last.arrived { Duration::ZERO } else { silence + POLL };
+
             // They came before the last poll, and a receiver has yet to read them.
             let has_unread = last.arrived > counts.read + counts.socket_drops;
-            let accounted_for =
-                received + counts.refused_since(before) + counts.socket_drops - before.socket_drops;
-            let is_over = if has_unread {
-                silence >= PATIENCE
-            } else if accounted_for >= handed_over || self.interrupt.is_set() {
-                silence >= (timeout / SHARE_FOR_DUPLICATES).min(Duration::from_millis(200))
+            let own_drops =
+                counts.refused_since(before) + counts.socket_drops - before.socket_drops;
+            let has_all = received + own_drops >= handed_over;
+            let is_quiet = if has_all || self.interrupt.is_set() {
+                silence >= (timeout / 2).min(LONGEST_WAIT_FOR_REPEATS)
             } else {
                 silence >= timeout && waited >= 2 * self.highest_latency()
             };
-            if is_over || (self.interrupt.is_set() && waited >= PATIENCE) {
+            // A loop in the network would repeat the packets for ever.
+            let is_overdue =
+                without_news >= timeout.saturating_add(PATIENCE + 2 * self.slowest_packet);
+            let is_given_up = self.interrupt.is_set() && waited >= PATIENCE;
+            if (is_quiet && !has_unread) || is_overdue || is_given_up {
                 return Ok(counts);
             }
             last = counts;
@@ -305,12 +319,13 @@ impl Tester<'_> {
         self.workers.tallies().map(|tally| tally.as_ref().map_or(0, |tally| tally.received)).sum()
     }
 
+    /// Of all trials so far.
     fn highest_latency(&self) -> Duration {
-        let tallies = self.workers.tallies();
-        tallies
-            .filter_map(|tally| tally.as_ref().map(Tally::highest_latency))
-            .max()
-            .unwrap_or_default()
+        let mut highest = self.slowest_packet;
+        for tally in self.workers.tallies() {
+            highest = highest.max(tally.as_ref().map_or(Duration::ZERO, Tally::highest_latency));
+        }
+        highest
     }
 
     fn own_counts(&self) -> Result<OwnCounts> {

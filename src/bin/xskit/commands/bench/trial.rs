@@ -8,6 +8,8 @@ use super::tally::Latency;
 const KEEPS_UP: f64 = 0.97;
 /// A sender that waits for its interface for this share of the time had CPU to spare.
 const HELD_BACK: f64 = 0.05;
+/// A shorter burst says nothing of anyone's highest rate.
+const FULL_SPEED_TIME: Duration = Duration::from_millis(50);
 
 /// A trial ends at the first of its limits.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -82,12 +84,18 @@ fn ratio(over: f64, under: f64) -> f64 {
 }
 
 impl Trial {
+    /// The time that the rates refer to. The last packet has its share too, though no sender waits that out.
+    fn seconds(&self) -> f64 {
+        let scheduled = self.load.pps.map_or(0.0, |pps| (self.sent + self.refused) as f64 / pps);
+        self.send_time.as_secs_f64().max(scheduled)
+    }
+
     pub fn sent_pps(&self) -> f64 {
-        ratio(self.sent as f64, self.send_time.as_secs_f64())
+        ratio(self.sent as f64, self.seconds())
     }
 
     pub fn received_pps(&self) -> f64 {
-        ratio(self.received as f64, self.send_time.max(self.receive_time).as_secs_f64())
+        ratio(self.received as f64, self.seconds().max(self.receive_time.as_secs_f64()))
     }
 
     pub fn mpps_per_core(&self) -> f64 {
@@ -99,9 +107,10 @@ impl Trial {
         ratio(self.lost as f64, self.sent as f64)
     }
 
-    /// The share of the asked rate that was sent.
+    /// The share of the asked rate that the senders handed to their interface.
     pub fn share_sent(&self) -> f64 {
-        self.load.pps.map_or(1.0, |asked| self.sent_pps() / asked)
+        let handed_over_pps = ratio((self.sent + self.refused) as f64, self.seconds());
+        self.load.pps.map_or(1.0, |asked| handed_over_pps / asked)
     }
 
     /// Whether the interface set the pace, and not the sender's core.
@@ -112,8 +121,8 @@ impl Trial {
     /// Whether the sender missed its rate or, at full speed, found no limit but its own.
     fn fell_short(&self) -> bool {
         match self.load.pps {
-            Some(_) => self.share_sent() < KEEPS_UP,
-            None => self.lost == 0 && self.tester_dropped == 0 && self.refused == 0,
+            Some(_) => self.received + self.lost > 0 && self.share_sent() < KEEPS_UP,
+            None => self.received == self.sent + self.refused && self.send_time >= FULL_SPEED_TIME,
         }
     }
 

@@ -21,7 +21,7 @@ const GROSS_LOSS: f64 = 0.25;
 const STEADY_GROWTH: f64 = 0.002;
 /// A trial that passes with less than this share of its rate does not prove that rate.
 const FULL_RATE: f64 = 0.99;
-/// The final trial at the lowest rate should have this many packets, so that it can show a small loss.
+/// A short trial at the lowest rate should have this many packets, so that it can show a small loss.
 const FEWEST_PACKETS: f64 = 2000.0;
 /// No trial starts that would end later than this, unless the user has asked for long trials.
 const BUDGET: Duration = Duration::from_secs(45);
@@ -105,7 +105,8 @@ fn excess(trial: &Trial) -> f64 {
 
 impl Goal {
     fn is_met_by(self, trial: &Trial) -> bool {
-        let unknown = trial.tester_dropped as f64 / trial.sent as f64;
+        // Nobody knows what the device would have done with these.
+        let unknown = (trial.tester_dropped + trial.refused) as f64 / trial.sent as f64;
         trial.received > 0 && excess(trial) + unknown <= self.loss
     }
 
@@ -115,6 +116,7 @@ impl Goal {
 }
 
 /// Searches up to `limit`, with final trials of `duration`. It gives `None` if the first trial is interrupted.
+/// Each trial must have sent something.
 pub fn search(
     limit: Option<f64>,
     duration: Duration,
@@ -123,12 +125,9 @@ pub fn search(
     let short = duration / 6;
     let load = Load { catch_up: CatchUp::Quickly, ..Load::lasting(short, limit) };
     let Some(first) = measure(load)? else { return Ok(None) };
-    if first.sent == 0 {
-        return Err(format!("nothing was sent: {}", first.tester_limits().join("; ")).into());
-    }
     let top = limit.unwrap_or(first.sent_pps());
     let forwarded = first.received_pps().max(1.0);
-    let telling = (FEWEST_PACKETS / duration.as_secs_f64()).min(forwarded / 2.0);
+    let telling = (FEWEST_PACKETS / short.as_secs_f64()).min(forwarded / 2.0);
     let mut search = Search {
         measure,
         top,
@@ -229,8 +228,9 @@ impl Search<'_> {
         let is_long_enough = trials.iter().any(|trial| goal.is_long_enough(trial));
         let is_tried_out = trials.len() >= TRIES;
         let has_failed = trials.iter().any(|trial| !goal.is_met_by(trial));
-        let has_proof =
-            trials.iter().any(|trial| goal.is_met_by(trial) && trial.share_sent() >= FULL_RATE);
+        let has_proof = trials
+            .iter()
+            .any(|trial| goal.is_met_by(trial) && trial.sent_pps() >= rate * FULL_RATE);
         // A sender that cannot reach the rate has shown all that it can, once it has tried twice.
         if has_proof || (is_tried_out && !has_failed) {
             return if is_long_enough { Verdict::Passed } else { Verdict::Open };
