@@ -46,8 +46,15 @@ impl Balance {
     }
 }
 
+/// What the trials found.
+pub struct Choice {
+    pub balance: Balance,
+    /// Whether its load is paced because a higher one was too much.
+    pub holds_back: bool,
+}
+
 /// The balance with which `trial` gives the highest rate.
-pub fn best(mut trial: impl FnMut(Balance) -> Result<Figures>) -> Result<Balance> {
+pub fn best(mut trial: impl FnMut(Balance) -> Result<Figures>) -> Result<Choice> {
     let mut rates = Vec::new();
     for balance in [Balance::Equal, Balance::ContestantFirst] {
         rates.push((balance, trial(balance)?.mpps));
@@ -66,5 +73,5 @@ pub fn best(mut trial: impl FnMut(Balance) -> Result<Figures>) -> Result<Balance
         }
     }
     let (best, _) = rates.into_iter().max_by(|(_, one), (_, other)| one.total_cmp(other)).unwrap();
-    Ok(best)
+    Ok(Choice { balance: best, holds_back: best.mpps().is_some() && high < MOST_LOAD })
 }

@@ -26,8 +26,6 @@ const SETTLE: Duration = Duration::from_millis(10);
 const TRIAL_SHARE: u32 = 5;
 /// A disturbed turn is taken again, up to so many times in all.
 const ATTEMPTS: usize = 3;
-/// A generator that sends less than this share of its pace is sending all that it can.
-const ON_PACE: f64 = 0.95;
 /// NAPI threads that ran for less than this share of a window cannot have received the load.
 const LEAST_NAPI_SHARE: u32 = 20;
 
@@ -40,7 +38,7 @@ pub struct Figures {
     pub cores: f64,
     /// The share of the generator's packets that got through. It is 0 with no generator.
     pub delivered: f64,
-    /// Whether the generator kept to a pace, and so could have sent more.
+    /// Whether the generator was held back, since more load was too much for the contestant.
     pub is_paced: bool,
     /// Whether other programs ran. On a real NIC they cannot be told from softirqs.
     pub disturbed: bool,
@@ -116,7 +114,7 @@ impl Meter<'_> {
             own_cores: own / seconds,
             cores: used / seconds,
             delivered: if offered > 0.0 { packets / offered } else { 0.0 },
-            is_paced: pace.is_some_and(|mpps| offered >= ON_PACE * mpps * 1e6 * seconds),
+            is_paced: false,
             disturbed: self.is_veth && unexplained / seconds > FOREIGN_CORES,
         })
     }
@@ -129,7 +127,8 @@ impl Meter<'_> {
             self.measure(window, balance.mpps())
         };
         let best = balance::best(|balance| measure(balance, window / TRIAL_SHARE))?;
-        measure(best, window)
+        let figures = measure(best.balance, window)?;
+        Ok(Figures { is_paced: best.holds_back, ..figures })
     }
 }
 
