@@ -4,7 +4,7 @@
 //! Usage: `cargo build --release --features cli && cargo bench -p xskit-lab --bench recording [-- ROUNDS]`
 
 use std::io::{BufRead, BufReader};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
@@ -15,7 +15,7 @@ use nix::sys::time::TimeValLike;
 use nix::unistd::Pid;
 use xskit::packet::udp::{self, Endpoint};
 use xskit::testing::{Generator, VethPair};
-use xskit_lab::{cpu, median_by};
+use xskit_lab::{cpu, median_by, tool_path};
 
 /// Each at its defaults, and tuned. tcpdump would otherwise become a user who cannot write the file.
 const CAPTURES: [&str; 3] = [
@@ -66,18 +66,9 @@ impl Figures {
     }
 }
 
-/// Cargo puts the tool in the directory above this program's.
-fn tool_path() -> Result<PathBuf> {
-    let this_program = std::env::current_exe()?;
-    let directory = this_program.parent().context("no directory")?;
-    let path = directory.with_file_name("xskit");
-    ensure!(path.exists(), "build the tool first: cargo build --release --features cli");
-    Ok(path)
-}
-
 fn command(line: &str, directory: &Path) -> Result<Command> {
     let (program, arguments) = line.split_once(' ').context("no arguments")?;
-    let program = if program == "xskit" { tool_path()? } else { program.into() };
+    let program = if program == "xskit" { tool_path() } else { program.into() };
     let mut command = Command::new(program);
     command.args(arguments.split(' ')).current_dir(directory);
     command.stdout(Stdio::null()).stderr(Stdio::piped());

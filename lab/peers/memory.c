@@ -1,5 +1,5 @@
 // rxdrop, txpush and l2fwd on libxdp's inline ring functions, with the kernel played in memory, as in
-// benches/common/workloads.rs. It prints the application's nanoseconds.
+// lab/benches/rings/workloads.rs. It prints the application's nanoseconds.
 //
 // Usage: memory WORKLOAD ROUNDS STRIDE FRAMES 1 TWO_CORES
 

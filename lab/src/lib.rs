@@ -10,6 +10,8 @@ pub mod napi;
 pub mod results;
 mod rounds;
 mod server;
+mod tool;
 
 pub use rounds::{median, median_by, rounds};
 pub use server::{Control, Server};
+pub use tool::tool_path;

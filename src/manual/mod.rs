@@ -7,7 +7,12 @@
 // The pages use every feature, so only a build with all of them tests their code.
 #![cfg(any(
     not(doctest),
-    all(feature = "metrics-0_25", feature = "quinn-0_11", feature = "smoltcp-0_14")
+    all(
+        feature = "criterion-0_8",
+        feature = "metrics-0_25",
+        feature = "quinn-0_11",
+        feature = "smoltcp-0_14"
+    )
 ))]
 
 // The pages are the Markdown files in `docs/`. Each links to others by label, and defines its
@@ -34,9 +39,10 @@ pub mod start {
     }
 }
 
-/// One task on each page: UDP, TCP, headers and routes, async, your own XDP program, testing, deploying, restarting, tuning and debugging.
+/// One task on each page: UDP, TCP, headers and routes, async, your own XDP program, testing, benchmarking, deploying, restarting, tuning and debugging.
 pub mod how_to {
     pages! {
+        benchmarks = "how-to/benchmarks.md",
         deployment = "how-to/deployment.md",
         driving = "how-to/driving.md",
         firewall = "how-to/firewall.md",
@@ -53,9 +59,10 @@ pub mod how_to {
     }
 }
 
-/// The `xskit` tool: its commands, watching a live process, and capture and replay.
+/// The `xskit` tool: its commands, testing a device, watching a live process, and capture and replay.
 pub mod tool {
     pages! {
+        bench = "tool/bench.md",
         capture = "tool/capture.md",
         commands = "tool/commands.md",
         watching = "tool/watching.md",
@@ -101,6 +108,7 @@ pub mod files {
 
     listings! { "no_run":
         balancer = "examples/load_balancer/balancer.rs",
+        bench_forwarder = "examples/bench_forwarder.rs",
         bridge = "examples/bridge.rs",
         dns = "examples/dns_server/server.rs",
         dns_server = "examples/dns_server/main.rs",

@@ -3,10 +3,6 @@
 use std::time::Duration;
 use std::{fs, io};
 
-use netlink_packet_core::{
-    DefaultNla, Emitable, NLM_F_DUMP, NLM_F_REQUEST, NetlinkBuffer, NetlinkHeader,
-};
-use netlink_sys::protocols::NETLINK_GENERIC;
 use nix::sched::{CpuSet, sched_setaffinity};
 use nix::unistd::Pid;
 
@@ -181,59 +177,12 @@ fn run_time(pid: Pid) -> Option<Duration> {
 
 /// The threads of the interface with this index. There are none on a kernel that cannot list them.
 fn napi_pids(index: u32) -> io::Result<Vec<Pid>> {
-    const NETDEV_CMD_NAPI_GET: u8 = 11;
-    const NETDEV_A_NAPI_IFINDEX: u16 = 1;
     const NETDEV_A_NAPI_PID: u16 = 4;
-
-    let Some(family) = netdev_family()? else { return Ok(Vec::new()) };
-    let argument = DefaultNla::new(NETDEV_A_NAPI_IFINDEX, index.to_ne_bytes().to_vec());
     let mut pids = Vec::new();
-    for napi in generic_dump(family, NETDEV_CMD_NAPI_GET, &[argument])? {
+    for napi in netlink::napis(index)? {
         if let Some(pid) = netlink::attribute_u32(&napi, NETDEV_A_NAPI_PID) {
             pids.push(Pid::from_raw(pid.cast_signed()));
         }
     }
     Ok(pids)
-}
-
-fn netdev_family() -> io::Result<Option<u16>> {
-    for family in generic_dump(libc::GENL_ID_CTRL as u16, libc::CTRL_CMD_GETFAMILY as u8, &[])? {
-        if netlink::attribute(&family, libc::CTRL_ATTR_FAMILY_NAME as u16) == Some(b"netdev\0") {
-            let id = netlink::attribute(&family, libc::CTRL_ATTR_FAMILY_ID as u16);
-            return Ok(id.and_then(<[u8]>::first_chunk).copied().map(u16::from_ne_bytes));
-        }
-    }
-    Ok(None)
-}
-
-/// The attributes of each message in a dump of generic netlink. A dump that is refused has none.
-fn generic_dump(family: u16, command: u8, arguments: &[DefaultNla]) -> io::Result<Vec<Vec<u8>>> {
-    let generic_header = [command, 1, 0, 0];
-    let mut header = NetlinkHeader::default();
-    let arguments_start = header.buffer_len() + generic_header.len();
-    let mut request = vec![0; arguments_start + arguments.buffer_len()];
-    header.length = request.len() as u32;
-    header.message_type = family;
-    header.flags = NLM_F_REQUEST | NLM_F_DUMP;
-    header.emit(&mut request);
-    request[header.buffer_len()..arguments_start].copy_from_slice(&generic_header);
-    arguments.emit(&mut request[arguments_start..]);
-
-    let socket = netlink::connect(NETLINK_GENERIC)?;
-    socket.send(&request, 0)?;
-    let mut lists = Vec::new();
-    loop {
-        let (datagram, _) = socket.recv_from_full()?;
-        let mut rest = datagram.as_slice();
-        while !rest.is_empty() {
-            let message = NetlinkBuffer::new_checked(rest).map_err(io::Error::other)?;
-            // The dump ends with `NLMSG_DONE` or `NLMSG_ERROR`.
-            if message.message_type() != family {
-                return Ok(lists);
-            }
-            lists.push(message.payload().get(generic_header.len()..).unwrap_or_default().to_vec());
-            let len = (message.length() as usize).next_multiple_of(4);
-            rest = rest.get(len..).unwrap_or_default();
-        }
-    }
 }
