@@ -14,6 +14,7 @@ use nix::unistd::Pid;
 use super::measurement::{process_time, thread_time};
 use super::memory::Role;
 use super::{Bench, BoxError, OPERATION, Rig, Sample, ServerContext, check_fit};
+use crate::device::KeptTags;
 use crate::diagnostics::{Counters, Counts};
 use crate::error::{Error, ErrorKind, Result};
 use crate::executor::{allowed_cores, pin_this_thread};
@@ -23,6 +24,7 @@ use crate::port::Port;
 use crate::socket::{SendOnly, Socket};
 use crate::testing::{Link, NapiThreads, Traffic, TrafficCursor, VethPair};
 use crate::umem::{Batch, Umem};
+use crate::want::FallbackKind;
 
 /// The most packets that the server has yet to read. They fit its ring, so no time goes to dropping packets.
 const WINDOW: u64 = 1024;
@@ -161,6 +163,7 @@ pub(super) struct ServerRig<'scope> {
     /// Packets that were sent, and that the server will never read.
     written_off: u64,
     _pinned: Pinned,
+    _tags: Option<KeptTags>,
     _veth: VethPair,
 }
 
@@ -172,6 +175,9 @@ impl<'scope> ServerRig<'scope> {
     ) -> Result<Self> {
         check_fit(traffic, &Umem::builder().frames(1).build()?)?;
         let (veth, address) = make_host(traffic)?;
+        // Where XDP cannot ask the driver for a stripped tag, a UDP socket would receive through the kernel.
+        let device = veth.near().device()?;
+        let tags = veth.near().namespace().run(|| device.keep_vlan_tags())?.ok();
         let cores = allowed_cores()?;
         let server_core = cores[cores.len() - 1];
         let near = veth.near().clone();
@@ -183,6 +189,11 @@ impl<'scope> ServerRig<'scope> {
         });
         let mut server = ServerThread { context, thread: Some(thread) };
         let counters = server.await_ready()?;
+        for fallback in counters.fallbacks() {
+            if fallback.kind() == FallbackKind::FastPath {
+                eprintln!("{fallback}");
+            }
+        }
         let napi = match veth.near().threaded_napi(server_core) {
             Ok(napi) => Some(napi),
             Err(error) if error.kind() == ErrorKind::Unsupported => {
@@ -193,7 +204,16 @@ impl<'scope> ServerRig<'scope> {
         };
         let feeder = Feeder::open(veth.far(), traffic)?;
         let pinned = Pinned::to(cores[0])?;
-        Ok(Self { napi, server, counters, feeder, written_off: 0, _pinned: pinned, _veth: veth })
+        Ok(Self {
+            napi,
+            server,
+            counters,
+            feeder,
+            written_off: 0,
+            _pinned: pinned,
+            _tags: tags,
+            _veth: veth,
+        })
     }
 
     fn cpu_time(&self) -> Result<Duration> {
