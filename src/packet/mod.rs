@@ -28,8 +28,10 @@ pub mod ip;
 pub mod udp;
 mod unfinished;
 
+#[cfg(any(feature = "udp", feature = "testing"))]
+pub(crate) use ethernet::ETHERNET_LEN;
 #[cfg(feature = "udp")]
-pub(crate) use ethernet::{ETHERNET_LEN, ethernet_header};
+pub(crate) use ethernet::ethernet_header;
 pub use ethernet::{prepend_ethernet, set_macs, swap_macs};
 pub use unfinished::finish_checksum;
 

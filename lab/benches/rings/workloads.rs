@@ -7,9 +7,8 @@ use std::time::{Duration, Instant};
 
 use xskit::executor::{Executor, Wait, Worker};
 use xskit::packet::swap_macs;
-use xskit::packet::udp::{self, Endpoint};
 use xskit::queue::Queues;
-use xskit::testing::MemoryKernel;
+use xskit::testing::{MemoryKernel, Traffic};
 use xskit::{Batch, Result, Socket, SocketOptions, Umem};
 
 pub const BATCH: usize = 64;
@@ -136,19 +135,12 @@ fn swap_all(batch: &mut Batch) {
     }
 }
 
-/// A UDP packet of 64 bytes on the wire.
-fn small_packet() -> Vec<u8> {
-    let endpoint =
-        |host| Endpoint { mac: [2, 0, 0, 0, 1, host], address: ([198, 19, 0, host], 9).into() };
-    udp::build(endpoint(1), endpoint(2), &[0; 18]).unwrap()
-}
-
 /// The time that the application takes for `rounds` rounds.
 pub fn run(workload: (&str, &str), shape: Shape, rounds: u64) -> Duration {
     let umem = Umem::builder()
         .frames(shape.frames * shape.sockets as u32)
         .stride(shape.stride)
-        .template(&small_packet())
+        .template(&Traffic::default().first())
         .build()
         .unwrap();
     // Spare fill frames cover those that a forwarder gets back only in the next round.

@@ -1,7 +1,8 @@
 //! Netlink: single requests, attributes, and subscribing to notifications. `messages` reads dumps and
 //! the contents of notifications.
 
-#[cfg(feature = "route")]
+#[cfg(any(feature = "route", feature = "testing"))]
+#[cfg_attr(not(feature = "route"), expect(dead_code, reason = "`napis` needs only a dump"))]
 mod messages;
 
 use std::convert::Infallible;
@@ -119,30 +120,18 @@ pub(crate) fn netdev(index: u32) -> io::Result<Option<Vec<u8>>> {
 /// The attributes of each NAPI instance of an interface. There are none on a kernel that cannot list them.
 #[cfg(feature = "testing")]
 pub(crate) fn napis(index: u32) -> io::Result<Vec<Vec<u8>>> {
-    use netlink_packet_core::{NLM_F_DUMP, NetlinkBuffer};
-
     const NETDEV_CMD_NAPI_GET: u8 = 11;
     const NETDEV_A_NAPI_IFINDEX: u16 = 1;
     let Some(family) = family(c"netdev")? else { return Ok(Vec::new()) };
     let argument = Some(DefaultNla::new(NETDEV_A_NAPI_IFINDEX, index.to_ne_bytes().to_vec()));
     let request = SimpleRequest { kind: family, header: [NETDEV_CMD_NAPI_GET, 1, 0, 0], argument };
-    let socket = connect(NETLINK_GENERIC)?;
-    send(&socket, request, NLM_F_DUMP)?;
+    let mut body = vec![0; request.buffer_len()];
+    request.serialize(&mut body);
     let mut lists = Vec::new();
-    loop {
-        let (datagram, _) = socket.recv_from_full()?;
-        let mut rest = datagram.as_slice();
-        while !rest.is_empty() {
-            let message = NetlinkBuffer::new_checked(rest).map_err(io::Error::other)?;
-            // The dump ends with `NLMSG_DONE` or `NLMSG_ERROR`.
-            if message.message_type() != family {
-                return Ok(lists);
-            }
-            lists.push(message.payload().get(GENERIC_HEADER..).unwrap_or_default().to_vec());
-            let len = (message.length() as usize).next_multiple_of(4);
-            rest = rest.get(len..).unwrap_or_default();
-        }
-    }
+    messages::Dump::start_on(NETLINK_GENERIC, family, &body)?.read_all(|message| {
+        lists.push(message.body.get(GENERIC_HEADER..).unwrap_or_default().to_vec());
+    })?;
+    Ok(lists)
 }
 
 /// Sends `message` in this thread's network namespace. The answer is empty for an acknowledgement.
@@ -172,24 +161,20 @@ pub(crate) fn connect(protocol: isize) -> io::Result<Socket> {
     Ok(socket)
 }
 
-fn send(socket: &Socket, message: impl NetlinkSerializable, flags: u16) -> io::Result<()> {
-    let mut header = NetlinkHeader::default();
-    header.flags = NLM_F_REQUEST | flags;
-    let mut request = NetlinkMessage::new(header, NetlinkPayload::InnerMessage(message));
-    request.finalize();
-    let mut bytes = vec![0; request.buffer_len()];
-    request.serialize(&mut bytes);
-    socket.send(&bytes, 0)?;
-    Ok(())
-}
-
 /// Sends `message`, and gives the payload of the first answer. A netlink error becomes an `Err`.
 pub(crate) fn ask(
     socket: &Socket,
     message: impl NetlinkSerializable,
     flags: u16,
 ) -> io::Result<Vec<u8>> {
-    send(socket, message, flags)?;
+    let mut header = NetlinkHeader::default();
+    header.flags = NLM_F_REQUEST | flags;
+    let mut request = NetlinkMessage::new(header, NetlinkPayload::InnerMessage(message));
+    request.finalize();
+    let mut bytes = vec![0; request.buffer_len()];
+    request.serialize(&mut bytes);
+
+    socket.send(&bytes, 0)?;
     let (answer, _) = socket.recv_from_full()?;
     let answer = NetlinkMessage::<Unparsed>::deserialize(&answer).map_err(io::Error::other)?;
     match answer.payload {

@@ -19,7 +19,7 @@ use crate::diagnostics::{Counters, Counts};
 use crate::error::{Error, ErrorKind, Result};
 use crate::executor::{allowed_cores, pin_this_thread};
 use crate::filter::Filter;
-use crate::packet::udp;
+use crate::packet::{ETHERNET_LEN, udp};
 use crate::port::Port;
 use crate::socket::{SendOnly, Socket};
 use crate::testing::{Link, NapiThreads, Traffic, TrafficCursor, VethPair};
@@ -45,7 +45,7 @@ fn stalled(reason: &'static str, remedy: &'static str) -> Error {
 }
 
 fn make_pair(traffic: &Traffic) -> Result<VethPair> {
-    let mtu = traffic.longest().saturating_sub(14).max(1500);
+    let mtu = traffic.longest().saturating_sub(ETHERNET_LEN).max(1500);
     VethPair::builder().mtu(mtu as u32).ipv4(false).build()
 }
 

@@ -1,8 +1,8 @@
 //! Making Ethernet frames of the packets of other links.
 
 use super::FilePacket;
+use crate::packet::ETHERNET_LEN;
 
-const ETHERNET_HEADER: usize = 14;
 const IPV4: u16 = 0x0800;
 const IPV6: u16 = 0x86dd;
 /// Below this, Ethernet's field holds a length, and Linux has protocol numbers of its own.
@@ -31,7 +31,7 @@ impl FilePacket<'_> {
         frame.extend_from_slice(macs);
         frame.extend_from_slice(&ether_type.to_be_bytes());
         frame.extend_from_slice(payload);
-        Ok((len - link.header_len()).saturating_add(ETHERNET_HEADER))
+        Ok((len - link.header_len()).saturating_add(ETHERNET_LEN))
     }
 }
 
@@ -74,7 +74,7 @@ impl LinkType {
 
     fn header_len(self) -> usize {
         match self {
-            Self::Ethernet => ETHERNET_HEADER,
+            Self::Ethernet => ETHERNET_LEN,
             Self::Cooked { len, .. } => len,
             Self::Raw => 0,
             Self::Loopback => 4,

@@ -6,8 +6,9 @@ use std::ops::RangeInclusive;
 
 use fastrand::Rng;
 
-use super::{ETHERNET_HEADER, MAX_PACKETS, OPERATION, PacketList, Traffic};
+use super::{MAX_PACKETS, OPERATION, PacketList, Traffic};
 use crate::error::{Error, Result};
+use crate::packet::ETHERNET_LEN;
 use crate::packet::udp::{self, Endpoint, UDP_LEN};
 
 /// Locally administered, so that no NIC comes with them.
@@ -174,7 +175,7 @@ impl TrafficBuilder {
         let flows = Flows::new(self)?;
         let tag = if self.vlans.is_some() { VLAN_TAG } else { 0 };
         let ip_header = if flows.is_ipv6 { 40 } else { 20 };
-        let overhead = ETHERNET_HEADER + tag + ip_header + UDP_LEN + FCS;
+        let overhead = ETHERNET_LEN + tag + ip_header + UDP_LEN + FCS;
         let mix = self.mix_of_sizes(overhead + self.payload.len())?;
         let count = self.count(&flows, mix.len())?;
 

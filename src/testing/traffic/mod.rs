@@ -11,9 +11,9 @@ pub use builder::TrafficBuilder;
 pub use cursor::TrafficCursor;
 
 use crate::error::{Error, Result};
+use crate::packet::ETHERNET_LEN;
 
 const OPERATION: &str = "make traffic";
-const ETHERNET_HEADER: usize = 14;
 /// The most bytes that one traffic stores.
 const MAX_BYTES: usize = 256 << 20;
 const MAX_PACKETS: usize = 1 << 22;
@@ -57,9 +57,9 @@ struct Entry {
 impl PacketList {
     fn push(&mut self, packet: &[u8]) -> Result<()> {
         let len = packet.len();
-        if !(ETHERNET_HEADER..=MAX_LEN).contains(&len) {
+        if !(ETHERNET_LEN..=MAX_LEN).contains(&len) {
             let reason = format!("packet {} has {len} bytes", self.entries.len() + 1);
-            let remedy = format!("give Ethernet frames of {ETHERNET_HEADER} to {MAX_LEN} bytes");
+            let remedy = format!("give Ethernet frames of {ETHERNET_LEN} to {MAX_LEN} bytes");
             return Err(Error::invalid(OPERATION, reason, remedy));
         }
         let head_len = packet.iter().rposition(|&byte| byte != 0).map_or(0, |last| last + 1);

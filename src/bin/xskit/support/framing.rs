@@ -11,6 +11,12 @@ pub const ONE_FRAME: usize = 3840;
 pub const ETHERNET_HEADER: usize = 14;
 pub const VLAN_TAG: usize = 4;
 
+/// The bytes at the start of `packet` that the MTU does not count: the Ethernet header, and one VLAN tag.
+pub fn bytes_outside_mtu(packet: &[u8]) -> usize {
+    let is_tagged = matches!(packet.get(12..ETHERNET_HEADER), Some([0x81, 0x00] | [0x88, 0xa8]));
+    if is_tagged { ETHERNET_HEADER + VLAN_TAG } else { ETHERNET_HEADER }
+}
+
 /// Lets a command be written once, for both [`SingleBuffer`] and [`MultiBuffer`].
 pub trait Framed: Framing + Sized {
     fn port(builder: PortBuilder) -> PortBuilder<Self>;

@@ -5,6 +5,7 @@ use std::net::IpAddr;
 
 use nix::ifaddrs::getifaddrs;
 use nix::sys::socket::SockaddrStorage;
+use rustix::thread::CapabilitySet;
 use xskit::{Device, Match};
 
 use super::error::Result;
@@ -68,6 +69,11 @@ pub fn ip_of(address: &SockaddrStorage) -> Option<IpAddr> {
         return Some(v4.ip().into());
     }
     Some(address.as_sockaddr_in6()?.ip().into())
+}
+
+/// The capabilities that this process holds, or `None` without `/proc`.
+pub fn effective_capabilities() -> Option<CapabilitySet> {
+    status_bits("CapEff:").map(CapabilitySet::from_bits_retain)
 }
 
 /// The set of bits on the line of `/proc/self/status` that starts with `label`, such as `CapEff:`.

@@ -11,13 +11,13 @@ use xskit::testing::{Traffic, TrafficBuilder};
 
 use super::args::{parse_mac, parse_range};
 use super::error::{Result, usage};
-use super::framing::{ETHERNET_HEADER, ONE_FRAME, VLAN_TAG};
+use super::framing::{ETHERNET_HEADER, ONE_FRAME, bytes_outside_mtu};
 use super::interrupt::{Detached, Interrupt};
 
 /// The frame check sequence, which the NIC adds and `--size` includes.
-pub const FCS: usize = 4;
+const FCS: usize = 4;
 const SMALLEST: u16 = 64;
-const DISCARD_PORT: u16 = 9;
+pub const DISCARD_PORT: u16 = 9;
 
 #[derive(Clone, Debug, Default, Args)]
 #[command(next_help_heading = "Packets")]
@@ -135,9 +135,7 @@ pub fn check_sizes(
     let mtu = device.mtu() as usize;
     if traffic.longest() > mtu + ETHERNET_HEADER {
         for packet in traffic.packets() {
-            let is_tagged = matches!(packet[12..ETHERNET_HEADER], [0x81, 0x00] | [0x88, 0xa8]);
-            let tag = if is_tagged { VLAN_TAG } else { 0 };
-            let largest = mtu + ETHERNET_HEADER + tag + FCS;
+            let largest = mtu + bytes_outside_mtu(&packet) + FCS;
             let size = packet.len() + FCS;
             if size > largest {
                 let name = device.name();

@@ -21,10 +21,10 @@ use crate::support::framing::{ETHERNET_HEADER, VLAN_TAG};
 use crate::support::host::{ip_of, is_link_local};
 use crate::support::interrupt::{Interrupt, TICK};
 use crate::support::report::note;
+use crate::support::traffic::DISCARD_PORT;
 
 /// The kernel asks for a neighbour three times, a second apart.
 const RESOLVE_WAIT: Duration = Duration::from_secs(4);
-const DISCARD_PORT: u16 = 9;
 
 /// Where the packets go first.
 pub struct NextHop {

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use nix::sched::{CpuSet, sched_getaffinity};
 use nix::unistd::Pid;
+use rustix::thread::CapabilitySet;
 use xskit::device::Membership;
 use xskit::socket::{Direction, RecvOnly, SendOnly};
 use xskit::testing::Traffic;
@@ -19,7 +20,6 @@ use crate::support::framing::Framed;
 use crate::support::port::CARRIER_WAIT;
 use crate::support::{host, report};
 
-const CAP_IPC_LOCK: u32 = 14;
 /// The slots of an interface's deep rings together, and the most of one.
 const ALL_SLOTS: u32 = 32_768;
 const MOST_SLOTS: u32 = 16_384;
@@ -144,8 +144,8 @@ struct DeepRings {
 impl DeepRings {
     fn choose(path: &TestPath, senders: u32) -> Self {
         // Under a memlock limit the defaults stay, since they shrink to fit it.
-        let capabilities = host::status_bits("CapEff:").unwrap_or(0);
-        let has_no_limit = capabilities & (1 << CAP_IPC_LOCK) != 0;
+        let capabilities = host::effective_capabilities().unwrap_or(CapabilitySet::empty());
+        let has_no_limit = capabilities.contains(CapabilitySet::IPC_LOCK);
         let slots = |queues: u32| {
             let slots = (ALL_SLOTS / queues.next_power_of_two()).min(MOST_SLOTS);
             if has_no_limit && slots > DEFAULT_SLOTS { Some(slots) } else { None }

@@ -108,7 +108,7 @@ impl Trial {
     }
 
     /// The share of the asked rate that the senders handed to their interface.
-    pub fn share_sent(&self) -> f64 {
+    fn share_sent(&self) -> f64 {
         let handed_over_pps = ratio((self.sent + self.refused) as f64, self.seconds());
         self.load.pps.map_or(1.0, |asked| handed_over_pps / asked)
     }

@@ -12,7 +12,7 @@ use xskit::{Filter, Umem};
 use super::answer::{Availability, FeatureList, Finding, Severity};
 use super::kernel;
 use crate::support::error::Result;
-use crate::support::host::status_bits;
+use crate::support::host::effective_capabilities;
 
 /// The capabilities that xskit can use.
 const CAPABILITIES: [(&str, CapabilitySet); 5] = [
@@ -111,7 +111,7 @@ impl HostProbe {
 }
 
 fn capabilities() -> Option<Vec<&'static str>> {
-    let effective = CapabilitySet::from_bits_retain(status_bits("CapEff:")?);
+    let effective = effective_capabilities()?;
     let mut held = Vec::new();
     for (name, capability) in CAPABILITIES {
         if effective.contains(capability) {

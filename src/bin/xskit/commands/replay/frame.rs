@@ -6,7 +6,7 @@ use xskit::testing::capture::FilePacket;
 
 use super::args::{FrameArgs, Truncated};
 use crate::support::args::DEFAULT_DST_MAC;
-use crate::support::framing::{ETHERNET_HEADER, VLAN_TAG};
+use crate::support::framing::bytes_outside_mtu;
 
 /// A packet is padded to no more: no socket sends so much.
 const LONGEST: usize = 1 << 18;
@@ -89,9 +89,7 @@ impl SizeLimits {
     /// Says why a packet of `len` bytes that begins with `start` cannot be sent, and what to do about it.
     pub fn check(&self, start: &[u8], len: usize) -> Result<(), String> {
         let Self { mtu, max_mtu, room, .. } = self;
-        let is_tagged = matches!(start.get(12..ETHERNET_HEADER), Some([0x81, 0x00] | [0x88, 0xa8]));
-        let tag = if is_tagged { VLAN_TAG } else { 0 };
-        let payload = len.saturating_sub(ETHERNET_HEADER + tag);
+        let payload = len.saturating_sub(bytes_outside_mtu(start));
         let limit_and_remedy = if payload > *max_mtu {
             format!(
                 "any MTU of this interface, which ends at {max_mtu}; capture with GRO and TSO off"
