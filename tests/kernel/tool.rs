@@ -1,5 +1,6 @@
 //! The `xskit` tool, run as a user would.
 
+use std::collections::BTreeSet;
 use std::io::BufRead;
 use std::path::Path;
 use std::process::{Command, Stdio};
@@ -9,13 +10,15 @@ use xskit::packet::udp::{self, Endpoint};
 use xskit::testing::VethPair;
 use xskit::{Filter, Mode};
 
-use crate::capture::Tool;
+use crate::capture::{Tool, pcap_of};
 use crate::executor::deferral_settings;
 use crate::rig::{PATIENCE, Rig, wait_until};
 
 in_every_mode!(
     txpush_sends_exactly_its_count,
     txpush_builds_the_packets_asked_for,
+    txpush_mixes_sizes_and_flows,
+    txpush_repeats_a_capture_with_the_given_address,
     rxdrop_stops_at_its_count,
     l2fwd_sends_back_with_swapped_addresses
 );
@@ -87,6 +90,40 @@ fn txpush_builds_the_packets_asked_for(rig: &Rig) {
             assert_eq!(packet[..], [&plain[..12], tag, &plain[12..]].concat(), "{options}");
         }
     }
+}
+
+/// What reaches the far end when txpush sends `count` packets there.
+fn pushed(rig: &Rig, options: &str, count: usize) -> Vec<Vec<u8>> {
+    let mut far = far_port(rig);
+    let socket = &mut far.sockets_mut()[0];
+    let far_mac = rig.far.mac().map(|byte| format!("{byte:02x}")).join(":");
+    let options = format!("{options} --dst-mac {far_mac} --count {count}");
+    assert_eq!(start(rig, "txpush", &options).summary()["packets"], count);
+    (0..count).map(|_| socket.recv_one_timeout(PATIENCE).unwrap().unwrap().to_vec()).collect()
+}
+
+fn txpush_mixes_sizes_and_flows(rig: &Rig) {
+    let options = "--size 64,200 --src 192.0.2.4/31:7000-7001 --dst 192.0.2.9:53";
+    let mut lens = BTreeSet::new();
+    let mut sources = BTreeSet::new();
+    for packet in pushed(rig, options, 200) {
+        lens.insert(packet.len());
+        let datagram = udp::parse(&packet).unwrap();
+        sources.insert(datagram.source.address.to_string());
+    }
+    assert_eq!(lens, BTreeSet::from([60, 196]));
+    let flows = ["192.0.2.4:7000", "192.0.2.4:7001", "192.0.2.5:7000", "192.0.2.5:7001"];
+    assert_eq!(Vec::from_iter(sources), flows);
+}
+
+fn txpush_repeats_a_capture_with_the_given_address(rig: &Rig) {
+    let wanted = [rig.outbound(&[1; 300]), rig.outbound(&[2; 18])];
+    let captured = wanted.clone().map(|packet| [&[2, 0, 0, 0, 9, 9], &packet[6..]].concat());
+    let directory = tempfile::tempdir().unwrap();
+    let path = directory.path().join("two.pcap");
+    std::fs::write(&path, pcap_of(&captured)).unwrap();
+    let sent = pushed(rig, &format!("--pcap {}", path.display()), 5);
+    assert!(sent.iter().eq(wanted.iter().cycle().take(5)), "{sent:02x?}");
 }
 
 fn rxdrop_stops_at_its_count(rig: &Rig) {
