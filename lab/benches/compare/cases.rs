@@ -70,8 +70,9 @@ const fn deferring(entrant: Entrant) -> Entrant {
     Entrant { defers: true, ..entrant }
 }
 
-pub const XSKIT: Entrant = entrant("xskit", Program::Xskit, "defaults");
-const DEFERRED: Entrant = deferring(entrant("xskit, deferred", Program::Xskit, "defaults"));
+/// The batch size is the executor's default, and the peers may have larger batches.
+pub const XSKIT: Entrant = at_64(entrant("xskit", Program::Xskit, "defaults"));
+const DEFERRED: Entrant = deferring(Entrant { name: "xskit, deferred", ..XSKIT });
 pub const TUNED: Entrant = entrant("libxdp, tuned", Program::Libxdp, "tuned");
 pub const LIBXDP: Entrant = at_64(entrant("libxdp, defaults", Program::Libxdp, "defaults"));
 const XSK_RS: Entrant = at_64(entrant("xsk-rs", Program::XskRs, "defaults"));
@@ -161,7 +162,7 @@ fn axes() -> Vec<Case> {
                 group: Group::Axes,
                 change: change.to_owned(),
                 job: edit(base(workload)),
-                entrants: vec![XSKIT, TUNED],
+                entrants: vec![Entrant { batch: None, ..XSKIT }, TUNED],
             });
         }
     };

@@ -70,7 +70,7 @@ fn readme(send: &Outcome, receive: &Outcome, forward: &Outcome) -> String {
         against(send, cases::SENDMMSG),
     );
     let heading = "Millions of 64-byte packets a second | xskit | UDP socket | The same with GRO and GSO, \
-                   for one flow | AF_PACKET V3 | libxdp at its defaults | libxdp with xskit's settings";
+                   for one flow | AF_PACKET V3 | libxdp at its defaults | libxdp, tuned";
     let rows = [
         readme_row("Receiving", receive, cases::RECVMMSG, cases::GRO),
         readme_row("Forwarding", forward, cases::RECVMMSG, cases::GRO),
