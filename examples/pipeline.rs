@@ -1,5 +1,5 @@
 #![forbid(unsafe_code)]
-//! A UDP echo in two stages: pinned workers receive from every queue, and one other thread answers.
+//! A UDP echo in two stages: the executor's workers receive from every queue, and one other thread answers.
 //! Whole batches pass between them, and no packet is copied.
 //!
 //! Usage: `pipeline IFACE PORT`

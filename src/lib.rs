@@ -33,6 +33,7 @@
 //! | UDP, TCP and QUIC | `net`, with the features `udp`, `net`, `smoltcp-0_14` and `quinn-0_11` |
 //! | Next hops | `route`, with the feature `route` |
 //! | Driving sockets | [`executor`], [`socket::AsyncSocket`], and `tokio` with the feature of that name |
+//! | Cores, interrupts and the NIC's settings | [`placement`], [`tuning`] |
 //! | A whole interface | [`Port`] |
 //! | One queue of it, refilled and reaped for you | [`Socket`] |
 //! | Steering | [`Program`], [`Filter`], [`Match`], [`program::DryRun`]; or [your own](manual::how_to::own_program), with [`program::CustomProgram`] and [`program::SocketMap`] |
@@ -66,12 +67,14 @@ pub mod manual;
 #[cfg(any(feature = "udp", feature = "smoltcp-0_14"))]
 pub mod net;
 pub mod packet;
+pub mod placement;
 mod port;
 pub mod privilege;
 pub mod program;
 pub mod queue;
 mod retry;
 mod ring;
+mod shell;
 mod simd;
 pub mod socket;
 mod sys;
@@ -79,6 +82,7 @@ mod sys;
 pub mod testing;
 #[cfg(feature = "tokio")]
 pub mod tokio;
+pub mod tuning;
 pub mod umem;
 mod wait;
 mod want;

@@ -69,6 +69,8 @@ pub enum FallbackKind {
     NapiId,
     /// The interface's interrupts could not be deferred.
     InterruptDeferral,
+    /// No kernel thread busy-polls the driver, so its interrupts run it.
+    ThreadedBusyPolling,
     /// The general XDP program serves the filter, and not one compiled for it. This one comes and goes
     /// with [`Program::set_filter`](crate::Program::set_filter).
     CompiledFilter,
@@ -113,6 +115,7 @@ impl Fallback {
             OwnTxRing => "TX ring of its own",
             BusyPolling | BusyPollingPermission | NapiId => "busy polling",
             InterruptDeferral => "interrupt deferral",
+            ThreadedBusyPolling => "threaded busy polling",
             CompiledFilter => "compiled filter",
             MergingOffloads => "merging in the NIC",
             NamedInterface => "use of the named interface",

@@ -7,7 +7,7 @@ use std::time::Duration;
 use xskit::testing::{Link, NapiThreads};
 
 /// What `Executor::defer_interrupts` sets when it coalesces.
-const DEFERRAL: Duration = Duration::from_micros(50);
+const DEFERRAL: Duration = Duration::from_micros(20);
 const EMPTY_POLLS: u32 = 2;
 
 fn run(command: &mut Command) {

@@ -277,7 +277,7 @@ impl Device {
 
     /// Fails unless the name and the index still mean this interface to the calling thread. In
     /// another namespace they may well mean a different one.
-    pub(super) fn check_in_reach(&self, operation: &'static str) -> Result<()> {
+    pub(crate) fn check_in_reach(&self, operation: &'static str) -> Result<()> {
         if let Some(then) = self.namespace()
             && let Some(now) = process::network_namespace()
             && then != now

@@ -1,8 +1,8 @@
 //! Asking the kernel about a real interface.
 
-use std::fs;
 use std::path::Path;
 use std::sync::Arc;
+use std::{fs, io};
 
 use nix::errno::Errno;
 
@@ -11,7 +11,7 @@ use super::features::Features;
 use super::stacking::Stacking;
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys::ethtool::{Channels, Ethtool};
-use crate::sys::netlink::{self, LINK_HEADER, attribute, attribute_u32};
+use crate::sys::netlink::{self, LINK_HEADER, Netdev, attribute, attribute_u32};
 use crate::sys::{cpu, process};
 
 const IFLA_MAX_MTU: u16 = 51;
@@ -97,11 +97,13 @@ impl LiveFacts for RunningKernel {
     fn features(&self, device: &Device) -> Result<Option<Features>> {
         const OPERATION: &str = "read the XDP features";
         device.check_in_reach(OPERATION)?;
-        let list = netlink::netdev(device.index()).map_err(|error| {
+        let failed = |error: io::Error| {
             let errno = error.raw_os_error().map_or(Errno::EIO, Errno::from_raw);
             device.explain(OPERATION, errno)
-        })?;
-        Ok(list.and_then(|list| Features::parse(&list)))
+        };
+        let Some(mut netdev) = Netdev::open().map_err(failed)? else { return Ok(None) };
+        let list = netdev.device(device.index()).map_err(failed)?;
+        Ok(Features::parse(&list))
     }
 
     fn merging_offloads(&self, device: &Device) -> Vec<&'static str> {

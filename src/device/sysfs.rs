@@ -3,7 +3,9 @@
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::OwnedFd;
+use std::os::unix::fs::MetadataExt;
 
+use nix::dir::Dir;
 use nix::fcntl::{OFlag, openat};
 use nix::sys::stat::Mode;
 
@@ -88,9 +90,18 @@ impl DeviceFiles {
         self.file(name, OFlag::O_WRONLY)?.write_all(value.as_bytes())
     }
 
-    /// The cores on the NIC's NUMA node. A virtual interface has none.
-    pub(crate) fn local_cores(&self) -> Vec<usize> {
-        parse_core_list(&self.read_from_bus("local_cpulist").unwrap_or_default())
+    /// No other interface of any namespace has had this number since the machine started. It is the
+    /// inode of the directory, which an interface keeps when it is renamed or moved.
+    pub(crate) fn identity(&self) -> io::Result<u64> {
+        Ok(self.file(".", OFlag::O_DIRECTORY)?.metadata()?.ino())
+    }
+
+    /// The interrupts of the NIC's PCI function. There are none if it has no MSI.
+    pub(super) fn msi_interrupts(&self) -> Vec<u32> {
+        let Ok(directory) = self.file_on_bus("msi_irqs") else { return Vec::new() };
+        let Ok(mut directory) = Dir::from_fd(directory.into()) else { return Vec::new() };
+        let entries = directory.iter().flatten();
+        entries.filter_map(|entry| entry.file_name().to_str().ok()?.parse().ok()).collect()
     }
 
     fn numa_node(&self) -> Option<u32> {
@@ -99,25 +110,12 @@ impl DeviceFiles {
     }
 
     fn read_from_bus(&self, name: &str) -> io::Result<String> {
-        // A virtio device hangs one level below its PCI function.
-        self.read(&format!("device/{name}")).or_else(|_| self.read(&format!("device/../{name}")))
+        Ok(io::read_to_string(self.file_on_bus(name)?)?.trim().to_owned())
     }
-}
 
-/// Reads a list such as `0-2,8`.
-fn parse_core_list(list: &str) -> Vec<usize> {
-    let range = |part: &str| {
-        let (first, last) = part.split_once('-').unwrap_or((part, part));
-        Some(first.parse::<usize>().ok()?..=last.parse().ok()?)
-    };
-    list.split(',').filter_map(range).flatten().collect()
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn core_lists_have_ranges_and_single_cores() {
-        assert_eq!(super::parse_core_list("0-2,8,10-11"), [0, 1, 2, 8, 10, 11]);
-        assert!(super::parse_core_list("").is_empty());
+    fn file_on_bus(&self, name: &str) -> io::Result<File> {
+        let open = |path: String| self.file(&path, OFlag::O_RDONLY);
+        // A virtio device hangs one level below its PCI function.
+        open(format!("device/{name}")).or_else(|_| open(format!("device/../{name}")))
     }
 }

@@ -12,18 +12,23 @@ use super::worker::Worker;
 use crate::error::Result;
 use crate::socket::{Direction, Receives, Socket};
 use crate::umem::{Batch, Framing};
+use crate::wait::DEFAULT_DELAY;
 
 /// How a worker waits for packets.
 #[derive(Clone, Copy, Debug, Default, Eq, Hash, PartialEq)]
 #[non_exhaustive]
 pub enum Wait {
     /// Reads the rings in a loop with no system call, while the kernel works on another core. The
-    /// highest rate, for two cores a queue. Steer the queue's interrupt away from the worker's core.
+    /// highest rate, for two cores a queue. The worker is [placed](crate::placement) beside its interrupt.
     Spin,
     /// Runs the driver's receive loop on the worker's own core, so that one core does it all. Needs
     /// `CAP_NET_ADMIN` and a driver that has it;
     /// [`Handle::is_busy_polling`](super::Handle::is_busy_polling) tells. Otherwise it spins.
     BusyPoll,
+    /// Spins, while a kernel thread runs the driver's receive loop without pause on another core, so that
+    /// no interrupt or system call delays a packet. Needs Linux 6.19 and root;
+    /// [`Handle::is_busy_polling`](super::Handle::is_busy_polling) tells. Otherwise it just spins.
+    ThreadedBusyPoll,
     /// Blocks in the kernel. An idle worker costs nothing, and each burst pays for a wake-up.
     Sleep,
     /// Spins for 50 µs after the last packet, and then sleeps.
@@ -68,6 +73,8 @@ pub struct Executor {
     pub(super) batch_size: usize,
     pub(super) drain: Duration,
     pub(super) defer_interrupts: bool,
+    /// `None` for the default of the way to wait.
+    pub(super) deferral_timeout: Option<Duration>,
     pub(super) handle: Handle,
 }
 
@@ -75,11 +82,12 @@ impl Default for Executor {
     fn default() -> Self {
         Self {
             wait: Wait::default(),
-            delay: Duration::from_micros(200),
+            delay: DEFAULT_DELAY,
             cores: None,
             batch_size: 64,
             drain: Duration::from_secs(1),
             defer_interrupts: false,
+            deferral_timeout: None,
             handle: Handle::new(),
         }
     }
@@ -108,7 +116,9 @@ impl Executor {
     /// The cores to pin workers to. Sockets are dealt out to them in turn, so with fewer cores than
     /// sockets a worker serves several, a batch at a time.
     ///
-    /// The default is the cores that this thread may use, starting with those on the NIC's NUMA node.
+    /// By default each worker is [placed by its queue's interrupt](crate::placement), on a core that this
+    /// thread may use. To have a port's memory follow your choice, give it to
+    /// [`PortBuilder::cores`](crate::PortBuilder::cores) instead.
     pub fn cores(mut self, cores: impl IntoIterator<Item = usize>) -> Self {
         self.cores = Some(cores.into_iter().collect());
         self
@@ -131,14 +141,23 @@ impl Executor {
     /// Keeps the NIC's interrupts masked while packets keep coming. Off by default.
     ///
     /// With [`Wait::BusyPoll`] the workers then poll the driver, once that is seen to work. With
-    /// [`Wait::Coalesce`] the kernel does, every 50 µs, which adds as much to the delay. With any other
-    /// way to wait this does nothing.
+    /// [`Wait::Coalesce`] the kernel does, from a [timer](Self::deferral_timeout), which adds to the delay.
+    /// With any other way to wait this does nothing.
     ///
-    /// It sets the interface's `napi_defer_hard_irqs` and `gro_flush_timeout`, for all of its queues.
-    /// They are restored when the run ends, also by a panic, but not if the process is killed.
+    /// It sets `napi_defer_hard_irqs` and `gro_flush_timeout`: for the sockets' own queues from Linux 6.13,
+    /// and otherwise for the whole interface. That needs root. They are restored when the run ends. If the
+    /// process is killed, [the journal](crate::manual::tool::tune#the-journal) has the earlier values, and
+    /// the next port on the interface restores them.
     pub fn defer_interrupts(mut self, on: bool) -> Self {
         self.defer_interrupts = on;
         self
+    }
+
+    /// Switches [`defer_interrupts`](Self::defer_interrupts) on, with the time after which the kernel polls
+    /// the driver, from 1 µs to 100 ms. The default is 20 µs, and with [`Wait::BusyPoll`] 200 µs.
+    pub fn deferral_timeout(mut self, timeout: Duration) -> Self {
+        self.deferral_timeout = Some(timeout);
+        self.defer_interrupts(true)
     }
 
     /// A handle for stopping and watching the run from anywhere.
@@ -196,7 +215,7 @@ impl Executor {
     where
         H: FnMut(&mut Batch<F>, &mut Socket<D, F>) -> Result<()>,
     {
-        launch::on_pinned_threads(&self, sockets, RunKind::Batches, |context, sockets| {
+        launch::on_workers(&self, sockets, RunKind::Batches, |context, sockets| {
             batches::serve(&context, sockets, make_handler(&context.worker))
         })
     }
@@ -233,7 +252,7 @@ impl Executor {
         sockets: impl IntoIterator<Item = Socket<D, F>>,
         serve: impl AsyncFn(AsyncSocket<D, F>) -> Result<()> + Sync,
     ) -> Result<()> {
-        launch::on_pinned_threads(&self, sockets, RunKind::Futures, |context, sockets| {
+        launch::on_workers(&self, sockets, RunKind::Futures, |context, sockets| {
             let serve_one = async |socket| {
                 let socket = AsyncSocket::new(socket)?;
                 let result = serve(socket).await;

@@ -1,48 +1,48 @@
-//! Busy polling: finding out whether it works, and deferring interrupts for as long as a run lasts.
+//! How the NIC's driver is run during a run: by busy polling, in a kernel thread, or from a timer.
 
-use std::collections::HashMap;
-use std::io;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use nix::errno::Errno;
 
-use crate::device::{Device, DeviceFiles};
+use super::builder::{Executor, Wait};
+use super::handle::RunState;
 use crate::queue::SocketInfo;
+use crate::tuning::{DEFAULT_DEFERRAL, NapiLeases, NapiMode};
 use crate::want::{Fallback, FallbackKind};
 
-/// With interrupts deferred, the kernel polls the driver itself if no worker has for this long.
-const DEFERRAL: Duration = Duration::from_micros(200);
-/// After this many empty polls in a row, a deferred interrupt is unmasked again.
-const EMPTY_POLLS: u128 = 2;
+/// With interrupts deferred, the kernel polls the driver itself if no busy poller has for this long.
+const BUSY_POLL_DEFERRAL: Duration = Duration::from_micros(200);
 
-/// A socket that was asked to busy-poll.
-#[derive(Debug)]
-pub(super) struct BusyPolled {
+/// A socket whose driver is to be run in another way than by an interrupt for each burst.
+#[derive(Clone, Debug)]
+pub(super) struct PolledSocket {
     /// Weak, so that a `Handle` that outlives the run keeps no socket open.
     socket: Weak<SocketInfo>,
     name: String,
     status: PollStatus,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 enum PollStatus {
     /// The kernel refused the socket options.
     Refused(Errno),
     /// It accepted them, but polls nothing until the socket has a NAPI id.
     NoNapiId,
-    InEffect {
-        not_deferred: Option<Fallback>,
-    },
+    /// The kernel runs the driver when an interrupt or a timer says so.
+    NotPolled,
+    InEffect,
 }
 
-impl BusyPolled {
-    pub(super) fn start(socket: &Arc<SocketInfo>, batch_size: usize) -> Self {
-        let budget = batch_size.clamp(1, u16::MAX.into()) as u16;
-        let status = match socket.prefer_busy_poll(budget) {
-            Ok(()) => PollStatus::NoNapiId,
-            Err(errno) => PollStatus::Refused(errno),
-        };
+impl PolledSocket {
+    pub(super) fn start(socket: &Arc<SocketInfo>, wait: Wait, batch_size: usize) -> Self {
+        let mut status = PollStatus::NotPolled;
+        if wait == Wait::BusyPoll {
+            status = match prefer_busy_poll(socket, batch_size) {
+                Ok(()) => PollStatus::NoNapiId,
+                Err(errno) => PollStatus::Refused(errno),
+            };
+        }
         let name = format!("{} queue {}", socket.interface(), socket.queue());
         Self { socket: Arc::downgrade(socket), name, status }
     }
@@ -51,91 +51,93 @@ impl BusyPolled {
         self.socket.as_ptr() == Arc::as_ptr(socket)
     }
 
-    /// Looks for a NAPI id again. Interrupts are deferred only once there is one: with nothing
-    /// polling the driver, deferring them would only add latency.
-    pub(super) fn update(&mut self, deferrals: Option<&mut Deferrals>) {
-        if let PollStatus::NoNapiId = self.status
-            && let Some(socket) = self.socket.upgrade()
-            && socket.has_napi_id()
-        {
-            let not_deferred = deferrals.and_then(|deferrals| deferrals.apply(&socket, DEFERRAL));
-            self.status = PollStatus::InEffect { not_deferred };
-        }
-    }
-
     pub(super) fn is_in_effect(&self) -> bool {
-        matches!(self.status, PollStatus::InEffect { .. })
+        self.status == PollStatus::InEffect
     }
 
     pub(super) fn fallback(&self) -> Option<Fallback> {
         let name = &self.name;
-        let reason = match &self.status {
-            PollStatus::Refused(Errno::EPERM) => format!("on {name} it needs CAP_NET_ADMIN"),
-            PollStatus::Refused(errno) => {
-                format!("the kernel refused the options on {name} ({errno})")
+        let (kind, reason) = match self.status {
+            PollStatus::Refused(Errno::EPERM) => {
+                (FallbackKind::BusyPollingPermission, format!("on {name} it needs CAP_NET_ADMIN"))
             }
-            PollStatus::NoNapiId => format!(
-                "{name} has no NAPI id, so the worker only spins; the driver may lack one in this \
-                 mode, or give it with the first packet"
+            PollStatus::Refused(errno) => (
+                FallbackKind::BusyPolling,
+                format!("the kernel refused the options on {name} ({errno})"),
             ),
-            PollStatus::InEffect { not_deferred } => return not_deferred.clone(),
-        };
-        let kind = match self.status {
-            PollStatus::Refused(Errno::EPERM) => FallbackKind::BusyPollingPermission,
-            PollStatus::NoNapiId => FallbackKind::NapiId,
-            _ => FallbackKind::BusyPolling,
+            PollStatus::NoNapiId => {
+                let reason = format!(
+                    "{name} has no NAPI id, so the worker only spins; the driver may lack one in this \
+                     mode, or give it with the first packet"
+                );
+                (FallbackKind::NapiId, reason)
+            }
+            PollStatus::NotPolled | PollStatus::InEffect => return None,
         };
         Some(Fallback::new(kind, reason))
     }
 }
 
-/// The interfaces whose interrupts are deferred, by index. Dropping it restores their settings.
-#[derive(Debug, Default)]
-pub(super) struct Deferrals(HashMap<u32, SavedSettings>);
-
-/// An interface's settings as they were, which are written back on drop.
-#[derive(Debug)]
-struct SavedSettings {
-    files: DeviceFiles,
-    settings: Vec<(&'static str, String)>,
+fn prefer_busy_poll(socket: &SocketInfo, batch_size: usize) -> nix::Result<()> {
+    socket.prefer_busy_poll(batch_size.clamp(1, u16::MAX.into()) as u16)
 }
 
-impl Deferrals {
-    /// Has a timer poll the driver of `socket` every `interval` in place of its interrupt. If that
-    /// cannot be done, it says why.
-    pub(super) fn apply(&mut self, socket: &SocketInfo, interval: Duration) -> Option<Fallback> {
-        let error = self.write(socket, interval).err()?;
-        let name = socket.interface();
-        let queue = socket.queue();
-        let reason = format!("the settings of {name} queue {queue} cannot be changed: {error}");
-        Some(Fallback::new(FallbackKind::InterruptDeferral, reason))
-    }
-
-    fn write(&mut self, socket: &SocketInfo, interval: Duration) -> io::Result<()> {
-        if self.0.contains_key(&socket.ifindex()) {
-            return Ok(());
-        }
-        let device = Device::query(socket.interface())?;
-        if !socket.is_bound_to(&device) {
-            return Err(io::Error::other("the executor runs in another network namespace"));
-        }
-        let mut saved = SavedSettings { files: DeviceFiles::open(&device)?, settings: Vec::new() };
-        let wanted =
-            [("napi_defer_hard_irqs", EMPTY_POLLS), ("gro_flush_timeout", interval.as_nanos())];
-        for (name, value) in wanted {
-            saved.settings.push((name, saved.files.read(name)?));
-            saved.files.write(name, &value.to_string())?;
-        }
-        self.0.insert(socket.ifindex(), saved);
-        Ok(())
-    }
+/// Asks for busy polling, and says whether it works from now on. A worker that only spins must not be on
+/// its interrupt's core.
+pub(super) fn works_at_once(socket: &SocketInfo, batch_size: usize) -> bool {
+    prefer_busy_poll(socket, batch_size).is_ok() && socket.napi_id().is_some()
 }
 
-impl Drop for SavedSettings {
-    fn drop(&mut self) {
-        for (name, value) in &self.settings {
-            // A deleted interface has nothing to restore.
-            let _ = self.files.write(name, value);
+/// The supervisor's part. Dropping it restores the interfaces' settings.
+pub(super) struct DriverControl {
+    wait: Wait,
+    /// `None` if the run changes no setting.
+    leases: Option<NapiLeases>,
+}
+
+impl DriverControl {
+    /// `workers` are the cores that workers are pinned to.
+    pub(super) fn new(executor: &Executor, workers: Vec<usize>) -> Self {
+        let deferred = |default| NapiMode::Deferred(executor.deferral_timeout.unwrap_or(default));
+        let mode = match (executor.wait, executor.defer_interrupts) {
+            (Wait::ThreadedBusyPoll, _) => Some(NapiMode::Threaded { workers }),
+            (Wait::BusyPoll, true) => Some(deferred(BUSY_POLL_DEFERRAL)),
+            (Wait::Coalesce, true) => Some(deferred(DEFAULT_DEFERRAL)),
+            _ => None,
+        };
+        Self { wait: executor.wait, leases: mode.map(NapiLeases::new) }
+    }
+
+    /// Sees whether busy polling has begun to work, and changes the interfaces' settings.
+    pub(super) fn follow(&mut self, run: &RunState) {
+        // A copy, since changing a setting can take long, and a stop needs the lock.
+        let mut polled = run.lock().polled.clone();
+        let mut to_cover = Vec::new();
+        for PolledSocket { socket, status, .. } in &mut polled {
+            let Some(socket) = socket.upgrade() else { continue };
+            if *status == PollStatus::NoNapiId && socket.napi_id().is_some() {
+                *status = PollStatus::InEffect;
+            }
+            // With nothing polling the driver, a busy poller's deferral would only add latency.
+            if matches!(status, PollStatus::NotPolled | PollStatus::InEffect) {
+                to_cover.push(socket);
+            }
         }
+        let mut fallbacks = Vec::new();
+        if let Some(leases) = &mut self.leases {
+            fallbacks = leases.cover(&Vec::from_iter(to_cover.iter().map(Arc::as_ref)));
+        }
+        if self.wait == Wait::ThreadedBusyPoll {
+            let status =
+                if fallbacks.is_empty() { PollStatus::InEffect } else { PollStatus::NotPolled };
+            for socket in &mut polled {
+                socket.status = status;
+            }
+        }
+
+        let mut state = run.lock();
+        // Workers only add to the list.
+        state.polled[..polled.len()].clone_from_slice(&polled);
+        state.napi_fallbacks = fallbacks;
     }
 }

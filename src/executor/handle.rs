@@ -1,11 +1,11 @@
 //! Stopping and watching a run.
 
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use super::busy_poll::BusyPolled;
-use crate::queue::SocketInfo;
+use super::busy_poll::PolledSocket;
+use crate::placement::Place;
 use crate::want::Fallback;
 
 /// Stops an [`Executor`](super::Executor), and tells how it waits. Clones refer to the same run.
@@ -45,11 +45,10 @@ pub(super) struct RunState {
 pub(super) struct SupervisorState {
     /// The workers have ended, so the supervisor should.
     pub(super) finished: bool,
-    pub(super) busy_polled: Vec<BusyPolled>,
-    /// Coalescing sockets whose interrupts the supervisor has yet to defer.
-    pub(super) to_defer: Vec<Weak<SocketInfo>>,
-    /// Why interrupts could not be deferred for some of them.
-    pub(super) not_deferred: Vec<Fallback>,
+    pub(super) places: Vec<Place>,
+    pub(super) polled: Vec<PolledSocket>,
+    /// Why the settings of their interfaces could not be changed.
+    pub(super) napi_fallbacks: Vec<Fallback>,
     /// Set by each change, and cleared when the supervisor has woken for it.
     is_changed: bool,
 }
@@ -72,20 +71,27 @@ impl Handle {
         self.0.stopping.load(Ordering::Relaxed)
     }
 
-    /// Whether every socket is really being [busy-polled](super::Wait::BusyPoll). The kernel accepts
+    /// Where the worker of each socket runs, and why, in the order of the sockets. It is empty until the run
+    /// starts, and under [`block_on`](super::Executor::block_on).
+    pub fn placement(&self) -> Vec<Place> {
+        self.0.lock().places.clone()
+    }
+
+    /// Whether every socket is really being busy-polled, by [its worker](super::Wait::BusyPoll) or by
+    /// [a kernel thread](super::Wait::ThreadedBusyPoll). The kernel accepts
     /// the request even where it does nothing, and some drivers start only after the first packet.
     /// This is brought up to date four times a second.
     pub fn is_busy_polling(&self) -> bool {
-        let sockets = &self.0.lock().busy_polled;
-        !sockets.is_empty() && sockets.iter().all(BusyPolled::is_in_effect)
+        let sockets = &self.0.lock().polled;
+        !sockets.is_empty() && sockets.iter().all(PolledSocket::is_in_effect)
     }
 
     /// Why busy polling or the deferral of interrupts was asked for and is not in effect.
     pub fn fallbacks(&self) -> Vec<Fallback> {
         let state = self.0.lock();
         let mut fallbacks: Vec<_> =
-            state.busy_polled.iter().filter_map(BusyPolled::fallback).collect();
-        fallbacks.extend_from_slice(&state.not_deferred);
+            state.polled.iter().filter_map(PolledSocket::fallback).collect();
+        fallbacks.extend_from_slice(&state.napi_fallbacks);
         fallbacks
     }
 }
@@ -107,11 +113,12 @@ impl RunState {
         self.update_state(|_| {});
     }
 
-    pub(super) fn wait_for_change(&self, timeout: Duration) -> MutexGuard<'_, SupervisorState> {
+    /// Says whether the workers have ended.
+    pub(super) fn wait_for_change(&self, timeout: Duration) -> bool {
         let waited =
             self.changed.wait_timeout_while(self.lock(), timeout, |state| !state.is_changed);
         let (mut state, _) = waited.unwrap_or_else(PoisonError::into_inner);
         state.is_changed = false;
-        state
+        state.finished
     }
 }

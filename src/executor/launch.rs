@@ -2,23 +2,22 @@
 
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 use std::{mem, panic, thread};
 
-use super::builder::Executor;
-use super::busy_poll::Deferrals;
-use super::handle::{Handle, SupervisorState};
-use super::worker::{self, Worker, WorkerContext};
+use super::builder::{Executor, Wait};
+use super::busy_poll::{self, DriverControl};
+use super::handle::Handle;
+use super::worker::{Worker, WorkerContext};
+use crate::diagnostics::trace;
 use crate::error::{Error, ErrorKind, Result};
+use crate::placement::{self, Place, Survey, Work};
 use crate::queue::SocketInfo;
 use crate::socket::{Direction, Socket, close_together};
 use crate::umem::Framing;
 use crate::wait::HEALTH_INTERVAL;
 
 pub(super) const OPERATION: &str = "run the executor";
-
-/// How long packets may wait in the driver, when workers coalesce and interrupts are deferred.
-const COALESCING_DEFERRAL: Duration = Duration::from_micros(50);
 
 /// What the workers run, which decides what the supervisor does for them.
 #[derive(PartialEq)]
@@ -41,8 +40,8 @@ pub(super) fn on_this_thread<T>(
     supervisor.supervise(|| work(context))?
 }
 
-/// Deals `sockets` out to pinned threads, and runs `work` on each.
-pub(super) fn on_pinned_threads<D: Direction, F: Framing>(
+/// Deals `sockets` out to workers, and runs `work` on each.
+pub(super) fn on_workers<D: Direction, F: Framing>(
     executor: &Executor,
     sockets: impl IntoIterator<Item = Socket<D, F>>,
     kind: RunKind,
@@ -55,35 +54,47 @@ pub(super) fn on_pinned_threads<D: Direction, F: Framing>(
     let _port_resources: Vec<_> = sockets.iter().filter_map(Socket::port_resources).collect();
     let infos: Vec<_> = sockets.iter().map(|socket| Arc::clone(&socket.info)).collect();
 
+    let places = place(executor, &sockets)?;
     let mut contexts = Vec::new();
     let mut shares = Vec::new();
-    for (index, core) in choose_cores(executor, &infos)?.into_iter().enumerate() {
-        contexts.push(WorkerContext::new(executor, Worker { index, core: Some(core) })?);
-        shares.push(Vec::new());
+    for (socket, place) in sockets.into_iter().zip(&places) {
+        // Workers are numbered in the order of their first sockets.
+        if place.worker == contexts.len() {
+            let worker = Worker { index: place.worker, core: place.core };
+            contexts.push(WorkerContext::new(executor, worker)?);
+            shares.push(Vec::new());
+        }
+        shares[place.worker].push(socket);
+        trace::info("placement", &place.interface, format_args!("{place}"));
     }
-    for (index, socket) in sockets.into_iter().enumerate() {
-        shares[index % contexts.len()].push(socket);
-    }
+    executor.handle.0.lock().places = places;
 
     let supervisor = Supervisor::new(executor, contexts, infos, kind);
     supervisor.supervise(|| run_workers(&supervisor, shares, &work))?;
     supervisor.finish()
 }
 
-/// One core for each worker. There are no more workers than sockets.
-fn choose_cores(executor: &Executor, sockets: &[Arc<SocketInfo>]) -> Result<Vec<usize>> {
-    let Some(first) = sockets.first() else {
+/// A place for each socket.
+fn place<D: Direction, F: Framing>(
+    executor: &Executor,
+    sockets: &[Socket<D, F>],
+) -> Result<Vec<Place>> {
+    if sockets.is_empty() {
         return Err(Error::invalid(OPERATION, "there are no sockets", "pass at least one"));
-    };
-    let mut cores = match &executor.cores {
-        Some(cores) => cores.clone(),
-        None => worker::default_cores(first)?,
-    };
-    if cores.is_empty() {
-        return Err(Error::invalid(OPERATION, "the list of cores is empty", "name at least one"));
     }
-    cores.truncate(sockets.len());
-    Ok(cores)
+    let work = |socket: &Socket<D, F>| {
+        let polls = executor.wait == Wait::BusyPoll
+            && busy_poll::works_at_once(socket.info(), executor.batch_size);
+        if polls && socket.receives() { Work::BusyPoll } else { socket.work() }
+    };
+    let survey = Survey::of_sockets(sockets.iter().map(|socket| (socket.info(), work(socket))));
+    match executor.cores.as_deref() {
+        None => survey.plan(),
+        Some([]) => {
+            Err(Error::invalid(OPERATION, "the list of cores is empty", "name at least one"))
+        }
+        Some(cores) => survey.deal_to(cores),
+    }
 }
 
 /// Starts a thread for each share of the sockets, and waits for them all.
@@ -95,7 +106,7 @@ fn run_workers<D: Direction, F: Framing>(
     let run_worker = |context: &WorkerContext, share: Vec<Socket<D, F>>| {
         let _guard = StopOnPanic(&context.handle);
         let infos: Vec<_> = share.iter().map(|socket| Arc::downgrade(&socket.info)).collect();
-        let pinned = context.worker.core.map_or(Ok(()), worker::pin_this_thread);
+        let pinned = context.worker.core.map_or(Ok(()), placement::pin_this_thread);
         supervisor.record(pinned.and_then(|()| work(context.clone(), share)));
         for socket in infos.iter().filter_map(Weak::upgrade) {
             context.finish_sending(&socket, supervisor.executor.drain);
@@ -208,17 +219,17 @@ impl<'a> Supervisor<'a> {
     }
 
     fn run(&self) {
-        let Executor { handle, drain, defer_interrupts, .. } = self.executor;
-        let mut deferrals = if *defer_interrupts { Some(Deferrals::default()) } else { None };
+        let Executor { handle, drain, .. } = self.executor;
+        let pinned = self.contexts.iter().filter_map(|context| context.worker.core);
+        let mut drivers = DriverControl::new(self.executor, pinned.collect());
         let mut stopped_at = None;
         let mut pause = HEALTH_INTERVAL;
         loop {
-            let mut state = handle.0.wait_for_change(pause);
-            follow_sockets(&mut state, &mut deferrals);
-            if state.finished {
+            let is_finished = handle.0.wait_for_change(pause);
+            drivers.follow(&handle.0);
+            if is_finished {
                 return;
             }
-            drop(state);
 
             if handle.is_stopping() {
                 let stopped_at = stopped_at.get_or_insert_with(Instant::now);
@@ -253,21 +264,5 @@ impl<'a> Supervisor<'a> {
         };
         let done = self.sockets().extract_if(.., is_done).collect();
         close_together(done);
-    }
-}
-
-/// Sees whether busy polling has begun to work, and defers interrupts if there are `deferrals`.
-fn follow_sockets(state: &mut SupervisorState, deferrals: &mut Option<Deferrals>) {
-    for socket in &mut state.busy_polled {
-        socket.update(deferrals.as_mut());
-    }
-    for socket in mem::take(&mut state.to_defer) {
-        if let Some(deferrals) = deferrals
-            && let Some(socket) = socket.upgrade()
-            && let Some(fallback) = deferrals.apply(&socket, COALESCING_DEFERRAL)
-            && !state.not_deferred.contains(&fallback)
-        {
-            state.not_deferred.push(fallback);
-        }
     }
 }

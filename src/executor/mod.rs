@@ -1,4 +1,4 @@
-//! Pinned workers that drive sockets to completion, with closures or with futures.
+//! Workers, each on [its own core](crate::placement), that drive sockets to completion, with closures or with futures.
 //!
 //! ```no_run
 //! use xskit::executor::{Executor, Wait};
@@ -33,5 +33,3 @@ pub use handle::Handle;
 pub use reactor::{AsyncSocket, Local};
 pub use task::{JoinHandle, sleep, spawn_local, yield_now};
 pub use worker::Worker;
-#[cfg(feature = "criterion-0_8")]
-pub(crate) use worker::{allowed_cores, pin_this_thread};

@@ -4,14 +4,10 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
-use nix::unistd::Pid;
-
 use super::builder::{Executor, Wait};
-use super::busy_poll::BusyPolled;
+use super::busy_poll::PolledSocket;
 use super::handle::Handle;
 use super::launch::OPERATION;
-use crate::device::{Device, DeviceFiles};
 use crate::error::{Error, Result};
 use crate::queue::SocketInfo;
 use crate::retry;
@@ -19,7 +15,6 @@ use crate::wait::{ThreadWaker, WaitSet};
 
 /// How long [`Wait::Adaptive`] spins: about the latency that sleeping and waking again would add.
 const ADAPTIVE_SPIN: Duration = Duration::from_micros(50);
-const THIS_THREAD: Pid = Pid::from_raw(0);
 
 /// Which worker this is.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
@@ -27,7 +22,8 @@ const THIS_THREAD: Pid = Pid::from_raw(0);
 pub struct Worker {
     /// Its number, from 0.
     pub index: usize,
-    /// The core that it is pinned to. `None` under [`block_on`](super::Executor::block_on).
+    /// The core that it is pinned to. `None` if it is [left to the scheduler](crate::placement), and under
+    /// [`block_on`](super::Executor::block_on).
     pub core: Option<usize>,
 }
 
@@ -65,16 +61,16 @@ impl WorkerContext {
 
     /// Sets sockets up for this worker's way of waiting. A socket may come here more than once.
     pub(super) fn set_up_waiting(&self, set: &WaitSet) {
+        let is_deferred = self.wait == Wait::Coalesce && self.defers_interrupts;
+        if !is_deferred && !matches!(self.wait, Wait::BusyPoll | Wait::ThreadedBusyPoll) {
+            return;
+        }
         for socket in &set.sockets {
-            if self.wait == Wait::BusyPoll {
-                self.handle.0.update_state(|state| {
-                    if !state.busy_polled.iter().any(|known| known.is_of(socket)) {
-                        state.busy_polled.push(BusyPolled::start(socket, self.batch_size));
-                    }
-                });
-            } else if self.wait == Wait::Coalesce && self.defers_interrupts {
-                self.handle.0.update_state(|state| state.to_defer.push(Arc::downgrade(socket)));
-            }
+            self.handle.0.update_state(|state| {
+                if !state.polled.iter().any(|known| known.is_of(socket)) {
+                    state.polled.push(PolledSocket::start(socket, self.wait, self.batch_size));
+                }
+            });
         }
     }
 
@@ -122,7 +118,7 @@ impl IdlePolicy {
     /// coalescing worker then spins first, as an adaptive one does.
     pub(super) fn next_step(&mut self, awaits_sending: bool) -> IdleStep {
         match self.wait {
-            Wait::Spin => IdleStep::Spin,
+            Wait::Spin | Wait::ThreadedBusyPoll => IdleStep::Spin,
             Wait::BusyPoll => IdleStep::BusyPoll,
             Wait::Sleep => IdleStep::Sleep,
             Wait::Coalesce if !awaits_sending => IdleStep::Sleep,
@@ -139,50 +135,5 @@ pub(super) fn busy_poll(set: &WaitSet) {
     for socket in &set.sockets {
         // The supervisor, or the socket's own future, reports a deleted device.
         let _ = socket.kick_rx();
-    }
-}
-
-pub(crate) fn allowed_cores() -> Result<Vec<usize>> {
-    let set = sched_getaffinity(THIS_THREAD).map_err(|errno| Error::os(OPERATION, errno))?;
-    Ok((0..CpuSet::count()).filter(|&core| set.is_set(core) == Ok(true)).collect())
-}
-
-/// The cores that this thread may use, best first for `socket`.
-pub(super) fn default_cores(socket: &SocketInfo) -> Result<Vec<usize>> {
-    let mut near = Vec::new();
-    if let Ok(device) = Device::query(socket.interface())
-        && socket.is_bound_to(&device)
-        && let Ok(files) = DeviceFiles::open(&device)
-    {
-        near = files.local_cores();
-    }
-    Ok(rank(allowed_cores()?, &near))
-}
-
-/// Puts the cores in `near` first. Core 0 comes last in its group, since the kernel does much of its
-/// housekeeping there.
-fn rank(mut allowed: Vec<usize>, near: &[usize]) -> Vec<usize> {
-    allowed.sort_by_key(|core| (!near.contains(core), *core == 0));
-    allowed
-}
-
-/// `core` need not be in the thread's current affinity mask, since one set aside with `isolcpus` is
-/// not.
-pub(crate) fn pin_this_thread(core: usize) -> Result<()> {
-    let mut set = CpuSet::new();
-    set.set(core).and_then(|()| sched_setaffinity(THIS_THREAD, &set)).map_err(|errno| {
-        let reason = format!("core {core} does not exist, or is outside this process's cpuset");
-        let remedy = format!("choose among {:?}", allowed_cores().unwrap_or_default());
-        Error::invalid(OPERATION, reason, remedy).errno(errno)
-    })
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn near_cores_come_first() {
-        assert_eq!(super::rank(vec![0, 1, 4, 5], &[4, 5, 6]), [4, 5, 1, 0]);
-        assert_eq!(super::rank(vec![0, 1, 4, 5], &[0, 1, 2]), [1, 0, 4, 5]);
-        assert_eq!(super::rank(vec![0, 1, 4], &[]), [1, 4, 0]);
     }
 }

@@ -59,12 +59,13 @@ pub mod how_to {
     }
 }
 
-/// The `xskit` tool: its commands, testing a device, watching a live process, and capture and replay.
+/// The `xskit` tool: its commands, tuning a NIC, testing a device, watching a live process, and capture and replay.
 pub mod tool {
     pages! {
         bench = "tool/bench.md",
         capture = "tool/capture.md",
         commands = "tool/commands.md",
+        tune = "tool/tune.md",
         watching = "tool/watching.md",
     }
 }

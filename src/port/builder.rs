@@ -2,6 +2,7 @@
 
 use std::marker::PhantomData;
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::config::{PortConfig, ProgramSource};
 use super::open::open_port;
@@ -197,6 +198,32 @@ impl<F: Framing> PortBuilder<F> {
     pub fn start_chain(mut self, on: bool) -> Self {
         self.config.sharing.starts_chain = on;
         self
+    }
+
+    /// The cores for the sockets' workers, which are dealt out to the sockets in turn. Each queue's UMEM
+    /// then lies on the node of its core, and the executor and [`Port::placement`] follow this choice. By
+    /// default the cores are [chosen by the queues' interrupts](crate::placement).
+    pub fn cores(mut self, cores: impl IntoIterator<Item = usize>) -> Self {
+        self.config.cores = Some(cores.into_iter().collect());
+        self
+    }
+
+    /// Under load, has the kernel run the driver from a timer and not on each interrupt, for as long as any
+    /// of the sockets lives. That saves CPU time, and delays packets by up to the
+    /// [timeout](Self::deferral_timeout). Off by default.
+    ///
+    /// This is [the executor's setting](crate::executor::Executor::defer_interrupts), for sockets that tokio
+    /// or your own threads drive. Where it cannot be had, the port lists a fallback.
+    pub fn defer_interrupts(mut self, on: bool) -> Self {
+        self.config.defers_interrupts = on;
+        self
+    }
+
+    /// Switches [`defer_interrupts`](Self::defer_interrupts) on, with the timeout of its timer, from 1 µs to
+    /// 100 ms. The default is 20 µs.
+    pub fn deferral_timeout(mut self, timeout: Duration) -> Self {
+        self.config.deferral_timeout = timeout;
+        self.defer_interrupts(true)
     }
 
     /// The settings of each queue's UMEM.

@@ -1,11 +1,13 @@
 //! The settings of a port, to which every builder writes.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use crate::bind::{self, SocketOptions};
 use crate::error::{Error, Result};
 use crate::filter::Filter;
 use crate::program::{CustomProgramBuilder, Sharing, SocketMap, check_sockets_per_queue};
+use crate::tuning::DEFAULT_DEFERRAL;
 use crate::umem::{Hint, Region, UmemBuilder};
 use crate::want::Want;
 
@@ -39,6 +41,10 @@ pub(crate) struct PortConfig {
     /// These hold the setting for zero-copy mode too.
     pub(crate) options: SocketOptions,
     pub(crate) udp: Option<UdpRings>,
+    /// The user's choice for the sockets' workers.
+    pub(crate) cores: Option<Vec<usize>>,
+    pub(crate) defers_interrupts: bool,
+    pub(crate) deferral_timeout: Duration,
 
     /// The settings of each queue's own UMEM, unless there is a shared one.
     pub(crate) umem: UmemBuilder,
@@ -101,6 +107,9 @@ impl PortConfig {
             sockets_per_queue: 1,
             options: SocketOptions::default(),
             udp: None,
+            cores: None,
+            defers_interrupts: false,
+            deferral_timeout: DEFAULT_DEFERRAL,
             umem: UmemBuilder::default(),
             shared_umem: None,
             is_replaceable: false,
@@ -139,6 +148,16 @@ impl PortConfig {
         }
     }
 
+    /// The user's core for the port's socket at `index`.
+    pub(super) fn core_of(&self, index: usize) -> Option<usize> {
+        self.cores.as_ref().map(|cores| cores[index % cores.len()])
+    }
+
+    /// The timeout, if interrupts are to be deferred.
+    pub(crate) fn deferral(&self) -> Option<Duration> {
+        if self.defers_interrupts { Some(self.deferral_timeout) } else { None }
+    }
+
     /// With the interface, this identifies the port in a take-over.
     pub(super) fn first_queue(&self) -> u32 {
         self.queues.as_ref().and_then(|queues| queues.first().copied()).unwrap_or(0)
@@ -160,6 +179,10 @@ impl PortConfig {
         if self.queues.as_ref().is_some_and(Vec::is_empty) {
             let remedy = "name at least one, or leave it unset";
             return Err(Error::invalid(OPERATION, "the list of queues is empty", remedy));
+        }
+        if self.cores.as_ref().is_some_and(Vec::is_empty) {
+            let remedy = "name at least one, or leave it unset";
+            return Err(Error::invalid(OPERATION, "the list of cores is empty", remedy));
         }
         check_sockets_per_queue(self.sockets_per_queue)
     }

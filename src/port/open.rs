@@ -19,6 +19,7 @@ use crate::program::{Attached, Program, ProgramBuilder};
 #[cfg(feature = "udp")]
 use crate::program::{UdpProgram, UdpProgramSettings};
 use crate::socket::{Direction, PortResources, Socket};
+use crate::tuning::{self, NapiLeases, NapiMode};
 use crate::umem::Framing;
 use crate::want::{Fallback, FallbackKind, Want};
 
@@ -35,6 +36,9 @@ pub(crate) fn open_port<D: BindSocket, F: Framing>(
     crate::sys::closing::finish_here();
     let device = Device::query(interface)?;
     let environment = Environment::read(config, &device)?;
+    for interface in environment.bond_members.iter().chain([&device]) {
+        tuning::release_dead_runs(interface);
+    }
     let may_be_in_use = device.program_id().is_some() || !environment.bond_members.is_empty();
     if config.takes_over && D::DIRECTIONS.receives() && may_be_in_use {
         return open_taking_over(config, &device, &environment);
@@ -105,14 +109,14 @@ fn open_receiving<D: BindSocket, F: Framing>(
         bond_members = bond::follow(plan.device, &devices_of(choice))?;
     }
     // Memory can be refused, so it is mapped while the link is still untouched.
-    let mut queues = sockets::prepare::<F>(config, choice, &bond_members)?;
+    let mut queues = sockets::prepare::<D, F>(config, choice, &bond_members)?;
 
     // The program comes before the binds, since the sockets' mode depends on where it runs.
     let program = attach(plan, choice, &queues)?;
     if let Some(larger) = plan.for_added_queues(choice, query_after_attach(choice)?)? {
         // Both sets of UMEMs at once might need more huge pages than there are.
         queues.clear();
-        queues = sockets::prepare(config, &larger, &bond_members)?;
+        queues = sockets::prepare::<D, F>(config, &larger, &bond_members)?;
     }
 
     if let Some(old) = old {
@@ -137,7 +141,7 @@ fn open_receiving<D: BindSocket, F: Framing>(
 /// Senders bind first, since only those that get zero-copy mode need a program.
 fn open_sending<D: BindSocket, F: Framing>(plan: &Plan<'_>) -> Result<Port<D, F>> {
     let Plan { config, device, .. } = *plan;
-    let queues = sockets::prepare(config, &plan.first_choice, &[])?;
+    let queues = sockets::prepare::<D, F>(config, &plan.first_choice, &[])?;
     let mut sockets = sockets::bind::<D, F>(config, queues)?;
     let is_zero_copy = sockets.iter().any(|socket| socket.info().is_zero_copy());
     let wants_program = is_zero_copy || config.native == Want::Required;
@@ -162,7 +166,7 @@ fn open_sending<D: BindSocket, F: Framing>(plan: &Plan<'_>) -> Result<Port<D, F>
         drop(sockets);
         let mut copying = plan.first_choice.clone();
         copying.options = copying.options.zero_copy(Want::Never);
-        let queues = sockets::prepare(config, &copying, &[])?;
+        let queues = sockets::prepare::<D, F>(config, &copying, &[])?;
         sockets = sockets::bind(config, queues)?;
         fallbacks.push(Fallback::new(FallbackKind::ZeroCopy, "it needs native XDP"));
     }
@@ -280,13 +284,21 @@ fn finish<D: BindSocket, F: Framing>(
     mut fallbacks: Vec<Fallback>,
 ) -> Result<Port<D, F>> {
     let Plan { config, device, .. } = *plan;
-    let resources = Arc::new(shared_resources::<D>(plan, program.clone())?);
-    for socket in &mut sockets {
+    let mut resources = shared_resources::<D>(plan, program.clone())?;
+    for socket in &sockets {
         for fallback in [socket.info().fallbacks(), socket.umem().fallbacks()].concat() {
             if !fallbacks.contains(&fallback) {
                 fallbacks.push(fallback);
             }
         }
+    }
+    if let Some(timeout) = config.deferral() {
+        let mut leases = NapiLeases::new(NapiMode::Deferred(timeout));
+        fallbacks.extend(leases.cover(&Vec::from_iter(sockets.iter().map(Socket::info))));
+        resources.deferral = Some(leases);
+    }
+    let resources = Arc::new(resources);
+    for socket in &mut sockets {
         socket.hold(Arc::clone(&resources));
     }
     // A NIC that is up but had no carrier may be recovering from an earlier program's detach, so it is
@@ -327,5 +339,5 @@ fn shared_resources<D: BindSocket>(
         let server = take_over::offer(device, config.first_queue(), sockets.clone(), links)?;
         take_over = Some((server, sockets));
     }
-    Ok(PortResources { take_over, dump, _program: program })
+    Ok(PortResources { take_over, dump, deferral: None, _program: program })
 }

@@ -4,6 +4,8 @@ use std::fmt;
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use crate::diagnostics::counters::{CounterSource, Counters, Counts};
+use crate::error::Result;
+use crate::placement::{self, Place};
 #[cfg(feature = "udp")]
 use crate::program::UdpProgram;
 use crate::program::{Attached, CustomProgram, FilterStatistics, Program};
@@ -108,6 +110,16 @@ impl<D: Direction, F: Framing> Port<D, F> {
         } else {
             Mode::Generic
         }
+    }
+
+    /// Where the worker of each socket [belongs](crate::placement), by the cores that have the interrupts
+    /// now. The executor asks this itself.
+    ///
+    /// # Errors
+    ///
+    /// As for [`placement::of_sockets`].
+    pub fn placement(&self) -> Result<Vec<Place>> {
+        placement::of_sockets(self.sockets.iter().map(|socket| (socket.info(), socket.work())))
     }
 
     /// The preferred features that the port does without, and why.

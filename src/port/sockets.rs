@@ -7,6 +7,7 @@ use super::plan::{InterfacePlan, SocketPlan};
 use crate::bind::{self, Binding, Directions, SocketOptions};
 use crate::device::{Device, Quirk};
 use crate::error::{Error, Result};
+use crate::placement::{Place, Survey, Work};
 use crate::queue::BondMember;
 use crate::socket::{Direction, Duplex, RecvOnly, SendOnly, Socket};
 use crate::umem::{Framing, Region, Umem};
@@ -53,14 +54,16 @@ pub(super) struct PreparedQueue<F: Framing> {
 
 /// Maps the UMEMs of `plan`, which touches no interface. On a bond's members, `bond_members` has the state
 /// of each; otherwise it is empty.
-pub(super) fn prepare<F: Framing>(
+pub(super) fn prepare<D: BindSocket, F: Framing>(
     config: &PortConfig,
     plan: &SocketPlan,
     bond_members: &[Arc<BondMember>],
 ) -> Result<Vec<PreparedQueue<F>>> {
+    let mut places = place_queues::<D>(config, plan)?.into_iter();
     let mut prepared = Vec::new();
     for (index, InterfacePlan { device, queues }) in plan.interfaces.iter().enumerate() {
-        let mut own_umem = config.umem.clone().frames(plan.frames).near(device.numa_node());
+        let mut own_umem = config.umem.clone().frames(plan.frames);
+        let nic_node = device.numa_node();
         if !config.hints.is_empty() {
             own_umem = own_umem.rx_hints(true);
         }
@@ -68,9 +71,10 @@ pub(super) fn prepare<F: Framing>(
         options.bond_member = bond_members.get(index).cloned();
         for &number in queues {
             let located = |error: Error| error.on_queue(device.name(), number);
+            let node = places.next().and_then(|place| place.node).or(nic_node);
             let umem = match &config.shared_umem {
                 Some(region) => Umem::from_region(Arc::clone(region)),
-                None => own_umem.build_for_framing().map_err(located)?,
+                None => own_umem.clone().near(node).build_for_framing().map_err(located)?,
             };
             if options.wants_zero_copy() == Want::Required {
                 check_zero_copy(device, number, &umem.region).map_err(located)?;
@@ -80,6 +84,22 @@ pub(super) fn prepare<F: Framing>(
         }
     }
     Ok(prepared)
+}
+
+/// For each queue, where the worker of its first socket will be.
+fn place_queues<D: BindSocket>(config: &PortConfig, plan: &SocketPlan) -> Result<Vec<Place>> {
+    let work = if D::DIRECTIONS.receives() { Work::Receive } else { Work::Send };
+    let mut survey = Survey::default();
+    let mut sockets = 0;
+    for InterfacePlan { device, queues } in &plan.interfaces {
+        for &queue in queues {
+            for _ in 0..config.sockets_per_queue {
+                survey.add_queue(device, queue, work, config.core_of(sockets));
+                sockets += 1;
+            }
+        }
+    }
+    Ok(survey.plan()?.into_iter().step_by(config.sockets_per_queue as usize).collect())
 }
 
 /// The plan cannot make this check, which depends on the kind of pages that the UMEM has got.
@@ -104,6 +124,11 @@ pub(super) fn bind<D: BindSocket, F: Framing>(
         for _ in 1..config.sockets_per_queue {
             let joined = sockets[first].join(&queue.options)?;
             sockets.push(joined);
+        }
+    }
+    for (index, socket) in sockets.iter().enumerate() {
+        if let Some(core) = config.core_of(index) {
+            socket.info.chosen_core.get_or_init(|| core);
         }
     }
     Ok(sockets)
@@ -132,7 +157,7 @@ mod tests {
                 frames: 64,
                 interfaces: vec![InterfacePlan { device, queues: vec![0] }],
             };
-            prepare::<SingleBuffer>(&config, &plan, &[]).map(drop)
+            prepare::<Duplex, SingleBuffer>(&config, &plan, &[]).map(drop)
         };
         prepare_on("ice", Want::Required).unwrap();
         prepare_on("igb", Want::Preferred).unwrap();

@@ -49,6 +49,8 @@ pub struct SocketInfo {
     counters: OpenCounters,
     /// Set if its packets may be dumped.
     pub(crate) tap: OnceLock<Arc<Tap>>,
+    /// Set if the user has chosen a core for its worker.
+    pub(crate) chosen_core: OnceLock<usize>,
     /// The XSKMAP entries that xskit has put the socket in.
     pub(super) map_entries: Mutex<Vec<Arc<MapEntry>>>,
     /// Whether its `RxQueue` has been dropped.
@@ -109,6 +111,7 @@ impl SocketInfo {
             shares_registration,
             flags: SocketFlags::default(),
             tap: OnceLock::new(),
+            chosen_core: OnceLock::new(),
             map_entries: Mutex::default(),
             rx_is_closed: false.into(),
             prefers_busy_poll: false.into(),
@@ -283,6 +286,14 @@ impl SocketInfo {
         self.device_queue().location.is_on(device)
     }
 
+    /// Its interface as it is now, if that is in this thread's network namespace and has kept its name.
+    pub(crate) fn device(&self) -> Option<Device> {
+        if self.is_in_memory() {
+            return None;
+        }
+        Device::query(self.interface()).ok().filter(|device| self.is_bound_to(device))
+    }
+
     /// Whether closing the socket now could lose packets that were sent.
     pub(crate) fn is_sending(&self) -> bool {
         if self.region.is_inherited() || self.device_queue().kernel_path().is_some() {
@@ -345,11 +356,11 @@ impl SocketInfo {
         set(libc::SO_BUSY_POLL, BUSY_POLL_MICROSECONDS)
     }
 
-    /// Whether the kernel knows which NAPI loop feeds the socket. Without that it accepts the
-    /// options and ignores them.
-    pub(crate) fn has_napi_id(&self) -> bool {
-        sock::option::<u32>(self.as_fd(), libc::SOL_SOCKET, libc::SO_INCOMING_NAPI_ID)
-            .is_ok_and(|id| id != 0)
+    /// The NAPI instance that feeds the socket. Until the kernel knows it, it accepts the options for busy
+    /// polling and ignores them.
+    pub(crate) fn napi_id(&self) -> Option<u32> {
+        let id = sock::option::<u32>(self.as_fd(), libc::SOL_SOCKET, libc::SO_INCOMING_NAPI_ID);
+        id.ok().filter(|&id| id != 0)
     }
 }
 

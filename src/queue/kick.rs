@@ -9,7 +9,7 @@ use nix::poll::PollFlags;
 
 use super::device_queue::QueueMode;
 use super::info::SocketInfo;
-use crate::device::{Device, ProgramMode};
+use crate::device::ProgramMode;
 use crate::error::{Error, ErrorKind, Result};
 use crate::ring::RawSocket;
 use crate::sys::abi::DEFAULT_TX_BUDGET;
@@ -218,8 +218,7 @@ impl SocketInfo {
         if let Some(kernel) = self.device_queue().simulated_kernel() {
             return kernel.has_program();
         }
-        let Ok(device) = Device::query(self.interface()) else { return false };
-        self.is_bound_to(&device) && device.program_mode() == Some(ProgramMode::Native)
+        self.device().is_some_and(|device| device.program_mode() == Some(ProgramMode::Native))
     }
 
     #[cold]

@@ -7,12 +7,15 @@ use crate::ipc::channel::Server;
 use crate::ipc::dump;
 use crate::program::Attached;
 use crate::queue::SocketInfo;
+use crate::tuning::NapiLeases;
 
 #[derive(Debug)]
 pub(crate) struct PortResources {
     /// First, since the process that takes over waits for it to close.
     pub(crate) take_over: Option<(Server, SocketList)>,
     pub(crate) dump: Option<dump::Offer>,
+    /// Before the program, whose detaching ends a veth's NAPI instances.
+    pub(crate) deferral: Option<NapiLeases>,
     pub(crate) _program: Option<Attached>,
 }
 

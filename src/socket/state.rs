@@ -14,6 +14,7 @@ use super::shareable::Shareable;
 use super::waiting::WaitState;
 use crate::bind::{self, Directions, SocketOptions};
 use crate::error::{Error, Result};
+use crate::placement::Work;
 use crate::queue::{CompQueue, FillQueue, Queues, RxQueue, SocketInfo, SocketQueues, TxQueue};
 use crate::umem::{Batch, Framing, SingleBuffer, Umem};
 use crate::wait::Coalescer;
@@ -293,6 +294,11 @@ impl<D: Direction, F: Framing> Socket<D, F> {
 
     pub(crate) fn receives(&self) -> bool {
         self.inbound.is_some()
+    }
+
+    /// What its worker does, unless that busy-polls.
+    pub(crate) fn work(&self) -> Work {
+        if self.receives() { Work::Receive } else { Work::Send }
     }
 
     /// The socket's packet memory.

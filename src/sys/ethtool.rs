@@ -87,10 +87,73 @@ impl Ethtool {
     }
 
     pub(crate) fn rings(&self) -> nix::Result<Rings> {
+        let [.., rx, _, _, tx] = self.ring_parameters()?;
+        Ok(Rings { rx, tx })
+    }
+
+    /// The largest RX and TX rings that the driver offers.
+    pub(crate) fn max_rings(&self) -> nix::Result<[u32; 2]> {
+        let [_, rx, _, _, tx, ..] = self.ring_parameters()?;
+        Ok([rx, tx])
+    }
+
+    pub(crate) fn set_rings(&self, rx: u32, tx: u32) -> nix::Result<()> {
+        const ETHTOOL_SRINGPARAM: u32 = 0x11;
+        let [.., mini, jumbo, _] = self.ring_parameters()?;
+        // SAFETY: `struct ethtool_ringparam` has nine words.
+        unsafe { self.exchange(&mut [ETHTOOL_SRINGPARAM, 0, 0, 0, 0, rx, mini, jumbo, tx]) }
+    }
+
+    fn ring_parameters(&self) -> nix::Result<[u32; 9]> {
         const ETHTOOL_GRINGPARAM: u32 = 0x10;
         // SAFETY: `struct ethtool_ringparam` has nine words.
-        let [.., rx, _, _, tx] = unsafe { self.read::<9>(ETHTOOL_GRINGPARAM) }?;
-        Ok(Rings { rx, tx })
+        unsafe { self.read(ETHTOOL_GRINGPARAM) }
+    }
+
+    /// The `RXH_*` fields that choose the queue of a UDP packet over this version of IP.
+    pub(crate) fn udp_hash(&self, ip_version: u8) -> nix::Result<u32> {
+        const ETHTOOL_GRXFH: u32 = 0x29;
+        self.exchange_udp_hash(ETHTOOL_GRXFH, ip_version, 0)
+    }
+
+    pub(crate) fn set_udp_hash(&self, ip_version: u8, fields: u32) -> nix::Result<()> {
+        const ETHTOOL_SRXFH: u32 = 0x2a;
+        self.exchange_udp_hash(ETHTOOL_SRXFH, ip_version, fields).map(drop)
+    }
+
+    fn exchange_udp_hash(&self, command: u32, ip_version: u8, fields: u32) -> nix::Result<u32> {
+        const UDP_V4_FLOW: u32 = 2;
+        const UDP_V6_FLOW: u32 = 6;
+        // The fields are the low half of 64 bits.
+        const FIELDS: usize = if cfg!(target_endian = "little") { 2 } else { 3 };
+        // The size of `struct ethtool_rxnfc`.
+        let mut words = [0; 48];
+        words[0] = command;
+        words[1] = if ip_version == 4 { UDP_V4_FLOW } else { UDP_V6_FLOW };
+        words[FIELDS] = fields;
+        // SAFETY: for these two commands, the kernel reads and writes no more than that struct.
+        unsafe { self.exchange(&mut words) }?;
+        Ok(words[FIELDS])
+    }
+
+    /// The queue of each slot of the RSS indirection table.
+    pub(crate) fn rss_table(&self) -> nix::Result<Vec<u32>> {
+        const ETHTOOL_GRXFHINDIR: u32 = 0x38;
+        // SAFETY: told of no room for slots, the kernel writes only their number.
+        let [_, slots] = unsafe { self.read(ETHTOOL_GRXFHINDIR) }?;
+        let mut words = vec![0; 2 + slots as usize];
+        words[..2].copy_from_slice(&[ETHTOOL_GRXFHINDIR, slots]);
+        // SAFETY: the kernel writes two words, and no more slots than it is told of.
+        unsafe { self.exchange(&mut words) }?;
+        Ok(words.split_off(2))
+    }
+
+    /// An empty table asks for the default one.
+    pub(crate) fn set_rss_table(&self, table: &[u32]) -> nix::Result<()> {
+        const ETHTOOL_SRXFHINDIR: u32 = 0x39;
+        let mut words = [&[ETHTOOL_SRXFHINDIR, table.len() as u32], table].concat();
+        // SAFETY: the kernel reads two words and the slots that they announce, and writes nothing.
+        unsafe { self.exchange(&mut words) }
     }
 
     #[cfg(feature = "testing")]
@@ -101,16 +164,33 @@ impl Ethtool {
     }
 
     pub(crate) fn channels(&self) -> nix::Result<Channels> {
-        const ETHTOOL_GCHANNELS: u32 = 0x3c;
-        // SAFETY: `struct ethtool_channels` has nine words.
-        let words = unsafe { self.read::<9>(ETHTOOL_GCHANNELS) }?;
-        let [_, max_rx, _, _, max_combined, rx, tx, _, combined] = words;
+        let [_, max_rx, _, _, max_combined, rx, tx, _, combined] = self.channel_parameters()?;
         Ok(Channels {
             rx: rx + combined,
             tx: tx + combined,
             combined,
             max: max_rx.max(max_combined),
         })
+    }
+
+    /// The most channels that only send.
+    pub(crate) fn max_tx_channels(&self) -> nix::Result<u32> {
+        let [_, _, max_tx, ..] = self.channel_parameters()?;
+        Ok(max_tx)
+    }
+
+    /// `rx` and `tx` count the channels that serve one direction alone.
+    pub(crate) fn set_channels(&self, rx: u32, tx: u32, combined: u32) -> nix::Result<()> {
+        const ETHTOOL_SCHANNELS: u32 = 0x3d;
+        let [.., other, _] = self.channel_parameters()?;
+        // SAFETY: `struct ethtool_channels` has nine words.
+        unsafe { self.exchange(&mut [ETHTOOL_SCHANNELS, 0, 0, 0, 0, rx, tx, other, combined]) }
+    }
+
+    fn channel_parameters(&self) -> nix::Result<[u32; 9]> {
+        const ETHTOOL_GCHANNELS: u32 = 0x3c;
+        // SAFETY: `struct ethtool_channels` has nine words.
+        unsafe { self.read(ETHTOOL_GCHANNELS) }
     }
 
     pub(crate) fn active_features(&self) -> nix::Result<Vec<ActiveFeature>> {

@@ -6,7 +6,7 @@
 //! | BPF | `bpf` loads and attaches; `bpf_map` and `bpf_program` work on what others may have made |
 //! | Interfaces | `netlink`, `ethtool`, `sysfs`, `membership` |
 //! | Other sockets | `sock` opens them and has their options; `packet_socket`; `rights` and `messages` have control messages |
-//! | The process | `process` has the check for a fork, and `thread` the handle of a background thread; `closing` closes things without blocking; `capabilities`, `poll`, `epoll`, `cpu` |
+//! | The process | `process` has the check for a fork, and `thread` the handle of a background thread; `closing` closes things without blocking; `affinity`, `capabilities`, `poll`, `epoll`, `cpu` |
 //! | The firewall | `iptables` |
 //!
 //! Each kind of call has one library: rustix for sockets, capabilities and mounts; socket2 for socket
@@ -16,6 +16,7 @@
 #![allow(unsafe_code)]
 
 pub(crate) mod abi;
+pub(crate) mod affinity;
 pub(crate) mod bpf;
 pub(crate) mod bpf_map;
 pub(crate) mod bpf_program;

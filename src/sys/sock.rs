@@ -59,7 +59,7 @@ pub(crate) fn option<T: Plain>(fd: BorrowedFd<'_>, level: c_int, name: c_int) ->
 }
 
 /// Asks for a receive buffer of `bytes`. Without `CAP_NET_ADMIN` it gets at most `rmem_max`.
-#[cfg(any(feature = "route", feature = "testing"))]
+#[cfg(feature = "route")]
 pub(crate) fn enlarge_receive_buffer(fd: BorrowedFd<'_>, bytes: usize) {
     if rustix::net::sockopt::set_socket_recv_buffer_size_force(fd, bytes).is_err() {
         let _ = socket2::SockRef::from(&fd).set_recv_buffer_size(bytes);

@@ -3,17 +3,15 @@
 use std::time::Duration;
 use std::{fs, io};
 
-use nix::sched::{CpuSet, sched_setaffinity};
 use nix::unistd::Pid;
 
 use super::Link;
-use crate::device::DeviceFiles;
+use crate::device::{DeviceFiles, napi_thread};
 use crate::error::{Error, ErrorKind, Result};
-use crate::sys::netlink;
+use crate::sys::affinity;
+use crate::sys::netlink::{Napi, Netdev};
 
 const OPERATION: &str = "give a test interface NAPI threads";
-/// The flag of a kernel thread in `/proc/PID/stat`.
-const PF_KTHREAD: u64 = 0x0020_0000;
 
 /// The kernel threads that receive for one link, from [`Link::threaded_napi`]. Dropping this gives
 /// the link its earlier setting back.
@@ -70,21 +68,22 @@ impl NapiThreads {
         let interface = link.name().to_owned();
         let mut threads = Self { interface, pids: Vec::new(), files, earlier_setting };
 
-        threads.pids = napi_pids(device.index()).map_err(|error| Error::io(OPERATION, &error))?;
-        if threads.pids.is_empty() {
+        let napis = threaded_napis(device.index()).map_err(|error| Error::io(OPERATION, &error))?;
+        if napis.is_empty() {
             return Err(unsupported(
                 "the kernel does not say which threads are this interface's",
                 "use Linux 6.8 or later, and switch the interface on",
             ));
         }
-        for &pid in &threads.pids {
-            if !is_napi_thread(pid, link.name()) {
+        for napi in &napis {
+            let Some(pid) = napi_thread(napi) else {
                 return Err(unsupported(
                     "the kernel's threads cannot be seen from this PID namespace",
                     "run outside the container, or give it the host's PID namespace",
                 ));
-            }
+            };
             pin(pid, core)?;
+            threads.pids.push(pid);
         }
         Ok(threads)
     }
@@ -145,20 +144,8 @@ fn cannot_switch(error: io::Error) -> Error {
     )
 }
 
-/// The kernel gives a PID of the first PID namespace, which in another is nobody's or a stranger's.
-fn is_napi_thread(pid: Pid, interface: &str) -> bool {
-    let Ok(stat) = fs::read_to_string(format!("/proc/{pid}/stat")) else { return false };
-    let Some((start, fields)) = stat.rsplit_once(')') else { return false };
-    // The flags are the seventh field after the name.
-    let flags = fields.split_whitespace().nth(6).and_then(|flags| flags.parse::<u64>().ok());
-    let is_kernel_thread = flags.is_some_and(|flags| flags & PF_KTHREAD != 0);
-    is_kernel_thread && start.starts_with(&format!("{pid} (napi/{interface}-"))
-}
-
 fn pin(pid: Pid, core: usize) -> Result<()> {
-    let mut cores = CpuSet::new();
-    let pinned = cores.set(core).and_then(|()| sched_setaffinity(pid, &cores));
-    pinned.map_err(|errno| match errno {
+    affinity::confine(pid, &[core]).map_err(|errno| match errno {
         nix::errno::Errno::EINVAL => Error::new(
             ErrorKind::InvalidInput,
             OPERATION,
@@ -175,14 +162,10 @@ fn run_time(pid: Pid) -> Option<Duration> {
     Some(Duration::from_nanos(nanoseconds))
 }
 
-/// The threads of the interface with this index. There are none on a kernel that cannot list them.
-fn napi_pids(index: u32) -> io::Result<Vec<Pid>> {
-    const NETDEV_A_NAPI_PID: u16 = 4;
-    let mut pids = Vec::new();
-    for napi in netlink::napis(index)? {
-        if let Some(pid) = netlink::attribute_u32(&napi, NETDEV_A_NAPI_PID) {
-            pids.push(Pid::from_raw(pid.cast_signed()));
-        }
-    }
-    Ok(pids)
+/// Those of the interface with this index. There are none on a kernel that cannot list them.
+fn threaded_napis(index: u32) -> io::Result<Vec<Napi>> {
+    let Some(mut netdev) = Netdev::open()? else { return Ok(Vec::new()) };
+    let mut napis = netdev.napis(index)?;
+    napis.retain(|napi| napi.pid().is_some());
+    Ok(napis)
 }

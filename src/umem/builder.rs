@@ -162,8 +162,8 @@ impl UmemBuilder {
         self
     }
 
-    /// Takes the memory from this NUMA node alone. By default a [`Port`](crate::Port) prefers its
-    /// NIC's node, and otherwise the kernel chooses.
+    /// Takes the memory from this NUMA node alone. By default a [`Port`](crate::Port) prefers the
+    /// node of each queue's [worker](crate::placement), or else its NIC's. Otherwise the kernel chooses.
     pub fn numa_node(mut self, node: u32) -> Self {
         self.placement.node = Some(NumaNode { id: node, is_required: true });
         self
@@ -175,7 +175,7 @@ impl UmemBuilder {
         self
     }
 
-    /// Prefers the NIC's NUMA node, unless the user has chosen one.
+    /// Prefers this NUMA node, unless the user has chosen one.
     pub(crate) fn near(mut self, node: Option<u32>) -> Self {
         if self.placement.node.is_none() {
             self.placement.node = node.map(|id| NumaNode { id, is_required: false });

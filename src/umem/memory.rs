@@ -38,7 +38,7 @@ pub(super) struct Placement {
 #[derive(Clone, Copy, Debug)]
 pub(super) struct NumaNode {
     pub(super) id: u32,
-    /// The user's choice is required, and the NIC's node is only preferred.
+    /// The user's choice is required, and a port's is only preferred.
     pub(super) is_required: bool,
 }
 

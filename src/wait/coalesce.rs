@@ -2,6 +2,8 @@
 
 use std::time::{Duration, Instant};
 
+/// The longest that a packet waits for its receiver, unless the user chooses.
+pub(crate) const DEFAULT_DELAY: Duration = Duration::from_micros(200);
 /// How late Linux lets a thread's timer fire, by default. So no nap is shorter, and a rate is taken
 /// over no less.
 const TIMER_SLACK: Duration = Duration::from_micros(50);

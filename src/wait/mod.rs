@@ -23,9 +23,9 @@ mod thread;
 #[cfg(feature = "udp")]
 pub(crate) use backoff::Backoff;
 pub(crate) use backoff::{HEALTH_INTERVAL, IdleTimer};
-pub(crate) use coalesce::Coalescer;
 #[cfg(any(feature = "tokio", feature = "udp"))]
 pub(crate) use coalesce::Nap;
+pub(crate) use coalesce::{Coalescer, DEFAULT_DELAY};
 pub use runtime::Runtime;
 pub(crate) use runtime::{Backend, Budget, Role, STOPPED, yield_to_others};
 #[cfg(feature = "tokio")]

@@ -7,8 +7,9 @@ use std::process::{Command, Output, Stdio};
 
 /// Every flag of every command, with `=` if it takes a value and then any choices. Scripts depend on
 /// these, so a flag is added here with its documentation, and is never taken out.
-const FLAGS: [(&str, &[&str]); 12] = [
+const FLAGS: [(&str, &[&str]); 13] = [
     ("probe", &["-i --interface= --bind --udp-port= --json"]),
+    ("tune", &["-i --interface= --queues= --apply --undo --json"]),
     ("top", &["-i --interface= --interval= --once --json"]),
     ("dump", &["-i --interface=", FILTER, RECORD]),
     ("rxdrop", &[PORT, WAIT, RUN, FILTER, INTAKE]),
@@ -39,7 +40,8 @@ const FLAGS: [(&str, &[&str]); 12] = [
 ];
 const PORT: &str =
     "-i --interface= --queue= --mode=auto,native,generic --zero-copy --copy --multi-buffer";
-const WAIT: &str = "--wait=spin,busy-poll,sleep,adaptive,coalesce --delay= --defer-interrupts";
+const WAIT: &str = "--wait=spin,busy-poll,threaded-busy-poll,sleep,adaptive,coalesce --delay= \
+                    --defer-interrupts --deferral-timeout=";
 const RUN: &str = "--duration= --count= --batch= --cores= --json";
 const FILTER: &str = "--filter= -F --filter-file=";
 const INTAKE: &str = "--take-management --allow-stripped-tags";

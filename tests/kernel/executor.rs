@@ -10,8 +10,7 @@ use std::{fs, thread};
 
 use futures_util::FutureExt;
 use futures_util::future::join;
-use nix::mount::{MsFlags, mount};
-use nix::sched::{CloneFlags, CpuSet, sched_getaffinity, unshare};
+use nix::sched::{CpuSet, sched_getaffinity};
 use nix::unistd::{Pid, gettid};
 use xskit::executor::{Executor, Handle, Wait};
 use xskit::packet::udp;
@@ -19,6 +18,7 @@ use xskit::testing::VethPair;
 use xskit::{Batch, Error, ErrorKind, Filter, Mode, Port, Socket};
 
 use crate::rig::{PATIENCE, PORT, Rig, datagram, kernel_socket, numbered, skip, wait_until};
+use crate::settings::deferral;
 use crate::wakeups::round_trip;
 
 in_every_mode!(
@@ -43,7 +43,7 @@ impl Drop for StopOnDrop {
     }
 }
 
-fn while_echoing(executor: Executor, socket: Socket, test: impl FnOnce(&Handle)) {
+pub fn while_echoing(executor: Executor, socket: Socket, test: impl FnOnce(&Handle)) {
     thread::scope(|scope| {
         let handle = StopOnDrop(executor.handle());
         let run = scope.spawn(|| executor.run([socket], |_| echo));
@@ -53,7 +53,7 @@ fn while_echoing(executor: Executor, socket: Socket, test: impl FnOnce(&Handle))
     });
 }
 
-fn allowed_cores() -> Vec<usize> {
+pub fn allowed_cores() -> Vec<usize> {
     let set = sched_getaffinity(Pid::from_raw(0)).unwrap();
     (0..CpuSet::count()).filter(|&core| set.is_set(core).unwrap()).collect()
 }
@@ -272,24 +272,6 @@ fn an_idle_worker_spins_or_sleeps_as_it_was_told() {
     });
 }
 
-/// The near end's deferral settings, through a sysfs mounted in a private mount namespace.
-pub fn deferral_settings(rig: &Rig) -> [String; 2] {
-    let name = rig.near.name();
-    let read = || {
-        unshare(CloneFlags::CLONE_NEWNS).unwrap();
-        mount(None::<&str>, "/", None::<&str>, MsFlags::MS_REC | MsFlags::MS_PRIVATE, None::<&str>)
-            .unwrap();
-        mount(Some("sysfs"), "/sys/class", Some("sysfs"), MsFlags::empty(), None::<&str>).unwrap();
-        ["napi_defer_hard_irqs", "gro_flush_timeout"].map(|file| {
-            fs::read_to_string(format!("/sys/class/class/net/{name}/{file}"))
-                .unwrap()
-                .trim()
-                .to_owned()
-        })
-    };
-    thread::scope(|scope| scope.spawn(read).join().unwrap())
-}
-
 fn busy_poll_rx_packets() -> u64 {
     let table = fs::read_to_string("/proc/thread-self/net/netstat").unwrap();
     let rows: Vec<_> = table.lines().take(2).map(str::split_whitespace).collect();
@@ -340,7 +322,7 @@ fn busy_polling_says_whether_it_works(rig: &Rig) {
             assert_eq!(handle.fallbacks(), []);
         } else {
             assert_ne!(rig.mode, Mode::ZeroCopy);
-            assert_eq!(deferral_settings(rig), ["0", "0"]);
+            assert_eq!(deferral(&rig.near), [0, 0]);
             without_napi_id = Some(handle.clone());
         }
     });
@@ -353,12 +335,12 @@ fn busy_polling_says_whether_it_works(rig: &Rig) {
 }
 
 fn busy_polling_runs_the_driver_and_restores_the_settings(rig: &Rig) {
-    let before = deferral_settings(rig);
+    let before = deferral(&rig.near);
     while_busy_polling(rig, |_, has_napi_id| {
         if !has_napi_id {
             return skip("this kernel gives the device no NAPI id");
         }
-        assert_eq!(deferral_settings(rig), ["2", "200000"]);
+        assert_eq!(deferral(&rig.near), [2, 200_000]);
         let client = rig.client();
         let polled = busy_poll_rx_packets();
         wait_until("the kernel counts a busy-polled packet", || {
@@ -371,19 +353,23 @@ fn busy_polling_runs_the_driver_and_restores_the_settings(rig: &Rig) {
             busy_poll_rx_packets() > polled
         });
     });
-    assert_eq!(deferral_settings(rig), before);
+    assert_eq!(deferral(&rig.near), before);
 }
 
 fn coalescing_defers_interrupts_only_if_asked_and_restores_them(rig: &Rig) {
-    let before = deferral_settings(rig);
-    for (defer, expected) in [(false, before.clone()), (true, ["2", "50000"].map(String::from))] {
-        while_echoing(Executor::new().defer_interrupts(defer), rig.socket(), |handle| {
+    let before = deferral(&rig.near);
+    for (executor, expected) in [
+        (Executor::new(), before),
+        (Executor::new().defer_interrupts(true), [2, 20_000]),
+        (Executor::new().deferral_timeout(Duration::from_micros(70)), [2, 70_000]),
+    ] {
+        while_echoing(executor, rig.socket(), |handle| {
             round_trip(&rig.client(), &numbered(1));
-            wait_until("the settings are as asked", || deferral_settings(rig) == expected);
+            wait_until("the settings are as asked", || deferral(&rig.near) == expected);
             round_trip(&rig.client(), &numbered(2));
             assert_eq!(handle.fallbacks(), []);
         });
-        assert_eq!(deferral_settings(rig), before);
+        assert_eq!(deferral(&rig.near), before);
     }
 }
 

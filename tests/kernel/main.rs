@@ -31,6 +31,7 @@ mod offloads;
 mod own_program;
 #[path = "../common/quick_criterion.rs"]
 mod quick_criterion;
+mod settings;
 mod soak;
 mod startup;
 mod steering;
@@ -52,6 +53,7 @@ cfg_if::cfg_if! {
         mod capture;
         mod coalescing;
         mod commands;
+        mod deferral;
         mod jumbo;
         mod leaks;
         #[path = "../common/load.rs"]
@@ -70,5 +72,6 @@ cfg_if::cfg_if! {
         mod stacking;
         mod tester;
         mod tool;
+        mod tune;
     }
 }

@@ -11,8 +11,8 @@ use xskit::testing::VethPair;
 use xskit::{Filter, Mode};
 
 use crate::capture::{Tool, pcap_of};
-use crate::executor::deferral_settings;
 use crate::rig::{PATIENCE, Rig, wait_until};
+use crate::settings::deferral;
 
 in_every_mode!(
     txpush_sends_exactly_its_count,
@@ -141,10 +141,10 @@ fn rxdrop_stops_at_its_count(rig: &Rig) {
 fn rxdrop_defers_interrupts_with_its_default_way_to_wait() {
     Rig::with(Mode::Native, |rig| {
         let mut tool = start(rig, "rxdrop", "--filter all --count 1 --defer-interrupts");
-        wait_until("interrupts are deferred", || deferral_settings(rig) == ["2", "50000"]);
+        wait_until("interrupts are deferred", || deferral(&rig.near) == [2, 20_000]);
         rig.inject(&[rig.inbound(&[0; 18])]);
         assert_eq!(tool.summary()["packets"], 1);
-        assert_eq!(deferral_settings(rig), ["0", "0"]);
+        assert_eq!(deferral(&rig.near), [0, 0]);
     });
 }
 

@@ -12,7 +12,8 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
 use commands::{
-    bench, capture, completions, demo, dump, l2fwd, probe, replay, rxdrop, selftest, top, txpush,
+    bench, capture, completions, demo, dump, l2fwd, probe, replay, rxdrop, selftest, top, tune,
+    txpush,
 };
 use support::args::ReceiveArgs;
 use support::error::{self, Result};
@@ -41,6 +42,9 @@ enum Command {
     /// Say whether AF_XDP will work here, in which mode, and what to mend
     #[command(after_help = probe::EXAMPLES)]
     Probe(probe::ProbeArgs),
+    /// Fit a NIC's queues, rings and interrupts to AF_XDP, or undo that
+    #[command(after_help = tune::EXAMPLES)]
+    Tune(tune::TuneArgs),
     /// Show the traffic, drops and rings of any process's AF_XDP sockets
     #[command(after_help = top::EXAMPLES)]
     Top(top::TopArgs),
@@ -83,8 +87,9 @@ fn adaptive_by_default(wait: clap::Arg) -> clap::Arg {
 
 fn run(command: Command) -> Result<()> {
     match command {
-        // These three have nothing to finish, so Ctrl-C may end them at once.
+        // These four have nothing to finish, so Ctrl-C may end them at once.
         Command::Probe(args) => probe::run(&args),
+        Command::Tune(args) => tune::run(&args),
         Command::Selftest(args) => selftest::run(&args),
         Command::Completions(args) => completions::run(&args, Cli::command()),
         Command::Top(args) => top::run(&args, &Interrupt::install()?),

@@ -247,10 +247,6 @@ fn reason(reached: &ReachedEffect<'_>, traffic: TrafficKind) -> String {
     format!("{rule} may {verb} {packets}")
 }
 
-fn quoted_for_shell(text: &str) -> String {
-    format!("'{}'", text.replace('\'', r"'\''"))
-}
-
 fn port_text(ports: &RangeInclusive<u16>, separator: char) -> String {
     if ports.start() == ports.end() {
         return ports.start().to_string();
@@ -276,7 +272,7 @@ fn nft_command(
         }
         _ => format!("udp dport {ports}"),
     };
-    format!("nft {}", quoted_for_shell(&format!("insert rule {chain} {packets} accept")))
+    format!("nft {}", crate::shell::word(&format!("insert rule {chain} {packets} accept")))
 }
 
 fn iptables_commands(

@@ -231,6 +231,19 @@ impl<W: Default> UdpBuilder<W> {
         self
     }
 
+    /// As [`PortBuilder::defer_interrupts`](crate::PortBuilder::defer_interrupts), for as long as the process
+    /// has a socket on the interface. The first socket there must ask for it.
+    pub fn defer_interrupts(mut self, on: bool) -> Self {
+        self.config.port.defers_interrupts = on;
+        self
+    }
+
+    /// As [`PortBuilder::deferral_timeout`](crate::PortBuilder::deferral_timeout).
+    pub fn deferral_timeout(mut self, timeout: Duration) -> Self {
+        self.config.port.deferral_timeout = timeout;
+        self.defer_interrupts(true)
+    }
+
     /// Whether to accept a datagram whose checksum is just the sum of its pseudo-header, as a sender
     /// on the same machine leaves it. Its payload is then unchecked. By default, only on virtio-net
     /// and on software interfaces such as veth, a bridge or a bond.

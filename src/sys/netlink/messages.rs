@@ -1,14 +1,14 @@
 //! Reading many messages: those of a dump, and notifications.
 
 use std::io;
-use std::os::fd::AsFd;
 
-use netlink_packet_core::{NLM_F_DUMP, NLM_F_REQUEST, NLMSG_DONE, NLMSG_ERROR, NetlinkBuffer};
+use netlink_packet_core::{
+    NLM_F_ACK, NLM_F_DUMP, NLM_F_REQUEST, NLMSG_DONE, NLMSG_ERROR, NetlinkBuffer,
+};
 use netlink_sys::Socket;
 use netlink_sys::protocols::NETLINK_ROUTE;
 
 use super::{MOST_AT_A_TIME, Notifications, connect};
-use crate::sys::sock;
 
 /// The most bytes that the kernel puts in one datagram of a dump.
 const DATAGRAM: usize = 32 << 10;
@@ -76,7 +76,6 @@ impl Dump {
 }
 
 /// A socket that is kept for many requests, since opening one costs more than a short answer.
-#[cfg(feature = "udp")]
 #[derive(Debug)]
 pub(crate) struct Requester {
     answers: Dump,
@@ -84,7 +83,6 @@ pub(crate) struct Requester {
     has_leftovers: bool,
 }
 
-#[cfg(feature = "udp")]
 impl Requester {
     /// In this thread's network namespace.
     pub(crate) fn new(protocol: isize) -> io::Result<Self> {
@@ -118,6 +116,19 @@ impl Requester {
         Ok(())
     }
 
+    /// Makes the change `kind`, and waits for the kernel's verdict.
+    pub(crate) fn set(&mut self, kind: u16, body: &[u8]) -> io::Result<()> {
+        self.send(&request(kind, NLM_F_ACK, body))?;
+        let Dump { socket, buffer } = &mut self.answers;
+        buffer.clear();
+        socket.recv(buffer, 0)?;
+        self.has_leftovers = false;
+        match messages(buffer).next().map_or(libc::EIO, |verdict| errno_of(verdict.body)) {
+            0 => Ok(()),
+            errno => Err(io::Error::from_raw_os_error(errno)),
+        }
+    }
+
     fn send(&mut self, request: &[u8]) -> io::Result<()> {
         let Dump { socket, buffer } = &mut self.answers;
         while self.has_leftovers {
@@ -138,10 +149,13 @@ fn request(kind: u16, flags: u16, body: &[u8]) -> Vec<u8> {
     request.into_inner()
 }
 
-/// The last message of a dump begins with a negated errno, or 0.
+/// An acknowledgement, and the last message of a dump, begin with a negated errno or 0.
+fn errno_of(body: &[u8]) -> i32 {
+    body.first_chunk().map_or(0, |&code| -i32::from_ne_bytes(code))
+}
+
 fn check_end(body: &[u8]) -> io::Result<()> {
-    let Some(&code) = body.first_chunk() else { return Ok(()) };
-    match -i32::from_ne_bytes(code) {
+    match errno_of(body) {
         // A kernel that lacks a table, as one without IPv6 does, has nothing in it.
         0 | libc::EOPNOTSUPP | libc::EAFNOSUPPORT => Ok(()),
         errno => Err(io::Error::from_raw_os_error(errno)),
@@ -150,8 +164,9 @@ fn check_end(body: &[u8]) -> io::Result<()> {
 
 impl Notifications {
     /// Asks for a receive buffer of `bytes`. Without `CAP_NET_ADMIN` it gets at most `rmem_max`.
+    #[cfg(feature = "route")]
     pub(crate) fn enlarge(&self, bytes: usize) {
-        sock::enlarge_receive_buffer(self.as_fd(), bytes);
+        crate::sys::sock::enlarge_receive_buffer(std::os::fd::AsFd::as_fd(self), bytes);
     }
 
     /// Shows `note` the waiting notifications, up to some thousands. False means that the socket

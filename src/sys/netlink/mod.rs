@@ -1,9 +1,9 @@
 //! Netlink: single requests, attributes, and subscribing to notifications. `messages` reads dumps and
-//! the contents of notifications.
+//! the contents of notifications. `netdev` has the family of that name.
 
-#[cfg(any(feature = "route", feature = "testing"))]
-#[cfg_attr(not(feature = "route"), expect(dead_code, reason = "`napis` needs only a dump"))]
+#[cfg_attr(not(feature = "route"), expect(dead_code, reason = "`netdev` needs only a requester"))]
 mod messages;
+mod netdev;
 
 use std::convert::Infallible;
 use std::ffi::CStr;
@@ -19,10 +19,10 @@ use netlink_sys::{Socket, SocketAddr};
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, recv};
 
-#[cfg(feature = "udp")]
-pub(crate) use messages::Requester;
 #[cfg(feature = "route")]
-pub(crate) use messages::{Dump, Message};
+pub(crate) use messages::Dump;
+pub(crate) use messages::{Message, Requester};
+pub(crate) use netdev::{Napi, NapiOption, Netdev, QueueId, QueueType};
 
 /// The length of `struct ifinfomsg`, which comes before a link's attributes.
 pub(crate) const LINK_HEADER: usize = 16;
@@ -106,32 +106,6 @@ fn family(name: &CStr) -> io::Result<Option<u16>> {
         Err(error) if error.raw_os_error() == Some(libc::ENOENT) => Ok(None),
         Err(error) => Err(error),
     }
-}
-
-/// The netdev family's attributes of an interface, or `None` on a kernel without that family.
-pub(crate) fn netdev(index: u32) -> io::Result<Option<Vec<u8>>> {
-    const NETDEV_CMD_DEV_GET: u8 = 1;
-    const NETDEV_A_DEV_IFINDEX: u16 = 1;
-    let Some(family) = family(c"netdev")? else { return Ok(None) };
-    let argument = DefaultNla::new(NETDEV_A_DEV_IFINDEX, index.to_ne_bytes().to_vec());
-    generic(family, NETDEV_CMD_DEV_GET, argument).map(Some)
-}
-
-/// The attributes of each NAPI instance of an interface. There are none on a kernel that cannot list them.
-#[cfg(feature = "testing")]
-pub(crate) fn napis(index: u32) -> io::Result<Vec<Vec<u8>>> {
-    const NETDEV_CMD_NAPI_GET: u8 = 11;
-    const NETDEV_A_NAPI_IFINDEX: u16 = 1;
-    let Some(family) = family(c"netdev")? else { return Ok(Vec::new()) };
-    let argument = Some(DefaultNla::new(NETDEV_A_NAPI_IFINDEX, index.to_ne_bytes().to_vec()));
-    let request = SimpleRequest { kind: family, header: [NETDEV_CMD_NAPI_GET, 1, 0, 0], argument };
-    let mut body = vec![0; request.buffer_len()];
-    request.serialize(&mut body);
-    let mut lists = Vec::new();
-    messages::Dump::start_on(NETLINK_GENERIC, family, &body)?.read_all(|message| {
-        lists.push(message.body.get(GENERIC_HEADER..).unwrap_or_default().to_vec());
-    })?;
-    Ok(lists)
 }
 
 /// Sends `message` in this thread's network namespace. The answer is empty for an acknowledgement.

@@ -8,20 +8,18 @@ use std::sync::Arc;
 use std::thread::{self, Scope, ScopedJoinHandle};
 use std::time::{Duration, Instant};
 
-use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
-use nix::unistd::Pid;
-
 use super::measurement::{process_time, thread_time};
 use super::memory::Role;
 use super::{Bench, BoxError, OPERATION, Rig, Sample, ServerContext, check_fit};
 use crate::device::KeptTags;
 use crate::diagnostics::{Counters, Counts};
 use crate::error::{Error, ErrorKind, Result};
-use crate::executor::{allowed_cores, pin_this_thread};
 use crate::filter::Filter;
 use crate::packet::{ETHERNET_LEN, udp};
+use crate::placement::pin_this_thread;
 use crate::port::Port;
 use crate::socket::{SendOnly, Socket};
+use crate::sys::affinity::{self, THIS_THREAD};
 use crate::testing::{Link, NapiThreads, Traffic, TrafficCursor, VethPair};
 use crate::umem::{Batch, Umem};
 use crate::want::FallbackKind;
@@ -38,7 +36,6 @@ const PATIENCE: Duration = Duration::from_secs(20);
 /// Link-local, so that they are unlikely to be among the traffic's addresses.
 const IPV4_GATEWAY: Ipv4Addr = Ipv4Addr::new(169, 254, 0, 1);
 const IPV6_GATEWAY: Ipv6Addr = Ipv6Addr::new(0xfe80, 0, 0, 0, 0, 0, 0, 1);
-const THIS_THREAD: Pid = Pid::from_raw(0);
 
 fn stalled(reason: &'static str, remedy: &'static str) -> Error {
     Error::new(ErrorKind::TimedOut, OPERATION, reason, remedy)
@@ -53,12 +50,16 @@ fn only_socket<D: crate::socket::Direction>(port: Port<D>) -> Socket<D> {
     port.into_iter().next().expect("the pair has one queue")
 }
 
+fn allowed_cores() -> Result<Vec<usize>> {
+    affinity::allowed_cores().map_err(|errno| Error::os(OPERATION, errno))
+}
+
 /// Keeps this thread on one core until it is dropped.
-struct Pinned(CpuSet);
+struct Pinned(Vec<usize>);
 
 impl Pinned {
     fn to(core: usize) -> Result<Self> {
-        let before = sched_getaffinity(THIS_THREAD).map_err(|errno| Error::os(OPERATION, errno))?;
+        let before = allowed_cores()?;
         pin_this_thread(core)?;
         Ok(Self(before))
     }
@@ -67,7 +68,7 @@ impl Pinned {
 impl Drop for Pinned {
     fn drop(&mut self) {
         // This fails only if all of those cores have gone since.
-        let _ = sched_setaffinity(THIS_THREAD, &self.0);
+        let _ = affinity::confine(THIS_THREAD, &self.0);
     }
 }
 

@@ -13,8 +13,8 @@ use xskit::Mode;
 use xskit::testing::VethPair;
 
 use super::{Tool, packets_in};
-use crate::executor::deferral_settings;
 use crate::rig::{Rig, in_own_process, kernel_socket, numbered, wait_until};
+use crate::settings::deferral;
 
 in_every_mode!(a_file_holds_exactly_the_count);
 
@@ -58,10 +58,10 @@ fn interrupts_are_deferred_with_the_default_way_to_wait() {
     Rig::with(Mode::Native, |rig| {
         let directory = tempdir().unwrap();
         let mut tool = capture(rig, directory.path(), "-w out --count 1 --defer-interrupts");
-        wait_until("interrupts are deferred", || deferral_settings(rig) == ["2", "50000"]);
+        wait_until("interrupts are deferred", || deferral(&rig.near) == [2, 20_000]);
         rig.inject(&traffic(rig, 1));
         tool.ends(0, &["1 packet"]);
-        assert_eq!(deferral_settings(rig), ["0", "0"]);
+        assert_eq!(deferral(&rig.near), [0, 0]);
     });
 }
 

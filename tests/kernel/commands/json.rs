@@ -42,7 +42,7 @@ const PROBE: &Shape = &[
     (
         "interfaces.*",
         "name:text driver:text? mtu:int rx_queues:int tx_queues:int ready:bool mode:text? bound:bool \
-         features:object findings:list udp:object",
+         features:object findings:list placement:list udp:object",
     ),
     (
         "interfaces.*.features",
@@ -52,6 +52,10 @@ const PROBE: &Shape = &[
     ),
     ("interfaces.*.features.*", FEATURE),
     ("interfaces.*.findings.*", FINDING),
+    (
+        "interfaces.*.placement.*",
+        "queue:int interrupt:int? interrupt_core:int? worker_core:int? node:int?",
+    ),
     ("interfaces.*.udp", "port:int fast_path:bool obstacles:list commands:list"),
 ];
 const PROBE_OBSTACLES: &Shape = &[("interfaces.*.udp.obstacles.*", "reason:text remedy:text")];

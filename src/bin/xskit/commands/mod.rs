@@ -11,4 +11,5 @@ pub mod replay;
 pub mod rxdrop;
 pub mod selftest;
 pub mod top;
+pub mod tune;
 pub mod txpush;

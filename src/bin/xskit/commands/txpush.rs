@@ -1,9 +1,9 @@
 //! `xskit txpush`: sending prebuilt packets.
 
 use clap::Args;
-use xskit::Device;
 use xskit::testing::Traffic;
 use xskit::umem::{MultiBuffer, SingleBuffer};
+use xskit::{Device, Filter};
 
 use crate::support::args::{DEFAULT_DST_MAC, RunArgs};
 use crate::support::error::Result;
@@ -70,7 +70,8 @@ pub fn push<F: Framed>(push: &PushArgs, interrupt: &Interrupt) -> Result<RunSumm
     let device = ethernet_device(&args.port.interface)?;
     let traffic = make_traffic(&push.packets, &device, interrupt)?;
     check_sizes(&push.packets, &traffic, &device, args.port.modes.multi_buffer)?;
-    let port = args.port.open_sender::<F>("txpush", &device, F::umem_for(&traffic))?;
+    let builder = args.builder(device.name(), Filter::none()).umem(F::umem_for(&traffic));
+    let port = args.port.open_sender::<F>("txpush", &device, builder)?;
 
     let mode = port.mode();
     let executor = args.executor();

@@ -13,7 +13,7 @@ use clap::builder::{PathBufValueParser, TypedValueParser};
 use clap::{Args, ValueEnum, value_parser};
 use xskit::executor::{Executor, Wait};
 use xskit::filter::Classifier;
-use xskit::{Action, Filter, Match};
+use xskit::{Action, Filter, Match, PortBuilder};
 
 use super::intake::IntakeArgs;
 use super::port::PortArgs;
@@ -28,6 +28,8 @@ pub enum WaitMode {
     Spin,
     /// Run the driver on the worker's own core
     BusyPoll,
+    /// Spin, while a kernel thread busy-polls the driver on another core
+    ThreadedBusyPoll,
     /// Block in the kernel
     Sleep,
     /// Spin briefly, then sleep
@@ -47,6 +49,9 @@ pub struct WaitArgs {
     /// With busy-poll or coalesce, mask the NIC's interrupts under load; restored at exit
     #[arg(long)]
     defer_interrupts: bool,
+    /// The same, with the time after which the kernel runs the driver [default: 20, or with busy-poll 200]
+    #[arg(long, value_name = "MICROSECONDS", value_parser = value_parser!(u64).range(1..=100_000))]
+    deferral_timeout: Option<u64>,
 }
 
 #[derive(Clone, Debug, Args)]
@@ -64,7 +69,7 @@ pub struct RunArgs {
     pub batch: u16,
     #[command(flatten)]
     pub waiting: WaitArgs,
-    /// The cores for the workers, such as 2,4-7 [default: the allowed ones, nearest the NIC first]
+    /// The cores for the workers, such as 2,4-7 [default: by the queues' interrupts]
     #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = parse_cores)]
     pub cores: Vec<RangeInclusive<u16>>,
     /// Print the summary as one JSON object
@@ -82,10 +87,14 @@ pub struct ReceiveArgs {
 
 impl WaitArgs {
     pub fn executor(&self) -> Executor {
-        let executor = Executor::new().defer_interrupts(self.defer_interrupts);
+        let mut executor = Executor::new().defer_interrupts(self.defer_interrupts);
+        if let Some(timeout) = self.deferral_timeout {
+            executor = executor.deferral_timeout(Duration::from_micros(timeout));
+        }
         match self.wait {
             WaitMode::Spin => executor.wait(Wait::Spin),
             WaitMode::BusyPoll => executor.wait(Wait::BusyPoll),
+            WaitMode::ThreadedBusyPoll => executor.wait(Wait::ThreadedBusyPoll),
             WaitMode::Sleep => executor.wait(Wait::Sleep),
             WaitMode::Adaptive => executor.wait(Wait::Adaptive),
             WaitMode::Coalesce => executor.coalesce(Duration::from_micros(self.delay)),
@@ -100,6 +109,12 @@ impl RunArgs {
             return executor;
         }
         executor.cores(each_core(&self.cores))
+    }
+
+    /// Has the port's memory follow `--cores`.
+    pub fn builder(&self, interface: &str, filter: Filter) -> PortBuilder {
+        let builder = self.port.builder(interface, filter);
+        if self.cores.is_empty() { builder } else { builder.cores(each_core(&self.cores)) }
     }
 }
 

@@ -5,7 +5,6 @@ use std::time::Duration;
 use clap::{Args, ValueEnum};
 use xskit::socket::SendOnly;
 use xskit::testing::{Entered, Namespace};
-use xskit::umem::UmemBuilder;
 use xskit::{Device, Filter, Port, PortBuilder, Want};
 
 use super::error::Result;
@@ -80,15 +79,15 @@ impl PortArgs {
         }
     }
 
-    /// Opens one queue of `device` for sending, waits for the link, and announces the port.
+    /// Opens one queue of `device` for sending, waits for the link, and announces the port. `builder` is
+    /// one that these flags have made.
     pub fn open_sender<F: Framed>(
         &self,
         workload: &str,
         device: &Device,
-        umem: UmemBuilder,
+        builder: PortBuilder,
     ) -> Result<Port<SendOnly, F>> {
-        let builder = F::port(self.builder(device.name(), Filter::none()));
-        let port = builder.queues([self.queue.unwrap_or(0)]).umem(umem).open_senders()?;
+        let port = F::port(builder).queues([self.queue.unwrap_or(0)]).open_senders()?;
         device.wait_for_carrier(CARRIER_WAIT)?;
         report::announce(workload, device.name(), &port);
         Ok(port)

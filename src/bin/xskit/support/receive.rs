@@ -64,7 +64,7 @@ impl<'a> ReceiveRun<'a> {
         open: impl FnOnce(PortBuilder<F>) -> xskit::Result<Port<D, F>>,
     ) -> Result<Port<D, F>> {
         let mut intake = Intake::prepare(&self.args.intake, device, harm_without_tags)?;
-        let port = open(F::port(self.args.run.port.builder(device.name(), intake.filter())))?;
+        let port = open(F::port(self.args.run.builder(device.name(), intake.filter())))?;
         intake.opened(&port)?;
         self.add(intake, &port);
         Ok(port)

@@ -72,6 +72,11 @@ impl UdpConfig {
             let reason = "other sockets of this process have it open with other `queues` or no `start_chain`";
             return Err(Error::invalid(OPERATION, reason, "give all of them the same settings"));
         }
+        if wanted.defers_interrupts && wanted.deferral() != first.deferral() {
+            let reason =
+                "other sockets of this process have it open without that `defer_interrupts`";
+            return Err(Error::invalid(OPERATION, reason, "give all of them the same settings"));
+        }
         let allows = |want, has: bool| match want {
             Want::Preferred => true,
             Want::Required => has,
@@ -96,6 +101,7 @@ impl UdpConfig {
                 port.zero_copy(),
                 port.sharing.starts_chain,
                 port.foreign_map().is_some(),
+                port.deferral(),
                 memory,
             )
         };

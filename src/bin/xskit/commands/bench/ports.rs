@@ -6,6 +6,7 @@ use nix::sched::{CpuSet, sched_getaffinity};
 use nix::unistd::Pid;
 use rustix::thread::CapabilitySet;
 use xskit::device::Membership;
+use xskit::placement::{self, Work};
 use xskit::socket::{Direction, RecvOnly, SendOnly};
 use xskit::testing::Traffic;
 use xskit::umem::UmemBuilder;
@@ -52,7 +53,12 @@ impl Cores {
             )));
         }
         if sending.is_empty() {
-            sending.push(all_but(&receiving)[0]);
+            let planned = planned_cores(args.tx.as_deref(), Work::Send, &receiving)?;
+            sending.push(planned.first().copied().unwrap_or(all_but(&receiving)[0]));
+        }
+        if receiving.is_empty() {
+            let interface = args.rx.as_deref().or(args.tx.as_deref());
+            receiving = planned_cores(interface, Work::Receive, &sending)?;
         }
         if receiving.is_empty() {
             receiving = all_but(&sending);
@@ -63,6 +69,20 @@ impl Cores {
     pub fn are_shared(&self) -> bool {
         self.receiving.iter().any(|core| self.sending.contains(core))
     }
+}
+
+/// The core of each queue's worker, by its interrupt. There are none unless every queue has one that is not
+/// `taken`.
+fn planned_cores(interface: Option<&str>, work: Work, taken: &[usize]) -> Result<Vec<usize>> {
+    let Some(interface) = interface else { return Ok(Vec::new()) };
+    let mut cores = Vec::new();
+    for place in placement::of_device(&Device::query(interface)?, work)? {
+        match place.core {
+            Some(core) if place.interrupt.is_some() && !taken.contains(&core) => cores.push(core),
+            _ => return Ok(Vec::new()),
+        }
+    }
+    Ok(cores)
 }
 
 /// The tester's sockets, and what its workers need with them.

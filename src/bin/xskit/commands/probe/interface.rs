@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use xskit::device::{Features, Pitfall, PitfallKind};
 use xskit::net::{self, Obstacle};
+use xskit::placement::{self, Place, Work};
 use xskit::{Device, FallbackKind, Filter, Mode, Port};
 
 use super::answer::{Availability, FeatureList, Finding, Severity};
@@ -42,6 +43,8 @@ pub struct InterfaceProbe<'a> {
     pub bound: bool,
     pub features: FeatureList,
     pub findings: Vec<Finding>,
+    /// Where a receiving worker for each queue would go.
+    pub places: Vec<Place>,
     /// If a port was asked about.
     pub udp: Option<UdpPort>,
 }
@@ -71,8 +74,13 @@ impl<'a> InterfaceProbe<'a> {
         findings.extend(host.memlock_shortfall(device.rx_queues()));
         findings.extend(address_finding(device));
         findings.extend(offload_findings(device, mode));
+        let places = placement::of_device(device, Work::Receive).unwrap_or_else(|error| {
+            findings.push(Severity::Warning.failure("unread", &error));
+            Vec::new()
+        });
+        findings.extend(placement_finding(device, &places));
         findings.sort_by_key(|finding| finding.severity);
-        Self { device, mode, bound: false, features, findings, udp: None }
+        Self { device, mode, bound: false, features, findings, places, udp: None }
     }
 
     /// Opens a port as a program would, with a filter that leaves every packet to the kernel.
@@ -86,6 +94,10 @@ impl<'a> InterfaceProbe<'a> {
     fn learn_from(&mut self, port: Port) {
         self.mode = Some(port.mode());
         self.bound = true;
+        // Attaching may have added queues, or moved their interrupts.
+        if let Ok(places) = port.placement() {
+            self.places = places;
+        }
         let fallbacks = port.fallbacks();
         let modes = [
             ("native", Mode::Native, FallbackKind::NativeXdp),
@@ -158,6 +170,21 @@ fn pitfall_finding(pitfall: Pitfall) -> Finding {
         _ => Severity::Warning,
     };
     severity.finding(pitfall.kind.id(), pitfall.problem, pitfall.remedy)
+}
+
+fn placement_finding(device: &Device, places: &[Place]) -> Option<Finding> {
+    let lacks_core = |place: &&Place| place.interrupt.is_some() && place.core.is_none();
+    let count = places.iter().filter(lacks_core).count();
+    if count == 0 {
+        return None;
+    }
+    let problem = format!(
+        "{count} of its {} queues have no free core beside their interrupt, so their workers may have \
+         to share a core with the driver",
+        places.len()
+    );
+    let remedy = format!("see what `xskit tune -i {}` would change", device.name());
+    Some(Severity::Note.finding("placement", problem, remedy))
 }
 
 fn address_finding(device: &Device) -> Option<Finding> {

@@ -2,6 +2,7 @@
 
 use serde_json::{Value, json};
 use xskit::net::Obstacle;
+use xskit::placement::Place;
 
 use super::answer::{Availability, FeatureList, Finding, is_clear};
 use super::host::HostProbe;
@@ -26,6 +27,7 @@ pub fn json(host: &HostProbe, interfaces: &[InterfaceProbe<'_>]) -> String {
             "bound": interface.bound,
             "features": features_json(&interface.features),
             "findings": findings_json(&interface.findings),
+            "placement": interface.places.iter().map(place_json).collect::<Value>(),
             "udp": interface.udp.as_ref().map(|udp| udp_json(udp, is_ready(host, interface))),
         })
     });
@@ -38,6 +40,16 @@ pub fn json(host: &HostProbe, interfaces: &[InterfaceProbe<'_>]) -> String {
         "interfaces": interfaces.collect::<Value>(),
     });
     report.to_string()
+}
+
+fn place_json(place: &Place) -> Value {
+    json!({
+        "queue": place.queue,
+        "interrupt": place.interrupt.map(|interrupt| interrupt.number),
+        "interrupt_core": place.interrupt.and_then(|interrupt| interrupt.core),
+        "worker_core": place.core,
+        "node": place.node,
+    })
 }
 
 fn udp_json(udp: &UdpPort, is_ready: bool) -> Value {
@@ -105,6 +117,9 @@ pub fn text(host: &HostProbe, interfaces: &[InterfaceProbe<'_>]) -> String {
             row("queues", &format!("{} RX, {} TX", device.rx_queues(), device.tx_queues())),
             row("MTU", &device.mtu().to_string()),
         ]);
+        for (index, place) in interface.places.iter().enumerate() {
+            lines.push(row(if index == 0 { "workers" } else { "" }, &place.to_string()));
+        }
         describe(&mut lines, &interface.features, &interface.findings);
         if let Some(udp) = &interface.udp {
             describe_udp(&mut lines, udp, is_ready(host, interface));

@@ -20,7 +20,7 @@ use frame::{Framer, SizeLimits};
 use indicatif::{ProgressBar, ProgressStyle};
 use schedule::SendSchedule;
 use send::ReplaySender;
-use xskit::Umem;
+use xskit::Filter;
 use xskit::umem::{MultiBuffer, SingleBuffer};
 
 use crate::support::backlog;
@@ -51,7 +51,9 @@ fn replay<F: Framed>(args: &ReplayArgs, interrupt: &Interrupt) -> Result<()> {
     let Some(files) = opening.wait(|| interrupt.is_set())? else { return Ok(()) };
     let files = files?;
 
-    let mut port = args.port.open_sender::<F>("replay", &device, Umem::builder())?;
+    let builder = args.port.builder(device.name(), Filter::none());
+    let mut port = args.port.open_sender::<F>("replay", &device, builder)?;
+    let place = port.placement()?.remove(0);
     let mode = port.mode();
     let socket = &mut port.sockets_mut()[0];
     let limits = SizeLimits {
@@ -77,8 +79,13 @@ fn replay<F: Framed>(args: &ReplayArgs, interrupt: &Interrupt) -> Result<()> {
     // The sender looks at `interrupt` itself, so there is nothing to stop.
     let watch = ProgressWatch { interrupt, duration: None, show, stop: &|| {} };
     let mut schedule = SendSchedule::new(args);
-    let (sent, time) =
-        watch.run(|| ReplaySender::new(socket, interrupt, &position).run(consumer, &mut schedule));
+    let (sent, time) = watch.run(|| {
+        // Only now, so that the other threads do not inherit the core. With no interrupt, any core will do.
+        if place.interrupt.is_some() {
+            place.pin_this_thread()?;
+        }
+        ReplaySender::new(socket, interrupt, &position).run(consumer, &mut schedule)
+    });
     bar.finish_and_clear();
     let outliers = schedule.outliers();
     if outliers > 0 {

@@ -6,12 +6,18 @@ use xskit::{Fallback, FallbackKind, Filter, Mode, Port, Want};
 
 use crate::rig::{PORT, Rig, guest_namespace, payload, skip};
 
-/// Runs `test` if this is the guest called `machine`, and else skips it.
-fn on_machine(machine: &str, test: impl FnOnce(&Rig)) {
-    if env::var("XSKIT_MACHINE").is_ok_and(|this| this == machine) {
-        Rig::with(Mode::ZeroCopy, test);
-    } else {
+/// Whether this is the guest called `machine`. If not, it skips the test.
+fn is_machine(machine: &str) -> bool {
+    let is_this = env::var("XSKIT_MACHINE").is_ok_and(|this| this == machine);
+    if !is_this {
         skip("it needs a guest of its own; scripts/test-kernels runs it");
+    }
+    is_this
+}
+
+fn on_machine(machine: &str, test: impl FnOnce(&Rig)) {
+    if is_machine(machine) {
+        Rig::with(Mode::ZeroCopy, test);
     }
 }
 
@@ -20,6 +26,10 @@ fn reason(fallbacks: &[Fallback], kind: FallbackKind) -> &str {
     let fallback = fallbacks.iter().find(|fallback| fallback.kind() == kind);
     fallback.expect("a fallback").reason()
 }
+
+mod cores;
+mod igb;
+mod placement;
 
 mod bounce {
     use super::*;
