@@ -23,7 +23,8 @@ impl<D: Direction, F: Framing> Socket<D, F> {
 }
 
 impl<D: Receives, F: Framing> Socket<D, F> {
-    /// Waits for at least one packet, moves what waits into the empty `batch`, and says how many.
+    /// Waits for at least one packet, moves what waits into the empty `batch`, and says how many. While
+    /// packets come quickly, it [lets them gather](Self::coalesce).
     ///
     /// ```
     /// # use xskit::{Socket, SocketOptions, Umem, testing::MemoryKernel};

@@ -17,7 +17,7 @@ use crate::error::{Error, Result};
 use crate::placement::Work;
 use crate::queue::{CompQueue, FillQueue, Queues, RxQueue, SocketInfo, SocketQueues, TxQueue};
 use crate::umem::{Batch, Framing, SingleBuffer, Umem};
-use crate::wait::Coalescer;
+use crate::wait::{Coalescer, DEFAULT_DELAY};
 
 /// An AF_XDP socket that refills, reaps and kicks by itself.
 ///
@@ -186,7 +186,7 @@ impl<D: Direction, F: Framing> Socket<D, F> {
         info: Arc<SocketInfo>,
     ) -> Self {
         let single = Some(Umem::from_region(Arc::clone(&info.region)).batch_for_one());
-        Self {
+        let mut socket = Self {
             inbound,
             tx,
             completions,
@@ -196,7 +196,9 @@ impl<D: Direction, F: Framing> Socket<D, F> {
             single,
             port_resources: None,
             direction: PhantomData,
-        }
+        };
+        socket.coalesce(DEFAULT_DELAY);
+        socket
     }
 
     /// Binds another socket like this one to the same device queue. Both then share the fill and
@@ -245,8 +247,8 @@ impl<D: Direction, F: Framing> Socket<D, F> {
 
     /// Lets packets wait for up to `delay` before a receiving call wakes, so that one wake-up serves
     /// many. It holds for the blocking calls, and for a tokio socket made of this one afterwards. The
-    /// executor sets [its own](crate::executor::Executor::coalesce). It is off by default, and with
-    /// less than 50 µs. More than 100 ms counts as that.
+    /// executor sets [its own](crate::executor::Executor::coalesce). The default is 200 µs. Less than
+    /// 50 µs switches it off, and more than 100 ms counts as that.
     ///
     /// | Packets lately came | A call that finds none |
     /// |---|---|
@@ -275,6 +277,10 @@ impl<D: Direction, F: Framing> Socket<D, F> {
             let position = self.info.rx_position();
             self.waits.coalescer = Coalescer::new(delay, room, position, Instant::now());
         }
+    }
+
+    pub(super) fn coalescing_delay(&self) -> Duration {
+        self.waits.coalescer.as_ref().map_or(Duration::ZERO, Coalescer::delay)
     }
 
     pub(crate) fn hold(&mut self, port_resources: Arc<PortResources>) {

@@ -191,3 +191,26 @@ impl<D: Sends, F: Framing> Socket<D, F> {
         }
     }
 }
+
+#[cfg(feature = "testing")]
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+    use crate::bind::SocketOptions;
+    use crate::executor::{AsyncSocket, Executor, Wait};
+    use crate::testing::MemoryKernel;
+    use crate::umem::Umem;
+
+    #[test]
+    fn a_socket_coalesces_by_default_and_after_an_executor_that_does_not() {
+        let umem = Umem::builder().frames(64).build().unwrap();
+        let (_kernel, queues) = MemoryKernel::new(&umem, &SocketOptions::new()).unwrap();
+        let (receiver, _sender) = Socket::new(queues).unwrap().split();
+        assert_eq!(receiver.coalescing_delay(), Duration::from_micros(200));
+        let there_and_back = async { AsyncSocket::new(receiver).unwrap().into_inner() };
+        let receiver = Executor::new().wait(Wait::Spin).block_on(there_and_back).unwrap();
+        assert_eq!(receiver.coalescing_delay(), Duration::from_micros(200));
+    }
+}

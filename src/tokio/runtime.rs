@@ -16,7 +16,8 @@ use crate::error::{Error, Result};
 use crate::queue::SocketInfo;
 use crate::sys::epoll::Epoll;
 use crate::wait::{
-    Backend, Budget, Descriptor, Nap, Role, Runtime, Until, WaitSet, yield_to_others,
+    Backend, Budget, Descriptor, HEALTH_INTERVAL, Nap, Role, Runtime, Until, WaitSet,
+    yield_to_others,
 };
 
 const OPERATION: &str = "use a socket with tokio";
@@ -117,6 +118,24 @@ impl Tokio {
         Ok(())
     }
 
+    /// Gives an AF_XDP socket the epoll set whose timer a nap needs, if it has none and can have one.
+    fn can_nap(&mut self, set: &WaitSet) -> bool {
+        if self.epoll_set.is_some() {
+            return true;
+        }
+        let current = Handle::try_current().ok().map(|handle| handle.id());
+        if let Some((_, runtime)) = self.registered
+            && current == Some(runtime)
+            && let Ok(mut epoll_set) = EpollSet::new()
+            && epoll_set.watch(set, true).is_ok()
+            && let Ok(registered) = WatchedFd(Arc::<Epoll>::clone(&epoll_set.epoll)).register()
+        {
+            self.registered = Some((registered, runtime));
+            self.epoll_set = Some(epoll_set);
+        }
+        self.epoll_set.is_some()
+    }
+
     /// A kernel socket is registered by itself, as tokio's own would be, and has an epoll set only while it
     /// naps now and then. This gives the wait that can be carried out.
     fn fit_to_naps(&mut self, until: Until) -> Until {
@@ -159,6 +178,8 @@ impl Backend for Tokio {
                 self.registered = None;
                 return Poll::Pending;
             }
+        } else if matches!(until, Until::Nap(_)) && !self.can_nap(set) {
+            until = Until::Packet(Some(HEALTH_INTERVAL));
         }
         if self.linger.goes_on(until) {
             if self.linger.since_event >= LONG_RUN {
@@ -195,9 +216,10 @@ impl Backend for Tokio {
         self.registered = None;
         self.epoll_set = match role {
             Role::Sender => return Ok(()),
-            // An epoll set takes two descriptors, and hundreds of sockets may have joined one queue.
+            // An epoll set takes two descriptors, and hundreds of sockets may have joined one queue. Each
+            // of those gets one at its first nap.
             Role::Receiver if !set.sockets[0].is_first() => None,
-            Role::Receiver | Role::CoalescingReceiver => Some(EpollSet::new().map_err(failed)?),
+            Role::Receiver => Some(EpollSet::new().map_err(failed)?),
         };
         self.register(set)
     }

@@ -90,6 +90,10 @@ impl Coalescer {
         })
     }
 
+    pub(crate) fn delay(&self) -> Duration {
+        self.delay
+    }
+
     /// Called when the ring is empty. `None` means to sleep on the socket.
     pub(crate) fn nap(&mut self, position: u32, now: Instant) -> Option<Nap> {
         let packets = position.wrapping_sub(self.position);

@@ -78,8 +78,6 @@ pub(crate) trait Backend {
 pub(crate) enum Role {
     Sender,
     Receiver,
-    /// A receiver that also naps.
-    CoalescingReceiver,
 }
 
 /// How many calls on one source may complete in a row, on a runtime that keeps no such count itself.

@@ -90,7 +90,10 @@ impl Way {
     /// Echoes until [`LAST`] comes.
     pub fn echo(self, mut socket: Socket) -> xskit::Result<()> {
         match self {
-            Self::Blocking => echo_blocking(socket),
+            Self::Blocking => {
+                socket.coalesce(Duration::ZERO);
+                echo_blocking(socket)
+            }
             Self::BlockingCoalesced => {
                 socket.coalesce(COALESCING);
                 echo_blocking(socket)
@@ -99,6 +102,7 @@ impl Way {
             Self::Futures(wait) => Executor::new().wait(wait).run_async([socket], echo_async),
             #[cfg(feature = "tokio")]
             Self::TokioCurrentThread => {
+                socket.coalesce(Duration::ZERO);
                 echo_on_tokio(tokio::runtime::Builder::new_current_thread(), socket)
             }
             #[cfg(feature = "tokio")]

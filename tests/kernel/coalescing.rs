@@ -8,7 +8,7 @@ use futures_util::FutureExt;
 use xskit::executor::{self, Executor, spawn_local, yield_now};
 use xskit::net::UdpSocket;
 use xskit::socket::{AsyncSocket, Runtime};
-use xskit::{ErrorKind, Mode};
+use xskit::{ErrorKind, Filter, Mode, Program, Socket};
 
 use crate::allocation::allocations_in;
 use crate::rig::{PATIENCE, PORT, Rig, numbered, wait_until};
@@ -141,6 +141,24 @@ fn tokio_sockets(rig: &Rig) {
     assert_gathers(rig, |received| {
         let task = async { receive(xskit::tokio::AsyncSocket::new(socket)?, received).await };
         runtime().block_on(task).unwrap();
+    });
+}
+
+/// It has no epoll set, and so no fine timer, until it first naps.
+#[test]
+fn a_tokio_socket_that_has_joined_its_queue() {
+    Rig::with(Mode::Native, |rig| {
+        let builder = Program::builder(Filter::udp_port(PORT));
+        let program = builder.attach(rig.near.name()).unwrap();
+        let umem = rig.umem().build().unwrap();
+        let mut first = Socket::new(rig.binding().rx_tx(&umem).unwrap()).unwrap();
+        let mut joined = first.join(&rig.options()).unwrap();
+        program.register(&joined).unwrap();
+        joined.coalesce(DELAY);
+        assert_gathers(rig, |received| {
+            let task = async { receive(xskit::tokio::AsyncSocket::new(joined)?, received).await };
+            runtime().block_on(task).unwrap();
+        });
     });
 }
 

@@ -18,11 +18,13 @@ use servers::{CONTESTANTS, Contestant, PORT};
 use xskit::packet::udp::{self, Endpoint};
 use xskit::socket::SendOnly;
 use xskit::testing::VethPair;
-use xskit::{Batch, Filter, Port, Socket, Umem};
+use xskit::{Action, Batch, Filter, Match, Port, Program, Socket, Umem};
 use xskit_lab::{cpu, median_by};
 
 /// Packets a second.
 const RATES: [u64; 4] = [1_000, 10_000, 100_000, 400_000];
+/// The packets a second at which the cost of an echo is taken.
+const ECHO_RATE: u64 = 200_000;
 /// How many questions the waiting client has on their way at a time.
 const WINDOWS: [usize; 2] = [1, 8];
 const WARM_UP: Duration = Duration::from_millis(50);
@@ -133,6 +135,22 @@ fn at_each_rate(veth: &VethPair, contestant: Contestant, core: usize) -> [Figure
     })
 }
 
+/// The server's CPU time for each packet that it sends back at [`ECHO_RATE`], in nanoseconds.
+fn echo_cost(veth: &VethPair, contestant: Contestant, core: usize) -> f64 {
+    // The server's core also does the far end's kernel work, which is least if XDP drops the answers.
+    let sink = Program::builder(Filter::none().rule(Match::udp(), Action::Drop));
+    let sink = veth.far().namespace().run(|| sink.attach(veth.far().name())).unwrap().unwrap();
+    let answers = || sink.statistics().unwrap().drop;
+    let _server = contestant.start(veth, core, None);
+    let mut sender = PacedSender::new(veth, veth.near().endpoint(PORT));
+    sender.send(ECHO_RATE, WARM_UP);
+    let before = answers();
+    let cpu = others_cpu(|| {
+        sender.send(ECHO_RATE, PHASE);
+    });
+    cpu / 100.0 * PHASE.as_nanos() as f64 / (answers() - before) as f64
+}
+
 /// What a server that answers did in one round.
 struct Echoes {
     /// Round trips from a kernel socket, for each of [`WINDOWS`].
@@ -185,6 +203,7 @@ struct Rounds {
     paced: Vec<[Figures; RATES.len()]>,
     /// Empty for AF_PACKET, which does not answer.
     echoes: Vec<Echoes>,
+    echo_costs: Vec<f64>,
 }
 
 fn medians<T>(rounds: &[T], figures: impl Fn(&T) -> Figures) -> Figures {
@@ -237,6 +256,7 @@ fn main() {
             rounds.paced.push(at_each_rate(&veth, *contestant, server_core));
             if *contestant != Contestant::AfPacket {
                 rounds.echoes.push(in_lock_step(&veth, *contestant, server_core));
+                rounds.echo_costs.push(echo_cost(&veth, *contestant, server_core));
             }
         }
     }
@@ -247,17 +267,24 @@ fn main() {
         rates.join(" | ")
     );
     println!("{}|", "|---".repeat(RATES.len() + 4));
+    // The first contestant is the executor at its defaults.
+    let executors_costs = results[0].2.echo_costs.clone();
     let mut summaries = Vec::new();
     for (name, contestant, rounds) in results {
         let paced = std::array::from_fn(|rate| medians(&rounds.paced, |round| round[rate]));
         let mut cells = paced.map(paced_cell).to_vec();
         cells.extend(echo_cells(&rounds.echoes));
         println!("| {name} | {} |", cells.join(" | "));
-        let mut round_trip = None;
+        let mut answers = None;
         if !rounds.echoes.is_empty() {
-            round_trip = Some(medians(&rounds.echoes, |round| round.windows[0]).p50);
+            let costs: Vec<_> = rounds.echo_costs.iter().zip(&executors_costs).collect();
+            answers = Some(page::Answers {
+                round_trip: medians(&rounds.echoes, |round| round.windows[0]).p50,
+                cost: median_by(&costs, |&(own, _)| *own),
+                cost_ratio: median_by(&costs, |&(own, executors)| own / executors),
+            });
         }
-        summaries.push(page::Summary { name, contestant, paced, round_trip });
+        summaries.push(page::Summary { name, contestant, paced, answers });
     }
     page::save(&summaries);
 }

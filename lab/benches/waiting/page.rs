@@ -5,7 +5,7 @@ use xskit_lab::chart::{self, Axis, LinePanel, Series};
 use xskit_lab::results::{self, table};
 
 use crate::servers::Contestant;
-use crate::{Figures, RATES};
+use crate::{ECHO_RATE, Figures, RATES};
 
 /// The index of the table's rate in [`RATES`].
 const TABLE_RATE: usize = 2;
@@ -15,14 +15,28 @@ pub struct Summary {
     pub name: &'static str,
     pub contestant: Contestant,
     pub paced: [Figures; RATES.len()],
+    /// `None` if it cannot send.
+    pub answers: Option<Answers>,
+}
+
+pub struct Answers {
     /// In microseconds, for one question at a time.
-    pub round_trip: Option<f64>,
+    pub round_trip: f64,
+    /// The nanoseconds of CPU for each echo under load.
+    pub cost: f64,
+    /// Over that of the executor at its defaults.
+    pub cost_ratio: f64,
 }
 
 fn row(summary: &Summary) -> String {
     let Figures { cpu, all_cpu, p50, p99, .. } = summary.paced[TABLE_RATE];
-    let round_trip = summary.round_trip.map(|time| format!("{time:.0}")).unwrap_or_default();
-    format!("{} | {cpu:.0}% | {all_cpu:.0}% | {p50:.0} | {p99:.0} | {round_trip}", summary.name)
+    let answers = match summary.answers {
+        Some(Answers { round_trip, cost, cost_ratio }) => {
+            format!("{round_trip:.0} | {cost:.0} | {cost_ratio:.2}")
+        }
+        None => " | | ".to_owned(),
+    };
+    format!("{} | {cpu:.0}% | {all_cpu:.0}% | {p50:.0} | {p99:.0} | {answers}", summary.name)
 }
 
 /// The other contestants' lines would lie on top of these.
@@ -30,8 +44,8 @@ fn is_drawn(contestant: Contestant) -> bool {
     match contestant {
         Contestant::Executor(wait) => wait != Wait::BusyPoll,
         Contestant::Deferred | Contestant::AfPacket | Contestant::KernelSocket => true,
-        Contestant::Tokio(delay) => delay.is_zero(),
-        Contestant::Blocking(_) | Contestant::UdpSocket(_) => false,
+        Contestant::Tokio { coalesces } => !coalesces,
+        Contestant::Blocking | Contestant::UdpSocket { .. } => false,
     }
 }
 
@@ -61,8 +75,9 @@ fn draw(summaries: &[Summary]) -> String {
 pub fn save(summaries: &[Summary]) {
     let heading = format!(
         "At {} kpps | Receiver's CPU | With the sender's system calls | Median latency, µs \
-         | 99th percentile | Round trip with no load, µs",
-        RATES[TABLE_RATE] / 1000
+         | 99th percentile | Round trip with no load, µs | An echo at {} kpps, ns | ÷ Coalesce",
+        RATES[TABLE_RATE] / 1000,
+        ECHO_RATE / 1000
     );
     let rows: Vec<_> = summaries.iter().map(row).collect();
     results::save("waiting.md", &table(&heading, &rows));

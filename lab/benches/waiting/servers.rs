@@ -24,18 +24,20 @@ pub const PORT: u16 = 7777;
 const BATCH: usize = 64;
 /// How often a server looks whether it should stop.
 pub const TICK: Duration = Duration::from_millis(250);
-/// The executor's default.
-const DELAY: Duration = Duration::from_micros(200);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Contestant {
     Executor(Wait),
     /// The executor, coalescing, with the NIC's interrupts deferred.
     Deferred,
-    /// These three coalesce for the given time.
-    Blocking(Duration),
-    Tokio(Duration),
-    UdpSocket(Duration),
+    Blocking,
+    /// These two have their default delay, or none.
+    Tokio {
+        coalesces: bool,
+    },
+    UdpSocket {
+        coalesces: bool,
+    },
     AfPacket,
     KernelSocket,
 }
@@ -47,11 +49,11 @@ pub const CONTESTANTS: [(&str, Contestant); 13] = [
     ("Sleep", Contestant::Executor(Wait::Sleep)),
     ("Spin", Contestant::Executor(Wait::Spin)),
     ("BusyPoll", Contestant::Executor(Wait::BusyPoll)),
-    ("blocking, coalescing", Contestant::Blocking(DELAY)),
-    ("tokio", Contestant::Tokio(Duration::ZERO)),
-    ("tokio, coalescing", Contestant::Tokio(DELAY)),
-    ("UdpSocket", Contestant::UdpSocket(Duration::ZERO)),
-    ("UdpSocket, coalescing", Contestant::UdpSocket(DELAY)),
+    ("blocking calls", Contestant::Blocking),
+    ("tokio", Contestant::Tokio { coalesces: true }),
+    ("tokio, no delay", Contestant::Tokio { coalesces: false }),
+    ("UdpSocket", Contestant::UdpSocket { coalesces: true }),
+    ("UdpSocket, no delay", Contestant::UdpSocket { coalesces: false }),
     ("AF_PACKET V3", Contestant::AfPacket),
     ("kernel UDP socket", Contestant::KernelSocket),
 ];
@@ -89,16 +91,25 @@ impl Contestant {
         match self {
             Self::Executor(wait) => {
                 let executor = Executor::new().wait(wait);
-                on_executor(executor, open(interface, Duration::ZERO), &ages, control);
+                on_executor(executor, open(interface), &ages, control);
             }
             Self::Deferred => {
                 let executor = Executor::new().wait(Wait::Coalesce).defer_interrupts(true);
-                on_executor(executor, open(interface, Duration::ZERO), &ages, control);
+                on_executor(executor, open(interface), &ages, control);
             }
-            Self::Blocking(delay) => on_thread(open(interface, delay), &ages, control),
-            Self::Tokio(delay) => on_tokio(serve_packets(open(interface, delay), ages), control),
-            Self::UdpSocket(delay) => {
-                let builder = xskit::net::UdpSocket::builder(interface).coalesce(delay);
+            Self::Blocking => on_thread(open(interface), &ages, control),
+            Self::Tokio { coalesces } => {
+                let mut socket = open(interface);
+                if !coalesces {
+                    socket.coalesce(Duration::ZERO);
+                }
+                on_tokio(serve_packets(socket, ages), control);
+            }
+            Self::UdpSocket { coalesces } => {
+                let mut builder = xskit::net::UdpSocket::builder(interface);
+                if !coalesces {
+                    builder = builder.coalesce(Duration::ZERO);
+                }
                 let socket = builder.bind(([0; 4], PORT).into()).unwrap();
                 on_tokio(serve_datagrams(socket, ages), control);
             }
@@ -108,11 +119,9 @@ impl Contestant {
     }
 }
 
-fn open(interface: &str, delay: Duration) -> Socket {
+fn open(interface: &str) -> Socket {
     let port = Port::builder(interface, Filter::udp_port(PORT)).open().unwrap();
-    let mut socket = port.into_iter().next().unwrap();
-    socket.coalesce(delay);
-    socket
+    port.into_iter().next().unwrap()
 }
 
 fn on_thread(mut socket: Socket, ages: &Ages, control: &Control) {

@@ -66,8 +66,8 @@ pub struct AsyncSocket<R: Runtime, D: Direction = Duplex, F: Framing = SingleBuf
     budget: Budget,
     /// Once the runtime is stopping, how many packets may still be received.
     left_to_drain: Option<usize>,
-    /// Whether the socket's coalescing delay is the runtime's, and so ends with `into_inner`.
-    has_runtimes_delay: bool,
+    /// The socket's own coalescing delay, while it has the runtime's.
+    own_delay: Option<Duration>,
     /// Frames that the `Sink` has accepted and not yet sent. They go before any later packet.
     outbox: Batch<F>,
 }
@@ -100,8 +100,9 @@ impl<R: Runtime, D: Direction, F: Framing> AsyncSocket<R, D, F> {
     /// ```
     pub fn new(mut socket: Socket<D, F>) -> Result<Self> {
         socket.info.region.check_process()?;
-        let delay = R::coalescing_delay();
-        if let Some(delay) = delay {
+        let mut own_delay = None;
+        if let Some(delay) = R::coalescing_delay() {
+            own_delay = Some(socket.coalescing_delay());
             socket.coalesce(delay);
         }
         let bind = |role| {
@@ -112,23 +113,22 @@ impl<R: Runtime, D: Direction, F: Framing> AsyncSocket<R, D, F> {
             Ok::<R, Error>(runtime)
         };
         let sending = bind(Role::Sender)?;
-        let receiving = if socket.waits.coalescer.is_some() {
-            bind(Role::CoalescingReceiver)?
-        } else if socket.receives() {
-            bind(Role::Receiver)?
-        } else {
-            R::default()
-        };
-        Ok(Self::assemble(socket, receiving, sending, delay.is_some()))
+        let receiving = if socket.receives() { bind(Role::Receiver)? } else { R::default() };
+        Ok(Self::assemble(socket, receiving, sending, own_delay))
     }
 
-    fn assemble(socket: Socket<D, F>, receiving: R, sending: R, has_runtimes_delay: bool) -> Self {
+    fn assemble(
+        socket: Socket<D, F>,
+        receiving: R,
+        sending: R,
+        own_delay: Option<Duration>,
+    ) -> Self {
         Self {
             receiving,
             sending,
             budget: Budget::new(CALLS_PER_TURN),
             left_to_drain: None,
-            has_runtimes_delay,
+            own_delay,
             outbox: socket.batch(OUTBOX),
             socket,
         }
@@ -136,8 +136,8 @@ impl<R: Runtime, D: Direction, F: Framing> AsyncSocket<R, D, F> {
 
     /// Leaves the runtime. Frames given to the `Sink` and not flushed are dropped.
     pub fn into_inner(mut self) -> Socket<D, F> {
-        if self.has_runtimes_delay {
-            self.socket.coalesce(Duration::ZERO);
+        if let Some(delay) = self.own_delay {
+            self.socket.coalesce(delay);
         }
         self.socket
     }
@@ -181,9 +181,9 @@ impl<R: Runtime, F: Framing> AsyncSocket<R, Duplex, F> {
     pub fn split(self) -> (AsyncSocket<R, RecvOnly, F>, AsyncSocket<R, SendOnly, F>) {
         let (receiver, sender) = self.socket.split();
         let mut receiver =
-            AsyncSocket::assemble(receiver, self.receiving, R::default(), self.has_runtimes_delay);
+            AsyncSocket::assemble(receiver, self.receiving, R::default(), self.own_delay);
         receiver.left_to_drain = self.left_to_drain;
-        let mut sender = AsyncSocket::assemble(sender, R::default(), self.sending, false);
+        let mut sender = AsyncSocket::assemble(sender, R::default(), self.sending, None);
         sender.outbox = self.outbox;
         (receiver, sender)
     }
