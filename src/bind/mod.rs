@@ -27,6 +27,7 @@ pub(crate) use mode::{check_zero_copy_is_safe, native_for};
 pub(crate) use options::Directions;
 pub use options::SocketOptions;
 pub(crate) use precheck::{Precheck, SocketSupport};
+pub(crate) use sizes::frames_for_zero_copy;
 pub use unbound::UnboundSocket;
 
 /// The steps of a bind that the simulator takes too, so that it makes the same choices.

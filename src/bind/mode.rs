@@ -106,6 +106,9 @@ fn known_obstacle(
         Some(diagnose::no_zero_copy(device))
     } else if let Err(error) = check_zero_copy_is_safe(device, queue, region) {
         Some(error.reason().to_owned())
+    } else if let Some(quirk) = device.link_drop_at_bind(device.program_id().is_some()) {
+        let effect = device.effect_of(quirk);
+        Some(format!("the host uses the interface, and {effect}; require it to accept that"))
     } else if region.layout.multi_buffer && spans_frames && device.has(Quirk::OverwritesTail) {
         // A mended kernel shows only in the first packet that spans frames, so it can be required.
         Some(device.effect_of(Quirk::OverwritesTail).to_owned())
@@ -157,6 +160,10 @@ pub(crate) fn check_zero_copy_is_safe(device: &Device, queue: u32, region: &Regi
     if device.has(Quirk::NeedsPageFrames) && layout.frame_size != device.page_size() {
         let remedy = format!("use {}-byte frames, or copy mode", device.page_size());
         return unsupported(device.effect_of(Quirk::NeedsPageFrames), &remedy);
+    }
+    let longest_packet = device.max_mtu() as usize + libc::ETH_HLEN as usize;
+    if device.has(Quirk::NeedsRoomForMaxMtu) && longest_packet > layout.max_packet_len() {
+        return unsupported(device.effect_of(Quirk::NeedsRoomForMaxMtu), "use copy mode");
     }
     // The kernel's own packets use these frames too, so this holds even for a socket that only sends.
     let room = layout.max_packet_len() / 1024 * 1024;

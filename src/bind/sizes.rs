@@ -201,6 +201,14 @@ impl RingSizer<'_> {
     }
 }
 
+/// How many frames a UMEM needs for a queue of `device` to get a full fill ring in zero-copy mode.
+pub(crate) fn frames_for_zero_copy(device: &Device) -> u32 {
+    let nic_ring = device.rings().unwrap_or(TYPICAL_RINGS).rx;
+    let fill_frames = DEFAULT_RING + nic_ring + FILL_MARGIN;
+    // A quarter of the pool stays for sending.
+    fill_frames.div_ceil(3) * 4
+}
+
 /// The largest power of two that is at most `limit`, or 1 if that is 0.
 fn power_of_two_within(limit: u32) -> u32 {
     1 << limit.max(1).ilog2()

@@ -9,9 +9,15 @@
 pub(crate) enum Quirk {
     SwapsInPlace,
     PassesProgramDown,
+    RestartsAtBind,
+    DropsCarrierAtBind,
     HalvesQueues,
+    WithdrawsNative,
+    HasFormatsWithoutXdp,
     GrowsQueues,
     RefusesLro,
+    RefusesSrIov,
+    RefusesHeaderSplit,
     NeedsHostSettings,
     IsPair,
     LeavesChecksums,
@@ -63,7 +69,7 @@ impl QuirkRow {
 }
 
 #[rustfmt::skip]
-const TABLE: [QuirkRow; 27] = { use Quirk::*; [
+const TABLE: [QuirkRow; 33] = { use Quirk::*; [
     row(SwapsInPlace,
         &["ena", "i40e", "ice", "idpf", "igb", "ionic", "ixgbe", "ixgbevf", "mlx4_en", "mlx5_core",
           "mvneta", "mvpp2", "nfp", "sfc", "stmmac", "tun", "veth", "virtio_net", "vmxnet3"],
@@ -72,15 +78,37 @@ const TABLE: [QuirkRow; 27] = { use Quirk::*; [
     row(PassesProgramDown, &["bond", "hv_netvsc"],
         "a native program runs on the members or the VF, whose packets no socket of this interface takes",
         "binds a bond's members, or chooses generic mode"),
+    row(RestartsAtBind, &["ena"],
+        "each zero-copy bind and each close restarts the whole device",
+        "chooses copy mode if the host uses the interface")
+        .with_remedy("require zero-copy mode if the host can bear a restart for each queue, or use an interface with no address"),
+    row(DropsCarrierAtBind, &["gve", "ice"],
+        "under a native program, each zero-copy bind and each close drops the carrier",
+        "has a port bind before it attaches, and close after it detaches; where it cannot, as for a take-over, chooses copy mode if the host uses the interface")
+        .with_remedy("for a replaceable port, or beside another program, require zero-copy mode if the host can bear a drop for each queue"),
     row(HalvesQueues, &["ena", "gve"],
         "a native program needs half of the queues for itself",
         "names the `ethtool -L` command"),
+    row(WithdrawsNative, &["ena"],
+        "it reports native mode only with queues to spare; Amazon's own driver needs none from 2.17 on",
+        "goes by that report"),
+    row(HasFormatsWithoutXdp, &["gve"],
+        "some of its queue formats have no native mode, such as DQO on Linux 6.12",
+        "advises no other setting where it reports none"),
     row(GrowsQueues, &["virtio_net"],
         "a native program can add a queue for each CPU, which cannot send, and where zero-copy mode can crash the kernel",
         "binds those too, in copy mode, and sends their packets through the kernel"),
     row(RefusesLro, &["gve", "hv_netvsc", "ixgbe", "mlx5_core"],
         "a native program is refused while the NIC merges packets",
         "names the `ethtool -K` command"),
+    row(RefusesSrIov, &["ixgbe"],
+        "a native program is refused while SR-IOV or DCB is on",
+        "uses generic mode, and lists a fallback")
+        .with_remedy("switch DCB off, and write 0 to the device's `sriov_numvfs` in sysfs"),
+    row(RefusesHeaderSplit, &["bnxt_en", "gve"],
+        "newer kernels refuse a native program while the NIC splits headers from data",
+        "uses generic mode, and lists a fallback")
+        .with_remedy("if `ethtool -g` shows TCP data split as on, switch `tcp-data-split` off with `ethtool -G`"),
     row(NeedsHostSettings, &["virtio_net"],
         "the hypervisor's settings can rule out native and zero-copy mode",
         "uses a slower mode, and lists a fallback")
@@ -109,7 +137,7 @@ const TABLE: [QuirkRow; 27] = { use Quirk::*; [
         "chooses copy mode there"),
     row(NeedsWholeRing, &["mlx5_core"],
         "in zero-copy mode it can stop receiving for good with fewer frames than its RX ring holds",
-        "chooses copy mode below that"),
+        "gives a port's own UMEMs enough, and otherwise chooses copy mode"),
     row(LosesWhenFull, &["igc"],
         "in zero-copy mode it loses a packet and its frame whenever its TX ring fills",
         "keeps the completion ring, and so what is in flight, to half of that ring"),
@@ -140,7 +168,7 @@ const TABLE: [QuirkRow; 27] = { use Quirk::*; [
         "answers `Kick::Again` while packets wait"),
     row(NeedsRoomForMaxMtu, &["gve"],
         "zero-copy mode needs room in a frame for the device's largest MTU, whichever is set",
-        "uses a slower mode, and lists a fallback"),
+        "chooses copy mode on a device that offers jumbo frames"),
     row(NeedsPageFrames, &["ena"],
         "zero-copy mode, which only Amazon's own driver has, needs frames of a whole page",
         "uses a slower mode, and lists a fallback"),
@@ -153,13 +181,15 @@ const TABLE: [QuirkRow; 27] = { use Quirk::*; [
 ]};
 
 /// The largest MTU at which each runs a single-buffer program, with 4096-byte pages.
-const NATIVE_MTUS: [(&str, u32); 10] = [
+const NATIVE_MTUS: [(&str, u32); 12] = [
+    ("bnxt_en", 3502),
     ("ena", 3498),
     ("gve", 2032),
     ("i40e", 3046),
     ("ice", 3046),
     ("igc", 1500),
     ("ixgbe", 3050),
+    ("mana", 3506),
     ("mlx5_core", 3498),
     ("stmmac", 1500),
     ("veth", 3506),

@@ -66,6 +66,9 @@ pub(crate) trait LiveFacts: Debug + Send + Sync + RefUnwindSafe {
 
     /// See [`Device::has_bounce_buffers`].
     fn has_bounce_buffers(&self) -> bool;
+
+    /// See [`Device::is_used_by_host`].
+    fn is_used_by_host(&self, device: &Device) -> bool;
 }
 
 /// What an interface looked like when it was queried.
@@ -165,7 +168,17 @@ impl Device {
         if !self.has(Quirk::HalvesQueues) {
             return None;
         }
-        Some((self.max_queues() / 2).max(1))
+        let half = (self.max_queues() / 2).max(1);
+        let needs_none = self.has(Quirk::WithdrawsNative)
+            && self.rx_queues() > half
+            && self.reports_native() == Some(true);
+        if needs_none { None } else { Some(half) }
+    }
+
+    /// The number of slots in each of the NIC's own RX rings, if the driver tells. In zero-copy mode
+    /// each slot holds a frame, so a UMEM that you size yourself needs that many more for each queue.
+    pub fn rx_ring_size(&self) -> Option<u32> {
+        self.rings().map(|rings| rings.rx)
     }
 
     /// Whether the interface is switched on.
@@ -214,6 +227,30 @@ impl Device {
     /// ```
     pub fn features(&self) -> Result<Option<Features>> {
         self.live.features(self)
+    }
+
+    /// Whether the driver says that it has native mode now. `None` if the kernel does not tell.
+    pub(crate) fn reports_native(&self) -> Option<bool> {
+        let features = self.features().ok()??;
+        Some(features.native && features.redirect)
+    }
+
+    /// Whether the host's own traffic may depend on it: it has an address or a master, or carries an
+    /// interface that has.
+    pub(crate) fn is_used_by_host(&self) -> bool {
+        self.live.is_used_by_host(self)
+    }
+
+    /// The quirk by which a zero-copy bind would take the host's link down, if there is one.
+    pub(crate) fn link_drop_at_bind(&self, is_under_program: bool) -> Option<Quirk> {
+        let quirk = if self.has(Quirk::RestartsAtBind) {
+            Quirk::RestartsAtBind
+        } else if is_under_program && self.has(Quirk::DropsCarrierAtBind) {
+            Quirk::DropsCarrierAtBind
+        } else {
+            return None;
+        };
+        self.is_used_by_host().then_some(quirk)
     }
 
     /// The offloads that are on now and have the NIC merge packets, by their names for `ethtool -K`.

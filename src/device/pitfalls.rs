@@ -62,6 +62,8 @@ pub enum PitfallKind {
     UnfinishedChecksums,
     /// Attaching a program or binding a socket resets the link.
     LinkReset,
+    /// The driver has zero-copy mode, but a port with the default settings gets copy mode.
+    CopyMode,
 }
 
 impl PitfallKind {
@@ -86,6 +88,7 @@ impl PitfallKind {
             Self::Driver => "driver",
             Self::UnfinishedChecksums => "unfinished_checksums",
             Self::LinkReset => "link_reset",
+            Self::CopyMode => "copy_mode",
         }
     }
 }
@@ -112,6 +115,7 @@ impl Device {
         found.extend(self.native_obstacles());
         self.check_queues(&mut found);
         self.check_stacking(&mut found);
+        self.check_zero_copy(&mut found);
         self.check_driver(&mut found);
         found
     }
@@ -121,6 +125,9 @@ impl Device {
         let mtu = self.mtu();
         let rx_queues = self.rx_queues();
         let mut found = Vec::new();
+        if self.has(Quirk::HasFormatsWithoutXdp) && self.reports_native() == Some(false) {
+            return found;
+        }
         if let Some(limit) = self.native_mtu_limit()
             && mtu > limit
         {
@@ -130,9 +137,11 @@ impl Device {
         if let Some(limit) = self.native_queue_limit()
             && (rx_queues > limit || rx_queues != self.tx_queues())
         {
+            let is_certain = !self.has(Quirk::WithdrawsNative) || self.reports_native().is_some();
+            let needs = if is_certain { "needs" } else { "may need" };
             let problem = format!(
-                "native mode needs as many RX as TX queues, and at most {limit}; it has {rx_queues} \
-                 and {}",
+                "native mode {needs} as many RX as TX queues, and at most {limit}; it has \
+                 {rx_queues} and {}",
                 self.tx_queues()
             );
             found.push(pitfall(
@@ -299,8 +308,27 @@ impl Device {
         }
     }
 
+    fn check_zero_copy(&self, found: &mut Vec<Pitfall>) {
+        if !matches!(self.features(), Ok(Some(features)) if features.zero_copy) {
+            return;
+        }
+        if self.has(Quirk::NeedsRoomForMaxMtu) && self.max_mtu() > FRAME_MTU {
+            let effect = self.effect_of(Quirk::NeedsRoomForMaxMtu);
+            let problem = format!("{effect}, and that is {}", self.max_mtu());
+            found.push(pitfall(PitfallKind::CopyMode, problem, "accept copy mode"));
+        } else if let Some(quirk) = self.link_drop_at_bind(false) {
+            let problem = format!("the host uses it, and {}", self.effect_of(quirk));
+            let remedy = self.remedy_for(quirk).unwrap_or_default();
+            found.push(pitfall(PitfallKind::CopyMode, problem, remedy));
+        }
+    }
+
     fn check_driver(&self, found: &mut Vec<Pitfall>) {
         for row in self.rows() {
+            // `check_zero_copy` names this one where it applies.
+            if row.quirk == Quirk::RestartsAtBind {
+                continue;
+            }
             if let Some(remedy) = row.remedy {
                 found.push(pitfall(PitfallKind::Driver, row.effect, remedy));
             }
@@ -321,7 +349,7 @@ impl Device {
     }
 
     fn claims_native(&self) -> bool {
-        matches!(self.features(), Ok(Some(features)) if features.native && features.redirect)
+        self.reports_native() == Some(true)
     }
 }
 
@@ -340,6 +368,11 @@ mod tests {
         Model { channels: Channels { rx, tx, combined, max: 8 }, ..model }
     }
 
+    fn without_native(mut model: Model) -> Model {
+        model.features.native = false;
+        model
+    }
+
     fn remedy(model: Model, kind: PitfallKind) -> String {
         let found = model.device().pitfalls().into_iter().find(|pitfall| pitfall.kind == kind);
         found.map(|pitfall| pitfall.remedy).unwrap_or_default()
@@ -347,7 +380,11 @@ mod tests {
 
     #[test]
     fn a_fresh_aws_instance_is_told_both_of_its_commands() {
-        let ena = |mtu, queues| with_queues(Model { mtu, ..nic("ena") }, queues, queues, queues);
+        // The kernel's own driver reports native mode only with at most half of its queues.
+        let ena = |mtu, queues| {
+            let model = with_queues(Model { mtu, ..nic("ena") }, queues, queues, queues);
+            if queues > 4 { without_native(model) } else { model }
+        };
         assert!(
             remedy(ena(9001, 8), PitfallKind::FrameMtu).contains("`ip link set memory mtu 3498`")
         );
@@ -361,12 +398,39 @@ mod tests {
     }
 
     #[test]
+    fn an_ena_that_reports_native_mode_with_all_its_queues_keeps_them() {
+        let device = with_queues(nic("ena"), 8, 8, 8).device();
+        assert_eq!(device.native_queue_limit(), None);
+        assert_eq!(device.native_obstacles(), []);
+    }
+
+    #[test]
+    fn a_gve_without_native_mode_is_told_to_change_nothing() {
+        let gve = with_queues(Model { mtu: 3000, merges: true, ..nic("gve") }, 8, 8, 0);
+        assert_eq!(gve.device().native_obstacles().len(), 3);
+        assert_eq!(without_native(gve).device().native_obstacles(), []);
+    }
+
+    #[test]
+    fn copy_mode_is_foretold_only_where_a_port_would_choose_it() {
+        let used = |driver| Model { is_used_by_host: true, ..nic(driver) };
+        let foretold = |model| remedy(model, PitfallKind::CopyMode);
+        assert!(foretold(used("ena")).contains("require zero-copy"));
+        assert_eq!(foretold(nic("ena")), "");
+        assert_eq!(foretold(used("ice")), "");
+        assert_eq!(foretold(Model { max_mtu: 8896, ..nic("gve") }), "accept copy mode");
+        assert_eq!(foretold(Model { max_mtu: 1500, ..nic("gve") }), "");
+    }
+
+    #[test]
     fn each_pitfall_is_named_only_where_it_applies() {
         let plain = nic("unheard_of");
         for (model, kind, words) in [
             (Model { has_carrier: false, ..plain }, PitfallKind::NoCarrier, "cable"),
             (Model { mtu: 3000, ..plain }, PitfallKind::NativeMtu, "mtu 1500`"),
             (Model { mtu: 1501, ..nic("igc") }, PitfallKind::NativeMtu, "mtu 1500`"),
+            (Model { mtu: 3503, ..nic("bnxt_en") }, PitfallKind::NativeMtu, "mtu 3502`"),
+            (Model { mtu: 9000, ..nic("mana") }, PitfallKind::FrameMtu, "mtu 3506`"),
             (Model { mtu: 9000, ..nic("st_mac100") }, PitfallKind::FrameMtu, "mtu 1500`"),
             (
                 Model { merges: true, ..nic("mlx5_core") },

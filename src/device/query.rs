@@ -1,5 +1,6 @@
 //! Asking the kernel about a real interface.
 
+use std::net::IpAddr;
 use std::path::Path;
 use std::sync::Arc;
 use std::{fs, io};
@@ -117,6 +118,26 @@ impl LiveFacts for RunningKernel {
             || Path::new("/sys/devices/platform/arm-cca-dev").exists()
             || command_line_forces_swiotlb()
     }
+
+    fn is_used_by_host(&self, device: &Device) -> bool {
+        // If the kernel does not answer, it may be.
+        is_used(device).unwrap_or(true)
+    }
+}
+
+fn is_used(device: &Device) -> Result<bool> {
+    // The kernel gives every interface a link-local IPv6 address.
+    let is_assigned =
+        |address: &IpAddr| !matches!(address, IpAddr::V6(v6) if v6.is_unicast_link_local());
+    if device.facts.stacking.master.is_some() || device.addresses()?.iter().any(is_assigned) {
+        return Ok(true);
+    }
+    for child in device.children()? {
+        if is_used(&child)? {
+            return Ok(true);
+        }
+    }
+    Ok(false)
 }
 
 fn command_line_forces_swiotlb() -> bool {

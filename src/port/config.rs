@@ -65,6 +65,8 @@ pub(crate) struct UdpRings {
     #[cfg_attr(not(feature = "udp"), expect(dead_code))]
     pub(crate) has_long_packets: bool,
     pub(crate) frame_limit: Option<FrameLimit>,
+    /// Whether the UDP socket offers a take-over, which it does without the port.
+    pub(crate) is_replaceable: bool,
 }
 
 impl UdpRings {
@@ -156,6 +158,11 @@ impl PortConfig {
     /// The timeout, if interrupts are to be deferred.
     pub(crate) fn deferral(&self) -> Option<Duration> {
         if self.defers_interrupts { Some(self.deferral_timeout) } else { None }
+    }
+
+    /// Whether its sockets may have to close for another process's, while the program stays attached.
+    pub(super) fn may_be_taken_over(&self) -> bool {
+        self.is_replaceable || self.udp.is_some_and(|rings| rings.is_replaceable)
     }
 
     /// With the interface, this identifies the port in a take-over.

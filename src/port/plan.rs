@@ -116,6 +116,13 @@ pub(super) fn members_failed(error: &Error) -> Fallback {
 }
 
 impl Plan<'_> {
+    /// Whether the sockets of `choice` bind before the program is attached, to leave the carrier alone.
+    pub(super) fn binds_first(&self, choice: &SocketPlan) -> bool {
+        let devices = || choice.interfaces.iter().map(|interface| &interface.device);
+        devices().any(|device| device.has(Quirk::DropsCarrierAtBind))
+            && self.planner.can_bind_first(devices())
+    }
+
     /// A new plan in the place of `earlier`, if attaching has added queues. `devices` are the interfaces of
     /// `earlier` as they are now.
     pub(super) fn for_added_queues(
@@ -240,9 +247,13 @@ impl Planner<'_> {
         options.sharers = config.sockets_per_queue;
         options.forbids_native = config.native == Want::Never;
         if site == Site::BondMembers && native != Want::Required {
-            // Unless native mode is required, only zero-copy mode makes the members worth binding.
+            // Unless native mode is required, only zero-copy mode makes the members worth binding. Where
+            // that mode would drop their links, it stays a preference, which each bind then gives up.
             native = Want::Required;
-            options = options.zero_copy(Want::Required);
+            let is_under_program = !self.can_bind_first(devices.iter());
+            if devices.iter().all(|member| member.link_drop_at_bind(is_under_program).is_none()) {
+                options = options.zero_copy(Want::Required);
+            }
         }
 
         let mut interfaces = Vec::new();
@@ -251,9 +262,8 @@ impl Planner<'_> {
             self.check_queues(&device, &queues)?;
             interfaces.push(InterfacePlan { device, queues });
         }
-        let queue_count = interfaces.iter().map(|interface| interface.queues.len()).sum();
         let first_name = interfaces[0].device.name();
-        let layout = self.plan_memory(queue_count).map_err(|error| error.on(first_name))?;
+        let layout = self.plan_memory(&interfaces).map_err(|error| error.on(first_name))?;
         if config.udp.is_some() {
             options = UdpRings::size(options, layout.frames);
         }
@@ -262,6 +272,19 @@ impl Planner<'_> {
         self.check_binds(&sockets, &layout)?;
         self.check_program_reaches(&sockets)?;
         Ok(sockets)
+    }
+
+    fn can_bind_first<'d>(&self, mut devices: impl Iterator<Item = &'d Device>) -> bool {
+        let config = self.config;
+        let may_use_zero_copy = match config.zero_copy() {
+            Want::Required => true,
+            // A take-over closes and binds under the program, whatever the order was at first.
+            Want::Preferred => config.native != Want::Never && !config.may_be_taken_over(),
+            Want::Never => false,
+        };
+        may_use_zero_copy
+            && config.foreign_map().is_none()
+            && devices.all(|device| device.program_id().is_none())
     }
 
     fn queues_of(&self, device: &Device) -> Vec<u32> {
@@ -289,7 +312,7 @@ impl Planner<'_> {
     }
 
     /// Gives the layout of each queue's UMEM, if all of them together fit the memlock limit.
-    fn plan_memory(&self, queues: usize) -> Result<Layout> {
+    fn plan_memory(&self, interfaces: &[InterfacePlan]) -> Result<Layout> {
         let config = self.config;
         if let Some(region) = &config.shared_umem {
             // Once a socket has registered it, the others can share that and pin nothing.
@@ -299,8 +322,16 @@ impl Planner<'_> {
             }
             return Ok(region.layout);
         }
+        let mut umem = config.umem.clone();
+        let mut queues = 0;
+        for interface in interfaces {
+            queues += interface.queues.len();
+            if self.may_get_zero_copy(&interface.device) {
+                umem.raise_default_frames(bind::frames_for_zero_copy(&interface.device));
+            }
+        }
         let memlock_limit = self.environment.memlock_limit;
-        let mut layout = config.umem.planned_layout(queues, memlock_limit, config.multi_buffer)?;
+        let mut layout = umem.planned_layout(queues, memlock_limit, config.multi_buffer)?;
         if let Some(UdpRings { frame_limit: Some(limit), .. }) = config.udp
             && queues > limit.above_queues
         {
@@ -308,6 +339,11 @@ impl Planner<'_> {
         }
         self.check_memlock(&layout, queues)?;
         Ok(layout)
+    }
+
+    fn may_get_zero_copy(&self, device: &Device) -> bool {
+        let lacks_it = matches!(device.features(), Ok(Some(features)) if !features.zero_copy);
+        self.config.zero_copy() != Want::Never && self.config.native != Want::Never && !lacks_it
     }
 
     /// The user's other sockets count against the limit too, but only the bind can tell by how much.
@@ -375,7 +411,7 @@ mod tests {
     use crate::filter::Filter;
     use crate::port::config::FrameLimit;
     use crate::port::{Port, PortBuilder};
-    use crate::sys::ethtool::Channels;
+    use crate::sys::ethtool::{Channels, Rings};
     use crate::testing::Model;
     use crate::umem::{Framing, Hint, Umem};
 
@@ -543,6 +579,59 @@ mod tests {
     }
 
     #[test]
+    fn the_default_umem_grows_with_the_nics_ring() {
+        let with_ring = |driver, rx| Model { rings: Rings { rx, tx: 1024 }, ..nic(driver, 2) };
+        let host = Host::with(with_ring("mlx5_core", 8192));
+        // Required zero-copy mode is refused if the driver would get too few frames.
+        assert_eq!(host.accepts(port().zero_copy(Want::Required)).frames, 13_824);
+        assert_eq!(host.accepts(port()).frames, 13_824);
+        assert_eq!(host.accepts(port().zero_copy(Want::Never)).frames, 8192);
+        assert_eq!(host.accepts(port().umem(Umem::builder().frames(512))).frames, 512);
+
+        let mut for_udp = port().zero_copy(Want::Required);
+        for_udp.config.udp =
+            Some(UdpRings { has_long_packets: false, frame_limit: None, is_replaceable: false });
+        assert_eq!(host.accepts(for_udp).frames, 13_824);
+
+        let frames = |model| Host::with(model).accepts(port()).frames;
+        assert_eq!(frames(with_ring("mlx5_core", 1024)), 8192);
+        assert_eq!(frames(with_ring("ice", 8160)), 13_784);
+        assert_eq!(frames(without_zero_copy(with_ring("bnxt_en", 8191))), 8192);
+    }
+
+    #[test]
+    fn a_port_binds_first_only_where_that_spares_the_carrier() {
+        let binds_first = |model, port: PortBuilder| {
+            let host = Host::with(model);
+            let plan = host.plan(&port).unwrap();
+            plan.binds_first(&plan.first_choice)
+        };
+        let ice = nic("ice", 16);
+        assert!(binds_first(ice, port()));
+        assert!(binds_first(Model { max_mtu: 1500, ..nic("gve", 8) }, port()));
+        assert!(!binds_first(nic("i40e", 16), port()));
+        assert!(!binds_first(ice, port().native(Want::Never)));
+        assert!(!binds_first(Model { program: Some(ProgramMode::Native), ..ice }, port()));
+        // It binds under its program, and so gets copy mode if the host uses the link.
+        assert!(!binds_first(ice, port().replaceable(true)));
+        assert!(binds_first(ice, port().replaceable(true).zero_copy(Want::Required)));
+    }
+
+    #[test]
+    fn a_bonds_members_are_not_made_to_drop_their_links() {
+        let wanted = |driver, port: PortBuilder| {
+            let member = Model { is_used_by_host: true, ..nic(driver, 2) };
+            let sockets = Host::with_bond([member, member]).accepts(port);
+            assert_eq!(sockets.site, Site::BondMembers);
+            sockets.options.wants_zero_copy()
+        };
+        assert_eq!(wanted("ice", port()), Want::Required);
+        assert_eq!(wanted("ice", port().replaceable(true)), Want::Preferred);
+        assert_eq!(wanted("ena", port()), Want::Preferred);
+        assert_eq!(wanted("i40e", port().replaceable(true)), Want::Required);
+    }
+
+    #[test]
     fn a_driver_that_has_withdrawn_native_mode_is_left_to_refuse_the_program() {
         let mut ena = without_zero_copy(nic("ena", 16));
         ena.features.native = false;
@@ -656,7 +745,8 @@ mod tests {
     fn rings_for_udp_follow_the_frames_of_each_queue() {
         let frame_limit = Some(FrameLimit { above_queues: 8, frames: 2560 });
         let mut port = port();
-        port.config.udp = Some(UdpRings { has_long_packets: false, frame_limit });
+        port.config.udp =
+            Some(UdpRings { has_long_packets: false, frame_limit, is_replaceable: false });
         for (queues, frames, tx_ring) in [(8, 8192, 1024), (9, 2560, 256)] {
             let sockets = Host::with(nic("", queues)).accepts(port.clone());
             assert_eq!(sockets.frames, frames);

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use super::attach::XdpLinks;
 use super::bundled::Program;
 use super::custom::CustomProgram;
+use super::held_queues::HeldQueues;
 #[cfg(feature = "udp")]
 use super::udp::UdpProgram;
 use crate::error::Result;
@@ -41,6 +42,15 @@ impl Attached {
             Self::Custom(program) => program.activate(),
             #[cfg(feature = "udp")]
             Self::Udp(program) => program.activate(),
+        }
+    }
+
+    pub(crate) fn held_queues(&self) -> &HeldQueues {
+        match self {
+            Self::Bundled(program) => &program.held_queues,
+            Self::Custom(program) => &program.held_queues,
+            #[cfg(feature = "udp")]
+            Self::Udp(program) => &program.held_queues,
         }
     }
 

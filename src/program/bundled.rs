@@ -7,6 +7,7 @@ use std::os::fd::AsFd;
 use crossbeam_utils::atomic::AtomicCell;
 
 use super::attach::{AttachMethod, Sharing, XdpLinks};
+use super::held_queues::HeldQueues;
 use super::load::hints::WantedHints;
 use super::load::{self, LoadSettings, ProgramForm};
 use super::maps::{FilterStatistics, LoadedFilter};
@@ -56,6 +57,7 @@ pub struct Program {
     is_for_bond: bool,
     /// The same program on the bond's other members.
     others: Vec<Program>,
+    pub(super) held_queues: HeldQueues,
 }
 
 /// Settings for a [`Program`].
@@ -167,6 +169,7 @@ impl ProgramBuilder {
             fallbacks,
             is_for_bond,
             others: Vec::new(),
+            held_queues: HeldQueues::default(),
         })
     }
 }

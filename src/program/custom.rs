@@ -9,6 +9,7 @@ use std::{fmt, fs};
 use libbpf_rs::{MapCore, MapType, ObjectBuilder, OpenObject, ProgramType};
 
 use super::attach::{AttachedMode, Attachment, Sharing, XdpLinks};
+use super::held_queues::HeldQueues;
 use super::load::{hints, libbpf};
 use super::socket_map::SocketMap;
 use crate::device::Device;
@@ -39,6 +40,7 @@ pub struct CustomProgram {
     attachment: Mutex<Attachment>,
     attached_mode: AttachedMode,
     loaded: LoadedObject,
+    pub(super) held_queues: HeldQueues,
 }
 
 /// The descriptors that keep an object's program and maps in the kernel.
@@ -174,7 +176,12 @@ impl CustomProgramBuilder {
         let (attachment, attached_mode) =
             Attachment::by_link(program, &device, self.native, &sharing.inherited)
                 .map_err(located)?;
-        Ok(CustomProgram { attachment: Mutex::new(attachment), attached_mode, loaded })
+        Ok(CustomProgram {
+            attachment: Mutex::new(attachment),
+            attached_mode,
+            loaded,
+            held_queues: HeldQueues::default(),
+        })
     }
 
     fn load(&self, device: &Device) -> Result<LoadedObject> {

@@ -16,6 +16,7 @@ mod attached;
 mod bundled;
 mod custom;
 mod dry_run;
+mod held_queues;
 mod load;
 mod maps;
 mod socket_map;

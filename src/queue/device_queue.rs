@@ -147,6 +147,8 @@ pub(crate) struct DeviceQueue {
     pub(super) sent_by_joined: AtomicU32,
     /// Whether a sender has ever joined. The completion ring then mixes the frames of several.
     pub(super) has_joined_senders: AtomicBool,
+    /// Whether a program keeps it bound. Its first socket then stays open after it has been dropped.
+    pub(crate) is_held: AtomicBool,
     /// Sockets whose `TxQueue` was dropped with packets in its ring. Every kick on the device queue
     /// kicks these too, so that their frames come back as completions like any others.
     pub(super) closed_senders: Mutex<Vec<Weak<RawSocket>>>,
@@ -193,6 +195,7 @@ impl DeviceQueue {
             shared_tx,
             sent_by_joined: 0.into(),
             has_joined_senders: false.into(),
+            is_held: false.into(),
             closed_senders: Mutex::default(),
             has_closed_senders: false.into(),
             timestamps,

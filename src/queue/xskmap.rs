@@ -118,9 +118,13 @@ impl SocketInfo {
     }
 
     /// Takes a socket that nobody reads out of its XSKMAPs, so that it uses up no frames that others
-    /// need. A lone receiver has no others, and is left for the kernel to remove.
+    /// need. A lone receiver has no others, and is left for the kernel to remove when it closes.
     pub(crate) fn leave_maps_if_closed(&self) {
-        if !self.rx_is_closed.load(Ordering::Relaxed) || !self.device_queue().shares_fill_ring() {
+        if !self.rx_is_closed.load(Ordering::Relaxed) {
+            return;
+        }
+        let device_queue = self.device_queue();
+        if !device_queue.shares_fill_ring() && !device_queue.is_held.load(Ordering::Relaxed) {
             return;
         }
         let entries = self.take_map_entries();

@@ -228,13 +228,41 @@ fn small_frames_carry_a_full_size_packet() {
 
 #[test]
 fn a_refusal_for_the_frame_size_does_not_advise_a_lower_mtu() {
-    let gve = Profile { max_mtu: 8896, ..named("gve_gqi") };
+    let gve = named("gve_gqi").max_mtu(8896);
     for (profile, umem, words) in
         [(gve, usual(), "largest MTU"), (named("ena"), usual().frame_size(2048), "whole page")]
     {
         let error =
             MemoryKernel::with_profile(&profile, &umem.build().unwrap(), &required()).unwrap_err();
         assert!(error.reason().contains(words) && !error.remedy().contains("mtu"), "{error}");
+    }
+}
+
+#[test]
+fn a_gve_that_offers_jumbo_frames_copies() {
+    for name in ["gve_gqi", "gve_dqo"] {
+        let (mut kernel, mut socket) = open(&named(name).max_mtu(8896), usual());
+        assert_copies(&socket, "largest MTU");
+        assert!(kernel.deliver(&[7; 1514]));
+        assert_eq!(socket.recv_one().unwrap()[..], [7; 1514]);
+    }
+}
+
+#[test]
+fn no_bind_takes_the_hosts_link_down_unless_zero_copy_mode_is_required() {
+    for profile in Profile::ALL {
+        let used = Profile { is_used_by_host: true, ..*profile };
+        // Nothing tells gve's two queue formats apart.
+        let may_drop_link = with_behaviour(Behaviour::DropsLinkAtBind)
+            .any(|dropping| dropping.driver == profile.driver);
+        let (_kernel, socket) = open(&used, usual());
+        if may_drop_link {
+            assert_copies(&socket, "the host uses the interface");
+        } else {
+            assert!(socket.info().is_zero_copy(), "{profile}");
+        }
+        let (_kernel, socket) = open_on(&used, &usual().build().unwrap(), &required());
+        assert!(socket.info().is_zero_copy(), "{profile}");
     }
 }
 

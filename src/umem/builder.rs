@@ -33,6 +33,8 @@ const MIN_ROOM_AFTER_HEADROOM: u32 = 704;
 pub struct UmemBuilder {
     /// `None` for the default, which depends on the memlock limit at the time of building.
     frames: Option<u32>,
+    /// What that default is where no limit applies.
+    default_frames: u32,
     frame_size: u32,
     /// `None` for the frame size.
     stride: Option<u32>,
@@ -47,6 +49,7 @@ impl Default for UmemBuilder {
     fn default() -> Self {
         Self {
             frames: None,
+            default_frames: DEFAULT_FRAMES,
             frame_size: 4096,
             stride: None,
             headroom: 0,
@@ -73,7 +76,8 @@ impl Umem {
 impl UmemBuilder {
     /// The number of frames, from 1 to 2^24.
     ///
-    /// The default is 8192. Without `CAP_IPC_LOCK` it shrinks to fit the memlock limit.
+    /// The default is 8192, and a [`Port`](crate::Port) takes more if the NIC's RX ring needs them.
+    /// Without `CAP_IPC_LOCK` the default shrinks to fit the memlock limit.
     pub fn frames(mut self, frames: u32) -> Self {
         self.frames = Some(frames);
         self
@@ -173,6 +177,11 @@ impl UmemBuilder {
     pub fn prefault(mut self, on: bool) -> Self {
         self.placement.prefault = on;
         self
+    }
+
+    /// Has the default number of frames be at least `frames`, if the memlock limit allows that.
+    pub(crate) fn raise_default_frames(&mut self, frames: u32) {
+        self.default_frames = self.default_frames.max(frames).min(MAX_FRAMES);
     }
 
     /// Prefers this NUMA node, unless the user has chosen one.
@@ -311,12 +320,12 @@ impl UmemBuilder {
 
     /// The default number of frames for each of `umems` UMEMs that must fit `memlock_limit` together.
     fn frames_within(&self, memlock_limit: Option<u64>, umems: usize) -> Result<u32> {
-        let Some(limit) = memlock_limit else { return Ok(DEFAULT_FRAMES) };
+        let Some(limit) = memlock_limit else { return Ok(self.default_frames) };
         // The limit is summed over all of a user's processes, so leave them a quarter.
         let bytes_per_frame = self.layout(1).bytes() * umems as u64;
         let fitting = limit / 4 * 3 / bytes_per_frame;
         if fitting >= FEWEST_DEFAULT_FRAMES.into() {
-            return Ok(fitting.min(DEFAULT_FRAMES.into()) as u32);
+            return Ok(fitting.min(self.default_frames.into()) as u32);
         }
         let needed = (bytes_per_frame * u64::from(FEWEST_DEFAULT_FRAMES)).div_ceil(3) * 4;
         Err(Error::new(

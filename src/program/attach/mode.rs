@@ -173,13 +173,19 @@ fn explain_refusal(errno: Errno, device: &Device) -> Error {
         return Error::new(ErrorKind::MtuTooLarge, OPERATION, reason, remedy);
     }
 
-    let remedy = if device.has(Quirk::IsPair) {
+    let lacks_xdp =
+        device.has(Quirk::HasFormatsWithoutXdp) && device.reports_native() == Some(false);
+    let remedy = if lacks_xdp {
+        "this kernel has no XDP for its queue format; use generic mode, or a newer kernel"
+            .to_owned()
+    } else if device.has(Quirk::IsPair) {
         let queues = device.rx_queues();
         format!(
             "its peer has more TX queues than it has RX queues: run `ethtool -L PEER tx {queues}` there"
         )
     } else {
-        let known = device.remedy_for(Quirk::NeedsHostSettings);
+        let unseen = [Quirk::NeedsHostSettings, Quirk::RefusesSrIov, Quirk::RefusesHeaderSplit];
+        let known = unseen.into_iter().find_map(|quirk| device.remedy_for(quirk));
         known.unwrap_or("use generic mode, or a NIC whose driver has XDP").to_owned()
     };
     Error::new(ErrorKind::Unsupported, OPERATION, format!("{driver} refused native XDP"), remedy)
@@ -195,13 +201,20 @@ mod tests {
     fn a_refusal_names_the_settings_that_the_driver_is_known_to_refuse() {
         let nic = |driver| Model { driver, ..Model::default() };
         let jumbo = |driver| Model { mtu: 9000, ..nic(driver) };
+        let mut dqo = jumbo("gve");
+        dqo.channels.rx = 8;
+        dqo.features.native = false;
         for (model, words) in [
             (jumbo("igc"), "`ip link set memory mtu 1500`"),
             (jumbo("st_gmac"), "`ip link set memory mtu 1500`"),
             (Model { merges: true, ..nic("ixgbe") }, "`ethtool -K memory lro off`"),
             (Model { merges: true, ..jumbo("mlx5_core") }, "mtu 3498`, and run `ethtool -K"),
-            // Its queues are few enough, so it must be a queue format with no XDP.
-            (nic("gve"), "use generic mode"),
+            (jumbo("bnxt_en"), "`ip link set memory mtu 3502`"),
+            (jumbo("mana"), "`ip link set memory mtu 3506`"),
+            (nic("ixgbe"), "`sriov_numvfs`"),
+            (nic("gve"), "`tcp-data-split`"),
+            (dqo, "a newer kernel"),
+            (nic("unheard_of"), "use generic mode"),
         ] {
             let error = explain(Errno::EOPNOTSUPP, &model.device(), true);
             assert!(error.remedy().contains(words), "{error}");

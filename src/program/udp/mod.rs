@@ -26,6 +26,7 @@ pub(crate) use self::member::UdpProgramSettings;
 use self::table::SharedTable;
 pub(crate) use self::table::{AddressClass, PortRule};
 use super::attach::XdpLinks;
+use super::held_queues::HeldQueues;
 use super::load::libbpf::{errno_of, explain, find_map};
 use crate::device::Device;
 use crate::error::{Error, ErrorKind, Result};
@@ -46,6 +47,7 @@ pub(crate) struct UdpProgram {
     maps: SharedMaps,
     table: SharedTable,
     host: Lock<InstalledHost>,
+    pub(crate) held_queues: HeldQueues,
 }
 
 /// The maps that the programs on a bond's members have in common.
@@ -97,7 +99,7 @@ impl UdpProgram {
             let (member, _) = MemberProgram::attach(device.name(), settings, &maps.all())?;
             members.push(member);
         }
-        Ok(Self { members, maps, table, host: Lock::default() })
+        Ok(Self { members, maps, table, host: Lock::default(), held_queues: HeldQueues::default() })
     }
 
     /// Has the program follow `host`, or pass everything for `None`. Meanwhile it goes on taking what

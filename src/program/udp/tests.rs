@@ -482,7 +482,8 @@ fn a_change_never_takes_what_neither_host_does() {
 fn udp_config(native: Want) -> PortConfig {
     let mut config = PortConfig::new(ProgramSource::Udp);
     config.native = native;
-    config.udp = Some(UdpRings { has_long_packets: false, frame_limit: None });
+    config.udp =
+        Some(UdpRings { has_long_packets: false, frame_limit: None, is_replaceable: false });
     config
 }
 
@@ -547,7 +548,8 @@ fn it_attaches_where_packets_can_span_buffers() {
         veth.near().set_mtu(9000).unwrap();
         veth.far().set_mtu(9000).unwrap();
         let mut config = udp_config(Want::Required);
-        config.udp = Some(UdpRings { has_long_packets: true, frame_limit: None });
+        config.udp =
+            Some(UdpRings { has_long_packets: true, frame_limit: None, is_replaceable: false });
         config.options.drop_oversize = true;
         check_delivery(veth, &mut open(veth, &config).unwrap());
     });

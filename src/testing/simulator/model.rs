@@ -19,6 +19,7 @@ pub(crate) struct Model {
     pub(crate) rings: Rings,
     /// Whether LRO is on.
     pub(crate) merges: bool,
+    pub(crate) is_used_by_host: bool,
     pub(crate) features: Features,
     /// Where the attached XDP program runs, if there is one.
     pub(crate) program: Option<ProgramMode>,
@@ -36,6 +37,7 @@ impl Default for Model {
             channels: Channels { rx: 1, tx: 1, combined: 1, max: 8 },
             rings: Rings { rx: 512, tx: 512 },
             merges: false,
+            is_used_by_host: false,
             features: Features {
                 native: true,
                 redirect: true,
@@ -91,5 +93,9 @@ impl LiveFacts for Model {
 
     fn has_bounce_buffers(&self) -> bool {
         false
+    }
+
+    fn is_used_by_host(&self, _: &Device) -> bool {
+        self.is_used_by_host
     }
 }

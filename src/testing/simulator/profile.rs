@@ -9,6 +9,7 @@ use std::str::FromStr;
 use nix::errno::Errno::{self, EINVAL, ENETDOWN, ENXIO};
 
 use super::model::Model;
+use crate::device::ProgramMode;
 use crate::error::{Error, Result};
 use crate::sys::ethtool::Rings;
 
@@ -76,6 +77,8 @@ pub(crate) enum Behaviour {
     NeedsPageFrames,
     /// It does not pad a short packet.
     PadsNothing,
+    /// While it has a program, a bind or a close takes the link down for every queue.
+    DropsLinkAtBind,
 }
 
 /// A NIC's driver in zero-copy mode, for [`MemoryKernel::with_profile`](super::MemoryKernel::with_profile).
@@ -85,7 +88,8 @@ pub(crate) enum Behaviour {
 /// have mended. It comes from reading the driver's source, and has no timing.
 ///
 /// The names are `mlx5`, `ice`, `i40e`, `ixgbe`, `igc`, `igb`, `stmmac`, `virtio_net`, `gve_gqi`,
-/// `gve_dqo`, and `ena` for Amazon's own driver.
+/// `gve_dqo`, and `ena` for Amazon's own driver. Each plays an interface that the host does not use. Those
+/// of gve play a device that offers no [jumbo frames](Self::max_mtu), since only that has zero-copy mode.
 ///
 /// ```
 /// use xskit::testing::Profile;
@@ -117,6 +121,7 @@ pub struct Profile {
     pub(crate) mtu: u32,
     pub(crate) max_mtu: u32,
     pub(crate) has_carrier: bool,
+    pub(crate) is_used_by_host: bool,
     /// What a bind fails with, once the driver has posted frames.
     pub(crate) bind_error: Option<Errno>,
 }
@@ -142,6 +147,7 @@ const fn usual(name: &'static str, driver: &'static str, rx: u32, tx: u32) -> Pr
         mtu: 1500,
         max_mtu: 9000,
         has_carrier: true,
+        is_used_by_host: false,
         bind_error: None,
     }
 }
@@ -169,7 +175,13 @@ impl Profile {
                 completes: Completes::OnceAllAreSent,
                 without_carrier: Some(ENETDOWN),
                 max_pieces: 8,
-                behaviours: &[CountsRedirects, TakesBatches, FillsTail, PadsNothing],
+                behaviours: &[
+                    CountsRedirects,
+                    TakesBatches,
+                    FillsTail,
+                    PadsNothing,
+                    DropsLinkAtBind,
+                ],
                 ..usual("ice", "ice", 2048, 256)
             },
             Self {
@@ -223,7 +235,7 @@ impl Profile {
             Self {
                 refills: Refills::At(32),
                 block: 32,
-                behaviours: &[NeedsRoomForMaxMtu],
+                behaviours: &[NeedsRoomForMaxMtu, DropsLinkAtBind],
                 max_mtu: 1500,
                 ..usual("gve_dqo", "gve", 1024, 512)
             },
@@ -231,7 +243,7 @@ impl Profile {
                 refills: Refills::OverOneIn(8),
                 sleeps: Sleeps::UnlessBusy,
                 without_program: Some(ENXIO),
-                behaviours: &[NeedsPageFrames],
+                behaviours: &[NeedsPageFrames, DropsLinkAtBind],
                 ..usual("ena", "ena", 1024, 1024)
             },
         ]
@@ -243,6 +255,12 @@ impl Profile {
         Self { mtu, max_mtu: self.max_mtu.max(mtu), ..self }
     }
 
+    /// Sets the largest MTU that the device offers. The default is 1500 for gve, and otherwise 9000.
+    #[must_use]
+    pub fn max_mtu(self, max_mtu: u32) -> Self {
+        Self { mtu: self.mtu.min(max_mtu), max_mtu, ..self }
+    }
+
     pub(crate) fn has(&self, behaviour: Behaviour) -> bool {
         self.behaviours.contains(&behaviour)
     }
@@ -251,6 +269,8 @@ impl Profile {
     pub(crate) fn model(&self) -> Model {
         let Self { driver, rings, mtu, max_mtu, has_carrier, .. } = *self;
         let mut model = Model { driver, rings, mtu, max_mtu, has_carrier, ..Model::default() };
+        model.is_used_by_host = self.is_used_by_host;
+        model.program = Some(ProgramMode::Native);
         model.features.multi_buffer = self.max_pieces > 1;
         model.features.zero_copy_max_pieces = self.max_pieces;
         model.features.tx_checksum = self.has(Behaviour::SharesChecksumRequests);

@@ -115,7 +115,10 @@ fn bridge<F: Framed>(args: &ReceiveArgs, to: &str, interrupt: &Interrupt) -> Res
     }
     let prepare = |device| Intake::prepare(&args.intake, device, Some(WRONG_VLAN));
     let intakes = [prepare(&devices[0])?, prepare(&devices[1])?];
-    let umem = F::umem(Umem::builder().frames(2 * queues[0] * FRAMES_PER_QUEUE))?;
+    // In zero-copy mode a NIC's own ring takes frames too, and a large one would leave none.
+    let largest_ring = devices.iter().filter_map(xskit::Device::rx_ring_size).max().unwrap_or(0);
+    let frames_per_queue = FRAMES_PER_QUEUE.max(2 * largest_ring);
+    let umem = F::umem(Umem::builder().frames(2 * queues[0] * frames_per_queue))?;
     // A bridge must also take the packets that are addressed to others.
     let _promiscuous = [devices[0].promiscuous()?, devices[1].promiscuous()?];
     let mut ports = Vec::new();

@@ -204,6 +204,11 @@ impl Endpoint {
         let mut kept = Vec::new();
         for joined in given_up {
             let index = joined.stack.index();
+            // The program stays attached, and another process may bind the queues under it.
+            let has_successor = self.config.is_replaceable || self.config.port.queues.is_some();
+            if has_successor && let Some(program) = &joined.stack.program {
+                program.held_queues.release();
+            }
             if joined.leave() {
                 kept.push(index);
             }

@@ -154,7 +154,8 @@ impl UdpConfig {
                 frames: FRAMES_AMONG_MANY + for_driver,
             });
         }
-        config.udp = Some(UdpRings { has_long_packets, frame_limit });
+        config.udp =
+            Some(UdpRings { has_long_packets, frame_limit, is_replaceable: self.is_replaceable });
         let port: Port = port::open_port(device.name(), &config)?;
         fallbacks.extend(port.fallbacks());
         Ok((port, fallbacks))

@@ -136,7 +136,9 @@ fn expected_mode(
 ) -> Option<Mode> {
     let rules_out_native = |pitfall: &Pitfall| match pitfall.kind {
         PitfallKind::NativeMtu => device.native_mtu_limit().is_some(),
-        PitfallKind::NativeQueues | PitfallKind::NativeLro | PitfallKind::NativeElsewhere => true,
+        // Where the kernel reports nothing, one ENA driver cannot be told from the other.
+        PitfallKind::NativeQueues => reported.is_some(),
+        PitfallKind::NativeLro | PitfallKind::NativeElsewhere => true,
         _ => false,
     };
     if pitfalls.iter().any(rules_out_native) {
@@ -147,9 +149,10 @@ fn expected_mode(
         return None;
     }
     let has = reported?;
+    let copies = pitfalls.iter().any(|pitfall| pitfall.kind == PitfallKind::CopyMode);
     if !has.native || !has.redirect {
         Some(Mode::Generic)
-    } else if has.zero_copy {
+    } else if has.zero_copy && !copies {
         Some(Mode::ZeroCopy)
     } else {
         Some(Mode::Native)

@@ -18,9 +18,10 @@ use crate::ipc::take_over::{NoOffer, OldProcess};
 use crate::program::{Attached, Program, ProgramBuilder};
 #[cfg(feature = "udp")]
 use crate::program::{UdpProgram, UdpProgramSettings};
+use crate::queue::BondMember;
 use crate::socket::{Direction, PortResources, Socket};
 use crate::tuning::{self, NapiLeases, NapiMode};
-use crate::umem::Framing;
+use crate::umem::{Framing, Region};
 use crate::want::{Fallback, FallbackKind, Want};
 
 /// Attaching resets many NICs, and a copper link takes seconds to negotiate.
@@ -109,24 +110,12 @@ fn open_receiving<D: BindSocket, F: Framing>(
         bond_members = bond::follow(plan.device, &devices_of(choice))?;
     }
     // Memory can be refused, so it is mapped while the link is still untouched.
-    let mut queues = sockets::prepare::<D, F>(config, choice, &bond_members)?;
-
-    // The program comes before the binds, since the sockets' mode depends on where it runs.
-    let program = attach(plan, choice, &queues)?;
-    if let Some(larger) = plan.for_added_queues(choice, query_after_attach(choice)?)? {
-        // Both sets of UMEMs at once might need more huge pages than there are.
-        queues.clear();
-        queues = sockets::prepare::<D, F>(config, &larger, &bond_members)?;
-    }
-
-    if let Some(old) = old {
-        // Packets are lost from the release until the binds, so the slow page faults come first.
-        for queue in &queues {
-            queue.umem.region.prefault();
-        }
-        old.release().map_err(|error| error.on(plan.device.name()))?;
-    }
-    let sockets = sockets::bind(config, queues)?;
+    let queues = sockets::prepare::<D, F>(config, choice, &bond_members)?;
+    let (program, sockets) = if plan.binds_first(choice) {
+        bind_and_attach(plan, choice, queues, &bond_members)?
+    } else {
+        attach_and_bind(plan, choice, queues, &bond_members, old)?
+    };
     register(config, program.as_ref(), &sockets)?;
 
     let mut is_native = plan.device.program_mode() == Some(ProgramMode::Native);
@@ -136,6 +125,73 @@ fn open_receiving<D: BindSocket, F: Framing>(
         fallbacks.extend(program.fallbacks());
     }
     finish(plan, sockets, program, is_native, fallbacks)
+}
+
+/// A port's program, unless another loader attaches it, and its bound sockets.
+type Bound<D, F> = (Option<Attached>, Vec<Socket<D, F>>);
+
+/// The usual order, since the sockets' mode depends on where the program runs.
+fn attach_and_bind<D: BindSocket, F: Framing>(
+    plan: &Plan<'_>,
+    choice: &SocketPlan,
+    mut queues: Vec<PreparedQueue<F>>,
+    bond_members: &[Arc<BondMember>],
+    old: Option<&OldProcess>,
+) -> Result<Bound<D, F>> {
+    let config = plan.config;
+    let program = attach(plan, choice, &last_keys(config, &queues))?;
+    if let Some(larger) = plan.for_added_queues(choice, query_after_attach(choice)?)? {
+        // Both sets of UMEMs at once might need more huge pages than there are.
+        queues.clear();
+        queues = sockets::prepare::<D, F>(config, &larger, bond_members)?;
+    }
+
+    if let Some(old) = old {
+        // Packets are lost from the release until the binds, so the slow page faults come first.
+        for queue in &queues {
+            queue.umem.region.prefault();
+        }
+        old.release().map_err(|error| error.on(plan.device.name()))?;
+    }
+    Ok((program, sockets::bind(config, queues)?))
+}
+
+/// For a driver that drops the carrier at each bind under a program. With no program it only notes the
+/// UMEM, and takes all of them into use in the one reset that attaching costs anyway.
+fn bind_and_attach<D: BindSocket, F: Framing>(
+    plan: &Plan<'_>,
+    choice: &SocketPlan,
+    queues: Vec<PreparedQueue<F>>,
+    bond_members: &[Arc<BondMember>],
+) -> Result<Bound<D, F>> {
+    let config = plan.config;
+    let last_keys = last_keys(config, &queues);
+    let mut sockets = sockets::bind::<D, F>(config, queues)?;
+    let program = attach(plan, choice, &last_keys)?;
+    drop(last_keys);
+    if let Some(native) = program.as_ref().filter(|program| program.is_native()) {
+        hold_until_detached(config, native, &sockets);
+    } else if sockets.iter().any(|socket| socket.info().is_zero_copy()) {
+        // The driver has refused the program, and a generic one needs sockets in copy mode.
+        sockets.clear();
+        let queues = sockets::prepare::<D, F>(config, choice, bond_members)?;
+        sockets = sockets::bind(config, queues)?;
+    }
+    Ok((program, sockets))
+}
+
+/// Keeps the queues of `sockets` bound for as long as `program` lives, unless a take-over needs them sooner.
+fn hold_until_detached<D: Direction, F: Framing>(
+    config: &PortConfig,
+    program: &Attached,
+    sockets: &[Socket<D, F>],
+) {
+    if config.may_be_taken_over() {
+        return;
+    }
+    for socket in sockets {
+        program.held_queues().hold(socket.info().device_queue());
+    }
 }
 
 /// Senders bind first, since only those that get zero-copy mode need a program.
@@ -153,6 +209,9 @@ fn open_sending<D: BindSocket, F: Framing>(plan: &Plan<'_>) -> Result<Port<D, F>
     let error = match passing.attach(device.name()) {
         Ok(program) => {
             let program = Attached::Bundled(Arc::new(program));
+            if device.has(Quirk::DropsCarrierAtBind) {
+                hold_until_detached(config, &program, &sockets);
+            }
             return finish(plan, sockets, Some(program), true, Vec::new());
         }
         Err(error) => error,
@@ -177,19 +236,28 @@ fn devices_of(choice: &SocketPlan) -> Vec<Device> {
     choice.interfaces.iter().map(|interface| interface.device.clone()).collect()
 }
 
-/// Attaches the port's program, if it has one. A map that cannot take the sockets of `queues` is refused first.
-fn attach<F: Framing>(
+/// For each of `queues`, the highest key that its sockets take in the map, and their UMEM.
+fn last_keys<F: Framing>(
+    config: &PortConfig,
+    queues: &[PreparedQueue<F>],
+) -> Vec<(u32, Arc<Region>)> {
+    let last_slot = config.sockets_per_queue - 1;
+    let mut keys = Vec::new();
+    for queue in queues {
+        keys.push((map_key(config, queue.number, last_slot), Arc::clone(&queue.umem.region)));
+    }
+    keys
+}
+
+/// Attaches the port's program, if it has one. A map that has no room for `last_keys` is refused first.
+fn attach(
     plan: &Plan<'_>,
     choice: &SocketPlan,
-    queues: &[PreparedQueue<F>],
+    last_keys: &[(u32, Arc<Region>)],
 ) -> Result<Option<Attached>> {
     let config = plan.config;
     let interface = plan.device.name();
-    let last_slot = config.sockets_per_queue - 1;
-    let mut last_keys = Vec::new();
-    for queue in queues {
-        last_keys.push((map_key(config, queue.number, last_slot), &*queue.umem.region));
-    }
+    let last_keys: Vec<_> = last_keys.iter().map(|(key, region)| (*key, &**region)).collect();
     match &config.program {
         ProgramSource::Bundled(filter) => {
             let builder = bundled_program(config, filter).native(choice.native);
@@ -341,3 +409,7 @@ fn shared_resources<D: BindSocket>(
     }
     Ok(PortResources { take_over, dump, deferral: None, _program: program })
 }
+
+#[cfg(feature = "testing")]
+#[cfg(test)]
+mod tests;
