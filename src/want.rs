@@ -77,6 +77,9 @@ pub enum FallbackKind {
     /// Attaching a program in generic mode switched off the interface's LRO or hardware GRO, which
     /// stays off afterwards.
     MergingOffloads,
+    /// The kernel does no GRO on the interface while the program is attached in generic mode, so the
+    /// host's own TCP takes more CPU time.
+    Gro,
     /// The interface that was named is a member of a bond or a bridge, so that is used instead.
     NamedInterface,
     /// A UDP socket sends or receives through the kernel's own stack, and not through AF_XDP.
@@ -118,6 +121,7 @@ impl Fallback {
             ThreadedBusyPolling => "threaded busy polling",
             CompiledFilter => "compiled filter",
             MergingOffloads => "merging in the NIC",
+            Gro => "GRO",
             NamedInterface => "use of the named interface",
             FastPath => "fast path",
             RouteCopy => "routing at a fixed cost",

@@ -10,6 +10,8 @@ use crate::sys::ethtool::Ethtool;
 /// The kernel's name for an offload, the name that `ethtool -K` takes, and what it does.
 type KnownOffload = (&'static str, &'static str, &'static str);
 
+const MERGES_DATAGRAMS: &str = "GRO merges UDP datagrams too, and a generic program on an interface above this one takes several for one";
+
 const RECEIVING: &[KnownOffload] = &[
     ("rx-vlan-hw-parse", "rxvlan", "VLAN tags are stripped before XDP sees them"),
     (
@@ -23,6 +25,8 @@ const RECEIVING: &[KnownOffload] = &[
         "gro",
         "packets can be merged before a generic program on an interface above this one, such as a bond or a bridge, sees them",
     ),
+    ("rx-udp-gro-forwarding", "rx-udp-gro-forwarding", MERGES_DATAGRAMS),
+    ("rx-gro-list", "rx-gro-list", MERGES_DATAGRAMS),
     ("rx-lro", "lro", "the NIC merges packets, and the driver may refuse a native program"),
     (
         "rx-gro-hw",
@@ -119,5 +123,33 @@ impl Device {
             found.push(offload);
         }
         Ok(found)
+    }
+
+    /// Whether GRO is on, and is done for this interface and not for one beneath it.
+    pub(crate) fn does_own_gro(&self) -> bool {
+        let is_nic = self.is_ethernet() && !self.is_software();
+        let has_own_napi = is_nic || self.has(Quirk::IsPair);
+        let offloads = || self.interfering_offloads().unwrap_or_default();
+        has_own_napi && offloads().iter().any(|offload| offload.name == "gro")
+    }
+
+    /// An interface beneath this one that merges UDP datagrams, and the offloads with which it does.
+    #[cfg(feature = "udp")]
+    pub(crate) fn merges_datagrams_below(&self) -> Option<(Self, Vec<&'static str>)> {
+        for lower in self.lower_interfaces() {
+            let mut merging = Vec::new();
+            for offload in lower.interfering_offloads().unwrap_or_default() {
+                if offload.effect == MERGES_DATAGRAMS {
+                    merging.push(offload.name);
+                }
+            }
+            if !merging.is_empty() && lower.does_own_gro() {
+                return Some((lower, merging));
+            }
+            if let Some(found) = lower.merges_datagrams_below() {
+                return Some(found);
+            }
+        }
+        None
     }
 }

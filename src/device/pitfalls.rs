@@ -64,6 +64,8 @@ pub enum PitfallKind {
     LinkReset,
     /// The driver has zero-copy mode, but a port with the default settings gets copy mode.
     CopyMode,
+    /// An interface beneath this one has more queues, and the packets of the extra ones come to queue 0.
+    FoldedQueues,
 }
 
 impl PitfallKind {
@@ -89,6 +91,7 @@ impl PitfallKind {
             Self::UnfinishedChecksums => "unfinished_checksums",
             Self::LinkReset => "link_reset",
             Self::CopyMode => "copy_mode",
+            Self::FoldedQueues => "folded_queues",
         }
     }
 }
@@ -298,6 +301,7 @@ impl Device {
                 remedy,
             ));
         }
+        found.extend(self.folded_queues());
         if let Ok(Some(master)) = self.master() {
             let master = master.name();
             found.push(pitfall(
@@ -306,6 +310,29 @@ impl Device {
                 format!("bind {master}, unless you want this link's own packets"),
             ));
         }
+    }
+
+    /// A generic program sees the queue number that a packet got on the interface beneath.
+    fn folded_queues(&self) -> Vec<Pitfall> {
+        let own = self.rx_queues();
+        let mut found = Vec::new();
+        // With one queue, all packets are expected there, and the kernel does not warn.
+        if own == 1 {
+            return found;
+        }
+        for lower in self.lower_interfaces() {
+            if lower.rx_queues() <= own {
+                continue;
+            }
+            let problem = format!(
+                "{} beneath it has {} queues, and it has {own}; in generic mode the packets of the \
+                 others all come to queue 0, and the kernel logs a warning",
+                lower.name(),
+                lower.rx_queues()
+            );
+            found.push(pitfall(PitfallKind::FoldedQueues, problem, lower.queues_remedy(own)));
+        }
+        found
     }
 
     fn check_zero_copy(&self, found: &mut Vec<Pitfall>) {

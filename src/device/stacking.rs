@@ -2,6 +2,7 @@
 
 use nix::net::if_::{if_indextoname, if_nameindex};
 
+use super::drivers::Quirk;
 use super::facts::{Device, OPERATION};
 use crate::error::Result;
 use crate::sys::netlink::{self, LINK_HEADER, attribute, attribute_u32};
@@ -39,6 +40,24 @@ impl Device {
         self.check_in_reach(OPERATION)?;
         let name = if_indextoname(index).map_err(|errno| self.explain(OPERATION, errno))?;
         Self::query(&name.to_string_lossy()).map(Some)
+    }
+
+    /// The interfaces in this network namespace whose packets it gets: a parent, members, or a VF.
+    pub(crate) fn lower_interfaces(&self) -> Vec<Self> {
+        let stacking = &self.facts.stacking;
+        let kind = stacking.kind.as_deref();
+        if self.has(Quirk::PassesProgramDown) || matches!(kind, Some("bridge" | "team")) {
+            let members = self.interfaces_where(|other| other.master == Some(self.index()));
+            return members.unwrap_or_default();
+        }
+        // The ends of a pair name each other.
+        let has_parent = !matches!(kind, None | Some("veth" | "netkit"));
+        let Some(LinkedInterface { index, namespace: None }) = stacking.link.filter(|_| has_parent)
+        else {
+            return Vec::new();
+        };
+        let name = if_indextoname(index).ok().filter(|_| index != self.index());
+        Vec::from_iter(name.and_then(|name| Self::query(&name.to_string_lossy()).ok()))
     }
 
     /// The members of a bond, if sockets on them can stand in for one on the bond. Otherwise none.

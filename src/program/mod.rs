@@ -24,7 +24,7 @@ mod socket_map;
 mod udp;
 
 #[cfg(feature = "udp")]
-pub(crate) use attach::process_on;
+pub(crate) use attach::{OPERATION as ATTACH_OPERATION, explain_refusal, process_on};
 pub(crate) use attach::{Sharing, XdpLinks, programs_on};
 pub(crate) use attached::Attached;
 pub(crate) use bundled::check_sockets_per_queue;

@@ -6,13 +6,17 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread;
 use std::time::Duration;
 
-use xskit::net::UdpSocket;
+use xskit::device::PitfallKind;
+use xskit::net::{BlockingUdpSocket, UdpSocket};
 use xskit::packet::udp;
 use xskit::testing::{Link, Namespace, VethPair};
-use xskit::{Action, ErrorKind, FallbackKind, Filter, Mode, Port, Program, Socket, Want};
+use xskit::{
+    Action, Device, ErrorKind, Fallback, FallbackKind, Filter, Mode, Port, Program, Socket, Want,
+};
 
 use crate::net::{run, via_kernel};
 use crate::probe::probe;
+use crate::remedies::apply;
 use crate::rig::{
     PORT, Rig, guest_namespace, in_own_process, ip, kernel_socket, numbered, skip, try_command,
     unhide_tags, wait_until,
@@ -178,6 +182,49 @@ fn works_on(lines: &[&str], more: impl FnOnce(&Rig)) {
 #[test]
 fn a_vlan_device_works() {
     works_on(&["link add top0 link low0 type vlan id 10"], |_| {});
+}
+
+#[test]
+fn datagrams_that_gro_merges_beneath_a_vlan_device_come_one_by_one() {
+    works_on(&["link add top0 link low0 type vlan id 10"], |rig| {
+        // A veth merges only what its peer could not have sent merged.
+        try_command(rig.far.namespace(), "ethtool -K low0 tso off tx-udp-segmentation off")
+            .unwrap();
+        let client = rig.client();
+        // One call sends all of them, and so they meet in one poll.
+        nix::sys::socket::setsockopt(&client, nix::sys::socket::sockopt::UdpGsoSegment, &100)
+            .unwrap();
+        for offload in ["rx-udp-gro-forwarding", "rx-gro-list"] {
+            try_command(rig.near.namespace(), &format!("ethtool -K low0 gro on {offload} on"))
+                .unwrap();
+            let builder = BlockingUdpSocket::builder("top0").frames_per_queue(1024);
+            let socket = builder.bind((rig.near.ipv4(), PORT).into()).unwrap();
+            client.send(&[7; 400]).unwrap();
+            for _ in 0..4 {
+                assert_eq!(socket.recv(&mut [0; 2048]).unwrap(), 100);
+            }
+            let is_for_merging = |fallback: &Fallback| fallback.reason().contains(offload);
+            apply(rig, socket.fallbacks().into_iter().find(is_for_merging).unwrap().reason());
+            wait_until("the remedy has worked", || !socket.fallbacks().iter().any(is_for_merging));
+        }
+    });
+}
+
+#[test]
+fn more_queues_beneath_are_named_with_a_remedy_that_works() {
+    Rig::with_veth(VethPair::builder().queues(4), Mode::Generic, |rig| {
+        let add = "ip link add top0 numrxqueues 2 numtxqueues 2 type bridge";
+        if let Err(complaint) = try_command(rig.near.namespace(), add) {
+            return skip(format!("{complaint}; scripts/test-kernels runs it"));
+        }
+        ip(&rig.near, "link set near0 master top0");
+        let folded = || {
+            let pitfalls = Device::query("top0").unwrap().pitfalls();
+            pitfalls.into_iter().find(|pitfall| pitfall.kind == PitfallKind::FoldedQueues)
+        };
+        apply(rig, &folded().unwrap().remedy);
+        assert_eq!(folded(), None);
+    });
 }
 
 #[test]

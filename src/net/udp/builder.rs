@@ -98,6 +98,9 @@ impl<W: Default> UdpBuilder<W> {
     /// kernel for as long as another process has the queues, or [the host's policy](crate::manual::how_to::firewall)
     /// may touch its datagrams. With [`Want::Required`] the bind fails in those cases too.
     ///
+    /// Generic mode [switches GRO off](crate::manual::how_to::udp#generic-mode) for the host's own traffic. So
+    /// on a NIC without native mode the socket goes through the kernel, unless this is `Want::Required`.
+    ///
     /// Where a preferred fast path cannot be had, the socket works through the kernel, and its
     /// [fallbacks](Udp::fallbacks) say why. The socket keeps trying, and has
     /// its fast path within seconds once the cause is gone. For that a thread of xskit keeps all the caller's capabilities, until

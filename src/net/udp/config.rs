@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::namespace::Needs;
-use super::path;
+use super::{generic_mode, path};
 use crate::error::Error;
 use crate::port::PortConfig;
 use crate::want::Want;
@@ -11,7 +11,7 @@ use crate::want::Want;
 #[derive(Clone, Debug)]
 pub(crate) struct UdpConfig {
     pub(super) interfaces: Vec<String>,
-    /// By default it is required, unless another process has the queues.
+    /// By default it is required, unless another process has the queues or generic mode would slow the host.
     pub(super) fast_path: Option<Want>,
     /// For the port that an interface's sockets share. The first socket there opens it with its own.
     pub(super) port: PortConfig,
@@ -49,6 +49,7 @@ impl UdpConfig {
     /// process which has seized the queues cannot make it fail.
     pub(super) fn tolerates(&self, error: &Error, takes_over: bool) -> bool {
         self.only_prefers_fast_path()
+            || generic_mode::is_declined(error)
             || (self.fast_path.is_none() || takes_over) && path::is_taken(error)
     }
 }

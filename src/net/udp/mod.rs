@@ -18,6 +18,7 @@ mod config;
 mod counters;
 mod datagrams;
 mod endpoint;
+mod generic_mode;
 #[cfg(feature = "testing")]
 mod in_memory;
 mod inbox;

@@ -3,9 +3,9 @@
 use std::io;
 use std::net::SocketAddr;
 
-use super::path;
 use super::settings::Settings;
-use super::stack::{hidden_tags, host_obstacle};
+use super::stack::{host_obstacle, offload_obstacle};
+use super::{generic_mode, path};
 use crate::host::policy::{Obstacle, Policies};
 use crate::host::route::RouteReader;
 use crate::program::tag_function;
@@ -39,12 +39,17 @@ pub fn obstacles(interface: &str, address: SocketAddr) -> io::Result<Vec<Obstacl
     let subject = Settings::new(address, address.port()).subject(false);
     let mut obstacles = policy.check(&subject).obstacles.to_vec();
     obstacles.extend(host_obstacle(&RouteReader::new()?.tables(), device.index()));
+    if generic_mode::would_lose_gro(&device)
+        && let Err(error) = generic_mode::check_has_native(&device)
+    {
+        obstacles.push(Obstacle::new(error.reason().to_owned(), error.remedy().to_owned()));
+    }
     let mut receiving = device.bindable_members()?;
     if receiving.is_empty() {
         receiving.push(device);
     }
     // A native program asks the driver for a stripped tag, where it can.
     receiving.retain(|device| tag_function(device).is_none());
-    obstacles.extend(hidden_tags(&receiving));
+    obstacles.extend(offload_obstacle(&receiving));
     Ok(obstacles)
 }

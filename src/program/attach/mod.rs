@@ -23,6 +23,8 @@ use self::chain::ChainMembership;
 use self::dispatcher::Dispatcher;
 pub(crate) use self::links::XdpLinks;
 pub(super) use self::mode::AttachedMode;
+#[cfg(feature = "udp")]
+pub(crate) use self::mode::explain_refusal;
 use self::queue_table::QueueTable;
 use super::maps::READ_COUNTERS;
 use crate::device::Device;
@@ -32,7 +34,7 @@ use crate::sys::bpf::{self, XdpOptions};
 use crate::sys::bpf_program::Loaded;
 use crate::want::Want;
 
-const OPERATION: &str = "attach the XDP program";
+pub(crate) const OPERATION: &str = "attach the XDP program";
 
 /// How a port's program shares its interface with the programs of other processes.
 #[derive(Clone, Debug, Default)]

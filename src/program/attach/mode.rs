@@ -78,6 +78,11 @@ fn attach_in_mode<T>(
             fallbacks.push(Fallback::new(FallbackKind::MergingOffloads, reason));
         }
     }
+    if !is_native && device.does_own_gro() {
+        let reason = "under a generic program the kernel merges none of the interface's packets, so \
+                      the host's own TCP takes more CPU time";
+        fallbacks.push(Fallback::new(FallbackKind::Gro, reason));
+    }
     Ok((attached, AttachedMode { is_native, fallbacks }))
 }
 
@@ -145,7 +150,7 @@ fn explain_busy(device: &Device) -> Error {
 
 /// Says why the driver refused native mode. Drivers disagree on their errnos, so this goes by the
 /// settings that they are known to refuse.
-fn explain_refusal(errno: Errno, device: &Device) -> Error {
+pub(crate) fn explain_refusal(errno: Errno, device: &Device) -> Error {
     let driver = device.the_driver();
     let obstacles = device.native_obstacles();
     if let Some(first) = obstacles.first() {

@@ -10,6 +10,7 @@ mod delivery;
 mod dns;
 mod dropin;
 mod full_table;
+mod generic_mode;
 mod helpers;
 mod interfaces;
 mod kernel_path;

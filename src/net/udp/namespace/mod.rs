@@ -21,6 +21,7 @@ use self::watchdog::Watchdog;
 use super::config::UdpConfig;
 use super::datagrams::MAX_BATCH;
 use super::endpoint::Endpoint;
+use super::generic_mode::LastDeclined;
 use super::kernel::Kernel;
 use super::socket::ThreadWatcher;
 use super::stack::Stack;
@@ -56,7 +57,7 @@ pub(super) struct Namespace {
     /// With the index of the interface.
     stacks: Lock<Vec<(u32, Arc<Lingering<Stack>>)>>,
     /// Held while a stack opens.
-    opening: Lock<()>,
+    opening: Lock<LastDeclined>,
     /// Made for the first socket that is to have a fast path. The kernel may have no list of sockets to give.
     readers: OnceLock<(Policies, io::Result<BoundSockets>)>,
     /// Has the maintenance thread look soon.
@@ -279,7 +280,8 @@ impl Namespace {
                 break;
             }
         }
-        let stack = Arc::new(Stack::open(device, config, inherited, self)?);
+        let open = || Stack::open(device, config, inherited, self);
+        let stack = Arc::new(opening.open(device, config, open)?);
         self.refresh_policies();
         // Another loader's map is its to give to the next socket.
         let linger = if stack.program.is_some() { LINGER } else { Duration::ZERO };

@@ -20,9 +20,9 @@ pub(super) struct Following {
     pub(super) routes: RouteReader,
     /// The longest packet that a frame takes.
     pub(super) room: usize,
-    /// The devices whose offloads may hide VLAN tags from the program, and why they do just now.
-    pub(super) may_hide_tags: Vec<Device>,
-    pub(super) hidden_tags: Option<Obstacle>,
+    /// The devices whose offloads may mislead the program, and why they do just now.
+    pub(super) may_mislead: Vec<Device>,
+    pub(super) of_offloads: Option<Obstacle>,
     /// The fallbacks that never change.
     pub(super) of_port: Vec<Fallback>,
 }
@@ -37,23 +37,23 @@ impl Stack {
             following.routes.refresh();
         }
         // Looking at a veth's other end takes `CAP_SYS_ADMIN`. A thread that lacks it may only find that all is well.
-        let is_pair = following.may_hide_tags.iter().any(|device| device.has(Quirk::IsPair));
+        let is_pair = following.may_mislead.iter().any(|device| device.has(Quirk::IsPair));
         let is_able = || {
             capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::SYS_ADMIN))
         };
-        if !is_pair || is_thorough && (following.hidden_tags.is_some() || is_able()) {
-            following.hidden_tags = hidden_tags(&following.may_hide_tags);
+        if !is_pair || is_thorough && (following.of_offloads.is_some() || is_able()) {
+            following.of_offloads = offload_obstacle(&following.may_mislead);
         }
         let tables = following.routes.tables();
         let host =
-            read(&tables, self.index(), following.room).filter(|_| following.hidden_tags.is_none());
+            read(&tables, self.index(), following.room).filter(|_| following.of_offloads.is_none());
         let of_routes = host_obstacle(&tables, self.index()).map(|obstacle| obstacle.reason);
         *self.default_ttl.lock() = tables.host.default_ttl;
         drop(tables);
         let failure = self.steering.lock().set_host(host).err().map(|error| error.to_string());
 
         let obstacle =
-            following.hidden_tags.as_ref().map(Obstacle::to_string).or(of_routes).or(failure);
+            following.of_offloads.as_ref().map(Obstacle::to_string).or(of_routes).or(failure);
         let mut now = following.of_port.clone();
         now.extend(obstacle.map(|why| Fallback::new(FallbackKind::FastPath, why)));
         now.extend(following.routes.fallbacks());
@@ -106,9 +106,21 @@ pub(crate) fn host_obstacle(tables: &RoutingTables, index: u32) -> Option<Obstac
     Some(Obstacle::new(reason, "do without that setting".to_owned()))
 }
 
-/// Why the datagrams that come in on `devices` must all go through the kernel, if they must. One whose VLAN
-/// tag XDP cannot see may be for another VLAN.
-pub(crate) fn hidden_tags(devices: &[Device]) -> Option<Obstacle> {
+/// Why the datagrams that come in on `devices` must all go through the kernel, if their offloads demand that.
+pub(crate) fn offload_obstacle(devices: &[Device]) -> Option<Obstacle> {
+    hidden_tags(devices).or_else(|| merged_datagrams(devices))
+}
+
+/// Only the kernel can part the datagrams that GRO has merged before the program sees them.
+fn merged_datagrams(devices: &[Device]) -> Option<Obstacle> {
+    let (lower, offloads) = devices.iter().find_map(Device::merges_datagrams_below)?;
+    let name = lower.name();
+    let reason = format!("{name} merges datagrams, so the kernel socket receives everything");
+    Some(Obstacle::new(reason, format!("run `ethtool -K {name} {} off`", offloads.join(" off "))))
+}
+
+/// A datagram whose VLAN tag XDP cannot see may be for another VLAN.
+fn hidden_tags(devices: &[Device]) -> Option<Obstacle> {
     let (cause, remedy) = devices.iter().find_map(Device::stripped_tags)?;
     let reason =
         format!("{cause} where XDP cannot see them, so the kernel socket receives everything");

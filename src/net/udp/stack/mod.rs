@@ -23,7 +23,7 @@ use crossbeam_utils::CachePadded;
 
 pub(super) use self::group::{Backends, QueueGroup};
 use self::host::Following;
-pub(super) use self::host::{hidden_tags, host_obstacle};
+pub(super) use self::host::{host_obstacle, offload_obstacle};
 pub(super) use self::rx::Reader;
 use self::rx::RxHalf;
 use self::steering::{Steering, SteeringTarget};
@@ -113,7 +113,7 @@ impl Stack {
                 SteeringTarget::Program(program.clone().expect("the port has no map"))
             }
         };
-        let may_hide_tags = match &program {
+        let may_mislead = match &program {
             Some(program) if program.passes_stripped_tags() => Vec::new(),
             _ if sockets[0].info().ifindex() != device.index() => device.bindable_members()?,
             _ => vec![device.clone()],
@@ -123,8 +123,8 @@ impl Stack {
         stack.program = program;
         let mut following = stack.following.lock();
         following.room = opening::longest_packet(device, mode);
-        following.hidden_tags = hidden_tags(&may_hide_tags);
-        following.may_hide_tags = may_hide_tags;
+        following.of_offloads = offload_obstacle(&may_mislead);
+        following.may_mislead = may_mislead;
         following.of_port.clone_from(&fallbacks);
         drop(following);
         // The port has told a subscriber of its own.
@@ -172,8 +172,8 @@ impl Stack {
         let following = Following {
             routes,
             room,
-            may_hide_tags: Vec::new(),
-            hidden_tags: None,
+            may_mislead: Vec::new(),
+            of_offloads: None,
             of_port: Vec::new(),
         };
         Ok(Self {

@@ -7,8 +7,8 @@ use nix::errno::Errno;
 use crate::bind::SocketOptions;
 use crate::device::{Device, LINK_OVERHEAD, STANDARD_MTU};
 use crate::error::{Error, Result};
-use crate::net::udp::OPERATION;
 use crate::net::udp::config::UdpConfig;
+use crate::net::udp::{OPERATION, generic_mode};
 use crate::packet::ETHERNET_LEN;
 use crate::port::{self, FrameLimit, Mode, Port, UdpRings};
 use crate::program::{Sharing, XdpLinks};
@@ -102,6 +102,7 @@ impl UdpConfig {
                 port.sharing.starts_chain,
                 port.foreign_map().is_some(),
                 port.deferral(),
+                config.accepts_generic_mode(),
                 memory,
             )
         };
@@ -131,6 +132,11 @@ impl UdpConfig {
             return Err(Error::invalid(OPERATION, "it is not an Ethernet interface", remedy));
         }
         let mut config = self.port.clone();
+        let declines_generic_mode = self.declines_generic_mode_on(device);
+        if declines_generic_mode {
+            generic_mode::check_has_native(device)?;
+            config.native = Want::Required;
+        }
         let mut fallbacks = Vec::new();
         let has_long_packets = has_long_packets(device);
         // The NIC would put the host's own long packets in our frames too.
@@ -156,7 +162,12 @@ impl UdpConfig {
         }
         config.udp =
             Some(UdpRings { has_long_packets, frame_limit, is_replaceable: self.is_replaceable });
-        let port: Port = port::open_port(device.name(), &config)?;
+        let port: Port = match port::open_port(device.name(), &config) {
+            Err(error) if declines_generic_mode => {
+                return Err(generic_mode::decline_if_refused(device, error));
+            }
+            opened => opened?,
+        };
         fallbacks.extend(port.fallbacks());
         Ok((port, fallbacks))
     }
