@@ -5,8 +5,16 @@ use std::path::{Path, PathBuf};
 
 type Result = std::result::Result<(), Box<dyn std::error::Error>>;
 
-const OBJECTS: [&str; 7] =
-    ["xskit", "hints", "no_formulas", "udp", "udp_untagged", "dispatcher", "top"];
+const OBJECTS: [&str; 8] = [
+    "xskit",
+    "hints",
+    "no_formulas",
+    "udp",
+    "udp_untagged",
+    "dispatcher_v2",
+    "dispatcher_v3",
+    "top",
+];
 
 fn main() -> Result {
     println!("cargo::rerun-if-changed=bpf");

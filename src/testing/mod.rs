@@ -21,6 +21,8 @@ mod napi;
 mod quirks;
 mod simulator;
 mod traffic;
+#[cfg(test)]
+mod unit;
 mod veth;
 
 pub use generator::Generator;
@@ -31,4 +33,8 @@ pub use napi::NapiThreads;
 pub(crate) use simulator::Model;
 pub use simulator::{MemoryKernel, Profile};
 pub use traffic::{Traffic, TrafficBuilder, TrafficCursor};
+#[cfg(test)]
+pub(crate) use unit::on_veth;
+#[cfg(all(test, feature = "udp"))]
+pub(crate) use unit::skip;
 pub use veth::{VethBuilder, VethPair};

@@ -1,31 +1,14 @@
 //! The order of binding and attaching, on a veth whose plan is made for another driver.
 
-use std::io::{self, Write};
 use std::net::UdpSocket;
-use std::{env, thread};
 
 use super::*;
 use crate::bind::{Binding, Directions};
 use crate::port::PortBuilder;
-use crate::testing::{Model, VethPair};
+use crate::testing::{Model, VethPair, on_veth};
 use crate::umem::Umem;
 
 const PORT: u16 = 7777;
-
-/// Runs `test` in the near namespace of a new pair.
-fn on_veth(test: impl FnOnce(&VethPair)) {
-    match VethPair::builder().build() {
-        Ok(veth) => veth.near().namespace().run(|| test(&veth)).unwrap(),
-        Err(error) => {
-            let may_skip = env::var_os("XSKIT_REQUIRE_KERNEL").is_none();
-            assert!(may_skip && error.kind() == ErrorKind::PermissionDenied, "{error}");
-            let test = thread::current();
-            let name = test.name().unwrap_or("a test");
-            writeln!(io::stderr(), "\nSKIPPED {name}: it needs root; scripts/test runs it")
-                .unwrap();
-        }
-    }
-}
 
 fn builder() -> PortBuilder {
     Port::builder("near0", Filter::udp_port(PORT)).umem(Umem::builder().frames(64))

@@ -6,10 +6,12 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
 
+use nix::errno::Errno;
 use nix::sys::statfs::{BPF_FS_MAGIC, fstatfs};
 use rustix::thread::CapabilitySet;
 
-use super::dispatcher::{self, ChainMember, Dispatcher, MAX_MEMBERS, OPERATION};
+use super::dispatcher::{self, ChainKind, ChainMember, Dispatcher, MAX_MEMBERS, OPERATION};
+use super::libxdp::Version;
 use super::mode::{self, AttachedMode};
 use crate::device::Device;
 use crate::error::{Error, ErrorKind, Result};
@@ -50,7 +52,7 @@ pub(in crate::program) fn placeholder_dispatcher() -> Result<Dispatcher> {
         let reason = "it needs CAP_SYS_ADMIN";
         return Err(Error::new(ErrorKind::PermissionDenied, OPERATION, reason, "run as root"));
     }
-    Dispatcher::load(&[]).map_err(|error| explain(OPERATION, &error))
+    Dispatcher::placeholder().map_err(|error| explain(OPERATION, &error))
 }
 
 impl ChainMembership {
@@ -62,13 +64,17 @@ impl ChainMembership {
         native: Want,
     ) -> Result<(Self, AttachedMode)> {
         let failed = |error: io::Error| Error::io(OPERATION, &error);
-        let fd = program.try_clone_to_owned().map_err(failed)?;
-        let program = Loaded::new(fd).map_err(|errno| failed(errno.into()))?;
-        let program_id = program.id;
+        let duplicate = || {
+            let fd = program.try_clone_to_owned().map_err(failed)?;
+            Loaded::new(fd).map_err(|errno| failed(errno.into()))
+        };
+        let program_id = duplicate()?.id;
         // Announce first, or another process could take the new member for an abandoned one.
         let announcement = Announcement::new(&topic(program_id)).map_err(failed)?;
-        let member = ChainMember::new(program, has_frags);
-        let attached_mode = change_members(device, native, |members| members.push(member))?;
+        let attached_mode = change_members(device, native, |members| {
+            members.push(ChainMember::new(duplicate()?, has_frags));
+            Ok(())
+        })?;
         let membership = Self {
             device: device.clone(),
             announcement: Some(announcement),
@@ -85,6 +91,7 @@ impl Drop for ChainMembership {
         if self.process.is_current() && process::has(CapabilitySet::SYS_ADMIN) {
             let _ = change_members(&self.device, Want::Preferred, |members| {
                 members.retain(|member| member.program.id != self.program_id);
+                Ok(())
             });
         }
     }
@@ -124,7 +131,26 @@ fn is_abandoned(member: &ChainMember) -> bool {
 fn change_members(
     known: &Device,
     native: Want,
-    edit: impl FnOnce(&mut Vec<ChainMember>),
+    edit: impl Fn(&mut Vec<ChainMember>) -> Result<()>,
+) -> Result<AttachedMode> {
+    // libxdp swaps without the lock, so the dispatcher can change after it has been read here.
+    let is_settled = |result: &Result<_>| !result.as_ref().is_err_and(is_lost_swap);
+    retry::until(PATIENCE, || try_change_members(known, native, &edit), is_settled)
+}
+
+fn lost_swap() -> Error {
+    let reason = "other loaders keep changing the chain";
+    Error::new(ErrorKind::Busy, OPERATION, reason, "try again").errno(Errno::EAGAIN)
+}
+
+fn is_lost_swap(error: &Error) -> bool {
+    error.kind() == ErrorKind::Busy && error.raw_os_error() == Some(libc::EAGAIN)
+}
+
+fn try_change_members(
+    known: &Device,
+    native: Want,
+    edit: impl Fn(&mut Vec<ChainMember>) -> Result<()>,
 ) -> Result<AttachedMode> {
     let _lock = lock_chains()?;
     let device = Device::query(known.name())?;
@@ -134,13 +160,13 @@ fn change_members(
     }
 
     let old = Dispatcher::on(&device);
-    let mut members = match &old {
-        Some(old) => old.members(&device)?,
-        None => Vec::new(),
+    let (kind, mut members) = match &old {
+        Some(old) => old.read(&device)?,
+        None => (ChainKind { version: Version::installed(), is_device_bound: false }, Vec::new()),
     };
     members.retain(|member| !is_abandoned(member));
-    edit(&mut members);
-    members.sort_by_key(|member| member.priority);
+    edit(&mut members)?;
+    members.sort_by(|a, b| a.rank().cmp(&b.rank()));
     if members.len() > MAX_MEMBERS {
         let reason = format!("it has {MAX_MEMBERS} programs already");
         let remedy = "`xdp-loader status` lists them";
@@ -150,12 +176,18 @@ fn change_members(
     let new = if members.is_empty() {
         None
     } else {
-        Some(Dispatcher::load(&members).map_err(|error| explain(OPERATION, &error))?)
+        Some(
+            Dispatcher::load(kind, &device, &members)
+                .map_err(|error| explain(OPERATION, &error))?,
+        )
     };
     let result = pin_and_swap(&device, native, old.as_ref(), new.as_ref(), &members);
     let unused = if result.is_ok() { old } else { new };
     if let Some(unused) = unused {
         unused.unpin(&device);
+    }
+    if result.is_err() && Device::query(device.name())?.program_id() != device.program_id() {
+        return Err(lost_swap());
     }
     result
 }
@@ -181,4 +213,44 @@ fn pin_and_swap(
     let attached_mode = mode::keep_present_mode(device, native)?;
     swap(mode::flags(attached_mode.is_native)).map_err(|errno| Error::os(OPERATION, errno))?;
     Ok(attached_mode)
+}
+
+#[cfg(feature = "testing")]
+#[cfg(test)]
+mod tests {
+    use std::cell::Cell;
+
+    use nix::mount::{MsFlags, mount};
+    use nix::sched::{CloneFlags, unshare};
+
+    use super::*;
+    use crate::testing::on_veth;
+
+    #[test]
+    fn a_swap_that_another_loader_wins_is_made_again() {
+        on_veth(|veth| {
+            const NONE: Option<&str> = None;
+            unshare(CloneFlags::CLONE_NEWNS).unwrap();
+            mount(NONE, "/", NONE, MsFlags::MS_REC | MsFlags::MS_PRIVATE, NONE).unwrap();
+            mount(Some("bpf"), "/sys/fs/bpf", Some("bpf"), MsFlags::empty(), NONE).unwrap();
+
+            let device = veth.near().device().unwrap();
+            let kind = ChainKind { version: Version::V3, is_device_bound: false };
+            let first = Dispatcher::load(kind, &device, &[]).unwrap();
+            let second = Dispatcher::load(kind, &device, &[]).unwrap();
+            let swap = |old, new| bpf::swap_xdp(device.index(), mode::flags(true), old, Some(new));
+            swap(None, first.as_fd()).unwrap();
+
+            let tries = Cell::new(0);
+            let lose_once = |_: &mut Vec<ChainMember>| {
+                if tries.replace(tries.get() + 1) == 0 {
+                    swap(Some(first.as_fd()), second.as_fd()).unwrap();
+                }
+                Ok(())
+            };
+            change_members(&device, Want::Preferred, lose_once).unwrap();
+            assert_eq!(tries.get(), 2);
+            assert_eq!(veth.near().device().unwrap().program_id(), None);
+        });
+    }
 }

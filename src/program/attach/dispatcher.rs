@@ -1,4 +1,4 @@
-//! A dispatcher by version 2 of libxdp's protocol: a program that calls up to ten others in turn.
+//! A dispatcher by libxdp's protocol: a program that calls up to ten others in turn.
 //!
 //! A dispatcher never changes. Whoever wants other members loads a new one, links each member to it,
 //! pins the members where every loader looks, and swaps the new dispatcher for the old.
@@ -13,48 +13,65 @@ use libbpf_rs::btf::types::Func;
 use libbpf_rs::libbpf_sys::{BPF_F_XDP_HAS_FRAGS, XDP_PASS};
 use libbpf_rs::{Btf, MapCore, MapFlags, MapHandle, ObjectBuilder};
 
+use super::libxdp::Version;
 use crate::device::Device;
 use crate::error::{Error, ErrorKind, Result};
 use crate::program::load::libbpf::{Aligned, ONLY_KEY, explain, not_found};
+use crate::sys::bpf::XdpOptions;
 use crate::sys::bpf_program::Loaded;
 use crate::sys::{bpf, bpf_map};
 
-static OBJECT: &Aligned<[u8]> =
-    &Aligned(*include_bytes!(concat!(env!("OUT_DIR"), "/dispatcher.bpf.o")));
+static OBJECT_V2: &Aligned<[u8]> =
+    &Aligned(*include_bytes!(concat!(env!("OUT_DIR"), "/dispatcher_v2.bpf.o")));
+static OBJECT_V3: &Aligned<[u8]> =
+    &Aligned(*include_bytes!(concat!(env!("OUT_DIR"), "/dispatcher_v3.bpf.o")));
 
 pub(in crate::program) const OPERATION: &str = "run in libxdp's chain";
 const NAME: &str = "xdp_dispatcher";
 const MAGIC: u8 = 236;
-const VERSION: u8 = 2;
 pub(super) const MAX_MEMBERS: usize = 10;
 /// What libxdp gives a program that names no priority. Firewalls such as xdp-filter come earlier.
 const DEFAULT_PRIORITY: u32 = 50;
 /// What a place in the dispatcher returns once its program has gone.
 const EMPTY_PLACE: u32 = 31;
 
-/// A program in the chain, with its part of the dispatcher's settings.
+/// What a chain keeps through every change of its members.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) struct ChainKind {
+    pub(super) version: Version,
+    /// Whether its members may ask the driver for hints.
+    pub(super) is_device_bound: bool,
+}
+
+/// A member's part of the dispatcher's settings.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+struct Place {
+    /// A bit for each XDP action after which the next member runs.
+    chain_call_actions: u32,
+    priority: u32,
+    /// The flags that the member was loaded with.
+    flags: u32,
+}
+
 #[derive(Debug)]
 pub(super) struct ChainMember {
     pub(super) program: Loaded,
-    /// A bit for each XDP action after which the next member runs.
-    chain_call_actions: u32,
-    pub(super) priority: u32,
-    /// The flags that it was loaded with.
-    flags: u32,
+    place: Place,
 }
 
 impl ChainMember {
     pub(super) fn new(program: Loaded, has_frags: bool) -> Self {
-        Self {
-            program,
+        let place = Place {
             chain_call_actions: (1 << XDP_PASS) | (1 << EMPTY_PLACE),
             priority: DEFAULT_PRIORITY,
             flags: if has_frags { BPF_F_XDP_HAS_FRAGS } else { 0 },
-        }
+        };
+        Self { program, place }
     }
 
-    fn has_frags(&self) -> bool {
-        self.flags & BPF_F_XDP_HAS_FRAGS != 0
+    /// libxdp runs members in this order, so any other would change at its next load.
+    pub(super) fn rank(&self) -> (u32, &str) {
+        (self.place.priority, &self.program.name)
     }
 }
 
@@ -75,34 +92,56 @@ fn pin_at(object: BorrowedFd<'_>, path: PathBuf) -> io::Result<()> {
     Ok(())
 }
 
-/// The struct `chain` of `bpf/dispatcher.bpf.c`: four bytes, and three arrays with a word for each place.
-fn encode_settings(members: &[ChainMember], has_frags: bool) -> Vec<u8> {
-    let mut chain_call_actions = [0; MAX_MEMBERS];
-    let mut priorities = [0; MAX_MEMBERS];
-    let mut flags = [0; MAX_MEMBERS];
-    for (place, member) in members.iter().enumerate() {
-        chain_call_actions[place] = member.chain_call_actions;
-        priorities[place] = member.priority;
-        flags[place] = member.flags;
-    }
-    // A placeholder has no member, and still needs one place to load a program against.
-    let count = members.len().max(1) as u8;
-    let mut settings = vec![MAGIC, VERSION, count, has_frags.into()];
-    for word in [chain_call_actions, priorities, flags].as_flattened() {
-        settings.extend(word.to_ne_bytes());
-    }
-    settings
+/// The struct `chain` of `bpf/dispatcher.h`.
+#[derive(Debug, PartialEq)]
+struct Settings {
+    kind: ChainKind,
+    has_frags: bool,
+    places: Vec<Place>,
 }
 
-/// The count of members, and the words of the three arrays. `None` if `settings` are of another version.
-fn decode_settings(settings: &[u8]) -> Option<(usize, Vec<u32>)> {
-    let [MAGIC, VERSION, count, _has_frags, arrays @ ..] = settings else { return None };
-    let (words, _) = arrays.as_chunks();
-    if words.len() != 3 * MAX_MEMBERS {
-        return None;
+impl Settings {
+    /// Four bytes, three arrays with a word for each place, and in version 3 a byte with its padding.
+    fn encode(&self) -> Vec<u8> {
+        let ChainKind { version, is_device_bound } = self.kind;
+        let mut arrays = [[0; MAX_MEMBERS]; 3];
+        for (index, place) in self.places.iter().enumerate() {
+            arrays[0][index] = place.chain_call_actions;
+            arrays[1][index] = place.priority;
+            arrays[2][index] = place.flags;
+        }
+        let mut bytes = vec![MAGIC, version as u8, self.places.len() as u8, self.has_frags.into()];
+        for word in arrays.as_flattened() {
+            bytes.extend(word.to_ne_bytes());
+        }
+        if version == Version::V3 {
+            bytes.extend([is_device_bound.into(), 0, 0, 0]);
+        }
+        bytes
     }
-    let words = words.iter().copied().map(u32::from_ne_bytes).collect();
-    Some((usize::from(*count).min(MAX_MEMBERS), words))
+
+    /// `None` if `bytes` are of another version.
+    fn decode(bytes: &[u8]) -> Option<Self> {
+        let [MAGIC, version, count, has_frags, rest @ ..] = bytes else { return None };
+        let version = Version::from_number(usize::from(*version))?;
+        let (words, _) = rest.as_chunks::<4>();
+        let is_device_bound = match (version, words.get(3 * MAX_MEMBERS..)?) {
+            (Version::V2, []) => false,
+            (Version::V3, [[is_device_bound, ..]]) => *is_device_bound != 0,
+            _ => return None,
+        };
+        let mut places = Vec::new();
+        for index in 0..usize::from(*count).min(MAX_MEMBERS) {
+            let in_array = |array| u32::from_ne_bytes(words[array * MAX_MEMBERS + index]);
+            places.push(Place {
+                chain_call_actions: in_array(0),
+                priority: in_array(1),
+                flags: in_array(2),
+            });
+        }
+        let kind = ChainKind { version, is_device_bound };
+        Some(Self { kind, has_frags: *has_frags != 0, places })
+    }
 }
 
 impl Dispatcher {
@@ -112,15 +151,37 @@ impl Dispatcher {
         if program.name == NAME { Some(Self { program }) } else { None }
     }
 
-    /// Loads one with a place for each of `members`. The places are empty until [`pin`](Self::pin).
-    pub(super) fn load(members: &[ChainMember]) -> libbpf_rs::Result<Self> {
-        let has_frags = !members.is_empty() && members.iter().all(ChainMember::has_frags);
+    /// Loads one for `device`, with a place for each of `members`. The places are empty until
+    /// [`pin`](Self::pin).
+    pub(super) fn load(
+        kind: ChainKind,
+        device: &Device,
+        members: &[ChainMember],
+    ) -> libbpf_rs::Result<Self> {
+        let places: Vec<_> = members.iter().map(|member| member.place).collect();
+        let has_frags = places.iter().all(|place| place.flags & BPF_F_XDP_HAS_FRAGS != 0);
+        let bound_to = kind.is_device_bound.then_some(device.index());
+        Self::load_with(&Settings { kind, has_frags, places }, bound_to)
+    }
+
+    /// Loads one that has no member, and one place to load a program against.
+    pub(super) fn placeholder() -> libbpf_rs::Result<Self> {
+        let kind = ChainKind { version: Version::V2, is_device_bound: false };
+        Self::load_with(&Settings { kind, has_frags: false, places: vec![Place::default()] }, None)
+    }
+
+    fn load_with(settings: &Settings, bound_to: Option<u32>) -> libbpf_rs::Result<Self> {
+        let bytes = match settings.kind.version {
+            Version::V2 => &OBJECT_V2.0,
+            Version::V3 => &OBJECT_V3.0,
+        };
         // libbpf would print a remark on the section that holds the version.
-        let mut object = bpf::quietly(|| ObjectBuilder::default().open_memory(&OBJECT.0))?;
-        let mut settings = object.maps_mut().next().ok_or_else(not_found)?;
-        settings.set_initial_value(&encode_settings(members, has_frags))?;
+        let mut object = bpf::quietly(|| ObjectBuilder::default().open_memory(bytes))?;
+        let mut map = object.maps_mut().next().ok_or_else(not_found)?;
+        map.set_initial_value(&settings.encode())?;
         for mut program in object.progs_mut() {
-            program.set_flags(if has_frags { BPF_F_XDP_HAS_FRAGS } else { 0 });
+            program.set_flags(XdpOptions { multi_buffer: settings.has_frags, bound_to }.flags());
+            program.set_ifindex(bound_to.unwrap_or(0));
         }
         let object = object.load()?;
         let fd = object.progs().next().ok_or_else(not_found)?.as_fd().try_clone_to_owned()?;
@@ -139,25 +200,20 @@ impl Dispatcher {
         Ok(value.unwrap_or_default())
     }
 
-    /// Its members, in the order in which they run.
-    pub(super) fn members(&self, device: &Device) -> Result<Vec<ChainMember>> {
-        let settings = self.read_settings().map_err(|error| explain(OPERATION, &error))?;
-        let Some((count, words)) = decode_settings(&settings) else {
+    /// The chain's kind, and its members in the order in which they run.
+    pub(super) fn read(&self, device: &Device) -> Result<(ChainKind, Vec<ChainMember>)> {
+        let bytes = self.read_settings().map_err(|error| explain(OPERATION, &error))?;
+        let Some(settings) = Settings::decode(&bytes) else {
             let id = self.program.id;
-            let reason = format!("the dispatcher (id {id}) is not of version {VERSION}");
-            let remedy = "unload it with `xdp-loader unload --all`, and use libxdp 1.3 to 1.5";
+            let reason = format!("the dispatcher (id {id}) is not of version 2 or 3");
+            let remedy = "unload it with `xdp-loader unload --all`, and use libxdp 1.3 to 1.6";
             return Err(Error::new(ErrorKind::Busy, OPERATION, reason, remedy));
         };
         let mut members = Vec::new();
-        for place in 0..count {
-            members.push(ChainMember {
-                program: self.pinned_program(device, place)?,
-                chain_call_actions: words[place],
-                priority: words[MAX_MEMBERS + place],
-                flags: words[2 * MAX_MEMBERS + place],
-            });
+        for (index, place) in settings.places.into_iter().enumerate() {
+            members.push(ChainMember { program: self.pinned_program(device, index)?, place });
         }
-        Ok(members)
+        Ok((settings.kind, members))
     }
 
     fn pinned_program(&self, device: &Device, place: usize) -> Result<Loaded> {
@@ -197,5 +253,45 @@ impl Dispatcher {
 impl AsFd for Dispatcher {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.program.as_fd()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn settings(version: Version, is_device_bound: bool) -> Settings {
+        let place = Place { chain_call_actions: 4, priority: 50, flags: 32 };
+        Settings {
+            kind: ChainKind { version, is_device_bound },
+            has_frags: true,
+            places: vec![place],
+        }
+    }
+
+    /// libxdp refuses a map of any other size than its struct's.
+    #[test]
+    fn the_settings_have_libxdps_layout() {
+        assert_eq!(settings(Version::V2, false).encode().len(), 124);
+        let bytes = settings(Version::V3, true).encode();
+        assert_eq!(bytes[..4], [236, 3, 1, 1]);
+        for (offset, word) in [(4, 4_u32), (44, 50), (84, 32)] {
+            assert_eq!(bytes[offset..][..4], word.to_ne_bytes());
+        }
+        assert_eq!(bytes[124..], [1, 0, 0, 0]);
+        assert_eq!(Settings::decode(&bytes), Some(settings(Version::V3, true)));
+    }
+
+    #[test]
+    fn settings_of_another_version_or_size_are_not_guessed_at() {
+        let with_version = |version, number| {
+            let mut bytes = settings(version, false).encode();
+            bytes[1] = number;
+            Settings::decode(&bytes)
+        };
+        assert_eq!(with_version(Version::V2, 2), Some(settings(Version::V2, false)));
+        assert_eq!(with_version(Version::V2, 3), None);
+        assert_eq!(with_version(Version::V3, 2), None);
+        assert_eq!(with_version(Version::V3, 4), None);
     }
 }

@@ -4,12 +4,13 @@
 //!
 //! - A BPF link, if the program has the interface to itself. `links` passes links on in a take-over.
 //! - `queue_table`, if processes share the interface by queue.
-//! - `chain`, if the program runs under libxdp's `dispatcher`.
+//! - `chain`, if the program runs under a `dispatcher` of `libxdp`'s.
 //!
 //! For each of them, `mode` chooses between native and generic mode, and explains a refusal.
 
 pub(super) mod chain;
 pub(super) mod dispatcher;
+mod libxdp;
 mod links;
 mod mode;
 mod queue_table;
@@ -219,7 +220,7 @@ pub(crate) fn programs_on(device: &Device) -> Result<Vec<Loaded>> {
         Err(errno) => return Err(Error::os(READ_COUNTERS, errno)),
     };
     if let Some(dispatcher) = Dispatcher::on(device) {
-        let members = dispatcher.members(device)?;
+        let (_, members) = dispatcher.read(device)?;
         return Ok(members.into_iter().map(|member| member.program).collect());
     }
     if queue_table::is_root(&attached) {

@@ -1,13 +1,12 @@
 //! The program on a veth pair in namespaces of its own, loaded without `CAP_PERFMON`.
 
-use std::io::Write;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, UdpSocket};
 use std::os::fd::{AsFd, AsRawFd};
 use std::panic::RefUnwindSafe;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread;
 use std::time::Duration;
-use std::{env, io, thread};
 
 use rustix::thread::{CapabilitySet, CapabilitySets, capabilities, set_capabilities};
 use socket2::{Domain, SockRef, Type};
@@ -20,7 +19,7 @@ use crate::port::{self, Port, PortConfig, ProgramSource, UdpRings};
 use crate::program::{MapContents, Sharing};
 use crate::sys::bpf;
 use crate::sys::bpf_program::Loaded;
-use crate::testing::{Link, VethPair};
+use crate::testing::{Link, VethPair, on_veth, skip};
 use crate::want::Want;
 
 const MAC: [u8; 6] = [2, 3, 4, 5, 6, 7];
@@ -34,24 +33,6 @@ const BOUND: PortRule = PortRule { has_bound: true, ..PASS };
 const CONNECTED: PortRule = PortRule { has_connected: true, ..PASS };
 const EXCLUSIVE: PortRule = PortRule { has_bound: true, has_connected: true, ..PASS };
 const ASK: PortRule = PortRule { has_shared: true, ..PASS };
-
-fn skip(why: &str) {
-    let test = thread::current();
-    // Writing to the stream itself gets past the capture.
-    writeln!(io::stderr(), "\nSKIPPED {}: {why}", test.name().unwrap_or("a test")).unwrap();
-}
-
-/// Runs `test` in the near namespace of a new pair.
-fn on_veth(test: impl FnOnce(&VethPair)) {
-    match VethPair::builder().ipv6(true).build() {
-        Ok(veth) => veth.near().namespace().run(|| test(&veth)).unwrap(),
-        Err(error) => {
-            let may_skip = env::var_os("XSKIT_REQUIRE_KERNEL").is_none();
-            assert!(may_skip && error.kind() == ErrorKind::PermissionDenied, "{error}");
-            skip("it needs root; scripts/test runs it");
-        }
-    }
-}
 
 /// Runs `work` while this thread has only the capabilities in `kept` switched on.
 fn with_only<T>(kept: CapabilitySet, work: impl FnOnce() -> T) -> T {

@@ -4,6 +4,8 @@ use std::fs;
 use std::process::Command;
 use std::time::Duration;
 
+use libbpf_rs::query::{ProgInfoIter, ProgInfoQueryOptions};
+use libbpf_rs::{MapCore, MapFlags, MapHandle};
 use nix::mount::{MsFlags, mount};
 use nix::sched::{CloneFlags, unshare};
 use xskit::diagnostics::RunningFilter;
@@ -111,5 +113,54 @@ fn xdp_filter_comes_before_and_after_and_a_killed_member_does_no_harm() {
         drop(new);
         rig.await_no_program();
         wait_until("nothing is pinned", || fs::read_dir("/sys/fs/bpf/xdp").unwrap().count() == 0);
+    });
+}
+
+fn start_a_chain_until_killed() {
+    let port = xskit::Port::builder("near0", Filter::none()).start_chain(true);
+    match port.umem(xskit::Umem::builder().frames(512)).open() {
+        Ok(_port) => {
+            eprintln!("started");
+            thread::sleep(crate::rig::PATIENCE * 10);
+        }
+        Err(error) => eprintln!("{error}"),
+    }
+}
+
+/// The version in the settings of the dispatcher that is attached.
+fn version_of_chain(rig: &Rig) -> u8 {
+    let id = rig.near.device().unwrap().program_id().unwrap();
+    let options = ProgInfoQueryOptions::default().include_map_ids(true);
+    let dispatcher = ProgInfoIter::with_query_opts(options).find(|program| program.id == id);
+    let settings = MapHandle::from_map_id(dispatcher.unwrap().map_ids[0]).unwrap();
+    settings.lookup(&[0; 4], MapFlags::ANY).unwrap().unwrap()[1]
+}
+
+#[test]
+fn a_new_chain_has_the_installed_version_and_keeps_it() {
+    let Some(starter) = second_process(start_a_chain_until_killed) else { return };
+    with_queues(1, |rig| {
+        mount_own_bpffs();
+        let installed = tempfile::tempdir().unwrap();
+        let object = include_bytes!("../../../bpf/dispatcher_v3.bpf.o");
+        fs::write(installed.path().join("xdp-dispatcher.o"), object).unwrap();
+        let mut starter = Example::of(starter().env("LIBXDP_OBJECT_PATH", installed.path()));
+        let mut message = starter.next_message();
+        while message.starts_with("libbpf:") {
+            message = starter.next_message();
+        }
+        if message.contains("extension") {
+            return skip(message.trim());
+        }
+        assert_eq!(message, "started\n");
+        assert_eq!(version_of_chain(rig), 3);
+        drop(starter);
+
+        // This process sees another libxdp, or none.
+        let echo = Echo::start(&builder(rig));
+        let load = load(rig, PORT);
+        echo.await_fast_path();
+        assert_flawless(load);
+        assert_eq!(version_of_chain(rig), 3);
     });
 }

@@ -1,7 +1,8 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0 OR GPL-2.0-only
 //
-// A dispatcher by version 2 of libxdp's protocol, which fixes the names, the layout of the settings and
-// the numbers here. Each member of the chain replaces one of the functions progN.
+// A dispatcher by version VERSION of libxdp's protocol, which fixes the names, the layout of the settings
+// and the numbers here. Each member of the chain replaces one of the functions progN.
+#pragma once
 
 #include "kernel.h"
 
@@ -13,6 +14,9 @@ static const volatile struct {
 	// For each member, a bit for each of its answers after which the next one runs.
 	__u32 goes_on[PLACES];
 	__u32 priorities[PLACES], flags[PLACES];
+#if VERSION >= 3
+	__u8 is_device_bound;
+#endif
 } chain = {};
 
 #define FOR_EACH_PLACE(step)                                                                       \
@@ -45,5 +49,5 @@ int xdp_dispatcher(struct xdp_md *ctx)
 	return XDP_PASS;
 }
 
-__uint(dispatcher_version, 2) SEC("xdp_metadata");
+__uint(dispatcher_version, VERSION) SEC("xdp_metadata");
 char LICENSE[] SEC("license") = "Dual MIT/GPL";
