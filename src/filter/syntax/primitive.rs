@@ -215,9 +215,8 @@ pub(super) fn broadcast_or_multicast(
             let all_zeros = to(IPV4, Ipv4Addr::UNSPECIFIED.into(), 32);
             Ok(all_ones.or(all_zeros))
         }
-        // As in tcpdump, everything from 224 up.
         (Some(Protocol::Network(IPV4)), true) => {
-            Ok(to(IPV4, Ipv4Addr::new(224, 0, 0, 0).into(), 3))
+            Ok(to(IPV4, Ipv4Addr::new(224, 0, 0, 0).into(), 4))
         }
         (Some(Protocol::Network(IPV6)), true) => {
             Ok(to(IPV6, Ipv6Addr::from(0xff << 120).into(), 8))

@@ -23,6 +23,8 @@ const NETS_V4: [&str; 9] = [
     "10.0.0.1 mask 255.0.0.255",
 ];
 const NETS_V6: [&str; 5] = ["2001:db8::/32", "2001:db8::/64", "2001:db8::1", "::/0", "a00::/8"];
+/// An older libpcap takes the broadcast address for a multicast one.
+const MULTICAST_V4: &str = "(ip multicast and not ip dst host 255.255.255.255)";
 pub const PORTS: [u16; 7] = [0, 22, 53, 54, 1024, 13568, 65535];
 pub const MACS: [[u8; 6]; 4] =
     [[2, 0, 0, 0, 0, 1], [2, 0, 0, 0, 0, 2], [1, 0, 0x5e, 0, 0, 5], [0xff; 6]];
@@ -153,8 +155,9 @@ fn primitive(rng: &mut Rng) -> String {
         }
         0 | 1 => pick(rng, &["ip", "ip6", "arp", "rarp", "tcp", "udp", "sctp"]).into(),
         2 => pick(rng, &["icmp", "icmp6", "igmp", "broadcast", "multicast"]).into(),
-        3 => pick(rng, &["ether broadcast", "ip multicast", "ip6 multicast", "ether multicast"])
-            .into(),
+        3 => {
+            pick(rng, &["ether broadcast", MULTICAST_V4, "ip6 multicast", "ether multicast"]).into()
+        }
         4 => format!("{over_v4} {direction} host {}", pick(rng, &V4)),
         5 => format!("{over_v6} {direction} host {}", pick(rng, &V6)),
         6 => format!("{over_v4} {direction} net {}", pick(rng, &NETS_V4)),
@@ -252,6 +255,20 @@ fn assert_agreement(
             }
         }
         assert!(telling > rounds / 3, "only {telling} expressions split their packets");
+    });
+}
+
+#[test]
+fn ip_multicast_ends_where_the_reserved_addresses_begin() {
+    let to = |first_byte| {
+        let mut packet = Sample::v4(53).bytes();
+        packet[30] = first_byte;
+        packet
+    };
+    with_dry_run(|dry_run| {
+        let packets = [223, 224, 239, 240, 255].map(to);
+        let matched = matches(dry_run, "ip multicast".parse().unwrap(), &packets);
+        assert_eq!(matched, [false, true, true, false, false]);
     });
 }
 
