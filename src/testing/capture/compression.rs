@@ -4,8 +4,8 @@
 
 use std::io::{self, BufRead, BufReader, Read};
 
-use bzip2::bufread::MultiBzDecoder;
-use flate2::bufread::MultiGzDecoder;
+use bzip2::bufread::BzDecoder;
+use flate2::bufread::GzDecoder;
 use liblzma::bufread::XzDecoder;
 use liblzma::stream::Stream;
 
@@ -47,7 +47,12 @@ pub fn decompressed(
     };
     let buffered = |source| BufReader::with_capacity(INPUT_BUFFER, source);
     let decoder: ByteStream = match magic {
-        [0x1f, 0x8b, ..] => Box::new(MultiGzDecoder::new(buffered(source))),
+        [0x1f, 0x8b, ..] => {
+            let first = GzDecoder::new(buffered(source));
+            let next =
+                |ended: GzDecoder<_>| Ok(skip_padding(ended.into_inner())?.map(GzDecoder::new));
+            Box::new(Concatenated { current: Some(first), next })
+        }
         // The second is a frame to skip, with which pzstd starts.
         [0x28, 0xb5, 0x2f, 0xfd] | [0x50..=0x5f, 0x2a, 0x4d, 0x18] => {
             output_buffer = OUTPUT_BUFFER;
@@ -57,7 +62,12 @@ pub fn decompressed(
             let first = xz_decoder(buffered(source))?;
             Box::new(Concatenated { current: Some(first), next: next_xz_stream })
         }
-        [b'B', b'Z', b'h', _] => Box::new(MultiBzDecoder::new(buffered(source))),
+        [b'B', b'Z', b'h', _] => {
+            let first = BzDecoder::new(buffered(source));
+            let next =
+                |ended: BzDecoder<_>| Ok(skip_padding(ended.into_inner())?.map(BzDecoder::new));
+            Box::new(Concatenated { current: Some(first), next })
+        }
         [0x04, 0x22, 0x4d, 0x18] => {
             let first = lz4::Decoder::new(buffered(source))?;
             Box::new(Concatenated { current: Some(first), next: next_lz4_frame })
@@ -109,13 +119,16 @@ fn xz_decoder<R: BufRead>(source: R) -> io::Result<XzDecoder<R>> {
 /// liblzma can go on to the next stream by itself. But if that is damaged, its reader then discards the end
 /// of the stream before.
 fn next_xz_stream<R: BufRead>(ended: XzDecoder<R>) -> io::Result<Option<XzDecoder<R>>> {
-    let mut source = ended.into_inner();
+    skip_padding(ended.into_inner())?.map(xz_decoder).transpose()
+}
+
+/// Passes over the zeros that xz, gzip and bzip2 accept after a stream. `None` if nothing else follows.
+fn skip_padding<R: BufRead>(mut source: R) -> io::Result<Option<R>> {
     loop {
         match peek(&mut source)? {
             None => return Ok(None),
-            // The format allows padding after each stream.
             Some(0) => source.consume(1),
-            Some(_) => return Ok(Some(xz_decoder(source)?)),
+            Some(_) => return Ok(Some(source)),
         }
     }
 }

@@ -177,6 +177,10 @@ fn sections_keep_their_own_order_and_interfaces_compressed_or_not() {
     files.push(
         parts.iter().flat_map(|part| [compressed("xz", part), vec![0; 8]].concat()).collect(),
     );
+    // A tape or a block device pads the whole file.
+    for program in ["gzip", "bzip2"] {
+        files.push([compressed(program, &parts.concat()), vec![0; 500]].concat());
+    }
     for file in files {
         assert_eq!(read(&file), expected);
         assert_eq!(read_from(Trickle(Cursor::new(file)), FileKind::Pipe), expected);
