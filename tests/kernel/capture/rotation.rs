@@ -4,6 +4,8 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use nix::mount::{MsFlags, mount, umount};
+use nix::sched::{CloneFlags, unshare};
 use tempfile::tempdir;
 use xskit::Mode;
 
@@ -67,6 +69,26 @@ fn a_file_that_is_old_enough_gets_no_more() {
         tool.interrupt();
         tool.ends(0, &["3 packets"]);
         assert!(files(directory.path()).iter().map(|file| packets_in(file)).eq(packets.chunks(1)));
+    });
+}
+
+#[test]
+fn room_for_the_files_that_are_kept_is_enough() {
+    Rig::with(Mode::Native, |rig| {
+        const NONE: Option<&str> = None;
+        let directory = tempdir().unwrap();
+        unshare(CloneFlags::CLONE_NEWNS).unwrap();
+        mount(NONE, "/", NONE, MsFlags::MS_REC | MsFlags::MS_PRIVATE, NONE).unwrap();
+        // A page for each of two files.
+        let size = Some("nr_blocks=2");
+        mount(Some("tmpfs"), directory.path(), Some("tmpfs"), MsFlags::empty(), size).unwrap();
+
+        let flags = "-w out --rotate-size 4k --max-files 2 --count 200";
+        let mut tool = capture(rig, directory.path(), flags);
+        rig.inject(&traffic(rig, 200));
+        tool.ends(0, &["200 packets"]);
+        assert_eq!(files(directory.path()).len(), 2);
+        umount(directory.path()).unwrap();
     });
 }
 

@@ -76,18 +76,25 @@ impl Rotation {
         is_due
     }
 
-    /// Has `create` make the next file, and then deletes the oldest if there are too many.
+    /// Has `create` make the next file, and deletes the oldest if there would be too many.
     pub fn advance<T>(&mut self, create: impl FnOnce(PathBuf) -> io::Result<T>) -> io::Result<T> {
+        // Deleting first makes room on a full disk. But a lone file stays until the next one exists.
+        self.keep_newest((self.max_files - 1).max(1))?;
         let created = create(self.path(self.numbers.end))?;
         self.numbers.end += 1;
-        if self.numbers.end - self.numbers.start > self.max_files {
+        self.keep_newest(self.max_files)?;
+        Ok(created)
+    }
+
+    fn keep_newest(&mut self, count: u64) -> io::Result<()> {
+        while self.numbers.end - self.numbers.start > count {
             match fs::remove_file(self.path(self.numbers.start)) {
                 // It may have been moved away once it was complete.
                 Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
                 _ => self.numbers.start += 1,
             }
         }
-        Ok(created)
+        Ok(())
     }
 
     fn path(&self, number: u64) -> PathBuf {
