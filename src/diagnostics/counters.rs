@@ -131,15 +131,19 @@ impl Counters {
     /// Reads the counters, with a system call for each AF_XDP socket. No socket's data path waits for that.
     pub fn read(&self) -> Counts {
         let mut counts = Counts::default();
-        let mut shared = Vec::new();
-        for source in &self.0 {
-            source.add_to(&mut counts);
-            source.add_shared_sources(&mut shared);
-        }
-        for source in each_once(shared) {
+        for source in self.sources() {
             source.add_to(&mut counts);
         }
         counts
+    }
+
+    /// All that count for it now, each once.
+    pub(super) fn sources(&self) -> Vec<Arc<dyn CounterSource>> {
+        let mut shared = Vec::new();
+        for source in &self.0 {
+            source.add_shared_sources(&mut shared);
+        }
+        [self.0.clone(), each_once(shared)].concat()
     }
 
     /// The preferred features that the sockets do without now, and why.
