@@ -64,6 +64,24 @@ fn is_readable(device: &PortDevice) -> bool {
 }
 
 #[test]
+fn a_poll_ends_though_packets_wait_and_the_next_gets_them() {
+    Rig::with(Mode::Native, |rig| {
+        let port = rig.port(Filter::udp_port(PORT)).umem(rig.umem().frames(4096)).open().unwrap();
+        let mut device = PortDevice::new(port).unwrap();
+        let client = rig.client();
+        for count in 1..=600 {
+            client.send(b"flood").unwrap();
+            wait_until("it waits", || device.sockets()[0].info().occupancy().rx == count);
+        }
+        let mut poll = || {
+            device.wait(A_MOMENT).unwrap();
+            iter::from_fn(|| device.receive(NOW).map(drop)).count()
+        };
+        assert_eq!([poll(), poll()], [512, 88]);
+    });
+}
+
+#[test]
 fn curl_downloads_100_mb_intact_over_three_queues() {
     Rig::with_veth(VethPair::builder().queues(3), Mode::Native, |rig| {
         let mut body = vec![0; scaled(100_000_000) as usize];

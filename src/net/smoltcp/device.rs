@@ -17,6 +17,8 @@ use crate::sys::epoll::{Epoll, Trigger};
 use crate::wait::{IdleTimer, Thread, Until, WaitSet};
 
 const OPERATION: &str = "make a smoltcp device";
+/// smoltcp's `poll` goes on for as long as the device has packets, which under a flood is for ever.
+const PACKETS_PER_POLL: usize = 512;
 
 /// The sockets of one interface as a [`smoltcp::phy::Device`].
 ///
@@ -26,7 +28,8 @@ const OPERATION: &str = "make a smoltcp device";
 /// [`flush_timeout`](Self::flush_timeout). These three also return the first error that came up
 /// during a poll, since smoltcp's trait has no place for it.
 ///
-/// With no free frame, or a full TX ring, it gives out no token, and received packets wait.
+/// With no free frame, or a full TX ring, it gives out no token, and received packets wait. It also ends
+/// a poll after 512 packets, so that a flood cannot starve your code. The next wait then returns at once.
 ///
 /// ```no_run
 /// use smoltcp::iface::{Config, Interface, SocketSet};
@@ -60,6 +63,8 @@ pub struct PortDevice {
     max_packet_len: usize,
     /// Whether the last request for a frame to write in failed.
     starved: bool,
+    /// How many packets it has given out since it last gave none.
+    received_in_poll: usize,
     idle_timer: IdleTimer,
     /// The first error inside smoltcp's calls, which cannot return one.
     error: Option<Error>,
@@ -119,6 +124,7 @@ impl PortDevice {
             mac: EthernetAddress(mac),
             max_packet_len: frame_limits.fold(link_limit, usize::min),
             starved: false,
+            received_in_poll: 0,
             idle_timer: IdleTimer::default(),
             error: None,
             sockets,
@@ -303,9 +309,13 @@ impl phy::Device for PortDevice {
         // smoltcp starts each poll with this call. The last poll may have been refused a frame, but
         // this one may not want any.
         self.starved = false;
-        if !self.succeeds(|device| Ok(device.find_packets()? && device.reserve()?)) {
+        if self.received_in_poll == PACKETS_PER_POLL
+            || !self.succeeds(|device| Ok(device.find_packets()? && device.reserve()?))
+        {
+            self.received_in_poll = 0;
             return None;
         }
+        self.received_in_poll += 1;
         Some((self.inboxes[self.current].take()?, self.outbox.token(&mut self.error)))
     }
 
