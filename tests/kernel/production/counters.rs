@@ -149,3 +149,22 @@ fn both_ends_of_a_take_over_tell_of_it_and_the_counters_cover_both_paths() {
         }
     });
 }
+
+#[test]
+fn a_drop_during_a_take_over_counts_in_one_process() {
+    with_queues(1, |rig| {
+        let old = builder(rig).bind(any(PORT)).unwrap();
+        socket2::SockRef::from(&old).set_recv_buffer_size(4096).unwrap();
+        let new = builder(rig).bind(any(PORT)).unwrap();
+        let local = kernel_socket(&rig.near, (rig.near.ipv4(), 0).into());
+        wait_until("the kernel socket overflows", || {
+            local.send_to(&[0; 1000], (rig.near.ipv4(), PORT)).unwrap();
+            new.statistics().unwrap().drops.kernel_socket > 0
+        });
+        assert_eq!(old.statistics().unwrap().drops.kernel_socket, 0);
+
+        // The take-over fails, and so its drops are the old process's after all.
+        drop(new);
+        wait_until("they are counted", || old.statistics().unwrap().drops.kernel_socket > 0);
+    });
+}

@@ -165,9 +165,11 @@ fn serve_take_over(endpoint: &Endpoint, peer: &Peer) {
     drop(state);
 
     let sockets: Vec<_> = kernel.sockets.iter().map(AsFd::as_fd).collect();
+    kernel.set_offered(true);
     let offered = new_process.offer(&sockets, &links);
     drop(kernel);
     if offered.is_err() || new_process.await_request().is_err() {
+        endpoint.with_kernel(|kernel| kernel.set_offered(false));
         return;
     }
     drop(links);
@@ -182,9 +184,12 @@ fn serve_take_over(endpoint: &Endpoint, peer: &Peer) {
         }
         drop(state);
         endpoint.end();
-    } else if endpoint.resume() {
-        let message = format_args!("process {process} has given up, so this one goes on");
-        trace::warn("take_over_failed", &endpoint.config.interfaces[0], message);
+    } else {
+        endpoint.with_kernel(|kernel| kernel.set_offered(false));
+        if endpoint.resume() {
+            let message = format_args!("process {process} has given up, so this one goes on");
+            trace::warn("take_over_failed", &endpoint.config.interfaces[0], message);
+        }
     }
     endpoint.namespace.announce_news();
 }

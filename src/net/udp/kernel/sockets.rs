@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
+use crossbeam_utils::atomic::AtomicCell;
 use nix::poll::PollFlags;
 use nix::sys::socket::{setsockopt, sockopt};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, bind, socket_with};
@@ -35,6 +36,8 @@ pub(crate) struct Kernel {
     pub(crate) may_have_error: AtomicBool,
     /// What the sockets had dropped before they were ours. Empty for those that were made here.
     earlier_drops: Vec<u32>,
+    /// Their drops when they were offered to another process, which counts the later ones.
+    drops_at_offer: AtomicCell<Option<u64>>,
 }
 
 impl Kernel {
@@ -109,6 +112,7 @@ impl Kernel {
             is_made_here,
             may_have_error: AtomicBool::new(false),
             earlier_drops,
+            drops_at_offer: AtomicCell::new(None),
         })
     }
 
@@ -138,12 +142,21 @@ impl Kernel {
 
     /// How many datagrams the kernel has dropped on their way into these sockets.
     pub(crate) fn drops(&self) -> io::Result<u64> {
+        if let Some(drops) = self.drops_at_offer.load() {
+            return Ok(drops);
+        }
         let mut total = 0;
         for (index, socket) in self.sockets.iter().enumerate() {
             let earlier = self.earlier_drops.get(index).copied().unwrap_or(0);
             total += u64::from(drops_of(socket)?.wrapping_sub(earlier));
         }
         Ok(total)
+    }
+
+    /// Leaves later drops to the process that takes the sockets over, or counts them all here again.
+    pub(crate) fn set_offered(&self, is_offered: bool) {
+        let drops = if is_offered { self.drops().ok() } else { None };
+        self.drops_at_offer.store(drops);
     }
 
     /// No fewer than the datagrams that wait.
