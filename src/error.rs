@@ -200,6 +200,14 @@ impl Error {
     #[cold]
     pub(crate) fn io(operation: &'static str, error: &io::Error) -> Self {
         match error.raw_os_error() {
+            // Set-up makes no call that could block, so this comes from starting a thread.
+            Some(libc::EAGAIN) => Self::new(
+                ErrorKind::ResourceLimit,
+                operation,
+                "no further thread can be started",
+                "raise `ulimit -u`, or the cgroup's limit on tasks (TasksMax= in systemd)",
+            )
+            .errno(Errno::EAGAIN),
             Some(errno) => Self::os(operation, Errno::from_raw(errno)),
             None => Self::new(ErrorKind::Other, operation, with_sources(error), ""),
         }
@@ -461,6 +469,13 @@ mod tests {
             (io::Error::from(Error::other("out of ideas")).into(), "out of ideas"),
             (io::Error::from_raw_os_error(libc::ENOSPC).into(), "No space left"),
         ]
+    }
+
+    #[test]
+    fn a_limit_on_threads_is_not_blamed_on_the_driver() {
+        let error = Error::io("start a worker", &io::Error::from_raw_os_error(libc::EAGAIN));
+        assert_eq!(error.kind(), ErrorKind::ResourceLimit);
+        assert!(error.remedy().contains("TasksMax"), "{error}");
     }
 
     #[test]
