@@ -56,6 +56,37 @@ pub(crate) fn sum(words: &[[u8; 4]]) -> u64 {
     dispatch!(sum(words))
 }
 
+/// The level that a [`prefetch`] is for.
+#[derive(Clone, Copy)]
+pub(crate) enum Cache {
+    L1,
+    L2,
+}
+
+/// Starts to fetch the cache line at `address`. It does nothing except on x86-64 and aarch64.
+#[inline(always)]
+#[cfg_attr(not(any(target_arch = "x86_64", target_arch = "aarch64")), expect(unused_variables))]
+pub(crate) fn prefetch(address: *const u8, cache: Cache) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 processor has the instruction, which is a hint and never faults.
+    unsafe {
+        use std::arch::x86_64::{_MM_HINT_T0, _MM_HINT_T1, _mm_prefetch};
+        match cache {
+            Cache::L1 => _mm_prefetch::<_MM_HINT_T0>(address.cast()),
+            Cache::L2 => _mm_prefetch::<_MM_HINT_T1>(address.cast()),
+        }
+    }
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: the instruction is a hint, and never faults.
+    unsafe {
+        use std::arch::asm;
+        match cache {
+            Cache::L1 => asm!("prfm pldl1keep, [{}]", in(reg) address, options(nostack, readonly)),
+            Cache::L2 => asm!("prfm pldl2keep, [{}]", in(reg) address, options(nostack, readonly)),
+        }
+    }
+}
+
 mod portable {
     use super::Desc;
 

@@ -1,7 +1,7 @@
-// rxdrop, txpush and l2fwd on libxdp's inline ring functions, with the kernel played in memory, as in
+// rxdrop, txpush, l2fwd and a load balancer on libxdp's inline ring functions, with the kernel played in memory, as in
 // lab/benches/rings/workloads.rs. It prints the application's nanoseconds.
 //
-// Usage: memory WORKLOAD ROUNDS STRIDE FRAMES 1 TWO_CORES
+// Usage: memory WORKLOAD ROUNDS STRIDE FRAMES 1 KERNEL_CORE SHUFFLED
 
 #include <net/ethernet.h>
 #include <pthread.h>
@@ -15,7 +15,8 @@
 #include <time.h>
 #include <xdp/xsk.h>
 
-enum { BATCH = 64, ROUND = 2048, LEN = 60, HEADROOM = 256, FRAME_SIZE = 4096 };
+enum { BATCH = 64, ROUND = 2048, LEN = 60, HEADROOM = 256, FRAME_SIZE = 4096, BACKEND_SLOTS = 4096 };
+enum kernel_core { SAME, OTHER, OTHER_WRITING };
 
 struct application {
 	struct xsk_ring_prod fill, tx;
@@ -29,9 +30,15 @@ static struct {
 	_Alignas(128) struct xsk_ring_cons fill, tx;
 	struct xsk_ring_prod rx, comp;
 	__u64 offset, rounds_left, resumed, nanoseconds;
-	bool is_elsewhere;
-	atomic_bool stop;
+	enum kernel_core core;
+	char *umem;
+	atomic_bool stop, has_turn;
 } kernel;
+
+// UDP over IPv4, with a right header checksum.
+static const __u8 PACKET[LEN] = { [12] = 0x08, 0x00, 0x45, 0, 0, 46, 0, 0, 0, 0, 64, 17, 0xee, 0x97,
+				  198, 18, 0, 1, 198, 18, 0, 2, 0, 9, 0, 9, 0, 26 };
+static struct ether_addr backends[BACKEND_SLOTS];
 
 static void *map(size_t bytes)
 {
@@ -91,14 +98,25 @@ static void kernel_work(__u32 packets)
 		*xsk_ring_prod__tx_desc(&kernel.rx, to + i) =
 			(struct xdp_desc){ .addr = xsk_umem__extract_addr(addr) + kernel.offset, .len = LEN };
 	}
+	for (__u32 i = 0; kernel.core == OTHER_WRITING && i < count; i++) {
+		__u64 addr = xsk_ring_prod__tx_desc(&kernel.rx, to + i)->addr;
+
+		memcpy(kernel.umem + xsk_umem__add_offset_to_addr(addr), PACKET, LEN);
+	}
 	xsk_ring_prod__submit(&kernel.rx, count);
 	xsk_ring_cons__release(&kernel.fill, count);
 }
 
 static void *kernel_thread(void *unused)
 {
-	while (!atomic_load_explicit(&kernel.stop, memory_order_relaxed))
-		kernel_work(BATCH);
+	while (!atomic_load_explicit(&kernel.stop, memory_order_relaxed)) {
+		if (kernel.core == OTHER) {
+			kernel_work(BATCH);
+		} else if (kernel.has_turn) {
+			kernel_work(ROUND);
+			kernel.has_turn = false;
+		}
+	}
 	return unused;
 }
 
@@ -117,8 +135,13 @@ __attribute__((noinline, noclone)) static bool kernel_turn(void)
 		kernel.nanoseconds += now() - kernel.resumed;
 	if (!kernel.rounds_left--)
 		return false;
-	if (!kernel.is_elsewhere)
+	if (kernel.core == SAME)
 		kernel_work(ROUND);
+	if (kernel.core == OTHER_WRITING) {
+		kernel.has_turn = true;
+		while (kernel.has_turn)
+			;
+	}
 	kernel.resumed = now();
 	return true;
 }
@@ -186,7 +209,37 @@ static void refill_from_completions(struct application *app)
 	xsk_ring_cons__release(&app->comp, count);
 }
 
-static __u32 l2fwd(struct application *app)
+static void swap_macs(__u8 *packet, __u32 len)
+{
+	struct ether_addr *macs = (struct ether_addr *)packet;
+	struct ether_addr destination = macs[0];
+
+	macs[0] = macs[1];
+	macs[1] = destination;
+}
+
+static void address_to_backend(__u8 *packet, __u32 len)
+{
+	__u32 words[5], hash = 0x811c9dc5;
+	__u64 sum = 0;
+
+	if (len < 42 || memcmp(packet + 12, "\x08\x00\x45", 3))
+		abort();
+	memcpy(words, packet + 14, sizeof(words));
+	for (int i = 0; i < 5; i++)
+		sum += words[i];
+	sum = (sum & 0xffffffff) + (sum >> 32);
+	sum = (sum & 0xffff) + (sum >> 16);
+	sum = (sum & 0xffff) + (sum >> 16);
+	if (sum != 0xffff)
+		abort();
+	for (int i = 26; i < 38; i++)
+		hash = (hash ^ packet[i]) * 0x01000193;
+	memcpy(packet, &backends[hash % BACKEND_SLOTS], ETH_ALEN);
+}
+
+__attribute__((always_inline)) static inline __u32 forward(struct application *app,
+							   void (*edit)(__u8 *, __u32))
 {
 	__u32 from, to;
 
@@ -202,11 +255,8 @@ static __u32 l2fwd(struct application *app)
 		struct xdp_desc *out = xsk_ring_prod__tx_desc(&app->tx, to++);
 		__u64 addr = in->addr;
 		__u32 len = in->len;
-		struct ether_addr *macs = xsk_umem__get_data(app->umem, xsk_umem__add_offset_to_addr(addr));
-		struct ether_addr destination = macs[0];
 
-		macs[0] = macs[1];
-		macs[1] = destination;
+		edit(xsk_umem__get_data(app->umem, xsk_umem__add_offset_to_addr(addr)), len);
 		out->addr = addr;
 		out->len = len;
 	}
@@ -216,6 +266,16 @@ static __u32 l2fwd(struct application *app)
 	return count;
 }
 
+static __u32 l2fwd(struct application *app)
+{
+	return forward(app, swap_macs);
+}
+
+static __u32 balance(struct application *app)
+{
+	return forward(app, address_to_backend);
+}
+
 #define DRIVE(step)                                                                                \
 	while (kernel_turn())                                                                      \
 		for (__u32 handled = 0; handled < ROUND;)                                          \
@@ -223,38 +283,55 @@ static __u32 l2fwd(struct application *app)
 
 int main(int count, char **arguments)
 {
-	if (count != 7) {
-		fputs("usage: memory WORKLOAD ROUNDS STRIDE FRAMES 1 TWO_CORES\n", stderr);
+	if (count != 8) {
+		fputs("usage: memory WORKLOAD ROUNDS STRIDE FRAMES 1 KERNEL_CORE SHUFFLED\n", stderr);
 		return 2;
 	}
 	struct application app = { .stride = atoi(arguments[3]), .frames = atoi(arguments[4]), .fd = -1 };
-	__u32 at = 0, for_receiving = app.frames / 2;
+	__u32 at = 0, fill_slots = 1, for_receiving = app.frames / 2;
 	pthread_t thread;
 
 	kernel.rounds_left = atoll(arguments[2]);
-	kernel.is_elsewhere = atoi(arguments[6]);
+	kernel.core = atoi(arguments[6]);
 	kernel.offset = (__u64)HEADROOM << (app.stride == FRAME_SIZE ? 0 : XSK_UNALIGNED_BUF_OFFSET_SHIFT);
 	app.umem = map((size_t)app.frames * app.stride);
-	make_ring(&app.fill, &kernel.fill, app.frames, sizeof(__u64));
+	kernel.umem = app.umem;
+	for (__u32 i = 0; i < app.frames; i++)
+		memcpy(app.umem + (size_t)i * app.stride + HEADROOM, PACKET, LEN);
+	for (__u32 i = 0; i < BACKEND_SLOTS; i++)
+		backends[i] = (struct ether_addr){ { 2, 0, 0, 0, 0, i % 61 } };
+	while (fill_slots < app.frames)
+		fill_slots *= 2;
+	make_ring(&app.fill, &kernel.fill, fill_slots, sizeof(__u64));
 	make_ring(&kernel.rx, &app.rx, ROUND, sizeof(struct xdp_desc));
 	make_ring(&app.tx, &kernel.tx, ROUND, sizeof(struct xdp_desc));
 	make_ring(&kernel.comp, &app.comp, ROUND, sizeof(__u64));
 	xsk_ring_prod__reserve(&app.fill, for_receiving, &at);
 	for (__u32 i = 0; i < for_receiving; i++)
 		*xsk_ring_prod__fill_addr(&app.fill, at + i) = (__u64)i * app.stride;
+	for (__u32 i = for_receiving - 1; atoi(arguments[7]) && i > 0; i--) {
+		__u64 *one = xsk_ring_prod__fill_addr(&app.fill, at + i);
+		__u64 *other = xsk_ring_prod__fill_addr(&app.fill, at + rand() % (i + 1));
+		__u64 addr = *one;
+
+		*one = *other;
+		*other = addr;
+	}
 	xsk_ring_prod__submit(&app.fill, for_receiving);
 
-	if (kernel.is_elsewhere && pthread_create(&thread, NULL, kernel_thread, NULL))
+	if (kernel.core != SAME && pthread_create(&thread, NULL, kernel_thread, NULL))
 		return 1;
 	if (!strcmp(arguments[1], "rxdrop")) {
 		DRIVE(rxdrop);
 	} else if (!strcmp(arguments[1], "txpush")) {
 		DRIVE(txpush);
+	} else if (!strcmp(arguments[1], "balance")) {
+		DRIVE(balance);
 	} else {
 		DRIVE(l2fwd);
 	}
 	kernel.stop = true;
-	if (kernel.is_elsewhere)
+	if (kernel.core != SAME)
 		pthread_join(thread, NULL);
 	printf("%llu\n", kernel.nanoseconds);
 	return 0;

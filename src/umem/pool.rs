@@ -48,7 +48,11 @@ impl Pool {
             longest_chain,
             free: AtomicUsize::new(0),
         };
-        pool.put((0..frames).rev());
+        // Frames come out in the order of their addresses, which the CPU's own prefetcher can follow. A
+        // chain gives its frames in the reverse of the order that they were put in.
+        for first in (0..frames).step_by(longest_chain as usize) {
+            pool.put((first..frames.min(first.saturating_add(longest_chain))).rev());
+        }
         pool
     }
 

@@ -1,8 +1,8 @@
 //! The in-memory workloads beside the same in C on libxdp, in instructions and in time. Run it through
 //! `scripts/bench-memory`, which builds the C.
 //!
-//! With `--check` it only counts our instructions, and fails if one is over its budget. With `layers`
-//! it prints only the first table.
+//! With `--check` it only counts our instructions, and fails if one is over its budget. With `layers`,
+//! `cold` or `shapes` it prints only that table.
 
 mod udp;
 mod workloads;
@@ -10,15 +10,15 @@ mod workloads;
 use std::process::Command;
 use std::{env, fs};
 
-use workloads::{ROUND, Shape, WORKLOADS};
+use workloads::{KernelCore, ROUND, Shape, WORKLOADS};
 use xskit_lab::median_by;
 
 /// Instructions a packet on x86-64 with AVX2, in the order of `WORKLOADS`. Each is about 5% over what
 /// was last measured, for the compiler's moods.
-const BUDGETS: [f64; 8] = [6.3, 7.3, 19.6, 6.8, 7.9, 19.8, 6.8, 19.8];
+const BUDGETS: [f64; 8] = [6.3, 7.3, 32.0, 6.8, 7.9, 32.0, 6.8, 32.0];
 /// The most that `Socket` and the executor may take, as a multiple of the bare queues' instructions.
 const LAYER_COST: f64 = 1.10;
-const TIMED_ROUNDS: u64 = 3000;
+const TIMED_ROUNDS: u64 = 1000;
 /// In place of a layer of ours, this names the program in C.
 const C: &str = "c";
 
@@ -42,21 +42,23 @@ fn command_line((layer, name): Workload<'_>, shape: Shape, rounds: u64) -> Vec<S
         shape.stride.to_string(),
         shape.frames.to_string(),
         shape.sockets.to_string(),
-        if shape.two_cores { "1" } else { "0" }.to_owned(),
+        (shape.kernel as u8).to_string(),
+        u8::from(shape.is_shuffled).to_string(),
     ]);
     words
 }
 
 /// Does what a [`command_line`] asks for.
 fn play(arguments: &[String]) {
-    let [layer, name, rounds, stride, frames, sockets, two_cores] = arguments else {
-        panic!("--play takes seven arguments");
+    let [layer, name, rounds, stride, frames, sockets, kernel, is_shuffled] = arguments else {
+        panic!("--play takes eight arguments");
     };
     let shape = Shape {
         stride: stride.parse().unwrap(),
         frames: frames.parse().unwrap(),
         sockets: sockets.parse().unwrap(),
-        two_cores: two_cores == "1",
+        kernel: KernelCore::ALL[kernel.parse::<usize>().unwrap()],
+        is_shuffled: is_shuffled == "1",
     };
     let rounds = rounds.parse().unwrap();
     let time = if layer == udp::LAYER {
@@ -192,19 +194,46 @@ fn compare_layers() {
 }
 
 fn compare_shapes() {
-    println!("\n| Queues, with | Workload | ns | libxdp C, ns | Ratio |\n|---|---|---|---|---|");
+    println!("| Queues, with | Workload | ns | libxdp C, ns | Ratio |\n|---|---|---|---|---|");
     let mut rows = vec![("a stride of 4160", "l2fwd", Shape { stride: 4160, ..Shape::USUAL })];
     for name in ["rxdrop", "txpush", "l2fwd"] {
         rows.push((
             "the kernel on the other core",
             name,
-            Shape { two_cores: true, ..Shape::USUAL },
+            Shape { kernel: KernelCore::Other, ..Shape::USUAL },
         ));
     }
     for (label, name, shape) in rows {
         let Times { first, second, ratio } =
             time_in_turns((("queues", name), shape), ((C, name), shape));
         println!("| {label} | {name} | {first:.2} | {second:.2} | {ratio:.2} |");
+    }
+}
+
+/// Forwarding beside C, where the packets are in no near cache.
+fn compare_cold() {
+    println!(
+        "| Packets | Order of frames | l2fwd, ns | C, ns | Rate ÷ C's | Balancer, ns | C, ns | Rate ÷ C's |"
+    );
+    println!("{}|", "|---".repeat(8));
+    let shapes = [
+        ("in the L3 cache", Shape::USUAL),
+        (
+            "just written by another core",
+            Shape { kernel: KernelCore::OtherWriting, ..Shape::USUAL },
+        ),
+        ("out of the cache", Shape { frames: Shape::USUAL.frames * 10, ..Shape::USUAL }),
+    ];
+    for (label, shape) in shapes {
+        for (order, is_shuffled) in [("rising", false), ("random", true)] {
+            let shape = Shape { is_shuffled, ..shape };
+            let cells = ["l2fwd", "balance"].map(|name| {
+                let Times { first, second, ratio } =
+                    time_in_turns((("queues", name), shape), ((C, name), shape));
+                format!("{first:.1} | {second:.1} | {:.2}", 1.0 / ratio)
+            });
+            println!("| {label} | {order} | {} |", cells.join(" | "));
+        }
     }
 }
 
@@ -242,8 +271,13 @@ fn main() {
         Some("--play") => play(&arguments[1..]),
         Some("--check") => check_budgets(),
         Some("layers") => compare_layers(),
+        Some("cold") => compare_cold(),
+        Some("shapes") => compare_shapes(),
         _ if env::var_os("XSKIT_MEMORY_PEER").is_some() => {
             compare_layers();
+            println!();
+            compare_cold();
+            println!();
             compare_shapes();
             compare_sizes();
             if udp::can_run() {

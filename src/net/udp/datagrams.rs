@@ -158,7 +158,7 @@ impl Datagrams {
     /// Each datagram, in order.
     #[inline]
     pub fn iter_mut(&mut self) -> impl Iterator<Item = Datagram<'_>> {
-        let mut frames = self.frames.iter_mut();
+        let mut frames = self.frames.iter_without_prefetch();
         let mut slots = self.copies.chunks_mut(self.slot_len);
         let mut next_slot = 0;
         self.notes.all[..self.notes.len].iter_mut().map(move |note| {

@@ -8,11 +8,13 @@
 //! - `pieces.rs` does the same for packets that may span frames.
 //! - `frame.rs` has [`Frame`], which owns one packet apart from any batch.
 //! - `packet.rs` has the borrowed views: [`Packet`], and the iterators.
+//! - `prefetch.rs` has those iterators fetch packets ahead.
 
 mod alloc;
 mod frame;
 mod packet;
 mod pieces;
+mod prefetch;
 mod single;
 
 use std::fmt;

@@ -265,6 +265,7 @@ impl<'a> Iterator for Iter<'a> {
 
     #[inline]
     fn next(&mut self) -> Option<&'a [u8]> {
+        self.base.prefetch_ahead(self.descs.as_slice());
         // SAFETY: the descriptors are borrowed from the batch that owns them.
         self.descs.next().map(|desc| unsafe { self.base.bytes(desc) })
     }
@@ -279,6 +280,7 @@ impl<'a> Iterator for IterMut<'a> {
 
     #[inline]
     fn next(&mut self) -> Option<Packet<'a>> {
+        self.base.prefetch_ahead(self.descs.as_slice());
         // SAFETY: the descriptors are borrowed from the batch that owns them.
         self.descs.next().map(|desc| unsafe { Packet::new(desc, self.base, self.region) })
     }

@@ -4,6 +4,7 @@
 //! descriptors but the last have `XDP_PKT_CONTD`. A batch holds whole packets only, so its last
 //! descriptor never has that option.
 
+use std::iter;
 use std::ops::Range;
 
 use crate::error::Result;
@@ -37,7 +38,13 @@ impl<F: Framing> Batch<F> {
     #[inline]
     pub fn packets(&self) -> impl Iterator<Item = Iter<'_>> {
         let base = self.base();
-        self.descs_by_packet().map(move |descs| Iter { descs: descs.iter(), base })
+        let mut rest = self.descs();
+        base.prefetch_first(rest);
+        self.descs_by_packet().map(move |descs| {
+            base.prefetch_ahead(rest);
+            rest = &rest[descs.len()..];
+            Iter { descs: descs.iter(), base }
+        })
     }
 
     /// Like [`packets`](Self::packets), with views that can change and resize the pieces.
@@ -57,8 +64,14 @@ impl<F: Framing> Batch<F> {
     pub fn packets_mut(&mut self) -> impl Iterator<Item = IterMut<'_>> {
         let base = self.base();
         let region = &*self.region;
-        let packets = self.descs[..self.len].split_inclusive_mut(|desc| !F::MULTI || is_last(desc));
-        packets.map(move |descs| IterMut { descs: descs.iter_mut(), base, region })
+        let mut rest = &mut self.descs[..self.len];
+        base.prefetch_first(rest);
+        iter::from_fn(move || {
+            base.prefetch_ahead(rest);
+            let last = rest.iter().position(|desc| !F::MULTI || is_last(desc))?;
+            let descs = rest.split_off_mut(..=last)?;
+            Some(IterMut { descs: descs.iter_mut(), base, region })
+        })
     }
 
     /// The descriptors of each packet. No slice is empty.
@@ -114,7 +127,9 @@ impl<F: Framing> Batch<F> {
         // in case `keep` panics.
         let mut kept = 0;
         let mut seen = 0;
+        self.base().prefetch_first(self.descs());
         while seen < self.len {
+            self.base().prefetch_ahead(&self.descs()[seen..]);
             let packet = self.pieces_of_packet_at(seen);
             seen = packet.end;
             if keep(self.view(packet.clone())) {
@@ -173,7 +188,9 @@ impl Batch<MultiBuffer> {
         other.region.check_same(&self.region)?;
         let mut at = 0;
         let mut moved = 0;
+        self.base().prefetch_first(self.descs());
         while at < self.len {
+            self.base().prefetch_ahead(&self.descs()[at..]);
             let packet = self.pieces_of_packet_at(at);
             if packet.len() > other.room() {
                 break;

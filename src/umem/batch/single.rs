@@ -16,7 +16,7 @@ impl Batch {
     /// A view of packet `index` that can change and resize it.
     #[inline]
     pub fn get_mut(&mut self, index: usize) -> Option<Packet<'_>> {
-        self.iter_mut().nth(index)
+        self.view(0..self.len).nth(index)
     }
 
     /// The bytes of each packet, in order.
@@ -30,6 +30,7 @@ impl Batch {
     /// ```
     #[inline]
     pub fn iter(&self) -> Iter<'_> {
+        self.base().prefetch_first(self.descs());
         Iter { descs: self.descs().iter(), base: self.base() }
     }
 
@@ -46,8 +47,20 @@ impl Batch {
     /// ```
     #[inline]
     pub fn iter_mut(&mut self) -> IterMut<'_> {
+        self.base().prefetch_first(self.descs());
+        self.view(0..self.len)
+    }
+
+    /// Like [`iter_mut`](Self::iter_mut), for a caller that has brought the packets into the cache itself.
+    #[inline]
+    #[cfg(feature = "udp")]
+    pub(crate) fn iter_without_prefetch(&mut self) -> impl Iterator<Item = Packet<'_>> {
         let base = self.base();
-        IterMut { descs: self.descs[..self.len].iter_mut(), base, region: &self.region }
+        let region = &*self.region;
+        // SAFETY: the batch owns the descriptors and keeps its UMEM.
+        self.descs[..self.len]
+            .iter_mut()
+            .map(move |desc| unsafe { Packet::new(desc, base, region) })
     }
 
     /// Keeps the packets for which `keep` is true, in order, and drops the others.
@@ -108,8 +121,11 @@ impl Batch {
         }
 
         other.region.check_same(&self.region)?;
+        let base = self.base();
+        base.prefetch_first(self.descs());
         let mut gap = Gap { batch: self, kept: 0, seen: 0 };
         while !other.is_full() {
+            base.prefetch_ahead(&gap.batch.descs()[gap.seen..]);
             let Some(mut packet) = gap.batch.get_mut(gap.seen) else { break };
             let chosen = choose(&mut packet);
             let desc = gap.batch.descs[gap.seen];
@@ -134,7 +150,9 @@ impl Batch {
         let region = &*self.region;
         let descs = &mut self.descs[..self.len];
         let mut count = 0;
+        base.prefetch_first(descs);
         for index in 0..descs.len() {
+            base.prefetch_ahead(&descs[index..]);
             // SAFETY: the batch owns the descriptor and keeps its UMEM.
             let mut packet = unsafe { Packet::new(&mut descs[index], base, region) };
             if first(&mut packet) {

@@ -212,9 +212,9 @@ impl Queue {
 
 /// Another core or the NIC wrote the packets. Reads that do not depend on each other miss the cache together.
 #[inline]
-fn touch(frames: &Batch) {
+fn touch(frames: &mut Batch) {
     let mut any = 0;
-    for packet in frames {
+    for packet in frames.iter_without_prefetch() {
         let mut at = 0;
         while at < packet.len() {
             any |= packet[at];

@@ -154,7 +154,7 @@ impl Queue {
         let mut sent = 0;
         let mut bytes = 0;
         let mut rest = Rest::None;
-        for (note, mut packet) in batch.notes.iter().zip(batch.frames.iter_mut()) {
+        for (note, mut packet) in batch.notes.iter().zip(batch.frames.iter_without_prefetch()) {
             let departure = note.departure();
             let Some(template) = templates.find(routing, departure, note.len.into()) else {
                 rest = Rest::ForKernel(1);
