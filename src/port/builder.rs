@@ -209,7 +209,7 @@ impl<F: Framing> PortBuilder<F> {
     }
 
     /// Under load, has the kernel run the driver from a timer and not on each interrupt, for as long as any
-    /// of the sockets lives. That saves CPU time, and delays packets by up to the
+    /// of the sockets lives. That saves interrupts, and delays packets by up to the
     /// [timeout](Self::deferral_timeout). Off by default.
     ///
     /// This is [the executor's setting](crate::executor::Executor::defer_interrupts), for sockets that tokio
