@@ -160,8 +160,11 @@ fn by_name(interface: &str, named: &[(u32, String)]) -> BTreeMap<QueueId, u32> {
             rest => Some((&[Rx, Tx], rest.strip_prefix('-')?.parse().ok()?)),
         }
     };
+    // Several ports can share a PCI function, so a name with this interface's comes last, and counts.
+    let mut in_order: Vec<_> = named.iter().collect();
+    in_order.sort_by_key(|(_, name)| after_interface(name, interface).is_some());
     let mut numbers = BTreeMap::new();
-    for (interrupt, name) in named {
+    for (interrupt, name) in in_order {
         if let Some((kinds, number)) = queue_of(name) {
             for &kind in kinds {
                 numbers.insert(QueueId { kind, number }, *interrupt);
@@ -197,6 +200,7 @@ mod tests {
             "mana_hwc@pci:7870:00:00.0 mana_q0@pci:7870:00:00.0 mana_q1@pci:7870:00:00.0",
             "eth1-event-2 eth1-rxtx-0 eth1-rxtx-1",
             "eth10-0 eth1-0 eth1-1",
+            "eth0-rxtx-0 eth1-rxtx-0 eth1-rxtx-1 eth0-rxtx-1",
             // The interface was renamed after its driver had named these.
             "a-rx-7b a-rx-7b-TxRx-0 a-rx-7b-TxRx-1",
         ] {

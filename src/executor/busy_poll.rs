@@ -8,7 +8,7 @@ use nix::errno::Errno;
 use super::builder::{Executor, Wait};
 use super::handle::RunState;
 use crate::queue::SocketInfo;
-use crate::tuning::{DEFAULT_DEFERRAL, NapiLeases, NapiMode};
+use crate::tuning::{DEFAULT_DEFERRAL, NapiLeases, NapiMode, ThreadCores};
 use crate::want::{Fallback, FallbackKind};
 
 /// With interrupts deferred, the kernel polls the driver itself if no busy poller has for this long.
@@ -100,7 +100,7 @@ impl DriverControl {
     pub(super) fn new(executor: &Executor, workers: Vec<usize>) -> Self {
         let deferred = |default| NapiMode::Deferred(executor.deferral_timeout.unwrap_or(default));
         let mode = match (executor.wait, executor.defer_interrupts) {
-            (Wait::ThreadedBusyPoll, _) => Some(NapiMode::Threaded { workers }),
+            (Wait::ThreadedBusyPoll, _) => Some(NapiMode::Threaded(ThreadCores::beside(workers))),
             (Wait::BusyPoll, true) => Some(deferred(BUSY_POLL_DEFERRAL)),
             (Wait::Coalesce, true) => Some(deferred(DEFAULT_DEFERRAL)),
             _ => None,

@@ -50,6 +50,8 @@ pub(super) struct PreparedQueue<F: Framing> {
     pub(super) number: u32,
     options: SocketOptions,
     pub(super) umem: Umem<F>,
+    /// That of its worker, if that is pinned.
+    node: Option<u32>,
 }
 
 /// Maps the UMEMs of `plan`, which touches no interface. On a bond's members, `bond_members` has the state
@@ -71,19 +73,38 @@ pub(super) fn prepare<D: BindSocket, F: Framing>(
         options.bond_member = bond_members.get(index).cloned();
         for &number in queues {
             let located = |error: Error| error.on_queue(device.name(), number);
-            let node = places.next().and_then(|place| place.node).or(nic_node);
+            let node = places.next().and_then(|place| place.node);
             let umem = match &config.shared_umem {
                 Some(region) => Umem::from_region(Arc::clone(region)),
-                None => own_umem.clone().near(node).build_for_framing().map_err(located)?,
+                None => {
+                    own_umem.clone().near(node.or(nic_node)).build_for_framing().map_err(located)?
+                }
             };
             if options.wants_zero_copy() == Want::Required {
                 check_zero_copy(device, number, &umem.region).map_err(located)?;
             }
             let interface = device.name().to_owned();
-            prepared.push(PreparedQueue { interface, number, options: options.clone(), umem });
+            prepared.push(PreparedQueue {
+                interface,
+                number,
+                options: options.clone(),
+                umem,
+                node,
+            });
         }
     }
     Ok(prepared)
+}
+
+/// Whether the workers' nodes have changed since `queues` were prepared. Some drivers choose their
+/// interrupts' cores anew when a program is attached.
+pub(super) fn have_moved<D: BindSocket, F: Framing>(
+    config: &PortConfig,
+    plan: &SocketPlan,
+    queues: &[PreparedQueue<F>],
+) -> Result<bool> {
+    let places = place_queues::<D>(config, plan)?;
+    Ok(places.iter().zip(queues).any(|(place, queue)| place.node != queue.node))
 }
 
 /// For each queue, where the worker of its first socket will be.

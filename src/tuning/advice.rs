@@ -168,7 +168,7 @@ impl Facts {
         steps
     }
 
-    /// An interface that defers already keeps its own values.
+    /// An interface that has its own value for either setting keeps both.
     fn deferral(&self) -> Vec<Step> {
         let wanted = [
             (NapiOption::GroFlushTimeout, DEFAULT_DEFERRAL.as_nanos() as u64),
@@ -178,8 +178,12 @@ impl Facts {
         let mut steps = Vec::new();
         for (option, value) in wanted {
             let setting = Setting::EveryNapi(option);
-            if self.settings.get(&setting).is_some_and(|now| *now == [0]) {
-                steps.push(Step { setting, value: vec![value], reason: reason.to_owned() });
+            match self.settings.get(&setting).map(Vec::as_slice) {
+                Some([0]) => {
+                    steps.push(Step { setting, value: vec![value], reason: reason.to_owned() })
+                }
+                Some([now]) if *now == value => {}
+                _ => return Vec::new(),
             }
         }
         steps
@@ -244,6 +248,13 @@ mod tests {
                 "echo 2 > /sys/class/net/eth0/napi_defer_hard_irqs",
             ]
         );
+    }
+
+    #[test]
+    fn deferral_is_not_switched_on_with_the_hosts_own_timeout() {
+        let mut facts = fresh(Machine::described(1, 1, 2, 1), None, 1);
+        facts.settings.insert(Setting::EveryNapi(NapiOption::GroFlushTimeout), vec![2_000_000]);
+        assert_eq!(facts.deferral(), []);
     }
 
     #[test]

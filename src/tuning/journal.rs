@@ -99,10 +99,12 @@ impl<'a> Journal<'a> {
 
     /// Gives each setting of `owner` the value that it would have without that owner.
     pub(super) fn release(&mut self, owner: Owner) -> Result<Vec<Outcome>> {
-        let owned = self.settings_of(owner);
+        let is_hidden_while_down = self.record.iter().any(|(setting, entry)| {
+            setting.needs_link() && entry.is_owned_by(owner) && !entry.before.is_empty()
+        });
         match self.nic.is_up().map_err(unread)? {
             None => self.record.clear(),
-            Some(false) if owned.iter().any(|setting| setting.needs_link()) => {
+            Some(false) if is_hidden_while_down => {
                 let reason = "the interface is down, which hides its interrupts and NAPI instances";
                 return Err(Error::invalid(RESTORE, reason, "switch it on, and undo again"));
             }
@@ -111,25 +113,30 @@ impl<'a> Journal<'a> {
         let mut outcomes = self.prepare_release(owner)?;
         self.store.save(&self.record)?;
 
+        let mut has_wrong_queues = false;
         for setting in self.settings_of(owner) {
+            // These two are of the queues that the channels make, and so wait for the next try.
+            let mut stays =
+                has_wrong_queues && matches!(setting, Setting::RssTable | Setting::Interrupt(_));
             let target = self.entry(setting).without(owner).clone();
             let mut now = self.nic.read(setting).map_err(unread)?;
-            if now != target && !now.is_empty() && !target.is_empty() {
+            if !stays && now != target && !now.is_empty() && !target.is_empty() {
                 let command = self.nic.command(setting, &target);
-                if let Err(error) = self.nic.write(setting, &target) {
-                    outcomes.push(Outcome::Refused(command, refused(RESTORE, &error)));
-                    // The queues that the remaining settings are of may be missing.
-                    if setting == Setting::Channels {
-                        break;
+                match self.nic.write(setting, &target) {
+                    Ok(()) => outcomes.push(Outcome::Restored(command)),
+                    Err(error) => {
+                        outcomes.push(Outcome::Refused(command, refused(RESTORE, &error)));
+                        has_wrong_queues |= setting == Setting::Channels;
+                        stays = true;
                     }
-                    continue;
                 }
-                outcomes.push(Outcome::Restored(command));
                 now = self.nic.read(setting).map_err(unread)?;
             }
             let entry = self.entry(setting);
             entry.expected = Expected::OneOf(vec![now]);
-            entry.forget(owner);
+            if !stays {
+                entry.forget(owner);
+            }
         }
         self.record.retain(|_, entry| !entry.wishes.is_empty());
         self.store.save(&self.record)?;

@@ -1,6 +1,6 @@
 //! The settings of NAPI that last for as long as a run: deferred interrupts, and threaded busy polling.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use super::journal::{Journal, unread};
@@ -34,8 +34,44 @@ const THREADED_BUSY_POLL: u64 = 2;
 pub(crate) enum NapiMode {
     /// From a timer with this timeout, while packets keep coming.
     Deferred(Duration),
-    /// In a thread that never sleeps. It keeps off the cores of these workers.
-    Threaded { workers: Vec<usize> },
+    /// In a thread that never sleeps.
+    Threaded(ThreadCores),
+}
+
+/// Keeps the kernel's spinning threads off the workers' cores, and off each other's.
+#[derive(Clone, Debug)]
+pub(crate) struct ThreadCores {
+    workers: Vec<usize>,
+    /// For each core with a thread, that thread's interface and queue.
+    threads: BTreeMap<usize, (u32, QueueId)>,
+}
+
+impl ThreadCores {
+    pub(crate) fn beside(workers: Vec<usize>) -> Self {
+        Self { workers, threads: BTreeMap::new() }
+    }
+
+    /// The cores among `allowed` for the thread of `queue`. Its worker was placed for a driver that runs on
+    /// the core of its `interrupt`.
+    fn choose(
+        &mut self,
+        queue: (u32, QueueId),
+        interrupt: Option<usize>,
+        allowed: &[usize],
+    ) -> Vec<usize> {
+        let is_free = |core: &usize| {
+            !self.workers.contains(core) && self.threads.get(core).is_none_or(|user| *user == queue)
+        };
+        let free: Vec<usize> = allowed.iter().copied().filter(is_free).collect();
+        let Some(core) = interrupt.filter(|core| free.contains(core)) else { return free };
+        self.threads.insert(core, queue);
+        vec![core]
+    }
+}
+
+enum Coverage {
+    Whole,
+    NotYet,
 }
 
 /// Keeps the NAPI instances of some sockets in one mode. Dropping it restores their settings.
@@ -67,9 +103,16 @@ impl NapiLeases {
                 sockets.iter().copied().filter(|socket| socket.ifindex() == *index).collect();
             if let Ok(lease) = state
                 && let Some(first) = own.first()
-                && let Err(error) = lease.cover(&own, &self.mode)
             {
-                *state = Err(fallback(&self.mode, first, &error));
+                match lease.cover(&own, &mut self.mode) {
+                    Ok(Coverage::Whole) => {}
+                    Ok(Coverage::NotYet) => {
+                        let reason = "the queues have no NAPI instances, as while the link is down";
+                        let error = Error::invalid(OPERATION, reason, "");
+                        fallbacks.push(fallback(&self.mode, first, &error));
+                    }
+                    Err(error) => *state = Err(fallback(&self.mode, first, &error)),
+                }
             }
             fallbacks.extend(state.as_ref().err().cloned());
         }
@@ -80,7 +123,7 @@ impl NapiLeases {
 fn fallback(mode: &NapiMode, socket: &SocketInfo, error: &Error) -> Fallback {
     let kind = match mode {
         NapiMode::Deferred(_) => FallbackKind::InterruptDeferral,
-        NapiMode::Threaded { .. } => FallbackKind::ThreadedBusyPolling,
+        NapiMode::Threaded(_) => FallbackKind::ThreadedBusyPolling,
     };
     let mut reason = format!("on {}, {}", socket.interface(), error.reason());
     if !error.remedy().is_empty() {
@@ -131,24 +174,38 @@ impl Lease {
         })
     }
 
-    fn cover(&mut self, sockets: &[&SocketInfo], mode: &NapiMode) -> Result<()> {
-        if self.covers_interface || self.nic.is_up().map_err(unread)? != Some(true) {
-            return Ok(());
+    fn cover(&mut self, sockets: &[&SocketInfo], mode: &mut NapiMode) -> Result<Coverage> {
+        if self.covers_interface {
+            return Ok(Coverage::Whole);
         }
         let napis = self.nic.napis().map_err(unread)?;
         let ids: Vec<u32> = napis.iter().map(|napi| napi.id).collect();
         let queues: BTreeSet<QueueId> = sockets.iter().map(|socket| queue_of(socket)).collect();
         if ids == self.napis && queues.is_subset(&self.queues) {
-            return Ok(());
+            return Ok(Coverage::Whole);
         }
         let found = self.napis_of(sockets, &napis)?;
-        match mode {
-            NapiMode::Deferred(timeout) => self.defer(found, *timeout)?,
-            NapiMode::Threaded { workers } => self.poll_in_threads(found, workers)?,
+        // Where they were known before, the driver is amid a reset.
+        if found.is_none() && self.run.is_some() {
+            return Ok(Coverage::NotYet);
+        }
+        let changed = match mode {
+            NapiMode::Deferred(timeout) => self.defer(found, *timeout),
+            NapiMode::Threaded(_) if self.nic.is_up().map_err(unread)? == Some(false) => {
+                return Ok(Coverage::NotYet);
+            }
+            NapiMode::Threaded(cores) => self.poll_in_threads(found, cores),
+        };
+        match changed {
+            // A reset has just ended an instance.
+            Err(error) if error.raw_os_error() == Some(libc::ENOENT) => {
+                return Ok(Coverage::NotYet);
+            }
+            changed => changed?,
         }
         self.queues = queues;
         self.napis = ids;
-        Ok(())
+        Ok(Coverage::Whole)
     }
 
     /// The NAPI instance of each socket's queue. `None` unless all are known.
@@ -200,7 +257,7 @@ impl Lease {
     fn poll_in_threads(
         &mut self,
         napis: Option<Vec<(QueueId, Napi)>>,
-        workers: &[usize],
+        cores: &mut ThreadCores,
     ) -> Result<()> {
         let remedy = "it needs Linux 6.19 and native mode, and until then the workers only spin";
         let unsupported = |reason| Error::new(ErrorKind::Unsupported, OPERATION, reason, remedy);
@@ -215,8 +272,7 @@ impl Lease {
             _ => error,
         })?;
 
-        let mut free = affinity::allowed_cores().map_err(|errno| Error::os(OPERATION, errno))?;
-        free.retain(|core| !workers.contains(core));
+        let allowed = affinity::allowed_cores().map_err(|errno| Error::os(OPERATION, errno))?;
         let interrupts = self.nic.device.interrupts();
         let now = self.nic.napis().map_err(unread)?;
         for (queue, before) in napis {
@@ -225,13 +281,10 @@ impl Lease {
                 && let Some(napi) = now.iter().find(|napi| napi.id == before.id)
                 && let Some(thread) = napi_thread(napi)
             {
-                // The worker was placed for a driver that runs on the interrupt's core.
-                let cores = match interrupts.get(&queue).and_then(|interrupt| interrupt.core) {
-                    Some(core) if free.contains(&core) => &[core],
-                    _ => &free[..],
-                };
+                let interrupt = interrupts.get(&queue).and_then(|interrupt| interrupt.core);
+                let cores = cores.choose((self.nic.device.index(), queue), interrupt, &allowed);
                 // With no free core, or without `CAP_SYS_NICE`, the scheduler places it.
-                let _ = affinity::confine(thread, cores);
+                let _ = affinity::confine(thread, &cores);
             }
         }
         Ok(())
@@ -272,4 +325,17 @@ fn queue_of(socket: &SocketInfo) -> QueueId {
 
 fn all_have(napis: &[(QueueId, Napi)], option: NapiOption) -> bool {
     napis.iter().all(|(_, napi)| napi.option(option).is_some())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_threads_of_two_nics_do_not_share_their_interrupts_core() {
+        let mut cores = ThreadCores::beside(vec![1, 3]);
+        let queue = QueueId { kind: QueueType::Rx, number: 0 };
+        let mut of_interface = |index| cores.choose((index, queue), Some(0), &[0, 1, 2, 3, 4]);
+        assert_eq!([7, 8, 7].map(&mut of_interface), [&[0][..], &[2, 4], &[0]]);
+    }
 }

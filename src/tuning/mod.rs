@@ -29,7 +29,9 @@ use std::collections::BTreeMap;
 
 use self::advice::{Facts, Step};
 use self::journal::{Journal, Outcome, unread};
-pub(crate) use self::lease::{DEFAULT_DEFERRAL, NapiLeases, NapiMode, release_dead_runs};
+pub(crate) use self::lease::{
+    DEFAULT_DEFERRAL, NapiLeases, NapiMode, ThreadCores, release_dead_runs,
+};
 use self::nic::Nic;
 use self::record::Owner;
 use self::setting::Setting;

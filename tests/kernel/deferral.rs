@@ -180,6 +180,19 @@ fn the_executor_defers_the_instances_that_a_reset_makes() {
 }
 
 #[test]
+fn a_port_that_opens_while_the_link_is_down_defers_once_it_is_up() {
+    Rig::with(Mode::Native, |rig| {
+        rig.near.set_up(false).unwrap();
+        let port = port(rig).defer_interrupts(true).open().unwrap();
+        let _program = port.program().cloned();
+        rig.restore_link();
+        assert_eq!(deferral(&rig.near), DEFAULT);
+        drop(port);
+        assert_eq!(deferral(&rig.near), OFF);
+    });
+}
+
+#[test]
 fn a_deleted_interface_leaves_no_journal() {
     Rig::with(Mode::Native, |rig| {
         let port = port(rig).defer_interrupts(true).open().unwrap();
@@ -242,7 +255,6 @@ mod threaded_busy_polling {
     fn a_kernel_thread_polls_the_queue_off_the_workers_core_until_the_run_ends() {
         Rig::with_veth(VethPair::builder().queues(2), Mode::Native, |rig| {
             keep_napis(rig);
-            let before = napis(&rig.near);
             while_echoing(executor(), rig.socket(), |handle| {
                 wait_until("it has tried", || {
                     handle.is_busy_polling() || !handle.fallbacks().is_empty()
@@ -253,11 +265,16 @@ mod threaded_busy_polling {
                 }
                 let [polled, other] = napis(&rig.near)[..] else { panic!("there are two queues") };
                 assert_eq!([polled.threaded, other.threaded], [Some(2), Some(0)]);
+                rig.near.set_up(false).unwrap();
+                wait_until("it has seen the link go", || !handle.is_busy_polling());
+                rig.restore_link();
+                wait_until("a new thread polls", || handle.is_busy_polling());
+                let polled = napis(&rig.near)[0];
                 let worker = handle.placement()[0].core.unwrap();
                 let cores = sched_getaffinity(Pid::from_raw(polled.pid.unwrap().cast_signed()));
                 assert_eq!(cores.unwrap().is_set(worker), Ok(allowed_cores().len() == 1));
             });
-            assert_eq!(napis(&rig.near), before);
+            assert!(napis(&rig.near).iter().all(|napi| napi.pid.is_none()));
         });
     }
 

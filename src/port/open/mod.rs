@@ -140,10 +140,11 @@ fn attach_and_bind<D: BindSocket, F: Framing>(
 ) -> Result<Bound<D, F>> {
     let config = plan.config;
     let program = attach(plan, choice, &last_keys(config, &queues))?;
-    if let Some(larger) = plan.for_added_queues(choice, query_after_attach(choice)?)? {
+    let larger = plan.for_added_queues(choice, query_after_attach(choice)?)?;
+    if larger.is_some() || sockets::have_moved::<D, F>(config, choice, &queues)? {
         // Both sets of UMEMs at once might need more huge pages than there are.
         queues.clear();
-        queues = sockets::prepare::<D, F>(config, &larger, bond_members)?;
+        queues = sockets::prepare::<D, F>(config, larger.as_ref().unwrap_or(choice), bond_members)?;
     }
 
     if let Some(old) = old {

@@ -96,6 +96,27 @@ fn an_interrupt_that_someone_has_moved_keeps_its_core_through_the_undos_reset() 
 }
 
 #[test]
+fn an_undo_that_the_kernel_refuses_can_be_tried_again() {
+    on_igb(|nic| {
+        nic.steer(&[3, 3]);
+        tune(&nic.link, "--queues 4 --apply");
+        // The kernel removes no queue that a written table uses.
+        shell(&nic.link, "ethtool -X one0 weight 1 0 0 1");
+        assert!(refusal(&nic.link, "--undo").contains("1 of the"));
+        let irq = nic.interrupts(1)[0];
+        shell(
+            &nic.link,
+            &format!("ethtool -X one0 equal 2; echo 1 > /proc/irq/{irq}/smp_affinity_list"),
+        );
+        tune(&nic.link, "--undo");
+        let read = |queue| format!("cat /proc/irq/{}/smp_affinity_list;", nic.interrupts(queue)[0]);
+        assert_eq!(shell(&nic.link, &[0, 1].map(read).concat()), "3\n1\n");
+        assert_eq!(nic.link.device().unwrap().rx_queues(), 2);
+        assert!(!journal_of(&nic.link).exists());
+    });
+}
+
+#[test]
 fn undo_works_after_a_kill_amid_the_resets() {
     on_igb(|nic| {
         let before = mistune(nic);
