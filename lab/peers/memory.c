@@ -209,7 +209,7 @@ static void refill_from_completions(struct application *app)
 	xsk_ring_cons__release(&app->comp, count);
 }
 
-static void swap_macs(__u8 *packet, __u32 len)
+static void swap_macs(__u8 *packet, __attribute__((unused)) __u32 len)
 {
 	struct ether_addr *macs = (struct ether_addr *)packet;
 	struct ether_addr destination = macs[0];
