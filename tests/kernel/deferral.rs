@@ -287,7 +287,12 @@ mod threaded_busy_polling {
             });
             for fallback in handle.fallbacks() {
                 assert_eq!(fallback.kind(), FallbackKind::ThreadedBusyPolling);
+                // The guests' NICs tell their NAPI instances, so only an old kernel is an excuse.
+                let is_old_kernel = fallback.reason().contains("cannot busy-poll");
+                assert!(rig.mode != Mode::ZeroCopy || is_old_kernel, "{fallback}");
             }
+            let polling = napis(&rig.near).iter().filter(|napi| napi.threaded == Some(2)).count();
+            assert_eq!(polling, usize::from(handle.is_busy_polling()));
             // A veth with a generic program has no NAPI instance.
             assert!(rig.mode != Mode::Generic || !handle.is_busy_polling());
             let client = rig.client();
