@@ -113,15 +113,9 @@ fn measure(mode: Mode, core: usize) -> Costs {
 }
 
 fn main() {
-    if let Err(error) = VethPair::builder().build() {
-        eprintln!("SKIPPED the benchmark of generic mode: {error}");
-        return;
-    }
-    let [client_core, server_core, ..] = cpu::allowed_cores()[..] else {
-        eprintln!("SKIPPED the benchmark of generic mode: it needs two cores");
+    let Some(server_core) = xskit_lab::become_client("the benchmark of generic mode") else {
         return;
     };
-    cpu::pin(client_core);
     let mut rounds = Vec::new();
     for _ in 0..xskit_lab::rounds(9) {
         rounds.push(MODES.map(|mode| measure(mode, server_core)));

@@ -13,5 +13,5 @@ mod server;
 mod tool;
 
 pub use rounds::{median, median_by, rounds};
-pub use server::{Control, Server};
+pub use server::{Control, Server, become_client};
 pub use tool::tool_path;

@@ -5,7 +5,24 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
 
+use xskit::testing::VethPair;
+
 use crate::cpu;
+
+/// Pins this thread to one core, and gives another for the servers. Without two cores or without the
+/// right to make a veth pair, it says that `benchmark` is skipped.
+pub fn become_client(benchmark: &str) -> Option<usize> {
+    if let Err(error) = VethPair::builder().build() {
+        eprintln!("SKIPPED {benchmark}: {error}");
+        return None;
+    }
+    let [client_core, server_core, ..] = cpu::allowed_cores()[..] else {
+        eprintln!("SKIPPED {benchmark}: it needs two cores");
+        return None;
+    };
+    cpu::pin(client_core);
+    Some(server_core)
+}
 
 /// A running server. Dropping it stops the server.
 #[derive(Debug)]

@@ -125,9 +125,7 @@ impl SocketMap {
     /// [`ErrorKind::PermissionDenied`] if the map is read-only.
     pub fn insert(&self, key: u32, socket: &impl AsRef<SocketInfo>) -> Result<()> {
         let socket = socket.as_ref();
-        // The name may lead to another interface, as in another network namespace.
-        if let Ok(device) = Device::query(socket.interface())
-            && socket.is_bound_to(&device)
+        if let Some(device) = socket.device()
             && let Some(mode) = device.program_mode()
         {
             return self.insert_under(key, socket, Some((&device, mode)));

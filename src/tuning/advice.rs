@@ -2,10 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use super::lease::{DEFAULT_DEFERRAL, EMPTY_POLLS};
+use super::lease::{DEFAULT_DEFERRAL, deferral_options};
 use super::setting::{HASH_ADDRESSES, HASH_PORTS, Setting, Value, default_rss_table};
 use crate::device::{Core, Machine};
-use crate::sys::netlink::{NapiOption, QueueId, QueueType};
+use crate::sys::netlink::{QueueId, QueueType};
 
 /// At 30 Mpps, this many slots last for over 30 µs, and so for a deferred interrupt. More would only keep
 /// more frames in use, and so out of the cache.
@@ -170,13 +170,9 @@ impl Facts {
 
     /// An interface that has its own value for either setting keeps both.
     fn deferral(&self) -> Vec<Step> {
-        let wanted = [
-            (NapiOption::GroFlushTimeout, DEFAULT_DEFERRAL.as_nanos() as u64),
-            (NapiOption::DeferHardIrqs, EMPTY_POLLS),
-        ];
         let reason = "Under load a timer then runs the driver, which saves interrupts and delays packets a little.";
         let mut steps = Vec::new();
-        for (option, value) in wanted {
+        for (option, value) in deferral_options(DEFAULT_DEFERRAL) {
             let setting = Setting::EveryNapi(option);
             match self.settings.get(&setting).map(Vec::as_slice) {
                 Some([0]) => {
@@ -193,6 +189,7 @@ impl Facts {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::sys::netlink::NapiOption;
 
     /// A NIC as its driver leaves it, with interrupts that any core may handle.
     fn fresh(machine: Machine, node: Option<u32>, queues: u32) -> Facts {

@@ -1,6 +1,6 @@
 //! The settings of NAPI that last for as long as a run: deferred interrupts, and threaded busy polling.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use super::journal::{Journal, unread};
@@ -8,6 +8,7 @@ use super::nic::Nic;
 use super::record::Owner;
 use super::setting::Setting;
 use super::store::{self, Locked};
+use super::thread_cores::ThreadCores;
 use crate::device::{Device, Quirk, napi_thread};
 use crate::error::{Error, ErrorKind, Result};
 use crate::queue::SocketInfo;
@@ -24,10 +25,16 @@ pub(crate) const DEFAULT_DEFERRAL: Duration = Duration::from_micros(20);
 const SHORTEST_DEFERRAL: Duration = Duration::from_micros(1);
 const LONGEST_DEFERRAL: Duration = Duration::from_millis(100);
 /// After this many empty polls in a row, a deferred interrupt is unmasked again.
-pub(super) const EMPTY_POLLS: u64 = 2;
+const EMPTY_POLLS: u64 = 2;
 /// Of `enum netdev_napi_threaded`.
 const NOT_THREADED: u64 = 0;
 const THREADED_BUSY_POLL: u64 = 2;
+
+/// The two values that defer interrupts for `timeout`.
+pub(super) fn deferral_options(timeout: Duration) -> [(NapiOption, u64); 2] {
+    let nanoseconds = timeout.clamp(SHORTEST_DEFERRAL, LONGEST_DEFERRAL).as_nanos() as u64;
+    [(NapiOption::GroFlushTimeout, nanoseconds), (NapiOption::DeferHardIrqs, EMPTY_POLLS)]
+}
 
 /// How the kernel is to run a queue's driver, in place of an interrupt for each burst.
 #[derive(Clone, Debug)]
@@ -38,37 +45,7 @@ pub(crate) enum NapiMode {
     Threaded(ThreadCores),
 }
 
-/// Keeps the kernel's spinning threads off the workers' cores, and off each other's.
-#[derive(Clone, Debug)]
-pub(crate) struct ThreadCores {
-    workers: Vec<usize>,
-    /// For each core with a thread, that thread's interface and queue.
-    threads: BTreeMap<usize, (u32, QueueId)>,
-}
-
-impl ThreadCores {
-    pub(crate) fn beside(workers: Vec<usize>) -> Self {
-        Self { workers, threads: BTreeMap::new() }
-    }
-
-    /// The cores among `allowed` for the thread of `queue`. Its worker was placed for a driver that runs on
-    /// the core of its `interrupt`.
-    fn choose(
-        &mut self,
-        queue: (u32, QueueId),
-        interrupt: Option<usize>,
-        allowed: &[usize],
-    ) -> Vec<usize> {
-        let is_free = |core: &usize| {
-            !self.workers.contains(core) && self.threads.get(core).is_none_or(|user| *user == queue)
-        };
-        let free: Vec<usize> = allowed.iter().copied().filter(is_free).collect();
-        let Some(core) = interrupt.filter(|core| free.contains(core)) else { return free };
-        self.threads.insert(core, queue);
-        vec![core]
-    }
-}
-
+/// Whether the sockets' queues are in the mode. They are not yet while a reset hides their NAPI instances.
 enum Coverage {
     Whole,
     NotYet,
@@ -235,12 +212,9 @@ impl Lease {
     }
 
     fn defer(&mut self, napis: Option<Vec<(QueueId, Napi)>>, timeout: Duration) -> Result<()> {
-        let timeout = timeout.clamp(SHORTEST_DEFERRAL, LONGEST_DEFERRAL).as_nanos() as u64;
-        let options =
-            [(NapiOption::GroFlushTimeout, timeout), (NapiOption::DeferHardIrqs, EMPTY_POLLS)];
         let napis = napis.filter(|napis| all_have(napis, NapiOption::DeferHardIrqs));
         let mut changes = Vec::new();
-        for (option, value) in options {
+        for (option, value) in deferral_options(timeout) {
             match &napis {
                 Some(napis) => {
                     changes.extend(
@@ -325,17 +299,4 @@ fn queue_of(socket: &SocketInfo) -> QueueId {
 
 fn all_have(napis: &[(QueueId, Napi)], option: NapiOption) -> bool {
     napis.iter().all(|(_, napi)| napi.option(option).is_some())
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_threads_of_two_nics_do_not_share_their_interrupts_core() {
-        let mut cores = ThreadCores::beside(vec![1, 3]);
-        let queue = QueueId { kind: QueueType::Rx, number: 0 };
-        let mut of_interface = |index| cores.choose((index, queue), Some(0), &[0, 1, 2, 3, 4]);
-        assert_eq!([7, 8, 7].map(&mut of_interface), [&[0][..], &[2, 4], &[0]]);
-    }
 }

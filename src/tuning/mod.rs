@@ -16,7 +16,8 @@
 
 // `advice` decides what to change, and `journal` changes it so that it can be undone. A `lease` uses the
 // journal for as long as a run lasts. `setting` names the settings, and `nic` reads and writes them.
-// `record` is the journal's contents, and `store` its files.
+// `record` is the journal's contents, and `store` its files. `thread_cores` places the kernel's
+// busy-polling threads for a lease.
 mod advice;
 mod journal;
 mod lease;
@@ -24,17 +25,17 @@ mod nic;
 mod record;
 mod setting;
 mod store;
+mod thread_cores;
 
 use std::collections::BTreeMap;
 
 use self::advice::{Facts, Step};
 use self::journal::{Journal, Outcome, unread};
-pub(crate) use self::lease::{
-    DEFAULT_DEFERRAL, NapiLeases, NapiMode, ThreadCores, release_dead_runs,
-};
+pub(crate) use self::lease::{DEFAULT_DEFERRAL, NapiLeases, NapiMode, release_dead_runs};
 use self::nic::Nic;
 use self::record::Owner;
 use self::setting::Setting;
+pub(crate) use self::thread_cores::ThreadCores;
 use crate::device::{Device, Machine, Quirk};
 use crate::error::{Error, Result};
 use crate::sys::netlink::NapiOption;

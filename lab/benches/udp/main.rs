@@ -18,22 +18,11 @@ mod saturation;
 mod smoltcp_echo;
 mod sockets;
 
-use xskit::testing::VethPair;
-use xskit_lab::cpu;
-
 /// It is given the number of rounds, and the server's core.
 type Part = fn(usize, usize);
 
 fn main() {
-    if let Err(error) = VethPair::builder().build() {
-        eprintln!("SKIPPED the UDP benchmark: {error}");
-        return;
-    }
-    let [client_core, server_core, ..] = cpu::allowed_cores()[..] else {
-        eprintln!("SKIPPED the UDP benchmark: it needs two cores");
-        return;
-    };
-    cpu::pin(client_core);
+    let Some(server_core) = xskit_lab::become_client("the UDP benchmark") else { return };
     if let Ok(id) = std::env::var("XSKIT_BENCH_SERVER") {
         echo::alone(&id, server_core);
         return;

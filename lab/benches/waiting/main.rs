@@ -239,15 +239,7 @@ fn echo_cells(rounds: &[Echoes]) -> Vec<String> {
 }
 
 fn main() {
-    if let Err(error) = VethPair::builder().build() {
-        eprintln!("SKIPPED the waiting benchmark: {error}");
-        return;
-    }
-    let [client_core, server_core, ..] = cpu::allowed_cores()[..] else {
-        eprintln!("SKIPPED the waiting benchmark: it needs two cores");
-        return;
-    };
-    cpu::pin(client_core);
+    let Some(server_core) = xskit_lab::become_client("the waiting benchmark") else { return };
     let mut results = CONTESTANTS.map(|(name, contestant)| (name, contestant, Rounds::default()));
     for _ in 0..xskit_lab::rounds(5) {
         for (_, contestant, rounds) in &mut results {
