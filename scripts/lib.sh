@@ -19,9 +19,10 @@ FEATURE_PACKAGES=("${BUILD_PACKAGES[@]}" clang autoconf automake autopoint bison
 GUEST_TOOLS=(bind9-dnsutils bpftool curl dash dnsperf ethtool iproute2 iptables ipvsadm libcap2-bin nftables
     util-linux xdp-tools)
 
-# They also compare filters with libpcap, and compress captures.
+# They also compare filters with libpcap, compress captures, and ask for HTTP/3 with ngtcp2.
 # shellcheck disable=SC2034
-TEST_PACKAGES=("${BUILD_PACKAGES[@]}" "${GUEST_TOOLS[@]}" libpcap-dev netbase bzip2 lz4 xz-utils zstd)
+TEST_PACKAGES=("${BUILD_PACKAGES[@]}" "${GUEST_TOOLS[@]}" libpcap-dev netbase bzip2 lz4 xz-utils zstd
+    ngtcp2-client)
 
 # What building the benchmark's peers needs. xsk-rs builds a libxdp of its own.
 # shellcheck disable=SC2034

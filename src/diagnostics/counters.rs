@@ -45,6 +45,12 @@ pub struct Counts {
     pub rx_via_kernel: u64,
     /// Datagrams that left through a UDP socket's kernel socket.
     pub tx_via_kernel: u64,
+    /// Datagrams that a UDP socket has forwarded to older processes, which still
+    /// [serve their own peers](crate::manual::how_to::restarts#keeping-state).
+    pub rx_forwarded: u64,
+    /// Datagrams from peers for which a UDP socket's table of kept peers had no room.
+    /// They were received all the same.
+    pub rx_from_unkept_peers: u64,
     /// Times that a receiver which had run out of packets found some. Unless it spins, it woke up for each.
     pub wakeups: u64,
     /// System calls that had the kernel work on a TX or fill ring.
@@ -91,6 +97,8 @@ pub struct Drops {
     pub rejected: u64,
     /// A UDP socket's kernel socket dropped them, mostly for a full buffer.
     pub kernel_socket: u64,
+    /// They were for another process of the same UDP address, which was too far behind or could not be reached.
+    pub not_forwarded: u64,
 }
 
 /// Something that a [`Counters`] reads: an AF_XDP socket, a port's program or a UDP socket.
@@ -194,6 +202,7 @@ impl Drops {
             ("bad_checksum", self.bad_checksum),
             ("rejected", self.rejected),
             ("kernel_socket", self.kernel_socket),
+            ("not_forwarded", self.not_forwarded),
         ]
         .into_iter()
     }

@@ -38,6 +38,7 @@ impl Counters {
     /// |---|---|---|
     /// | `xskit_packets_total`, `xskit_bytes_total`, `xskit_via_kernel_total` | `direction`: `rx` or `tx` | the fields with those endings |
     /// | `xskit_wakeups_total`, `xskit_kicks_total` | | `wakeups`, `kicks` |
+    /// | `xskit_forwarded_total`, `xskit_from_unkept_peers_total` | | `rx_forwarded`, `rx_from_unkept_peers` |
     /// | `xskit_drops_total` | `cause` | each field of [`Drops`](crate::diagnostics::Drops) |
     /// | `xskit_fallbacks`, a gauge | | the length of [`fallbacks`](Self::fallbacks) |
     ///
@@ -100,6 +101,8 @@ fn values_of(counts: &Counts) -> Values {
     }
     set("xskit_wakeups_total", None, counts.wakeups);
     set("xskit_kicks_total", None, counts.kicks);
+    set("xskit_forwarded_total", None, counts.rx_forwarded);
+    set("xskit_from_unkept_peers_total", None, counts.rx_from_unkept_peers);
     for (cause, count) in counts.drops.by_cause() {
         set("xskit_drops_total", Some(("cause", cause)), count);
     }

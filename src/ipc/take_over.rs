@@ -3,6 +3,7 @@
 //! | From | Message | Meaning |
 //! |---|---|---|
 //! | old | descriptors, twice | its kernel sockets, if any; the links of its programs |
+//! | both | see `generations` | only if the old one may go on serving |
 //! | new | `Release` | let go of the queues |
 //! | old | `Released` | done, but for the interfaces that it lists, where it has other sockets; a port just closes |
 //! | new | `Commit` | it is receiving, so the old one can end |
@@ -10,7 +11,7 @@
 //! If the connection ends before that, whichever process is left goes on alone.
 
 use std::os::fd::{BorrowedFd, OwnedFd};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use crate::error::{Error, Result};
 use crate::ipc::channel::{self, Answer, Fault, MessageKind, Others, PATIENCE, Peer};
@@ -20,11 +21,11 @@ use crate::retry;
 pub(crate) const OPERATION: &str = "take over";
 const MOST_LINKS: usize = 1024;
 /// The old process may have to wait for the kernel to close each of many sockets.
-const RELEASE_WAIT: Duration = Duration::from_secs(30);
+pub(super) const RELEASE_WAIT: Duration = Duration::from_secs(30);
 
 /// The new process's connection to the old one.
 #[derive(Debug)]
-pub(crate) struct OldProcess(Peer);
+pub(crate) struct OldProcess(pub(super) Peer);
 
 /// What the old process has offered, apart from kernel sockets.
 pub(crate) struct TakeOverOffer {
@@ -42,19 +43,23 @@ pub(crate) enum NoOffer {
 
 impl OldProcess {
     /// Asks for the offer of `topic`. `check` gets up to `most` sockets, and refuses them with `None`.
-    /// Only offers of this process's user and of `other_user` count.
-    pub(crate) fn find<T>(
+    /// `go_on` has the rest of the conversation until its deadline. Only offers of this process's user and
+    /// of `other_user` count.
+    pub(crate) fn find<S, T>(
         topic: &str,
         other_user: Option<u32>,
         most: usize,
-        check: impl Fn(Vec<OwnedFd>) -> Option<T>,
+        check: impl Fn(Vec<OwnedFd>) -> Option<S>,
+        go_on: impl Fn(&Self, S, Instant) -> Result<T, Fault>,
     ) -> Result<(TakeOverOffer, T), NoOffer> {
         let hear = |peer: Peer, deadline| {
             let sockets = peer.expect_descriptors(most, deadline)?;
             let sockets = check(sockets).ok_or(Fault::Garbled)?;
             let links = peer.expect_descriptors(MOST_LINKS, deadline)?;
             let links = XdpLinks::received(links).ok_or(Fault::Garbled)?;
-            Ok((TakeOverOffer { from: Self(peer), links }, sockets))
+            let from = Self(peer);
+            let heard = go_on(&from, sockets, deadline)?;
+            Ok((TakeOverOffer { from, links }, heard))
         };
         // Another take-over may be under way.
         let is_final = |answer: &_| !matches!(answer, Ok(Answer::Refused(Fault::Busy, _)));

@@ -29,7 +29,8 @@ pub(super) fn find_offer(
     other_user: Option<u32>,
 ) -> Result<TakeOverOffer, NoOffer> {
     let no_sockets = |_| Some(());
-    match OldProcess::find(&topic(device, first_queue), other_user, 0, no_sockets) {
+    let nothing_more = |_: &_, (), _| Ok(());
+    match OldProcess::find(&topic(device, first_queue), other_user, 0, no_sockets, nothing_more) {
         Ok((offer, ())) => Ok(offer),
         Err(NoOffer::Refused(error)) => Err(NoOffer::Refused(error.on(device.name()))),
         Err(NoOffer::Nobody) => Err(NoOffer::Nobody),

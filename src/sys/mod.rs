@@ -6,7 +6,7 @@
 //! | BPF | `bpf` loads and attaches; `bpf_map` and `bpf_program` work on what others may have made |
 //! | Interfaces | `netlink`, `ethtool`, `sysfs`, `membership` |
 //! | Other sockets | `sock` opens them and has their options; `packet_socket`; `rights` and `messages` have control messages |
-//! | The process | `process` has the check for a fork, and `thread` the handle of a background thread; `closing` closes things without blocking; `affinity`, `capabilities`, `poll`, `epoll`, `cpu` |
+//! | The process | `process` has the check for a fork, and `thread` the handle of a background thread; `closing` closes things without blocking; `affinity`, `capabilities`, `poll`, `epoll`, `cpu`, `random` |
 //! | The firewall | `iptables` |
 //!
 //! Each kind of call has one library: rustix for sockets, capabilities and mounts; socket2 for socket
@@ -35,6 +35,8 @@ pub(crate) mod netlink;
 pub(crate) mod packet_socket;
 pub(crate) mod poll;
 pub(crate) mod process;
+#[cfg(feature = "udp")]
+pub(crate) mod random;
 pub(crate) mod rights;
 pub(crate) mod sock;
 pub(crate) mod sysfs;

@@ -66,6 +66,28 @@ pub(crate) fn enlarge_receive_buffer(fd: BorrowedFd<'_>, bytes: usize) {
     }
 }
 
+/// Asks for a send buffer of `bytes`. Without `CAP_NET_ADMIN` it gets at most `wmem_max`.
+#[cfg(feature = "udp")]
+pub(crate) fn enlarge_send_buffer(fd: BorrowedFd<'_>, bytes: usize) {
+    if rustix::net::sockopt::set_socket_send_buffer_size_force(fd, bytes).is_err() {
+        let _ = socket2::SockRef::from(&fd).set_send_buffer_size(bytes);
+    }
+}
+
+/// Some of `SO_MEMINFO`.
+#[cfg(feature = "udp")]
+pub(crate) struct MemoryInfo {
+    /// The bytes that are charged to the send buffer.
+    pub(crate) sending: u32,
+    pub(crate) drops: u32,
+}
+
+#[cfg(feature = "udp")]
+pub(crate) fn memory_info(fd: BorrowedFd<'_>) -> nix::Result<MemoryInfo> {
+    let [_, _, sending, .., drops] = option::<[u32; 9]>(fd, libc::SOL_SOCKET, libc::SO_MEMINFO)?;
+    Ok(MemoryInfo { sending, drops })
+}
+
 /// Whether a BPF program filters what the socket receives.
 #[cfg(feature = "udp")]
 pub(crate) fn has_filter(fd: BorrowedFd<'_>) -> bool {

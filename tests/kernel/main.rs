@@ -64,6 +64,7 @@ cfg_if::cfg_if! {
         mod probe;
         mod process;
         mod production;
+        mod quic;
         mod remedies;
         mod route;
         mod selftest;

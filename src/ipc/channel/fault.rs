@@ -27,6 +27,12 @@ pub(crate) enum Fault {
     Version(u8),
     /// It has sent what the protocol does not allow.
     Garbled,
+    /// As many processes drain as may. The oldest has this id.
+    #[cfg(feature = "udp")]
+    TooManyDraining {
+        most: usize,
+        oldest: u32,
+    },
     Io(io::Error),
 }
 
@@ -43,7 +49,7 @@ impl From<io::Error> for Fault {
 impl Fault {
     /// An error for a client of `process`.
     pub(crate) fn explain(&self, operation: &'static str, process: u32) -> Error {
-        let remedy_with_user;
+        let own_remedy;
         let (kind, reason, remedy) = match self {
             Self::Gone => (ErrorKind::Other, "has closed the connection".to_owned(), "try again"),
             Self::Denied => (
@@ -52,11 +58,11 @@ impl Fault {
                 "run as that user, or as root",
             ),
             Self::Unnamed(user) => {
-                remedy_with_user = format!(
+                own_remedy = format!(
                     "run as that user; or, if you trust that user, as root with `take_over_from({user})`"
                 );
                 let reason = format!("belongs to another user, {user}");
-                (ErrorKind::PermissionDenied, reason, remedy_with_user.as_str())
+                (ErrorKind::PermissionDenied, reason, own_remedy.as_str())
             }
             Self::Unproven(user) => (
                 ErrorKind::PermissionDenied,
@@ -90,6 +96,14 @@ impl Fault {
                 "has sent something that xskit's protocol does not allow".to_owned(),
                 "see whether it is really a program of yours",
             ),
+            #[cfg(feature = "udp")]
+            Self::TooManyDraining { most, oldest } => {
+                own_remedy =
+                    format!("wait until one has ended, or stop the oldest, process {oldest}");
+                let reason =
+                    format!("forwards to {most} processes that still drain, which is the limit");
+                (ErrorKind::Busy, reason, own_remedy.as_str())
+            }
             Self::Io(error) => return Error::io(operation, error),
         };
         Error::new(kind, operation, format!("process {process} {reason}"), remedy)

@@ -7,6 +7,8 @@ use std::{fs, io};
 
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType, bind, socket_with};
 
+use super::peer::VERSION;
+
 /// A socket with a topic's name. Others can find it for as long as it lives.
 #[derive(Debug)]
 pub(crate) struct Announcement(pub(super) OwnedFd);
@@ -17,6 +19,8 @@ pub(crate) struct Name {
     text: String,
     /// As that process claims, and in its own PID namespace.
     pub(crate) process: u32,
+    /// The latest version of the protocol that it speaks.
+    pub(super) version: u8,
 }
 
 pub(super) fn socket(flags: SocketFlags) -> io::Result<OwnedFd> {
@@ -27,7 +31,7 @@ impl Announcement {
     pub(crate) fn new(topic: &str) -> io::Result<Self> {
         // Nobody can take a name in advance if it cannot be guessed.
         let nonce = RandomState::new().hash_one(()) as u32;
-        let name = format!("xskit/{topic}/{}-{nonce:08x}", std::process::id());
+        let name = format!("xskit/{topic}/{}-{nonce:08x}-v{VERSION}", std::process::id());
         let socket = socket(SocketFlags::empty())?;
         bind(&socket, &SocketAddrUnix::new_abstract_name(name.as_bytes())?)?;
         Ok(Self(socket))
@@ -53,8 +57,13 @@ impl Name {
     /// From a line of `/proc/net/unix`, where an abstract name comes last and begins with `@`.
     fn parse(line: &str, prefix: &str) -> Option<Self> {
         let (_, text) = line.split_once(" @")?;
-        let (process, _nonce) = text.strip_prefix(prefix)?.split_once('-')?;
-        Some(Self { text: text.to_owned(), process: process.parse().ok()? })
+        let (process, rest) = text.strip_prefix(prefix)?.split_once('-')?;
+        // The names of version 1 end with the nonce.
+        let version = match rest.split_once("-v") {
+            Some((_nonce, version)) => version.parse().ok()?,
+            None => 1,
+        };
+        Some(Self { text: text.to_owned(), process: process.parse().ok()?, version })
     }
 
     pub(super) fn address(&self) -> io::Result<SocketAddrUnix> {

@@ -1,4 +1,4 @@
-//! A connection to another process. Each message is the version, its kind, and a body.
+//! A connection to another process. Each message is a version, its kind, and a body.
 
 use std::io::{self, IoSlice};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -17,8 +17,9 @@ use super::proof::{Capability, Proof};
 use crate::sys::poll;
 use crate::sys::rights::{self, MOST_DESCRIPTORS};
 
-/// A later release must go on speaking this one, or it could not take over from an earlier.
-pub(super) const VERSION: u8 = 1;
+/// A later release must go on speaking every version, or it could not take over from an earlier release.
+pub(super) const VERSION: u8 = 2;
+const LAST_KIND_OF_VERSION_1: u8 = MessageKind::Incapable as u8;
 /// The longest body.
 pub(crate) const MOST_BYTES: usize = 64 << 10;
 /// How long the other process has for a step that it can take at once.
@@ -48,6 +49,29 @@ pub(crate) enum MessageKind {
     Proof = 8,
     /// In answer to a proof. The body is the number of the capability that it did not show.
     Incapable = 9,
+    /// Of a take-over: the new process can forward to old ones. The body says what it goes by.
+    #[cfg(feature = "udp")]
+    Join = 10,
+    /// Of a take-over: the processes that will drain.
+    #[cfg(feature = "udp")]
+    Generations = 11,
+    /// Of a take-over: the peers that those keep.
+    #[cfg(feature = "udp")]
+    Peers = 12,
+    /// To a process that drains: its datagrams.
+    #[cfg(feature = "udp")]
+    Datagrams = 13,
+    /// To a process that drains: no more will come.
+    #[cfg(feature = "udp")]
+    End = 14,
+}
+
+impl MessageKind {
+    /// The first two bytes of such a message.
+    pub(crate) fn head(self) -> [u8; 2] {
+        let version = if self as u8 <= LAST_KIND_OF_VERSION_1 { 1 } else { 2 };
+        [version, self as u8]
+    }
 }
 
 /// What a client knows of a server before that has spoken.
@@ -70,20 +94,24 @@ pub(crate) struct Peer {
     /// 0 if it is in a PID namespace that this one cannot see into.
     pub(crate) process: u32,
     pub(crate) user: u32,
+    /// The latest version that it is known to speak. A client does not say.
+    pub(crate) version: u8,
 }
 
 impl Peer {
     pub(super) fn new(socket: OwnedFd) -> io::Result<Self> {
         // socket2 lacks this option, and rustix cannot represent a process id of 0.
         let credentials = getsockopt(&socket, PeerCredentials)?;
-        Ok(Self { socket, process: credentials.pid().cast_unsigned(), user: credentials.uid() })
+        let process = credentials.pid().cast_unsigned();
+        Ok(Self { socket, process, user: credentials.uid(), version: 1 })
     }
 
     /// The server speaks first, and [`greet`](Self::greet) comes next.
     pub(crate) fn connect(name: &Name) -> Result<Self, Fault> {
         let socket = name::socket(SocketFlags::NONBLOCK)?;
         connect(&socket, &name.address()?).map_err(io::Error::from)?;
-        let peer = Self::new(socket)?;
+        let mut peer = Self::new(socket)?;
+        peer.version = name.version;
         let own_user = geteuid();
         // A server that began as root may have become this user since.
         let may_be_served = own_user.is_root() || peer.user == 0 || peer.user == own_user.as_raw();
@@ -92,10 +120,7 @@ impl Peer {
 
     /// Waits for the server to speak, and exchanges proofs if it starts with one.
     pub(crate) fn greet(&self, standing: Standing, timeout: Duration) -> Result<(), Fault> {
-        self.await_message(timeout)?;
-        let mut head = [0; 2];
-        recv(&self.socket, &mut head, RecvFlags::PEEK).map_err(io::Error::from)?;
-        let starts_with_proof = head == [VERSION, MessageKind::Proof as u8];
+        let starts_with_proof = self.is_next(MessageKind::Proof, timeout)?;
         if !starts_with_proof && standing != Standing::Stranger {
             return Ok(());
         }
@@ -111,6 +136,14 @@ impl Peer {
             // Someone who poses as a server gets no proof to pass on.
             self.send(MessageKind::Proof, &[])
         }
+    }
+
+    /// Waits for a message, and says whether it is of `kind`. The message stays.
+    pub(crate) fn is_next(&self, kind: MessageKind, timeout: Duration) -> Result<bool, Fault> {
+        self.await_message(timeout)?;
+        let mut head = [0; 2];
+        recv(&self.socket, &mut head, RecvFlags::PEEK).map_err(io::Error::from)?;
+        Ok(head == kind.head())
     }
 
     pub(super) fn send_proof(&self, proof: &Proof) -> Result<(), Fault> {
@@ -187,7 +220,7 @@ impl Peer {
         body: &[u8],
         fds: &[BorrowedFd<'_>],
     ) -> Result<(), Fault> {
-        let head = [VERSION, kind as u8];
+        let head = kind.head();
         let parts = [IoSlice::new(&head), IoSlice::new(body)];
         Ok(rights::send(self.as_fd(), &parts, fds).map_err(io::Error::from)?)
     }
@@ -225,9 +258,11 @@ impl Peer {
         }
         match &bytes[..message.bytes] {
             [] => Err(Fault::Gone),
-            &[version, ..] if version != VERSION => Err(Fault::Version(version)),
+            &[version, ..] if version > VERSION => Err(Fault::Version(version)),
             _ if message.flags.contains(ReturnFlags::TRUNC) => Err(Fault::Garbled),
-            [_, found, body @ ..] if *found == kind as u8 => Ok((body.to_vec(), descriptors)),
+            [version, found, body @ ..] if [*version, *found] == kind.head() => {
+                Ok((body.to_vec(), descriptors))
+            }
             &[_, found] if found == MessageKind::Denied as u8 => Err(Fault::Denied),
             &[_, found] if found == MessageKind::Busy as u8 => Err(Fault::Busy),
             &[_, found, number] if found == MessageKind::Incapable as u8 => {

@@ -8,12 +8,14 @@ use std::time::Duration;
 
 use super::OPERATION;
 use super::admission::Admission;
-use super::config::UdpConfig;
-use super::endpoint::{Endpoint, Inheritance, find_offer, take_or_bind};
+use super::config::{SocketCount, UdpConfig};
+use super::demux::SteerBy;
+use super::endpoint::{Endpoint, Inheritance, WantedOffer, find_offer, take_or_bind};
 use super::kernel::Kernel;
 use super::settings::{Setters, Settings};
 use super::socket::base::{Udp, no_address};
 use crate::error::Error;
+use crate::ipc::generations::MOST_PEERS;
 use crate::port::{PortConfig, ProgramSource};
 use crate::program::SocketMap;
 #[cfg(doc)]
@@ -22,6 +24,12 @@ use crate::want::Want;
 
 /// About what a NIC's own interrupt moderation adds.
 const DEFAULT_DELAY: Duration = Duration::from_micros(100);
+const DEFAULT_MOST_PEERS: usize = 1 << 18;
+const DEFAULT_DRAIN_DEADLINE: Duration = Duration::from_secs(3600);
+/// The longest time for which a silent peer may be kept.
+const LONGEST_IDLE_TIME: Duration = Duration::from_secs(30 * 24 * 3600);
+/// The most of one address.
+const MOST_SOCKETS: usize = 1024;
 
 impl<W: Default> Udp<W> {
     /// Starts from the default settings, for a socket whose fast path is on `interface`. For a member of
@@ -38,6 +46,11 @@ impl<W: Default> Udp<W> {
             is_replaceable: false,
             is_dumpable: false,
             bypasses_firewall: false,
+            steer_by: SteerBy::default(),
+            peer_idle_time: None,
+            most_peers: DEFAULT_MOST_PEERS,
+            drain_deadline: DEFAULT_DRAIN_DEADLINE,
+            secret: None,
         };
         UdpBuilder {
             config,
@@ -119,7 +132,8 @@ impl<W: Default> UdpBuilder<W> {
     }
 
     /// Lets a process of the same user, or of root with `CAP_NET_ADMIN`, [take over](Self::take_over). The socket then gives the
-    /// datagrams that it holds, and fails with `ConnectionAborted`, as after [`drain`](Udp::drain). Off by default.
+    /// datagrams that it holds, and fails with `ConnectionAborted`, as after [`drain`](Udp::drain), unless it
+    /// [keeps its peers](Self::keep_peers) or [its QUIC connections](SteerBy::QuicConnectionId). Off by default.
     ///
     /// A thread of xskit keeps the caller's capabilities until
     /// [`drop_capabilities`](crate::privilege::drop_capabilities), to take the fast path back if that process fails.
@@ -147,6 +161,47 @@ impl<W: Default> UdpBuilder<W> {
     pub fn take_over_from(mut self, user: u32) -> Self {
         self.takes_over = true;
         self.other_user = Some(user);
+        self
+    }
+
+    /// Has the socket remember whom it has heard from, until a peer has been silent for `idle`. After a take-over
+    /// it [goes on serving those peers](crate::manual::how_to::restarts#keeping-peers), and the new process gets all
+    /// others. Both processes must set this. Receiving fails with `ConnectionAborted` when no peer is left, or at the
+    /// [deadline](Self::drain_deadline).
+    ///
+    /// A peer is an address and a port, and may be kept for up to a second longer than `idle`. Among several
+    /// sockets, each peer stays with the socket that heard it first.
+    pub fn keep_peers(mut self, idle: Duration) -> Self {
+        self.config.peer_idle_time = Some(idle);
+        self
+    }
+
+    /// How many peers are [kept](Self::keep_peers) at most, with those of older processes. The default is 262,144,
+    /// which take up to 36 MiB. A further peer is served but not kept, so a take-over moves it to the new process.
+    /// [`Counts::rx_from_unkept_peers`](crate::diagnostics::Counts::rx_from_unkept_peers) counts its datagrams.
+    pub fn most_peers(mut self, peers: usize) -> Self {
+        self.config.most_peers = peers;
+        self
+    }
+
+    /// How long a socket that [keeps its peers](Self::keep_peers) serves them after a take-over. Its peers then
+    /// go to the newest process. The default is an hour.
+    pub fn drain_deadline(mut self, deadline: Duration) -> Self {
+        self.config.drain_deadline = deadline;
+        self
+    }
+
+    /// What decides which socket of [`bind_each_queue`](Self::bind_each_queue) or
+    /// [`bind_several`](Self::bind_several) gets a datagram. By default its queue does.
+    pub fn steer_by(mut self, steer_by: SteerBy) -> Self {
+        self.config.steer_by = steer_by;
+        self
+    }
+
+    /// For a socket that takes over from no process which has one.
+    #[cfg(feature = "quinn-0_11")]
+    pub(in crate::net) fn secret(mut self, secret: crate::ipc::generations::Secret) -> Self {
+        self.config.secret = Some(secret);
         self
     }
 
@@ -322,7 +377,21 @@ impl<W: Default> UdpBuilder<W> {
     ///
     /// As for [`adopt`](Self::adopt).
     pub fn adopt_each_queue(&self, socket: std::net::UdpSocket) -> io::Result<Vec<Udp<W>>> {
-        self.prepare_adopted(socket)?.finish_for(true)
+        self.prepare_adopted(socket)?.finish_for(SocketCount::EachQueue)
+    }
+
+    /// Like [`adopt`](Self::adopt), with `count` sockets as from [`bind_several`](Self::bind_several).
+    ///
+    /// # Errors
+    ///
+    /// As for [`adopt`](Self::adopt) and [`bind_several`](Self::bind_several).
+    pub fn adopt_several(
+        &self,
+        socket: std::net::UdpSocket,
+        count: usize,
+    ) -> io::Result<Vec<Udp<W>>> {
+        let count = exactly(count)?;
+        self.prepare_adopted(socket)?.finish_for(count)
     }
 
     fn prepare_adopted(&self, socket: std::net::UdpSocket) -> io::Result<PreparedBind> {
@@ -331,13 +400,15 @@ impl<W: Default> UdpBuilder<W> {
         if address.port() == 0 {
             return Err(Error::invalid(OPERATION, "the socket has no port", "bind it first").into());
         }
-        // It has the address already, so without an offer it can still serve.
-        let offer = if self.takes_over { find_offer(address, self.other_user) } else { None };
-        PreparedBind::new(
-            Kernel::adopt(vec![socket])?,
-            self.config.clone(),
-            offer.unwrap_or_default(),
-        )
+        let mut inheritance = Inheritance::default();
+        if self.takes_over {
+            inheritance = find_offer(&socket, self.wanted_offer())?;
+        }
+        PreparedBind::new(Kernel::adopt(vec![socket])?, self.config.clone(), inheritance)
+    }
+
+    fn wanted_offer(&self) -> WantedOffer {
+        WantedOffer { other_user: self.other_user, drain_by: self.config.drain_by() }
     }
 
     fn validate(&self) -> crate::error::Result<()> {
@@ -345,12 +416,40 @@ impl<W: Default> UdpBuilder<W> {
             let reason = "a socket map serves one interface";
             return Err(Error::invalid(OPERATION, reason, "do without `also_on`"));
         }
+        self.config.steer_by.validate()?;
+        self.validate_peers()?;
         self.config.validate()
+    }
+
+    fn validate_peers(&self) -> crate::error::Result<()> {
+        let UdpConfig { steer_by, peer_idle_time: Some(idle), most_peers, .. } = &self.config
+        else {
+            return Ok(());
+        };
+        if *steer_by == SteerBy::QuicConnectionId {
+            let reason = "it is to keep peers, and to steer by QUIC's connection ids";
+            let remedy = "do without `keep_peers`; the ids keep the connections";
+            return Err(Error::invalid(OPERATION, reason, remedy));
+        }
+        if idle.is_zero() || *idle > LONGEST_IDLE_TIME {
+            let reason = format!("keep_peers is {idle:?}");
+            return Err(Error::invalid(
+                OPERATION,
+                reason,
+                "choose a time above zero, of up to 30 days",
+            ));
+        }
+        if !(1..=MOST_PEERS).contains(most_peers) {
+            let remedy = format!("choose 1 to {MOST_PEERS}");
+            return Err(Error::invalid(OPERATION, format!("most_peers is {most_peers}"), remedy));
+        }
+        Ok(())
     }
 
     /// Binds a socket for each queue, to run on a core each. The NIC spreads flows over them.
     ///
     /// They share the address, the port and the kernel socket, whose datagrams go to whichever asks.
+    /// [`steer_by`](Self::steer_by) chooses the socket by something in the datagram instead.
     /// With several interfaces, each socket has one queue of each. While a preferred interface is
     /// missing, it counts as having one queue.
     ///
@@ -380,7 +479,18 @@ impl<W: Default> UdpBuilder<W> {
     /// # Ok(()) }
     /// ```
     pub fn bind_each_queue(&self, address: SocketAddr) -> io::Result<Vec<Udp<W>>> {
-        self.prepare(address)?.finish_for(true)
+        self.prepare(address)?.finish_for(SocketCount::EachQueue)
+    }
+
+    /// Like [`bind_each_queue`](Self::bind_each_queue), with `count` sockets however many queues there are.
+    /// [`steer_by`](Self::steer_by) says which of them gets a datagram.
+    ///
+    /// # Errors
+    ///
+    /// `InvalidInput` unless `count` is from 1 to 1024, and otherwise as for [`bind`](Self::bind).
+    pub fn bind_several(&self, address: SocketAddr, count: usize) -> io::Result<Vec<Udp<W>>> {
+        let count = exactly(count)?;
+        self.prepare(address)?.finish_for(count)
     }
 
     pub(super) fn prepare(&self, address: SocketAddr) -> io::Result<PreparedBind> {
@@ -393,12 +503,20 @@ impl<W: Default> UdpBuilder<W> {
         }
         self.validate()?;
         let (kernel, inheritance) = if self.takes_over {
-            take_or_bind(address, last, self.only_v6, self.other_user)?
+            take_or_bind(address, last, self.only_v6, self.wanted_offer())?
         } else {
             (Kernel::bind(address, last, self.only_v6)?, Inheritance::default())
         };
         PreparedBind::new(kernel, self.config.clone(), inheritance)
     }
+}
+
+fn exactly(count: usize) -> crate::error::Result<SocketCount> {
+    if !(1..=MOST_SOCKETS).contains(&count) {
+        let remedy = format!("choose 1 to {MOST_SOCKETS}");
+        return Err(Error::invalid(OPERATION, format!("it is to have {count} sockets"), remedy));
+    }
+    Ok(SocketCount::Exactly(count))
 }
 
 /// A bind that has its kernel sockets, and no fast path yet.
@@ -433,10 +551,10 @@ impl PreparedBind {
     }
 
     pub(super) fn finish<W: Default>(self) -> io::Result<Udp<W>> {
-        Ok(self.finish_for(false)?.remove(0))
+        Ok(self.finish_for(SocketCount::One)?.remove(0))
     }
 
-    fn finish_for<W: Default>(self, each_queue: bool) -> io::Result<Vec<Udp<W>>> {
+    fn finish_for<W: Default>(self, count: SocketCount) -> io::Result<Vec<Udp<W>>> {
         let Self { kernel, config, settings, inheritance, admission } = self;
         let admission = match admission {
             Some(admission) => admission,
@@ -448,7 +566,7 @@ impl PreparedBind {
                 &inheritance.links,
             )?,
         };
-        let handles = Endpoint::open(kernel, config, settings, each_queue, admission, inheritance)?;
+        let handles = Endpoint::open(kernel, config, settings, count, admission, inheritance)?;
         Ok(handles.into_iter().map(Udp::new).collect())
     }
 }

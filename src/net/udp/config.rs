@@ -2,9 +2,11 @@
 
 use std::time::Duration;
 
+use super::demux::SteerBy;
 use super::namespace::Needs;
 use super::{generic_mode, path};
 use crate::error::Error;
+use crate::ipc::generations::{DrainBy, Secret};
 use crate::port::PortConfig;
 use crate::want::Want;
 
@@ -22,9 +24,38 @@ pub(crate) struct UdpConfig {
     pub(super) is_replaceable: bool,
     pub(super) is_dumpable: bool,
     pub(super) bypasses_firewall: bool,
+    pub(super) steer_by: SteerBy,
+    /// Present if peers are kept.
+    pub(super) peer_idle_time: Option<Duration>,
+    pub(super) most_peers: usize,
+    pub(super) drain_deadline: Duration,
+    /// For a socket that inherits none. By default it is random.
+    pub(super) secret: Option<Secret>,
+}
+
+/// How many sockets a bind gives.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum SocketCount {
+    One,
+    EachQueue,
+    Exactly(usize),
 }
 
 impl UdpConfig {
+    /// `None` if the socket ends when it is replaced.
+    pub(super) fn drain_by(&self) -> Option<DrainBy> {
+        if self.steer_by == SteerBy::QuicConnectionId {
+            return Some(DrainBy::ConnectionId);
+        }
+        self.peer_idle_time.map(|_| DrainBy::Peer)
+    }
+
+    /// Whether anything but its queue may decide where a datagram goes.
+    pub(super) fn needs_demux(&self, count: SocketCount) -> bool {
+        let has_own_count = matches!(count, SocketCount::Exactly(2..));
+        has_own_count || self.steer_by != SteerBy::Queue || self.peer_idle_time.is_some()
+    }
+
     /// The interfaces that are to have a fast path.
     pub(super) fn fast_interfaces(&self) -> &[String] {
         if self.fast_path == Some(Want::Never) { &[] } else { &self.interfaces }

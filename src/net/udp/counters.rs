@@ -26,6 +26,9 @@ pub(super) struct SocketCounts {
     pub(super) malformed: AtomicU64,
     pub(super) bad_checksum: AtomicU64,
     pub(super) rejected: AtomicU64,
+    pub(super) forwarded: AtomicU64,
+    pub(super) not_forwarded: AtomicU64,
+    pub(super) from_unkept_peers: AtomicU64,
     /// Those of every queue that it has read.
     pub(super) rings: Lock<Vec<Arc<RingCounts>>>,
 }
@@ -72,6 +75,9 @@ impl CounterSource for SocketCounts {
         counts.rx_via_kernel += self.received_via_kernel.load(Relaxed);
         counts.tx_via_kernel += self.sent_via_kernel.load(Relaxed);
         counts.drops.rx_ring_full += self.overflowed.load(Relaxed);
+        counts.rx_forwarded += self.forwarded.load(Relaxed);
+        counts.rx_from_unkept_peers += self.from_unkept_peers.load(Relaxed);
+        counts.drops.not_forwarded += self.not_forwarded.load(Relaxed);
         counts.drops.malformed += self.malformed.load(Relaxed);
         counts.drops.bad_checksum += self.bad_checksum.load(Relaxed);
         counts.drops.rejected += self.rejected.load(Relaxed);

@@ -9,7 +9,8 @@
 //! | `Endpoint` | bind | the kernel sockets that reserve the ports, and their settings |
 //! | `SocketState` | `Udp` | an inbox, and what the socket reads from and sends through |
 //!
-//! `receiver` has a datagram's way in, and `sender` its way out.
+//! `receiver` has a datagram's way in, and `sender` its way out. `demux` chooses among an endpoint's sockets, and
+//! the older processes that still serve its address.
 
 mod addressing;
 mod admission;
@@ -17,12 +18,14 @@ mod builder;
 mod config;
 mod counters;
 mod datagrams;
+mod demux;
 mod endpoint;
 mod generic_mode;
 #[cfg(feature = "testing")]
 mod in_memory;
 mod inbox;
 mod kernel;
+mod latch;
 mod namespace;
 mod obstacles;
 mod pace;
@@ -43,8 +46,13 @@ pub use addressing::{Arrival, Departure, Ecn};
 pub use builder::UdpBuilder;
 pub use datagrams::{Datagram, Datagrams};
 #[cfg(feature = "quinn-0_11")]
+pub(in crate::net) use demux::CONNECTION_ID_LEN;
+pub use demux::{DrainingProcess, SteerBy};
+#[cfg(feature = "quinn-0_11")]
 pub(in crate::net) use inbox::Inbox;
 pub use obstacles::obstacles;
+#[cfg(feature = "quinn-0_11")]
+pub(in crate::net) use sender::RecentBursts;
 pub use socket::{BlockingUdpSocket, LocalUdpSocket, MtuDiscovery, OnThreads, Udp};
 #[cfg(feature = "net")]
 pub use socket::{UdpFramed, UdpSocket};

@@ -16,13 +16,13 @@ mod interfaces;
 mod kernel_path;
 mod many_sockets;
 pub mod policy;
-mod quic;
 mod reentry;
 mod regaining;
 mod resources;
 pub mod routes;
 mod sending;
 mod soak;
+mod steer_by;
 mod tags;
 mod twins;
 mod waiting;
@@ -64,7 +64,7 @@ pub fn builder_of<W: Default>(rig: &Rig) -> UdpBuilder<W> {
 }
 
 /// On [`PORT`], at any address of either family.
-fn bind(rig: &Rig) -> UdpSocket {
+pub fn bind(rig: &Rig) -> UdpSocket {
     let socket = bind_when_free(|| builder(rig).bind(([0; 8], PORT).into()));
     assert_eq!(socket.mode(), rig.mode);
     socket

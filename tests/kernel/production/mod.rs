@@ -4,6 +4,7 @@
 mod chain;
 mod counters;
 mod descriptor_limits;
+mod draining;
 mod dump;
 mod links;
 mod ports;

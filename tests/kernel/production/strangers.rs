@@ -94,7 +94,7 @@ fn another_user_gets_nothing_and_junk_disturbs_nothing() {
 
             let noise = [1, 100, 100_000].map(|len| (0..len).map(|_| random.u8(..)).collect());
             // Among them a request in a later version, and a commit before its time.
-            for junk in [vec![], vec![1], vec![2, 4], vec![1, 6]].into_iter().chain(noise) {
+            for junk in [vec![], vec![1], vec![3, 4], vec![1, 6]].into_iter().chain(noise) {
                 let mut stream = connect_to(topic);
                 let fds = [server.socket.as_fd().as_raw_fd(); 9];
                 let rights = [ControlMessage::ScmRights(&fds)];

@@ -11,6 +11,7 @@ use crate::host::policy::Cleared;
 use crate::ipc::dump;
 use crate::net::udp::OPERATION;
 use crate::net::udp::admission::Clearance;
+use crate::net::udp::demux::SteerBy;
 use crate::net::udp::inbox::Limit;
 use crate::net::udp::path::{Joined, Opened, Path};
 use crate::net::udp::sender::SendSettings;
@@ -96,8 +97,12 @@ impl Endpoint {
         index: usize,
         is_open: &[bool],
     ) -> Result<Option<Arc<QueueGroup>>> {
-        let queues: Vec<_> =
+        let mut queues: Vec<_> =
             (0..stack.queue_count()).filter(|&queue| owner_of(queue, is_open) == index).collect();
+        // A socket that gets datagrams from another's queue reads that queue too, while the other is busy.
+        if queues.is_empty() && self.demux.is_some() && is_open[index] {
+            queues.push(index % stack.queue_count());
+        }
         if queues.is_empty() {
             return Ok(None);
         }
@@ -201,9 +206,9 @@ impl Endpoint {
                 }
             }
             // What is still in the rings of a stack that it has just left must fit too.
-            if queues > 0 {
+            if queues > 0 || self.demux.is_some() {
                 socket.inbox.lock().limit = match self.config.queue_depth {
-                    Some(depth) => Limit::Datagrams(queues.saturating_mul(depth as usize)),
+                    Some(depth) => Limit::Datagrams(queues.max(1).saturating_mul(depth as usize)),
                     None => Limit::Bytes(settings.receive_buffer as usize),
                 };
             }
@@ -213,7 +218,9 @@ impl Endpoint {
                 kernel.fit_naps_to(settings.receive_buffer);
             }
             drop(receiver);
-            let own_queue = if self.sockets.len() > 1 { Some(index) } else { None };
+            // A connection moves between a runtime's threads, and its packets must stay in order.
+            let is_quic = self.config.steer_by == SteerBy::QuicConnectionId;
+            let own_queue = if self.sockets.len() > 1 || is_quic { Some(index) } else { None };
             *socket.sending.lock() = SendSettings::new(settings, stacks, own_queue, &socket.counts);
         }
         self.publish(state);
@@ -239,6 +246,7 @@ impl Endpoint {
                 sockets: (0..is_open.len())
                     .map(|queue| Arc::clone(&self.sockets[owner_of(queue, is_open)]))
                     .collect(),
+                demux: self.demux.clone(),
                 tap: path.dump.as_ref().map(|(_, offer)| Arc::clone(offer.tap())),
             },
         );

@@ -1,9 +1,11 @@
 //! One bound address: its kernel sockets, their settings, and its fast paths.
 //!
 //! Every change is made to the [`State`], and `apply` then carries it to the stacks and the sockets. `upkeep` has
-//! what the two background threads do to an endpoint.
+//! what the two background threads do to an endpoint. `take_over` passes it to another process, and `draining`
+//! serves on after that.
 
 mod apply;
+mod draining;
 mod take_over;
 mod upkeep;
 
@@ -13,12 +15,14 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 use std::{fmt, io, mem};
 
-pub(super) use self::take_over::{Inheritance, find_offer, take_or_bind};
+pub(super) use self::take_over::{Inheritance, WantedOffer, find_offer, take_or_bind};
 use super::admission::{Admission, Clearance};
-use super::config::UdpConfig;
+use super::config::{SocketCount, UdpConfig};
 use super::counters::{EndpointCounts, SocketCounts};
+use super::demux::Demux;
 use super::inbox::Inbox;
 use super::kernel::{Kernel, KernelReader};
+use super::latch::Latch;
 use super::namespace::{Lease, Namespace};
 use super::path::{self, Path};
 use super::receiver::Receiver;
@@ -32,6 +36,7 @@ use crate::ipc::take_over::OldProcess;
 use crate::lock::{Guard, Lock};
 use crate::port::Mode;
 use crate::sys::closing;
+use crate::sys::thread::BackgroundThread;
 use crate::want::{Fallback, FallbackKind};
 
 /// With `bind_each_queue`, several sockets share it.
@@ -43,6 +48,12 @@ pub(super) struct Endpoint {
     pub(super) config: UdpConfig,
     /// Its key among the namespace's endpoints.
     pub(super) key: usize,
+    /// Present if anything but its queue may decide where a datagram goes.
+    pub(super) demux: Option<Arc<Demux>>,
+    /// Set once another process has taken over.
+    pub(super) replaced: Latch,
+    /// Set once no more datagrams are to come.
+    pub(super) ended: Latch,
     /// The sockets that wait for the kernel socket, while that receives everything. There is a list only for several.
     pub(super) siblings: Option<Lock<Waiters>>,
     /// Whether the watchdog knows that some call relies on a leader.
@@ -91,6 +102,7 @@ struct State {
     /// The fallbacks that a subscriber has been told of.
     told: Vec<Fallback>,
     take_over_server: Option<Server>,
+    draining_thread: Option<BackgroundThread>,
 }
 
 #[derive(Debug)]
@@ -100,6 +112,8 @@ enum Phase {
     Serving,
     /// The queues have been let go for a new process, which may yet fail.
     HandingOver,
+    /// It has been replaced, and serves what the newest process forwards.
+    Draining,
     Drained,
     Replaced,
     Closed,
@@ -149,19 +163,18 @@ impl State {
 }
 
 impl Endpoint {
-    /// With `each_queue` it has a socket for each queue, and otherwise one. It takes every descriptor that the
-    /// sockets will need, so that none fails later for lack of one.
+    /// It takes every descriptor that the sockets will need, so that none fails later for lack of one.
     pub(super) fn open(
         kernel: Kernel,
         config: UdpConfig,
         settings: Settings,
-        each_queue: bool,
+        socket_count: SocketCount,
         admission: Admission,
         inheritance: Inheritance,
     ) -> io::Result<Vec<Handle>> {
         let Admission { namespace, opened, clearance } = admission;
-        let mut count = 1;
-        if each_queue {
+        let mut count = if let SocketCount::Exactly(count) = socket_count { count } else { 1 };
+        if socket_count == SocketCount::EachQueue {
             for (name, opened) in config.fast_interfaces().iter().zip(&opened) {
                 let all = || path::find(name).map_or(1, |device| device.rx_queues() as usize);
                 let expected = || config.port.queues.as_ref().map_or_else(all, Vec::len);
@@ -184,6 +197,10 @@ impl Endpoint {
                 counts,
             }));
         }
+        let mut demux = None;
+        if config.needs_demux(socket_count) {
+            demux = Some(Arc::new(Demux::new(&config, &sockets, inheritance.generations)?));
+        }
         let takes_over = inheritance.old.is_some();
         let state = State {
             kernel: Some(Arc::clone(&kernel)),
@@ -200,6 +217,7 @@ impl Endpoint {
             hears_errors: false,
             told: Vec::new(),
             take_over_server: None,
+            draining_thread: None,
         };
         let key = namespace.endpoints.lock().insert(Weak::new());
         let endpoint = Arc::new_cyclic(|endpoint: &Weak<Self>| Self {
@@ -207,6 +225,9 @@ impl Endpoint {
             state: Lock::new(state),
             config,
             key,
+            demux,
+            replaced: Latch::new(),
+            ended: Latch::new(),
             siblings: (count > 1).then(|| Lock::new(Waiters::with_capacity(count))),
             has_followers: false.into(),
             is_behind: takes_over.into(),
@@ -273,10 +294,9 @@ impl Endpoint {
         let mut state = self.state();
         match mem::replace(&mut state.phase, Phase::Serving) {
             Phase::TakingOver(old) => {
-                self.apply(&mut state);
                 let process = old.process();
                 let address = state.settings.listener.local;
-                old.commit();
+                self.commit(old, &mut state);
                 self.tell(
                     "took_over",
                     format_args!("it has taken over {address} from process {process}"),
@@ -286,6 +306,19 @@ impl Endpoint {
         }
         drop(state);
         self.change(|_, _| Ok(()))
+    }
+
+    fn commit(&self, old: OldProcess, state: &mut State) {
+        if let Some(demux) = &self.demux
+            && demux.ever_had_older()
+        {
+            // Until the old process has stopped reading, it may get further peers. The lock holds other calls back.
+            demux.inherit_peers(&old.commit_and_hear_peers());
+            self.apply(state);
+        } else {
+            self.apply(state);
+            old.commit();
+        }
     }
 
     fn tell(&self, event: &'static str, message: fmt::Arguments<'_>) {
@@ -362,6 +395,9 @@ impl Endpoint {
     fn close(&self, index: usize) {
         let mut state = self.state();
         state.is_open[index] = false;
+        if let Some(demux) = &self.demux {
+            demux.close_socket(index);
+        }
         self.sockets[index].receiver.lock().close(self);
         if state.is_open.contains(&true) {
             self.regroup(&mut state);
@@ -380,13 +416,17 @@ impl Endpoint {
         }
         let mut paths = mem::take(&mut state.paths);
         let server = state.take_over_server.take();
+        let thread = state.draining_thread.take();
         drop(state);
+        if let Some(demux) = &self.demux {
+            demux.leave_older();
+        }
         self.namespace.endpoints.lock().remove(self.key);
         for path in &mut paths {
             path.joined = None;
         }
-        if server.is_some() || paths.iter().any(Path::is_slow_to_drop) {
-            closing::in_background(None, move |_| drop((server, paths)));
+        if server.is_some() || thread.is_some() || paths.iter().any(Path::is_slow_to_drop) {
+            closing::in_background(None, move |_| drop((server, thread, paths)));
         }
     }
 
@@ -404,6 +444,9 @@ impl Endpoint {
         if !state.is_open.contains(&true) {
             state.kernel = None;
             state.paths.clear();
+            if let Some(demux) = &self.demux {
+                demux.leave_older_inherited();
+            }
         }
     }
 }

@@ -1,7 +1,7 @@
 //! Taking an address over from another process, and letting the next take it over.
 //!
 //! Both processes have the same kernel sockets. Those carry the datagrams while neither has the queues, and
-//! the old process reads them until the new one does.
+//! the old process reads them until the new one does. After that it ends, or goes on `draining`.
 
 use std::io;
 use std::net::{IpAddr, SocketAddr, UdpSocket};
@@ -9,13 +9,18 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
+use nix::sys::stat::fstat;
 use socket2::{Protocol, SockRef};
 
 use super::{Endpoint, Phase};
 use crate::diagnostics::trace;
 use crate::error::{Error, Result};
-use crate::ipc::channel::{Capability, Peer, Server};
+use crate::ipc::channel::{Capability, Fault, Peer, Server};
+use crate::ipc::forwarding;
+use crate::ipc::generations::{DrainBy, Generations};
 use crate::ipc::take_over::{NewProcess, NoOffer, OPERATION, OldProcess, TakeOverOffer};
+use crate::net::udp::demux::Listing;
+use crate::net::udp::inbox::Limit;
 use crate::net::udp::kernel::Kernel;
 use crate::net::udp::path::Path;
 use crate::program::XdpLinks;
@@ -31,12 +36,16 @@ pub(crate) struct Inheritance {
     pub(crate) old: Option<OldProcess>,
     /// Those of that process's programs.
     pub(crate) links: XdpLinks,
+    /// Present if that process goes on serving.
+    pub(crate) generations: Option<Generations>,
 }
 
-impl From<TakeOverOffer> for Inheritance {
-    fn from(offer: TakeOverOffer) -> Self {
-        Self { old: Some(offer.from), links: offer.links }
-    }
+/// What a new socket asks of the process that it takes over from.
+#[derive(Clone, Copy)]
+pub(crate) struct WantedOffer {
+    /// The user besides this process's own whose offer is taken.
+    pub(crate) other_user: Option<u32>,
+    pub(crate) drain_by: Option<DrainBy>,
 }
 
 fn topic(address: SocketAddr, last_port: u16) -> String {
@@ -44,17 +53,27 @@ fn topic(address: SocketAddr, last_port: u16) -> String {
     format!("udp/{}%{scope}/{}+{last_port}", address.ip(), address.port())
 }
 
-/// The process that offers this address, if there is one. It goes on undisturbed.
-pub(crate) fn find_offer(address: SocketAddr, other_user: Option<u32>) -> Option<Inheritance> {
-    let (offer, _sockets) = find_with_sockets(address, address.port(), other_user).ok()?;
-    Some(offer.into())
+/// The process that offers the address of `socket`, if there is one. It goes on undisturbed.
+pub(crate) fn find_offer(socket: &UdpSocket, wanted: WantedOffer) -> io::Result<Inheritance> {
+    let address = socket.local_addr()?;
+    let inode = |socket: &UdpSocket| fstat(socket).map(|file| file.st_ino);
+    let is_the_same = |offered: &UdpSocket| inode(offered) == inode(socket);
+    match find_with_sockets(address, address.port(), wanted, is_the_same) {
+        Ok((inheritance, _sockets)) => Ok(inheritance),
+        // This process would get the datagrams of that one's peers.
+        Err(NoOffer::Refused(error)) if wanted.drain_by.is_some() => Err(error.into()),
+        // It has the address already, so it can serve without an offer.
+        Err(_) => Ok(Inheritance::default()),
+    }
 }
 
+/// The old process may drain only if the caller `will_read` its kernel socket for it.
 fn find_with_sockets(
     address: SocketAddr,
     last_port: u16,
-    other_user: Option<u32>,
-) -> Result<(TakeOverOffer, Vec<UdpSocket>), NoOffer> {
+    wanted: WantedOffer,
+    will_read: impl Fn(&UdpSocket) -> bool,
+) -> Result<(Inheritance, Vec<UdpSocket>), NoOffer> {
     let ports = address.port()..=last_port;
     let check = |descriptors: Vec<OwnedFd>| {
         if descriptors.len() != ports.len() {
@@ -70,7 +89,17 @@ fn find_with_sockets(
         }
         Some(sockets)
     };
-    OldProcess::find(&topic(address, last_port), other_user, ports.len(), check)
+    let join = |old: &OldProcess, sockets: Vec<UdpSocket>, deadline| {
+        let generations = match wanted.drain_by {
+            Some(drain_by) if will_read(&sockets[0]) => old.join(drain_by, deadline)?,
+            _ => None,
+        };
+        Ok((sockets, generations))
+    };
+    let topic = topic(address, last_port);
+    let (TakeOverOffer { from, links }, (sockets, generations)) =
+        OldProcess::find(&topic, wanted.other_user, ports.len(), check, join)?;
+    Ok((Inheritance { old: Some(from), links, generations }, sockets))
 }
 
 /// Whether what another process has sent is what it claims.
@@ -93,7 +122,7 @@ pub(crate) fn take_or_bind(
     address: SocketAddr,
     last_port: u16,
     only_v6: Option<bool>,
-    other_user: Option<u32>,
+    wanted: WantedOffer,
 ) -> io::Result<(Kernel, Inheritance)> {
     let is_in_use = |result: &io::Result<_>| {
         result.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::AddrInUse)
@@ -104,22 +133,21 @@ pub(crate) fn take_or_bind(
             Ok(kernel) => return Ok((kernel, Inheritance::default())),
             Err(error) => error,
         };
-        let (offer, sockets) = match find_with_sockets(address, last_port, other_user) {
+        let (inheritance, sockets) = match find_with_sockets(address, last_port, wanted, |_| true) {
             Ok(found) => found,
             Err(NoOffer::Nobody) => return Err(failure),
             Err(NoOffer::Refused(error)) => return Err(error.into()),
         };
-        if let Some(wanted) = only_v6
-            && SockRef::from(&sockets[0]).only_v6().is_ok_and(|has| has != wanted)
+        if let (Some(only_v6), Some(old)) = (only_v6, &inheritance.old)
+            && SockRef::from(&sockets[0]).only_v6().is_ok_and(|has| has != only_v6)
         {
-            let reason =
-                format!("the socket of process {} has the other `only_v6`", offer.from.process());
+            let reason = format!("the socket of process {} has the other `only_v6`", old.process());
             let error = Error::invalid(OPERATION, reason, "stop that process first, this once");
             return Err(error.into());
         }
         let mut kernel = Kernel::adopt(sockets)?;
         kernel.bound_to = address;
-        Ok((kernel, offer.into()))
+        Ok((kernel, inheritance))
     };
     let result = retry::until(EXIT_WAIT, attempt, |result| !is_in_use(result));
     if !is_in_use(&result) {
@@ -147,12 +175,16 @@ pub(super) fn offer(endpoint: &Arc<Endpoint>, kernel: &Kernel) -> io::Result<Ser
     Ok(server.map_err(|error| Error::io("offer a socket for taking over", &error))?)
 }
 
-fn serve_take_over(endpoint: &Endpoint, peer: &Peer) {
+fn serve_take_over(endpoint: &Arc<Endpoint>, peer: &Peer) {
     let new_process = NewProcess(peer);
     let process = peer.process;
     let state = endpoint.state();
     match state.phase {
-        Phase::Replaced => return,
+        Phase::Draining | Phase::Replaced => return,
+        // One of the older processes receives now, and makes the offer.
+        Phase::Drained if endpoint.demux.as_ref().is_some_and(|demux| demux.ever_had_older()) => {
+            return;
+        }
         Phase::TakingOver(_) => {
             new_process.put_off();
             return;
@@ -165,36 +197,83 @@ fn serve_take_over(endpoint: &Endpoint, peer: &Peer) {
     drop(state);
 
     let sockets: Vec<_> = kernel.sockets.iter().map(AsFd::as_fd).collect();
-    kernel.set_offered(true);
+    endpoint.set_offered(true);
     let offered = new_process.offer(&sockets, &links);
     drop(kernel);
-    if offered.is_err() || new_process.await_request().is_err() {
-        endpoint.with_kernel(|kernel| kernel.set_offered(false));
+    let joined = offered.and_then(|()| endpoint.answer_join(&new_process));
+    let Ok(forwarded) =
+        joined.and_then(|forwarded| new_process.await_request().map(|()| forwarded))
+    else {
+        endpoint.set_offered(false);
         return;
-    }
+    };
     drop(links);
 
     endpoint.tell("handing_over", format_args!("process {process} is taking over {address}"));
     let kept = endpoint.let_go(Phase::HandingOver, &format!("process {process} is taking over"));
     if new_process.await_commit(&kept).is_ok() {
         endpoint.tell("replaced", format_args!("process {process} has taken over {address}"));
-        let mut state = endpoint.state();
-        if state.kernel.is_some() {
-            state.phase = Phase::Replaced;
-        }
-        drop(state);
-        endpoint.end();
-    } else {
-        endpoint.with_kernel(|kernel| kernel.set_offered(false));
-        if endpoint.resume() {
-            let message = format_args!("process {process} has given up, so this one goes on");
-            trace::warn("take_over_failed", &endpoint.config.interfaces[0], message);
-        }
+        endpoint.give_way(&new_process, forwarded);
+    } else if endpoint.resume("another process has tried to take over") {
+        let message = format_args!("process {process} has given up, so this one goes on");
+        trace::warn("take_over_failed", &endpoint.config.interfaces[0], message);
     }
     endpoint.namespace.announce_news();
 }
 
 impl Endpoint {
+    /// Notes whether another process may have the kernel sockets.
+    fn set_offered(&self, is_offered: bool) {
+        self.with_kernel(|kernel| kernel.set_offered(is_offered));
+        if let Some(demux) = &self.demux {
+            demux.set_has_successor(is_offered);
+        }
+    }
+
+    /// If the new process is going to forward to this one, this gives what will receive from it.
+    fn answer_join(
+        &self,
+        new_process: &NewProcess<'_>,
+    ) -> Result<Option<forwarding::Receiver>, Fault> {
+        let Some(theirs) = new_process.await_join()? else { return Ok(None) };
+        let agrees = self.config.drain_by().is_some_and(|ours| ours as u8 == theirs);
+        let Some(demux) = self.demux.as_ref().filter(|_| agrees) else {
+            new_process.decline_join()?;
+            return Ok(None);
+        };
+        let (sender, receiver) = forwarding::pair()?;
+        new_process.send_generations(&demux.secret, &demux.generations(sender)?)?;
+        new_process.send_peers(&demux.list_peers(Listing::All))?;
+        Ok(Some(receiver))
+    }
+
+    /// For a take-over that is final. With a receiver of what is `forwarded`, the endpoint drains.
+    fn give_way(
+        self: &Arc<Self>,
+        new_process: &NewProcess<'_>,
+        forwarded: Option<forwarding::Receiver>,
+    ) {
+        let will_forward = forwarded.is_some();
+        let is_draining = forwarded.is_some_and(|receiver| self.start_draining(receiver));
+        self.replaced.set();
+        if let Some(demux) = &self.demux {
+            if will_forward {
+                // If this fails, the new process has ended or gone on without them.
+                let _ = new_process.send_peers(&demux.list_peers(Listing::SinceLast));
+            } else {
+                demux.end_older();
+            }
+        }
+        if !is_draining {
+            let mut state = self.state();
+            if state.kernel.is_some() {
+                state.phase = Phase::Replaced;
+            }
+            drop(state);
+            self.end();
+        }
+    }
+
     /// Leaves all queues to others, and gives the interfaces where other sockets of this process stay.
     fn let_go(&self, next: Phase, reason: &str) -> Vec<u32> {
         let mut state = self.state();
@@ -224,32 +303,57 @@ impl Endpoint {
         kept
     }
 
-    /// Has the maintenance thread take the queues back. False if this process is ending anyway.
-    fn resume(&self) -> bool {
+    /// Receives for the address again, and has the maintenance thread take the queues back. False if this
+    /// process is ending anyway.
+    pub(super) fn resume(&self, reason: &str) -> bool {
+        self.set_offered(false);
         let mut state = self.state();
-        let resumes = matches!(state.phase, Phase::HandingOver);
+        let resumes = matches!(state.phase, Phase::HandingOver | Phase::Draining);
         if resumes {
             state.phase = Phase::Serving;
             for path in &mut state.paths {
-                path.give_up("another process has tried to take over");
+                path.give_up(reason);
                 path.is_awaited = true;
             }
+            self.set_reads_kernel(true);
             self.publish(&mut state);
+            self.namespace.announce_news();
         }
         resumes
     }
 
-    fn end(&self) {
-        let allowance = self.with_kernel(Kernel::most_waiting).unwrap_or(0);
+    /// Has receiving fail once the sockets have given what they hold.
+    pub(super) fn end(&self) {
+        let mut allowance = self.with_kernel(Kernel::most_waiting).unwrap_or(0);
+        if let Some(demux) = &self.demux {
+            // A socket that read on might find a datagram for one that has ended, or for a later process.
+            self.set_reads_kernel(false);
+            allowance = 0;
+            demux.leave_older();
+        }
         for socket in &self.sockets {
             socket.receiver.lock().end(allowance, &socket.inbox);
         }
+        self.ended.set();
     }
 
     pub(crate) fn drain(&self) {
-        if !self.is_inherited() {
-            self.let_go(Phase::Drained, "the socket was drained");
-            self.end();
+        if self.is_inherited() {
+            return;
         }
+        self.let_go(Phase::Drained, "the socket was drained");
+        // The thread first delivers what is on its way.
+        let thread = self.state().draining_thread.take();
+        drop(thread);
+        if let Some(demux) = &self.demux {
+            let most = self.with_kernel(Kernel::most_waiting).unwrap_or(0);
+            for socket in &self.sockets {
+                socket.inbox.lock().limit = Limit::Datagrams(usize::MAX);
+            }
+            for socket in &self.sockets {
+                socket.receiver.lock().empty_kernel(socket, demux, most);
+            }
+        }
+        self.end();
     }
 }

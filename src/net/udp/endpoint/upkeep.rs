@@ -34,7 +34,8 @@ impl Endpoint {
         let mut state = self.state();
         let mut lost = Vec::new();
         let mut programs = Vec::new();
-        let is_replaced = matches!(state.phase, Phase::Replaced);
+        let is_draining = matches!(state.phase, Phase::Draining);
+        let is_replaced = is_draining || matches!(state.phase, Phase::Replaced);
         for path in &mut state.paths {
             if path.joined.as_ref().is_some_and(|joined| {
                 gone.iter().any(|stack| ptr::eq(stack.as_ptr(), &*joined.stack))
@@ -59,6 +60,9 @@ impl Endpoint {
             && state.paths.iter().all(|path| path.joined.is_none() && !path.is_awaited);
         drop(state);
         drop(programs);
+        if let Some(demux) = &self.demux {
+            demux.maintain(is_draining);
+        }
         for joined in lost {
             joined.leave();
         }

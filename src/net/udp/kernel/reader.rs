@@ -6,8 +6,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::sockets::Kernel;
-use crate::lock::Lock;
-use crate::net::udp::inbox::Inbox;
+use crate::net::udp::addressing::Arrival;
+use crate::net::udp::demux::{Demux, Origin};
+use crate::net::udp::endpoint::SocketState;
 use crate::net::udp::pace::Pacer;
 use crate::sys::epoll::{Epoll, Trigger};
 use crate::sys::messages::{MOST_MESSAGES, ReceiveBuffer};
@@ -23,6 +24,15 @@ pub(crate) struct KernelReader {
     pub(crate) set: Arc<WaitSet>,
     ready: Option<ReadySockets>,
     pacer: Pacer,
+}
+
+/// What one read gave.
+#[derive(Clone, Copy, Default)]
+pub(in crate::net::udp) struct KernelRead {
+    pub(in crate::net::udp) count: usize,
+    /// Whether the reader's inbox got any.
+    pub(in crate::net::udp) has_own: bool,
+    pub(in crate::net::udp) may_have_more: bool,
 }
 
 /// The sockets that have had an event. An event comes only once, so a socket stays until it is found empty.
@@ -82,13 +92,16 @@ impl KernelReader {
         !(may_rest && self.pacer.is_resting()) && self.set.take_event()
     }
 
-    /// Moves up to `most` datagrams, or else an error, to `inbox`. It says how many of either.
-    pub(crate) fn read(
+    /// Moves up to `most` datagrams to the inbox of `socket`, or to those that `demux` chooses. An error counts
+    /// as one datagram.
+    pub(in crate::net::udp) fn read(
         &mut self,
         buffer: &mut ReceiveBuffer,
         most: usize,
-        inbox: &Lock<Inbox>,
-    ) -> usize {
+        socket: &SocketState,
+        demux: Option<&Demux>,
+    ) -> KernelRead {
+        let _turn = demux.map(|demux| demux.kernel_turn.lock());
         let most = most.min(MOST_MESSAGES);
         if let Some(ready) = &mut self.ready {
             ready.look();
@@ -98,7 +111,7 @@ impl KernelReader {
                 Some(ready) => ready.queue.pop_front(),
                 None => Some(0),
             };
-            let Some(index) = index else { return 0 };
+            let Some(index) = index else { return KernelRead::default() };
             let received = buffer.receive(&*self.kernel.sockets[index], most);
             let mut may_have_more = received.is_err() || received == Ok(most);
             if let Some(ready) = &mut self.ready {
@@ -108,25 +121,53 @@ impl KernelReader {
                 }
                 may_have_more = !ready.queue.is_empty();
             }
+            let mut read =
+                KernelRead { count: received.unwrap_or(1), has_own: true, may_have_more };
             match received {
                 Ok(0) if may_have_more => continue,
-                Ok(0) => return 0,
+                Ok(0) => return KernelRead::default(),
                 Ok(count) => {
-                    let mut inbox = inbox.lock();
-                    for message in buffer.messages() {
-                        let arrival = inbox.push(message.payload, true);
-                        self.kernel.describe(index, &message, arrival);
+                    match demux {
+                        Some(demux) => read.has_own = self.steer(buffer, index, socket, demux),
+                        None => self.keep(buffer, index, socket),
                     }
-                    drop(inbox);
                     self.pacer.note(1, count, may_have_more);
                 }
-                Err(errno) => inbox.lock().fail(errno.into()),
+                Err(errno) => socket.inbox.lock().fail(errno.into()),
             }
             if may_have_more {
                 self.set.note_event();
             }
-            return received.unwrap_or(1);
+            return read;
         }
+    }
+
+    /// Gives `socket` all that the kernel socket with this index has received.
+    #[inline]
+    fn keep(&self, buffer: &ReceiveBuffer, index: usize, socket: &SocketState) {
+        let mut inbox = socket.inbox.lock();
+        for message in buffer.messages() {
+            let arrival = inbox.push(message.payload, true);
+            self.kernel.describe(index, &message, arrival);
+        }
+    }
+
+    /// Gives each datagram to its recipient instead, and says whether `socket` got any.
+    fn steer(
+        &self,
+        buffer: &ReceiveBuffer,
+        index: usize,
+        socket: &SocketState,
+        demux: &Demux,
+    ) -> bool {
+        let mut has_own = false;
+        for message in buffer.messages() {
+            let mut arrival = Arrival::BLANK;
+            self.kernel.describe(index, &message, &mut arrival);
+            has_own |= demux.deliver(message.payload, &arrival, Origin::KernelSocket, Some(socket));
+        }
+        demux.flush();
+        has_own
     }
 
     /// How to wait, now that nothing was found.

@@ -188,6 +188,5 @@ fn name_port(error: &io::Error, port: u16) -> io::Error {
 }
 
 fn drops_of(socket: &UdpSocket) -> io::Result<u32> {
-    let [.., drops] = sock::option::<[u32; 9]>(socket.as_fd(), libc::SOL_SOCKET, libc::SO_MEMINFO)?;
-    Ok(drops)
+    Ok(sock::memory_info(socket.as_fd())?.drops)
 }

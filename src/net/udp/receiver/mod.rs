@@ -11,7 +11,8 @@ pub(super) use self::taker::IntoBatch;
 pub(in crate::net) use self::taker::Taker;
 pub(super) use self::wait::{Wait, Watcher};
 use super::datagrams::Datagrams;
-use super::endpoint::{Endpoint, Handle};
+use super::demux::Demux;
+use super::endpoint::{Endpoint, Handle, SocketState};
 use super::inbox::Inbox;
 use super::kernel::KernelReader;
 use super::stack::{QueueGroup, Reader, Stack};
@@ -49,6 +50,8 @@ pub(super) struct Receiver {
     rings: Vec<Rings>,
     /// `None` once the socket has closed.
     pub(super) kernel: Option<KernelReader>,
+    /// Set while the kernel socket's datagrams are for a later process to read.
+    leaves_kernel_alone: bool,
     /// Its place among the endpoint's `siblings`.
     sibling_ticket: Ticket,
     /// Whether the rings have given it a datagram since the kernel socket last had an event.
@@ -91,7 +94,7 @@ impl Handle {
                     return Ok(None);
                 }
                 // With no wait, nothing else tells of the kernel socket's datagrams.
-                receiver.read_kernel_anyway(self, taker.batch());
+                receiver.read_kernel_until_own(self, taker.batch(), MOST_FOR_OTHERS_AT_ONCE);
                 // Another reader may also have moved one from a ring meanwhile.
                 if !self.socket.inbox.lock().is_ready() {
                     return Ok(None);
@@ -166,6 +169,26 @@ impl Receiver {
         inbox.lock().waiters.wake_all();
     }
 
+    pub(super) fn set_reads_kernel(&mut self, reads: bool, inbox: &Lock<Inbox>) {
+        self.leaves_kernel_alone = !reads;
+        let mut inbox = inbox.lock();
+        inbox.must_read_kernel = reads;
+        inbox.waiters.wake_leader();
+    }
+
+    /// Gives up to `most` of the kernel sockets' datagrams to their recipients, and then reads no more.
+    pub(super) fn empty_kernel(&mut self, socket: &SocketState, demux: &Demux, mut most: usize) {
+        if std::mem::replace(&mut self.leaves_kernel_alone, true) {
+            return;
+        }
+        let Some(kernel) = &mut self.kernel else { return };
+        let mut buffer = ReceiveBuffer::new();
+        while most > 0 {
+            let read = kernel.read(&mut buffer, most, socket, Some(demux));
+            most = if read.may_have_more { most - read.count } else { 0 };
+        }
+    }
+
     /// Has receiving fail whenever nothing waits.
     pub(super) fn lose_interface(&mut self, inbox: &Lock<Inbox>) {
         self.is_dead = true;
@@ -223,26 +246,44 @@ impl Receiver {
 
     /// Reads the kernel socket whether or not it has had an event, and says whether the inbox has something now.
     fn read_kernel_anyway(&mut self, handle: &Handle, batch: Option<&mut Datagrams>) -> bool {
+        self.read_kernel_until_own(handle, batch, MOST_FOR_OTHERS)
+    }
+
+    /// The same, but it gives up only after `most_for_others` datagrams that were steered elsewhere.
+    fn read_kernel_until_own(
+        &mut self,
+        handle: &Handle,
+        batch: Option<&mut Datagrams>,
+        most_for_others: usize,
+    ) -> bool {
         self.fetches = 0;
-        let Endpoint { namespace, siblings, has_followers, .. } = &*handle.endpoint;
+        let Endpoint { namespace, siblings, has_followers, demux, .. } = &*handle.endpoint;
         let wanted = match batch {
             Some(batch) => batch.frames.capacity(),
             // What it read ahead would be out of the reach of the endpoint's other sockets.
-            None if siblings.is_some() => 1,
+            None if siblings.is_some() && demux.is_none() => 1,
             None => MOST_MESSAGES,
         };
         let wanted = wanted.min(self.allowance.unwrap_or(usize::MAX));
-        let Some(kernel) = self.kernel.as_mut().filter(|_| wanted > 0) else { return false };
+        let may_read = wanted > 0 && !self.leaves_kernel_alone;
+        let Some(kernel) = self.kernel.as_mut().filter(|_| may_read) else { return false };
         let spare = namespace.receive_buffers.lock().pop();
         let mut buffer = spare.unwrap_or_else(ReceiveBuffer::new);
-        let count = kernel.read(&mut buffer, wanted, &handle.socket.inbox);
+        let mut count = 0;
+        let has_own = loop {
+            let read = kernel.read(&mut buffer, wanted, &handle.socket, demux.as_deref());
+            count += read.count;
+            if read.has_own || !read.may_have_more || count >= most_for_others {
+                break read.has_own;
+            }
+        };
         namespace.receive_buffers.lock().push(buffer);
         if let Some(allowance) = &mut self.allowance {
-            *allowance -= count;
+            *allowance = allowance.saturating_sub(count);
         }
         if count > 0 && has_followers.load(Relaxed) {
             namespace.watchdog.alarm.ring();
         }
-        count > 0
+        has_own
     }
 }

@@ -222,7 +222,7 @@ impl Receiver {
     /// so that they share no lock across cores.
     fn leads_siblings(&mut self, endpoint: &Endpoint, waker: &Waker) -> bool {
         let Some(siblings) = &endpoint.siblings else { return true };
-        if !self.is_fed_by_rings {
+        if !self.is_fed_by_rings && !self.leaves_kernel_alone {
             return siblings.lock().enter(&mut self.sibling_ticket, waker);
         }
         if self.sibling_ticket.is_held() {
@@ -233,7 +233,8 @@ impl Receiver {
 
     fn watch_kernel(&mut self, watcher: &mut impl Watcher, is_leader: bool) -> Poll<Result<()>> {
         let Some(kernel) = &mut self.kernel else { return Poll::Pending };
-        let until = if is_leader { kernel.until() } else { Until::Woken };
+        let until =
+            if is_leader && !self.leaves_kernel_alone { kernel.until() } else { Until::Woken };
         watcher.watch_kernel(&kernel.set, until)
     }
 }

@@ -9,6 +9,7 @@ use crate::diagnostics::counters::{CounterSource, Counters, Counts};
 use crate::lock::Lock;
 use crate::net::udp::counters::{EndpointCounts, SocketCounts};
 use crate::net::udp::datagrams::{Datagrams, MAX_BATCH};
+use crate::net::udp::demux::{CONNECTION_ID_LEN, DrainingProcess};
 use crate::net::udp::endpoint::Handle;
 use crate::port::Mode;
 use crate::wait::Budget;
@@ -101,7 +102,7 @@ impl<W> Udp<W> {
 
     /// Reads the counters, with a system call for each queue and each port. Each socket of
     /// [`bind_each_queue`](crate::net::UdpBuilder::bind_each_queue) has its own, and the first of them
-    /// also counts what their kernel socket drops.
+    /// also counts what their kernel socket drops, and what is forwarded to older processes.
     ///
     /// The sockets of an interface share its rings, and each repeats what the kernel counts for those: the kicks,
     /// and the drops of a ring that is full or lacks frames. [`counters`](Self::counters) that are added up count
@@ -162,6 +163,44 @@ impl<W> Udp<W> {
     /// ```
     pub fn drain(&self) {
         self.handle.endpoint.drain();
+    }
+
+    /// Completes once another process has [taken over](crate::manual::how_to::restarts), and at once from then on.
+    /// It works on any runtime.
+    ///
+    /// # Examples
+    ///
+    /// ```no_run
+    /// # async fn example(socket: xskit::net::UdpSocket) {
+    /// socket.replaced().await;
+    /// println!("new peers go to the new process now");
+    /// # }
+    /// ```
+    pub async fn replaced(&self) {
+        self.handle.endpoint.replaced.wait().await;
+    }
+
+    /// Whether [`replaced`](Self::replaced) would complete now.
+    pub fn is_replaced(&self) -> bool {
+        let endpoint = &self.handle.endpoint;
+        !endpoint.is_inherited() && endpoint.replaced.is_set()
+    }
+
+    /// The older processes that still [serve their own peers](crate::manual::how_to::restarts#keeping-state) at this
+    /// address, oldest first.
+    pub fn draining_processes(&self) -> Vec<DrainingProcess> {
+        let endpoint = &self.handle.endpoint;
+        match &endpoint.demux {
+            Some(demux) if !endpoint.is_inherited() => demux.draining_processes(),
+            _ => Vec::new(),
+        }
+    }
+
+    /// A QUIC connection id that leads to this socket of this process, for a QUIC library to issue. To anyone but
+    /// the processes of this address it is random bytes. `None` unless the socket
+    /// [steers by such ids](crate::net::SteerBy::QuicConnectionId).
+    pub fn new_connection_id(&self) -> Option<[u8; CONNECTION_ID_LEN]> {
+        self.handle.endpoint.demux.as_ref()?.new_connection_id(self.handle.index)
     }
 
     /// Room for `capacity` datagrams, from 1 to 256, for any socket. This allocates.

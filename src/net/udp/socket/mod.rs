@@ -9,6 +9,8 @@ mod local;
 mod nonblocking;
 mod options;
 mod polling;
+#[cfg(feature = "quinn-0_11")]
+mod quic;
 #[cfg(feature = "net")]
 mod tokio;
 

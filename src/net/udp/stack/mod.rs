@@ -29,8 +29,8 @@ use self::rx::RxHalf;
 use self::steering::{Steering, SteeringTarget};
 pub(super) use self::table::Member;
 use self::table::Table;
-pub(super) use self::tx::Rest;
 use self::tx::TxHalf;
+pub(super) use self::tx::{Handover, Rest};
 use super::OPERATION;
 use super::config::UdpConfig;
 use super::counters::RingCounts;
@@ -90,6 +90,8 @@ pub(super) struct Queue {
     tx: CachePadded<Lock<TxHalf>>,
     /// Whether packets are left that need another kick.
     is_stalled: AtomicBool,
+    /// Whether packets have had no kick yet.
+    is_kick_put_off: AtomicBool,
     counts: Lock<Arc<RingCounts>>,
 }
 
@@ -164,6 +166,7 @@ impl Stack {
                 produced_at_tick: AtomicU32::new(info.rx_produced()),
                 tx: CachePadded::new(Lock::new(TxHalf::new(sending, routes.clone()))),
                 is_stalled: AtomicBool::new(false),
+                is_kick_put_off: AtomicBool::new(false),
                 counts: Lock::new(RingCounts::new(info.own_counters())),
                 info,
             }));
@@ -289,6 +292,7 @@ impl Stack {
                 queue.read(self, None);
             }
             is_busy |= produced != earlier || queue.is_due();
+            is_busy |= queue.is_kick_put_off.load(SeqCst) && queue.kick_put_off(self);
             is_busy |= queue.is_stalled.load(SeqCst) && queue.resume(self);
         }
         is_busy
@@ -313,6 +317,7 @@ impl Stack {
     /// Waits a moment for the packets that have been sent to leave.
     pub(super) fn flush(&self) {
         let is_sending = |queue: &CachePadded<Queue>| {
+            queue.kick_put_off(self);
             queue.resume(self) || (queue.info.is_sending() && queue.info.kick_tx().is_ok())
         };
         retry::until(

@@ -10,9 +10,10 @@ use super::{Queue, Stack};
 use crate::diagnostics::tap::TrafficDirection;
 use crate::host::route::{Flow, LinkConfig, Reach, RouteReader, RoutingTables, SourceCheck};
 use crate::lock::Guard;
-use crate::net::udp::addressing::Mapped;
+use crate::net::udp::addressing::{Arrival, Mapped};
 use crate::net::udp::counters::count;
 use crate::net::udp::datagrams::Datagrams;
+use crate::net::udp::demux::{Demux, Origin, Recipient, flow_of};
 use crate::net::udp::endpoint::SocketState;
 use crate::net::udp::inbox::Inbox;
 use crate::net::udp::wire::{BadPacket, Headers};
@@ -62,6 +63,10 @@ pub(super) struct Read {
 struct Sorter<'a> {
     table: &'a Table,
     queue: &'a Queue,
+    /// How many queues the stack has.
+    queue_count: usize,
+    /// One that may have gathered datagrams for older processes.
+    forwarding: Option<&'a Demux>,
     /// The one member under another loader's program. It counts the packets that are for no socket.
     only_member: Option<&'a Member>,
     /// The reader, if its inbox was empty. It takes this batch whatever its limit is, since it may have napped for it.
@@ -153,6 +158,8 @@ impl Queue {
         let mut sorter = Sorter {
             table: &table,
             queue: self,
+            queue_count: stack.queues.len(),
+            forwarding: None,
             only_member,
             starved,
             latest: None,
@@ -193,6 +200,7 @@ impl Queue {
             // The frames are of this socket's UMEM, so this cannot fail.
             let _ = socket.recycle(frames);
         }
+        sorter.flush();
         read
     }
 
@@ -225,7 +233,7 @@ fn touch(frames: &mut Batch) {
 }
 
 impl<'a> Sorter<'a> {
-    /// `None` if the packet is dropped.
+    /// `None` if the packet is dropped, or has gone elsewhere.
     #[inline(always)]
     fn sort(&mut self, packet: &[u8]) -> Option<Sorted<'a>> {
         let Some(headers) = Headers::read(packet) else {
@@ -244,10 +252,51 @@ impl<'a> Sorter<'a> {
             Err(BadPacket::Malformed) => &socket.counts.malformed,
             Err(BadPacket::BadChecksum) => &socket.counts.bad_checksum,
             Ok(_) if self.is_refused(&headers, packet) => &socket.counts.rejected,
-            Ok(payload) => return Some(Sorted { member, socket, headers, payload }),
+            Ok(payload) => {
+                let socket = match &member.demux {
+                    None => socket,
+                    Some(demux) => self.steer(demux, member, packet, &packet[payload.clone()])?,
+                };
+                return Some(Sorted { member, socket, headers, payload });
+            }
         };
         count(counter, 1);
         None
+    }
+
+    /// The socket that `demux` chooses. If it chooses none, this passes the datagram on.
+    #[inline(never)]
+    fn steer(
+        &mut self,
+        demux: &'a Demux,
+        member: &Member,
+        packet: &[u8],
+        payload: &[u8],
+    ) -> Option<&'a SocketState> {
+        let headers = Headers::read(packet)?;
+        let flow = flow_of(headers.source, headers.source_port, headers.destination_port);
+        let origin = Origin::Queue { number: self.queue.number, among: self.queue_count };
+        let recipient = demux.choose(payload, flow, origin);
+        if let Recipient::Socket(socket) = recipient {
+            return Some(socket);
+        }
+        if self.forwarding.is_some_and(|other| !ptr::eq(other, demux)) {
+            self.flush();
+        }
+        self.forwarding = Some(demux);
+        self.inbox = None;
+        let mut arrival = Arrival::BLANK;
+        member.describe(&headers, self.queue.interface, &mut arrival);
+        demux.deliver_to(recipient, payload, &arrival, origin);
+        None
+    }
+
+    #[inline]
+    fn flush(&mut self) {
+        if let Some(demux) = self.forwarding.take() {
+            self.inbox = None;
+            demux.flush();
+        }
     }
 
     /// It reads the headers again, so that the caller can keep its own in registers.

@@ -9,6 +9,7 @@ use foldhash::quality::RandomState;
 
 use crate::diagnostics::tap::Tap;
 use crate::net::udp::addressing::{Arrival, Mapped};
+use crate::net::udp::demux::Demux;
 use crate::net::udp::endpoint::SocketState;
 use crate::net::udp::settings::{Listening, Reuse};
 use crate::net::udp::wire::Headers;
@@ -23,6 +24,8 @@ pub(crate) struct Member {
     pub(crate) unfinished_checksums: bool,
     /// The queues' datagrams go to these in turn.
     pub(crate) sockets: Vec<Arc<SocketState>>,
+    /// If present, it chooses the socket instead.
+    pub(in crate::net::udp) demux: Option<Arc<Demux>>,
     /// Present if its packets may be dumped.
     pub(crate) tap: Option<Arc<Tap>>,
 }

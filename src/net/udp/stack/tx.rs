@@ -18,6 +18,9 @@ use crate::socket::{SendOnly, Socket};
 use crate::sys::messages::MOST_MESSAGES;
 use crate::umem::Batch;
 
+/// In copy mode a kick sends no more than this, so nothing is gained by waiting for more.
+const PACKETS_PER_KICK: usize = 32;
+
 #[derive(Debug)]
 pub(super) struct TxHalf {
     /// Packets on their way to the ring. Only as many come here as that has room for, so some stay only on a
@@ -27,6 +30,18 @@ pub(super) struct TxHalf {
     routes: RouteReader,
     templates: Templates,
     ids: Ids,
+}
+
+/// How datagrams are given to a TX ring.
+#[derive(Clone, Copy, PartialEq)]
+#[cfg_attr(not(feature = "quinn-0_11"), allow(dead_code, reason = "only quinn needs all or none"))]
+pub(crate) enum Handover {
+    AsManyAsFit,
+    /// None is taken until there is room for all.
+    All,
+    /// The same, and the kick is put off so that further datagrams can share it. If the sender does not
+    /// [make up for it](Queue::kick_put_off), the watchdog does.
+    AllWithLateKick,
 }
 
 /// Why a queue has taken no further datagram.
@@ -83,17 +98,18 @@ impl Queue {
         (half, if is_blocked { 0 } else { room })
     }
 
-    /// Copies and sends datagrams from the front, and says how many. With `all_or_none` it waits for room for all.
+    /// Copies and sends datagrams from the front, and says how many.
     #[inline]
     pub(crate) fn send_copies<'a>(
         &self,
         stack: &Stack,
         sending: &SendSettings,
-        (count, all_or_none): (usize, bool),
+        count: usize,
+        handover: Handover,
         datagram: impl Fn(usize) -> (Departure, &'a [u8]),
     ) -> io::Result<(usize, Rest)> {
         let (mut half, mut room) = self.lock_tx(stack);
-        if all_or_none && room < count && self.info.occupancy().tx > 0 {
+        if handover != Handover::AsManyAsFit && room < count && self.info.occupancy().tx > 0 {
             room = 0;
         }
         let TxHalf { outbox, socket, routes, templates, ids } = &mut *half;
@@ -135,7 +151,7 @@ impl Queue {
         }
         drop(tables);
         outbox.truncate(first + sent);
-        self.finish(stack, half, sending, (sent, bytes))?;
+        self.finish(stack, half, sending, (sent, bytes), handover)?;
         Ok((sent, rest))
     }
 
@@ -191,7 +207,7 @@ impl Queue {
         drop(tables);
         outbox.append_up_to(&mut batch.frames, sent)?;
         batch.notes.remove_first(sent);
-        self.finish(stack, half, sending, (sent, bytes))?;
+        self.finish(stack, half, sending, (sent, bytes), Handover::AsManyAsFit)?;
         Ok((sent, rest))
     }
 
@@ -204,6 +220,7 @@ impl Queue {
         mut half: Guard<'_, TxHalf>,
         sending: &SendSettings,
         (sent, bytes): (usize, usize),
+        handover: Handover,
     ) -> io::Result<()> {
         if sent == 0 {
             return Ok(());
@@ -217,6 +234,16 @@ impl Queue {
         let enqueued = socket.enqueue(outbox);
         let is_left = !outbox.is_empty();
         drop(half);
+        if handover == Handover::AllWithLateKick
+            && enqueued.is_ok()
+            && !is_left
+            && self.info.occupancy().tx < PACKETS_PER_KICK
+        {
+            sending.counts.add_sent(sent, bytes);
+            self.is_kick_put_off.store(true, SeqCst);
+            stack.alarm.ring();
+            return Ok(());
+        }
         let kick = enqueued
             .and_then(|_| self.info.kick_tx())
             .inspect_err(|_| count(&sending.counts.send_failed, sent))?;
@@ -225,6 +252,22 @@ impl Queue {
             self.note_stall(stack);
         }
         Ok(())
+    }
+
+    /// Makes up for a kick that was put off, and says whether packets are left in the ring.
+    pub(crate) fn kick_put_off(&self, stack: &Stack) -> bool {
+        let was_put_off =
+            self.is_kick_put_off.load(Relaxed) && self.is_kick_put_off.swap(false, SeqCst);
+        // Another thread may be in the middle of its kick. In copy mode a second kick waits for that.
+        let may_have_more = !self.info.is_zero_copy() && self.info.is_sending();
+        if !was_put_off && !may_have_more {
+            return false;
+        }
+        let is_left = self.info.kick_tx().is_ok_and(|kick| kick != Kick::Done);
+        if is_left {
+            self.note_stall(stack);
+        }
+        is_left
     }
 
     /// Has the watchdog send what is left, since a UDP socket has no `flush`.

@@ -1,16 +1,21 @@
 //! A datagram's way out: through a stack's queue where that can be done, and through the kernel socket otherwise.
 
+#[cfg(feature = "quinn-0_11")]
+mod segments;
+
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::Instant;
 
+#[cfg(feature = "quinn-0_11")]
+pub(in crate::net) use self::segments::RecentBursts;
 use super::addressing::Departure;
 use super::counters::{SocketCounts, count};
 use super::datagrams::Datagrams;
 use super::endpoint::Handle;
 use super::settings::Settings;
-use super::stack::{Rest, Stack};
+use super::stack::{Handover, Rest, Stack};
 use crate::diagnostics::tap::Tap;
 use crate::lock::Lock;
 use crate::wait::Backoff;
@@ -144,7 +149,8 @@ impl Handle {
                     Some(stack) => stack.queue_for(sending.queue).send_copies(
                         stack,
                         sending,
-                        (count - done, false),
+                        count - done,
+                        Handover::AsManyAsFit,
                         further,
                     ),
                     None => Ok((0, Rest::ForKernel(1))),
@@ -255,72 +261,6 @@ impl Handle {
             batch.clear();
         }
         result
-    }
-
-    /// Sends `contents` as datagrams of `segment` bytes, all or none, since quinn cannot be told of
-    /// anything between. Any that fail once the first has gone are only counted.
-    #[cfg(feature = "quinn-0_11")]
-    pub(in crate::net) fn send_segments(
-        &self,
-        departure: Departure,
-        contents: &[u8],
-        segment: usize,
-    ) -> io::Result<()> {
-        let sending = self.sending()?;
-        let total = contents.len().div_ceil(segment);
-        let datagram = |index: usize| {
-            (departure, contents[index * segment..].chunks(segment).next().unwrap_or_default())
-        };
-        // In copy mode each packet costs the kernel a buffer, and its own segmentation only one. Single datagrams
-        // go that way too, or they would overtake the others.
-        let prefers_fast_path = sending.settings.is_bypassing
-            || sending.stacks.iter().any(|(stack, _)| stack.mode == crate::port::Mode::ZeroCopy);
-        let mut rest =
-            if prefers_fast_path { self.first_choice(&sending) } else { Rest::ForKernel(total) };
-        let mut done = 0;
-        while let (0, Rest::On(interface)) = (done, rest)
-            && let Some(stack) = sending.stack_on(interface)
-        {
-            (done, rest) = stack.queue_for(sending.queue).send_copies(
-                stack,
-                &sending,
-                (total, true),
-                datagram,
-            )?;
-        }
-        let mut result = Ok(());
-        if let (0, Rest::ForKernel(_), Ok(segment), 2..) =
-            (done, rest, u16::try_from(segment), total)
-        {
-            result = self
-                .send_via_kernel(&sending, 1, |_| (departure, contents), Some(segment))
-                .map(drop);
-            // With these the kernel has refused to cut the buffer, and might still send each datagram by itself.
-            // Any other refusal, such as the firewall's, holds for them all.
-            match result.as_ref().map_err(io::Error::raw_os_error) {
-                Ok(()) => done = total,
-                Err(Some(libc::EIO | libc::EINVAL | libc::EMSGSIZE)) => result = Ok(()),
-                Err(_) => {}
-            }
-        }
-        while done < total && result.is_ok() {
-            let (sent, ended) =
-                self.send_each(&sending, rest, total - done, |index| datagram(done + index));
-            done += sent;
-            rest = Rest::None;
-            if is_refusal(&ended) {
-                count(&sending.counts.send_failed, 1);
-                done += 1;
-            } else {
-                result = ended;
-            }
-        }
-        self.socket.pause.follow(done > 0, &result);
-        if done == 0 && would_block(&result) {
-            return result;
-        }
-        count(&sending.counts.send_failed, total - done);
-        Ok(())
     }
 }
 

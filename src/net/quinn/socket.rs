@@ -1,38 +1,35 @@
-//! QUIC through quinn 0.11. Needs the `quinn-0_11` feature.
-//!
-//! ```no_run
-//! use std::sync::Arc;
-//! use xskit::net::{UdpSocket, quinn::QuinnSocket};
-//!
-//! # async fn serve(server: quinn::ServerConfig, config: quinn::EndpointConfig) -> std::io::Result<()> {
-//! let socket = QuinnSocket::new(UdpSocket::bind("eth0", "[::]:4433").await?)?;
-//! let runtime = Arc::new(quinn::TokioRuntime);
-//! let endpoint = quinn::Endpoint::new_with_abstract_socket(config, Some(server), Arc::new(socket), runtime)?;
-//! # Ok(()) }
-//! ```
+//! The UDP socket as quinn wants it.
 
 use std::io::{self, IoSliceMut};
 use std::net::SocketAddr;
 use std::pin::Pin;
-use std::sync::Arc;
-use std::task::{Context, Poll};
+use std::sync::{Arc, OnceLock, Weak};
+use std::task::{Context, Poll, ready};
+use std::time::{Duration, Instant};
 
 use ::quinn::udp::{EcnCodepoint, RecvMeta, Transmit};
 use ::quinn::{AsyncUdpSocket, UdpPoller};
+use ::tokio::runtime::Handle;
+use ::tokio::sync::Notify;
 
-use super::udp::Inbox;
-use super::{Departure, Ecn, MtuDiscovery, UdpSocket};
+use crate::net::udp::{Inbox, RecentBursts};
+use crate::net::{Departure, Ecn, MtuDiscovery, UdpSocket};
 
 /// The most datagrams in one of quinn's `Transmit`s, as with the kernel's GSO.
 const SEGMENTS: usize = 64;
 /// The most in one of its receive buffers. It copies each buffer, which should stay in the cache.
 const RECEIVE_SEGMENTS: usize = 16;
+/// quinn ends its connections without a word when receiving fails, so that error is held back for this long.
+const TIME_TO_CLOSE: Duration = Duration::from_secs(2);
 
 /// A [`UdpSocket`] as quinn's `AsyncUdpSocket`, with ECN, path MTU discovery and batched sending.
 ///
+/// If the socket ends because it is drained or [replaced](crate::net::Udp::replaced), the endpoint has two more
+/// seconds in which `close` reaches its peers. Then it stops, and `accept` gives `None`.
+///
 /// # Examples
 ///
-/// A client. The [module's example](self) is a server.
+/// A client. For a server, see [`QuicServer`](super::QuicServer).
 ///
 /// ```no_run
 /// use std::sync::Arc;
@@ -49,6 +46,36 @@ const RECEIVE_SEGMENTS: usize = 16;
 #[derive(Debug)]
 pub struct QuinnSocket {
     socket: UdpSocket,
+    role: Role,
+}
+
+#[derive(Debug)]
+enum Role {
+    /// In an endpoint that the user has made.
+    Alone {
+        /// When quinn is told that receiving has ended.
+        fails_at: OnceLock<Instant>,
+    },
+    /// In a `QuicServer`, which closes the endpoint itself. The connections share their kicks.
+    InServer { bursts: RecentBursts, kick_is_due: Arc<Notify> },
+}
+
+/// Kicks for a socket until that is dropped. It is woken behind the connections that are ready to run, so
+/// one kick sends the datagrams of all of them.
+async fn kick_when_due(socket: Weak<QuinnSocket>, is_due: Arc<Notify>) {
+    loop {
+        is_due.notified().await;
+        let Some(socket) = socket.upgrade() else { return };
+        socket.socket.handle.kick_put_off();
+    }
+}
+
+impl Drop for Role {
+    fn drop(&mut self) {
+        if let Self::InServer { kick_is_due, .. } = self {
+            kick_is_due.notify_one();
+        }
+    }
 }
 
 impl QuinnSocket {
@@ -59,7 +86,24 @@ impl QuinnSocket {
     /// If the kernel refuses that option.
     pub fn new(socket: UdpSocket) -> io::Result<Self> {
         socket.set_mtu_discovery(MtuDiscovery::Probe)?;
-        Ok(Self { socket })
+        Ok(Self { socket, role: Role::Alone { fails_at: OnceLock::new() } })
+    }
+
+    /// For a [`QuicServer`](super::QuicServer), whose endpoint will run on `runtime`.
+    pub(super) fn in_server(socket: UdpSocket, runtime: &Handle) -> io::Result<Arc<Self>> {
+        let mut socket = Self::new(socket)?;
+        let is_due = Arc::new(Notify::new());
+        socket.role =
+            Role::InServer { bursts: RecentBursts::new(), kick_is_due: Arc::clone(&is_due) };
+        let socket = Arc::new(socket);
+        runtime.spawn(kick_when_due(Arc::downgrade(&socket), is_due));
+        Ok(socket)
+    }
+
+    /// Ready when it is time to tell quinn that receiving has ended.
+    fn poll_end(&self, cx: &Context<'_>) -> Poll<()> {
+        let Role::Alone { fails_at } = &self.role else { return Poll::Pending };
+        self.socket.poll_deadline(cx, *fails_at.get_or_init(|| Instant::now() + TIME_TO_CLOSE))
     }
 
     /// The socket, for its counters.
@@ -80,7 +124,13 @@ impl AsyncUdpSocket for QuinnSocket {
             departure = departure.source(source);
         }
         let segment = transmit.segment_size.unwrap_or(usize::MAX).max(1);
-        match self.socket.handle.send_segments(departure, transmit.contents, segment) {
+        let bursts =
+            if let Role::InServer { bursts, .. } = &self.role { Some(bursts) } else { None };
+        let sent = self.socket.handle.send_segments(departure, transmit.contents, segment, bursts);
+        if let (Ok(true), Role::InServer { kick_is_due, .. }) = (&sent, &self.role) {
+            kick_is_due.notify_one();
+        }
+        match sent {
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => Err(error),
             // quinn would end the connection on any other error. QUIC recovers from a lost
             // datagram, and path MTU discovery expects a probe that is too long to be lost.
@@ -94,7 +144,7 @@ impl AsyncUdpSocket for QuinnSocket {
         buffers: &mut [IoSliceMut<'_>],
         metas: &mut [RecvMeta],
     ) -> Poll<io::Result<usize>> {
-        self.socket.poll_receive(cx, |inbox: &mut Inbox| {
+        let received = self.socket.poll_receive(cx, |inbox: &mut Inbox| {
             let mut count = 0;
             for (buffer, meta) in buffers.iter_mut().zip(metas.iter_mut()) {
                 let Some((payload, &first)) = inbox.peek()? else { break };
@@ -123,7 +173,13 @@ impl AsyncUdpSocket for QuinnSocket {
                 }
             }
             Ok(if count > 0 { Some(count) } else { None })
-        })
+        });
+        if let Poll::Ready(Err(error)) = &received
+            && error.kind() == io::ErrorKind::ConnectionAborted
+        {
+            ready!(self.poll_end(cx));
+        }
+        received
     }
 
     fn local_addr(&self) -> io::Result<SocketAddr> {

@@ -2,14 +2,11 @@
 
 use std::sync::Arc;
 
-use quinn::rustls::RootCertStore;
-use quinn::rustls::pki_types::PrivatePkcs8KeyDer;
-use quinn::{
-    ClientConfig, Connection, Endpoint, RecvStream, SendStream, ServerConfig, TokioRuntime,
-};
+use quinn::{Connection, Endpoint, RecvStream, SendStream, TokioRuntime};
 use xskit::net::quinn::QuinnSocket;
 
-use super::{bind, run};
+use super::Identity;
+use crate::net::{bind, run};
 use crate::rig::{PORT, Rig, scaled};
 
 in_driver_modes!(a_hundred_megabytes_go_each_way_intact);
@@ -43,20 +40,13 @@ async fn exchange((mut send, mut recv): (SendStream, RecvStream), own: u64, othe
 }
 
 fn a_hundred_megabytes_go_each_way_intact(rig: &Rig) {
-    let identity = rcgen::generate_simple_self_signed(["xskit.test".to_owned()]).unwrap();
-    let key = PrivatePkcs8KeyDer::from(identity.signing_key.serialize_der());
-    let server_config =
-        ServerConfig::with_single_cert(vec![identity.cert.der().clone()], key.into()).unwrap();
-    let mut roots = RootCertStore::empty();
-    roots.add(identity.cert.der().clone()).unwrap();
-    let client_config = ClientConfig::with_root_certificates(Arc::new(roots)).unwrap();
-
+    let identity = Identity::new();
     let socket = Arc::new(QuinnSocket::new(bind(rig)).unwrap());
     let (ours, _theirs): (Connection, Connection) = run(async {
         let runtime = Arc::new(TokioRuntime);
         let server = Endpoint::new_with_abstract_socket(
             Default::default(),
-            Some(server_config),
+            Some(identity.server()),
             socket.clone(),
             runtime,
         );
@@ -74,7 +64,7 @@ fn a_hundred_megabytes_go_each_way_intact(rig: &Rig) {
         };
         let asking = async {
             let connecting =
-                client.connect_with(client_config, (rig.near.ipv4(), PORT).into(), "xskit.test");
+                client.connect_with(identity.client(), (rig.near.ipv4(), PORT).into(), "localhost");
             let connection = connecting.unwrap().await.unwrap();
             exchange(connection.open_bi().await.unwrap(), 2, 1).await;
             connection
