@@ -21,9 +21,9 @@ use anyhow::{Context, Result, bail};
 use quinn::rustls::pki_types::PrivateKeyDer;
 use quinn::{Endpoint, Incoming, RecvStream, SendStream, ServerConfig, VarInt};
 use tokio::signal::unix::{SignalKind, signal};
-use xskit::Want;
 use xskit::net::UdpSocket;
 use xskit::net::quinn::QuicServer;
+use xskit::{Device, Want};
 
 const USAGE: &str = "usage: quic_server IFACE PORT DIR [--take-over]";
 const DRAIN_DEADLINE: Duration = Duration::from_secs(3600);
@@ -99,7 +99,9 @@ async fn main() -> Result<()> {
     let socket = UdpSocket::builder(interface).fast_path(Want::Preferred);
     let socket = socket.replaceable(true).take_over(takes_over);
     // With a seed that outlasts a crash, the next server can tell this one's clients of that crash.
-    let builder = QuicServer::builder(socket).seed(&key);
+    // Hosts may share a key, and must not share a seed.
+    let mac = Device::query(interface).ok().and_then(|device| device.mac()).unwrap_or_default();
+    let builder = QuicServer::builder(socket).seed(&[&key[..], &mac].concat());
     let server = builder.bind((Ipv6Addr::UNSPECIFIED, port).into(), config)?;
     for endpoint in server.endpoints() {
         tokio::spawn(accept_connections(endpoint.clone()));

@@ -25,7 +25,7 @@ const MOST_HELD: usize = 4 << 20;
 #[derive(Debug)]
 pub(crate) struct Sender {
     socket: OwnedFd,
-    /// Half of the send buffer. The other half stays free, so that [`send_end`](Self::send_end) finds room.
+    /// Half of the send buffer. The other half stays free, so that other messages than datagrams find room.
     most_held: usize,
 }
 
@@ -36,8 +36,8 @@ pub(crate) struct Receiver(OwnedFd);
 pub(crate) enum Received<'a> {
     Nothing,
     Datagrams(&'a [u8]),
-    /// The address has gone to a process that forwards nothing.
-    End,
+    /// Whether the address is going to a process that forwards nothing.
+    EndAtClose(bool),
     /// No sender is left, or the receiver was shut down.
     Closed,
 }
@@ -77,8 +77,8 @@ impl Sender {
         self.send_message(MessageKind::Datagrams, datagrams)
     }
 
-    pub(crate) fn send_end(&self) {
-        let _ = self.send_message(MessageKind::End, &[]);
+    pub(crate) fn send_end_at_close(&self, ends: bool) {
+        let _ = self.send_message(MessageKind::EndAtClose, &[ends.into()]);
     }
 
     fn send_message(&self, kind: MessageKind, body: &[u8]) -> Result<(), Fault> {
@@ -117,7 +117,9 @@ impl Receiver {
             Some((&head, body)) if head == MessageKind::Datagrams.head() => {
                 Received::Datagrams(body)
             }
-            Some((&head, _)) if head == MessageKind::End.head() => Received::End,
+            Some((&head, &[ends])) if head == MessageKind::EndAtClose.head() => {
+                Received::EndAtClose(ends == 1)
+            }
             _ => Received::Nothing,
         }
     }

@@ -111,16 +111,19 @@ impl OldProcess {
             let sender = Sender::received(descriptor).ok_or(Fault::Garbled)?;
             older.push(Generation { number, process: u32::from_le_bytes(process), sender });
         }
-        let peers = expect_peers(old, deadline)?;
+        let mut peers = Vec::new();
+        expect_peers(old, deadline, &mut peers)?;
         Ok(Some(Generations { secret: Secret(secret), older, peers }))
     }
 
     /// As [`commit`](Self::commit), for an old process that drains. It gives the peers that have come since
-    /// [`join`](Self::join), unless the old process is gone or stalled.
+    /// [`join`](Self::join), as far as the old process names them before it ends or stalls.
     pub(crate) fn commit_and_hear_peers(self) -> Vec<KnownPeer> {
         let sent = self.0.send(MessageKind::Commit, &[]);
         let deadline = Instant::now() + LATE_PEERS_WAIT;
-        sent.and_then(|()| expect_peers(&self.0, deadline)).unwrap_or_default()
+        let mut peers = Vec::new();
+        let _ = sent.and_then(|()| expect_peers(&self.0, deadline, &mut peers));
+        peers
     }
 }
 
@@ -132,6 +135,12 @@ impl NewProcess<'_> {
         }
         let body = self.0.expect(MessageKind::Join, Duration::ZERO)?;
         Ok(Some(*body.first().ok_or(Fault::Garbled)?))
+    }
+
+    /// As [`await_request`](Self::await_request), with no limit. A new process that found the connection closed
+    /// would take this one for dead, and reset its connections.
+    pub(crate) fn await_request_after_join(&self) -> Result<(), Fault> {
+        self.0.expect(MessageKind::Release, Duration::MAX).map(drop)
     }
 
     pub(crate) fn decline_join(&self) -> Result<(), Fault> {
@@ -172,14 +181,13 @@ impl NewProcess<'_> {
     }
 }
 
-fn expect_peers(old: &Peer, deadline: Instant) -> Result<Vec<KnownPeer>, Fault> {
-    let mut peers = Vec::new();
+fn expect_peers(old: &Peer, deadline: Instant, peers: &mut Vec<KnownPeer>) -> Result<(), Fault> {
     loop {
         let left = deadline.saturating_duration_since(Instant::now());
         let body = old.expect(MessageKind::Peers, left)?;
         let (entries, []) = body.as_chunks::<PEER_LEN>() else { return Err(Fault::Garbled) };
         if entries.is_empty() {
-            return Ok(peers);
+            return Ok(());
         }
         if peers.len() + entries.len() > MOST_PEERS {
             return Err(Fault::Garbled);

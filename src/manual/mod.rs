@@ -39,7 +39,7 @@ pub mod start {
     }
 }
 
-/// One task on each page: UDP, TCP, headers and routes, async, your own XDP program, testing, benchmarking, deploying, restarting, tuning and debugging.
+/// One task on each page: UDP, QUIC, TCP, headers and routes, async, your own XDP program, testing, benchmarking, deploying, restarting, tuning and debugging.
 pub mod how_to {
     pages! {
         benchmarks = "how-to/benchmarks.md",
@@ -49,6 +49,7 @@ pub mod how_to {
         monitoring = "how-to/monitoring.md",
         own_program = "how-to/own-program.md",
         packets = "how-to/packets.md",
+        quic = "how-to/quic.md",
         restarts = "how-to/restarts.md",
         rigs = "how-to/rigs.md",
         sharing = "how-to/sharing.md",
@@ -122,6 +123,7 @@ pub mod files {
         pipeline = "examples/pipeline.rs",
         priority = "examples/priority.rs",
         prometheus = "examples/prometheus.rs",
+        quic_server = "examples/quic_server.rs",
         receive = "examples/receive.rs",
         tokio_echo = "examples/tokio_echo.rs",
         udp_relay = "examples/udp_relay.rs",

@@ -25,5 +25,7 @@ pub(crate) use fault::Fault;
 pub(crate) use name::{Announcement, Name};
 pub(crate) use peer::{MOST_BYTES, MessageKind, PATIENCE, Peer, Standing};
 pub(crate) use proof::Capability;
+#[cfg(feature = "udp")]
+pub(crate) use search::trusted_process;
 pub(crate) use search::{Answer, Others, ask};
 pub(crate) use server::Server;

@@ -61,9 +61,10 @@ pub(crate) enum MessageKind {
     /// To a process that drains: its datagrams.
     #[cfg(feature = "udp")]
     Datagrams = 13,
-    /// To a process that drains: no more will come.
+    /// To a process that drains: the body is 1 if it is to end when the connection does, and 0 if it is to
+    /// receive for the address then.
     #[cfg(feature = "udp")]
-    End = 14,
+    EndAtClose = 14,
 }
 
 impl MessageKind {

@@ -32,6 +32,16 @@ pub(crate) enum Answer<T> {
     Nobody,
 }
 
+/// A process of this user or of `other_user` that offers `topic`. It need not answer.
+#[cfg(feature = "udp")]
+pub(crate) fn trusted_process(topic: &str, other_user: Option<u32>) -> Option<u32> {
+    let names = Name::all(topic).ok()?;
+    let mut peers = names.iter().filter_map(|name| Peer::connect(name).ok());
+    let trusted =
+        peers.find(|peer| peer.user == geteuid().as_raw() || Some(peer.user) == other_user)?;
+    Some(trusted.process)
+}
+
 /// The first answer that `hear` accepts, from this user if possible. They all have one deadline.
 pub(crate) fn ask<T>(
     topic: &str,

@@ -127,6 +127,9 @@ impl QuicServer {
     /// Waits until the last connection has closed, for at most `deadline`, and then [closes](Self::close) the server.
     /// Go on accepting meanwhile: a handshake may have begun just before the take-over.
     ///
+    /// If the new process ends meanwhile, new connections come here again, and the deadline still holds. So have a
+    /// supervisor start the next process.
+    ///
     /// It closes at once if the new process does not forward QUIC's packets. The runtime must have timers.
     ///
     /// # Cancel safety
@@ -179,6 +182,9 @@ impl QuicServerBuilder {
     }
 
     /// Settings for every endpoint. The server sets the generator of connection ids and the reset key itself.
+    ///
+    /// Without this call the settings are quinn's, but for a `min_reset_interval` of 100 µs. Set that in `config` too,
+    /// or resetting the clients of a killed process takes long.
     pub fn endpoint_config(mut self, config: EndpointConfig) -> Self {
         self.endpoint_config = Some(config);
         self

@@ -169,8 +169,9 @@ impl<W: Default> UdpBuilder<W> {
     /// others. Both processes must set this. Receiving fails with `ConnectionAborted` when no peer is left, or at the
     /// [deadline](Self::drain_deadline).
     ///
-    /// A peer is an address and a port, and may be kept for up to a second longer than `idle`. Among several
-    /// sockets, each peer stays with the socket that heard it first.
+    /// A peer is an address and a port, and in a [range](Self::last_port) also the port that it writes to. It may be
+    /// kept for a second longer than `idle`, and its silence counts afresh after a take-over. Among several sockets a
+    /// peer stays with the one that heard it first, unless [its payload](SteerBy::Payload) names another.
     pub fn keep_peers(mut self, idle: Duration) -> Self {
         self.config.peer_idle_time = Some(idle);
         self

@@ -7,6 +7,7 @@ use nix::sys::signal::Signal;
 use xskit::Want;
 use xskit::net::{Departure, Ecn};
 
+use super::strangers::announce;
 use super::*;
 use crate::allocation::allocations_in;
 use crate::rig::{PATIENCE, datagram, kernel_socket, second_process};
@@ -153,6 +154,51 @@ fn a_peer_that_comes_while_the_new_process_starts_stays_with_the_old_one() {
         assert_eq!(ask(&peer)[0], 0);
         let _new = Named::on(vec![slow_to_start], 1);
         assert_eq!(ask(&peer)[0], 0);
+    });
+}
+
+#[test]
+fn a_new_process_that_takes_longer_to_start_than_peers_are_kept_forgets_none() {
+    with_queues(1, |rig| {
+        let idle = Duration::from_millis(500);
+        let _old = Named::start(&keeping(rig), 0, 1);
+        let peer = peer(rig);
+        assert_eq!(ask(&peer)[0], 0);
+        let slow_to_start = builder(rig).keep_peers(idle).bind(any(PORT)).unwrap();
+        thread::sleep(5 * idle);
+        let _new = Named::on(vec![slow_to_start], 1);
+        assert_eq!(ask(&peer)[0], 0);
+    });
+}
+
+#[test]
+fn older_processes_end_with_the_newest_only_while_one_that_forwards_nothing_takes_over() {
+    with_queues(1, |rig| {
+        let oldest = Named::start(&keeping(rig), 0, 1);
+        let peer = peer(rig);
+        assert_eq!(ask(&peer)[0], 0);
+        let newest = Named::start(&keeping(rig), 1, 1);
+        drop(builder(rig).bind(any(PORT)).unwrap());
+        wait_until("the take-over has failed", || newest.sockets[0].mode() == Mode::Native);
+        drop(newest);
+        assert_eq!(ask(&peer)[0], 0);
+
+        let newest = Named::start(&keeping(rig), 2, 1);
+        let _slow_to_start = builder(rig).bind(any(PORT)).unwrap();
+        drop(newest);
+        wait_until("the oldest has ended", || oldest.has_ended());
+    });
+}
+
+#[test]
+fn a_drained_socket_whose_older_processes_have_ended_can_be_taken_over() {
+    with_queues(1, |rig| {
+        let first = Named::start(&keeping(rig), 0, 1);
+        let second = Named::start(&keeping(rig), 1, 1);
+        wait_until("the first has ended, for lack of peers", || first.has_ended());
+        second.sockets[0].drain();
+        let _third = Named::start(&keeping(rig), 2, 1);
+        assert_eq!(ask(&peer(rig))[0], 2);
     });
 }
 
@@ -314,7 +360,28 @@ fn a_socket_from_systemd_keeps_its_peers_too() {
         let _old = Named::on(adopt(), 0);
         let early = peer(rig);
         assert_eq!(ask(&early)[0], 0);
-        let _new = Named::on(adopt(), 1);
+        let new = Named::on(adopt(), 1);
         assert_eq!((ask(&early)[0], ask(&peer(rig))[0]), (0, 1));
+        drop(new);
+        let _next = Named::on(adopt(), 2);
+        assert_eq!((ask(&early)[0], ask(&peer(rig))[0]), (0, 2));
+    });
+}
+
+#[test]
+fn a_socket_from_systemd_is_not_read_beside_a_stopped_process_that_drains_whatever_strangers_say() {
+    with_queues(1, |rig| {
+        let passed = UdpSocket::bind(any(PORT)).unwrap();
+        let builder = keeping(rig).fast_path(Want::Never);
+        let adopt = || builder.adopt(passed.try_clone().unwrap());
+        let topic = format!("udp/::%0/{PORT}+{PORT}/1-0");
+        let draining = format!("draining/{topic}");
+        let strangers = as_nobody(|| [announce(&topic), announce(&draining)]);
+        drop(adopt().unwrap());
+        drop(strangers);
+
+        let _stopped = announce(&format!("{draining}1"));
+        let error = adopt().unwrap_err().to_string();
+        assert!(error.contains("still drains"), "{error}");
     });
 }

@@ -7,16 +7,19 @@ use std::time::Duration;
 
 use quinn::{ClientConfig, Connection, ConnectionError, Endpoint, TokioRuntime};
 use tokio::runtime::Runtime;
+use tokio::sync::Notify;
 use xskit::testing::Link;
 
 use super::{address, in_time, runtime};
-use crate::rig::{Rig, kernel_socket, numbered, wait_until};
+use crate::rig::{Rig, kernel_socket, numbered, scaled, wait_until};
 
 /// Connections beyond this many share their ports.
 const MOST_ENDPOINTS: usize = 50;
 const HANDSHAKES_AT_ONCE: usize = 50;
 /// A client pauses for this long for each client of the crowd, which bounds their load.
 const PAUSE_FOR_EACH: Duration = Duration::from_micros(500);
+/// Well within the idle timeout.
+const LONGEST_PAUSE: Duration = Duration::from_secs(10);
 
 pub struct Crowd {
     runtime: Runtime,
@@ -28,6 +31,9 @@ pub struct Crowd {
 struct Client {
     connection: Connection,
     echoes: AtomicU32,
+    /// It makes no pause until it has had this many.
+    awaited_echoes: AtomicU32,
+    is_awaited: Notify,
     failure: OnceLock<String>,
 }
 
@@ -41,8 +47,10 @@ impl Client {
             let mut echoed = vec![0; sent.len()];
             recv.read_exact(&mut echoed).await?;
             anyhow::ensure!(echoed == sent, "echo {number} differs");
-            self.echoes.fetch_add(1, Relaxed);
-            tokio::time::sleep(pause).await;
+            self.echoes.store(number + 1, Relaxed);
+            if number + 1 >= self.awaited_echoes.load(Relaxed) {
+                let _ = tokio::time::timeout(pause, self.is_awaited.notified()).await;
+            }
         }
         Ok(())
     }
@@ -69,7 +77,8 @@ impl Crowd {
             let endpoint = Endpoint::new(Default::default(), None, socket, Arc::new(TokioRuntime));
             endpoints.push(endpoint.unwrap());
         }
-        let pause = PAUSE_FOR_EACH * count.max(100) as u32;
+        let slowdown = 1000 / scaled(1000);
+        let pause = (PAUSE_FOR_EACH * slowdown * count.max(200) as u32).min(LONGEST_PAUSE);
         let mut clients = Vec::new();
         while clients.len() < count {
             let mut handshakes = Vec::new();
@@ -79,8 +88,13 @@ impl Crowd {
             }
             for handshake in handshakes {
                 let connection = in_time(&runtime, handshake).unwrap();
-                let client =
-                    Arc::new(Client { connection, echoes: 0.into(), failure: OnceLock::new() });
+                let client = Arc::new(Client {
+                    connection,
+                    echoes: 0.into(),
+                    awaited_echoes: 0.into(),
+                    is_awaited: Notify::new(),
+                    failure: OnceLock::new(),
+                });
                 clients.push(Arc::clone(&client));
                 tokio::spawn(async move {
                     let ended = client.transfer(pause).await;
@@ -97,12 +111,13 @@ impl Crowd {
     /// Returns once each client has had an echo of something that it sent after this call.
     #[track_caller]
     pub fn await_echoes(&self) {
-        let before: Vec<_> =
-            self.clients.iter().map(|client| client.echoes.load(Relaxed)).collect();
-        for (client, before) in self.clients.iter().zip(before) {
-            wait_until("a client has its echo", || {
-                client.failure.get().is_some() || client.echoes.load(Relaxed) >= before + 2
-            });
+        for client in &self.clients {
+            client.awaited_echoes.store(client.echoes.load(Relaxed) + 2, Relaxed);
+            client.is_awaited.notify_one();
+        }
+        for client in &self.clients {
+            let has_echo = || client.echoes.load(Relaxed) >= client.awaited_echoes.load(Relaxed);
+            wait_until("a client has its echo", || has_echo() || client.failure.get().is_some());
             assert_eq!(client.failure.get(), None);
         }
     }

@@ -1,11 +1,11 @@
 //! QUIC connection ids that name the socket and the process which issued them.
 //!
-//! An id is a random nonce, and then its owner under a mask. The mask is SipHash of the nonce, with a key that only
-//! the server's processes have. So to anyone else an id is random bytes, and two ids of one connection have
-//! nothing in common.
+//! An id is a random nonce, its owner under a mask, and a tag. The mask is SipHash of the nonce, and the tag is SipHash
+//! of both. Only the server's processes have the two keys. So to anyone else an id is random bytes, and two ids of
+//! one connection have nothing in common.
 
-use std::io;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::{array, io};
 
 use siphasher::sip::SipHasher24;
 
@@ -13,10 +13,12 @@ use crate::ipc::generations::Secret;
 use crate::sys::random;
 
 const NONCE_LEN: usize = 7;
-/// The generation, two bytes for the socket, and two that are zero. Those tell our ids from the ones that
-/// clients make up for their first packets.
-const OWNER_LEN: usize = 5;
-pub(in crate::net) const CONNECTION_ID_LEN: usize = NONCE_LEN + OWNER_LEN;
+/// The generation, and two bytes for the socket.
+const OWNER_LEN: usize = 3;
+/// It tells our ids from the ones that clients make up for their first packets, and from altered ones.
+const TAG_LEN: usize = 2;
+const TAGGED_LEN: usize = NONCE_LEN + OWNER_LEN;
+pub(in crate::net) const CONNECTION_ID_LEN: usize = TAGGED_LEN + TAG_LEN;
 const LONG_HEADER: u8 = 0x80;
 /// RFC 9000, section 10.3.
 const SHORTEST_RESET: usize = 21;
@@ -30,6 +32,7 @@ pub(super) struct Owner {
 /// It has keys, and so no `Debug`.
 pub(super) struct ConnectionIds {
     masks: SipHasher24,
+    tags: SipHasher24,
     /// Turns a count into nonces, with a key of this process alone.
     nonces: SipHasher24,
     issued: AtomicU64,
@@ -58,6 +61,7 @@ impl ConnectionIds {
         let (keys, _) = secret.0.as_chunks();
         Ok(Self {
             masks: SipHasher24::new_with_key(&keys[0]),
+            tags: SipHasher24::new_with_key(&keys[1]),
             nonces: SipHasher24::new_with_key(&random::bytes()?),
             issued: AtomicU64::new(0),
         })
@@ -66,23 +70,36 @@ impl ConnectionIds {
     pub(super) fn issue(&self, owner: Owner) -> [u8; CONNECTION_ID_LEN] {
         let count = self.issued.fetch_add(1, Relaxed);
         let nonce = &self.nonces.hash(&count.to_le_bytes()).to_le_bytes()[..NONCE_LEN];
-        let plain = u64::from(owner.generation) | u64::from(owner.socket) << 8;
-        let masked = plain ^ self.masks.hash(nonce);
+        let [low, high] = owner.socket.to_le_bytes();
         let mut id = [0; CONNECTION_ID_LEN];
         id[..NONCE_LEN].copy_from_slice(nonce);
-        id[NONCE_LEN..].copy_from_slice(&masked.to_le_bytes()[..OWNER_LEN]);
+        id[NONCE_LEN..TAGGED_LEN].copy_from_slice(&self.mask(nonce, [owner.generation, low, high]));
+        let tag = self.tag(&id);
+        id[TAGGED_LEN..].copy_from_slice(&tag);
         id
     }
 
     /// `None` for all but one in 65,536 of the ids that no generation has issued.
     #[inline]
     pub(super) fn owner_of(&self, id: &[u8; CONNECTION_ID_LEN]) -> Option<Owner> {
-        let (nonce, tail) = id.split_at(NONCE_LEN);
-        let mut masked = [0; 8];
-        masked[..OWNER_LEN].copy_from_slice(tail);
-        let plain = u64::from_le_bytes(masked) ^ self.masks.hash(nonce);
-        let [generation, low, high, 0, 0, ..] = plain.to_le_bytes() else { return None };
+        let &[ref nonce @ .., first, second, third, tag_low, tag_high] = id;
+        if [tag_low, tag_high] != self.tag(id) {
+            return None;
+        }
+        let [generation, low, high] = self.mask(nonce, [first, second, third]);
         Some(Owner { generation, socket: u16::from_le_bytes([low, high]) })
+    }
+
+    /// It also takes the mask off.
+    #[inline]
+    fn mask(&self, nonce: &[u8], owner: [u8; OWNER_LEN]) -> [u8; OWNER_LEN] {
+        let mask = self.masks.hash(nonce).to_le_bytes();
+        array::from_fn(|index| owner[index] ^ mask[index])
+    }
+
+    #[inline]
+    fn tag(&self, id: &[u8; CONNECTION_ID_LEN]) -> [u8; TAG_LEN] {
+        (self.tags.hash(&id[..TAGGED_LEN]) as u16).to_le_bytes()
     }
 }
 
@@ -93,7 +110,7 @@ mod tests {
     const OWNER: Owner = Owner { generation: 200, socket: 1000 };
 
     fn ids(byte: u8) -> ConnectionIds {
-        ConnectionIds::new(&Secret([byte; Secret::LEN])).unwrap()
+        ConnectionIds::new(&Secret(array::from_fn(|index| byte + index as u8))).unwrap()
     }
 
     #[test]
@@ -111,8 +128,13 @@ mod tests {
     /// A later release must read the ids of this one, or its take-over would reset every connection.
     #[test]
     fn the_format_stays() {
-        let id = [16, 51, 72, 126, 177, 100, 49, 177, 79, 49, 97, 69];
+        let id = [1, 2, 3, 4, 5, 6, 7, 211, 95, 58, 107, 209];
         assert_eq!(ids(1).owner_of(&id), Some(OWNER));
+        for bit in 0..8 * CONNECTION_ID_LEN {
+            let mut altered = id;
+            altered[bit / 8] ^= 1 << (bit % 8);
+            assert_eq!(ids(1).owner_of(&altered), None);
+        }
     }
 
     #[test]

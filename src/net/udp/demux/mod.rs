@@ -13,7 +13,7 @@ mod steer_by;
 use std::hash::BuildHasher;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed, Ordering::SeqCst};
 use std::{fmt, io, process, ptr};
 
 use foldhash::quality::RandomState;
@@ -53,6 +53,7 @@ pub(super) struct Demux {
     older: Vec<Older>,
     /// Whether there may be a generation that this process knows nothing of.
     has_successor: AtomicBool,
+    has_left_older: AtomicBool,
     left_for_everyone: AtomicU32,
     /// Held while the kernel socket is read, so that two readers cannot reorder a flow.
     pub(super) kernel_turn: Lock<()>,
@@ -112,6 +113,7 @@ impl Demux {
             peers: config.peer_idle_time.map(|idle| Peers::new(idle, config.most_peers)),
             older: older.into_iter().map(Older::new).collect(),
             has_successor: AtomicBool::new(false),
+            has_left_older: AtomicBool::new(false),
             left_for_everyone: AtomicU32::new(MOST_FOR_EVERYONE),
             kernel_turn: Lock::default(),
         };
@@ -309,14 +311,15 @@ impl Demux {
         self.is_open[index].store(false, Relaxed);
     }
 
-    /// For the maintenance thread. A process that `is_draining` sees only the datagrams of its own peers.
-    pub(super) fn maintain(&self, is_draining: bool) {
+    /// For the maintenance thread. While another process receives for the address, this one cannot tell whether the
+    /// peers of older processes are silent.
+    pub(super) fn maintain(&self, receives_for_all: bool) {
         self.left_for_everyone.store(MOST_FOR_EVERYONE, Relaxed);
         for older in &self.older {
             older.look();
         }
         if let Some(peers) = &self.peers {
-            peers.sweep(|owner| !is_draining || owner.generation == self.generation);
+            peers.sweep(|owner| receives_for_all || owner.generation == self.generation);
         }
     }
 }
@@ -369,19 +372,27 @@ impl Demux {
         self.peers.as_ref().is_some_and(|peers| peers.has_any_of(self.generation))
     }
 
-    /// For when the address has gone to a process that forwards nothing.
-    pub(super) fn end_older(&self) {
+    /// While this is on, the older processes end with this one, and do not stand in for it.
+    pub(super) fn tell_older_to_end_with_this(&self, on: bool) {
         for older in &self.older {
-            older.send_end();
+            older.send_end_at_close(on);
         }
     }
 
     /// Unless a newer process lives, the newest of the older ones then receives for all of them.
     pub(super) fn leave_older(&self) {
         self.set_has_successor(true);
+        if !self.draining_processes().is_empty() {
+            self.has_left_older.store(true, SeqCst);
+        }
         for older in &self.older {
             older.close();
         }
+    }
+
+    /// Whether one of the older processes receives for the address now, and makes the offer.
+    pub(super) fn has_left_older(&self) -> bool {
+        self.has_left_older.load(SeqCst)
     }
 
     /// The same for a forked child's copies of the descriptors.

@@ -128,10 +128,9 @@ impl Older {
         Ok(Some(Generation { number: self.generation, process: self.process, sender }))
     }
 
-    /// Tells it that no process will forward to it any more, and that it must not read the kernel socket.
-    pub(super) fn send_end(&self) {
+    pub(super) fn send_end_at_close(&self, ends: bool) {
         if let Some(sender) = &self.outbox.lock().sender {
-            sender.send_end();
+            sender.send_end_at_close(ends);
         }
     }
 

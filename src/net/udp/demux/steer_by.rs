@@ -28,7 +28,7 @@ pub enum SteerBy {
     /// this is the same as [`Peer`](Self::Peer).
     #[default]
     Queue,
-    /// A hash of its source's address and port.
+    /// A hash of its source's address and port, and of the port that it is for.
     Peer,
     /// These bytes of its payload, of which there are 1 to 8. They are read as a big-endian number, and that
     /// modulo the number of sockets is the socket's index. A shorter datagram goes by its queue.

@@ -3,11 +3,14 @@
 //! The sockets leave the kernel socket to that process, but still send through it. A thread puts what is
 //! forwarded in their inboxes. If every later process ends, this one receives for the address again.
 
+use std::mem;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use super::{Endpoint, Phase, take_over};
+use super::take_over::draining_topic;
+use super::{Endpoint, Phase, hand_over};
 use crate::diagnostics::trace;
+use crate::ipc::channel::{Capability, Server};
 use crate::ipc::forwarding::{Received, Receiver};
 use crate::ipc::generations::DrainBy;
 use crate::sys::thread::{BackgroundThread, ThreadControl};
@@ -16,6 +19,7 @@ use crate::sys::thread::{BackgroundThread, ThreadControl};
 const INTERVAL: Duration = Duration::from_millis(100);
 
 /// Why no more is forwarded.
+#[derive(PartialEq)]
 enum Outcome {
     /// The peers have fallen silent, the deadline has passed, or the newest process forwards nothing.
     Finished,
@@ -41,7 +45,6 @@ impl Endpoint {
         };
         let earlier = state.draining_thread.replace(thread);
         state.phase = Phase::Draining;
-        self.set_reads_kernel(false);
         drop(state);
         drop(earlier);
         true
@@ -54,18 +57,26 @@ impl Endpoint {
         }
     }
 
-    /// A process that is stopped would keep whoever finds its offer waiting.
+    /// A process that is stopped would keep whoever finds its offer waiting. So it only says that it drains.
     fn withdraw_offer(&self) {
-        let server = self.state().take_over_server.take();
-        drop(server);
+        let mut state = self.state();
+        let Some(kernel) = &state.kernel else { return };
+        let topic = draining_topic(kernel.bound_to, kernel.last_port());
+        let announcement = Server::start(&topic, 1, Capability::NetAdmin, |_| {}).ok();
+        let offer = mem::replace(&mut state.take_over_server, announcement);
+        drop(state);
+        drop(offer);
     }
 
     /// Says whether that is done, or no longer needed.
     fn offer_again(self: &Arc<Self>) -> bool {
         let mut state = self.state();
         let Some(kernel) = &state.kernel else { return true };
-        state.take_over_server = take_over::offer(self, kernel).ok();
-        state.take_over_server.is_some()
+        let Ok(offer) = hand_over::offer(self, kernel) else { return false };
+        let announcement = state.take_over_server.replace(offer);
+        drop(state);
+        drop(announcement);
+        true
     }
 
     /// QUIC's connections end when the user closes them.
@@ -90,8 +101,13 @@ fn run(endpoint: &Weak<Endpoint>, receiver: &Receiver, control: &ThreadControl) 
         endpoint.withdraw_offer();
     }
     let outcome = deliver_until_closed(endpoint, receiver);
-    let Some(endpoint) = endpoint.upgrade().filter(|_| !control.must_stop()) else { return };
+    let Some(endpoint) = endpoint.upgrade() else { return };
+    if control.must_stop() || outcome == Outcome::Finished {
+        let announcement = endpoint.state().take_over_server.take();
+        drop(announcement);
+    }
     match outcome {
+        _ if control.must_stop() => {}
         Outcome::Finished => endpoint.finish_draining(),
         Outcome::NoSuccessor => {
             if !endpoint.resume("the process that took over has ended") {
@@ -112,13 +128,15 @@ fn deliver_until_closed(endpoint: &Weak<Endpoint>, receiver: &Receiver) -> Outco
     let mut buffer = Receiver::buffer();
     let start = Instant::now();
     let mut last_look = start;
-    let mut outcome = Outcome::NoSuccessor;
+    let mut has_drained = false;
+    let mut ends_at_close = false;
     loop {
         let received = receiver.receive(&mut buffer, INTERVAL);
         let Some(endpoint) = endpoint.upgrade() else { return Outcome::Finished };
         match (received, &endpoint.demux) {
-            (Received::Closed, _) => return outcome,
-            (Received::End, _) => return Outcome::Finished,
+            (Received::Closed, _) if has_drained || ends_at_close => return Outcome::Finished,
+            (Received::Closed, _) => return Outcome::NoSuccessor,
+            (Received::EndAtClose(ends), _) => ends_at_close = ends,
             (Received::Datagrams(records), Some(demux)) => demux.deliver_forwarded(records),
             _ => {}
         }
@@ -127,7 +145,7 @@ fn deliver_until_closed(endpoint: &Weak<Endpoint>, receiver: &Receiver) -> Outco
             if endpoint.has_drained(start) {
                 // What is on its way still comes. The newest process keeps the rest for itself.
                 receiver.shut_down();
-                outcome = Outcome::Finished;
+                has_drained = true;
             }
         }
     }

@@ -1,11 +1,12 @@
 //! One bound address: its kernel sockets, their settings, and its fast paths.
 //!
 //! Every change is made to the [`State`], and `apply` then carries it to the stacks and the sockets. `upkeep` has
-//! what the two background threads do to an endpoint. `take_over` passes it to another process, and `draining`
-//! serves on after that.
+//! what the two background threads do to an endpoint. `take_over` gets it from another process, `hand_over` passes
+//! it on, and `draining` serves on after that.
 
 mod apply;
 mod draining;
+mod hand_over;
 mod take_over;
 mod upkeep;
 
@@ -256,7 +257,7 @@ impl Endpoint {
             !endpoint.config.only_prefers_fast_path(),
         )?;
         if endpoint.config.is_replaceable {
-            let server = take_over::offer(&endpoint, &kernel)?;
+            let server = hand_over::offer(&endpoint, &kernel)?;
             endpoint.state().take_over_server = Some(server);
         }
         Ok(handles)

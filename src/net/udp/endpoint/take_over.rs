@@ -1,4 +1,4 @@
-//! Taking an address over from another process, and letting the next take it over.
+//! Taking an address over from another process. `hand_over` is that process's side.
 //!
 //! Both processes have the same kernel sockets. Those carry the datagrams while neither has the queues, and
 //! the old process reads them until the new one does. After that it ends, or goes on `draining`.
@@ -6,23 +6,16 @@
 use std::io;
 use std::net::{IpAddr, SocketAddr, UdpSocket};
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::Arc;
 use std::time::Duration;
 
 use nix::sys::stat::fstat;
 use socket2::{Protocol, SockRef};
 
-use super::{Endpoint, Phase};
-use crate::diagnostics::trace;
-use crate::error::{Error, Result};
-use crate::ipc::channel::{Capability, Fault, Peer, Server};
-use crate::ipc::forwarding;
+use crate::error::{Error, ErrorKind, Result};
+use crate::ipc::channel;
 use crate::ipc::generations::{DrainBy, Generations};
-use crate::ipc::take_over::{NewProcess, NoOffer, OPERATION, OldProcess, TakeOverOffer};
-use crate::net::udp::demux::Listing;
-use crate::net::udp::inbox::Limit;
+use crate::ipc::take_over::{NoOffer, OPERATION, OldProcess, TakeOverOffer};
 use crate::net::udp::kernel::Kernel;
-use crate::net::udp::path::Path;
 use crate::program::XdpLinks;
 use crate::retry;
 use crate::sys::sock;
@@ -48,9 +41,14 @@ pub(crate) struct WantedOffer {
     pub(crate) drain_by: Option<DrainBy>,
 }
 
-fn topic(address: SocketAddr, last_port: u16) -> String {
+pub(super) fn topic(address: SocketAddr, last_port: u16) -> String {
     let scope = if let SocketAddr::V6(v6) = address { v6.scope_id() } else { 0 };
     format!("udp/{}%{scope}/{}+{last_port}", address.ip(), address.port())
+}
+
+/// What a process that drains announces in place of its offer.
+pub(super) fn draining_topic(address: SocketAddr, last_port: u16) -> String {
+    format!("draining/{}", topic(address, last_port))
 }
 
 /// The process that offers the address of `socket`, if there is one. It goes on undisturbed.
@@ -58,12 +56,29 @@ pub(crate) fn find_offer(socket: &UdpSocket, wanted: WantedOffer) -> io::Result<
     let address = socket.local_addr()?;
     let inode = |socket: &UdpSocket| fstat(socket).map(|file| file.st_ino);
     let is_the_same = |offered: &UdpSocket| inode(offered) == inode(socket);
-    match find_with_sockets(address, address.port(), wanted, is_the_same) {
-        Ok((inheritance, _sockets)) => Ok(inheritance),
-        // This process would get the datagrams of that one's peers.
-        Err(NoOffer::Refused(error)) if wanted.drain_by.is_some() => Err(error.into()),
-        // It has the address already, so it can serve without an offer.
-        Err(_) => Ok(Inheritance::default()),
+    let port = address.port();
+    let trusted_process = |topic: String| channel::trusted_process(&topic, wanted.other_user);
+    let draining_process = || trusted_process(draining_topic(address, port));
+    // If the newest process has just ended, one that drains is about to make the offer.
+    let patience = if draining_process().is_some() { EXIT_WAIT } else { Duration::ZERO };
+    let find = || find_with_sockets(address, port, wanted, is_the_same);
+    let refusal = match retry::until(patience, find, |found| !matches!(found, Err(NoOffer::Nobody)))
+    {
+        Ok((inheritance, _sockets)) => return Ok(inheritance),
+        Err(refusal) => refusal,
+    };
+    // Processes with state must not read one kernel socket unaware of each other. Any other can serve without
+    // an offer, since it has the address already. So a stranger's refusal stops nobody.
+    let has_state = wanted.drain_by.is_some() && trusted_process(topic(address, port)).is_some();
+    match (refusal, draining_process()) {
+        (NoOffer::Refused(error), draining) if has_state || draining.is_some() => Err(error.into()),
+        (NoOffer::Nobody, Some(process)) => {
+            let reason =
+                format!("process {process} still drains {address}, and no process offers it");
+            let remedy = "see whether that process is stopped or stuck";
+            Err(Error::new(ErrorKind::Busy, OPERATION, reason, remedy).into())
+        }
+        _ => Ok(Inheritance::default()),
     }
 }
 
@@ -160,200 +175,4 @@ pub(crate) fn take_or_bind(
         };
     let remedy = "its owner must bind the same address and ports with `replaceable(true)`; `ss -ulpn` names it";
     Err(io::Error::new(io::ErrorKind::AddrInUse, Error::invalid(OPERATION, reason, remedy)))
-}
-
-/// Lets other processes take over for as long as the server lives.
-pub(super) fn offer(endpoint: &Arc<Endpoint>, kernel: &Kernel) -> io::Result<Server> {
-    let topic = topic(kernel.bound_to, kernel.last_port());
-    let endpoint = Arc::downgrade(endpoint);
-    let serve = move |peer: &Peer| {
-        if let Some(endpoint) = endpoint.upgrade() {
-            serve_take_over(&endpoint, peer);
-        }
-    };
-    let server = Server::start(&topic, 1, Capability::NetAdmin, serve);
-    Ok(server.map_err(|error| Error::io("offer a socket for taking over", &error))?)
-}
-
-fn serve_take_over(endpoint: &Arc<Endpoint>, peer: &Peer) {
-    let new_process = NewProcess(peer);
-    let process = peer.process;
-    let state = endpoint.state();
-    match state.phase {
-        Phase::Draining | Phase::Replaced => return,
-        // One of the older processes receives now, and makes the offer.
-        Phase::Drained if endpoint.demux.as_ref().is_some_and(|demux| demux.ever_had_older()) => {
-            return;
-        }
-        Phase::TakingOver(_) => {
-            new_process.put_off();
-            return;
-        }
-        _ => {}
-    }
-    let links: XdpLinks = state.paths.iter().map(Path::links).collect();
-    let address = state.settings.listener.local;
-    let Some(kernel) = state.kernel.clone() else { return };
-    drop(state);
-
-    let sockets: Vec<_> = kernel.sockets.iter().map(AsFd::as_fd).collect();
-    endpoint.set_offered(true);
-    let offered = new_process.offer(&sockets, &links);
-    drop(kernel);
-    let joined = offered.and_then(|()| endpoint.answer_join(&new_process));
-    let Ok(forwarded) =
-        joined.and_then(|forwarded| new_process.await_request().map(|()| forwarded))
-    else {
-        endpoint.set_offered(false);
-        return;
-    };
-    drop(links);
-
-    endpoint.tell("handing_over", format_args!("process {process} is taking over {address}"));
-    let kept = endpoint.let_go(Phase::HandingOver, &format!("process {process} is taking over"));
-    if new_process.await_commit(&kept).is_ok() {
-        endpoint.tell("replaced", format_args!("process {process} has taken over {address}"));
-        endpoint.give_way(&new_process, forwarded);
-    } else if endpoint.resume("another process has tried to take over") {
-        let message = format_args!("process {process} has given up, so this one goes on");
-        trace::warn("take_over_failed", &endpoint.config.interfaces[0], message);
-    }
-    endpoint.namespace.announce_news();
-}
-
-impl Endpoint {
-    /// Notes whether another process may have the kernel sockets.
-    fn set_offered(&self, is_offered: bool) {
-        self.with_kernel(|kernel| kernel.set_offered(is_offered));
-        if let Some(demux) = &self.demux {
-            demux.set_has_successor(is_offered);
-        }
-    }
-
-    /// If the new process is going to forward to this one, this gives what will receive from it.
-    fn answer_join(
-        &self,
-        new_process: &NewProcess<'_>,
-    ) -> Result<Option<forwarding::Receiver>, Fault> {
-        let Some(theirs) = new_process.await_join()? else { return Ok(None) };
-        let agrees = self.config.drain_by().is_some_and(|ours| ours as u8 == theirs);
-        let Some(demux) = self.demux.as_ref().filter(|_| agrees) else {
-            new_process.decline_join()?;
-            return Ok(None);
-        };
-        let (sender, receiver) = forwarding::pair()?;
-        new_process.send_generations(&demux.secret, &demux.generations(sender)?)?;
-        new_process.send_peers(&demux.list_peers(Listing::All))?;
-        Ok(Some(receiver))
-    }
-
-    /// For a take-over that is final. With a receiver of what is `forwarded`, the endpoint drains.
-    fn give_way(
-        self: &Arc<Self>,
-        new_process: &NewProcess<'_>,
-        forwarded: Option<forwarding::Receiver>,
-    ) {
-        let will_forward = forwarded.is_some();
-        let is_draining = forwarded.is_some_and(|receiver| self.start_draining(receiver));
-        self.replaced.set();
-        if let Some(demux) = &self.demux {
-            if will_forward {
-                // If this fails, the new process has ended or gone on without them.
-                let _ = new_process.send_peers(&demux.list_peers(Listing::SinceLast));
-            } else {
-                demux.end_older();
-            }
-        }
-        if !is_draining {
-            let mut state = self.state();
-            if state.kernel.is_some() {
-                state.phase = Phase::Replaced;
-            }
-            drop(state);
-            self.end();
-        }
-    }
-
-    /// Leaves all queues to others, and gives the interfaces where other sockets of this process stay.
-    fn let_go(&self, next: Phase, reason: &str) -> Vec<u32> {
-        let mut state = self.state();
-        if !matches!(state.phase, Phase::Drained | Phase::Replaced | Phase::Closed) {
-            state.phase = next;
-        }
-        let given_up: Vec<_> =
-            state.paths.iter_mut().filter_map(|path| path.give_up(reason)).collect();
-        self.apply(&mut state);
-        state.leaving += 1;
-        drop(state);
-        let mut kept = Vec::new();
-        for joined in given_up {
-            let index = joined.stack.index();
-            // The program stays attached, and another process may bind the queues under it.
-            let has_successor = self.config.is_replaceable || self.config.port.queues.is_some();
-            if has_successor && let Some(program) = &joined.stack.program {
-                program.held_queues.release();
-            }
-            if joined.leave() {
-                kept.push(index);
-            }
-        }
-        self.state().leaving -= 1;
-        // Another thread may still be emptying the rings.
-        retry::until(Duration::MAX, || self.state().leaving, |&threads| threads == 0);
-        kept
-    }
-
-    /// Receives for the address again, and has the maintenance thread take the queues back. False if this
-    /// process is ending anyway.
-    pub(super) fn resume(&self, reason: &str) -> bool {
-        self.set_offered(false);
-        let mut state = self.state();
-        let resumes = matches!(state.phase, Phase::HandingOver | Phase::Draining);
-        if resumes {
-            state.phase = Phase::Serving;
-            for path in &mut state.paths {
-                path.give_up(reason);
-                path.is_awaited = true;
-            }
-            self.set_reads_kernel(true);
-            self.publish(&mut state);
-            self.namespace.announce_news();
-        }
-        resumes
-    }
-
-    /// Has receiving fail once the sockets have given what they hold.
-    pub(super) fn end(&self) {
-        let mut allowance = self.with_kernel(Kernel::most_waiting).unwrap_or(0);
-        if let Some(demux) = &self.demux {
-            // A socket that read on might find a datagram for one that has ended, or for a later process.
-            self.set_reads_kernel(false);
-            allowance = 0;
-            demux.leave_older();
-        }
-        for socket in &self.sockets {
-            socket.receiver.lock().end(allowance, &socket.inbox);
-        }
-        self.ended.set();
-    }
-
-    pub(crate) fn drain(&self) {
-        if self.is_inherited() {
-            return;
-        }
-        self.let_go(Phase::Drained, "the socket was drained");
-        // The thread first delivers what is on its way.
-        let thread = self.state().draining_thread.take();
-        drop(thread);
-        if let Some(demux) = &self.demux {
-            let most = self.with_kernel(Kernel::most_waiting).unwrap_or(0);
-            for socket in &self.sockets {
-                socket.inbox.lock().limit = Limit::Datagrams(usize::MAX);
-            }
-            for socket in &self.sockets {
-                socket.receiver.lock().empty_kernel(socket, demux, most);
-            }
-        }
-        self.end();
-    }
 }

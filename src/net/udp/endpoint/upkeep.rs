@@ -34,8 +34,8 @@ impl Endpoint {
         let mut state = self.state();
         let mut lost = Vec::new();
         let mut programs = Vec::new();
-        let is_draining = matches!(state.phase, Phase::Draining);
-        let is_replaced = is_draining || matches!(state.phase, Phase::Replaced);
+        let is_replaced = matches!(state.phase, Phase::Draining | Phase::Replaced);
+        let receives_for_all = matches!(state.phase, Phase::Serving | Phase::HandingOver);
         for path in &mut state.paths {
             if path.joined.as_ref().is_some_and(|joined| {
                 gone.iter().any(|stack| ptr::eq(stack.as_ptr(), &*joined.stack))
@@ -61,7 +61,7 @@ impl Endpoint {
         drop(state);
         drop(programs);
         if let Some(demux) = &self.demux {
-            demux.maintain(is_draining);
+            demux.maintain(receives_for_all);
         }
         for joined in lost {
             joined.leave();

@@ -176,16 +176,21 @@ impl Receiver {
         inbox.waiters.wake_leader();
     }
 
-    /// Gives up to `most` of the kernel sockets' datagrams to their recipients, and then reads no more.
-    pub(super) fn empty_kernel(&mut self, socket: &SocketState, demux: &Demux, mut most: usize) {
+    /// Gives up to `allowance` of the kernel sockets' datagrams to their recipients, and then reads no more.
+    pub(super) fn empty_kernel(
+        &mut self,
+        socket: &SocketState,
+        demux: &Demux,
+        allowance: &mut usize,
+    ) {
         if std::mem::replace(&mut self.leaves_kernel_alone, true) {
             return;
         }
         let Some(kernel) = &mut self.kernel else { return };
         let mut buffer = ReceiveBuffer::new();
-        while most > 0 {
-            let read = kernel.read(&mut buffer, most, socket, Some(demux));
-            most = if read.may_have_more { most - read.count } else { 0 };
+        while *allowance > 0 {
+            let read = kernel.read(&mut buffer, *allowance, socket, Some(demux));
+            *allowance = if read.may_have_more { *allowance - read.count } else { 0 };
         }
     }
 
