@@ -6,15 +6,20 @@ use std::process::Command;
 use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
-use xskit::net::{Datagrams, UdpSocket};
+use xskit::net::{Datagrams, SteerBy, UdpSocket};
 use xskit::packet::udp::{self, Endpoint};
 use xskit::testing::{Link, MemoryKernel, VethPair};
 
 pub const LAYER: &str = "udp";
 /// Each workload with its budget of instructions for an echoed datagram. That is about 5% over what `--check`
 /// last measured, for which tokio is not optimised.
-pub const WORKLOADS: [(&str, f64); 3] =
-    [("batches", 705.0), ("batches-ipv6", 705.0), ("single", 2625.0)];
+pub const WORKLOADS: [(&str, f64); 5] = [
+    ("batches", 705.0),
+    ("batches-steered", 795.0),
+    ("batches-keeping-peers", 1060.0),
+    ("batches-ipv6", 705.0),
+    ("single", 2625.0),
+];
 /// The datagrams of one turn, each from another client.
 pub const ROUND: usize = 256;
 const PORT: u16 = 7777;
@@ -52,7 +57,12 @@ pub fn run(name: &str, rounds: u64) -> Duration {
         queries.push(udp::build(from, server, &[7; 40]).unwrap());
     }
 
-    let builder = UdpSocket::builder(veth.near().name()).unfinished_checksums(false);
+    let mut builder = UdpSocket::builder(veth.near().name()).unfinished_checksums(false);
+    if name.ends_with("steered") {
+        builder = builder.steer_by(SteerBy::Payload(0..2));
+    } else if name.ends_with("keeping-peers") {
+        builder = builder.keep_peers(Duration::from_secs(60));
+    }
     let (socket, mut kernel) = builder.bind_in_memory(([0; 8], PORT).into()).unwrap();
     let mut batch = socket.batch(64);
     let mut time = Duration::ZERO;

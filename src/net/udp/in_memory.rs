@@ -6,9 +6,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::admission::Admission;
-use super::builder::{PreparedBind, UdpBuilder};
+use super::builder::UdpBuilder;
 use super::namespace::{Lingering, Namespace};
 use super::path::{self, Opened};
+use super::prepared::PreparedBind;
 use super::socket::Udp;
 use super::stack::Stack;
 use crate::bind::SocketOptions;

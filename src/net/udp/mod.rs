@@ -30,6 +30,7 @@ mod namespace;
 mod obstacles;
 mod pace;
 mod path;
+mod prepared;
 mod receiver;
 mod retries;
 mod sender;

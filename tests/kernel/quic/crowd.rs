@@ -15,7 +15,6 @@ use crate::rig::{Rig, kernel_socket, numbered, scaled, wait_until};
 
 /// Connections beyond this many share their ports.
 const MOST_ENDPOINTS: usize = 50;
-const HANDSHAKES_AT_ONCE: usize = 50;
 /// A client pauses for this long for each client of the crowd, which bounds their load.
 const PAUSE_FOR_EACH: Duration = Duration::from_micros(500);
 /// Well within the idle timeout.
@@ -30,6 +29,8 @@ pub struct Crowd {
 
 struct Client {
     connection: Connection,
+    /// The index of its endpoint.
+    endpoint: usize,
     echoes: AtomicU32,
     /// It makes no pause until it has had this many.
     awaited_echoes: AtomicU32,
@@ -82,14 +83,15 @@ impl Crowd {
         let mut clients = Vec::new();
         while clients.len() < count {
             let mut handshakes = Vec::new();
-            for endpoint in endpoints.iter().take(HANDSHAKES_AT_ONCE.min(count - clients.len())) {
+            for endpoint in endpoints.iter().take(count - clients.len()) {
                 handshakes
                     .push(endpoint.connect_with(config.clone(), server, "localhost").unwrap());
             }
-            for handshake in handshakes {
+            for (endpoint, handshake) in handshakes.into_iter().enumerate() {
                 let connection = in_time(&runtime, handshake).unwrap();
                 let client = Arc::new(Client {
                     connection,
+                    endpoint,
                     echoes: 0.into(),
                     awaited_echoes: 0.into(),
                     is_awaited: Notify::new(),
@@ -111,21 +113,37 @@ impl Crowd {
     /// Returns once each client has had an echo of something that it sent after this call.
     #[track_caller]
     pub fn await_echoes(&self) {
-        for client in &self.clients {
-            client.awaited_echoes.store(client.echoes.load(Relaxed) + 2, Relaxed);
-            client.is_awaited.notify_one();
-        }
-        for client in &self.clients {
-            let has_echo = || client.echoes.load(Relaxed) >= client.awaited_echoes.load(Relaxed);
-            wait_until("a client has its echo", || has_echo() || client.failure.get().is_some());
-            assert_eq!(client.failure.get(), None);
-        }
+        self.in_groups(|_| {});
     }
 
+    /// Returns once each client has had an echo on its new port.
+    #[track_caller]
     pub fn change_ports(&self) {
         let _inside = self.runtime.enter();
-        for endpoint in &self.endpoints {
-            endpoint.rebind(any_port(&self.far)).unwrap();
+        self.in_groups(|endpoint| endpoint.rebind(any_port(&self.far)).unwrap());
+    }
+
+    /// Runs `step` on each endpoint, and waits for its clients' echoes. An emulator takes a few at a time.
+    #[track_caller]
+    fn in_groups(&self, step: impl Fn(&Endpoint)) {
+        let size = scaled(MOST_ENDPOINTS as u32).max(1) as usize;
+        for (group, endpoints) in self.endpoints.chunks(size).enumerate() {
+            for endpoint in endpoints {
+                step(endpoint);
+            }
+            let clients = || self.clients.iter().filter(|client| client.endpoint / size == group);
+            for client in clients() {
+                client.awaited_echoes.store(client.echoes.load(Relaxed) + 2, Relaxed);
+                client.is_awaited.notify_one();
+            }
+            for client in clients() {
+                let has_echo =
+                    || client.echoes.load(Relaxed) >= client.awaited_echoes.load(Relaxed);
+                wait_until("a client has its echo", || {
+                    has_echo() || client.failure.get().is_some()
+                });
+                assert_eq!(client.failure.get(), None);
+            }
         }
     }
 

@@ -22,7 +22,6 @@ fn clients_change_port(rig: &Rig, socket: UdpBuilder<Tokio>, endpoints: usize) -
     assert!(spread.iter().filter(|&&count| count > 0).count() >= endpoints.min(3), "{spread:?}");
     for _ in 0..3 {
         crowd.change_ports();
-        crowd.await_echoes();
     }
     assert_eq!(server.connections(), spread);
     server
@@ -116,7 +115,6 @@ fn each_named_runtime_drives_an_endpoint_on_an_adopted_socket() {
         }
         let crowd = Crowd::connect(rig, &identity.client(), 40);
         crowd.change_ports();
-        crowd.await_echoes();
         assert!(server.endpoints().iter().all(|endpoint| endpoint.open_connections() > 0));
     });
 }

@@ -1,9 +1,8 @@
 //! The example server, with a process for each generation.
 
-use std::fs;
 use std::os::unix::fs::PermissionsExt;
-use std::thread;
 use std::time::Instant;
+use std::{env, fs, thread};
 
 use nix::sys::signal::Signal;
 use tempfile::TempDir;
@@ -61,14 +60,14 @@ mod a_thousand_connections_that_change_port_outlive_ten_take_overs {
 
     fn run(rig: &Rig) {
         let Some(site) = Site::new(rig) else { return };
-        let mut generations = vec![(site.start(), site.crowd(scaled(1000) as usize))];
+        // With all of them, an emulated guest takes a quarter of an hour. `scripts/test-long` asks for that.
+        let is_long_run = env::var_os("XSKIT_LONG_RUN").is_some_and(|value| !value.is_empty());
+        let connections = if is_long_run { 1000 } else { scaled(1000) as usize };
+        let mut generations = vec![(site.start(), site.crowd(connections))];
         for _ in 0..10 {
             generations.push((site.start(), site.crowd(2)));
             for (_, crowd) in &generations {
                 crowd.change_ports();
-            }
-            for (_, crowd) in &generations {
-                crowd.await_echoes();
             }
         }
         let (newest, newest_crowd) = generations.pop().unwrap();
@@ -110,7 +109,6 @@ fn whichever_generation_is_killed_its_clients_are_reset_and_the_others_go_on() {
             crowd.await_reset();
             for (_, crowd) in &generations {
                 crowd.change_ports();
-                crowd.await_echoes();
             }
         }
         // The one that is left receives for the address again, and can be taken over once more.
@@ -142,7 +140,6 @@ fn whichever_process_is_killed_in_the_middle_of_a_take_over_the_oldest_keeps_its
             thread::sleep(whole * tenths / 10);
             drop(new);
             crowd.change_ports();
-            crowd.await_echoes();
 
             // The killed one may have taken over.
             drop(current);
@@ -152,7 +149,6 @@ fn whichever_process_is_killed_in_the_middle_of_a_take_over_the_oldest_keeps_its
             drop(old);
             assert!(current.next_message().starts_with("echoing"));
             crowd.change_ports();
-            crowd.await_echoes();
         }
         let late = site.crowd(10);
         crowd.close();

@@ -32,7 +32,6 @@ fn new_connections_go_to_the_new_server_and_the_old_ones_are_closed_at_the_deadl
             old.await_replaced();
             let late = Crowd::connect(rig, &identity.client(), 10);
             early.change_ports();
-            early.await_echoes();
             assert_eq!((old.all_connections(), new.all_connections()), (20, 10));
             assert!(new.quic.counters().read().rx_forwarded >= 40);
 

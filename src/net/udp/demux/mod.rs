@@ -9,12 +9,12 @@ mod older;
 mod peers;
 mod record;
 mod steer_by;
+mod take_over;
 
 use std::hash::BuildHasher;
-use std::os::fd::OwnedFd;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed, Ordering::SeqCst};
-use std::{fmt, io, process, ptr};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
+use std::{fmt, io, ptr};
 
 use foldhash::quality::RandomState;
 
@@ -29,7 +29,7 @@ use super::addressing::{Arrival, Mapped};
 use super::config::UdpConfig;
 use super::counters::{SocketCounts, count};
 use super::endpoint::SocketState;
-use crate::ipc::generations::{Flow, Generation, Generations, KnownPeer, Secret};
+use crate::ipc::generations::{Flow, Generations, Secret};
 use crate::lock::Lock;
 use crate::sys::random;
 
@@ -53,6 +53,7 @@ pub(super) struct Demux {
     older: Vec<Older>,
     /// Whether there may be a generation that this process knows nothing of.
     has_successor: AtomicBool,
+    /// Whether this process has ended while an older one lived.
     has_left_older: AtomicBool,
     left_for_everyone: AtomicU32,
     /// Held while the kernel socket is read, so that two readers cannot reorder a flow.
@@ -124,6 +125,14 @@ impl Demux {
     /// The first socket counts what belongs to none of them.
     fn counts(&self) -> &SocketCounts {
         &self.sockets[0].counts
+    }
+
+    /// A short cut for [`choose`](Self::choose), where a field of the payload decides alone.
+    #[inline(always)]
+    pub(super) fn named_socket(&self, payload: &[u8]) -> Option<&SocketState> {
+        let (SteerBy::Payload(bytes), None) = (&self.steer_by, &self.peers) else { return None };
+        let index = self.index_of(big_endian(payload.get(bytes.clone())?));
+        if self.is_open[index].load(Relaxed) { Some(&self.sockets[index]) } else { None }
     }
 
     #[inline]
@@ -320,85 +329,6 @@ impl Demux {
         }
         if let Some(peers) = &self.peers {
             peers.sweep(|owner| receives_for_all || owner.generation == self.generation);
-        }
-    }
-}
-
-/// What a take-over asks of it.
-impl Demux {
-    pub(super) fn draining_processes(&self) -> Vec<DrainingProcess> {
-        self.older.iter().filter_map(Older::look).collect()
-    }
-
-    pub(super) fn ever_had_older(&self) -> bool {
-        !self.older.is_empty()
-    }
-
-    pub(super) fn set_has_successor(&self, has: bool) {
-        self.has_successor.store(has, Relaxed);
-    }
-
-    /// Those that live, for the process that is taking over. This one comes last, with `own_sender`.
-    pub(super) fn generations(&self, own_sender: OwnedFd) -> io::Result<Vec<Generation<OwnedFd>>> {
-        let mut all = Vec::new();
-        for older in &self.older {
-            all.extend(older.share()?);
-        }
-        all.push(Generation {
-            number: self.generation,
-            process: process::id(),
-            sender: own_sender,
-        });
-        Ok(all)
-    }
-
-    pub(super) fn list_peers(&self, listing: Listing) -> Vec<KnownPeer> {
-        self.peers.as_ref().map_or_else(Vec::new, |peers| peers.list(listing))
-    }
-
-    pub(super) fn inherit_peers(&self, known: &[KnownPeer]) {
-        let Some(peers) = &self.peers else { return };
-        for &KnownPeer { flow, generation } in known {
-            // The list may have peers of a process that has ended.
-            if self.older(generation, Origin::KernelSocket).is_some()
-                && peers.hear(flow, |_| false, || Owner { generation, socket: 0 }).is_none()
-            {
-                count(&self.counts().from_unkept_peers, 1);
-            }
-        }
-    }
-
-    pub(super) fn has_own_peers(&self) -> bool {
-        self.peers.as_ref().is_some_and(|peers| peers.has_any_of(self.generation))
-    }
-
-    /// While this is on, the older processes end with this one, and do not stand in for it.
-    pub(super) fn tell_older_to_end_with_this(&self, on: bool) {
-        for older in &self.older {
-            older.send_end_at_close(on);
-        }
-    }
-
-    /// Unless a newer process lives, the newest of the older ones then receives for all of them.
-    pub(super) fn leave_older(&self) {
-        self.set_has_successor(true);
-        if !self.draining_processes().is_empty() {
-            self.has_left_older.store(true, SeqCst);
-        }
-        for older in &self.older {
-            older.close();
-        }
-    }
-
-    /// Whether one of the older processes receives for the address now, and makes the offer.
-    pub(super) fn has_left_older(&self) -> bool {
-        self.has_left_older.load(SeqCst)
-    }
-
-    /// The same for a forked child's copies of the descriptors.
-    pub(super) fn leave_older_inherited(&self) {
-        for older in &self.older {
-            older.close_inherited();
         }
     }
 }

@@ -11,8 +11,8 @@ use ::tokio::net::{ToSocketAddrs, lookup_host};
 
 use super::base::{Udp, no_address};
 use crate::net::udp::addressing::Departure;
-use crate::net::udp::builder::PreparedBind;
 use crate::net::udp::inbox::Inbox;
+use crate::net::udp::prepared::PreparedBind;
 use crate::tokio::Tokio;
 
 /// A [`Udp`] socket that stands in for tokio's. Needs the `net` feature.

@@ -255,7 +255,10 @@ impl<'a> Sorter<'a> {
             Ok(payload) => {
                 let socket = match &member.demux {
                     None => socket,
-                    Some(demux) => self.steer(demux, member, packet, &packet[payload.clone()])?,
+                    Some(demux) => match demux.named_socket(&packet[payload.clone()]) {
+                        Some(named) => named,
+                        None => self.steer(demux, member, packet, &packet[payload.clone()])?,
+                    },
                 };
                 return Some(Sorted { member, socket, headers, payload });
             }
