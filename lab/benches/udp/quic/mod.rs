@@ -157,7 +157,8 @@ fn link(setting: Setting) -> VethPair {
     let veth = VethPair::builder().queues(queues).build().unwrap();
     if setting != Setting::PlainVeth {
         for end in [veth.near(), veth.far()] {
-            let line = format!("ethtool -K {} tx-udp-segmentation off gro on", end.name());
+            // veth does GRO only for a peer that has no TSO.
+            let line = format!("ethtool -K {} tx-udp-segmentation off tso off gro on", end.name());
             end.namespace().run(|| command(&line)).unwrap();
         }
     }
