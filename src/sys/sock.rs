@@ -75,14 +75,13 @@ pub(crate) fn enlarge_send_buffer(fd: BorrowedFd<'_>, bytes: usize) {
 }
 
 /// Some of `SO_MEMINFO`.
-#[cfg(feature = "udp")]
 pub(crate) struct MemoryInfo {
     /// The bytes that are charged to the send buffer.
     pub(crate) sending: u32,
+    #[cfg_attr(not(feature = "udp"), allow(dead_code, reason = "only the UDP socket asks"))]
     pub(crate) drops: u32,
 }
 
-#[cfg(feature = "udp")]
 pub(crate) fn memory_info(fd: BorrowedFd<'_>) -> nix::Result<MemoryInfo> {
     let [_, _, sending, .., drops] = option::<[u32; 9]>(fd, libc::SOL_SOCKET, libc::SO_MEMINFO)?;
     Ok(MemoryInfo { sending, drops })

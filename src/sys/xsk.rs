@@ -52,8 +52,8 @@ pub(crate) fn is_zero_copy(fd: BorrowedFd<'_>) -> nix::Result<bool> {
 
 /// Whether a packet that was sent in copy mode has yet to complete. In doubt, it has.
 pub(crate) fn has_skbs_in_flight(fd: BorrowedFd<'_>) -> bool {
-    match sock::option::<[u32; 3]>(fd, libc::SOL_SOCKET, libc::SO_MEMINFO) {
-        Ok(counts) => counts[libc::SK_MEMINFO_WMEM_ALLOC as usize] != 0,
+    match sock::memory_info(fd) {
+        Ok(info) => info.sending != 0,
         Err(_) => true,
     }
 }

@@ -260,12 +260,12 @@ impl QuicServerBuilder {
         let secret = sockets[0].secret().expect(STEERED);
         config.token_key(Arc::new(TokenKeys::new(secret)));
         let reset_key = Arc::new(ResetKey::new(secret));
-        let mut common = EndpointConfig::new(Arc::<ResetKey>::clone(&reset_key));
-        common.min_reset_interval(RESET_INTERVAL);
-        if let Some(given) = &self.endpoint_config {
-            common = given.clone();
-            common.reset_key(reset_key);
-        }
+        let mut common = self.endpoint_config.clone().unwrap_or_else(|| {
+            let mut defaults = EndpointConfig::new(Arc::<ResetKey>::clone(&reset_key));
+            defaults.min_reset_interval(RESET_INTERVAL);
+            defaults
+        });
+        common.reset_key(reset_key);
 
         let mut server = QuicServer { endpoints: Vec::new(), sockets: Vec::new() };
         for (socket, runtime) in sockets.into_iter().zip(runtimes) {

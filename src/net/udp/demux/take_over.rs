@@ -15,7 +15,8 @@ impl Demux {
         self.older.iter().filter_map(Older::look).collect()
     }
 
-    pub(in crate::net::udp) fn ever_had_older(&self) -> bool {
+    /// Whether the process that this one has taken over from was to drain. It may have ended since.
+    pub(in crate::net::udp) fn had_older_at_bind(&self) -> bool {
         !self.older.is_empty()
     }
 
@@ -83,7 +84,7 @@ impl Demux {
         self.has_left_older.load(SeqCst)
     }
 
-    /// The same for a forked child's copies of the descriptors.
+    /// Closes a forked child's copies of the senders.
     pub(in crate::net::udp) fn leave_older_inherited(&self) {
         for older in &self.older {
             older.close_inherited();

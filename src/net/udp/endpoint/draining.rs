@@ -57,7 +57,7 @@ impl Endpoint {
         }
     }
 
-    /// A process that is stopped would keep whoever finds its offer waiting. So it only says that it drains.
+    /// A process that is stopped would keep whoever finds its offer waiting. So it only announces that it drains.
     fn withdraw_offer(&self) {
         let mut state = self.state();
         let Some(kernel) = &state.kernel else { return };
@@ -68,7 +68,12 @@ impl Endpoint {
         drop(offer);
     }
 
-    /// Says whether that is done, or no longer needed.
+    fn withdraw_announcement(&self) {
+        let announcement = self.state().take_over_server.take();
+        drop(announcement);
+    }
+
+    /// Puts the offer in the announcement's place. It says whether that is done, or no longer needed.
     fn offer_again(self: &Arc<Self>) -> bool {
         let mut state = self.state();
         let Some(kernel) = &state.kernel else { return true };
@@ -102,23 +107,17 @@ fn run(endpoint: &Weak<Endpoint>, receiver: &Receiver, control: &ThreadControl) 
     }
     let outcome = deliver_until_closed(endpoint, receiver);
     let Some(endpoint) = endpoint.upgrade() else { return };
-    if control.must_stop() || outcome == Outcome::Finished {
-        let announcement = endpoint.state().take_over_server.take();
-        drop(announcement);
-    }
-    match outcome {
-        _ if control.must_stop() => {}
-        Outcome::Finished => endpoint.finish_draining(),
-        Outcome::NoSuccessor => {
-            if !endpoint.resume("the process that took over has ended") {
-                return;
-            }
-            let message = format_args!("every later process has ended, so this one goes on");
-            trace::warn("resumed", &endpoint.config.interfaces[0], message);
-            // It fails for lack of descriptors or threads.
-            while !endpoint.offer_again() && !control.must_stop() {
-                std::thread::sleep(INTERVAL);
-            }
+    if control.must_stop() {
+        endpoint.withdraw_announcement();
+    } else if outcome == Outcome::Finished {
+        endpoint.withdraw_announcement();
+        endpoint.finish_draining();
+    } else if endpoint.resume("the process that took over has ended") {
+        let message = format_args!("every later process has ended, so this one goes on");
+        trace::warn("resumed", &endpoint.config.interfaces[0], message);
+        // It fails for lack of descriptors or threads.
+        while !endpoint.offer_again() && !control.must_stop() {
+            std::thread::sleep(INTERVAL);
         }
     }
 }

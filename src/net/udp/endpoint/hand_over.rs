@@ -194,13 +194,14 @@ impl Endpoint {
 
     /// Has receiving fail once the sockets have given what they hold.
     pub(super) fn end(&self) {
-        let mut allowance = self.with_kernel(Kernel::most_waiting).unwrap_or(0);
-        if let Some(demux) = &self.demux {
+        let allowance = if let Some(demux) = &self.demux {
             // A socket that read on might find a datagram for one that has ended, or for a later process.
             self.set_reads_kernel(false);
-            allowance = 0;
             demux.leave_older();
-        }
+            0
+        } else {
+            self.with_kernel(Kernel::most_waiting).unwrap_or(0)
+        };
         for socket in &self.sockets {
             socket.receiver.lock().end(allowance, &socket.inbox);
         }

@@ -311,7 +311,7 @@ impl Endpoint {
 
     fn commit(&self, old: OldProcess, state: &mut State) {
         if let Some(demux) = &self.demux
-            && demux.ever_had_older()
+            && demux.had_older_at_bind()
         {
             // Until the old process has stopped reading, it may get further peers. The lock holds other calls back.
             demux.inherit_peers(&old.commit_and_hear_peers());

@@ -15,7 +15,7 @@ use super::counters::{SocketCounts, count};
 use super::datagrams::Datagrams;
 use super::endpoint::Handle;
 use super::settings::Settings;
-use super::stack::{Handover, Rest, Stack};
+use super::stack::{Enqueue, Rest, Stack};
 use crate::diagnostics::tap::Tap;
 use crate::lock::Lock;
 use crate::wait::Backoff;
@@ -150,7 +150,7 @@ impl Handle {
                         stack,
                         sending,
                         count - done,
-                        Handover::AsManyAsFit,
+                        Enqueue::AsManyAsFit,
                         further,
                     ),
                     None => Ok((0, Rest::ForKernel(1))),

@@ -14,7 +14,7 @@ use super::{SendSettings, is_refusal, would_block};
 use crate::net::udp::addressing::Departure;
 use crate::net::udp::counters::count;
 use crate::net::udp::endpoint::Handle;
-use crate::net::udp::stack::{Handover, Rest};
+use crate::net::udp::stack::{Enqueue, Rest};
 use crate::port::Mode;
 
 const PEER_SLOTS: usize = 4096;
@@ -98,13 +98,13 @@ impl Handle {
         if !takes_ring && bursts.is_some() && sending.kick_put_off() {
             rest = Rest::Blocked;
         }
-        let handover = if bursts.is_some() { Handover::AllWithLateKick } else { Handover::All };
+        let enqueue = if bursts.is_some() { Enqueue::AllWithLateKick } else { Enqueue::All };
         let mut done = 0;
         while let (0, Rest::On(interface)) = (done, rest)
             && let Some(stack) = sending.stack_on(interface)
         {
             let queue = stack.queue_for(sending.queue);
-            (done, rest) = queue.send_copies(stack, &sending, total, handover, datagram)?;
+            (done, rest) = queue.send_copies(stack, &sending, total, enqueue, datagram)?;
         }
         let awaits_kick = done > 0 && bursts.is_some();
         let mut result = Ok(());

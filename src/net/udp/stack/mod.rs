@@ -30,7 +30,7 @@ use self::steering::{Steering, SteeringTarget};
 pub(super) use self::table::Member;
 use self::table::Table;
 use self::tx::TxHalf;
-pub(super) use self::tx::{Handover, Rest};
+pub(super) use self::tx::{Enqueue, Rest};
 use super::OPERATION;
 use super::config::UdpConfig;
 use super::counters::RingCounts;

@@ -35,7 +35,7 @@ pub(super) struct TxHalf {
 /// How datagrams are given to a TX ring.
 #[derive(Clone, Copy, PartialEq)]
 #[cfg_attr(not(feature = "quinn-0_11"), allow(dead_code, reason = "only quinn needs all or none"))]
-pub(crate) enum Handover {
+pub(crate) enum Enqueue {
     AsManyAsFit,
     /// None is taken until there is room for all.
     All,
@@ -105,11 +105,11 @@ impl Queue {
         stack: &Stack,
         sending: &SendSettings,
         count: usize,
-        handover: Handover,
+        enqueue: Enqueue,
         datagram: impl Fn(usize) -> (Departure, &'a [u8]),
     ) -> io::Result<(usize, Rest)> {
         let (mut half, mut room) = self.lock_tx(stack);
-        if handover != Handover::AsManyAsFit && room < count && self.info.occupancy().tx > 0 {
+        if enqueue != Enqueue::AsManyAsFit && room < count && self.info.occupancy().tx > 0 {
             room = 0;
         }
         let TxHalf { outbox, socket, routes, templates, ids } = &mut *half;
@@ -151,7 +151,7 @@ impl Queue {
         }
         drop(tables);
         outbox.truncate(first + sent);
-        self.finish(stack, half, sending, (sent, bytes), handover)?;
+        self.finish(stack, half, sending, (sent, bytes), enqueue)?;
         Ok((sent, rest))
     }
 
@@ -207,7 +207,7 @@ impl Queue {
         drop(tables);
         outbox.append_up_to(&mut batch.frames, sent)?;
         batch.notes.remove_first(sent);
-        self.finish(stack, half, sending, (sent, bytes), Handover::AsManyAsFit)?;
+        self.finish(stack, half, sending, (sent, bytes), Enqueue::AsManyAsFit)?;
         Ok((sent, rest))
     }
 
@@ -220,7 +220,7 @@ impl Queue {
         mut half: Guard<'_, TxHalf>,
         sending: &SendSettings,
         (sent, bytes): (usize, usize),
-        handover: Handover,
+        enqueue: Enqueue,
     ) -> io::Result<()> {
         if sent == 0 {
             return Ok(());
@@ -234,7 +234,7 @@ impl Queue {
         let enqueued = socket.enqueue(outbox);
         let is_left = !outbox.is_empty();
         drop(half);
-        if handover == Handover::AllWithLateKick
+        if enqueue == Enqueue::AllWithLateKick
             && enqueued.is_ok()
             && !is_left
             && self.info.occupancy().tx < PACKETS_PER_KICK
