@@ -5,12 +5,14 @@ use std::path::{Path, PathBuf};
 
 type Result = std::result::Result<(), Box<dyn std::error::Error>>;
 
-const OBJECTS: [&str; 8] = [
+const OBJECTS: [&str; 10] = [
     "xskit",
     "hints",
     "no_formulas",
     "udp",
     "udp_untagged",
+    "copy",
+    "give_back",
     "dispatcher_v2",
     "dispatcher_v3",
     "top",

@@ -5,7 +5,7 @@
 
 #include "parse.h"
 
-// It is 0 in no_formulas.bpf.c.
+// It is 0 in no_formulas.bpf.c and copy.bpf.c.
 #ifndef HAS_FORMULAS
 #define HAS_FORMULAS 1
 #endif

@@ -21,7 +21,8 @@ enum {
 	BPF_MAP_TYPE_XSKMAP = 17,
 };
 enum { BPF_F_NO_PREALLOC = 1, BPF_F_MMAPABLE = 1 << 10 };
-enum { BPF_F_CURRENT_NETNS = -1 };
+enum { BPF_F_CURRENT_NETNS = -1, BPF_F_INGRESS = 1 };
+enum { TCX_NEXT = -1, TC_ACT_SHOT = 2 };
 enum { XDP_DROP = 1, XDP_PASS, XDP_TX, XDP_REDIRECT };
 
 struct xdp_md {
@@ -30,6 +31,14 @@ struct xdp_md {
 	__u32 data_meta;
 	__u32 ingress_ifindex;
 	__u32 rx_queue_index;
+};
+
+struct __sk_buff {
+	__u32 len, pkt_type, mark, queue_mapping, protocol, vlan_present, vlan_tci, vlan_proto, priority;
+	__u32 ingress_ifindex, ifindex, tc_index, cb[5], hash, tc_classid, data, data_end;
+	// From `napi_id` to `wire_len`.
+	__u32 unused[20];
+	__u32 gso_segs;
 };
 
 struct bpf_sock {

@@ -8,6 +8,11 @@
 
 #include "kernel.h"
 
+// It is `__sk_buff` in copy.bpf.c.
+#ifndef PACKET_CONTEXT
+#define PACKET_CONTEXT xdp_md
+#endif
+
 enum { ETHERNET_LEN = 14, TAG_LEN = 4, ARP_LEN = 28, IPV4_LEN = 20, IPV6_LEN = 40 };
 // No header with ports or an ICMP type is shorter.
 enum { TRANSPORT_LEN = 8 };
@@ -198,14 +203,35 @@ static __always_inline void parse_ethernet(struct headers *found, const __u8 *at
 	}
 }
 
+static __always_inline void summarise(struct headers *found)
+{
+	found->summary = found->ether_type | (__u64)found->protocol << 16 | (__u64)found->flags << 24 |
+			 (__u64)found->vlan[0] << 32 | (__u64)found->vlan[1] << 48 |
+			 (__u64)found->has_options << 63;
+}
+
 // `found` starts as zeros. A function that is not static is verified once, apart from its callers.
-__noinline int parse(struct xdp_md *ctx, struct headers *found)
+__noinline int parse(struct PACKET_CONTEXT *ctx, struct headers *found)
 {
 	if (!found)
 		return 0;
 	parse_ethernet(found, (const __u8 *)(long)ctx->data, (const __u8 *)(long)ctx->data_end);
-	found->summary = found->ether_type | (__u64)found->protocol << 16 | (__u64)found->flags << 24 |
-			 (__u64)found->vlan[0] << 32 | (__u64)found->vlan[1] << 48 |
-			 (__u64)found->has_options << 63;
+	summarise(found);
 	return 0;
+}
+
+// The same for both directions of a flow, and for all fragments of a datagram.
+static __always_inline __u32 flow_hash(const struct headers *found)
+{
+	__u32 sum = 0;
+
+	if (!(found->flags & FOUND_IP))
+		return 0;
+#pragma unroll
+	for (int at = 0; at < 8; at++)
+		sum += found->source.halves[at] + found->destination.halves[at];
+	if (found->flags & FOUND_PORTS)
+		sum += found->source_port + found->destination_port;
+	// Multiplying by the golden ratio spreads neighbouring sums over the high bits.
+	return sum * 0x9e3779b1;
 }

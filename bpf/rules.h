@@ -14,6 +14,29 @@ enum { DECIDED = MAX_STEPS };
 enum { NOTHING, SOURCE, DESTINATION, SOURCE_MAC, DESTINATION_MAC, SOURCE_PORT, DESTINATION_PORT };
 enum { OPERATION = DESTINATION_PORT + 1 };
 
+enum { ACTION_PASS, ACTION_SOCKET, ACTION_DROP, ACTION_REFLECT, ACTION_REDIRECT };
+// What a program without formulas leaves in `stack[0]` when it meets one.
+enum { FORMULA_SKIPPED = 1 };
+
+struct settings {
+	// Which of the two tables is in use.
+	__u32 generation;
+	__u32 sockets_per_queue;
+	// 0 and 1. A compiled program points its lookups here, and so needs no key on its stack.
+	__u32 keys[2];
+	// Those of hints.bpf.c that need no driver, if they are to be written.
+	__u32 hints;
+};
+
+// A map and not globals: libbpf probes once for globals, and if descriptors are short just then, it
+// goes without them for the rest of the process.
+struct {
+	__uint(type, BPF_MAP_TYPE_ARRAY);
+	__uint(max_entries, 1);
+	__type(key, __u32);
+	__type(value, struct settings);
+} settings SEC(".maps");
+
 // One cache line.
 struct step {
 	__u64 summary_mask, summary;
@@ -66,7 +89,7 @@ struct {
 } sets SEC(".maps");
 
 // `position` is the table's number times MAX_STEPS, plus the step's.
-__noinline int subject_holds(struct xdp_md *ctx, struct headers *found, __u32 position)
+__noinline int subject_holds(struct PACKET_CONTEXT *ctx, struct headers *found, __u32 position)
 {
 	__u32 generation = position / MAX_STEPS;
 	const struct table *table = bpf_map_lookup_elem(&tables, &generation);
@@ -95,6 +118,7 @@ __noinline int subject_holds(struct xdp_md *ctx, struct headers *found, __u32 po
 #else
 		// The verifier checks every argument, and callers would not pass one that is unused.
 		barrier_var(ctx);
+		found->stack[0] = FORMULA_SKIPPED;
 		return 0;
 #endif
 	}
@@ -130,7 +154,7 @@ __noinline int subject_holds(struct xdp_md *ctx, struct headers *found, __u32 po
 	return 1;
 }
 
-static __always_inline __u32 take_step(struct xdp_md *ctx, struct headers *found,
+static __always_inline __u32 take_step(struct PACKET_CONTEXT *ctx, struct headers *found,
 				       const struct table *table, __u32 generation, __u32 at)
 {
 	// Old kernels lose the range of `at`, and must see it masked.
@@ -157,7 +181,7 @@ static __always_inline __u32 take_step(struct xdp_md *ctx, struct headers *found
 	ADVANCE(next) ADVANCE(next) ADVANCE(next) ADVANCE(next)                                    \
 	ADVANCE(next) ADVANCE(next) ADVANCE(next) ADVANCE(next)
 
-__noinline int take_8_steps(struct xdp_md *ctx, struct headers *found, __u32 generation, __u32 at)
+__noinline int take_8_steps(struct PACKET_CONTEXT *ctx, struct headers *found, __u32 generation, __u32 at)
 {
 	__u32 key = generation;
 	const struct table *table = bpf_map_lookup_elem(&tables, &key);
@@ -168,14 +192,14 @@ __noinline int take_8_steps(struct xdp_md *ctx, struct headers *found, __u32 gen
 	return at;
 }
 
-__noinline int take_128_steps(struct xdp_md *ctx, struct headers *found, __u32 generation, __u32 at)
+__noinline int take_128_steps(struct PACKET_CONTEXT *ctx, struct headers *found, __u32 generation, __u32 at)
 {
 	ADVANCE_8_TIMES(take_8_steps(ctx, found, generation, at))
 	ADVANCE_8_TIMES(take_8_steps(ctx, found, generation, at))
 	return at;
 }
 
-static __always_inline __u32 walk(struct xdp_md *ctx, struct headers *found, __u32 generation, __u32 at)
+static __always_inline __u32 walk(struct PACKET_CONTEXT *ctx, struct headers *found, __u32 generation, __u32 at)
 {
 	// Most filters are done after these.
 	ADVANCE(take_8_steps(ctx, found, generation, at))

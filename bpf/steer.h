@@ -5,28 +5,8 @@
 
 #include "rules.h"
 
-enum { ACTION_PASS, ACTION_SOCKET, ACTION_DROP, ACTION_REFLECT, ACTION_REDIRECT };
 // Not an XDP action: the packet is for a socket, and `to_socket` is to be called.
 enum { FOR_SOCKET = -1 };
-
-struct settings {
-	// Which of the two tables is in use.
-	__u32 generation;
-	__u32 sockets_per_queue;
-	// 0 and 1. A compiled program points its lookups here, and so needs no key on its stack.
-	__u32 keys[2];
-	// Those of hints.bpf.c that need no driver, if they are to be written.
-	__u32 hints;
-};
-
-// A map and not globals: libbpf probes once for globals, and if descriptors are short just then, it
-// goes without them for the rest of the process.
-struct {
-	__uint(type, BPF_MAP_TYPE_ARRAY);
-	__uint(max_entries, 1);
-	__type(key, __u32);
-	__type(value, struct settings);
-} settings SEC(".maps");
 
 // `sockets_per_queue` for each receive queue. The loader sets the size.
 struct {
@@ -55,22 +35,6 @@ struct {
 	__type(key, __u32);
 	__type(value, __u64);
 } unclaimed SEC(".maps");
-
-// The same for both directions of a flow, and for all fragments of a datagram.
-static __always_inline __u32 flow_hash(const struct headers *found)
-{
-	__u32 sum = 0;
-
-	if (!(found->flags & FOUND_IP))
-		return 0;
-#pragma unroll
-	for (int at = 0; at < 8; at++)
-		sum += found->source.halves[at] + found->destination.halves[at];
-	if (found->flags & FOUND_PORTS)
-		sum += found->source_port + found->destination_port;
-	// Multiplying by the golden ratio spreads neighbouring sums over the high bits.
-	return sum * 0x9e3779b1;
-}
 
 static __always_inline int to_socket(const struct xdp_md *ctx, const struct headers *found)
 {

@@ -15,9 +15,9 @@ BUILD_PACKAGES=(gcc make libc6-dev pkg-config libelf-dev zlib1g-dev)
 FEATURE_PACKAGES=("${BUILD_PACKAGES[@]}" clang autoconf automake autopoint bison flex gawk)
 
 # The tests download from an example with curl, ask the DNS example with dig and dnsperf, run the commands
-# that errors advise, set up firewalls, and share a chain with xdp-filter.
-GUEST_TOOLS=(bind9-dnsutils bpftool curl dash dnsperf ethtool iproute2 iptables ipvsadm libcap2-bin nftables
-    util-linux xdp-tools)
+# that errors advise, set up firewalls, share a chain with xdp-filter, and cross the NAT example.
+GUEST_TOOLS=(bind9-dnsutils bpftool curl dash dnsperf ethtool iperf3 iproute2 iptables iputils-ping ipvsadm
+    libcap2-bin nftables traceroute util-linux xdp-tools)
 
 # They also compare filters with libpcap, compress captures, and ask for HTTP/3 with ngtcp2.
 # shellcheck disable=SC2034

@@ -5,14 +5,12 @@
 
 use std::collections::HashSet;
 use std::fs::{self, File};
+use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::{io, thread};
 
-use nix::sched::{CloneFlags, setns};
-
-use crate::sys::netlink;
+use crate::sys::{namespace, netlink};
 
 /// Runs `work` in the namespace that this thread's knows by `id`. That takes `CAP_SYS_ADMIN`.
 pub(super) fn run_in<T: Send>(
@@ -20,14 +18,7 @@ pub(super) fn run_in<T: Send>(
     work: impl FnOnce() -> io::Result<T> + Send,
 ) -> io::Result<T> {
     let namespace = find(id).ok_or_else(|| io::Error::other("its namespace is out of reach"))?;
-    // On a thread of its own, so that no failure can leave the caller's in the wrong namespace.
-    thread::scope(|scope| {
-        let inside = thread::Builder::new().spawn_scoped(scope, || {
-            setns(&namespace, CloneFlags::CLONE_NEWNET)?;
-            work()
-        })?;
-        inside.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-    })
+    namespace::run_in(&namespace, work)?
 }
 
 /// Opens the namespace that this thread's knows by `id`.

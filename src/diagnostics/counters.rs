@@ -99,6 +99,9 @@ pub struct Drops {
     pub kernel_socket: u64,
     /// They were for another process of the same UDP address, which was too far behind or could not be reached.
     pub not_forwarded: u64,
+    /// They were for a port that [gets copies](crate::PortBuilder::open_copies), and came faster than the
+    /// kernel could copy them. Some of them may not have matched.
+    pub not_copied: u64,
 }
 
 /// Something that a [`Counters`] reads: an AF_XDP socket, a port's program or a UDP socket.
@@ -203,6 +206,7 @@ impl Drops {
             ("rejected", self.rejected),
             ("kernel_socket", self.kernel_socket),
             ("not_forwarded", self.not_forwarded),
+            ("not_copied", self.not_copied),
         ]
         .into_iter()
     }

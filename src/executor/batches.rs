@@ -3,6 +3,7 @@
 use std::hint;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
 use super::handle::RunState;
 use super::worker::{self, IdlePolicy, IdleStep, WorkerContext};
@@ -12,18 +13,46 @@ use crate::socket::{Receives, Socket};
 use crate::umem::{Batch, Framing};
 use crate::wait::{HEALTH_INTERVAL, Sleeper};
 
+/// What a worker does with its batches.
+pub(super) trait BatchHandler<D: Receives, F: Framing> {
+    /// `socket` is the worker's socket number `index`.
+    fn handle(
+        &mut self,
+        index: usize,
+        batch: &mut Batch<F>,
+        socket: &mut Socket<D, F>,
+    ) -> Result<()>;
+
+    /// Called when no socket has a batch. It says how long the worker may sleep.
+    #[inline]
+    fn idle(&mut self) -> Result<Duration> {
+        Ok(HEALTH_INTERVAL)
+    }
+}
+
+impl<D: Receives, F: Framing, H> BatchHandler<D, F> for H
+where
+    H: FnMut(&mut Batch<F>, &mut Socket<D, F>) -> Result<()>,
+{
+    #[inline(always)]
+    fn handle(&mut self, _: usize, batch: &mut Batch<F>, socket: &mut Socket<D, F>) -> Result<()> {
+        self(batch, socket)
+    }
+}
+
 /// A socket with a batch of its own, since each socket may have its own UMEM.
 struct ServedSocket<D: Receives, F: Framing> {
+    index: usize,
     socket: Socket<D, F>,
     batch: Batch<F>,
 }
 
 impl<D: Receives, F: Framing> ServedSocket<D, F> {
-    fn new(context: &WorkerContext, mut socket: Socket<D, F>) -> Self {
+    fn new(context: &WorkerContext, index: usize, mut socket: Socket<D, F>) -> Self {
         context.set_up_waiting(socket.wait_set());
         socket.abort_on(Arc::clone(&context.handle.0.aborting));
         socket.coalesce(context.delay);
-        Self { batch: socket.batch(context.batch_size), socket }
+        Self { index, batch: socket.batch(context.batch_size), socket }
     }
 
     /// Whether `error` only says that another process has taken the port over.
@@ -38,7 +67,7 @@ impl<D: Receives, F: Framing> ServedSocket<D, F> {
         &mut self,
         limit: isize,
         stop: &AtomicBool,
-        handler: &mut impl FnMut(&mut Batch<F>, &mut Socket<D, F>) -> Result<()>,
+        handler: &mut impl BatchHandler<D, F>,
     ) -> Result<bool> {
         let mut left = limit;
         while !stop.load(Ordering::Relaxed) {
@@ -46,7 +75,7 @@ impl<D: Receives, F: Framing> ServedSocket<D, F> {
             if count == 0 {
                 break;
             }
-            handler(&mut self.batch, &mut self.socket)?;
+            handler.handle(self.index, &mut self.batch, &mut self.socket)?;
             if !self.batch.is_empty() {
                 self.socket.recycle(&mut self.batch)?;
             }
@@ -59,12 +88,12 @@ impl<D: Receives, F: Framing> ServedSocket<D, F> {
     }
 }
 
-/// Sleeps until the first socket's wait is over.
+/// Sleeps until the first socket's wait is over, or for `limit`.
 fn sleep<D: Receives, F: Framing>(
     sleeper: &mut Sleeper,
     sockets: &mut [ServedSocket<D, F>],
+    mut limit: Duration,
 ) -> Result<()> {
-    let mut limit = HEALTH_INTERVAL;
     for ServedSocket { socket, .. } in sockets {
         let until = socket.until_packets()?;
         if until.wants_packets() {
@@ -80,10 +109,13 @@ fn sleep<D: Receives, F: Framing>(
 pub(super) fn serve<D: Receives, F: Framing>(
     context: &WorkerContext,
     sockets: Vec<Socket<D, F>>,
-    mut handler: impl FnMut(&mut Batch<F>, &mut Socket<D, F>) -> Result<()>,
+    handler: &mut impl BatchHandler<D, F>,
 ) -> Result<()> {
-    let mut sockets: Vec<_> =
-        sockets.into_iter().map(|socket| ServedSocket::new(context, socket)).collect();
+    let mut sockets: Vec<_> = sockets
+        .into_iter()
+        .enumerate()
+        .map(|(index, socket)| ServedSocket::new(context, index, socket))
+        .collect();
     let mut idle = IdlePolicy::new(context);
     let mut sleeper = Sleeper::new(Arc::clone(&context.waker));
     let RunState { stopping, aborting, .. } = &*context.handle.0;
@@ -93,7 +125,7 @@ pub(super) fn serve<D: Receives, F: Framing>(
     'serving: while !context.handle.is_stopping() {
         let mut had_work = false;
         for served in &mut sockets {
-            match served.handle_batches(packets_per_turn, stopping, &mut handler) {
+            match served.handle_batches(packets_per_turn, stopping, handler) {
                 Ok(true) => had_work = true,
                 Ok(false) => {}
                 // The other sockets may still hold packets.
@@ -105,6 +137,7 @@ pub(super) fn serve<D: Receives, F: Framing>(
             idle.note_work();
             continue;
         }
+        let longest_sleep = handler.idle()?;
         match idle.next_step(false) {
             IdleStep::Spin => hint::spin_loop(),
             IdleStep::BusyPoll => {
@@ -112,7 +145,7 @@ pub(super) fn serve<D: Receives, F: Framing>(
                     worker::busy_poll(served.socket.wait_set());
                 }
             }
-            IdleStep::Sleep => sleep(&mut sleeper, &mut sockets)?,
+            IdleStep::Sleep => sleep(&mut sleeper, &mut sockets, longest_sleep)?,
         }
     }
 
@@ -120,7 +153,7 @@ pub(super) fn serve<D: Receives, F: Framing>(
     for served in &mut sockets {
         let waiting = served.socket.info().occupancy().rx as isize;
         if waiting > 0
-            && let Err(error) = served.handle_batches(waiting, aborting, &mut handler)
+            && let Err(error) = served.handle_batches(waiting, aborting, handler)
             && !served.is_taken_over(&error)
         {
             return Err(error);

@@ -1,4 +1,4 @@
-//! `Executor`: its settings, and the three ways to run it.
+//! `Executor`: its settings, and the four ways to run it.
 
 use std::time::Duration;
 
@@ -7,10 +7,12 @@ use futures_util::stream::{FuturesUnordered, TryStreamExt};
 use super::batches;
 use super::handle::Handle;
 use super::launch::{self, RunKind, unless_stopped};
+use super::ports::{Forwarder, Ports, Senders};
 use super::reactor::{self, AsyncSocket};
 use super::worker::Worker;
 use crate::error::Result;
-use crate::socket::{Direction, Receives, Socket};
+use crate::port::Port;
+use crate::socket::{Direction, Duplex, Receives, Socket};
 use crate::umem::{Batch, Framing};
 use crate::wait::DEFAULT_DELAY;
 
@@ -216,8 +218,53 @@ impl Executor {
         H: FnMut(&mut Batch<F>, &mut Socket<D, F>) -> Result<()>,
     {
         launch::on_workers(&self, sockets, RunKind::Batches, |context, sockets| {
-            batches::serve(&context, sockets, make_handler(&context.worker))
+            batches::serve(&context, sockets, &mut make_handler(&context.worker))
         })
+    }
+
+    /// Like [`run`](Self::run), for a forwarder: the handler can send on each of `ports`, which are numbered
+    /// from 0 in the order given.
+    ///
+    /// The ports may differ in their numbers of queues. Packets pass between ports that
+    /// [share a UMEM](crate::PortBuilder::shared_umem) without being copied.
+    ///
+    /// # Errors
+    ///
+    /// As for [`run`](Self::run).
+    ///
+    /// # Examples
+    ///
+    /// ```no_run
+    /// use xskit::{Filter, Port, executor::Executor};
+    ///
+    /// let left = Port::builder("eth1", Filter::all()).open()?;
+    /// let right = Port::builder("eth2", Filter::all()).open()?;
+    /// Executor::new().run_ports([left, right], |_worker| {
+    ///     |batch, ports| {
+    ///         let other = 1 - ports.arrival();
+    ///         ports.send_all(other, batch)
+    ///     }
+    /// })?;
+    /// # Ok::<(), xskit::Error>(())
+    /// ```
+    pub fn run_ports<F: Framing, H>(
+        self,
+        ports: impl IntoIterator<Item = Port<Duplex, F>>,
+        make_handler: impl Fn(&Worker) -> H + Sync,
+    ) -> Result<()>
+    where
+        H: FnMut(&mut Batch<F>, &mut Ports<'_, F>) -> Result<()>,
+    {
+        let (receivers, senders) = Senders::split_off(ports, self.batch_size);
+        let result = launch::on_workers(&self, receivers, RunKind::Batches, |context, sockets| {
+            let handler = make_handler(&context.worker);
+            let mut forwarder = Forwarder::new(&context, &senders, &sockets, handler);
+            let served = batches::serve(&context, sockets, &mut forwarder);
+            forwarder.finish_sending(self.drain);
+            served
+        });
+        senders.close();
+        result
     }
 
     /// Runs one future for each socket on the workers, until all have finished. The futures need not

@@ -15,14 +15,16 @@
 //! # Ok::<(), xskit::Error>(())
 //! ```
 
-// `builder` has the three ways to run. `launch` starts the workers and supervises them. A worker runs the
+// `builder` has the four ways to run. `launch` starts the workers and supervises them. A worker runs the
 // loop of `batches` for closures, or that of `reactor` for futures, whose waits are in `wait_table`.
+// `ports` lets a closure send on every port of its run.
 mod batches;
 mod builder;
 mod busy_poll;
 mod descriptors;
 mod handle;
 mod launch;
+mod ports;
 mod reactor;
 mod task;
 mod wait_table;
@@ -30,6 +32,7 @@ mod worker;
 
 pub use builder::{Executor, Wait};
 pub use handle::Handle;
+pub use ports::Ports;
 pub use reactor::{AsyncSocket, Local};
 pub use task::{JoinHandle, sleep, spawn_local, yield_now};
 pub use worker::Worker;

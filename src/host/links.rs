@@ -71,6 +71,11 @@ impl<'a> LinkMessage<'a> {
         self.flags & libc::IFF_LOWER_UP as u32 != 0
     }
 
+    #[cfg(feature = "udp")]
+    pub(super) fn alias(&self) -> Option<&'a [u8]> {
+        attribute(self.attributes, libc::IFLA_IFALIAS).map(until_zero)
+    }
+
     /// How often the carrier has come or gone.
     pub(super) fn carrier_changes(&self) -> Option<u32> {
         attribute_u32(self.attributes, libc::IFLA_CARRIER_CHANGES)

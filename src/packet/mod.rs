@@ -21,19 +21,22 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
-// `ethernet`, `ip` and `udp` each have one header. `unfinished` finishes the checksums that a sender on
+// `ethernet`, `ip`, `icmp` and `udp` each have one header. `unfinished` finishes the checksums that a sender on
 // the same machine left for a NIC.
 mod ethernet;
+pub mod icmp;
 pub mod ip;
 pub mod udp;
 mod unfinished;
 
-#[cfg(any(feature = "udp", feature = "testing"))]
-pub(crate) use ethernet::ETHERNET_LEN;
 #[cfg(feature = "udp")]
 pub(crate) use ethernet::ethernet_header;
-pub use ethernet::{prepend_ethernet, set_macs, swap_macs};
+pub(crate) use ethernet::{ETHERNET_LEN, MACS_LEN};
+pub use ethernet::{pop_vlan_tag, prepend_ethernet, push_vlan_tag, set_macs, swap_macs, vlan_tag};
 pub use unfinished::finish_checksum;
+
+#[doc(no_inline)]
+pub use crate::umem::VlanTag;
 
 /// The Internet checksum of `bytes`, as a header holds it. It is zero for bytes that include their
 /// own, correct checksum.

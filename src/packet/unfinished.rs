@@ -6,12 +6,9 @@ use std::ops::{DerefMut, Range};
 
 use etherparse::{IpNumber, LaxIpSlice, UdpHeader};
 
-use super::ethernet::ETHERNET_LEN;
+use super::ethernet::{ETHERNET_LEN, MACS_LEN, find_ip_at, number_at};
 use crate::checksum::Checksum;
 
-const IPV4: u16 = 0x0800;
-const IPV6: u16 = 0x86dd;
-const VLAN_TAGS: [u16; 3] = [0x8100, 0x88a8, 0x9100];
 /// What GRE and Geneve call an Ethernet frame.
 const BRIDGED_ETHERNET: u16 = 0x6558;
 /// The assigned port, and the one that Linux uses by default.
@@ -154,22 +151,9 @@ fn find_tunnelled_ip(packet: &[u8], protocol: IpNumber, start: usize) -> Option<
 }
 
 /// Skips any Ethernet header and VLAN tags. `ether_type` says what is at `start`.
-fn find_ip(packet: &[u8], mut ether_type: u16, mut start: usize) -> Option<usize> {
+fn find_ip(packet: &[u8], ether_type: u16, start: usize) -> Option<usize> {
     if ether_type == BRIDGED_ETHERNET {
-        start += ETHERNET_LEN;
-        ether_type = number_at(packet, start - 2)?;
+        return find_ip_at(packet, number_at(packet, start + MACS_LEN)?, start + ETHERNET_LEN);
     }
-    while VLAN_TAGS.contains(&ether_type) {
-        start += 4;
-        ether_type = number_at(packet, start - 2)?;
-    }
-    match ether_type {
-        IPV4 | IPV6 => Some(start),
-        _ => None,
-    }
-}
-
-fn number_at(packet: &[u8], at: usize) -> Option<u16> {
-    let bytes = packet.get(at..)?.first_chunk()?;
-    Some(u16::from_be_bytes(*bytes))
+    find_ip_at(packet, ether_type, start)
 }

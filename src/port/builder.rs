@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::config::{PortConfig, ProgramSource};
+use super::copies::open_copies;
 use super::open::open_port;
 use super::opened::Port;
 #[cfg(doc)]
@@ -192,6 +193,13 @@ impl<F: Framing> PortBuilder<F> {
         self
     }
 
+    /// Lets the sockets [give packets back](crate::Socket::give_back) to the kernel. The port then has a tap
+    /// interface for as long as it lives, which needs `/dev/net/tun`. Off by default.
+    pub fn give_back(mut self, on: bool) -> Self {
+        self.config.gives_back = on;
+        self
+    }
+
     /// Has the bundled program start [libxdp's chain](crate::manual::how_to::sharing#in-libxdps-chain), so
     /// that programs such as `xdp-filter` can be loaded later. A chain that is there already is always
     /// joined. Both need `CAP_SYS_ADMIN`.
@@ -263,6 +271,32 @@ impl<F: Framing> PortBuilder<F> {
     /// As for [`open`](Self::open).
     pub fn open_receivers(&self) -> Result<Port<RecvOnly, F>> {
         open_port(&self.interface, &self.config)
+    }
+
+    /// Opens sockets that get copies of the matching packets, both those that the interface receives and those
+    /// that the host sends on it. The host's traffic goes on, whatever becomes of this process. It needs
+    /// Linux 6.6, and `CAP_SYS_ADMIN` while it opens.
+    ///
+    /// The copies are as the packets are on the wire. Both directions of a flow reach the same socket, in
+    /// order. There is a socket for each queue of the interface, or with [`queues(0..n)`](Self::queues) there
+    /// are `n`. [Beside the kernel](crate::manual::how_to::beside_the_kernel#copies) says more.
+    ///
+    /// ```no_run
+    /// use xskit::Port;
+    ///
+    /// let mut port = Port::builder("eth0", "port 53".parse()?).queues(0..1).open_copies()?;
+    /// let question_or_answer = port.sockets_mut()[0].recv_one()?;
+    /// # Ok::<(), xskit::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// As for [`open`](Self::open). [`InvalidInput`](crate::ErrorKind::InvalidInput) for a setting that only
+    /// suits taking packets, such as a program of your own, zero-copy mode or a take-over.
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) on an older kernel, or if the interface's packets have no
+    /// Ethernet header.
+    pub fn open_copies(&self) -> Result<Port<RecvOnly, F>> {
+        open_copies(&self.interface, &self.config)
     }
 
     /// Binds sockets that only send, on the transmit queues. The filter, or your program, is not used.

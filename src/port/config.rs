@@ -56,6 +56,9 @@ pub(crate) struct PortConfig {
     /// The user besides this process's own whose port may be taken over.
     pub(crate) other_user: Option<u32>,
     pub(crate) is_dumpable: bool,
+    pub(crate) gives_back: bool,
+    /// Whether the interface to open is the far end of the veth that brings copies.
+    pub(crate) is_for_copies: bool,
 }
 
 /// For a port that carries the datagrams of UDP sockets. Each queue's rings follow its number of frames.
@@ -118,6 +121,8 @@ impl PortConfig {
             takes_over: false,
             other_user: None,
             is_dumpable: false,
+            gives_back: false,
+            is_for_copies: false,
         }
     }
 

@@ -6,6 +6,7 @@
 //!
 //! - `sockets`: making the UMEMs, and binding a socket to each queue
 //! - `opened`: the `Port` that results
+//! - `copies`: opening a port that gets copies
 //! - `bond`: following which members a bond uses
 //! - `take_over`: taking the place of another process's port
 //! - `watch`: telling a `tracing` subscriber of the link's state
@@ -13,6 +14,7 @@
 mod bond;
 mod builder;
 mod config;
+mod copies;
 mod open;
 mod opened;
 mod plan;

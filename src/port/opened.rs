@@ -132,7 +132,9 @@ impl<D: Direction, F: Framing> Port<D, F> {
     pub fn counters(&self) -> Counters {
         let of_program = Counters::of(Arc::<ProgramCounts>::clone(&self.program_counts));
         let of_sockets = self.sockets.iter().map(|socket| socket.info().counters());
-        of_sockets.chain([of_program]).collect()
+        let resources = self.sockets.first().and_then(Socket::port_resources);
+        let of_copier = resources.and_then(|resources| Some(resources.copier.get()?.counters()));
+        of_sockets.chain([of_program]).chain(of_copier).collect()
     }
 
     /// The bundled program. A port from [`builder`](Port::builder) has it, unless it

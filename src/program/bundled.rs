@@ -5,6 +5,7 @@ use std::iter;
 use std::os::fd::AsFd;
 
 use crossbeam_utils::atomic::AtomicCell;
+use libbpf_rs::MapHandle;
 
 use super::attach::{AttachMethod, Sharing, XdpLinks};
 use super::held_queues::HeldQueues;
@@ -53,11 +54,21 @@ pub struct Program {
     settings: LoadSettings,
     /// The fallbacks that do not depend on the filter.
     fallbacks: Vec<Fallback>,
-    /// Whether its interface is a member of a bond. An added first rule then passes LACP to the bond.
-    is_for_bond: bool,
+    role: InterfaceRole,
     /// The same program on the bond's other members.
     others: Vec<Program>,
     pub(super) held_queues: HeldQueues,
+}
+
+/// What the program's interface is to its port.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum InterfaceRole {
+    /// The one that the user named.
+    Named,
+    /// An added first rule passes LACP to the bond.
+    BondMember,
+    /// The far end of the veth that brings copies.
+    CopyVeth,
 }
 
 /// Settings for a [`Program`].
@@ -69,6 +80,7 @@ pub struct ProgramBuilder {
     settings: LoadSettings,
     /// Only a port sets this, since it [activates](Program::activate) the program once it has its queues.
     pub(crate) sharing: Option<Sharing>,
+    pub(crate) role: InterfaceRole,
 }
 
 impl ProgramBuilder {
@@ -117,22 +129,22 @@ impl ProgramBuilder {
     /// [`Unsupported`](crate::ErrorKind::Unsupported), which is also the error for hints that the
     /// kernel cannot deliver.
     pub fn attach(&self, interface: &str) -> Result<Program> {
-        self.attach_one(interface, false)
+        self.attach_one(interface, self.role)
     }
 
     /// Attaches it to each of a bond's `members`, of which there is at least one.
     pub(crate) fn attach_to_members(&self, members: &[Device]) -> Result<Program> {
         let mut others = Vec::new();
         for member in members {
-            others.push(self.attach_one(member.name(), true)?);
+            others.push(self.attach_one(member.name(), InterfaceRole::BondMember)?);
         }
         let first = others.remove(0);
         Ok(Program { others, ..first })
     }
 
-    fn attach_one(&self, interface: &str, is_for_bond: bool) -> Result<Program> {
+    fn attach_one(&self, interface: &str, role: InterfaceRole) -> Result<Program> {
         let located = |error: Error| error.on(interface);
-        let filter = filter_to_load(&self.filter, is_for_bond).map_err(located)?;
+        let filter = filter_to_load(&self.filter, role).map_err(located)?;
         check_sockets_per_queue(self.settings.sockets_per_queue).map_err(located)?;
         filter.check().map_err(located)?;
         crate::sys::closing::finish_here();
@@ -167,7 +179,7 @@ impl ProgramBuilder {
             device,
             settings,
             fallbacks,
-            is_for_bond,
+            role,
             others: Vec::new(),
             held_queues: HeldQueues::default(),
         })
@@ -182,6 +194,7 @@ impl Program {
             native: Want::Preferred,
             settings: LoadSettings::default(),
             sharing: None,
+            role: InterfaceRole::Named,
         }
     }
 
@@ -284,6 +297,11 @@ impl Program {
         Ok(())
     }
 
+    /// The maps that hold its filter, for another program to read.
+    pub(super) fn rule_maps(&self) -> libbpf_rs::Result<Vec<MapHandle>> {
+        self.loaded.lock().rule_maps()
+    }
+
     pub(crate) fn links(&self) -> XdpLinks {
         self.with_others().map(|program| program.loaded.lock().entry.links()).collect()
     }
@@ -308,7 +326,7 @@ impl Program {
         // Held to the end, so that two calls change a bond's members in the same order.
         let mut loaded = self.loaded.lock();
         let interface = self.device.name();
-        let own = filter_to_load(filter, self.is_for_bond).map_err(|error| error.on(interface))?;
+        let own = filter_to_load(filter, self.role).map_err(|error| error.on(interface))?;
         load_filter(&mut loaded, &self.device, self.is_native, &self.settings, &own)?;
         let form = loaded.entry.form();
         let old_form = self.form.swap(form);
@@ -327,7 +345,7 @@ impl Program {
     pub fn statistics(&self) -> Result<FilterStatistics> {
         let own = self.loaded.lock().statistics();
         let mut total = own.map_err(|error| error.on(self.device.name()))?;
-        if self.is_for_bond {
+        if self.role == InterfaceRole::BondMember {
             // The rule for LACP is not the user's.
             total.rules.remove(0);
         }
@@ -340,11 +358,20 @@ impl Program {
 
 /// The user's `filter` as an interface is to run it. On a bond's member it must pass LACP, and it also
 /// runs while the bond does not use that member.
-fn filter_to_load(filter: &Filter, is_for_bond: bool) -> Result<Cow<'_, Filter>> {
-    if !is_for_bond {
+fn filter_to_load(filter: &Filter, role: InterfaceRole) -> Result<Cow<'_, Filter>> {
+    let sends =
+        filter.actions().any(|action| matches!(action, Action::Reflect | Action::Redirect(_)));
+    if sends && role == InterfaceRole::CopyVeth {
+        return Err(Error::invalid(
+            "filter copies",
+            "a copy cannot be reflected or redirected",
+            "use `Action::Socket` for the packets to copy, and `Action::Pass` for the others",
+        ));
+    }
+    if role != InterfaceRole::BondMember {
         return Ok(Cow::Borrowed(filter));
     }
-    if filter.actions().any(|action| matches!(action, Action::Reflect | Action::Redirect(_))) {
+    if sends {
         return Err(Error::invalid(
             "filter a bond's member",
             "reflecting or redirecting would also act on a member that the bond does not use",

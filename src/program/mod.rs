@@ -10,6 +10,7 @@
 // - `attach/` puts the program on an interface, and keeps it there.
 //
 // `udp/` is the program of the UDP sockets. It has maps of its own, and is loaded and attached in the same way.
+// `tc/` has the programs of traffic control, by which a port gets copies and gives packets back.
 
 mod attach;
 mod attached;
@@ -20,6 +21,7 @@ mod held_queues;
 mod load;
 mod maps;
 mod socket_map;
+mod tc;
 #[cfg(feature = "udp")]
 mod udp;
 
@@ -27,7 +29,7 @@ mod udp;
 pub(crate) use attach::{OPERATION as ATTACH_OPERATION, explain_refusal, process_on};
 pub(crate) use attach::{Sharing, XdpLinks, programs_on};
 pub(crate) use attached::Attached;
-pub(crate) use bundled::check_sockets_per_queue;
+pub(crate) use bundled::{InterfaceRole, check_sockets_per_queue};
 pub use bundled::{Program, ProgramBuilder};
 pub use custom::{CustomProgram, CustomProgramBuilder};
 pub use dry_run::DryRun;
@@ -37,5 +39,6 @@ pub(crate) use load::libbpf::{has_capabilities, missing_capabilities};
 pub use maps::FilterStatistics;
 pub(crate) use maps::{MapContents, RunningRules};
 pub use socket_map::SocketMap;
+pub(crate) use tc::{Copier, CopyVeth, GiveBack};
 #[cfg(feature = "udp")]
 pub(crate) use udp::{AddressClass, PortRule, SocketKey, UdpHost, UdpProgram, UdpProgramSettings};

@@ -23,7 +23,7 @@ pub(crate) struct SocketCounters {
     /// Whether the last receive found nothing.
     was_idle: AtomicBool,
     pub(super) kicks: AtomicU64,
-    pub(super) tx_dropped: AtomicU64,
+    pub(crate) tx_dropped: AtomicU64,
     pub(crate) tx_unsent: AtomicU64,
     pub(super) fallbacks: Vec<Fallback>,
     kernel: Mutex<KernelCounts>,

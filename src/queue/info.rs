@@ -1,8 +1,8 @@
 //! One bound socket: what its queues share, and what can be asked about it.
 
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use super::counters::{OpenCounters, SocketCounters};
 use super::device_queue::{DeviceQueue, QueueMode, Sending};
@@ -51,6 +51,8 @@ pub struct SocketInfo {
     pub(crate) tap: OnceLock<Arc<Tap>>,
     /// Set if the user has chosen a core for its worker.
     pub(crate) chosen_core: OnceLock<usize>,
+    /// Set if it gets copies: the tcx link on the interface that they come from.
+    pub(crate) copy_hook: OnceLock<Weak<OwnedFd>>,
     /// The XSKMAP entries that xskit has put the socket in.
     pub(super) map_entries: Mutex<Vec<Arc<MapEntry>>>,
     /// Whether its `RxQueue` has been dropped.
@@ -112,6 +114,7 @@ impl SocketInfo {
             flags: SocketFlags::default(),
             tap: OnceLock::new(),
             chosen_core: OnceLock::new(),
+            copy_hook: OnceLock::new(),
             map_entries: Mutex::default(),
             rx_is_closed: false.into(),
             prefers_busy_poll: false.into(),

@@ -1,6 +1,7 @@
 //! Getting the kernel to work on the rings, and making sense of its answers.
 
 use std::os::fd::AsFd;
+use std::sync::Weak;
 use std::sync::atomic::{Ordering, fence};
 use std::time::Duration;
 
@@ -13,7 +14,7 @@ use crate::device::ProgramMode;
 use crate::error::{Error, ErrorKind, Result};
 use crate::ring::RawSocket;
 use crate::sys::abi::DEFAULT_TX_BUDGET;
-use crate::sys::{poll, xsk};
+use crate::sys::{bpf_program, poll, xsk};
 
 /// Where a [kick](super::TxQueue::kick) left the TX ring.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
@@ -38,6 +39,12 @@ impl SocketInfo {
     ///
     /// [`ErrorKind::DeviceGone`] once the interface has been deleted.
     pub fn is_up(&self) -> Result<bool> {
+        // The socket itself is bound to a veth, which outlasts the interface that is copied.
+        if let Some(hook) = self.copy_hook.get().and_then(Weak::upgrade)
+            && bpf_program::has_lost_interface(hook.as_fd())
+        {
+            return Err(self.failure("use a socket", Errno::ENXIO));
+        }
         self.kick_rx()
     }
 
@@ -76,7 +83,7 @@ impl SocketInfo {
 
     /// Fails once the interface has been deleted.
     pub(crate) fn check_device(&self) -> Result<()> {
-        self.kick_rx()?;
+        self.is_up()?;
         Ok(())
     }
 

@@ -6,6 +6,7 @@
 mod asynchronous;
 mod blocking;
 mod direction;
+mod give_back;
 mod nonblocking;
 mod port_resources;
 mod refill;
@@ -15,6 +16,7 @@ mod waiting;
 
 pub use asynchronous::AsyncSocket;
 pub use direction::{Direction, Duplex, Receives, RecvOnly, SendOnly, Sends};
+pub(crate) use nonblocking::Sent;
 pub(crate) use port_resources::PortResources;
 pub use state::Socket;
 pub(crate) use state::close_together;

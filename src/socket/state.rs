@@ -77,7 +77,7 @@ pub struct Socket<D: Direction = Duplex, F: Framing = SingleBuffer> {
     /// Whether the last batch came from `alloc`, so that the next will want its completions.
     pub(super) allocated_since_send: bool,
     /// Present if the socket is one of a port's.
-    port_resources: Option<Arc<PortResources>>,
+    pub(super) port_resources: Option<Arc<PortResources>>,
     direction: PhantomData<D>,
 }
 

@@ -132,6 +132,12 @@ pub(crate) fn link_xdp(program: BorrowedFd<'_>, ifindex: u32, flags: u32) -> nix
     create_link(program, ifindex as i32, libbpf_sys::BPF_XDP, flags, 0)
 }
 
+/// Attaches a tc program before all others of `hook`, which is `BPF_TCX_INGRESS` or `BPF_TCX_EGRESS`, until
+/// the returned link is closed.
+pub(crate) fn link_tcx(program: BorrowedFd<'_>, ifindex: u32, hook: u32) -> nix::Result<OwnedFd> {
+    create_link(program, ifindex as i32, hook, libbpf_sys::BPF_F_BEFORE, 0)
+}
+
 /// Has `extension` run in the place of the function of `target` that has this BTF id.
 pub(crate) fn link_extension(
     extension: BorrowedFd<'_>,

@@ -21,14 +21,23 @@ pub(crate) struct Loaded {
     pub(crate) map_ids: Vec<u32>,
 }
 
-/// How many programs of `attach_type` there are on a cgroup, a network namespace or an interface's index.
+/// The ids of the programs of `attach_type` on a cgroup, a network namespace or an interface's index.
 #[cfg(feature = "udp")]
-pub(crate) fn count_attached(target: i32, attach_type: u32, flags: u32) -> nix::Result<u32> {
-    let mut count = 0;
-    let none = std::ptr::null_mut();
-    // SAFETY: libbpf takes null for the flags and for a list of no ids, and writes only `count`.
-    check(unsafe { sys::bpf_prog_query(target, attach_type, flags, none, none, &raw mut count) })?;
-    Ok(count)
+pub(crate) fn attached_ids(target: i32, attach_type: u32, flags: u32) -> nix::Result<Vec<u32>> {
+    /// No hook takes more programs, but a cgroup inherits further ones.
+    const MOST_PROGRAMS: usize = 64;
+    let mut ids = vec![0; MOST_PROGRAMS];
+    let mut count = MOST_PROGRAMS as u32;
+    let no_flags = std::ptr::null_mut();
+    // SAFETY: libbpf takes null for the flags, and writes `count` and at most that many ids.
+    let status = unsafe {
+        sys::bpf_prog_query(target, attach_type, flags, no_flags, ids.as_mut_ptr(), &raw mut count)
+    };
+    match check(status) {
+        Ok(_) | Err(nix::errno::Errno::ENOSPC) => ids.truncate(count as usize),
+        Err(errno) => return Err(errno),
+    }
+    Ok(ids)
 }
 
 impl Loaded {
@@ -71,6 +80,18 @@ impl AsFd for Loaded {
 
 /// The interface of an XDP link, or 0 once that is gone. `None` if `link` is something else.
 pub(crate) fn interface_of(link: BorrowedFd<'_>) -> Option<u32> {
+    let info = link_info(link).filter(|info| info.type_ == sys::BPF_LINK_TYPE_XDP)?;
+    // SAFETY: every member of the union is plain numbers.
+    Some(unsafe { info.__bindgen_anon_1.xdp.ifindex })
+}
+
+/// Whether the interface of a tcx link is gone.
+pub(crate) fn has_lost_interface(link: BorrowedFd<'_>) -> bool {
+    // SAFETY: every member of the union is plain numbers.
+    link_info(link).is_some_and(|info| unsafe { info.__bindgen_anon_1.tcx.ifindex } == 0)
+}
+
+fn link_info(link: BorrowedFd<'_>) -> Option<sys::bpf_link_info> {
     let mut info = MaybeUninit::<sys::bpf_link_info>::zeroed();
     let mut len = size_of::<sys::bpf_link_info>() as u32;
     // SAFETY: zeros hold no pointer, and the kernel writes at most `len` bytes to the struct.
@@ -79,12 +100,7 @@ pub(crate) fn interface_of(link: BorrowedFd<'_>) -> Option<u32> {
     };
     check(status).ok()?;
     // SAFETY: the struct is plain numbers, and began as zeros.
-    let info = unsafe { info.assume_init() };
-    if info.type_ != sys::BPF_LINK_TYPE_XDP {
-        return None;
-    }
-    // SAFETY: every member of the union is plain numbers.
-    Some(unsafe { info.__bindgen_anon_1.xdp.ifindex })
+    Some(unsafe { info.assume_init() })
 }
 
 /// Lists `map` among those of `program`, which does not use it.

@@ -156,7 +156,6 @@ impl Ethtool {
         unsafe { self.exchange(&mut words) }
     }
 
-    #[cfg(feature = "testing")]
     pub(crate) fn disable_tx_checksums(&self) -> nix::Result<()> {
         const ETHTOOL_STXCSUM: u32 = 0x17;
         // SAFETY: `struct ethtool_value` has two words.

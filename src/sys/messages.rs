@@ -1,6 +1,7 @@
 //! Datagrams with control messages, many to a system call. nix would allocate for them, and rustix has none
 //! for IP. No call here blocks.
 
+use std::io::IoSlice;
 use std::mem::{self, MaybeUninit, offset_of};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, SocketAddrV6};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
@@ -96,6 +97,17 @@ impl Controls {
         self.len += len.next_multiple_of(size_of::<usize>());
     }
 
+    /// Names the interface to leave by, for a packet to `destination`.
+    pub(crate) fn add_interface(&mut self, index: u32, destination: IpAddr) {
+        if destination.is_ipv4() {
+            let info = [index, 0, 0].map(u32::to_ne_bytes);
+            self.add(libc::IPPROTO_IP, libc::IP_PKTINFO, info.as_flattened());
+        } else {
+            let info = [0, 0, 0, 0, index].map(u32::to_ne_bytes);
+            self.add(libc::IPPROTO_IPV6, libc::IPV6_PKTINFO, info.as_flattened());
+        }
+    }
+
     /// Names the source address. `struct in_pktinfo` has that after the interface's index, and `struct in6_pktinfo` before.
     #[inline]
     pub(crate) fn add_source(&mut self, address: IpAddr) {
@@ -170,6 +182,23 @@ pub(crate) fn send_one(fd: BorrowedFd<'_>, message: &Outgoing<'_>) -> nix::Resul
             libc::sendmsg(fd, &header, libc::MSG_DONTWAIT)
         }
     };
+    Errno::result(sent).map(drop)
+}
+
+/// Sends `message` with `front` before its payload, and with further `MSG_` flags.
+pub(crate) fn send_behind(
+    fd: BorrowedFd<'_>,
+    front: &[u8],
+    message: &Outgoing<'_>,
+    flags: i32,
+) -> nix::Result<()> {
+    let parts = [IoSlice::new(front), IoSlice::new(message.payload)];
+    let mut header = message.header(&message.part());
+    // An `IoSlice` is an `iovec`.
+    header.msg_iov = parts.as_ptr().cast_mut().cast();
+    header.msg_iovlen = 2;
+    // SAFETY: each pointer is good for its length, and the kernel only reads through them.
+    let sent = unsafe { libc::sendmsg(fd.as_raw_fd(), &header, libc::MSG_DONTWAIT | flags) };
     Errno::result(sent).map(drop)
 }
 

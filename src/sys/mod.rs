@@ -4,7 +4,7 @@
 //! |---|---|
 //! | AF_XDP | `xsk` has the calls, `abi` the structs, and `mapping` the memory of UMEMs and rings |
 //! | BPF | `bpf` loads and attaches; `bpf_map` and `bpf_program` work on what others may have made |
-//! | Interfaces | `netlink`, `ethtool`, `sysfs`, `membership` |
+//! | Interfaces | `netlink`, `ethtool`, `sysfs`, `membership`, `tun`, `namespace` |
 //! | Other sockets | `sock` opens them and has their options; `packet_socket`; `rights` and `messages` have control messages |
 //! | The process | `process` has the check for a fork, and `thread` the handle of a background thread; `closing` closes things without blocking; `affinity`, `capabilities`, `poll`, `epoll`, `cpu`, `random` |
 //! | The firewall | `iptables` |
@@ -29,8 +29,10 @@ pub(crate) mod ethtool;
 pub(crate) mod iptables;
 pub(crate) mod mapping;
 pub(crate) mod membership;
-#[cfg(feature = "udp")]
+#[cfg(feature = "route")]
+#[cfg_attr(not(feature = "udp"), expect(dead_code, reason = "a router only sends single packets"))]
 pub(crate) mod messages;
+pub(crate) mod namespace;
 pub(crate) mod netlink;
 pub(crate) mod packet_socket;
 pub(crate) mod poll;
@@ -41,4 +43,5 @@ pub(crate) mod rights;
 pub(crate) mod sock;
 pub(crate) mod sysfs;
 pub(crate) mod thread;
+pub(crate) mod tun;
 pub(crate) mod xsk;

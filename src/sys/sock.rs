@@ -67,7 +67,7 @@ pub(crate) fn enlarge_receive_buffer(fd: BorrowedFd<'_>, bytes: usize) {
 }
 
 /// Asks for a send buffer of `bytes`. Without `CAP_NET_ADMIN` it gets at most `wmem_max`.
-#[cfg(feature = "udp")]
+#[cfg(feature = "route")]
 pub(crate) fn enlarge_send_buffer(fd: BorrowedFd<'_>, bytes: usize) {
     if rustix::net::sockopt::set_socket_send_buffer_size_force(fd, bytes).is_err() {
         let _ = socket2::SockRef::from(&fd).set_send_buffer_size(bytes);

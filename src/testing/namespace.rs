@@ -1,16 +1,17 @@
 //! Private network namespaces.
 
 use std::fs::File;
+use std::io;
 use std::marker::PhantomData;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::Path;
 use std::sync::Arc;
-use std::thread;
 
 use nix::errno::Errno;
-use nix::sched::{CloneFlags, setns, unshare};
+use nix::sched::{CloneFlags, setns};
 
 use crate::error::{Error, ErrorKind, Result};
+use crate::sys::namespace;
 
 /// A network namespace. The kernel removes a [new](Self::new) one, and its virtual interfaces, when
 /// the last clone of this value and the last socket in it are gone.
@@ -31,16 +32,12 @@ pub struct Entered {
     stays_on_its_thread: PhantomData<*const ()>,
 }
 
-fn current(operation: &'static str) -> Result<File> {
-    File::open("/proc/thread-self/ns/net").map_err(|error| Error::io(operation, &error))
-}
-
-fn explain(operation: &'static str, errno: Errno) -> Error {
-    if errno != Errno::EPERM {
-        return Error::os(operation, errno);
+fn explain(operation: &'static str, error: &io::Error) -> Error {
+    if error.raw_os_error() != Some(libc::EPERM) {
+        return Error::io(operation, error);
     }
     Error::new(ErrorKind::PermissionDenied, operation, "it needs CAP_SYS_ADMIN", "run as root")
-        .errno(errno)
+        .errno(Errno::EPERM)
 }
 
 impl Namespace {
@@ -50,15 +47,8 @@ impl Namespace {
     ///
     /// [`ErrorKind::PermissionDenied`] without `CAP_SYS_ADMIN`.
     pub fn new() -> Result<Self> {
-        const OPERATION: &str = "make a network namespace";
-        let create = || {
-            unshare(CloneFlags::CLONE_NEWNET).map_err(|errno| explain(OPERATION, errno))?;
-            current(OPERATION)
-        };
-        // `unshare` moves the thread that calls it, so that is one of its own.
-        let creator =
-            thread::Builder::new().spawn(create).map_err(|error| Error::io(OPERATION, &error))?;
-        let file = creator.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
+        let file =
+            namespace::create().map_err(|error| explain("make a network namespace", &error))?;
         Ok(Self(Arc::new(file)))
     }
 
@@ -81,8 +71,8 @@ impl Namespace {
     /// [`ErrorKind::PermissionDenied`] without `CAP_SYS_ADMIN`.
     pub fn enter(&self) -> Result<Entered> {
         const OPERATION: &str = "enter a network namespace";
-        let previous = current(OPERATION)?;
-        setns(self, CloneFlags::CLONE_NEWNET).map_err(|errno| explain(OPERATION, errno))?;
+        let previous = namespace::current().map_err(|error| Error::io(OPERATION, &error))?;
+        setns(self, CloneFlags::CLONE_NEWNET).map_err(|errno| explain(OPERATION, &errno.into()))?;
         Ok(Entered { previous, stays_on_its_thread: PhantomData })
     }
 

@@ -20,9 +20,7 @@ mod runtime;
 mod set;
 mod thread;
 
-#[cfg(feature = "udp")]
-pub(crate) use backoff::Backoff;
-pub(crate) use backoff::{HEALTH_INTERVAL, IdleTimer};
+pub(crate) use backoff::{Backoff, HEALTH_INTERVAL, IdleTimer};
 #[cfg(any(feature = "tokio", feature = "udp"))]
 pub(crate) use coalesce::Nap;
 pub(crate) use coalesce::{Coalescer, DEFAULT_DELAY};

@@ -9,7 +9,7 @@ use xskit::packet::{self, udp};
 use xskit::{ErrorKind, Umem};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum Transport {
+pub enum Transport {
     Udp,
     Tcp,
     Ping,
@@ -31,7 +31,12 @@ fn ends(rng: &mut Rng, is_ipv6: bool) -> [SocketAddr; 2] {
     [end(rng, is_ipv6), end(rng, is_ipv6)]
 }
 
-fn build([from, to]: [SocketAddr; 2], ttl: u8, transport: Transport, payload: &[u8]) -> Vec<u8> {
+pub fn build(
+    [from, to]: [SocketAddr; 2],
+    ttl: u8,
+    transport: Transport,
+    payload: &[u8],
+) -> Vec<u8> {
     let link = PacketBuilder::ethernet2([2; 6], [4; 6]);
     let ip = match (from.ip(), to.ip()) {
         (IpAddr::V4(from), IpAddr::V4(to)) => link.ipv4(from.octets(), to.octets(), ttl),

@@ -1,6 +1,7 @@
 //! Tests of the public API that need no privileges.
 
 mod bench;
+mod forwarding;
 mod framing;
 mod headers;
 mod hints;

@@ -24,7 +24,10 @@ const FLAGS: [(&str, &[&str]); 13] = [
             "--cores= --rx-cores= --batch= --mode=auto,native,generic --zero-copy --copy --multi-buffer",
         ],
     ),
-    ("capture", &[PORT, WAIT, FILTER, INTAKE, RECORD, "--timestamps=auto,nic,program,batch"]),
+    (
+        "capture",
+        &[PORT, WAIT, FILTER, INTAKE, RECORD, "--take --timestamps=auto,nic,program,batch"],
+    ),
     (
         "replay",
         &[

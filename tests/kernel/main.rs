@@ -50,6 +50,7 @@ cfg_if::cfg_if! {
         feature = "smoltcp-0_14",
         feature = "tracing"
     ))] {
+        mod beside;
         mod capture;
         mod coalescing;
         mod commands;

@@ -139,8 +139,7 @@ fn the_copy_follows_random_changes() {
         let rng = &mut Rng::with_seed(1);
         let sender = IpAddr::from(rig.far.ipv4());
         let interface = rig.near.device().unwrap().index();
-        let flow = Flow::to(beyond(2, 2)[0]).source(sender).arrived_on(interface);
-        assert_eq!(router.route(&flow), Err(NoRoute::ForwardingOff));
+        // `ip route get` needs this.
         sysctl(&rig.near, "ipv4/ip_forward", "1");
         let mut routed = 0;
         for _ in 0..scaled(200) {

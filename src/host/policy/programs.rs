@@ -11,7 +11,9 @@ use nix::errno::Errno;
 use super::interfaces::FastPathInterface;
 use super::rules::{Effect, HookPlace, PolicyDirection, PolicyHook, Ruleset};
 use crate::host::ip_version::IpVersion;
-use crate::sys::bpf_program::count_attached;
+use crate::host::links::dump_links;
+use crate::program::Copier;
+use crate::sys::bpf_program::attached_ids;
 
 pub(super) const SOURCE: &str = "the list of BPF programs";
 pub(super) const CGROUP_SOURCE: &str = "the list of its cgroup's BPF programs";
@@ -28,13 +30,28 @@ const OF_CGROUP: [(u32, PolicyDirection, Option<IpVersion>); 6] = [
     (bpf::BPF_CGROUP_UDP6_SENDMSG, PolicyDirection::Out, None),
 ];
 
-fn has_program(target: i32, attach_type: u32, flags: u32) -> io::Result<bool> {
-    match count_attached(target, attach_type, flags) {
-        Ok(count) => Ok(count > 0),
+fn program_ids(target: i32, attach_type: u32, flags: u32) -> io::Result<Vec<u32>> {
+    match attached_ids(target, attach_type, flags) {
         // The kernel has no such hook, or the interface has just gone.
-        Err(Errno::EINVAL | Errno::ENODEV) => Ok(false),
-        Err(errno) => Err(errno.into()),
+        Err(Errno::EINVAL | Errno::ENODEV) => Ok(Vec::new()),
+        result => Ok(result?),
     }
+}
+
+fn has_program(target: i32, attach_type: u32, flags: u32) -> io::Result<bool> {
+    Ok(!program_ids(target, attach_type, flags)?.is_empty())
+}
+
+/// Whether the interface with this index has a tcx program that could change a packet's fate.
+fn has_tcx_program(index: u32, attach_type: u32) -> io::Result<bool> {
+    let ids = program_ids(index.cast_signed(), attach_type, 0)?;
+    if ids.is_empty() {
+        return Ok(false);
+    }
+    // A program that only makes copies is named by the alias of its veth.
+    let mut harmless = Vec::new();
+    dump_links(|link| harmless.extend(link.alias().and_then(Copier::program_id_in)))?;
+    Ok(ids.iter().any(|id| !harmless.contains(id)))
 }
 
 /// The programs of the cgroup at `path` and its ancestors, such as the ones behind systemd's `IPAddressDeny=`.
@@ -82,7 +99,7 @@ pub(super) fn of_interface(interface: &FastPathInterface) -> io::Result<Ruleset>
             (bpf::BPF_TCX_INGRESS, PolicyDirection::In),
             (bpf::BPF_TCX_EGRESS, PolicyDirection::Out),
         ] {
-            if has_program(link.index.cast_signed(), attach_type, 0)? {
+            if has_tcx_program(link.index, attach_type)? {
                 let name = format!("a tcx program on {}", link.display_name());
                 let place = HookPlace::device(&link.name);
                 ruleset.hooks.push(PolicyHook::opaque(

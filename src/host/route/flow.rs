@@ -76,7 +76,7 @@ impl Flow {
         Self { mark, ..self }
     }
 
-    /// It is being forwarded from the interface with this index, which must have forwarding on.
+    /// It is being forwarded from the interface with this index. The kernel's own forwarding may be off.
     #[inline]
     pub fn arrived_on(self, interface: u32) -> Self {
         Self { input: interface, ..self }
@@ -111,6 +111,24 @@ pub struct Route {
     pub ttl: u8,
 }
 
+impl Route {
+    /// The part of it that is known before the next hop has answered.
+    #[inline]
+    pub fn exit(&self) -> Exit {
+        Exit { interface: self.interface, mtu: self.mtu }
+    }
+}
+
+/// The link by which a packet leaves; see [`Router::exit`](super::Router::exit).
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+#[non_exhaustive]
+pub struct Exit {
+    /// As in [`Route::interface`].
+    pub interface: u32,
+    /// As in [`Route::mtu`].
+    pub mtu: u32,
+}
+
 /// Why a packet has no [`Route`].
 #[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
 #[non_exhaustive]
@@ -119,11 +137,13 @@ pub enum NoRoute {
     Unreachable,
     /// The destination is the host itself.
     Local,
-    /// The next hop's Ethernet address is not known. The kernel has been told to find it.
+    /// The next hop's Ethernet address is not known. The kernel has been told to find it, and
+    /// [`Router::send_via_kernel`](super::Router::send_via_kernel) has a packet wait for that.
     Unresolved,
     /// Only the kernel can send it: to a group, into a tunnel, or on a link that is not Ethernet.
     NeedsKernel,
-    /// The interface that it arrived on has forwarding off.
+    /// Only the kernel can tell its route, which for IPv4 depends on a VRF or on a rule with `from` or `iif`.
+    /// The kernel does not tell that while the interface that it arrived on has forwarding off.
     ForwardingOff,
 }
 
@@ -132,9 +152,11 @@ impl fmt::Display for NoRoute {
         f.write_str(match self {
             Self::Unreachable => "no route takes the packet; see `ip route get`",
             Self::Local => "the destination is this host; let the filter pass such packets",
-            Self::Unresolved => "the next hop has not answered yet; try again soon",
+            Self::Unresolved => "the next hop has not answered yet; send it through the kernel",
             Self::NeedsKernel => "the route is not unicast on Ethernet; send it through the kernel",
-            Self::ForwardingOff => "the interface has forwarding off; set its `forwarding` sysctl",
+            Self::ForwardingOff => {
+                "only the kernel knows the route; set the interface's `forwarding` sysctl"
+            }
         })
     }
 }

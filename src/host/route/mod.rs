@@ -26,6 +26,7 @@
 // - `reader` shares one copy within a process. The thread of `follower` keeps the copy current, from
 //   `notifications` and from the ICMP messages that `exceptions` hears. When `schedule` says so, the
 //   thread of `dumper` reads a table again, and `route_dump` does that for the routes.
+// - `raw` sends a forwarded packet through the kernel.
 // - `message` parses what the messages about routes share.
 // - `written` makes the same tables of what a test says, with no kernel.
 // - `udp` has all that only the UDP socket asks.
@@ -42,6 +43,7 @@ mod multipath;
 mod neighbours;
 mod notifications;
 mod prefixes;
+mod raw;
 mod reach;
 #[cfg(all(test, feature = "udp"))]
 mod reach_tests;
@@ -56,7 +58,7 @@ mod tables;
 mod udp;
 mod written;
 
-pub use flow::{Flow, NoRoute, Route};
+pub use flow::{Exit, Flow, NoRoute, Route};
 pub use router::Router;
 pub use written::RouteTable;
 #[cfg(feature = "udp")]

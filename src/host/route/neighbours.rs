@@ -1,18 +1,18 @@
 //! The neighbour table, and having the kernel fill it.
 
-use std::io::{self, IoSlice};
+use std::io;
 use std::net::{IpAddr, SocketAddr, UdpSocket};
-use std::os::fd::AsRawFd;
+use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use foldhash::HashMap;
-use nix::sys::socket::{ControlMessage, MsgFlags, SockaddrStorage, sendmsg};
 
 use super::message::HEADER;
 use crate::host::fields::{u16_at, u32_at};
 use crate::host::ip_version::IpVersion;
 use crate::host::links::parse_address;
+use crate::sys::messages::{self, Controls, Outgoing};
 use crate::sys::netlink::{Dump, Message, attribute};
 
 const DISCARD_PORT: u16 = 9;
@@ -83,23 +83,10 @@ pub(super) fn dump() -> io::Result<Neighbours> {
 /// Has the kernel resolve or confirm a neighbour, by sending it an empty datagram. Asking over
 /// netlink would need `CAP_NET_ADMIN`.
 pub(super) fn solicit((interface, address): NextHop) -> io::Result<()> {
-    let v4 = libc::in_pktinfo {
-        ipi_ifindex: interface.cast_signed(),
-        ipi_spec_dst: libc::in_addr { s_addr: 0 },
-        ipi_addr: libc::in_addr { s_addr: 0 },
-    };
-    let v6 = libc::in6_pktinfo {
-        ipi6_addr: libc::in6_addr { s6_addr: [0; 16] },
-        ipi6_ifindex: interface,
-    };
-    let version = IpVersion::of(address);
-    let by_interface = match version {
-        IpVersion::V4 => ControlMessage::Ipv4PacketInfo(&v4),
-        IpVersion::V6 => ControlMessage::Ipv6PacketInfo(&v6),
-    };
-    let socket = UdpSocket::bind((version.unspecified_address(), 0))?;
-    let destination = SockaddrStorage::from(SocketAddr::new(address, DISCARD_PORT));
-    let flags = MsgFlags::from_bits_retain(libc::MSG_DONTWAIT | libc::MSG_DONTROUTE);
-    sendmsg(socket.as_raw_fd(), &[IoSlice::new(&[])], &[by_interface], flags, Some(&destination))?;
-    Ok(())
+    let socket = UdpSocket::bind((IpVersion::of(address).unspecified_address(), 0))?;
+    let mut controls = Controls::default();
+    controls.add_interface(interface, address);
+    let to = Some(SocketAddr::new(address, DISCARD_PORT).into());
+    let empty = Outgoing { payload: &[], to, controls };
+    Ok(messages::send_behind(socket.as_fd(), &[], &empty, libc::MSG_DONTROUTE)?)
 }

@@ -3,13 +3,14 @@
 #[cfg(feature = "udp")]
 use std::sync::Mutex;
 use std::sync::atomic::Ordering;
-use std::sync::{Arc, mpsc};
+use std::sync::{Arc, OnceLock, mpsc};
 use std::{fmt, io, mem};
 
 use left_right::{ReadGuard, ReadHandle, ReadHandleFactory};
 
 use super::flow::{Flow, Hop};
 use super::follower::{Follower, FollowerRequests};
+use super::raw::RawSockets;
 #[cfg(feature = "udp")]
 use super::router::Resolver;
 use super::tables::RoutingTables;
@@ -34,6 +35,8 @@ pub(super) struct SharedTables {
     #[cfg(feature = "udp")]
     pub(super) departure_resolver: Mutex<Resolver>,
     pub(super) hears_icmp: bool,
+    /// Set by the first `Router` that may open them. UDP sockets have no use for them.
+    pub(super) raw_sockets: OnceLock<RawSockets>,
 }
 
 impl SharedTables {
@@ -62,6 +65,7 @@ impl SharedTables {
             #[cfg(feature = "udp")]
             departure_resolver,
             hears_icmp,
+            raw_sockets: OnceLock::new(),
         })
     }
 

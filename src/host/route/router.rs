@@ -6,8 +6,9 @@ use std::{fmt, io};
 use foldhash::{HashMap, HashMapExt};
 
 use super::ask::RouteSocket;
-use super::flow::{Flow, Hop, HopResult, NoRoute, Route};
+use super::flow::{Exit, Flow, Hop, HopResult, NoRoute, Route};
 use super::neighbours::Neighbour;
+use super::raw::RawSockets;
 use super::reach::ReachFinder;
 use super::reader::{OPERATION, RouteReader};
 use super::tables::RoutingTables;
@@ -39,14 +40,22 @@ enum TableSource {
 impl Router {
     /// A router for this thread's network namespace. The first reads the tables, which takes about a
     /// second for a million routes. Make that one before dropping capabilities, since following path
-    /// MTUs needs `CAP_NET_RAW`.
+    /// MTUs and [sending through the kernel](Self::send_via_kernel) need `CAP_NET_RAW`. Later routers can do
+    /// both for as long as an earlier one lives.
     ///
     /// # Errors
     ///
     /// If the process is out of descriptors or threads, or may not use netlink.
     pub fn new() -> Result<Self> {
         let resolver = Resolver::new().map_err(|error| Error::io(OPERATION, &error))?;
-        Ok(Self(TableSource::Kernel { reader: RouteReader::new()?, resolver }))
+        let reader = RouteReader::new()?;
+        if reader.shared.raw_sockets.get().is_none()
+            && let Some(sockets) =
+                RawSockets::open().map_err(|error| Error::io(OPERATION, &error))?
+        {
+            let _ = reader.shared.raw_sockets.set(sockets);
+        }
+        Ok(Self(TableSource::Kernel { reader, resolver }))
     }
 
     pub(super) fn of_written(tables: RoutingTables) -> Self {
@@ -73,6 +82,55 @@ impl Router {
         }
     }
 
+    /// The link that a packet of `flow` would leave by. Unlike [`route`](Self::route) it also answers while the
+    /// next hop is unresolved, and for a link that is not Ethernet. So a forwarder can check a packet in full
+    /// before it [sends that through the kernel](Self::send_via_kernel).
+    ///
+    /// # Errors
+    ///
+    /// The reason why the packet has no link.
+    pub fn exit(&mut self, flow: &Flow) -> Result<Exit, NoRoute> {
+        match &mut self.0 {
+            TableSource::Kernel { reader, resolver } => {
+                let tables = reader.tables();
+                let (hop, _) = resolver.find(&tables, flow, usize::MAX)?;
+                tables.exit_of(&hop)
+            }
+            TableSource::Written(tables) => tables.exit_of(&hop_by_written(tables, flow)?),
+        }
+    }
+
+    /// Has the kernel send an IP packet of `flow`, which starts with its IP header. This is a forwarder's slow
+    /// path, for the packets that it cannot send itself:
+    ///
+    /// - The next hop is [unresolved](NoRoute::Unresolved). The kernel keeps the packet until it answers.
+    /// - The route leads [into a tunnel](NoRoute::NeedsKernel).
+    /// - The packet is longer than the route's MTU, and is IPv4 that may be fragmented. It leaves as fragments.
+    ///
+    /// The packet goes as it is, so lower its TTL first. It works while the kernel's forwarding is off, and
+    /// passes the firewall as the host's own packets do. It takes a system call, and never waits.
+    ///
+    /// # Errors
+    ///
+    /// Whatever the kernel refuses it for: no route, a length that the link does not take, the firewall, or too
+    /// many packets waiting. [`io::ErrorKind::PermissionDenied`] if no router of this network namespace
+    /// [was made](Self::new) with `CAP_NET_RAW`, and [`io::ErrorKind::Unsupported`] for a router of a
+    /// [`RouteTable`](super::RouteTable).
+    pub fn send_via_kernel(&mut self, flow: &Flow, packet: &[u8]) -> io::Result<()> {
+        let TableSource::Kernel { reader, resolver } = &mut self.0 else {
+            return Err(io::ErrorKind::Unsupported.into());
+        };
+        let sockets = reader.shared.raw_sockets.get().ok_or(io::ErrorKind::PermissionDenied)?;
+        let tables = reader.tables();
+        let (hop, mtu) = match resolver.find(&tables, flow, usize::MAX) {
+            Ok((hop, _)) => (Some(hop), tables.exit_of(&hop).ok().map(|exit| exit.mtu)),
+            Err(NoRoute::NeedsKernel) => (None, None),
+            Err(_) => return Err(io::ErrorKind::NetworkUnreachable.into()),
+        };
+        drop(tables);
+        sockets.send(flow, hop.as_ref(), mtu, packet)
+    }
+
     /// Blocks until the copy has every change that was made before this call.
     pub fn refresh(&self) {
         if let TableSource::Kernel { reader, .. } = &self.0 {
@@ -92,9 +150,13 @@ impl Router {
 /// Not inlined, so that a forwarder's loop has one copy of the lookup.
 #[inline(never)]
 fn route_by_written(tables: &RoutingTables, flow: &Flow) -> Result<Route, NoRoute> {
-    let hop = tables.lookup(flow, &mut ReachFinder::idle()).unwrap_or(Err(NoRoute::NeedsKernel))?;
-    let (route, _) = tables.resolve(&hop)?;
+    let (route, _) = tables.resolve(&hop_by_written(tables, flow)?)?;
     Ok(route)
+}
+
+#[inline]
+fn hop_by_written(tables: &RoutingTables, flow: &Flow) -> HopResult {
+    tables.lookup(flow, &mut ReachFinder::idle()).unwrap_or(Err(NoRoute::NeedsKernel))
 }
 
 impl fmt::Debug for Router {
@@ -171,7 +233,7 @@ impl Resolver {
         most_questions: usize,
     ) -> Result<ResolvedHop<'a>, NoRoute> {
         let in_copy = tables.lookup(flow, &mut ReachFinder::idle());
-        let hop = in_copy.unwrap_or_else(|| self.ask(tables, flow, most_questions))?;
+        let hop = in_copy.unwrap_or_else(|| self.ask_for_hop(tables, flow, most_questions))?;
         let resolved = tables.resolve(&hop);
         // The kernel passes over an IPv6 route whose gateway has failed, if there is another.
         if matches!(resolved, Err(NoRoute::Unresolved)) && hop.is_ipv6_gateway_of(flow) {
@@ -182,6 +244,17 @@ impl Resolver {
             }
         }
         Ok((hop, resolved))
+    }
+
+    #[inline(never)]
+    fn ask_for_hop(
+        &mut self,
+        tables: &RoutingTables,
+        flow: &Flow,
+        most_questions: usize,
+    ) -> HopResult {
+        let hop = self.ask(tables, &tables.flow_to_ask_about(flow)?, most_questions)?;
+        Ok(Hop { source: flow.source.unwrap_or(hop.source), ..hop })
     }
 
     #[inline]

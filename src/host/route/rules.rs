@@ -171,6 +171,12 @@ impl FibRule {
         }
     }
 
+    /// Whether it may match just one of two flows that differ in no selector that is not understood.
+    pub(super) fn tells_apart(&self, one: &Flow, other: &Flow) -> bool {
+        let all_hold = |flow| self.selectors.iter().all(|selector| selector.holds_for(flow));
+        all_hold(one) != all_hold(other)
+    }
+
     /// Narrows `reach` to the flows that it treats as it does `flow`.
     #[inline]
     pub(super) fn narrow(&self, flow: &Flow, reach: &mut ReachFinder) {

@@ -6,9 +6,9 @@ use std::sync::Arc;
 
 use left_right::Absorb;
 
-use super::config::HostConfig;
+use super::config::{HostConfig, LinkConfig};
 use super::fib::{Doubt, Fib, RouteChange, RouteTarget};
-use super::flow::{Flow, Hop, HopResult, NoRoute, Route};
+use super::flow::{Exit, Flow, Hop, HopResult, NoRoute, Route};
 use super::multipath::{HopChoosers, NextHopGroup};
 use super::neighbours::{Neighbour, Neighbours, NextHop};
 use super::reach::{Reach, ReachFinder};
@@ -251,16 +251,29 @@ impl RoutingTables {
             return Err(NoRoute::Unreachable);
         }
         if flow.input != 0 {
-            let link = self.host.link(flow.input).ok_or(NoRoute::Unreachable)?;
-            if !link.forwards[IpVersion::of(destination)] {
-                return Err(NoRoute::ForwardingOff);
-            }
+            self.host.link(flow.input).ok_or(NoRoute::Unreachable)?;
         } else if let Some(source) = flow.source
             && !self.is_own_source(source, flow.output)
         {
             return Err(NoRoute::Unreachable);
         }
         Ok(())
+    }
+
+    /// The flow to ask the kernel about, for the route of `flow`. The kernel routes no IPv4 packet from an
+    /// interface that has forwarding off. But the host's own packet has the same route, unless a rule tells
+    /// the two apart.
+    pub(super) fn flow_to_ask_about(&self, flow: &Flow) -> Result<Flow, NoRoute> {
+        let Some(link) = self.host.link(flow.input) else { return Ok(*flow) };
+        if flow.destination.is_ipv6() || link.forwards[IpVersion::V4] {
+            return Ok(*flow);
+        }
+        let own = Flow { source: None, input: 0, ..*flow };
+        let mut rules = self.rules[IpVersion::V4].iter();
+        if link.is_in_vrf || rules.any(|rule| rule.tells_apart(flow, &own)) {
+            return Err(NoRoute::ForwardingOff);
+        }
+        Ok(own)
     }
 
     /// An address that is link-local, or in a VRF, counts only on its own link.
@@ -335,17 +348,30 @@ impl RoutingTables {
         in_main.is_some_and(|(main_bits, _)| main_bits > bits)
     }
 
+    /// The part of [`resolve`](Self::resolve) that needs no neighbour and no Ethernet.
+    pub(super) fn exit_of(&self, hop: &Hop) -> Result<Exit, NoRoute> {
+        let link = self.host.link(hop.interface).ok_or(NoRoute::Unreachable)?;
+        let (mtu, _) = self.mtu_and_ttl(link, hop)?;
+        Ok(Exit { interface: hop.interface, mtu })
+    }
+
+    #[inline]
+    fn mtu_and_ttl(&self, link: &LinkConfig, hop: &Hop) -> Result<(u32, u8), NoRoute> {
+        let (mtu, ttl) = match (hop.source, link.ipv6) {
+            (IpAddr::V4(_), _) => (link.mtu, self.host.default_ttl[0]),
+            (IpAddr::V6(_), Some(settings)) => (settings.mtu, settings.hop_limit),
+            (IpAddr::V6(_), None) => return Err(NoRoute::Unreachable),
+        };
+        Ok((hop.metrics.mtu.unwrap_or(mtu).min(link.mtu), hop.metrics.ttl.unwrap_or(ttl)))
+    }
+
     /// Makes a route of `hop`, with what its link and the neighbour table say.
     #[inline]
     pub(super) fn resolve(&self, hop: &Hop) -> Result<(Route, &Neighbour), NoRoute> {
         let &Hop { interface, next_hop, source, metrics } = hop;
         let link = self.host.link(interface).ok_or(NoRoute::Unreachable)?;
         let source_mac = link.mac.ok_or(NoRoute::NeedsKernel)?;
-        let (mtu, ttl) = match (source, link.ipv6) {
-            (IpAddr::V4(_), _) => (link.mtu, self.host.default_ttl[0]),
-            (IpAddr::V6(_), Some(settings)) => (settings.mtu, settings.hop_limit),
-            (IpAddr::V6(_), None) => return Err(NoRoute::Unreachable),
-        };
+        let (mtu, ttl) = self.mtu_and_ttl(link, hop)?;
         let neighbour = self.neighbours.get(&(interface, next_hop)).ok_or(NoRoute::Unresolved)?;
         let route = Route {
             interface,
@@ -353,9 +379,9 @@ impl RoutingTables {
             next_hop,
             next_hop_mac: neighbour.mac,
             source,
-            mtu: metrics.mtu.unwrap_or(mtu).min(link.mtu),
+            mtu,
             is_mtu_locked: metrics.is_mtu_locked,
-            ttl: metrics.ttl.unwrap_or(ttl),
+            ttl,
         };
         Ok((route, neighbour))
     }

@@ -6,6 +6,10 @@ use crate::checksum::Checksum;
 use crate::error::{ErrorKind, Fixed, Result};
 use crate::umem::Packet;
 
+/// The protocol number of ICMP for IPv4.
+pub const ICMP: u8 = 1;
+/// The protocol number of ICMP for IPv6.
+pub const ICMPV6: u8 = 58;
 /// The protocol number of TCP.
 pub const TCP: u8 = 6;
 /// The protocol number of UDP.

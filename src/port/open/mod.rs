@@ -1,6 +1,6 @@
 //! Opening a port: making its plan, and carrying that out.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use super::config::{PortConfig, ProgramSource};
@@ -15,7 +15,7 @@ use crate::filter::Filter;
 use crate::ipc::SocketList;
 use crate::ipc::dump;
 use crate::ipc::take_over::{NoOffer, OldProcess};
-use crate::program::{Attached, Program, ProgramBuilder};
+use crate::program::{Attached, GiveBack, InterfaceRole, Program, ProgramBuilder};
 #[cfg(feature = "udp")]
 use crate::program::{UdpProgram, UdpProgramSettings};
 use crate::queue::BondMember;
@@ -109,7 +109,11 @@ fn open_receiving<D: BindSocket, F: Framing>(
     if choice.site == Site::BondMembers {
         bond_members = bond::follow(plan.device, &devices_of(choice))?;
     }
-    // Memory can be refused, so it is mapped while the link is still untouched.
+    // The tap and the memory can be refused, so they are made while the link is still untouched.
+    let mut give_back = None;
+    if config.gives_back {
+        give_back = Some(GiveBack::new(plan.device)?);
+    }
     let queues = sockets::prepare::<D, F>(config, choice, &bond_members)?;
     let (program, sockets) = if plan.binds_first(choice) {
         bind_and_attach(plan, choice, queues, &bond_members)?
@@ -124,7 +128,7 @@ fn open_receiving<D: BindSocket, F: Framing>(
         is_native = program.is_native();
         fallbacks.extend(program.fallbacks());
     }
-    finish(plan, sockets, program, is_native, fallbacks)
+    finish(plan, sockets, program, give_back, is_native, fallbacks)
 }
 
 /// A port's program, unless another loader attaches it, and its bound sockets.
@@ -203,7 +207,7 @@ fn open_sending<D: BindSocket, F: Framing>(plan: &Plan<'_>) -> Result<Port<D, F>
     let is_zero_copy = sockets.iter().any(|socket| socket.info().is_zero_copy());
     let wants_program = is_zero_copy || config.native == Want::Required;
     if !wants_program || device.program_id().is_some() {
-        return finish(plan, sockets, None, false, Vec::new());
+        return finish(plan, sockets, None, None, false, Vec::new());
     }
 
     let passing = Program::builder(Filter::none()).multi_buffer(F::MULTI).native(Want::Required);
@@ -213,7 +217,7 @@ fn open_sending<D: BindSocket, F: Framing>(plan: &Plan<'_>) -> Result<Port<D, F>
             if device.has(Quirk::DropsCarrierAtBind) {
                 hold_until_detached(config, &program, &sockets);
             }
-            return finish(plan, sockets, Some(program), true, Vec::new());
+            return finish(plan, sockets, Some(program), None, true, Vec::new());
         }
         Err(error) => error,
     };
@@ -230,7 +234,7 @@ fn open_sending<D: BindSocket, F: Framing>(plan: &Plan<'_>) -> Result<Port<D, F>
         sockets = sockets::bind(config, queues)?;
         fallbacks.push(Fallback::new(FallbackKind::ZeroCopy, "it needs native XDP"));
     }
-    finish(plan, sockets, None, false, fallbacks)
+    finish(plan, sockets, None, None, false, fallbacks)
 }
 
 fn devices_of(choice: &SocketPlan) -> Vec<Device> {
@@ -299,6 +303,9 @@ fn bundled_program(config: &PortConfig, filter: &Filter) -> ProgramBuilder {
         .sockets_per_queue(config.sockets_per_queue)
         .hints(config.hints.iter().copied());
     builder.sharing = Some(config.sharing.clone());
+    if config.is_for_copies {
+        builder.role = InterfaceRole::CopyVeth;
+    }
     builder
 }
 
@@ -349,11 +356,13 @@ fn finish<D: BindSocket, F: Framing>(
     plan: &Plan<'_>,
     mut sockets: Vec<Socket<D, F>>,
     program: Option<Attached>,
+    give_back: Option<GiveBack>,
     is_native: bool,
     mut fallbacks: Vec<Fallback>,
 ) -> Result<Port<D, F>> {
     let Plan { config, device, .. } = *plan;
     let mut resources = shared_resources::<D>(plan, program.clone())?;
+    resources.give_back = give_back;
     for socket in &sockets {
         for fallback in [socket.info().fallbacks(), socket.umem().fallbacks()].concat() {
             if !fallbacks.contains(&fallback) {
@@ -408,7 +417,14 @@ fn shared_resources<D: BindSocket>(
         let server = take_over::offer(device, config.first_queue(), sockets.clone(), links)?;
         take_over = Some((server, sockets));
     }
-    Ok(PortResources { take_over, dump, deferral: None, _program: program })
+    Ok(PortResources {
+        take_over,
+        dump,
+        give_back: None,
+        copier: OnceLock::new(),
+        deferral: None,
+        _program: program,
+    })
 }
 
 #[cfg(feature = "testing")]

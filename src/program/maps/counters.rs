@@ -64,7 +64,7 @@ impl FilterStatistics {
 }
 
 /// The first `count` counters under `key` in a per-CPU array, each summed over all CPUs.
-pub(super) fn sum_over_cpus(
+pub(in crate::program) fn sum_over_cpus(
     map: &MapHandle,
     key: u32,
     count: usize,

@@ -16,7 +16,7 @@ use libbpf_rs::{MapCore, MapFlags, MapHandle, Object};
 
 pub use self::counters::FilterStatistics;
 pub(super) use self::counters::READ_COUNTERS;
-use self::counters::sum_over_cpus;
+pub(super) use self::counters::sum_over_cpus;
 pub(crate) use self::counters::{MapContents, RunningRules};
 use super::load::libbpf::{ONLY_KEY, explain, find_map};
 use super::load::{EntryProgram, ProgramForm};
@@ -232,6 +232,11 @@ impl LoadedFilter {
                 let _ = self.sets.delete(&key);
             }
         }
+    }
+
+    /// The maps of `bpf/rules.h`.
+    pub(super) fn rule_maps(&self) -> libbpf_rs::Result<Vec<MapHandle>> {
+        [&self.settings, &self.tables, &self.sets].into_iter().map(MapHandle::try_from).collect()
     }
 
     pub(super) fn statistics(&self) -> Result<FilterStatistics> {

@@ -114,6 +114,15 @@ impl<R: Runtime, D: Receives, F: Framing> AsyncSocket<R, D, F> {
         self.socket.recycle(batch)
     }
 
+    /// Hands the packets of `batch` to the kernel's stack, without waiting; see [`Socket::give_back`].
+    ///
+    /// # Errors
+    ///
+    /// As for [`Socket::give_back`].
+    pub fn give_back(&mut self, batch: &mut Batch<F>) -> Result<()> {
+        self.socket.give_back(batch)
+    }
+
     /// Waits for one packet. Simple, and much slower than a batch.
     ///
     /// # Cancel safety

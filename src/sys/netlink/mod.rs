@@ -1,6 +1,8 @@
 //! Netlink: single requests, attributes, and subscribing to notifications. `messages` reads dumps and
-//! the contents of notifications. `netdev` has the family of that name.
+//! the contents of notifications. `netdev` has the family of that name. `changes` makes and changes
+//! interfaces.
 
+mod changes;
 #[cfg_attr(not(feature = "route"), expect(dead_code, reason = "`netdev` needs only a requester"))]
 mod messages;
 mod netdev;
@@ -19,6 +21,7 @@ use netlink_sys::{Socket, SocketAddr};
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, recv};
 
+pub(crate) use changes::{LinkChanges, NewVeth};
 #[cfg(feature = "route")]
 pub(crate) use messages::Dump;
 pub(crate) use messages::{Message, Requester};
@@ -42,11 +45,11 @@ impl NetlinkDeserializable for Unparsed {
     }
 }
 
-/// A request with a fixed header and perhaps one attribute.
+/// A request with a fixed header and attributes.
 struct SimpleRequest<const HEADER: usize> {
     kind: u16,
     header: [u8; HEADER],
-    argument: Option<DefaultNla>,
+    arguments: Vec<DefaultNla>,
 }
 
 impl<const HEADER: usize> NetlinkSerializable for SimpleRequest<HEADER> {
@@ -55,20 +58,20 @@ impl<const HEADER: usize> NetlinkSerializable for SimpleRequest<HEADER> {
     }
 
     fn buffer_len(&self) -> usize {
-        HEADER + self.argument.as_slice().buffer_len()
+        HEADER + self.arguments.as_slice().buffer_len()
     }
 
     fn serialize(&self, buffer: &mut [u8]) {
         let (header, list) = buffer.split_at_mut(HEADER);
         header.copy_from_slice(&self.header);
-        self.argument.as_slice().emit(list);
+        self.arguments.as_slice().emit(list);
     }
 }
 
 /// The attributes of the answer to a request of generic netlink.
 fn generic(family: u16, command: u8, argument: DefaultNla) -> io::Result<Vec<u8>> {
     let request =
-        SimpleRequest { kind: family, header: [command, 1, 0, 0], argument: Some(argument) };
+        SimpleRequest { kind: family, header: [command, 1, 0, 0], arguments: vec![argument] };
     let answer = exchange(NETLINK_GENERIC, request, 0)?;
     Ok(answer.get(GENERIC_HEADER..).unwrap_or_default().to_vec())
 }
@@ -79,7 +82,7 @@ pub(crate) fn link(index: u32, name: Option<&str>) -> io::Result<Vec<u8>> {
     header[4..8].copy_from_slice(&index.to_ne_bytes());
     let argument =
         name.map(|name| DefaultNla::new(libc::IFLA_IFNAME, [name.as_bytes(), &[0]].concat()));
-    route(SimpleRequest { kind: libc::RTM_GETLINK, header, argument }, 0)
+    route(SimpleRequest { kind: libc::RTM_GETLINK, header, arguments: Vec::from_iter(argument) }, 0)
 }
 
 /// The number by which this thread's network namespace knows another, as in `IFLA_LINK_NETNSID`. It is
@@ -90,9 +93,9 @@ pub(crate) fn namespace_id(namespace: BorrowedFd<'_>) -> io::Result<Option<i32>>
     /// `struct rtgenmsg`, with its padding.
     const HEADER: usize = 4;
     let descriptor = namespace.as_raw_fd();
-    let argument = Some(DefaultNla::new(NETNSA_FD, descriptor.to_ne_bytes().to_vec()));
+    let arguments = vec![DefaultNla::new(NETNSA_FD, descriptor.to_ne_bytes().to_vec())];
     let answer =
-        route(SimpleRequest { kind: libc::RTM_GETNSID, header: [0; HEADER], argument }, 0)?;
+        route(SimpleRequest { kind: libc::RTM_GETNSID, header: [0; HEADER], arguments }, 0)?;
     let list = answer.get(HEADER..).unwrap_or_default();
     Ok(fixed(list, NETNSA_NSID).map(i32::from_ne_bytes))
 }
@@ -120,7 +123,7 @@ pub(crate) fn get<const LEN: usize>(
     kind: u16,
     header: [u8; LEN],
 ) -> io::Result<Vec<u8>> {
-    exchange(protocol, SimpleRequest { kind, header, argument: None }, 0)
+    exchange(protocol, SimpleRequest { kind, header, arguments: Vec::new() }, 0)
 }
 
 /// Asks on a socket that is closed afterwards, so an acknowledgement after the answer can go unread.

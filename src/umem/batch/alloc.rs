@@ -3,7 +3,7 @@
 use super::FULL;
 use crate::error::{ErrorKind, Fixed, Result};
 use crate::sys::abi::XDP_PKT_CONTD;
-use crate::umem::{Batch, Contents, Framing};
+use crate::umem::{Batch, Contents, Framing, Iter};
 
 const POOL_EMPTY: Fixed = Fixed {
     kind: ErrorKind::OutOfFrames,
@@ -83,6 +83,23 @@ impl<F: Framing> Batch<F> {
         }
         for desc in &mut self.descs[first..self.len - 1] {
             desc.options = XDP_PKT_CONTD;
+        }
+        Ok(())
+    }
+
+    /// Like [`push`](Self::push), for a packet of another UMEM.
+    #[inline]
+    pub(crate) fn push_copy(&mut self, pieces: Iter<'_>) -> Result<()> {
+        let first = self.len;
+        for piece in pieces {
+            let before = self.len;
+            if let Err(error) = self.push(piece) {
+                self.truncate_pieces(first);
+                return Err(error);
+            }
+            if before > first {
+                self.descs[before - 1].options = XDP_PKT_CONTD;
+            }
         }
         Ok(())
     }

@@ -6,6 +6,7 @@
 //! - `alloc.rs` makes new packets in a batch.
 //! - `single.rs` reads and sorts packets that lie in one frame each.
 //! - `pieces.rs` does the same for packets that may span frames.
+//! - `sort.rs` sorts the packets of either kind into several batches.
 //! - `frame.rs` has [`Frame`], which owns one packet apart from any batch.
 //! - `packet.rs` has the borrowed views: [`Packet`], and the iterators.
 //! - `prefetch.rs` has those iterators fetch packets ahead.
@@ -16,6 +17,7 @@ mod packet;
 mod pieces;
 mod prefetch;
 mod single;
+mod sort;
 
 use std::fmt;
 use std::marker::PhantomData;
@@ -94,7 +96,6 @@ impl<F: Framing> Batch<F> {
 
     /// Empties the batch, and makes it one of `region`. This does not allocate.
     #[inline]
-    #[cfg(feature = "udp")]
     pub(crate) fn clear_for(&mut self, region: &Arc<Region>) {
         self.clear();
         if !Arc::ptr_eq(&self.region, region) {

@@ -171,10 +171,8 @@ impl<'a> Packet<'a> {
     /// # let mut batch = xskit::Umem::builder().frames(64).build()?.batch(8);
     /// # batch.push(&[0; 60])?;
     /// # let mut packet = batch.get_mut(0).unwrap();
-    /// // Insert a tag for VLAN 7 after the two MAC addresses.
-    /// packet.grow_front(4)?;
-    /// packet.copy_within(4..16, 0);
-    /// packet[12..16].copy_from_slice(&[0x81, 0x00, 0, 7]);
+    /// let vxlan_header = [0x08, 0, 0, 0, 0, 0, 7, 0];
+    /// packet.grow_front(8)?.copy_from_slice(&vxlan_header);
     /// # Ok::<(), xskit::Error>(())
     /// ```
     ///

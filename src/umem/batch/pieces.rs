@@ -117,6 +117,11 @@ impl<F: Framing> Batch<F> {
         self.truncate_pieces(self.len - packet.len());
     }
 
+    /// Drops the first `count` packets.
+    pub(crate) fn drop_front(&mut self, count: usize) {
+        self.drop_pieces(0..self.pieces_of(count));
+    }
+
     /// Keeps the packets for whose first byte `keep` is true.
     pub(crate) fn retain_by_first_byte(&mut self, keep: impl Fn(u8) -> bool) {
         self.retain_packets(|mut pieces| pieces.next().is_some_and(|first| keep(first[0])));

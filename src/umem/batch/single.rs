@@ -1,5 +1,6 @@
 //! Batches of packets that lie in one frame each.
 
+use super::sort::Gap;
 #[cfg(doc)]
 use crate::error::ErrorKind;
 use crate::error::Result;
@@ -107,19 +108,6 @@ impl Batch {
         other: &mut Self,
         mut choose: impl FnMut(&mut Packet<'_>) -> bool,
     ) -> Result<usize> {
-        /// Closes the gap `kept..seen` that the moved packets left, also during a panic.
-        struct Gap<'a> {
-            batch: &'a mut Batch,
-            kept: usize,
-            seen: usize,
-        }
-        impl Drop for Gap<'_> {
-            fn drop(&mut self) {
-                self.batch.descs.copy_within(self.seen..self.batch.len, self.kept);
-                self.batch.len -= self.seen - self.kept;
-            }
-        }
-
         other.region.check_same(&self.region)?;
         let base = self.base();
         base.prefetch_first(self.descs());

@@ -2,6 +2,7 @@
 
 use super::custom::Metadata;
 use super::format::RxFormat;
+use crate::error::{ErrorKind, Fixed, Result};
 
 /// Something that the bundled program can report in a packet's [`Hints`].
 ///
@@ -92,6 +93,30 @@ pub struct VlanTag {
 }
 
 impl VlanTag {
+    /// An 802.1Q tag for the VLAN with this number, with a priority of 0.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::InvalidInput`] if `id` is above 4095.
+    pub fn new(id: u16) -> Result<Self> {
+        const TOO_HIGH: Fixed = Fixed {
+            kind: ErrorKind::InvalidInput,
+            operation: "make a VLAN tag",
+            reason: "the id has more than 12 bits",
+            remedy: "use 0 to 4095",
+        };
+        if id > 0x0fff {
+            return Err(TOO_HIGH.error());
+        }
+        Ok(Self { tpid: 0x8100, tci: id })
+    }
+
+    /// As it is in a packet.
+    #[inline]
+    pub(crate) fn to_bytes(self) -> [u8; 4] {
+        (u32::from(self.tpid) << 16 | u32::from(self.tci)).to_be_bytes()
+    }
+
     /// The VLAN's number, up to 4095.
     pub fn id(self) -> u16 {
         self.tci & 0x0fff

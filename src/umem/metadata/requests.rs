@@ -301,6 +301,21 @@ impl<F: Framing> Batch<F> {
         Ok(())
     }
 
+    /// For packets that leave by no TX ring: computes the checksums that they request, and withdraws all
+    /// their requests.
+    pub(crate) fn settle_requests(&mut self) -> Result<()> {
+        let offloads = TxOffloads { checksum: false, timestamp: true, launch_time: true };
+        let mut packet = 0..0;
+        while self.region.layout.has_tx_metadata() && packet.end < self.len {
+            packet = self.pieces_of_packet_at(packet.end);
+            if self.descs[packet.start].options & XDP_TX_METADATA != 0 {
+                self.write_request(packet.clone(), offloads)?;
+                self.descs[packet.start].options &= !XDP_TX_METADATA;
+            }
+        }
+        Ok(())
+    }
+
     /// Withdraws the requests of the first packet, so that its checksum is not finished a second time.
     pub(crate) fn withdraw_first_request(&mut self) {
         self.descs[0].options &= !XDP_TX_METADATA;

@@ -1,8 +1,9 @@
 //! `xskit capture` and `xskit replay`. libpcap reads and writes the files.
 //!
-//! This file runs the tool, and makes and reads captures. `record`, `ending`, `rotation` and `stamps` test
+//! This file runs the tool, and makes and reads captures. `record`, `copies`, `ending`, `rotation` and `stamps` test
 //! `capture`; `replay` and `inputs` test `replay`.
 
+mod copies;
 mod ending;
 mod inputs;
 mod record;
@@ -51,6 +52,10 @@ impl Tool {
         };
         let mut tool = Command::new(env!("CARGO_BIN_EXE_xskit"));
         tool.args(format!("{command} -i {} {mode}", link.name()).split_whitespace());
+        // `copies` has the tests of a capture without it.
+        if command.starts_with("capture") {
+            tool.arg("--take");
+        }
         if let Some(filter) = filter {
             tool.arg(format!("--filter={filter}"));
         }

@@ -22,7 +22,7 @@ pub struct IntakeArgs {
     /// Also take the host's SSH, ARP, neighbour discovery and DHCP where the filter matches them, which
     /// can cut the host off
     #[arg(long)]
-    take_management: bool,
+    pub take_management: bool,
     /// Go ahead where xskit cannot keep VLAN tags from being stripped: the link has no VLANs, or you have
     /// switched stripping off yourself
     #[arg(long)]
@@ -30,6 +30,11 @@ pub struct IntakeArgs {
 }
 
 impl IntakeArgs {
+    /// What the filter matches, or else everything.
+    pub fn wanted(&self) -> Match {
+        self.filter.expression().cloned().unwrap_or_else(Match::all)
+    }
+
     /// Whether the filter has to look into packets.
     pub fn reads_headers(&self) -> bool {
         self.filter.expression().is_some_and(|expression| *expression != Match::all())
@@ -80,10 +85,9 @@ impl Intake {
         if expression.is_some_and(Match::asks_for_vlan) {
             harm_without_tags = Some("the filter asks for a VLAN");
         }
-        let wanted = expression.cloned().unwrap_or_else(Match::all);
         Ok(Self {
             name,
-            filter: filter.rule(wanted, Action::Socket),
+            filter: filter.rule(args.wanted(), Action::Socket),
             spared_for,
             harm_without_tags,
             allows_stripped_tags: args.allow_stripped_tags,

@@ -1,11 +1,13 @@
 //! `xskit capture`: packets from every queue, into a file or as lines of text.
 //!
-//! This file sets a capture up and prints its summary. The workers in `receive` stamp packets by `clock` and copy
-//! them into backlogs, which `support::recording` writes. `program` ends the capture, and counts what it missed.
+//! This file sets a capture up and prints its summary. `source` opens the port. The workers in `receive` stamp
+//! packets by `clock` and copy them into backlogs, which `support::recording` writes. `program` ends the capture,
+//! and counts what it missed.
 
 mod clock;
 mod program;
 mod receive;
+mod source;
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -14,14 +16,14 @@ use clap::Args;
 use clock::Timestamps;
 use program::CaptureProgram;
 use receive::CaptureReceiver;
-use xskit::socket::RecvOnly;
+use source::Source;
 use xskit::umem::{MultiBuffer, SingleBuffer};
-use xskit::{Device, ErrorKind, Mode, Port};
+use xskit::{Device, Mode};
 
 use crate::support::args::WaitArgs;
 use crate::support::error::Result;
 use crate::support::framing::Framed;
-use crate::support::intake::{Intake, IntakeArgs};
+use crate::support::intake::IntakeArgs;
 use crate::support::interrupt::Interrupt;
 use crate::support::port::PortArgs;
 use crate::support::recording::{
@@ -31,21 +33,29 @@ use crate::support::report::{note, note_count};
 use crate::support::{backlog, port};
 
 pub const EXAMPLES: &str = "\
-Captured packets do not reach the kernel. tcpdump watches the kernel's packets without taking
-them. `xskit dump` watches those of another xskit program.
+On an interface that the host uses, it records copies of both directions, and the host goes on as
+before. On any other, and with --take, captured packets do not reach the kernel. `xskit dump`
+watches the packets of another xskit program.
 
 Examples:
   xskit capture -i eth1 -w mirror.pcapng
-  xskit capture -i eth0 --filter 'udp dst port 7777' --count 10
+  xskit capture -i eth0 --filter 'port 53' --count 10
   xskit capture -i eth1 -w ring.pcapng --rotate-size 100M --max-files 10
   xskit capture -i eth1 --snaplen 128 -w - | gzip > headers.pcapng.gz";
 
+const FILTER_HELP: &str =
+    "What to capture, in tcpdump's syntax, such as 'udp port 53' [default: all]";
+
 #[derive(Debug, Args)]
+#[command(mut_arg("filter", |filter| filter.help(FILTER_HELP)))]
 pub struct CaptureArgs {
     #[command(flatten)]
     pub port: PortArgs,
     #[command(flatten)]
     pub intake: IntakeArgs,
+    /// Take the packets from the kernel also where the host uses the interface, instead of copying them
+    #[arg(long)]
+    pub take: bool,
     /// Where each packet's time comes from
     #[arg(long, value_enum, value_name = "CLOCK", default_value_t = Timestamps::Auto)]
     pub timestamps: Timestamps,
@@ -56,36 +66,40 @@ pub struct CaptureArgs {
 }
 
 pub fn run(args: &CaptureArgs, interrupt: &Interrupt) -> Result<()> {
-    if args.port.modes.multi_buffer {
-        capture::<MultiBuffer>(args, interrupt)
+    let device = port::ethernet_device(&args.port.interface)?;
+    let source = Source::prepare(args, &device)?;
+    // Every kernel that can copy has multi-buffer too, so copies are of any size.
+    if args.port.modes.multi_buffer || source.is_copied() {
+        capture::<MultiBuffer>(args, &device, source, interrupt)
     } else {
-        capture::<SingleBuffer>(args, interrupt)
+        capture::<SingleBuffer>(args, &device, source, interrupt)
     }
 }
 
-fn capture<F: Framed>(args: &CaptureArgs, interrupt: &Interrupt) -> Result<()> {
+fn capture<F: Framed>(
+    args: &CaptureArgs,
+    device: &Device,
+    mut source: Source,
+    interrupt: &Interrupt,
+) -> Result<()> {
     let name = &args.port.interface;
-    let device = port::ethernet_device(name)?;
-    let harm_without_tags = Some("tagged packets would be recorded as untagged");
-    let mut intake = Intake::prepare(&args.intake, &device, harm_without_tags)?;
     // Opened before any traffic is taken.
     let Some(output) = UnstartedOutput::open(&args.record, interrupt)? else { return Ok(()) };
 
     let promiscuous = device.promiscuous()?;
-    let (port, timestamps, why_not_finer) = open_port::<F>(args, &intake)?;
-    intake.opened(&port)?;
+    let (port, timestamps, why_not_finer) = source.open::<F>(args)?;
     let executor = args.waiting.executor();
-    let program =
-        Arc::new(CaptureProgram::new(&port, executor.handle(), args.port.queue.is_none())?);
-    intake.announce("capture", &port);
-    note(format_args!("  captured packets do not reach the kernel"));
+    // Copies come from all of the interface's queues, whichever it has.
+    let wants_every_queue = args.port.queue.is_none() && !source.is_copied();
+    let program = Arc::new(CaptureProgram::new(&port, executor.handle(), wants_every_queue)?);
+    source.announce(name, &port);
     match why_not_finer {
         Some(error) => note(format_args!("  {}: {}", timestamps.describe(), error.reason())),
         None => note(format_args!("  {}", timestamps.describe())),
     }
     let mode = port.mode();
     if mode == Mode::Generic {
-        warn_of_merging(&device);
+        warn_of_merging(device);
     }
 
     let (producers, consumers) = port.sockets().iter().map(|_| backlog::new(BACKLOG_BYTES)).unzip();
@@ -106,18 +120,20 @@ fn capture<F: Framed>(args: &CaptureArgs, interrupt: &Interrupt) -> Result<()> {
 
     // After an error, nobody knows how many packets the sockets lost.
     let mut by_kernel = 0;
+    let mut not_copied = 0;
     let mut missed = None;
     if served.is_ok() {
         let counts = counters.read();
         by_kernel = receiver.dropped_by_kernel(&counts);
+        not_copied = counts.drops.not_copied;
         missed = program.missed(&counts);
     }
     let overflow = receiver.overflow.load(Ordering::Relaxed);
-    let dropped = missed.map(|missed| by_kernel + overflow + missed.total());
+    let dropped = missed.map(|missed| by_kernel + not_copied + overflow + missed.total());
     // The output may take long, and the interface is not to wait for it.
     drop(program);
     drop(promiscuous);
-    drop(intake);
+    drop(source);
     let finished = output.finish(FileStatistics { start, end: now(), dropped }, interrupt)?;
 
     let written = finished.written;
@@ -125,6 +141,7 @@ fn capture<F: Framed>(args: &CaptureArgs, interrupt: &Interrupt) -> Result<()> {
     let dropped = dropped.map_or("an unknown number".into(), |dropped| dropped.to_string());
     note(format_args!("capture: {written} packets in {seconds:.2} s, {dropped} dropped"));
     note_count(by_kernel, "dropped by the kernel: a ring was full, or they were too large");
+    note_count(not_copied, "came faster than the kernel could copy them; try a narrower --filter");
     note_count(overflow, "dropped because the output fell behind; try --snaplen or --filter");
     if let Some(missed) = missed {
         note_count(missed.unclaimed, "went to the kernel from queues that had no socket");
@@ -156,27 +173,6 @@ fn capture<F: Framed>(args: &CaptureArgs, interrupt: &Interrupt) -> Result<()> {
         .into());
     }
     Ok(served?)
-}
-
-/// Gives the port and the timestamps that it has. If `--timestamps auto` had to settle for those of a
-/// batch, the error says why.
-fn open_port<F: Framed>(
-    args: &CaptureArgs,
-    intake: &Intake,
-) -> Result<(Port<RecvOnly, F>, Timestamps, Option<xskit::Error>)> {
-    let open = |timestamps: Timestamps| {
-        let builder = args.port.builder(&args.port.interface, intake.filter());
-        F::port(builder.hints(timestamps.hint())).open_receivers()
-    };
-    match open(args.timestamps) {
-        Ok(port) => Ok((port, args.timestamps, None)),
-        Err(error)
-            if args.timestamps == Timestamps::Auto && error.kind() == ErrorKind::Unsupported =>
-        {
-            Ok((open(Timestamps::Batch)?, Timestamps::Batch, Some(error)))
-        }
-        Err(error) => Err(error.into()),
-    }
 }
 
 /// A generic program sees packets as the stack does, and not as they were on a wire.

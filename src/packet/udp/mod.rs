@@ -1,50 +1,25 @@
-//! UDP datagrams in Ethernet frames.
+//! UDP datagrams in Ethernet frames, with or without VLAN tags. [`bare`] has the same calls for packets
+//! that have no Ethernet header.
+
+pub mod bare;
+mod layout;
 
 use std::net::{IpAddr, SocketAddr};
-use std::ops::Range;
 
-use etherparse::{EtherType, IpNumber, IpSlice, PacketBuilder, UdpSlice};
+use etherparse::PacketBuilder;
 
-use super::ethernet::{ETHERNET_LEN, swap_macs};
+use self::layout::UdpLayout;
 use super::ip;
 use crate::checksum::Checksum;
-use crate::error::{Error, ErrorKind, Fixed, Result};
+#[cfg(doc)]
+use crate::error::ErrorKind;
+use crate::error::{Error, Result};
 use crate::umem::Packet;
 
-const IPV6_LEN: usize = 40;
 pub(crate) const UDP_LEN: usize = 8;
-/// Where two fields of the UDP header are.
-const LENGTH_OFFSET: usize = 4;
+/// Where the checksum is in the UDP header.
 const CHECKSUM_OFFSET: usize = 6;
 const HOP_LIMIT: u8 = 64;
-
-const NOT_UDP: Fixed = Fixed {
-    kind: ErrorKind::Malformed,
-    operation: "parse a UDP packet",
-    reason: "it is not one whole UDP datagram in untagged Ethernet and IPv4 or IPv6",
-    remedy: "drop it",
-};
-
-const UNANSWERABLE: Fixed = Fixed {
-    kind: ErrorKind::Malformed,
-    operation: "reflect a UDP packet",
-    reason: "it has a group address, IPv4 options or IPv6 extension headers, which do not reverse",
-    remedy: "drop it, or build the answer anew",
-};
-
-const DAMAGED: Fixed = Fixed {
-    kind: ErrorKind::Malformed,
-    operation: "reflect a UDP packet",
-    reason: "its IPv4 or UDP checksum is wrong",
-    remedy: "drop it; if you changed the packet yourself, use `reflect_unchecked` or `reply_unchecked`",
-};
-
-const TOO_LONG: Fixed = Fixed {
-    kind: ErrorKind::InvalidLength,
-    operation: "resize a UDP payload",
-    reason: "the packet would pass 65,535 bytes",
-    remedy: "use a shorter payload",
-};
 
 /// One end of a UDP flow.
 #[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
@@ -139,112 +114,6 @@ pub struct Parsed<'a> {
     pub payload: &'a [u8],
 }
 
-/// Where the parts of a UDP packet lie.
-struct UdpLayout {
-    /// The source address, then the destination address.
-    addresses: Range<usize>,
-    /// The UDP header and payload.
-    udp: Range<usize>,
-    source: SocketAddr,
-    destination: SocketAddr,
-}
-
-impl UdpLayout {
-    #[inline]
-    fn of(packet: &[u8]) -> Result<Self> {
-        Self::find(packet).ok_or_else(|| NOT_UDP.error())
-    }
-
-    #[inline]
-    fn find(packet: &[u8]) -> Option<Self> {
-        let (ethernet, rest) = packet.split_first_chunk::<ETHERNET_LEN>()?;
-        let ip = IpSlice::from_slice(rest).ok()?;
-        let ether_type = EtherType(u16::from_be_bytes([ethernet[12], ethernet[13]]));
-        let addresses = match (ether_type, &ip) {
-            (EtherType::IPV4, IpSlice::Ipv4(_)) => ETHERNET_LEN + 12..ETHERNET_LEN + 20,
-            (EtherType::IPV6, IpSlice::Ipv6(_)) => ETHERNET_LEN + 8..ETHERNET_LEN + IPV6_LEN,
-            _ => return None,
-        };
-        let carried = ip.payload();
-        if carried.ip_number != IpNumber::UDP || carried.fragmented {
-            return None;
-        }
-        let udp = UdpSlice::from_slice(carried.payload).ok()?;
-        let start = carried.payload.as_ptr().addr() - packet.as_ptr().addr();
-        if usize::from(udp.length()) < UDP_LEN {
-            return None;
-        }
-        Some(Self {
-            addresses,
-            udp: start..start + udp.slice().len(),
-            source: (ip.source_addr(), udp.source_port()).into(),
-            destination: (ip.destination_addr(), udp.destination_port()).into(),
-        })
-    }
-
-    fn payload(&self) -> Range<usize> {
-        self.udp.start + UDP_LEN..self.udp.end
-    }
-
-    #[inline]
-    fn pseudo_header(&self, packet: &[u8]) -> Checksum {
-        Checksum::pseudo_header(&packet[self.addresses.clone()], IpNumber::UDP.0, self.udp.len())
-    }
-
-    #[inline]
-    fn ipv4_header(&self, packet: &[u8]) -> Range<usize> {
-        ETHERNET_LEN..ETHERNET_LEN + usize::from(packet[ETHERNET_LEN] & 0x0f) * 4
-    }
-
-    /// Fails if a checksum shows that the packet is damaged.
-    #[inline]
-    fn verify(&self, packet: &[u8]) -> Result<UdpChecksum> {
-        let is_ipv4 = self.source.is_ipv4();
-        if is_ipv4 && !Checksum::default().add(&packet[self.ipv4_header(packet)]).is_valid() {
-            return Err(DAMAGED.error());
-        }
-        let field = &packet[self.udp.start + CHECKSUM_OFFSET..][..2];
-        let pseudo_header = self.pseudo_header(packet);
-        if field == [0, 0] {
-            // Only IPv4 allows a datagram without a checksum.
-            if is_ipv4 { Ok(UdpChecksum::Missing) } else { Err(DAMAGED.error()) }
-        } else if field == pseudo_header.folded() {
-            // The sender left it for a NIC to finish.
-            Ok(UdpChecksum::Missing)
-        } else if pseudo_header.add(&packet[self.udp.clone()]).is_valid() {
-            Ok(UdpChecksum::Right)
-        } else {
-            Err(DAMAGED.error())
-        }
-    }
-
-    #[inline]
-    fn write_ipv4_checksum(&self, packet: &mut [u8]) {
-        if self.source.is_ipv4() {
-            let header = self.ipv4_header(packet);
-            let header = &mut packet[header];
-            header[10..12].fill(0);
-            let sum = Checksum::default().add(header).finish();
-            header[10..12].copy_from_slice(&sum);
-        }
-    }
-
-    #[inline]
-    fn write_udp_checksum(&self, packet: &mut [u8]) {
-        packet[self.udp.start + CHECKSUM_OFFSET..][..2].fill(0);
-        let sum = self.pseudo_header(packet).add(&packet[self.udp.clone()]).finish_nonzero();
-        packet[self.udp.start + CHECKSUM_OFFSET..][..2].copy_from_slice(&sum);
-    }
-}
-
-/// What the checksum field of an intact datagram holds.
-#[derive(PartialEq)]
-enum UdpChecksum {
-    Right,
-    /// The sender gave none, or left it for a NIC to finish, as it does on veth and virtio-net.
-    Missing,
-}
-
 /// Reads the headers of a UDP packet. It does not verify checksums.
 ///
 /// # Errors
@@ -307,7 +176,7 @@ pub fn request_checksum(packet: &mut Packet<'_>) -> Result<()> {
 }
 
 /// Turns a UDP packet into its own answer: swaps the addresses and ports, resets the hop limit, and
-/// gives it the right checksums.
+/// gives it the right checksums. Its VLAN tags stay.
 ///
 /// It refuses a damaged packet, as the kernel would. A checksum that a sender on veth or virtio-net
 /// left unfinished is no damage. It answers for any destination, so use a filter that takes only the
@@ -333,15 +202,7 @@ pub fn request_checksum(packet: &mut Packet<'_>) -> Result<()> {
 /// ```
 #[inline]
 pub fn reflect(packet: &mut [u8]) -> Result<()> {
-    let layout = UdpLayout::of(packet)?;
-    let checksum = layout.verify(packet)?;
-    reverse(&layout, packet)?;
-    layout.write_ipv4_checksum(packet);
-    // Swapping the addresses and the ports leaves their sum as it was.
-    if checksum == UdpChecksum::Missing {
-        layout.write_udp_checksum(packet);
-    }
-    Ok(())
+    UdpLayout::of(packet)?.reflect(packet)
 }
 
 /// Like [`reflect`], without verifying the old checksums. It is for a packet that you have verified or
@@ -352,11 +213,7 @@ pub fn reflect(packet: &mut [u8]) -> Result<()> {
 /// As for [`reflect`], except for wrong checksums.
 #[inline]
 pub fn reflect_unchecked(packet: &mut [u8]) -> Result<()> {
-    let layout = UdpLayout::of(packet)?;
-    reverse(&layout, packet)?;
-    layout.write_ipv4_checksum(packet);
-    layout.write_udp_checksum(packet);
-    Ok(())
+    UdpLayout::of(packet)?.reflect_unchecked(packet)
 }
 
 /// Like [`reflect`], with another payload: `write` gets `payload_len` bytes, which start with the
@@ -389,7 +246,7 @@ pub fn reply(
 ) -> Result<()> {
     let layout = UdpLayout::of(packet)?;
     layout.verify(packet)?;
-    write_reply(layout, packet, payload_len, write)
+    layout.reply(packet, payload_len, write)
 }
 
 /// Like [`reply`], without verifying the old checksums, which saves reading the old payload. It is for
@@ -404,59 +261,5 @@ pub fn reply_unchecked(
     payload_len: usize,
     write: impl FnOnce(&mut [u8]),
 ) -> Result<()> {
-    write_reply(UdpLayout::of(packet)?, packet, payload_len, write)
-}
-
-#[inline]
-fn write_reply(
-    mut layout: UdpLayout,
-    packet: &mut Packet<'_>,
-    payload_len: usize,
-    write: impl FnOnce(&mut [u8]),
-) -> Result<()> {
-    let old_len = packet.len();
-    let old_end = layout.udp.end;
-    let end = layout.payload().start.saturating_add(payload_len);
-    let ip_len = u16::try_from(end - ETHERNET_LEN).map_err(|_| TOO_LONG.error())?;
-    // Growing and `reverse` can both fail, so nothing is cut off until both have succeeded.
-    packet.resize(end.max(old_len))?;
-    if let Err(error) = reverse(&layout, packet) {
-        packet.resize(old_len)?;
-        return Err(error);
-    }
-    // Ethernet padding must not show up in a longer payload.
-    packet[old_end..old_len].fill(0);
-    packet.resize(end)?;
-
-    layout.udp.end = end;
-    let udp_len = layout.udp.len() as u16;
-    // The length in an IPv4 header counts that header, and the length in an IPv6 header does not.
-    let (offset, len) = if layout.source.is_ipv4() { (2, ip_len) } else { (4, udp_len) };
-    packet[ETHERNET_LEN + offset..][..2].copy_from_slice(&len.to_be_bytes());
-    packet[layout.udp.start + LENGTH_OFFSET..][..2].copy_from_slice(&udp_len.to_be_bytes());
-    write(&mut packet[layout.payload()]);
-    layout.write_ipv4_checksum(packet);
-    layout.write_udp_checksum(packet);
-    Ok(())
-}
-
-/// Swaps both ends' addresses and ports, and resets the hop limit. An error changes nothing.
-#[inline]
-fn reverse(layout: &UdpLayout, packet: &mut [u8]) -> Result<()> {
-    let has_group_mac = (packet[0] | packet[6]) & 1 == 1;
-    let has_group_ip = layout.source.ip().is_multicast() || layout.destination.ip().is_multicast();
-    let has_options = layout.addresses.end != layout.udp.start;
-    if has_group_mac || has_group_ip || has_options {
-        return Err(UNANSWERABLE.error());
-    }
-    let swap_halves = |pair: &mut [u8]| {
-        let (first, second) = pair.split_at_mut(pair.len() / 2);
-        first.swap_with_slice(second);
-    };
-    swap_macs(packet);
-    swap_halves(&mut packet[layout.addresses.clone()]);
-    swap_halves(&mut packet[layout.udp.start..][..4]);
-    let hop_limit_offset = if layout.source.is_ipv4() { 8 } else { 7 };
-    packet[ETHERNET_LEN + hop_limit_offset] = HOP_LIMIT;
-    Ok(())
+    UdpLayout::of(packet)?.reply(packet, payload_len, write)
 }

@@ -1,21 +1,18 @@
 //! Changing an IP packet in place.
 
+mod icmp;
+
 use std::net::IpAddr;
-use std::ops::Range;
 
-use etherparse::{IpSlice, Ipv6ExtensionSlice};
-
-use super::header::{MIXED_FAMILIES, TCP, UDP};
+use super::header::{ICMP, ICMPV6, MIXED_FAMILIES, TCP, UDP};
+use super::layout::{IpLayout, PlaceInDatagram};
 use crate::checksum::Checksum;
 use crate::error::{ErrorKind, Fixed, Result};
-use crate::packet::ethernet::ETHERNET_LEN;
 use crate::packet::udp::UDP_LEN;
-use crate::packet::unfinished;
-
-const ICMP: u8 = 1;
-const ICMPV6: u8 = 58;
+use crate::packet::{ethernet, unfinished};
 
 // The offsets of fields in the IP headers. The destination follows the source.
+const IPV4_FLAGS: usize = 6;
 const IPV4_TTL: usize = 8;
 const IPV4_CHECKSUM: usize = 10;
 const IPV4_SOURCE: usize = 12;
@@ -25,7 +22,7 @@ const IPV6_SOURCE: usize = 8;
 const NOT_IP: Fixed = Fixed {
     kind: ErrorKind::Malformed,
     operation: "edit a packet",
-    reason: "it is not IPv4 or IPv6 in untagged Ethernet, is cut short, or has a routing header",
+    reason: "it is not IPv4 or IPv6, is cut short, or has a routing header",
     remedy: "drop it",
 };
 
@@ -36,9 +33,9 @@ const NO_PORTS: Fixed = Fixed {
     remedy: "ask `ports` first",
 };
 
-/// An IP packet in an Ethernet frame, to read and change. Each change adjusts the checksums of IPv4,
-/// TCP, UDP and ICMPv6 without reading the payload, so a wrong one stays wrong. That works on
-/// fragments too. The packet that an ICMP error quotes is left as it is.
+/// An IP packet, to read and change. Each change adjusts the checksums of IPv4, TCP, UDP and ICMP
+/// without reading the payload, so a wrong one stays wrong. That works on fragments too. The packet
+/// that an ICMP error quotes has [an editor of its own](Self::edit_quoted).
 ///
 /// A sender on veth or virtio-net leaves its checksum unfinished. Where packets can come from one, call
 /// [`finish_checksum`](Self::finish_checksum) before any change.
@@ -62,102 +59,191 @@ const NO_PORTS: Fixed = Fixed {
 pub struct Editor<'a> {
     /// From the IP header on.
     bytes: &'a mut [u8],
-    /// The source, then the destination.
-    addresses: [IpAddr; 2],
-    protocol: u8,
-    /// What the IP headers carry.
-    payload: Range<usize>,
-    /// Where the payload's own checksum is. `None` for other protocols, and in later fragments.
+    /// Where `bytes` start in the packet.
+    network_offset: usize,
+    layout: IpLayout,
+    /// Where the payload's own checksum is. `None` for other protocols, and where that is not there.
     checksum_at: Option<usize>,
-    is_fragment: bool,
+    /// Whether all that this checksum covers is there.
+    has_whole_payload: bool,
+}
+
+/// Where the checksum of the packet's transport protocol would be, from the IP header on.
+#[inline]
+fn checksum_place(layout: &IpLayout) -> Option<usize> {
+    let offset = match (layout.protocol, layout.is_ipv4()) {
+        _ if !layout.has_transport_header() => return None,
+        (TCP, _) => 16,
+        (UDP, _) => 6,
+        (ICMP, true) | (ICMPV6, false) => 2,
+        _ => return None,
+    };
+    Some(layout.payload.start + offset)
 }
 
 impl<'a> Editor<'a> {
-    /// Finds the headers. It verifies no checksum.
+    /// Finds the headers of an Ethernet frame, behind any VLAN tags. It verifies no checksum.
     ///
     /// # Errors
     ///
-    /// [`ErrorKind::Malformed`] unless it is a whole IP packet with no VLAN tag and no IPv6 routing
-    /// header, whose TCP, UDP or ICMP header reaches as far as the checksum.
+    /// [`ErrorKind::Malformed`] unless it is a whole IP packet with no IPv6 routing header, whose TCP,
+    /// UDP or ICMP header reaches as far as the checksum.
     #[inline]
     pub fn new(packet: &'a mut [u8]) -> Result<Self> {
-        Self::find(packet).ok_or_else(|| NOT_IP.error())
+        let network_offset = ethernet::find_ip(packet).ok_or_else(|| NOT_IP.error())?;
+        Self::find(packet, network_offset).ok_or_else(|| NOT_IP.error())
+    }
+
+    /// Like [`new`](Self::new), for a packet that starts with its IP header, as one from a tunnel does.
+    ///
+    /// # Errors
+    ///
+    /// As for [`new`](Self::new).
+    #[inline]
+    pub fn bare(packet: &'a mut [u8]) -> Result<Self> {
+        Self::find(packet, 0).ok_or_else(|| NOT_IP.error())
     }
 
     #[inline]
-    fn find(packet: &'a mut [u8]) -> Option<Self> {
-        let (ethernet, bytes) = packet.split_first_chunk_mut::<ETHERNET_LEN>()?;
-        let ip = IpSlice::from_slice(bytes).ok()?;
-        // Of a packet in fragments, only the first has the header of what it carries.
-        let is_first = match (&ethernet[12..], &ip) {
-            ([0x08, 0x00], IpSlice::Ipv4(v4)) => v4.header().fragments_offset().value() == 0,
-            ([0x86, 0xdd], IpSlice::Ipv6(v6)) => {
-                let mut is_first = true;
-                for extension in v6.extensions().clone() {
-                    match extension {
-                        // The checksum covers the last address of the route, not that of the header.
-                        Ipv6ExtensionSlice::Routing(_) => return None,
-                        Ipv6ExtensionSlice::Fragment(fragment) => {
-                            is_first = fragment.fragment_offset().value() == 0;
-                        }
-                        _ => {}
-                    }
-                }
-                is_first
-            }
-            _ => return None,
-        };
-        let addresses = [ip.source_addr(), ip.destination_addr()];
-        let carried = ip.payload();
-        let start = carried.payload.as_ptr().addr() - bytes.as_ptr().addr();
-        let payload = start..start + carried.payload.len();
-        let protocol = carried.ip_number.0;
-        let checksum_at = match (protocol, addresses[0].is_ipv4()) {
-            _ if !is_first => None,
-            (TCP, _) => Some(start + 16),
-            (UDP, _) => Some(start + 6),
-            (ICMP, true) | (ICMPV6, false) => Some(start + 2),
-            _ => None,
-        };
-        let is_fragment = carried.fragmented;
-        if checksum_at.is_some_and(|at| at + 2 > payload.end) {
+    fn find(packet: &'a mut [u8], network_offset: usize) -> Option<Self> {
+        let bytes = packet.get_mut(network_offset..)?;
+        let layout = IpLayout::of_whole(bytes)?;
+        let is_cut_short = checksum_place(&layout).is_some_and(|at| at + 2 > layout.payload.end);
+        if is_cut_short || layout.has_routing_header {
             return None;
         }
-        Some(Self { bytes, addresses, protocol, payload, checksum_at, is_fragment })
+        Some(Self::of(bytes, network_offset, layout))
+    }
+
+    #[inline]
+    fn of(bytes: &'a mut [u8], network_offset: usize, layout: IpLayout) -> Self {
+        let checksum_at = checksum_place(&layout).filter(|at| at + 2 <= layout.payload.end);
+        let has_whole_payload = layout.place == PlaceInDatagram::Whole;
+        Self { bytes, network_offset, layout, checksum_at, has_whole_payload }
     }
 
     /// The address that it is from.
     #[inline]
     pub fn source(&self) -> IpAddr {
-        self.addresses[0]
+        self.layout.addresses[0]
     }
 
     /// The address that it is for.
     #[inline]
     pub fn destination(&self) -> IpAddr {
-        self.addresses[1]
+        self.layout.addresses[1]
     }
 
     /// The protocol that it carries, behind any extension headers.
     #[inline]
     pub fn protocol(&self) -> u8 {
-        self.protocol
+        self.layout.protocol
     }
 
     /// Its length from the IP header on, without Ethernet's padding: what an MTU limits.
     #[inline]
     pub fn total_len(&self) -> usize {
-        self.payload.end
+        self.layout.payload.end
     }
 
     /// The source port and the destination port, if it has a TCP or UDP header.
     #[inline]
     pub fn ports(&self) -> Option<(u16, u16)> {
-        if self.checksum_at.is_none() || !matches!(self.protocol, TCP | UDP) {
+        if !matches!(self.layout.protocol, TCP | UDP) {
             return None;
         }
-        let port = |at| u16::from_be_bytes(self.pair(self.payload.start + at));
-        Some((port(0), port(2)))
+        let header = self.transport();
+        Some((ethernet::number_at(header, 0)?, ethernet::number_at(header, 2)?))
+    }
+
+    /// Where its IP header starts in the packet, behind the Ethernet header and any tags.
+    #[inline]
+    pub fn network_offset(&self) -> usize {
+        self.network_offset
+    }
+
+    /// Where the header of its [protocol](Self::protocol) starts in the packet, behind any options or
+    /// extension headers. Of a datagram's fragments, only the first has that header.
+    #[inline]
+    pub fn transport_offset(&self) -> Option<usize> {
+        if !self.layout.has_transport_header() {
+            return None;
+        }
+        Some(self.network_offset + self.layout.payload.start)
+    }
+
+    /// The bytes from [`transport_offset`](Self::transport_offset) on, or none.
+    #[inline]
+    fn transport(&self) -> &[u8] {
+        if self.layout.has_transport_header() {
+            &self.bytes[self.layout.payload.clone()]
+        } else {
+            &[]
+        }
+    }
+
+    /// Whether it is any fragment of a datagram, from the first to the last.
+    #[inline]
+    pub fn is_fragment(&self) -> bool {
+        self.layout.place != PlaceInDatagram::Whole
+    }
+
+    /// The number that the fragments of one datagram share, if it is a fragment.
+    #[inline]
+    pub fn fragment_id(&self) -> Option<u32> {
+        match self.layout.place {
+            PlaceInDatagram::Whole => None,
+            PlaceInDatagram::FirstFragment(id) | PlaceInDatagram::LaterFragment(id) => Some(id),
+        }
+    }
+
+    /// Whether a router must not fragment it. That is IPv4's Don't Fragment flag, and always so in IPv6.
+    #[inline]
+    pub fn dont_fragment(&self) -> bool {
+        !self.is_ipv4() || self.bytes[IPV4_FLAGS] & 0x40 != 0
+    }
+
+    /// Its DSCP: the upper six bits of the type of service or traffic class.
+    #[inline]
+    pub fn dscp(&self) -> u8 {
+        self.traffic_class() >> 2
+    }
+
+    /// Makes the low six bits of `dscp` its DSCP.
+    #[inline]
+    pub fn set_dscp(&mut self, dscp: u8) {
+        self.set_traffic_class(dscp << 2 | self.ecn());
+    }
+
+    /// Its two ECN bits: 0 if the sender does not use ECN, 1 or 2 if it does, and 3 once the packet has
+    /// met congestion.
+    #[inline]
+    pub fn ecn(&self) -> u8 {
+        self.traffic_class() & 3
+    }
+
+    /// Makes the low two bits of `ecn` its ECN bits.
+    #[inline]
+    pub fn set_ecn(&mut self, ecn: u8) {
+        self.set_traffic_class(self.dscp() << 2 | ecn & 3);
+    }
+
+    #[inline]
+    fn traffic_class(&self) -> u8 {
+        // In IPv6 it follows the four bits of the version.
+        let shift = if self.is_ipv4() { 0 } else { 4 };
+        (u16::from_be_bytes(self.pair(0)) >> shift) as u8
+    }
+
+    #[inline]
+    fn set_traffic_class(&mut self, class: u8) {
+        let [first, second] = self.pair(0);
+        if self.is_ipv4() {
+            let change = self.replace(0, [first, class]);
+            self.adjust_header(change);
+        } else {
+            self.put(0, [first & 0xf0 | class >> 4, class << 4 | second & 0x0f]);
+        }
     }
 
     /// Its TTL or hop limit.
@@ -223,13 +309,13 @@ impl<'a> Editor<'a> {
     /// Unlike [`write_checksums`](Self::write_checksums) it leaves a wrong checksum wrong. Call it before
     /// changing an address or a port, since it knows an unfinished checksum by the addresses.
     ///
-    /// [`packet::finish_checksum`](crate::packet::finish_checksum) also takes tagged and multi-buffer packets.
+    /// [`packet::finish_checksum`](crate::packet::finish_checksum) also takes multi-buffer packets.
     #[inline]
     pub fn finish_checksum(&mut self) -> bool {
         unfinished::finish_from_ip(self.bytes, std::iter::empty::<&mut [u8]>())
     }
 
-    /// Computes the checksums from scratch. Of a fragment, only that of its IPv4 header.
+    /// Computes the checksums from scratch. Of a fragment or a quoted packet, only that of its IPv4 header.
     #[inline]
     pub fn write_checksums(&mut self) {
         if self.is_ipv4() {
@@ -237,7 +323,7 @@ impl<'a> Editor<'a> {
             self.put(IPV4_CHECKSUM, self.header_sum().finish());
         }
         if let Some(at) = self.checksum_at
-            && !self.is_fragment
+            && self.has_whole_payload
         {
             self.put(at, [0; 2]);
             self.put_payload_sum(at, self.payload_sum());
@@ -251,7 +337,7 @@ impl<'a> Editor<'a> {
         if self.is_ipv4() && !self.header_sum().is_valid() {
             return false;
         }
-        if self.is_fragment {
+        if !self.has_whole_payload {
             return true;
         }
         match self.checksum_at {
@@ -263,7 +349,7 @@ impl<'a> Editor<'a> {
 
     #[inline]
     fn is_ipv4(&self) -> bool {
-        self.addresses[0].is_ipv4()
+        self.layout.is_ipv4()
     }
 
     #[inline]
@@ -278,7 +364,7 @@ impl<'a> Editor<'a> {
 
     #[inline]
     fn lacks_checksum(&self, at: usize) -> bool {
-        self.protocol == UDP && self.pair(at) == [0; 2]
+        self.layout.protocol == UDP && self.pair(at) == [0; 2]
     }
 
     fn header_sum(&self) -> Checksum {
@@ -287,12 +373,12 @@ impl<'a> Editor<'a> {
     }
 
     fn payload_sum(&self) -> Checksum {
-        let mut payload = &self.bytes[self.payload.clone()];
-        if self.protocol == ICMP {
+        let mut payload = &self.bytes[self.layout.payload.clone()];
+        if self.layout.protocol == ICMP {
             // ICMP for IPv4 has no pseudo-header.
             return Checksum::default().add(payload);
         }
-        if self.protocol == UDP
+        if self.layout.protocol == UDP
             && let &[_, _, _, _, high, low, ..] = payload
         {
             // UDP has a length of its own, which may be the shorter.
@@ -301,7 +387,7 @@ impl<'a> Editor<'a> {
                 payload = &payload[..udp_len];
             }
         }
-        Checksum::between(self.addresses, self.protocol, payload.len()).add(payload)
+        Checksum::between(self.layout.addresses, self.layout.protocol, payload.len()).add(payload)
     }
 
     /// Writes `new`, and gives what that adds to a sum over it (RFC 1624).
@@ -331,7 +417,8 @@ impl<'a> Editor<'a> {
     #[inline]
     fn put_payload_sum(&mut self, at: usize, sum: Checksum) {
         // For UDP, zero means that there is no checksum.
-        let checksum = if self.protocol == UDP { sum.finish_nonzero() } else { sum.finish() };
+        let checksum =
+            if self.layout.protocol == UDP { sum.finish_nonzero() } else { sum.finish() };
         self.put(at, checksum);
     }
 
@@ -343,12 +430,12 @@ impl<'a> Editor<'a> {
             (IpAddr::V6(v6), false) => self.replace(IPV6_SOURCE + 16 * end, v6.octets()),
             _ => return Err(MIXED_FAMILIES.error()),
         };
-        self.addresses[end] = address;
+        self.layout.addresses[end] = address;
         if self.is_ipv4() {
             self.adjust_header(change);
         }
         // ICMP for IPv4 has no pseudo-header.
-        if self.protocol != ICMP {
+        if self.layout.protocol != ICMP {
             self.adjust_payload(change);
         }
         Ok(())
@@ -359,7 +446,7 @@ impl<'a> Editor<'a> {
         if self.ports().is_none() {
             return Err(NO_PORTS.error());
         }
-        let change = self.replace(self.payload.start + at, port.to_be_bytes());
+        let change = self.replace(self.layout.payload.start + at, port.to_be_bytes());
         self.adjust_payload(change);
         Ok(())
     }
