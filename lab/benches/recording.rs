@@ -75,17 +75,6 @@ fn command(line: &str, directory: &Path) -> Result<Command> {
     Ok(command)
 }
 
-/// The seconds for which any core is busy while `work` runs.
-fn machine_cpu(work: impl FnOnce() -> Result<()>) -> Result<f64> {
-    let cores = cpu::machine_cores() as f64;
-    let idle_before = cpu::idle_seconds();
-    let start = Instant::now();
-    work()?;
-    let seconds = start.elapsed().as_secs_f64();
-    let idle = cpu::idle_seconds() - idle_before;
-    Ok(cores * seconds - idle)
-}
-
 /// The seconds of CPU of all commands that have ended.
 fn commands_seconds() -> Result<f64> {
     let usage = getrusage(UsageWho::RUSAGE_CHILDREN)?;
@@ -108,7 +97,7 @@ fn capture(
     messages.read_line(&mut String::new())?;
     std::thread::sleep(START);
     let mut seconds = 0.0;
-    let machine_cpu = machine_cpu(|| {
+    let machine_cpu = cpu::machine_seconds(|| -> Result<()> {
         let start = Instant::now();
         Generator::start(veth.far(), packet, count, Duration::from_secs(20))?.wait()?;
         seconds = start.elapsed().as_secs_f64();
@@ -134,7 +123,7 @@ fn replay(veth: &VethPair, line: &str, directory: &Path, count: u64) -> Result<F
     let packets_before = veth.far().received_packets()?;
     let cpu_before = commands_seconds()?;
     let mut seconds = 0.0;
-    let machine_cpu = machine_cpu(|| {
+    let machine_cpu = cpu::machine_seconds(|| -> Result<()> {
         let start = Instant::now();
         let output = command.output().context(line.to_owned())?;
         seconds = start.elapsed().as_secs_f64();

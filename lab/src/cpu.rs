@@ -1,7 +1,7 @@
 //! Choosing cores, and reading their time. A failure here ends the benchmark with a panic.
 
 use std::fs;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
 use nix::time::{ClockId, clock_getcpuclockid, clock_gettime};
@@ -62,6 +62,20 @@ pub fn idle_seconds() -> f64 {
     let iowait: f64 = sums[5].parse().unwrap();
     let ticks_per_second = sysconf(SysconfVar::CLK_TCK).unwrap().unwrap();
     (idle + iowait) / ticks_per_second as f64
+}
+
+/// The seconds for which any core is busy while `work` runs.
+///
+/// # Errors
+///
+/// That of `work`.
+pub fn machine_seconds<E>(work: impl FnOnce() -> Result<(), E>) -> Result<f64, E> {
+    let idle_before = idle_seconds();
+    let start = Instant::now();
+    work()?;
+    let seconds = start.elapsed().as_secs_f64();
+    let idle = idle_seconds() - idle_before;
+    Ok(machine_cores() as f64 * seconds - idle)
 }
 
 /// The scheduler's ticks that found some threads running, as seconds. A kernel may learn only from

@@ -39,10 +39,11 @@ pub mod start {
     }
 }
 
-/// One task on each page: UDP, QUIC, TCP, headers and routes, async, your own XDP program, testing, benchmarking, deploying, restarting, tuning and debugging.
+/// One task on each page: UDP, QUIC, TCP, headers and routes, copies, async, your own XDP program, testing, benchmarking, deploying, restarting, tuning and debugging.
 pub mod how_to {
     pages! {
         benchmarks = "how-to/benchmarks.md",
+        beside_the_kernel = "how-to/beside-the-kernel.md",
         deployment = "how-to/deployment.md",
         driving = "how-to/driving.md",
         firewall = "how-to/firewall.md",
@@ -119,6 +120,10 @@ pub mod files {
         hand_over = "examples/hand_over.rs",
         http_server = "examples/http_server.rs",
         load_balancer = "examples/load_balancer/main.rs",
+        nat = "examples/nat/main.rs",
+        nat_link = "examples/nat/link.rs",
+        nat_tables = "examples/nat/tables.rs",
+        nat_translator = "examples/nat/translator.rs",
         own_program = "examples/own_program/main.rs",
         pipeline = "examples/pipeline.rs",
         priority = "examples/priority.rs",
