@@ -1,7 +1,8 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0 OR GPL-2.0-only
 //
-// Takes the datagrams of a process's UDP sockets to the AF_XDP socket of their queue, and passes all
-// else. Everything that it depends on is in maps, which src/program/udp writes.
+// Takes the datagrams of a process's UDP sockets to the AF_XDP socket of their queue, or drops them if
+// their socket has banned the source. It passes all else. Everything that it depends on is in maps, which
+// src/program/udp writes.
 //
 // Without CAP_PERFMON, a store to the stack can cost a speculation barrier, and Linux 6.1 refuses to
 // change part of a stack slot. So keys are read from the packet where it has them, and the others are
@@ -20,7 +21,10 @@ enum { CLASS_LOCAL = 1, CLASS_CLEARED };
 // A port's rule starts with the class of address that its wildcard socket takes, for IPv4 and then for
 // IPv6, or 0 if there is none. The flags say which other kinds of socket it has.
 enum { IPV4_CLASS = 3, IPV6_SHIFT = 2, IPV6_CLASS = IPV4_CLASS << IPV6_SHIFT };
-enum { HAS_BOUND = 1 << 4, HAS_CONNECTED = 1 << 5, HAS_SHARED = 1 << 6 };
+enum { HAS_BOUND = 1 << 4, HAS_CONNECTED = 1 << 5, HAS_SHARED = 1 << 6, HAS_BANS = 1 << 7 };
+// What a socket wants is one byte: the class of address that it takes, and above that the number of its ban
+// list, or 0 if it has none.
+enum { CLASS_BITS = 3, BAN_LIST_SHIFT = 2, BAN_LISTS = 64 };
 
 struct ethernet {
 	__u16 destination[3], source[3];
@@ -56,6 +60,8 @@ struct udp_table {
 	__u64 is_on_bond_members;
 	// By the port in network order.
 	__u8 rules[PORTS];
+	// The ban lists of the wildcard sockets, for IPv4 and for IPv6. They count if the rule has HAS_BANS.
+	__u8 ban_lists[2][PORTS];
 };
 
 // One entry for all ports, since the kernel would pad an entry for each to eight bytes.
@@ -87,7 +93,7 @@ struct shared_key {
 // The class of each local address.
 HASH_MAP(udp_local_ipv4, 4, MAX_ADDRESSES);
 HASH_MAP(udp_local_ipv6, 16, MAX_ADDRESSES);
-// The class of address that each socket takes. An exclusive socket overlaps no other, so its key is the
+// What each socket wants. An exclusive socket overlaps no other, so its key is the
 // `bpf_sock_tuple` of its datagrams, with a source of zeros unless it is connected. Bound and connected
 // sockets are in the same maps because even an empty map takes 16 bytes for each entry.
 HASH_MAP(udp_tuples_ipv4, IPV4_TUPLE_LEN, MAX_UDP_SOCKETS);
@@ -102,6 +108,24 @@ struct {
 	__uint(key_size, 8);
 	__uint(value_size, 1);
 } udp_suspects SEC(".maps");
+
+// The banned sources of all lists. A key is a `struct member` of rules.h, whose set is twice the list's
+// number, plus one for IPv6. Each list has a limit of its own.
+struct {
+	__uint(type, BPF_MAP_TYPE_LPM_TRIE);
+	__uint(map_flags, BPF_F_NO_PREALLOC);
+	__uint(max_entries, 1 << 28);
+	__uint(key_size, 24);
+	__uint(value_size, 1);
+} udp_bans SEC(".maps");
+
+// The datagrams that each list has dropped.
+struct {
+	__uint(type, BPF_MAP_TYPE_PERCPU_ARRAY);
+	__uint(max_entries, BAN_LISTS);
+	__type(key, __u32);
+	__type(value, __u64);
+} udp_ban_drops SEC(".maps");
 
 // One for each receive queue. The loader sets the size.
 struct {
@@ -151,13 +175,13 @@ static __always_inline __u64 ports_without_source(__be16 destination_port)
 #endif
 }
 
-// The class of address that the socket under `key` takes, or 0 if there is none. Callers get no pointer to
+// What the socket under `key` wants, or 0 if there is none. Callers get no pointer to
 // test again, since Linux 6.1 would follow a null one down a mispredicted branch and refuse the program.
 static __always_inline __u8 find_socket(void *map, const void *key)
 {
-	const __u8 *class = bpf_map_lookup_elem(map, key);
+	const __u8 *wanted = bpf_map_lookup_elem(map, key);
 
-	return class ? *class : 0;
+	return wanted ? *wanted : 0;
 }
 
 static __always_inline struct bpf_sock *look_up_socket(struct xdp_md *ctx)
@@ -248,13 +272,21 @@ static __always_inline __u8 find_bound_ipv6(const struct ipv6_udp *ip)
 	return find_socket(&udp_tuples_ipv6, tuple);
 }
 
-// The class of address that the datagram's socket takes, or 0 if it is for none of ours.
+// What a port's wildcard socket wants, if it takes addresses of this `class`.
+static __always_inline __u8 wildcard_wants(const __u8 *ban_lists, __be16 port, __u8 rule, __u8 class)
+{
+	if (!class || !(rule & HAS_BANS))
+		return class;
+	return class | READ_ONCE(ban_lists[port]) << BAN_LIST_SHIFT;
+}
+
+// What the datagram's socket wants, or 0 if it is for none of ours.
 static __always_inline __u8 wanted_ipv4(struct xdp_md *ctx, const struct udp_table *table,
 					const struct ipv4_udp *ip, __u8 rule)
 {
 	__u8 wanted = 0;
 
-	if ((rule & IPV4_CLASS) == CLASS_LOCAL)
+	if ((rule & (IPV4_CLASS | HAS_BANS)) == CLASS_LOCAL)
 		return CLASS_LOCAL;
 	if (rule & HAS_CONNECTED)
 		wanted = find_socket(&udp_tuples_ipv4, &ip->source);
@@ -262,7 +294,9 @@ static __always_inline __u8 wanted_ipv4(struct xdp_md *ctx, const struct udp_tab
 		wanted = find_bound_ipv4(ip);
 	if (!wanted && rule & HAS_SHARED)
 		wanted = ask_kernel(ctx, table);
-	return wanted ? wanted : rule & IPV4_CLASS;
+	if (wanted)
+		return wanted;
+	return wildcard_wants(table->ban_lists[0], ip->destination_port, rule, rule & IPV4_CLASS);
 }
 
 static __always_inline __u8 wanted_ipv6(struct xdp_md *ctx, const struct udp_table *table,
@@ -270,7 +304,7 @@ static __always_inline __u8 wanted_ipv6(struct xdp_md *ctx, const struct udp_tab
 {
 	__u8 wanted = 0;
 
-	if ((rule & IPV6_CLASS) == CLASS_LOCAL << IPV6_SHIFT)
+	if ((rule & (IPV6_CLASS | HAS_BANS)) == CLASS_LOCAL << IPV6_SHIFT)
 		return CLASS_LOCAL;
 	if (rule & HAS_CONNECTED)
 		wanted = find_socket(&udp_tuples_ipv6, ip->source);
@@ -278,7 +312,10 @@ static __always_inline __u8 wanted_ipv6(struct xdp_md *ctx, const struct udp_tab
 		wanted = find_bound_ipv6(ip);
 	if (!wanted && rule & HAS_SHARED)
 		wanted = ask_kernel(ctx, table);
-	return wanted ? wanted : (rule & IPV6_CLASS) >> IPV6_SHIFT;
+	if (wanted)
+		return wanted;
+	return wildcard_wants(table->ban_lists[1], ip->destination_port, rule,
+			      (rule & IPV6_CLASS) >> IPV6_SHIFT);
 }
 
 static __always_inline int fits_link(const struct udp_table *table, const struct ethernet *ethernet,
@@ -292,6 +329,7 @@ static __always_inline int fits_link(const struct udp_table *table, const struct
 	return longest && ip_length <= longest && mac == (link & 0xffffffffffff);
 }
 
+// What the datagram's socket wants, or 0 if the packet is to be passed.
 static __always_inline int takes_ipv4(struct xdp_md *ctx, const struct udp_table *table,
 				      const struct ethernet *ethernet, const void *end)
 {
@@ -313,7 +351,7 @@ static __always_inline int takes_ipv4(struct xdp_md *ctx, const struct udp_table
 		return 0;
 	const __u8 *class = bpf_map_lookup_elem(&udp_local_ipv4, &ip->destination);
 
-	if (!class || *class < wanted)
+	if (!class || *class < (wanted & CLASS_BITS))
 		return 0;
 	__u64 source = in_order(32, ip->source);
 
@@ -321,7 +359,7 @@ static __always_inline int takes_ipv4(struct xdp_md *ctx, const struct udp_table
 	if (bpf_map_lookup_elem(&udp_suspects, &source))
 		return 0;
 	barrier();
-	return 1;
+	return wanted;
 }
 
 static __always_inline int takes_ipv6(struct xdp_md *ctx, const struct udp_table *table,
@@ -343,7 +381,9 @@ static __always_inline int takes_ipv6(struct xdp_md *ctx, const struct udp_table
 		return 0;
 	const __u8 *class = bpf_map_lookup_elem(&udp_local_ipv6, ip->destination);
 
-	return class && *class >= wanted;
+	if (!class || *class < (wanted & CLASS_BITS))
+		return 0;
+	return wanted;
 }
 
 static __always_inline int takes(struct xdp_md *ctx, const struct udp_table *table)
@@ -351,16 +391,49 @@ static __always_inline int takes(struct xdp_md *ctx, const struct udp_table *tab
 	const struct ethernet *ethernet = (const void *)(long)ctx->data;
 	const void *end = (const void *)(long)ctx->data_end;
 	__u64 epoch = READ_ONCE(table->epoch);
-	int is_taken = 0;
+	int wanted = 0;
 
 	if ((const void *)(ethernet + 1) > end)
 		return 0;
 	if (ethernet->ether_type == bpf_htons(ETHERTYPE_IPV4))
-		is_taken = takes_ipv4(ctx, table, ethernet, end);
+		wanted = takes_ipv4(ctx, table, ethernet, end);
 	else if (ethernet->ether_type == bpf_htons(ETHERTYPE_IPV6))
-		is_taken = takes_ipv6(ctx, table, ethernet, end);
+		wanted = takes_ipv6(ctx, table, ethernet, end);
 	// In another epoch, one check may have met the old settings and a later one the new.
-	return is_taken && epoch == READ_ONCE(table->epoch);
+	return epoch == READ_ONCE(table->epoch) ? wanted : 0;
+}
+
+// Whether the datagram's source is on the ban list with this number. If so, it is counted.
+// Like `ask_kernel`, it finds the headers anew and is not inlined.
+static __noinline int is_banned(struct xdp_md *ctx, __u32 list)
+{
+	const struct ethernet *ethernet = (const void *)(long)ctx->data;
+	const void *end = (const void *)(long)ctx->data_end;
+	const struct ipv4_udp *ipv4 = (const void *)(ethernet + 1);
+	const struct ipv6_udp *ipv6 = (const void *)(ethernet + 1);
+	__u64 member[3];
+
+	if ((const void *)(ipv4 + 1) > end)
+		return 0;
+	if (ethernet->ether_type == bpf_htons(ETHERTYPE_IPV4)) {
+		member[0] = in_order(32 + 32, 2 * list);
+		member[1] = in_order(ipv4->source, 0);
+		member[2] = 0;
+	} else {
+		if ((const void *)(ipv6 + 1) > end)
+			return 0;
+		member[0] = in_order(32 + 128, 2 * list + 1);
+		member[1] = in_order(ipv6->source[0], ipv6->source[1]);
+		member[2] = in_order(ipv6->source[2], ipv6->source[3]);
+	}
+	if (!bpf_map_lookup_elem(&udp_bans, member))
+		return 0;
+	__u64 key = in_order(list, 0);
+	__u64 *drops = bpf_map_lookup_elem(&udp_ban_drops, &key);
+
+	if (drops)
+		*drops += 1;
+	return 1;
 }
 
 // The file that includes this one defines it.
@@ -373,12 +446,17 @@ static __always_inline int steer_udp(struct xdp_md *ctx)
 
 	if (!table)
 		return XDP_PASS;
-	int is_taken = takes(ctx, table) && !has_stripped_tag(ctx);
+	__u32 wanted = takes(ctx, table);
+
+	if (wanted && has_stripped_tag(ctx))
+		wanted = 0;
+	if (wanted >> BAN_LIST_SHIFT && is_banned(ctx, wanted >> BAN_LIST_SHIFT))
+		return XDP_DROP;
 	struct udp_counts *counts = bpf_map_lookup_elem(&udp_counts, &zero);
 
 	if (!counts)
 		return XDP_PASS;
-	if (!is_taken) {
+	if (!wanted) {
 		counts->passed += 1;
 		// Or the compiler would choose between the counters, by pointer arithmetic.
 		barrier();

@@ -88,6 +88,8 @@ pub enum FallbackKind {
     RouteCopy,
     /// A router does not learn of new path MTUs and redirects.
     PathMtu,
+    /// A UDP socket drops the datagrams of banned sources itself, since the XDP program cannot.
+    BanList,
 }
 
 impl Fallback {
@@ -126,6 +128,7 @@ impl Fallback {
             FastPath => "fast path",
             RouteCopy => "routing at a fixed cost",
             PathMtu => "path MTUs",
+            BanList => "bans in the XDP program",
         }
     }
 

@@ -87,7 +87,7 @@ pub struct Drops {
     /// They were still in the TX ring when the executor's drain time ran out. With multi-buffer, each
     /// piece counts.
     pub tx_unsent: u64,
-    /// A port's filter [dropped](crate::Action::Drop) them.
+    /// A port's filter [dropped](crate::Action::Drop) them, or a UDP socket has banned their source.
     pub filtered: u64,
     /// A UDP socket found a bad header or length, or an impossible source address.
     pub malformed: u64,

@@ -9,7 +9,7 @@ use super::prefix::{left_aligned, mask};
 use super::step::{
     Comparison, FlowEnd, HeaderField, MAX_STEPS, MatchStep, Next, StepTest, found, summary,
 };
-use super::{Bits, Layer, LookupSet, Prefix};
+use super::{AddressSet, Bits, Layer, LookupSet, PortSet, Prefix};
 
 /// Up to this many prefixes or port ranges get a step each. More are cheaper as one [`LookupSet`].
 const LONGEST_SCAN: usize = 4;
@@ -204,6 +204,16 @@ impl Match {
         Self::addresses(FlowEnd::Destination, prefixes.into_iter().map(Into::into).collect())
     }
 
+    /// IP from an address that `set` has when the packet comes.
+    pub fn source_in(set: &AddressSet) -> Self {
+        Self::in_set(HeaderField::Address, FlowEnd::Source, set.lookup_set(), found::IP)
+    }
+
+    /// IP to an address that `set` has when the packet comes.
+    pub fn destination_in(set: &AddressSet) -> Self {
+        Self::in_set(HeaderField::Address, FlowEnd::Destination, set.lookup_set(), found::IP)
+    }
+
     /// TCP, UDP or SCTP from any of these ports, such as `[53]` or `1024..=65535`.
     pub fn source_ports(ports: impl IntoIterator<Item = u16>) -> Self {
         Self::numbers(found::PORTS, FlowEnd::Source, ports.into_iter().collect())
@@ -218,6 +228,16 @@ impl Match {
     /// ```
     pub fn destination_ports(ports: impl IntoIterator<Item = u16>) -> Self {
         Self::numbers(found::PORTS, FlowEnd::Destination, ports.into_iter().collect())
+    }
+
+    /// TCP, UDP or SCTP from a port that `set` has when the packet comes.
+    pub fn source_port_in(set: &PortSet) -> Self {
+        Self::in_set(HeaderField::Port, FlowEnd::Source, set.lookup_set(), found::PORTS)
+    }
+
+    /// TCP, UDP or SCTP to a port that `set` has when the packet comes.
+    pub fn destination_port_in(set: &PortSet) -> Self {
+        Self::in_set(HeaderField::Port, FlowEnd::Destination, set.lookup_set(), found::PORTS)
     }
 
     /// ICMP or ICMPv6 of any of these types. The two number them differently, so add
@@ -413,14 +433,17 @@ impl Match {
         Self::of(StepTest::subject(HeaderField::Mac, end, comparison))
     }
 
+    /// The packet has the [`found`] `flags`, and its `field` is in `set`.
+    fn in_set(field: HeaderField, end: FlowEnd, set: Arc<LookupSet>, flags: u8) -> Self {
+        Self::of(StepTest::subject(field, end, Comparison::In(set)).requiring(flags))
+    }
+
     fn addresses(end: FlowEnd, mut prefixes: Vec<Prefix>) -> Self {
         prefixes.sort_unstable();
         prefixes.dedup();
         if prefixes.len() > LONGEST_SCAN {
-            let set = Comparison::In(Arc::new(LookupSet::of_prefixes(&prefixes)));
-            return Self::of(
-                StepTest::subject(HeaderField::Address, end, set).requiring(found::IP),
-            );
+            let set = Arc::new(LookupSet::of_prefixes(&prefixes));
+            return Self::in_set(HeaderField::Address, end, set, found::IP);
         }
         let test = |prefix: &Prefix| masked_address(end, prefix.address(), mask(prefix.bits()));
         Self::any_of(prefixes.iter().map(|prefix| test(prefix).requiring(found::IP)))
@@ -433,8 +456,8 @@ impl Match {
         let ranges: Vec<RangeInclusive<u16>> =
             runs.map(|run| run[0]..=run[run.len() - 1]).collect();
         if ranges.len() > LONGEST_SCAN {
-            let set = Comparison::In(Arc::new(LookupSet::of_ports(&ranges)));
-            return Self::of(StepTest::subject(HeaderField::Port, end, set).requiring(kind));
+            let set = Arc::new(LookupSet::of_ports(&ranges));
+            return Self::in_set(HeaderField::Port, end, set, kind);
         }
         Self::any_of(ranges.into_iter().map(|range| StepTest::ports(end, range).requiring(kind)))
     }

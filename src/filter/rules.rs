@@ -50,7 +50,8 @@ pub enum Action {
 ///
 /// A filter holds up to 1023 rules, 1024 tests and 1,000,000 prefixes. Most rules are one or two
 /// tests, and a list of prefixes or ports counts as no more than four. In a comparison of bytes each read
-/// and each operator is one. Loading a larger filter fails.
+/// and each operator is one. Loading a larger filter fails. An [`AddressSet`](super::AddressSet) has a limit
+/// of its own.
 #[derive(Clone, Debug, Eq, PartialEq)]
 #[must_use]
 pub struct Filter {

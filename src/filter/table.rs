@@ -54,7 +54,7 @@ impl Filter {
         if self.cost() > MAX_STEPS {
             return too_many("tests", MAX_STEPS);
         }
-        let prefixes: usize = self.sets().iter().map(|set| set.len()).sum();
+        let prefixes: usize = self.sets().iter().map(|set| set.fixed_len()).sum();
         if prefixes > MAX_PREFIXES {
             let reason =
                 format!("its lists have {prefixes} prefixes, and the limit is {MAX_PREFIXES}");

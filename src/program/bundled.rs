@@ -314,7 +314,8 @@ impl Program {
     /// load a program compiled for the filter, and the slower general one serves. That is among the
     /// [fallbacks](Self::fallbacks).
     ///
-    /// A list of prefixes that both filters have is not loaded again.
+    /// A list of prefixes that both filters have is not loaded again, nor is a
+    /// [live set](crate::filter::AddressSet). To change single addresses or ports, use such a set.
     ///
     /// # Errors
     ///

@@ -41,4 +41,7 @@ pub(crate) use maps::{MapContents, RunningRules};
 pub use socket_map::SocketMap;
 pub(crate) use tc::{Copier, CopyVeth, GiveBack};
 #[cfg(feature = "udp")]
-pub(crate) use udp::{AddressClass, PortRule, SocketKey, UdpHost, UdpProgram, UdpProgramSettings};
+pub(crate) use udp::{
+    AddressClass, BanDrops, BanList, BanListNumber, PortRule, SocketKey, UdpHost, UdpProgram,
+    UdpProgramSettings,
+};

@@ -103,5 +103,7 @@ fn public_types_keep_their_auto_traits() {
     #[cfg(feature = "smoltcp-0_14")]
     are!(Sync: net::smoltcp::PortDevice);
     are!(Clone: UmemBuilder, SocketOptions, Binding, PortBuilder, ProgramBuilder);
+    are!(Sync: filter::AddressSet, filter::PortSet);
+    are!(std::panic::RefUnwindSafe: Filter, Match, Classifier, Program);
     are!(Clone: Filter, Match, Device, executor::Handle, Counters);
 }

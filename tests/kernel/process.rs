@@ -382,3 +382,27 @@ fn exhausted_locked_memory_is_named_and_returns_when_a_socket_closes() {
         });
     });
 }
+
+#[test]
+fn a_child_cannot_change_a_set_that_its_parent_has_loaded() {
+    use xskit::filter::AddressSet;
+    use xskit::{Action, Match};
+
+    in_own_process(|| {
+        Rig::with(Mode::Native, |rig| {
+            let loaded = AddressSet::new();
+            loaded.insert(rig.far.ipv4()).unwrap();
+            let program = rig.program(Filter::none().rule(Match::source_in(&loaded), Action::Drop));
+            let unused = AddressSet::new();
+            let (child, program) = Forked::with(program, |program| {
+                assert_eq!(loaded.clear().unwrap_err().kind(), ErrorKind::Forked);
+                assert!(loaded.contains(rig.far.ipv4()));
+                assert!(unused.insert(rig.far.ipv4()).unwrap());
+                drop(program);
+            });
+            child.assert_passes();
+            rig.client().send(b"still dropped").unwrap();
+            wait_until("it is dropped", || program.statistics().unwrap().drop == 1);
+        });
+    });
+}

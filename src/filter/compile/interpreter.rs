@@ -3,13 +3,13 @@
 //! It knows only the instructions and helpers that the compiler emits for a filter that passes everything.
 //! A pointer is the number of an area in the bits from [`AREA`] on, and an offset into that.
 
-use std::collections::{BTreeSet, HashSet};
+use std::sync::Arc;
 
 use libbpf_rs::libbpf_sys::{self as sys, bpf_insn};
 
 use super::registers::context;
 use super::{CompileTarget, HintSources};
-use crate::filter::prefix::mask;
+use crate::filter::{LookupSet, SetMember};
 
 const AREA: u32 = 24;
 const PACKET: u64 = 1 << AREA;
@@ -33,28 +33,14 @@ pub(super) const TARGET: CompileTarget = CompileTarget {
 #[derive(Debug)]
 pub(crate) struct Interpreter {
     code: Vec<bpf_insn>,
-    /// What the kernel's trie would have: the set's id, the length of a prefix, and the prefix.
-    members: HashSet<(u32, u32, u128)>,
-    /// For each set, the lengths of prefix that it has, so that a lookup tries only those.
-    lengths: BTreeSet<(u32, u32)>,
-}
-
-/// Splits a `struct member` into the set's id, the length of the prefix, and the address.
-fn parse_key(key: &[u8; 24]) -> (u32, u32, u128) {
-    let [l0, l1, l2, l3, s0, s1, s2, s3, address @ ..] = *key;
-    // The length in a key counts the set's id too.
-    let bits = u32::from_ne_bytes([l0, l1, l2, l3]) - u32::BITS;
-    (u32::from_ne_bytes([s0, s1, s2, s3]), bits, u128::from_be_bytes(address))
+    /// The id of each is twice its index.
+    sets: Vec<Arc<LookupSet>>,
 }
 
 /// A pointer's area, and its offset into that area.
 fn split(pointer: u64) -> (u64, usize) {
     let offset = pointer % (1 << AREA);
     (pointer - offset, offset as usize)
-}
-
-fn prefix(address: u128, bits: u32) -> u128 {
-    address & mask(bits as u8)
 }
 
 fn width(code: u32) -> usize {
@@ -108,21 +94,13 @@ fn is_jump_taken(op: u32, left: u64, right: u64) -> bool {
 }
 
 impl Interpreter {
-    pub(super) fn new(code: Vec<bpf_insn>, keys: impl Iterator<Item = [u8; 24]>) -> Self {
-        let mut members = HashSet::new();
-        let mut lengths = BTreeSet::new();
-        for key in keys {
-            let (set, bits, address) = parse_key(&key);
-            members.insert((set, bits, prefix(address, bits)));
-            lengths.insert((set, bits));
-        }
-        Self { code, members, lengths }
+    pub(super) fn new(code: Vec<bpf_insn>, sets: Vec<Arc<LookupSet>>) -> Self {
+        Self { code, sets }
     }
 
     fn has_member(&self, key: &[u8; 24]) -> bool {
-        let (set, longest, address) = parse_key(key);
-        let mut lengths = self.lengths.range((set, 0)..=(set, longest));
-        lengths.any(|&(_, bits)| self.members.contains(&(set, bits, prefix(address, bits))))
+        let (id, wanted) = SetMember::of_key(key);
+        self.sets[id as usize / 2].covers(wanted)
     }
 
     /// The number of the verdict that the program counts, or `None` if it gives up on the packet.

@@ -91,8 +91,7 @@ impl Filter {
             2 * index as u32
         };
         let code = self.compile(&verdicts, &set_id, &interpreter::TARGET)?;
-        let keys = sets.iter().flat_map(|set| set.keys(set_id(set)));
-        Some(Interpreter::new(code, keys))
+        Some(Interpreter::new(code, sets.into_iter().cloned().collect()))
     }
 }
 

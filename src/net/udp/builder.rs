@@ -14,6 +14,7 @@ use super::kernel::Kernel;
 use super::prepared::PreparedBind;
 use super::socket::base::{Udp, no_address};
 use crate::error::Error;
+use crate::filter::AddressSet;
 use crate::ipc::generations::MOST_PEERS;
 use crate::port::{PortConfig, ProgramSource};
 use crate::program::SocketMap;
@@ -45,6 +46,7 @@ impl<W: Default> Udp<W> {
             is_replaceable: false,
             is_dumpable: false,
             bypasses_firewall: false,
+            bans: None,
             steer_by: SteerBy::default(),
             peer_idle_time: None,
             most_peers: DEFAULT_MOST_PEERS,
@@ -127,6 +129,29 @@ impl<W: Default> UdpBuilder<W> {
     /// meet every rule. Off by default.
     pub fn bypass_firewall(mut self, on: bool) -> Self {
         self.config.bypasses_firewall = on;
+        self
+    }
+
+    /// Has the socket receive nothing from the addresses that `banned` has at the time. Keep a handle on the set,
+    /// and [change it](crate::manual::how_to::udp#banning-sources) from any thread. No other socket is affected.
+    ///
+    /// On the fast path the XDP program drops such datagrams. The socket drops those that come any other way, and
+    /// [`Drops::filtered`](crate::diagnostics::Drops::filtered) counts both. The first bind with a set on an
+    /// interface takes a system call for each entry.
+    ///
+    /// # Examples
+    ///
+    /// ```no_run
+    /// use xskit::{filter::AddressSet, net::BlockingUdpSocket};
+    ///
+    /// let banned = AddressSet::new();
+    /// let socket = BlockingUdpSocket::builder("eth0").ban_list(&banned).bind("[::]:7777".parse()?)?;
+    /// let (_, peer) = socket.recv_from(&mut [0; 1500])?;
+    /// banned.insert(peer.ip())?;
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn ban_list(mut self, banned: &AddressSet) -> Self {
+        self.config.bans = Some(banned.clone());
         self
     }
 

@@ -6,6 +6,7 @@ use super::demux::SteerBy;
 use super::namespace::Needs;
 use super::{generic_mode, path};
 use crate::error::Error;
+use crate::filter::AddressSet;
 use crate::ipc::generations::{DrainBy, Secret};
 use crate::port::PortConfig;
 use crate::want::Want;
@@ -24,6 +25,7 @@ pub(crate) struct UdpConfig {
     pub(super) is_replaceable: bool,
     pub(super) is_dumpable: bool,
     pub(super) bypasses_firewall: bool,
+    pub(super) bans: Option<AddressSet>,
     pub(super) steer_by: SteerBy,
     /// Present if peers are kept.
     pub(super) peer_idle_time: Option<Duration>,

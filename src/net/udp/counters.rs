@@ -7,6 +7,7 @@ use std::sync::{Arc, Weak};
 use super::endpoint::Endpoint;
 use crate::diagnostics::counters::{CounterSource, Counts, Traffic};
 use crate::lock::Lock;
+use crate::program::BanDrops;
 use crate::queue::SocketCounters;
 use crate::want::Fallback;
 
@@ -26,11 +27,14 @@ pub(super) struct SocketCounts {
     pub(super) malformed: AtomicU64,
     pub(super) bad_checksum: AtomicU64,
     pub(super) rejected: AtomicU64,
+    pub(super) banned: AtomicU64,
     pub(super) forwarded: AtomicU64,
     pub(super) not_forwarded: AtomicU64,
     pub(super) from_unkept_peers: AtomicU64,
     /// Those of every queue that it has read.
     pub(super) rings: Lock<Vec<Arc<RingCounts>>>,
+    /// What each XDP program has dropped for its ban list, which cannot be told apart by socket either.
+    pub(super) ban_drops: Lock<Vec<Arc<BanDrops>>>,
 }
 
 /// What the kernel counts for a queue's AF_XDP socket, which cannot be told apart by UDP socket.
@@ -81,12 +85,16 @@ impl CounterSource for SocketCounts {
         counts.drops.malformed += self.malformed.load(Relaxed);
         counts.drops.bad_checksum += self.bad_checksum.load(Relaxed);
         counts.drops.rejected += self.rejected.load(Relaxed);
+        counts.drops.filtered += self.banned.load(Relaxed);
         counts.drops.tx_dropped += self.send_failed.load(Relaxed);
     }
 
     fn add_shared_sources(&self, sources: &mut Vec<Arc<dyn CounterSource>>) {
         for ring in self.rings.lock().iter() {
             sources.push(Arc::<RingCounts>::clone(ring));
+        }
+        for drops in self.ban_drops.lock().iter() {
+            sources.push(Arc::<BanDrops>::clone(drops));
         }
     }
 }

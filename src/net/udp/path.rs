@@ -8,7 +8,7 @@ use super::stack::{Member, QueueGroup, Stack};
 use crate::device::Device;
 use crate::error::{Error, ErrorKind, Result};
 use crate::ipc::dump;
-use crate::program::{self, UdpProgram, XdpLinks};
+use crate::program::{self, BanList, UdpProgram, XdpLinks};
 use crate::want::{Fallback, FallbackKind};
 
 /// What keeps a program attached. Dropping it may block, so that is done under no lock.
@@ -45,6 +45,8 @@ pub(super) struct Joined {
     pub(super) member: Option<Arc<Member>>,
     /// Why the program could not be told of that.
     pub(super) failure: Option<String>,
+    /// If it has a ban list: that list in the program, or why the program does not have it.
+    pub(super) ban_list: Option<Result<Arc<BanList>, String>>,
     /// For each of its sockets, the queues that it hears, if any.
     pub(super) groups: Vec<Option<Arc<QueueGroup>>>,
     pub(super) stack: Lease<Stack>,

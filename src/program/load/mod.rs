@@ -184,6 +184,10 @@ fn load_object(
         if map.name() == "sockets" {
             map.set_max_entries(wanted.socket_keys)?;
         }
+        // A trie takes memory only for what is in it, and each live set has a limit of its own.
+        if map.name() == "sets" {
+            map.set_max_entries(u32::MAX)?;
+        }
         if let Some(shared) = wanted.shared_maps.iter().find(|shared| shared.name() == map.name()) {
             map.reuse_fd(shared.as_fd())?;
         }

@@ -4,9 +4,11 @@
 //! is not in use, and one word then switches the general program over. Nothing is created for that, so it
 //! needs no capability. A program that is compiled for the filter counts in the same place.
 //!
-//! Start with [`LoadedFilter::set`]. `counters` reads what the programs have counted.
+//! Start with [`LoadedFilter::set`]. `counters` reads what the programs have counted, and `sets` keeps long
+//! lists in a trie.
 
 mod counters;
+pub(super) mod sets;
 
 use std::mem;
 use std::os::fd::{AsFd, AsRawFd};
@@ -18,13 +20,13 @@ pub use self::counters::FilterStatistics;
 pub(super) use self::counters::READ_COUNTERS;
 pub(super) use self::counters::sum_over_cpus;
 pub(crate) use self::counters::{MapContents, RunningRules};
+use self::sets::{LoadedSet, SetTrie};
 use super::load::libbpf::{ONLY_KEY, explain, find_map};
 use super::load::{EntryProgram, ProgramForm};
 use crate::error::{Error, ErrorKind, Result};
 use crate::filter::{
     Action, CompileTarget, Filter, HintSources, LookupSet, MAX_VERDICTS, ResolvedAction,
 };
-use crate::sys::bpf;
 use crate::umem::Hint;
 
 const OPERATION: &str = "load a filter";
@@ -37,12 +39,9 @@ pub(super) struct LoadedFilter {
     pub(super) sockets: MapHandle,
     settings: MapHandle,
     tables: MapHandle,
-    sets: MapHandle,
+    sets: Arc<SetTrie>,
     hits: MapHandle,
     unclaimed: MapHandle,
-    /// Updated only to wait: the kernel finishes an update of a map of maps when every BPF program
-    /// that was running has returned. After that, no packet uses the old table.
-    barrier: MapHandle,
     sockets_per_queue: u32,
     hint_sources: HintSources,
     /// Whether this kernel has the helpers that read a packet's bytes and length.
@@ -60,13 +59,6 @@ pub(super) struct LoadedFilter {
     earlier_counts: FilterStatistics,
 }
 
-#[derive(Debug)]
-struct LoadedSet {
-    set: Arc<LookupSet>,
-    /// The number that its keys start with.
-    id: u32,
-}
-
 impl LoadedFilter {
     pub(super) fn new(
         object: &Object,
@@ -75,17 +67,14 @@ impl LoadedFilter {
         hint_sources: HintSources,
         supports_formulas: bool,
     ) -> libbpf_rs::Result<Self> {
-        let settings = find_map(object, "settings")?;
-        let barrier = bpf::map_of_maps_like(settings.as_fd())?;
         Ok(Self {
             entry,
             sockets: find_map(object, "sockets")?,
-            settings,
+            settings: find_map(object, "settings")?,
             tables: find_map(object, "tables")?,
-            sets: find_map(object, "sets")?,
+            sets: SetTrie::new(find_map(object, "sets")?)?,
             hits: find_map(object, "hits")?,
             unclaimed: find_map(object, "unclaimed")?,
-            barrier,
             sockets_per_queue,
             hint_sources,
             supports_formulas,
@@ -120,17 +109,12 @@ impl LoadedFilter {
 
         let wanted_sets = filter.sets();
         let first_new_set = self.loaded_sets.len();
-        for &set in &wanted_sets {
-            if id_of(&self.loaded_sets, set).is_none() {
-                self.loaded_sets.push(LoadedSet { set: Arc::clone(set), id: self.next_set_id });
-                // The odd number in between is for the set's IPv6 members.
-                self.next_set_id = self.next_set_id.wrapping_add(2);
-            }
-        }
-        if let Err(error) = self.switch_to(filter, actions, first_new_set, best_form) {
-            let added = self.loaded_sets.split_off(first_new_set);
-            self.unload_sets(added);
-            return Err(explain(OPERATION, &error));
+        let switched = self.load_sets(&wanted_sets).and_then(|()| {
+            self.switch_to(filter, actions, best_form).map_err(|error| explain(OPERATION, &error))
+        });
+        if let Err(error) = switched {
+            unload_sets(self.loaded_sets.split_off(first_new_set));
+            return Err(error);
         }
         self.old_actions = mem::replace(&mut self.actions, filter.actions().cloned().collect());
         self.generation ^= 1;
@@ -139,25 +123,30 @@ impl LoadedFilter {
         if self.retire_old_table().is_ok() {
             let is_unused = |loaded: &mut LoadedSet| !wanted_sets.contains(&&loaded.set);
             let unused = self.loaded_sets.extract_if(.., is_unused).collect();
-            self.unload_sets(unused);
+            unload_sets(unused);
         }
         Ok(())
     }
 
-    /// Writes `filter` to the spare table and makes that the one in use. The `loaded_sets` from
-    /// `first_new_set` on are not in the map yet, and are written first.
+    /// Writes those of `wanted` to the trie that are not there yet.
+    fn load_sets(&mut self, wanted: &[&Arc<LookupSet>]) -> Result<()> {
+        for &set in wanted {
+            if id_of(&self.loaded_sets, set).is_none() {
+                let id = self.next_set_id;
+                self.next_set_id = id.wrapping_add(2);
+                self.loaded_sets.push(LoadedSet::load(Arc::clone(set), &self.sets, id)?);
+            }
+        }
+        Ok(())
+    }
+
+    /// Writes `filter`, whose sets are loaded, to the spare table and makes that the one in use.
     fn switch_to(
         &mut self,
         filter: &Filter,
         actions: &[ResolvedAction],
-        first_new_set: usize,
         best_form: ProgramForm,
     ) -> libbpf_rs::Result<()> {
-        for LoadedSet { set, id } in &self.loaded_sets[first_new_set..] {
-            for key in set.keys(*id) {
-                self.sets.update(&key, &[0], MapFlags::ANY)?;
-            }
-        }
         let set_id = |set: &Arc<LookupSet>| id_of(&self.loaded_sets, set).unwrap_or_default();
         let spare = self.generation ^ 1;
         self.tables.update(&spare.to_ne_bytes(), &filter.table(actions, set_id), MapFlags::ANY)?;
@@ -203,7 +192,7 @@ impl LoadedFilter {
         CompileTarget {
             settings: fd(&self.settings),
             sockets: fd(&self.sockets),
-            sets: fd(&self.sets),
+            sets: fd(&self.sets.map),
             hits: fd(&self.hits),
             unclaimed: fd(&self.unclaimed),
             generation,
@@ -217,26 +206,19 @@ impl LoadedFilter {
         if self.old_actions.is_empty() {
             return Ok(());
         }
-        let any_map = self.settings.as_fd().as_raw_fd();
-        self.barrier.update(&ONLY_KEY, &any_map.to_ne_bytes(), MapFlags::ANY)?;
+        self.sets.wait_for_programs()?;
         let hits = sum_over_cpus(&self.hits, self.generation ^ 1, self.old_actions.len())?;
         let old_actions = mem::take(&mut self.old_actions);
         self.earlier_counts.add_by_action(&old_actions, &hits);
         Ok(())
     }
 
-    fn unload_sets(&self, sets: Vec<LoadedSet>) {
-        for LoadedSet { set, id } in sets {
-            for key in set.keys(id) {
-                // This fails only for a member that was never added.
-                let _ = self.sets.delete(&key);
-            }
-        }
-    }
-
     /// The maps of `bpf/rules.h`.
     pub(super) fn rule_maps(&self) -> libbpf_rs::Result<Vec<MapHandle>> {
-        [&self.settings, &self.tables, &self.sets].into_iter().map(MapHandle::try_from).collect()
+        [&self.settings, &self.tables, &self.sets.map]
+            .into_iter()
+            .map(MapHandle::try_from)
+            .collect()
     }
 
     pub(super) fn statistics(&self) -> Result<FilterStatistics> {
@@ -249,6 +231,13 @@ impl LoadedFilter {
         statistics.otherwise = hits.pop().unwrap_or_default();
         statistics.rules = hits;
         Ok(statistics)
+    }
+}
+
+fn unload_sets(sets: Vec<LoadedSet>) {
+    for set in sets {
+        // An entry that the kernel refuses to remove stays under an id that nothing looks up.
+        set.retire().remove_entries(usize::MAX);
     }
 }
 

@@ -6,7 +6,9 @@
 //! - `table`: the memory that the process shares with the program, with a rule for each port
 //! - `host`: the host's addresses, and changing them under traffic
 //! - `key`: how the program knows a kernel socket
+//! - `bans`: the sockets' ban lists
 
+mod bans;
 mod host;
 mod key;
 mod member;
@@ -15,9 +17,13 @@ mod table;
 #[cfg(test)]
 mod tests;
 
+use std::sync::Arc;
+
 use libbpf_rs::{MapCore, MapFlags, MapHandle, Object};
 use nix::errno::Errno;
 
+use self::bans::BanLists;
+pub(crate) use self::bans::{BanDrops, BanList, BanListNumber};
 use self::host::InstalledHost;
 pub(crate) use self::host::UdpHost;
 pub(crate) use self::key::SocketKey;
@@ -28,13 +34,17 @@ pub(crate) use self::table::{AddressClass, PortRule};
 use super::attach::XdpLinks;
 use super::held_queues::HeldQueues;
 use super::load::libbpf::{errno_of, explain, find_map};
+use super::maps::sets::SetTrie;
 use crate::device::Device;
 use crate::error::{Error, ErrorKind, Result};
+use crate::filter::AddressSet;
 use crate::lock::Lock;
 use crate::queue::SocketInfo;
 use crate::want::Fallback;
 
 const OPERATION: &str = "update the XDP program of the UDP sockets";
+/// In an entry for a socket, the number of its ban list lies above that of its class.
+const BAN_LIST_SHIFT: u32 = 2;
 
 /// The program, attached to one interface or to each member of a bond until this is dropped.
 ///
@@ -47,6 +57,7 @@ pub(crate) struct UdpProgram {
     maps: SharedMaps,
     table: SharedTable,
     host: Lock<InstalledHost>,
+    ban_lists: Lock<BanLists>,
     pub(crate) held_queues: HeldQueues,
 }
 
@@ -60,6 +71,8 @@ struct SharedMaps {
     tuples_ipv4: MapHandle,
     tuples_ipv6: MapHandle,
     shared_sockets: MapHandle,
+    bans: Arc<SetTrie>,
+    ban_drops: Arc<MapHandle>,
 }
 
 impl SharedMaps {
@@ -72,10 +85,12 @@ impl SharedMaps {
             tuples_ipv4: find_map(object, "udp_tuples_ipv4")?,
             tuples_ipv6: find_map(object, "udp_tuples_ipv6")?,
             shared_sockets: find_map(object, "udp_shared")?,
+            bans: SetTrie::new(find_map(object, "udp_bans")?)?,
+            ban_drops: Arc::new(find_map(object, "udp_ban_drops")?),
         })
     }
 
-    fn all(&self) -> [&MapHandle; 7] {
+    fn all(&self) -> [&MapHandle; 9] {
         [
             &self.table,
             &self.local_ipv4,
@@ -84,6 +99,8 @@ impl SharedMaps {
             &self.tuples_ipv4,
             &self.tuples_ipv6,
             &self.shared_sockets,
+            &self.bans.map,
+            &self.ban_drops,
         ]
     }
 }
@@ -99,7 +116,14 @@ impl UdpProgram {
             let (member, _) = MemberProgram::attach(device.name(), settings, &maps.all())?;
             members.push(member);
         }
-        Ok(Self { members, maps, table, host: Lock::default(), held_queues: HeldQueues::default() })
+        Ok(Self {
+            members,
+            maps,
+            table,
+            host: Lock::default(),
+            ban_lists: Lock::default(),
+            held_queues: HeldQueues::default(),
+        })
     }
 
     /// Has the program follow `host`, or pass everything for `None`. Meanwhile it goes on taking what
@@ -120,15 +144,21 @@ impl UdpProgram {
     }
 
     /// Takes this socket's datagrams if their destination is in `class`, while its port's rule has its
-    /// kind of key. It replaces an earlier entry for `key`.
+    /// kind of key. Those from a source on `ban_list` are dropped. It replaces an earlier entry for `key`.
     ///
     /// On a bond's members, a shared socket counts only if it is connected and bound to no device.
-    pub(crate) fn add_socket(&self, key: &SocketKey, class: AddressClass) -> Result<()> {
+    pub(crate) fn add_socket(
+        &self,
+        key: &SocketKey,
+        class: AddressClass,
+        ban_list: BanListNumber,
+    ) -> Result<()> {
         if self.table.is_inherited() {
             return Ok(());
         }
         let Some((map, bytes)) = key.place_in(&self.maps) else { return Ok(()) };
-        let result = insert(map, &bytes, class.number(), "sockets of this kind");
+        let wanted = class.number() | ban_list.0 << BAN_LIST_SHIFT;
+        let result = insert(map, &bytes, wanted, "sockets of this kind");
         result.map_err(|error| self.locate(error))
     }
 
@@ -139,6 +169,19 @@ impl UdpProgram {
         }
         let Some((map, bytes)) = key.place_in(&self.maps) else { return Ok(()) };
         remove(map, &bytes).map_err(|error| self.locate(error))
+    }
+
+    /// The list that follows `set`. If the program does not have it yet, this takes a system call for each entry.
+    pub(crate) fn ban_list(&self, set: &AddressSet) -> Result<Arc<BanList>> {
+        let result = self.ban_lists.lock().find_or_load(set, &self.maps);
+        result.map_err(|error| self.locate(error))
+    }
+
+    /// Frees some of what the lists take that no socket has any more. It never waits for a list that is loading.
+    pub(crate) fn trim_ban_lists(&self) {
+        if let Some(mut lists) = self.ban_lists.try_lock() {
+            lists.trim();
+        }
     }
 
     /// Whether this thread may use the maps. Before Linux 5.19 that can take capabilities.

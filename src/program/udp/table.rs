@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering;
 
 use libbpf_rs::MapHandle;
 
+use super::bans::BanListNumber;
 use crate::sys::bpf_map::MappedValue;
 
 // The words before the rules.
@@ -14,12 +15,15 @@ const IS_ON_BOND_MEMBERS: usize = 2;
 const WORDS: usize = 3;
 
 const PORTS: usize = 1 << 16;
+/// The bytes are the rules, and then the wildcard sockets' ban lists for IPv4 and for IPv6.
+const BYTES: usize = 3 * PORTS;
 
 // The parts of a rule. Its lowest bits are the number of the class for IPv4.
 const IPV6_SHIFT: u32 = 2;
 const HAS_BOUND: u8 = 1 << 4;
 const HAS_CONNECTED: u8 = 1 << 5;
 const HAS_SHARED: u8 = 1 << 6;
+const HAS_BANS: u8 = 1 << 7;
 
 /// Which of the host's addresses a socket takes datagrams for.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
@@ -54,6 +58,8 @@ pub(crate) struct PortRule {
     /// Failing the others, asks the kernel which socket it would choose, and looks for a
     /// `SocketKey::Shared`.
     pub(crate) has_shared: bool,
+    /// Those of the exclusive wildcard sockets, for IPv4 and for IPv6.
+    pub(crate) ban_lists: [BanListNumber; 2],
 }
 
 impl PortRule {
@@ -70,13 +76,16 @@ impl PortRule {
         if self.has_shared {
             byte |= HAS_SHARED;
         }
+        if self.ban_lists != [BanListNumber::NONE; 2] {
+            byte |= HAS_BANS;
+        }
         byte
     }
 }
 
 /// In a forked child, its methods do nothing.
 #[derive(Debug)]
-pub(super) struct SharedTable(MappedValue<WORDS, PORTS>);
+pub(super) struct SharedTable(MappedValue<WORDS, BYTES>);
 
 impl SharedTable {
     pub(super) fn map(map: &MapHandle, is_on_bond_members: bool) -> nix::Result<Self> {
@@ -90,9 +99,13 @@ impl SharedTable {
     }
 
     pub(super) fn set_rule(&self, port: u16, rule: PortRule) {
-        if let Some(value) = self.0.get() {
-            value.bytes[usize::from(port.to_be())].store(rule.to_byte(), Ordering::SeqCst);
-        }
+        let Some(value) = self.0.get() else { return };
+        let at = usize::from(port.to_be());
+        // These come first, so that a new rule never meets the lists of an earlier socket.
+        let [ipv4_list, ipv6_list] = rule.ban_lists;
+        value.bytes[PORTS + at].store(ipv4_list.0, Ordering::SeqCst);
+        value.bytes[2 * PORTS + at].store(ipv6_list.0, Ordering::SeqCst);
+        value.bytes[at].store(rule.to_byte(), Ordering::SeqCst);
     }
 
     /// Takes only packets to `mac`, whose IP packet is at most `longest`.

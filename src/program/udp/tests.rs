@@ -13,6 +13,7 @@ use socket2::{Domain, SockRef, Type};
 
 use super::*;
 use crate::diagnostics::RunningFilter;
+use crate::diagnostics::counters::{CounterSource, Counts};
 use crate::filter::Action;
 use crate::packet::udp::{self, Endpoint};
 use crate::port::{self, Port, PortConfig, ProgramSource, UdpRings};
@@ -24,8 +25,15 @@ use crate::want::Want;
 
 const MAC: [u8; 6] = [2, 3, 4, 5, 6, 7];
 const PATIENCE: Duration = Duration::from_secs(60);
-const PASS: PortRule =
-    PortRule { ipv4: None, ipv6: None, has_bound: false, has_connected: false, has_shared: false };
+const PASS: PortRule = PortRule {
+    ipv4: None,
+    ipv6: None,
+    has_bound: false,
+    has_connected: false,
+    has_shared: false,
+    ban_lists: [NO_BANS; 2],
+};
+const NO_BANS: BanListNumber = BanListNumber::NONE;
 const LOCAL: Option<AddressClass> = Some(AddressClass::Local);
 const CLEARED: Option<AddressClass> = Some(AddressClass::Cleared);
 const TAKE_ALL: PortRule = PortRule { ipv4: LOCAL, ipv6: LOCAL, ..PASS };
@@ -213,7 +221,7 @@ fn check_exclusive(program: &UdpProgram, address: fn(u8, u16) -> String) {
         (bound(&local), BOUND, CONNECTED, [true, true, true, false, false]),
         (connected(&local, &peer), CONNECTED, BOUND, [true, false, false, false, false]),
     ] {
-        program.add_socket(&key, AddressClass::Local).unwrap();
+        program.add_socket(&key, AddressClass::Local, NO_BANS).unwrap();
         assert_eq!(probe(rule), expected, "{key:?}");
         assert_eq!(probe(EXCLUSIVE), expected, "{key:?}");
         assert_eq!(probe(other_rule), [false; 5], "{key:?}");
@@ -223,8 +231,8 @@ fn check_exclusive(program: &UdpProgram, address: fn(u8, u16) -> String) {
 
     // A socket outlasts its address.
     let lost = address(3, 53);
-    program.add_socket(&bound(&lost), AddressClass::Local).unwrap();
-    program.add_socket(&connected(&lost, &peer), AddressClass::Local).unwrap();
+    program.add_socket(&bound(&lost), AddressClass::Local, NO_BANS).unwrap();
+    program.add_socket(&connected(&lost, &peer), AddressClass::Local, NO_BANS).unwrap();
     assert!(!takes(program, &datagram(&peer, &lost)));
 }
 
@@ -240,7 +248,7 @@ fn mapped_addresses_in_a_packet_match_no_ipv4_socket() {
             connected("192.0.2.1:53", "192.0.2.9:9"),
             connected("[2001:db8::1]:53", "192.0.2.9:9"),
         ] {
-            program.add_socket(&key, AddressClass::Local).unwrap();
+            program.add_socket(&key, AddressClass::Local, NO_BANS).unwrap();
         }
         let mut packet = datagram("[2001:db8::9]:9", "[2001:db8::1]:53");
         for (at, address) in [(22, [192, 0, 2, 9]), (38, [192, 0, 2, 1])] {
@@ -262,11 +270,11 @@ fn one_port_has_every_kind_of_socket() {
         program.set_port(53, PortRule { ipv6: LOCAL, has_shared: true, ..EXCLUSIVE });
         let probe = || local.map(|to| takes_for(&program, &SocketAddr::new(to, 53).to_string()));
         for key in [bound("192.0.2.1:53"), connected("192.0.2.2:53", "192.0.2.9:9")] {
-            program.add_socket(&key, AddressClass::Local).unwrap();
+            program.add_socket(&key, AddressClass::Local, NO_BANS).unwrap();
         }
         assert_eq!(probe(), [true, true, false, false, true]);
         let shared = bind("0.0.0.0:53".parse().unwrap());
-        program.add_socket(&key_of(&shared), AddressClass::Cleared).unwrap();
+        program.add_socket(&key_of(&shared), AddressClass::Cleared, NO_BANS).unwrap();
         assert_eq!(probe(), [true, true, true, false, true]);
     });
 }
@@ -308,20 +316,20 @@ fn asking_follows_the_kernels_choice_of_socket() {
             };
             let wildcard = bind((ip(any), 53).into());
             assert!(!takes_from(9), "{near}");
-            program.add_socket(&key_of(&wildcard), AddressClass::Cleared).unwrap();
+            program.add_socket(&key_of(&wildcard), AddressClass::Cleared, NO_BANS).unwrap();
             assert!(!takes_from(9), "{near}");
-            program.add_socket(&key_of(&wildcard), AddressClass::Local).unwrap();
+            program.add_socket(&key_of(&wildcard), AddressClass::Local, NO_BANS).unwrap();
             assert!(takes_from(9), "{near}");
 
             let connected = bind((ip(any), 53).into());
             connected.connect((far, 9)).unwrap();
             assert_eq!([takes_from(9), takes_from(10)], [false, true], "{near}");
-            program.add_socket(&key_of(&connected), AddressClass::Local).unwrap();
+            program.add_socket(&key_of(&connected), AddressClass::Local, NO_BANS).unwrap();
             assert_eq!([takes_from(9), takes_from(10)], [true, true], "{near}");
 
             let particular = bind((near, 53).into());
             assert_eq!([takes_from(9), takes_from(10)], [true, false], "{near}");
-            program.add_socket(&key_of(&particular), AddressClass::Local).unwrap();
+            program.add_socket(&key_of(&particular), AddressClass::Local, NO_BANS).unwrap();
             assert!(takes_from(10), "{near}");
 
             for socket in [&wildcard, &connected, &particular, &particular] {
@@ -340,19 +348,19 @@ fn a_key_has_the_family_and_the_device_and_no_former_peer() {
         let dual_stack = bind("[::]:53".parse().unwrap());
         dual_stack.connect((veth.far().ipv6(), 9)).unwrap();
         rustix::net::connect_unspec(&dual_stack).unwrap();
-        program.add_socket(&key_of(&dual_stack), AddressClass::Local).unwrap();
+        program.add_socket(&key_of(&dual_stack), AddressClass::Local, NO_BANS).unwrap();
         assert!(takes_for(&program, "192.0.2.1:53"));
         let former_peer = (veth.far().ipv6(), 10).into();
         assert!(takes(&program, &datagram_of(former_peer, (ip("2001:db8::1"), 53).into(), 20)));
 
         let ipv4 = bind("0.0.0.0:53".parse().unwrap());
         assert!(!takes_for(&program, "192.0.2.1:53"));
-        program.add_socket(&key_of(&ipv4), AddressClass::Local).unwrap();
+        program.add_socket(&key_of(&ipv4), AddressClass::Local, NO_BANS).unwrap();
         // A test run's packet comes in on `lo`.
         SockRef::from(&ipv4).bind_device(Some(b"lo")).unwrap();
         assert!(!takes_for(&program, "192.0.2.1:53"));
         let on_lo = SocketKey::Shared { local: ipv4.local_addr().unwrap(), peer: None, device: 1 };
-        program.add_socket(&on_lo, AddressClass::Local).unwrap();
+        program.add_socket(&on_lo, AddressClass::Local, NO_BANS).unwrap();
         assert!(takes_for(&program, "192.0.2.1:53"));
     });
 }
@@ -369,10 +377,10 @@ fn a_bonds_members_share_the_maps_and_trust_the_kernel_only_about_a_connected_so
         let packet = datagram_of(far, near, 20);
 
         let socket = bind(near);
-        program.add_socket(&key_of(&socket), AddressClass::Local).unwrap();
+        program.add_socket(&key_of(&socket), AddressClass::Local, NO_BANS).unwrap();
         assert!(!takes(&program, &packet));
         socket.connect(far).unwrap();
-        program.add_socket(&key_of(&socket), AddressClass::Local).unwrap();
+        program.add_socket(&key_of(&socket), AddressClass::Local, NO_BANS).unwrap();
         assert!(takes(&program, &packet));
         drop(socket);
         program.set_port(53, TAKE_ALL);
@@ -489,7 +497,7 @@ fn check_delivery(veth: &VethPair, port: &mut Port) {
 
     client.send_to(b"passed", (near.ipv4(), 53)).unwrap();
     assert_eq!(server.recv(&mut [0; 16]).unwrap(), 6);
-    program.add_socket(&key_of(&server), AddressClass::Local).unwrap();
+    program.add_socket(&key_of(&server), AddressClass::Local, NO_BANS).unwrap();
     client.send_to(b"taken", (near.ipv4(), 53)).unwrap();
     let packet = port.sockets_mut()[0].recv_one_timeout(PATIENCE).unwrap().unwrap();
     assert!(packet.ends_with(b"taken"));
@@ -568,6 +576,33 @@ fn the_empty_maps_take_about_four_mebibytes() {
             }
             total += bytes;
         }
-        assert!(total < 4200 << 10, "{total}");
+        assert!(total < 4350 << 10, "{total}");
+    });
+}
+
+#[test]
+fn each_version_of_a_port_has_its_own_ban_list_on_every_member() {
+    on_veth(|veth| {
+        let second = VethPair::builder().ipv4(false).near_end(veth.near().namespace(), "second0");
+        let second = second.build().unwrap();
+        let program = attach(&[veth, &second].map(|pair| pair.near().device().unwrap()), true);
+        let set = AddressSet::new();
+        let list = program.ban_list(&set).unwrap();
+        set.insert_all(["192.0.2.9", "2001:db8::9"].map(ip)).unwrap();
+        for (ban_lists, expected) in [
+            ([list.number, NO_BANS], [false, true]),
+            ([NO_BANS, list.number], [true, false]),
+            ([NO_BANS; 2], [true; 2]),
+        ] {
+            program.set_port(53, PortRule { ban_lists, ..TAKE_ALL });
+            let found = ["192.0.2.1:53", "[2001:db8::1]:53"].map(|to| takes_for(&program, to));
+            assert_eq!(found, expected);
+        }
+        // What the host only routes is not the socket's to drop.
+        program.set_port(53, PortRule { ban_lists: [list.number; 2], ..TAKE_ALL });
+        assert!(!takes_for(&program, "192.0.2.3:53"));
+        let mut counts = Counts::default();
+        list.drops.add_to(&mut counts);
+        assert_eq!(counts.drops.filtered, 2);
     });
 }

@@ -2,7 +2,8 @@
 //!
 //! [`BothForms`] runs a packet through each implementation of a filter, and `packets` builds the packets.
 //! `rules` and `bytes` test what each condition matches, `oracle` compares expressions with libpcap,
-//! `forms` compares the compiled program with the general one, and `live` uses real interfaces.
+//! `forms` compares the compiled program with the general one, and `live` uses real interfaces. `sets` changes
+//! a running filter's sets.
 
 mod bytes;
 mod forms;
@@ -10,6 +11,7 @@ mod live;
 mod oracle;
 mod packets;
 mod rules;
+mod sets;
 
 use caps::Capability::{CAP_BPF, CAP_PERFMON, CAP_SYS_ADMIN};
 use xskit::filter::{Classifier, Verdict};
@@ -17,6 +19,11 @@ use xskit::program::DryRun;
 use xskit::{Action, ErrorKind, Fallback, FallbackKind, Filter, Match, Program, Result};
 
 pub use self::packets::Sample;
+#[cfg_attr(
+    not(feature = "cli"),
+    allow(unused_imports, reason = "the UDP socket's tests use it")
+)]
+pub use self::sets::map_on;
 use crate::rig::skip;
 use crate::startup::without;
 

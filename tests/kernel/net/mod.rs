@@ -4,6 +4,7 @@
 //! the firewall, and `twins` compares the socket with a kernel socket on generated hosts.
 
 mod backlog;
+mod bans;
 mod calls;
 mod choice;
 mod delivery;

@@ -242,6 +242,10 @@ impl Demux {
         reader: Option<&SocketState>,
     ) -> bool {
         let Arrival { source, destination, .. } = arrival;
+        // All the sockets have the same ban list.
+        if self.sockets[0].refuses(|| source.ip()) {
+            return false;
+        }
         let flow = flow_of(Mapped::of(source.ip()), source.port(), destination.port());
         let recipient = self.choose(payload, flow, origin);
         if let (Recipient::Socket(socket), Some(reader)) = (recipient, reader)

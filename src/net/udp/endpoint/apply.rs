@@ -17,6 +17,7 @@ use crate::net::udp::path::{Joined, Opened, Path};
 use crate::net::udp::sender::SendSettings;
 use crate::net::udp::settings::{Listening, Reuse};
 use crate::net::udp::stack::{Member, QueueGroup, Stack};
+use crate::program::BanList;
 
 /// The socket that gets the datagrams of a queue. The queues of one that has closed go to the next.
 fn owner_of(queue: usize, is_open: &[bool]) -> usize {
@@ -35,6 +36,12 @@ impl Endpoint {
         clearance: Option<Clearance>,
         must: bool,
     ) -> Result<()> {
+        // Loading a long ban list is too slow to be done under the lock.
+        let mut ready = Vec::new();
+        for (index, opened) in opened {
+            let ban_list = opened.as_ref().ok().and_then(|opened| self.ban_list_on(&opened.stack));
+            ready.push((index, opened, ban_list));
+        }
         // These are dropped after the state is unlocked.
         let mut programs = Vec::new();
         let mut state = self.state();
@@ -42,13 +49,13 @@ impl Endpoint {
             return Ok(());
         }
         let State { paths, is_open, .. } = &mut *state;
-        for (index, opened) in opened {
+        for (index, opened, ban_list) in ready.drain(..) {
             let path = &mut paths[index];
             if path.joined.is_some() {
                 continue;
             }
             let is_open_here = opened.is_ok();
-            match opened.and_then(|opened| self.prepare(path, opened, is_open)) {
+            match opened.and_then(|opened| self.prepare(path, opened, ban_list, is_open)) {
                 Err(error) if must && is_open_here => return Err(error),
                 Err(error) => programs.extend(path.fail(&error)),
                 // The stack's program has the links now.
@@ -69,11 +76,22 @@ impl Endpoint {
         Ok(())
     }
 
+    /// As for [`Joined::ban_list`].
+    fn ban_list_on(&self, stack: &Stack) -> Option<Result<Arc<BanList>, String>> {
+        let bans = self.config.bans.as_ref()?;
+        let loaded = match &stack.program {
+            Some(program) => program.ban_list(bans).map_err(|error| error.to_string()),
+            None => Err("another loader's program chooses the packets".to_owned()),
+        };
+        Some(loaded)
+    }
+
     /// Does what can fail of joining a stack.
     fn prepare(
         &self,
         path: &mut Path,
         Opened { stack, instead }: Opened,
+        ban_list: Option<Result<Arc<BanList>, String>>,
         is_open: &[bool],
     ) -> Result<()> {
         let mut groups = Vec::new();
@@ -85,7 +103,15 @@ impl Endpoint {
         {
             path.dump = Some((stack.index(), dump::Offer::new(&path.name, stack.index())?));
         }
-        path.joined = Some(Joined { member: None, failure: None, groups, stack });
+        if let Some(Ok(list)) = &ban_list {
+            for socket in &self.sockets {
+                let mut known = socket.counts.ban_drops.lock();
+                if !known.iter().any(|other| Arc::ptr_eq(other, &list.drops)) {
+                    known.push(Arc::clone(&list.drops));
+                }
+            }
+        }
+        path.joined = Some(Joined { member: None, failure: None, ban_list, groups, stack });
         path.note = instead;
         path.is_awaited = false;
         Ok(())
@@ -234,7 +260,9 @@ impl Endpoint {
         is_steered: bool,
         is_open: &[bool],
     ) {
-        let Some(Joined { member, failure, stack, .. }) = &mut path.joined else { return };
+        let Some(Joined { member, failure, ban_list, stack, .. }) = &mut path.joined else {
+            return;
+        };
         let new = listener.filter(|listener| [0, stack.index()].contains(&listener.device)).map(
             |listener| Member {
                 listener: listener.clone(),
@@ -247,6 +275,7 @@ impl Endpoint {
                     .map(|queue| Arc::clone(&self.sockets[owner_of(queue, is_open)]))
                     .collect(),
                 demux: self.demux.clone(),
+                ban_list: ban_list.clone().and_then(Result::ok),
                 tap: path.dump.as_ref().map(|(_, offer)| Arc::clone(offer.tap())),
             },
         );

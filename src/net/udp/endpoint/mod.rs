@@ -10,7 +10,7 @@ mod hand_over;
 mod take_over;
 mod upkeep;
 
-use std::net::UdpSocket;
+use std::net::{IpAddr, UdpSocket};
 use std::panic::AssertUnwindSafe;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
@@ -31,6 +31,7 @@ use super::sender::{SendPause, SendSettings};
 use super::settings::{Setters, Settings};
 use super::waiters::Waiters;
 use crate::diagnostics::trace;
+use crate::filter::AddressSet;
 use crate::host::policy::Cleared;
 use crate::ipc::channel::Server;
 use crate::ipc::take_over::OldProcess;
@@ -76,6 +77,19 @@ pub(super) struct SocketState {
     pub(super) sending: Lock<Arc<SendSettings>>,
     pub(super) pause: SendPause,
     pub(super) counts: Arc<SocketCounts>,
+    pub(super) bans: Option<AddressSet>,
+}
+
+impl SocketState {
+    /// Whether a datagram from `source` must be dropped. If so, it is counted.
+    #[inline]
+    pub(super) fn refuses(&self, source: impl FnOnce() -> IpAddr) -> bool {
+        let is_banned = self.bans.as_ref().is_some_and(|bans| bans.contains(source()));
+        if is_banned {
+            self.counts.banned.fetch_add(1, Relaxed);
+        }
+        is_banned
+    }
 }
 
 /// One socket, apart from how it waits. Dropping it never blocks.
@@ -145,6 +159,11 @@ impl State {
         }
         let mut all: Vec<_> = self.paths.iter().filter_map(|path| path.note.clone()).collect();
         all.extend(reasons.into_iter().map(|reason| Fallback::new(FallbackKind::FastPath, reason)));
+        for joined in self.joined() {
+            if let Some(Err(reason)) = &joined.ban_list {
+                all.push(Fallback::new(FallbackKind::BanList, reason));
+            }
+        }
         all
     }
 
@@ -196,6 +215,7 @@ impl Endpoint {
                 sending: Lock::new(SendSettings::new(&settings, Vec::new(), None, &counts)),
                 pause: SendPause::default(),
                 counts,
+                bans: config.bans.clone(),
             }));
         }
         let mut demux = None;

@@ -129,6 +129,9 @@ impl KernelReader {
                 Ok(count) => {
                     match demux {
                         Some(demux) => read.has_own = self.steer(buffer, index, socket, demux),
+                        None if socket.bans.is_some() => {
+                            read.has_own = self.keep_unbanned(buffer, index, socket);
+                        }
                         None => self.keep(buffer, index, socket),
                     }
                     self.pacer.note(1, count, may_have_more);
@@ -150,6 +153,20 @@ impl KernelReader {
             let arrival = inbox.push(message.payload, true);
             self.kernel.describe(index, &message, arrival);
         }
+    }
+
+    /// The same for a socket with a ban list. It says whether that got any.
+    fn keep_unbanned(&self, buffer: &ReceiveBuffer, index: usize, socket: &SocketState) -> bool {
+        let mut has_own = false;
+        for message in buffer.messages() {
+            let mut arrival = Arrival::BLANK;
+            self.kernel.describe(index, &message, &mut arrival);
+            if !socket.refuses(|| arrival.source.ip()) {
+                *socket.inbox.lock().push(message.payload, true) = arrival;
+                has_own = true;
+            }
+        }
+        has_own
     }
 
     /// Gives each datagram to its recipient instead, and says whether `socket` got any.

@@ -114,6 +114,9 @@ impl Namespace {
             } else {
                 stack.follow_host(false);
                 drop(stack.find_strangers(self, None));
+                if let Some(program) = &stack.program {
+                    program.trim_ban_lists();
+                }
             }
         }
         let endpoints: Vec<_> =

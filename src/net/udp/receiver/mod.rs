@@ -251,10 +251,11 @@ impl Receiver {
 
     /// Reads the kernel socket whether or not it has had an event, and says whether the inbox has something now.
     fn read_kernel_anyway(&mut self, handle: &Handle, batch: Option<&mut Datagrams>) -> bool {
-        self.read_kernel_until_own(handle, batch, MOST_FOR_OTHERS)
+        // A socket that is ending must not miss what waits behind banned datagrams.
+        self.read_kernel_until_own(handle, batch, self.allowance.unwrap_or(MOST_FOR_OTHERS))
     }
 
-    /// The same, but it gives up only after `most_for_others` datagrams that were steered elsewhere.
+    /// The same, but it gives up only after `most_for_others` datagrams that were banned or steered elsewhere.
     fn read_kernel_until_own(
         &mut self,
         handle: &Handle,

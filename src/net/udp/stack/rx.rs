@@ -311,7 +311,12 @@ impl<'a> Sorter<'a> {
             return None;
         };
         let socket = member.socket_for(self.queue.number);
-        if holds_for_any_source {
+        // The program may lack the ban list, or the ban may be newer than the packet. A socket with a list never
+        // becomes the latest, so that the others pay nothing for this check.
+        if socket.refuses(|| headers.source.canonical()) {
+            return None;
+        }
+        if holds_for_any_source && socket.bans.is_none() {
             self.latest = Some((headers.destination, headers.destination_port, member, socket));
         }
         Some((member, socket))

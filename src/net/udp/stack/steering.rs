@@ -9,7 +9,9 @@ use crate::error::{Error, Result};
 use crate::host::policy::Cleared;
 use crate::host::sharers::BoundSocket;
 use crate::net::udp::settings::{Listening, Reuse};
-use crate::program::{AddressClass, PortRule, SocketKey, SocketMap, UdpHost, UdpProgram};
+use crate::program::{
+    AddressClass, BanListNumber, PortRule, SocketKey, SocketMap, UdpHost, UdpProgram,
+};
 use crate::queue::SocketInfo;
 
 #[derive(Debug)]
@@ -218,11 +220,13 @@ impl Steering {
         for port in member.listener.ports() {
             let members = table.port(port);
             if let Some(key) = key_of(&member.listener, port) {
-                let written =
-                    match members.and_then(|members| self.class_for(members, member, port).ok()) {
-                        Some(Some(class)) => program.add_socket(&key, class),
-                        _ => program.remove_socket(&key),
-                    };
+                let written = if let Some(members) = members
+                    && let Ok(Some(class)) = self.class_for(members, member, port)
+                {
+                    program.add_socket(&key, class, ban_list_for(members, member, port))
+                } else {
+                    program.remove_socket(&key)
+                };
                 result = result.and(written);
             }
             program.set_port(port, members.map(rule_for).unwrap_or_default());
@@ -319,16 +323,32 @@ impl Steering {
     }
 }
 
+/// The ban list that all the members with the key of `member` have. The program cannot tell those apart, so if
+/// their lists differ it drops nothing, and each socket applies its own.
+fn ban_list_for(members: &PortMembers, member: &Member, port: u16) -> BanListNumber {
+    let key = key_of(&member.listener, port);
+    let same = members.like(member).iter().filter(|other| key_of(&other.listener, port) == key);
+    let mut numbers = same.map(|other| other.ban_list_number());
+    match numbers.next() {
+        Some(first) if numbers.all(|number| number == first) => first,
+        _ => BanListNumber::NONE,
+    }
+}
+
 fn rule_for(members: &PortMembers) -> PortRule {
-    let class_of_version = |is_ipv4| {
+    let wildcard_for = |is_ipv4| {
         let is_exclusive = |member: &&Arc<Member>| member.listener.reuse == Reuse::None;
-        class_of(
-            members.wildcards().iter().filter(is_exclusive).find(|member| member.takes(is_ipv4))?,
-        )
+        members.wildcards().iter().filter(is_exclusive).find(|member| member.takes(is_ipv4))
+    };
+    let ipv4 = wildcard_for(true);
+    let ipv6 = wildcard_for(false);
+    let ban_list_of = |member: Option<&Arc<Member>>| {
+        member.map_or(BanListNumber::NONE, |member| member.ban_list_number())
     };
     PortRule {
-        ipv4: class_of_version(true),
-        ipv6: class_of_version(false),
+        ipv4: ipv4.and_then(|member| class_of(member)),
+        ipv6: ipv6.and_then(|member| class_of(member)),
+        ban_lists: [ban_list_of(ipv4), ban_list_of(ipv6)],
         has_bound: members.bound > 0,
         has_connected: members.connected > 0,
         has_shared: members.shared > 0,

@@ -13,6 +13,7 @@ use crate::net::udp::demux::Demux;
 use crate::net::udp::endpoint::SocketState;
 use crate::net::udp::settings::{Listening, Reuse};
 use crate::net::udp::wire::Headers;
+use crate::program::{BanList, BanListNumber};
 
 /// One bound address on one stack. It never changes; another takes its place.
 #[derive(Clone, Debug)]
@@ -26,6 +27,8 @@ pub(crate) struct Member {
     pub(crate) sockets: Vec<Arc<SocketState>>,
     /// If present, it chooses the socket instead.
     pub(in crate::net::udp) demux: Option<Arc<Demux>>,
+    /// Present if the XDP program has its ban list.
+    pub(crate) ban_list: Option<Arc<BanList>>,
     /// Present if its packets may be dumped.
     pub(crate) tap: Option<Arc<Tap>>,
 }
@@ -69,6 +72,10 @@ impl Member {
     /// an IPv4 socket.
     fn rank(&self) -> (bool, bool) {
         (self.listener.device != 0, self.listener.local.is_ipv4())
+    }
+
+    pub(super) fn ban_list_number(&self) -> BanListNumber {
+        self.ban_list.as_ref().map_or(BanListNumber::NONE, |list| list.number)
     }
 
     #[inline]
