@@ -119,6 +119,7 @@ pub mod files {
         four_rings = "examples/four_rings.rs",
         hand_over = "examples/hand_over.rs",
         http_server = "examples/http_server.rs",
+        in_kernel = "examples/load_balancer/in_kernel.rs",
         load_balancer = "examples/load_balancer/main.rs",
         nat = "examples/nat/main.rs",
         nat_link = "examples/nat/link.rs",
@@ -135,6 +136,7 @@ pub mod files {
         udp_server = "examples/udp_server.rs",
     }
     listings! { "c":
+        balance = "examples/load_balancer/balance.bpf.c",
         steer = "examples/own_program/steer.bpf.c",
         xskit_metadata = "bpf/xskit_metadata.h",
     }

@@ -10,11 +10,12 @@ use libbpf_rs::{MapCore, MapType, ObjectBuilder, OpenObject, ProgramType};
 
 use super::attach::{AttachedMode, Attachment, Sharing, XdpLinks};
 use super::held_queues::HeldQueues;
-use super::load::{hints, libbpf};
+use super::load::hints::{self, DriverCalls};
+use super::load::libbpf;
 use super::socket_map::SocketMap;
 use crate::device::Device;
 use crate::error::{Error, ErrorKind, Result};
-use crate::sys::bpf;
+use crate::sys::{bpf, bpf_object};
 use crate::umem::Region;
 use crate::want::{Fallback, Want};
 
@@ -24,6 +25,9 @@ const OPERATION: &str = "load your XDP program";
 ///
 /// It is detached when this value is dropped or the process ends. For a loader of your own, or to
 /// set globals before loading, use a [`SocketMap`] alone.
+///
+/// The program may [ask the driver](crate::manual::how_to::own_program#asking-the-driver-for-hints) for a
+/// packet's hash, timestamp and VLAN tag. xskit sees such a call, and binds the program to its interface.
 ///
 /// A [`Port`](crate::Port::with_program) attaches one, and registers a socket for every queue:
 ///
@@ -43,12 +47,15 @@ pub struct CustomProgram {
     pub(super) held_queues: HeldQueues,
 }
 
-/// The descriptors that keep an object's program and maps in the kernel.
+/// An object's program and maps, with the descriptors that keep them in the kernel.
 #[derive(Debug)]
 struct LoadedObject {
     program: OwnedFd,
     sockets: SocketMap,
     maps: Vec<(String, OwnedFd)>,
+    is_bound_to_device: bool,
+    /// The hints that the program asks for and the driver lacks.
+    fallbacks: Vec<Fallback>,
 }
 
 /// Settings for a [`CustomProgram`].
@@ -93,9 +100,14 @@ impl CustomProgram {
         self.attached_mode.is_native
     }
 
-    /// The preferred features that the program does without.
+    /// Whether the program asks the driver for hints, and so was loaded for this interface alone.
+    pub fn is_bound_to_device(&self) -> bool {
+        self.loaded.is_bound_to_device
+    }
+
+    /// The preferred features that the program does without, and the hints that it asks for in vain.
     pub fn fallbacks(&self) -> Vec<Fallback> {
-        self.attached_mode.fallbacks.clone()
+        [&self.attached_mode.fallbacks[..], &self.loaded.fallbacks].concat()
     }
 
     fn attachment(&self) -> MutexGuard<'_, Attachment> {
@@ -139,7 +151,8 @@ impl CustomProgramBuilder {
     }
 
     /// Whether the program runs in the driver; see
-    /// [`ProgramBuilder::native`](crate::program::ProgramBuilder::native). Preferred by default.
+    /// [`ProgramBuilder::native`](crate::program::ProgramBuilder::native). Preferred by default, and
+    /// required for a program that asks the driver for hints.
     pub fn native(mut self, want: Want) -> Self {
         self.native = want;
         self
@@ -152,6 +165,7 @@ impl CustomProgramBuilder {
     ///
     /// [`ErrorKind::InvalidInput`] if the object cannot be read, if it leaves the program or the map
     /// in doubt, or if the verifier rejects it; libbpf then prints the log to standard error.
+    /// [`ErrorKind::Unsupported`] if it asks for hints where the kernel or the interface cannot give them.
     /// Otherwise as for [`ProgramBuilder::attach`](crate::program::ProgramBuilder::attach).
     pub fn attach(&self, interface: &str) -> Result<CustomProgram> {
         self.attach_for_sockets(interface, &Sharing::default(), &[])
@@ -173,9 +187,9 @@ impl CustomProgramBuilder {
             loaded.sockets.check_room_for(key, region).map_err(located)?;
         }
         let program = loaded.program.as_fd();
+        let native = if loaded.is_bound_to_device { Want::Required } else { self.native };
         let (attachment, attached_mode) =
-            Attachment::by_link(program, &device, self.native, &sharing.inherited)
-                .map_err(located)?;
+            Attachment::by_link(program, &device, native, &sharing.inherited).map_err(located)?;
         Ok(CustomProgram {
             attachment: Mutex::new(attachment),
             attached_mode,
@@ -204,12 +218,27 @@ impl CustomProgramBuilder {
         }
         libbpf::check_capabilities()?;
         bpf::keep_memlock_limit();
-        for program in object.progs() {
-            if program.autoload() && hints::writes_metadata(program.insns()) {
+        let explain = |error| {
+            let general = explain_refusal(error);
+            if general.kind() == ErrorKind::ResourceLimit {
+                return general;
+            }
+            hints::missing_function(OPERATION, &bytes).unwrap_or(general)
+        };
+        bpf_object::prepare(&mut object).map_err(explain)?;
+        let mut is_bound_to_device = false;
+        let mut fallbacks = Vec::new();
+        for mut program in object.progs_mut().filter(|program| program.autoload()) {
+            if hints::writes_metadata(program.insns()) {
                 hints::check_adjust_meta(OPERATION)?;
             }
+            if let Some(calls) = DriverCalls::among(program.insns()).map_err(explain_refusal)? {
+                fallbacks = calls.check(OPERATION, device, self.native)?;
+                bpf_object::bind_to_device(&mut program, device.index());
+                is_bound_to_device = true;
+            }
         }
-        let object = object.load().map_err(explain_refusal)?;
+        let object = object.load().map_err(explain)?;
 
         // The object closes its descriptors when it is dropped, so keep copies.
         let not_found = || explain_refusal(libbpf::not_found());
@@ -224,7 +253,13 @@ impl CustomProgramBuilder {
             }
             maps.push((text(map.name()), duplicate(map.as_fd())?));
         }
-        Ok(LoadedObject { program, sockets: sockets.ok_or_else(not_found)?, maps })
+        Ok(LoadedObject {
+            program,
+            sockets: sockets.ok_or_else(not_found)?,
+            maps,
+            is_bound_to_device,
+            fallbacks,
+        })
     }
 
     fn read(&self) -> Result<Vec<u8>> {

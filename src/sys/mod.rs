@@ -19,6 +19,7 @@ pub(crate) mod abi;
 pub(crate) mod affinity;
 pub(crate) mod bpf;
 pub(crate) mod bpf_map;
+pub(crate) mod bpf_object;
 pub(crate) mod bpf_program;
 pub(crate) mod capabilities;
 pub(crate) mod closing;

@@ -172,7 +172,7 @@ fn a_filter_set_from_another_namespace_keeps_the_drivers_hints() {
 }
 
 /// Has the far end give its packets the hash and tag of `objects/offload.bpf.c`, until dropped.
-fn offload(rig: &Rig) -> OwnedFd {
+pub fn offload(rig: &Rig) -> OwnedFd {
     let bytes = include_bytes!("objects/offload.bpf.o").to_vec();
     let object = ObjectBuilder::default().open_memory(&bytes).unwrap().load().unwrap();
     let program = object.progs().next().unwrap().as_fd().as_raw_fd();

@@ -28,6 +28,7 @@ mod memory;
 mod metadata;
 mod napi;
 mod offloads;
+mod own_hints;
 mod own_program;
 #[path = "../common/quick_criterion.rs"]
 mod quick_criterion;

@@ -7,20 +7,24 @@ use std::thread;
 use std::time::Duration;
 
 use xskit::device::PitfallKind;
+use xskit::filter::AddressSet;
 use xskit::net::{BlockingUdpSocket, UdpSocket};
 use xskit::packet::udp;
 use xskit::testing::{Link, Namespace, VethPair};
 use xskit::{
-    Action, Device, ErrorKind, Fallback, FallbackKind, Filter, Mode, Port, Program, Socket, Want,
+    Action, Device, ErrorKind, Fallback, FallbackKind, Filter, Match, Mode, Port, Program, Socket,
+    Want,
 };
 
 use crate::net::{run, via_kernel};
+use crate::own_hints::{can_ask_driver, function};
 use crate::probe::probe;
 use crate::remedies::apply;
 use crate::rig::{
     PORT, Rig, guest_namespace, in_own_process, ip, kernel_socket, numbered, skip, try_command,
     unhide_tags, wait_until,
 };
+use crate::startup::assert_fails;
 use crate::tool::xskit;
 
 const TICK: Duration = Duration::from_millis(20);
@@ -476,5 +480,38 @@ fn a_native_program_on_a_bond_takes_no_socket() {
             error.kind() == ErrorKind::InvalidInput && error.remedy().contains("generic"),
             "{error}"
         );
+    });
+}
+
+#[test]
+fn a_live_set_reaches_every_member() {
+    bonded(Mode::Native, ACTIVE_BACKUP, |rig| {
+        let set = AddressSet::new();
+        let filter = Filter::none().rule(Match::source_in(&set), Action::Drop);
+        let builder = Port::builder("top0", filter).native(Want::Required);
+        let port = builder.umem(rig.umem()).open().unwrap();
+        let dropped = || port.program().unwrap().statistics().unwrap().drop;
+        let client = rig.client();
+        through_failovers(rig, &|| {
+            rig.assert_ping_works();
+            let before = dropped();
+            set.insert(rig.far.ipv4()).unwrap();
+            wait_until("a datagram is dropped", || {
+                let _ = client.send(b"listed");
+                dropped() > before
+            });
+            set.clear().unwrap();
+        });
+    });
+}
+
+#[test]
+fn a_program_that_asks_the_driver_runs_on_a_member_and_not_on_the_bond() {
+    bonded(Mode::Native, ACTIVE_BACKUP, |rig| {
+        if can_ask_driver() {
+            let open = |name| Port::with_program(name, function("asking")).umem(rig.umem()).open();
+            assert_fails(open("top0"), ErrorKind::Unsupported, &["each member"]);
+            assert!(open("member0").unwrap().custom_program().unwrap().is_bound_to_device());
+        }
     });
 }

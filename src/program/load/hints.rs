@@ -2,10 +2,12 @@
 
 use libbpf_rs::Btf;
 use libbpf_rs::btf::types::Func;
-use libbpf_rs::libbpf_sys::{BPF_CALL, BPF_FUNC_xdp_adjust_meta, BPF_JMP, bpf_insn};
+use libbpf_rs::libbpf_sys::{
+    BPF_CALL, BPF_FUNC_xdp_adjust_meta, BPF_JMP, BPF_PSEUDO_KFUNC_CALL, bpf_insn,
+};
 
 use super::libbpf::{check_capabilities, refuses_helper};
-use crate::device::{Device, Features};
+use crate::device::{Device, Features, Quirk};
 use crate::error::{Error, ErrorKind, Result};
 use crate::filter::HintSources;
 use crate::sys::bpf;
@@ -49,6 +51,10 @@ const VLAN: DriverHint = DriverHint {
     is_offered: |features| features.rx_vlan,
 };
 
+const DRIVER_HINTS: [DriverHint; 3] = [HASH, TIMESTAMP, VLAN];
+/// How the name of every function that asks the driver begins, also of those that xskit does not know.
+const DRIVER_FUNCTION: &str = "bpf_xdp_metadata_";
+
 /// The hints that a program is to write, a bit for each.
 #[derive(Clone, Copy, Debug, Default)]
 pub(in crate::program) struct WantedHints(u8);
@@ -71,7 +77,7 @@ impl WantedHints {
     }
 
     fn driver_hints(self) -> impl Iterator<Item = DriverHint> {
-        [HASH, TIMESTAMP, VLAN].into_iter().filter(move |known| self.contains(known.hint))
+        DRIVER_HINTS.into_iter().filter(move |known| self.contains(known.hint))
     }
 
     /// Whether any hint comes from the driver.
@@ -111,14 +117,7 @@ impl WantedHints {
             let reason = format!("{driver} has no native XDP, and so gives no hints");
             return Err(unsupported(reason, "ask only for `Hint::Headers` and `Hint::Arrival`"));
         }
-        let mut fallbacks = Vec::new();
-        for wanted in self.driver_hints() {
-            if (wanted.is_offered)(&features) == Some(false) {
-                let reason = format!("{driver} does not report it");
-                fallbacks.push(Fallback::new(wanted.fallback, reason));
-            }
-        }
-        Ok((sources, fallbacks))
+        Ok((sources, not_offered(self.driver_hints(), device, &features)))
     }
 
     fn find_sources(self) -> Result<HintSources> {
@@ -149,6 +148,110 @@ impl WantedHints {
             )),
         }
     }
+}
+
+/// A fallback for each of `wanted` that the driver is known to lack.
+fn not_offered(
+    wanted: impl Iterator<Item = DriverHint>,
+    device: &Device,
+    features: &Features,
+) -> Vec<Fallback> {
+    let mut fallbacks = Vec::new();
+    for hint in wanted {
+        if (hint.is_offered)(features) == Some(false) {
+            let reason = format!("{} does not report it", device.the_driver());
+            fallbacks.push(Fallback::new(hint.fallback, reason));
+        }
+    }
+    fallbacks
+}
+
+/// The functions that a program of the user's own calls to ask the driver. There is at least one.
+pub(in crate::program) struct DriverCalls(Vec<String>);
+
+impl DriverCalls {
+    /// Those among `instructions`, in which libbpf has put the ids of the kernel's functions.
+    pub(in crate::program) fn among(instructions: &[bpf_insn]) -> libbpf_rs::Result<Option<Self>> {
+        let mut ids = Vec::new();
+        for instruction in instructions {
+            // With an offset, the id is one of a module's.
+            if u32::from(instruction.code) == BPF_JMP | BPF_CALL
+                && u32::from(instruction.src_reg()) == BPF_PSEUDO_KFUNC_CALL
+                && instruction.off == 0
+            {
+                ids.push(instruction.imm as u32);
+            }
+        }
+        if ids.is_empty() {
+            return Ok(None);
+        }
+        let kernel = Btf::from_vmlinux()?;
+        let mut names = Vec::new();
+        for id in ids {
+            if let Some(function) = kernel.type_by_id::<Func<'_>>(id.into())
+                && let Some(name) = function.name().and_then(|name| name.to_str())
+                && name.starts_with(DRIVER_FUNCTION)
+            {
+                names.push(name.to_owned());
+            }
+        }
+        Ok(if names.is_empty() { None } else { Some(Self(names)) })
+    }
+
+    /// Refuses a program that could not run on `device`. Otherwise it lists the calls that will always fail.
+    pub(in crate::program) fn check(
+        &self,
+        operation: &'static str,
+        device: &Device,
+        native: Want,
+    ) -> Result<Vec<Fallback>> {
+        let refuse = |kind, obstacle: &str, remedy| {
+            let reason =
+                format!("it calls `{}`, which needs native mode, and {obstacle}", self.0[0]);
+            Err(Error::new(kind, operation, reason, remedy))
+        };
+        let driver = device.the_driver();
+        if device.has(Quirk::PassesProgramDown) {
+            let obstacle = format!("{driver} would hand the program to other interfaces");
+            let remedy = "attach it to each member, or to the VF";
+            return refuse(ErrorKind::Unsupported, &obstacle, remedy);
+        }
+        if native == Want::Never {
+            let remedy = "allow native mode, or choose a program without that call";
+            return refuse(ErrorKind::InvalidInput, "generic mode was chosen", remedy);
+        }
+        let Some(features) = device.features()? else { return Ok(Vec::new()) };
+        if !features.native {
+            let remedy = "use another interface, or a program without that call";
+            return refuse(ErrorKind::Unsupported, &format!("{driver} has no native XDP"), remedy);
+        }
+        let is_called = |hint: &DriverHint| self.0.iter().any(|name| name == hint.function);
+        Ok(not_offered(DRIVER_HINTS.into_iter().filter(is_called), device, &features))
+    }
+}
+
+/// For an `object` file that has failed to load: the error, if it names a function for hints that this kernel lacks.
+pub(in crate::program) fn missing_function(
+    operation: &'static str,
+    object: &[u8],
+) -> Option<Error> {
+    let is_named = |hint: &DriverHint| {
+        object.split(|&byte| byte == 0).any(|text| text == hint.function.as_bytes())
+    };
+    // The newest comes first, so that the remedy is enough for all.
+    for DriverHint { function, since, .. } in DRIVER_HINTS.into_iter().rev().filter(is_named) {
+        let kernel = Btf::from_vmlinux().ok();
+        if kernel.is_none_or(|kernel| kernel.type_by_name::<Func<'_>>(function).is_none()) {
+            let reason =
+                format!("it was rejected, and this kernel has no `{function}`, which it names");
+            let remedy = format!(
+                "use Linux {since} or later with CONFIG_DEBUG_INFO_BTF; if the program can do \
+                 without that function, read the verifier's log on standard error"
+            );
+            return Some(Error::new(ErrorKind::Unsupported, operation, reason, remedy));
+        }
+    }
+    None
 }
 
 /// The BTF id of the kernel function that tells of a stripped VLAN tag, if the driver of `device` has it.

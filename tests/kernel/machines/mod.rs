@@ -28,6 +28,7 @@ fn reason(fallbacks: &[Fallback], kind: FallbackKind) -> &str {
 }
 
 mod cores;
+mod icount;
 mod igb;
 mod placement;
 
