@@ -13,6 +13,7 @@
 
 // Tells a copy from a packet that the host sends on the veth.
 enum { COPY_MARK = 0x78736b63 };
+enum { USUAL_HEADERS = 128, PROTO_ESP = 50, UDP_LEN = 8 };
 
 struct veth {
 	__u32 index, queues;
@@ -76,6 +77,12 @@ static __always_inline int may_match(struct __sk_buff *skb, struct headers *foun
 	if (!table)
 		return 0;
 	int is_certain = parse_as_on_wire(skb, found);
+
+	// Some drivers leave all but the Ethernet header in later pieces. The stack would fetch them too.
+	if (!is_certain && !bpf_skb_pull_data(skb, skb->len < USUAL_HEADERS ? skb->len : USUAL_HEADERS)) {
+		*found = (struct headers){};
+		is_certain = parse_as_on_wire(skb, found);
+	}
 	__u32 at = table->start;
 
 	if (at < DECIDED) {
@@ -92,35 +99,70 @@ static __always_inline int may_match(struct __sk_buff *skb, struct headers *foun
 	return action == ACTION_SOCKET;
 }
 
-// On the host's interface, in both directions. It leaves the packet as it is.
-SEC("tc")
-int xskit_copy(struct __sk_buff *skb)
+// With ESP offload, the kernel encrypts a packet only as it leaves an interface. A clone shares that state, so
+// sending it would use up the sequence numbers of the host's own packets.
+static __always_inline int awaits_encryption(struct __sk_buff *skb, const struct headers *found)
+{
+	struct bpf_xfrm_state state = {};
+	__be32 spi = 0;
+
+	if (bpf_skb_get_xfrm_state(skb, 0, &state, sizeof(state), 0))
+		return 0;
+	if (found->protocol != PROTO_UDP)
+		return found->protocol == PROTO_ESP;
+	// A packet that a gateway has decrypted has such a state too, but not its number.
+	bpf_skb_load_bytes(skb, found->l4_offset + UDP_LEN, &spi, sizeof(spi));
+	return spi == state.spi;
+}
+
+// Gives 0 if the veth has taken the clone.
+static __always_inline long clone_to_veth(struct __sk_buff *skb, const struct headers *found)
+{
+	__u32 zero = 0;
+	const struct veth *to = bpf_map_lookup_elem(&veth, &zero);
+
+	if (!to)
+		return 1;
+	__u32 saved[2] = { skb->cb[0], skb->cb[1] };
+
+	// The clone inherits these. The hash's top bits are left for choosing among the sockets of a queue.
+	skb->cb[0] = COPY_MARK;
+	skb->cb[1] = (flow_hash(found) >> 8 & 0xffff) * to->queues >> 16;
+	long failure = bpf_clone_redirect(skb, to->index, 0);
+
+	skb->cb[0] = saved[0];
+	skb->cb[1] = saved[1];
+	return failure;
+}
+
+static __always_inline int copy(struct __sk_buff *skb, int has_ipsec)
 {
 	struct headers found = {};
 	__u32 zero = 0;
 
 	if (!may_match(skb, &found))
 		return TCX_NEXT;
-	const struct veth *to = bpf_map_lookup_elem(&veth, &zero);
-
-	if (!to)
-		return TCX_NEXT;
-	__u32 saved[2] = { skb->cb[0], skb->cb[1] };
-
-	// The copy inherits these. The hash's top bits are left for choosing among the sockets of a queue.
-	skb->cb[0] = COPY_MARK;
-	skb->cb[1] = (flow_hash(&found) >> 8 & 0xffff) * to->queues >> 16;
-	long failure = bpf_clone_redirect(skb, to->index, 0);
-
-	skb->cb[0] = saved[0];
-	skb->cb[1] = saved[1];
-	if (failure) {
+	if ((has_ipsec && awaits_encryption(skb, &found)) || clone_to_veth(skb, &found)) {
 		__u64 *count = bpf_map_lookup_elem(&not_copied, &zero);
 
 		if (count)
 			*count += skb->gso_segs ?: 1;
 	}
 	return TCX_NEXT;
+}
+
+// On the host's interface, in both directions. It leaves the packet as it is.
+SEC("tc")
+int xskit_copy(struct __sk_buff *skb)
+{
+	return copy(skb, 1);
+}
+
+// The same for a kernel without IPsec, which lacks the helper that asks about it.
+SEC("tc")
+int xskit_copy_all(struct __sk_buff *skb)
+{
+	return copy(skb, 0);
 }
 
 // On the way out of the veth's near end.

@@ -41,6 +41,13 @@ struct __sk_buff {
 	__u32 gso_segs;
 };
 
+struct bpf_xfrm_state {
+	__u32 reqid;
+	__be32 spi;
+	__u16 family, ext;
+	__be32 remote[4];
+};
+
 struct bpf_sock {
 	__u32 bound_dev_if, family, type, protocol, mark, priority;
 	__be32 src_ip4, src_ip6[4];

@@ -5,6 +5,9 @@
 //! off, so that no packet leaves untranslated while this program is not running. The host must keep its own
 //! sockets off the ports from 61000 up, as it does by default.
 //!
+//! It has 4,536 ports for each protocol, and so takes about that many sockets in a minute. If an inside host
+//! does not answer ARP, the kernel's error to the outside shows that host's address.
+//!
 //! Either interface may be a VLAN that is named like `eth0.7`. The two must be on different NICs.
 //!
 //! Usage: `nat INSIDE OUTSIDE`

@@ -11,7 +11,8 @@ use xskit::packet::ip::{ICMP, TCP, UDP};
 /// Above those that Linux gives to its own sockets. Each protocol has all of them.
 pub const PUBLIC_PORTS: RangeInclusive<u16> = 61_000..=65_535;
 const PORT_COUNT: usize = (*PUBLIC_PORTS.end() - *PUBLIC_PORTS.start()) as usize + 1;
-/// A port that has carried nothing for this long is free again.
+/// A port closes when its inside socket has sent nothing for this long. Where ports are short, one that was
+/// not used in this minute is given away sooner.
 const IDLE_MINUTES: u16 = 10;
 /// How many neighbouring ports an inside socket may have, from the one that its hash names.
 const CHOICES: usize = 64;
@@ -31,10 +32,10 @@ impl Mapping {
         SocketAddrV4::new(Ipv4Addr::from_bits((self.0 >> 32) as u32), (self.0 >> 16) as u16)
     }
 
-    fn is_live(self, minute: u16) -> bool {
+    fn idle_minutes(self, minute: u16) -> u16 {
         // Another worker's clock may be a little ahead.
         let idle = minute.wrapping_sub(self.0 as u16).cast_signed();
-        self.0 != 0 && idle.unsigned_abs() <= IDLE_MINUTES
+        if self.0 == 0 { u16::MAX } else { idle.unsigned_abs() }
     }
 }
 
@@ -92,18 +93,20 @@ impl Tables {
         let first = (hash as usize * PORT_COUNT) >> 32;
         let port_at = |index: usize| PUBLIC_PORTS.start() + index as u16;
         loop {
-            let mut free = None;
+            let mut idlest = None;
+            let mut longest_idle = 0;
             for index in (first..PORT_COUNT).chain(0..first).take(CHOICES) {
                 let mapping = Mapping(entries[index].load(Relaxed));
                 if mapping.inside() == inside {
                     renew(&entries[index], mapping, minute);
                     return Some(port_at(index));
                 }
-                if free.is_none() && !mapping.is_live(minute) {
-                    free = Some((index, mapping));
+                if mapping.idle_minutes(minute) > longest_idle {
+                    longest_idle = mapping.idle_minutes(minute);
+                    idlest = Some((index, mapping));
                 }
             }
-            let (index, old) = free?;
+            let (index, old) = idlest?;
             let new = Mapping::new(inside, minute);
             // If another worker was faster, the search starts again.
             if entries[index].compare_exchange(old.0, new.0, Relaxed, Relaxed).is_ok() {
@@ -112,16 +115,11 @@ impl Tables {
         }
     }
 
-    /// The inside socket that has a public port.
+    /// The inside socket that has a public port. Packets from outside do not keep a port open.
     pub fn inside(&self, protocol: u8, port: u16, minute: u16) -> Option<SocketAddrV4> {
         let index = port.checked_sub(*PUBLIC_PORTS.start())?;
-        let entry = &self.mappings_of(protocol)?[usize::from(index)];
-        let mapping = Mapping(entry.load(Relaxed));
-        if !mapping.is_live(minute) {
-            return None;
-        }
-        renew(entry, mapping, minute);
-        Some(mapping.inside())
+        let mapping = Mapping(self.mappings_of(protocol)?[usize::from(index)].load(Relaxed));
+        if mapping.idle_minutes(minute) <= IDLE_MINUTES { Some(mapping.inside()) } else { None }
     }
 
     /// Only a datagram's first fragment has its ports, so this keeps the host for the later ones. A fragment

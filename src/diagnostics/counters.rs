@@ -100,7 +100,7 @@ pub struct Drops {
     /// They were for another process of the same UDP address, which was too far behind or could not be reached.
     pub not_forwarded: u64,
     /// They were for a port that [gets copies](crate::PortBuilder::open_copies), and came faster than the
-    /// kernel could copy them. Some of them may not have matched.
+    /// kernel could copy them, or were IPsec packets that it had yet to encrypt. Some of them may not have matched.
     pub not_copied: u64,
 }
 

@@ -28,6 +28,9 @@ pub(super) trait BatchHandler<D: Receives, F: Framing> {
     fn idle(&mut self) -> Result<Duration> {
         Ok(HEALTH_INTERVAL)
     }
+
+    /// Called when another process has taken over the port of one of the worker's sockets.
+    fn taken_over(&mut self) {}
 }
 
 impl<D: Receives, F: Framing, H> BatchHandler<D, F> for H
@@ -129,7 +132,10 @@ pub(super) fn serve<D: Receives, F: Framing>(
                 Ok(true) => had_work = true,
                 Ok(false) => {}
                 // The other sockets may still hold packets.
-                Err(error) if served.is_taken_over(&error) => break 'serving,
+                Err(error) if served.is_taken_over(&error) => {
+                    handler.taken_over();
+                    break 'serving;
+                }
                 Err(error) => return Err(error),
             }
         }

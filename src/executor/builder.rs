@@ -226,7 +226,8 @@ impl Executor {
     /// from 0 in the order given.
     ///
     /// The ports may differ in their numbers of queues. Packets pass between ports that
-    /// [share a UMEM](crate::PortBuilder::shared_umem) without being copied.
+    /// [share a UMEM](crate::PortBuilder::shared_umem) without being copied. The run ends when any of its ports
+    /// is [taken over](crate::PortBuilder::replaceable).
     ///
     /// # Errors
     ///

@@ -45,29 +45,32 @@ struct Sender<F: Framing> {
 
 impl<F: Framing> Sender<F> {
     fn send(&mut self, batch: &mut Batch<F>) -> Result<Sent> {
-        if Arc::ptr_eq(batch.region(), self.copies.region()) {
-            self.socket.send_some(batch)
-        } else {
-            self.send_copies(batch)
+        let is_own = Arc::ptr_eq(batch.region(), self.copies.region());
+        match if is_own { self.socket.send_some(batch) } else { self.send_copies(batch) } {
+            // The first packet is too long for this port. Whoever sent it must not end the run.
+            Err(error)
+                if matches!(error.kind(), ErrorKind::InvalidLength | ErrorKind::BatchFull) =>
+            {
+                self.socket.info.own_counters().tx_dropped.fetch_add(1, Relaxed);
+                batch.drop_front(1);
+                Ok(Sent { packets: 1, needs_kick: false })
+            }
+            result => result,
         }
     }
 
     fn send_copies(&mut self, batch: &mut Batch<F>) -> Result<Sent> {
         batch.region().check_process()?;
         batch.settle_requests()?;
-        let mut is_first_too_long = false;
         for pieces in batch.packets() {
-            if let Err(error) = self.copies.push_copy(pieces) {
-                let can_never_fit = error.kind() != ErrorKind::OutOfFrames;
-                is_first_too_long = can_never_fit && self.copies.is_empty();
-                break;
+            match self.copies.push_copy(pieces) {
+                Ok(()) => {}
+                Err(error) if self.copies.is_empty() && error.kind() != ErrorKind::OutOfFrames => {
+                    return Err(error);
+                }
+                // Sending frees frames, and the next call starts with this packet.
+                Err(_) => break,
             }
-        }
-        if is_first_too_long {
-            // It is over the MTU too, so the device would have dropped it.
-            self.socket.info.own_counters().tx_dropped.fetch_add(1, Relaxed);
-            batch.drop_front(1);
-            return Ok(Sent { packets: 1, needs_kick: true });
         }
         let sent = self.socket.send_some(&mut self.copies);
         self.copies.clear();
@@ -142,7 +145,8 @@ impl<F: Framing> Ports<'_, F> {
     /// Sends packets from the front of `batch` on the port with this number, and says how many. Those that find
     /// no room stay in the batch. Drop them, as a router would, and a slow port cannot hold up the others.
     ///
-    /// If the device is busy, the worker sees to it that the packets counted as sent leave later.
+    /// If the device is busy, the worker sees to it that the packets counted as sent leave later. A packet
+    /// that is too long for the port counts as sent, and in that port's `drops.tx_dropped`.
     ///
     /// # Errors
     ///
@@ -272,6 +276,11 @@ where
     fn idle(&mut self) -> Result<Duration> {
         self.kick_again()?;
         Ok(if self.unkicked.is_empty() { HEALTH_INTERVAL } else { self.backoff.next_pause() })
+    }
+
+    /// The port closes only when no worker can send on it any more, and the new process waits for that.
+    fn taken_over(&mut self) {
+        self.context.handle.stop();
     }
 }
 

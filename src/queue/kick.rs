@@ -33,7 +33,8 @@ impl SocketInfo {
     /// Whether the interface is switched on, with one system call.
     ///
     /// A device that goes down or is deleted wakes no thread that waits on the descriptor, so a
-    /// hand-written event loop should ask a few times a second.
+    /// hand-written event loop should ask a few times a second. A socket that gets
+    /// [copies](crate::PortBuilder::open_copies) counts as up for as long as their interface exists.
     ///
     /// # Errors
     ///

@@ -137,6 +137,10 @@ struct Lease {
 
 impl Lease {
     fn open(socket: &SocketInfo) -> Result<Self> {
+        if socket.copy_hook.get().is_some() {
+            let reason = "the socket gets copies, and is not bound to the interface itself";
+            return Err(Error::invalid(OPERATION, reason, "do without it on this port"));
+        }
         let Some(device) = socket.device() else {
             let reason = "the interface is not in this thread's network namespace";
             return Err(Error::invalid(OPERATION, reason, "start the run in the socket's"));

@@ -175,6 +175,10 @@ fn fragments_are_told_apart() {
         assert_eq!(read(fragment(is_ipv6, 4, true)), (Some(0x1234), None, None));
         assert_eq!(read(fragment(is_ipv6, 4, false)), (Some(0x1234), None, None));
     }
+    let mut nested = fragment(true, 4, false);
+    nested[54] = 44;
+    nested[62..66].copy_from_slice(&[17, 0, 0, 0]);
+    assert_eq!(Editor::new(&mut nested).unwrap().ports(), None);
     let [client, server, _] = hosts(false);
     assert!(
         Editor::new(&mut build([client, server], 9, Transport::Udp, &[])).unwrap().dont_fragment()

@@ -15,7 +15,11 @@ use crate::sys::sock;
 /// never answer, each with the most that the kernel keeps for one by default.
 const SEND_BUFFER: usize = 8 << 20;
 
-/// Sockets of `IPPROTO_RAW`, which receive nothing.
+pub(super) const RAW: u8 = libc::IPPROTO_RAW as u8;
+/// `IP_PMTUDISC_OMIT`, which has the same number in IPv6.
+const OMIT_PATH_MTU: u32 = 5;
+
+/// Sockets of `IPPROTO_RAW`, which only send.
 #[derive(Debug)]
 pub(super) struct RawSockets {
     ipv4: Socket,
@@ -37,6 +41,12 @@ fn open(domain: Domain) -> io::Result<Option<Socket>> {
         result => result?,
     };
     sock::enlarge_send_buffer(socket.as_fd(), SEND_BUFFER);
+    // Otherwise a forged ICMP error about this protocol could lower the host's path MTUs.
+    let (level, option) = match domain {
+        Domain::IPV4 => (libc::IPPROTO_IP, libc::IP_MTU_DISCOVER),
+        _ => (libc::IPPROTO_IPV6, libc::IPV6_MTU_DISCOVER),
+    };
+    sock::set_option(socket.as_fd(), level, option, OMIT_PATH_MTU)?;
     Ok(Some(socket))
 }
 

@@ -8,7 +8,7 @@ use foldhash::{HashMap, HashMapExt};
 use super::ask::RouteSocket;
 use super::flow::{Exit, Flow, Hop, HopResult, NoRoute, Route};
 use super::neighbours::Neighbour;
-use super::raw::RawSockets;
+use super::raw::{RAW, RawSockets};
 use super::reach::ReachFinder;
 use super::reader::{OPERATION, RouteReader};
 use super::tables::RoutingTables;
@@ -104,7 +104,8 @@ impl Router {
     /// path, for the packets that it cannot send itself:
     ///
     /// - The next hop is [unresolved](NoRoute::Unresolved). The kernel keeps the packet until it answers.
-    /// - The route leads [into a tunnel](NoRoute::NeedsKernel).
+    /// - The route leads [into a tunnel](NoRoute::NeedsKernel). A route with an `encap` is refused if a rule
+    ///   tells the flow from the host's own, and its packets are not fragmented.
     /// - The packet is longer than the route's MTU, and is IPv4 that may be fragmented. It leaves as fragments.
     ///
     /// The packet goes as it is, so lower its TTL first. It works while the kernel's forwarding is off, and
@@ -124,7 +125,12 @@ impl Router {
         let tables = reader.tables();
         let (hop, mtu) = match resolver.find(&tables, flow, usize::MAX) {
             Ok((hop, _)) => (Some(hop), tables.exit_of(&hop).ok().map(|exit| exit.mtu)),
-            Err(NoRoute::NeedsKernel) => (None, None),
+            // The kernel routes it afresh, and sees no more of the flow than this.
+            Err(NoRoute::NeedsKernel)
+                if tables.routes_alike(flow, &Flow::to(flow.destination).transport(RAW, 0, 0)) =>
+            {
+                (None, None)
+            }
             Err(_) => return Err(io::ErrorKind::NetworkUnreachable.into()),
         };
         drop(tables);

@@ -269,11 +269,13 @@ impl RoutingTables {
             return Ok(*flow);
         }
         let own = Flow { source: None, input: 0, ..*flow };
-        let mut rules = self.rules[IpVersion::V4].iter();
-        if link.is_in_vrf || rules.any(|rule| rule.tells_apart(flow, &own)) {
-            return Err(NoRoute::ForwardingOff);
-        }
-        Ok(own)
+        if self.routes_alike(flow, &own) { Ok(own) } else { Err(NoRoute::ForwardingOff) }
+    }
+
+    /// Whether `flow` is sure to have the route of the host's `own` flow to the same destination.
+    pub(super) fn routes_alike(&self, flow: &Flow, own: &Flow) -> bool {
+        let mut rules = self.rules_for(flow.destination).iter();
+        !self.may_be_in_vrf(flow.input) && !rules.any(|rule| rule.tells_apart(flow, own))
     }
 
     /// An address that is link-local, or in a VRF, counts only on its own link.

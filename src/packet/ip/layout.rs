@@ -79,7 +79,8 @@ impl IpLayout {
         for extension in extensions.clone() {
             match extension {
                 Ipv6ExtensionSlice::Routing(_) => self.has_routing_header = true,
-                Ipv6ExtensionSlice::Fragment(header) => {
+                // What looks like a second one is a fragment's payload.
+                Ipv6ExtensionSlice::Fragment(header) if self.place == PlaceInDatagram::Whole => {
                     let offset = header.fragment_offset().value();
                     let id = header.identification();
                     self.place = PlaceInDatagram::new(offset, header.more_fragments(), id);

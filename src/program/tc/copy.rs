@@ -8,8 +8,8 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, PoisonError};
 
-use libbpf_rs::MapHandle;
-use libbpf_rs::libbpf_sys::{BPF_TCX_EGRESS, BPF_TCX_INGRESS};
+use libbpf_rs::libbpf_sys::{BPF_FUNC_skb_get_xfrm_state, BPF_TCX_EGRESS, BPF_TCX_INGRESS};
+use libbpf_rs::{MapHandle, ProgramType};
 use nix::errno::Errno;
 
 use super::{CopyVeth, find_program, write_words};
@@ -46,13 +46,14 @@ impl Copier {
     /// Starts to copy the packets of `device` to `veth`, at whose far end `program` is attached.
     pub(crate) fn start(device: &Device, veth: CopyVeth, program: &Program) -> Result<Self> {
         let failed = |error| Error::io(OPERATION, &error);
+        let has_ipsec = ProgramType::SchedCls.is_helper_supported(BPF_FUNC_skb_get_xfrm_state);
+        let copy = if matches!(has_ipsec, Ok(false)) { "xskit_copy_all" } else { "xskit_copy" };
+        let names = [copy, "xskit_admit", "xskit_discard"];
         let load = || -> libbpf_rs::Result<_> {
-            let object = super::load(&OBJECT.0, &program.rule_maps()?)?;
+            let object = super::load(&OBJECT.0, &names, &program.rule_maps()?)?;
             write_words(&object, "veth", &[veth.near_index, veth.queues])?;
-            let copy = find_program(&object, "xskit_copy")?;
-            let admit = find_program(&object, "xskit_admit")?;
-            let discard = find_program(&object, "xskit_discard")?;
-            Ok((copy, admit, discard, find_map(&object, "not_copied")?))
+            let [copy, admit, discard] = names.map(|name| find_program(&object, name));
+            Ok((copy?, admit?, discard?, find_map(&object, "not_copied")?))
         };
         let (copy, admit, discard, refused) = load().map_err(|error| explain(OPERATION, &error))?;
 
@@ -122,7 +123,7 @@ fn link(program: &impl AsFd, interface: u32, hook: u32) -> Result<OwnedFd> {
 /// The copies that were lost before the far end of the veth.
 #[derive(Debug)]
 struct LostCopies {
-    /// The program counts those for which the veth's qdisc had no room.
+    /// The program counts those that it must not clone, and those for which the veth's qdisc had no room.
     refused: MapHandle,
     /// A way to ask about the near end, and its index, for as long as that exists.
     veth: Mutex<Option<(LinkChanges, u32)>>,

@@ -18,6 +18,7 @@ use crate::sys::netlink::LinkChanges;
 use crate::sys::tun;
 
 const OPERATION: &str = "prepare to give packets back";
+const PROGRAM: &str = "xskit_give_back";
 
 static OBJECT: &Aligned<[u8]> =
     &Aligned(*include_bytes!(concat!(env!("OUT_DIR"), "/give_back.bpf.o")));
@@ -43,9 +44,9 @@ impl GiveBack {
         }
         prepare()?;
         let load = || {
-            let object = super::load(&OBJECT.0, &[])?;
+            let object = super::load(&OBJECT.0, &[PROGRAM], &[])?;
             write_words(&object, "target", &[device.index()])?;
-            find_program(&object, "xskit_give_back")
+            find_program(&object, PROGRAM)
         };
         let program = load().map_err(|error| explain(OPERATION, &error))?;
 

@@ -19,9 +19,12 @@ use super::load::libbpf::{ONLY_KEY, find_map, not_found};
 /// The name of a private interface. The kernel puts a free number in the place of `%d`.
 const NAME_PATTERN: &str = "xskit%d";
 
-/// Loads all programs of `object`, with `shared_maps` in the place of its own of the same names.
-fn load(object: &[u8], shared_maps: &[MapHandle]) -> libbpf_rs::Result<Object> {
+/// Loads these `programs` of `object`, with `shared_maps` in the place of its own of the same names.
+fn load(object: &[u8], programs: &[&str], shared_maps: &[MapHandle]) -> libbpf_rs::Result<Object> {
     let mut object = ObjectBuilder::default().open_memory(object)?;
+    for mut program in object.progs_mut() {
+        program.set_autoload(programs.iter().any(|&name| program.name() == name));
+    }
     for mut map in object.maps_mut() {
         if let Some(shared) = shared_maps.iter().find(|shared| shared.name() == map.name()) {
             map.reuse_fd(shared.as_fd())?;

@@ -17,7 +17,7 @@ use crate::net::policy::{assert_fast, bind, obstacle};
 use crate::privilege::powerless;
 use crate::rig::{
     PATIENCE, PORT, Rig, datagram, ip, kernel_socket, numbered, payload, scaled, skip, try_command,
-    unhide_tags, wait_until,
+    try_script, unhide_tags, wait_until,
 };
 use crate::startup::assert_fails;
 
@@ -268,6 +268,35 @@ fn a_udp_socket_keeps_its_fast_path_beside_copies() {
         assert_fast(rig, &socket);
         // Neither direction of the fast path goes through tc.
         assert!(port.sockets_mut()[0].recv_one_timeout(Duration::ZERO).unwrap().is_none());
+    });
+}
+
+#[test]
+fn the_hosts_offloaded_ipsec_is_not_disturbed() {
+    with_copies(VethPair::builder(), |rig| {
+        let ends = [rig.near.ipv4(), rig.far.ipv4()];
+        for (link, own) in [(&rig.near, 0), (&rig.far, 1)] {
+            for from in [0, 1] {
+                let addresses = format!("src {} dst {}", ends[from], ends[1 - from]);
+                let direction = if from == own { "out" } else { "in" };
+                let script = format!(
+                    "ip xfrm state add {addresses} proto esp spi 100{from} replay-window 32 \
+                     enc cipher_null '' auth digest_null ''
+                     ip xfrm policy add {addresses} dir {direction} tmpl proto esp"
+                );
+                if let Err(why) = try_script(link.namespace(), &script) {
+                    return skip(why);
+                }
+            }
+        }
+        let port = open(rig, Filter::all());
+        let address = (rig.near.ipv4(), 0).into();
+        echo_by_tcp(rig.far.namespace(), rig.near.namespace(), address, &random_bytes(500_000));
+        let errors = output_of(rig.far.namespace(), "grep -v '[[:space:]]0$' /proc/net/xfrm_stat");
+        assert_eq!(errors, "");
+        if port.counters().read().drops.not_copied == 0 {
+            skip("this kernel does not offload ESP on veth");
+        }
     });
 }
 

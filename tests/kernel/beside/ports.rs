@@ -187,6 +187,63 @@ fn a_port_that_is_down_holds_up_no_other_and_sends_its_packets_when_it_is_back()
 }
 
 #[test]
+fn a_run_ends_when_its_ports_are_taken_over() {
+    Rig::with(Mode::Native, |rig| {
+        let links = links(rig, [1, 1], 1500);
+        let open = || {
+            links
+                .each_ref()
+                .map(|link| builder_on(link).replaceable(true).take_over(true).open().unwrap())
+        };
+        let echo = |batch: &mut Batch, ports: &mut Ports<'_>| {
+            batch.retain_mut(|packet| udp::reflect(packet).is_ok());
+            ports.send_all(ports.arrival(), batch)
+        };
+        let hosts = links.each_ref().map(host_on);
+        let mut ports = open();
+        for _ in 0..scaled(20) {
+            let old = thread::spawn(move || Executor::new().run_ports(ports, |_| echo));
+            for host in &hosts {
+                host.send(b"served").unwrap();
+                assert_eq!(datagram(host), b"served");
+            }
+            ports = open();
+            old.join().unwrap().unwrap();
+        }
+    });
+}
+
+#[test]
+fn a_packet_that_is_too_long_for_a_port_is_dropped_and_counted() {
+    Rig::with(Mode::Native, |rig| {
+        let links = links(rig, [1, 1], 1500);
+        links[0].near().set_mtu(3000).unwrap();
+        links[0].far().set_mtu(3000).unwrap();
+        let small_frames = builder_on(&links[1]).umem(Umem::builder().frame_size(2048));
+        let ports = [builder_on(&links[0]).open().unwrap(), small_frames.open().unwrap()];
+        let counters = ports[1].counters();
+        let hosts = links.each_ref().map(host_on);
+        let port = hosts[1].local_addr().unwrap().port();
+        let forward = |batch: &mut Batch, ports: &mut Ports<'_>| {
+            for mut packet in &mut *batch {
+                turn_towards(&mut packet, port);
+            }
+            ports.send_all(1, batch)
+        };
+        while_running(
+            ports,
+            || forward,
+            || {
+                hosts[0].send(&[7; 2900]).unwrap();
+                hosts[0].send(b"fits").unwrap();
+                assert_eq!(datagram(&hosts[1]), b"fits");
+            },
+        );
+        assert_eq!(counters.read().drops.tx_dropped, 1);
+    });
+}
+
+#[test]
 fn jumbo_frames_are_copied_between_umems_of_different_frame_sizes() {
     Rig::with(Mode::Native, |rig| {
         let links = links(rig, [1, 1], 9000);

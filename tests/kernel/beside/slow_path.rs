@@ -12,7 +12,7 @@ use xskit::{Filter, Match, Mode};
 use super::{output_of, random_bytes};
 use crate::allocation::allocations_in;
 use crate::privilege::powerless;
-use crate::rig::{PATIENCE, PORT, Rig, datagram, ip, kernel_socket, numbered};
+use crate::rig::{PATIENCE, PORT, Rig, datagram, ip, kernel_socket, numbered, skip, try_command};
 
 fn with_both_families(test: impl FnOnce(&Rig)) {
     Rig::with_veth(VethPair::builder().ipv6(true), Mode::Native, test);
@@ -121,6 +121,24 @@ fn with_forwarding_off_the_kernel_is_asked_about_the_hosts_own_flow_where_that_i
         assert_eq!(next_hops.len(), 2);
         let by_rule = Flow::to(address("10.2.0.1")).source(address("10.5.0.1")).arrived_on(index);
         assert_eq!(router.route(&by_rule), Err(NoRoute::ForwardingOff));
+    });
+}
+
+#[test]
+fn a_packet_that_the_kernel_would_route_afresh_is_refused_where_a_rule_could_change_its_route() {
+    with_both_families(|rig| {
+        let (source, beyond) = (address("10.1.1.1"), address("10.2.2.2"));
+        ip(&rig.near, "route add default via 198.18.0.2");
+        ip(&rig.near, "rule add iif near0 table 7");
+        let tunnel = "ip route add 10.2.0.0/16 encap ip id 7 dst 10.3.3.3 dev near0 table 7";
+        if let Err(why) = try_command(rig.near.namespace(), tunnel) {
+            return skip(why);
+        }
+        let mut router = Router::new().unwrap();
+        let flow = Flow::to(beyond).source(source).arrived_on(rig.near.device().unwrap().index());
+        assert_eq!(router.route(&flow), Err(NoRoute::NeedsKernel));
+        let refused = router.send_via_kernel(&flow, &ip_packet(source, beyond, b"secret"));
+        assert_eq!(refused.unwrap_err().kind(), io::ErrorKind::NetworkUnreachable);
     });
 }
 

@@ -94,7 +94,7 @@ fn it_takes_where_the_host_has_no_use_for_the_interface_and_never_takes_unasked(
         capture(directory.path(), "--duration 0.01").ends(0, &["do not reach the kernel"]);
     });
     Rig::with(Mode::Native, |_| {
-        for flag in ["--queue=0", "--zero-copy"] {
+        for flag in ["--queue=0", "--zero-copy", "--timestamps=nic"] {
             capture(directory.path(), &format!("--filter udp {flag}")).ends(1, &["add --take"]);
         }
         capture(directory.path(), "--take").ends(1, &["would cut the host off"]);

@@ -141,7 +141,7 @@ fn capture<F: Framed>(
     let dropped = dropped.map_or("an unknown number".into(), |dropped| dropped.to_string());
     note(format_args!("capture: {written} packets in {seconds:.2} s, {dropped} dropped"));
     note_count(by_kernel, "dropped by the kernel: a ring was full, or they were too large");
-    note_count(not_copied, "came faster than the kernel could copy them; try a narrower --filter");
+    note_count(not_copied, "could not be copied: they came too fast, or were offloaded IPsec");
     note_count(overflow, "dropped because the output fell behind; try --snaplen or --filter");
     if let Some(missed) = missed {
         note_count(missed.unclaimed, "went to the kernel from queues that had no socket");

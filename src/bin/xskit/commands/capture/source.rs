@@ -30,6 +30,8 @@ fn reason_to_copy(args: &CaptureArgs, device: &Device) -> Result<Option<String>>
         "--queue"
     } else if args.port.modes.zero_copy {
         "--zero-copy"
+    } else if args.timestamps == Timestamps::Nic {
+        "--timestamps nic"
     } else {
         return Ok(Some(usage));
     };
