@@ -73,9 +73,9 @@ static __always_inline int send_to_backend(struct ethhdr *ethernet, __u32 hash, 
 	return XDP_TX;
 }
 
-// The packet's source and destination address together fill `words` words at `addresses`.
+// The packet's source and destination address are at `addresses`: one word for IPv4, and four for IPv6.
 static __always_inline int balance_flow(struct xdp_md *ctx, struct ethhdr *ethernet, __u8 protocol,
-					const __u64 *addresses, int words, const struct ports *ports,
+					const __u64 *addresses, int is_ipv6, const struct ports *ports,
 					int uses_hint)
 {
 	__u32 zero = 0;
@@ -95,11 +95,10 @@ static __always_inline int balance_flow(struct xdp_md *ctx, struct ethhdr *ether
 			return bpf_redirect_map(&sockets, ctx->rx_queue_index, XDP_PASS);
 		return send_to_backend(ethernet, hash, wanted->backends);
 	}
-	__u64 hash = mix(0, *(const __u32 *)ports);
+	__u64 hash = mix(mix(0, *(const __u32 *)ports), addresses[0]);
 
-#pragma unroll
-	for (int at = 0; at < words; at++)
-		hash = mix(hash, addresses[at]);
+	if (is_ipv6)
+		hash = mix(mix(mix(hash, addresses[1]), addresses[2]), addresses[3]);
 	return send_to_backend(ethernet, hash >> 32, wanted->backends);
 }
 
@@ -116,12 +115,12 @@ static __always_inline int balance(struct xdp_md *ctx, int uses_hint)
 	if (ethernet->h_proto == bpf_htons(ETH_P_IP)) {
 		if (ipv4->ihl != 5 || ipv4->frag_off & bpf_htons(0x3fff))
 			return XDP_PASS;
-		return balance_flow(ctx, ethernet, ipv4->protocol, (void *)&ipv4->saddr, 1, ports, uses_hint);
+		return balance_flow(ctx, ethernet, ipv4->protocol, (void *)&ipv4->saddr, 0, ports, uses_hint);
 	}
 	ports = (void *)(ipv6 + 1);
 	if (ethernet->h_proto != bpf_htons(ETH_P_IPV6) || (void *)(ports + 1) > end)
 		return XDP_PASS;
-	return balance_flow(ctx, ethernet, ipv6->nexthdr, (void *)&ipv6->saddr, 4, ports, uses_hint);
+	return balance_flow(ctx, ethernet, ipv6->nexthdr, (void *)&ipv6->saddr, 1, ports, uses_hint);
 }
 
 SEC("xdp")

@@ -1,7 +1,6 @@
 //! A program of the user's own that asks the driver for hints, and the example balancer that has one.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs::File;
 use std::net::{IpAddr, UdpSocket};
 use std::{mem, thread};
 
@@ -34,19 +33,19 @@ fn port(rig: &Rig, name: &str) -> PortBuilder {
     builder.umem(rig.umem()).options(rig.options())
 }
 
-fn has_functions() -> bool {
+pub fn has_functions() -> bool {
     let kernel = Btf::from_vmlinux().unwrap();
     kernel.type_by_name::<Func<'_>>("bpf_xdp_metadata_rx_vlan_tag").is_some()
 }
 
 /// Whether this kernel lets a program ask the driver. If not, it skips the test.
-pub fn can_ask_driver() -> bool {
+pub fn can_ask_driver(rig: &Rig) -> bool {
     if !has_functions() {
         skip("it needs Linux 6.8");
         return false;
     }
-    // Linux 6.18.15 has crashed removing a device that a program was still bound to, so the namespace stays.
-    mem::forget(File::open("/proc/thread-self/ns/net").unwrap());
+    // Linux 6.18.15 has crashed removing a device that a program was still bound to, so both ends stay.
+    mem::forget((rig.near.clone(), rig.far.clone()));
     true
 }
 
@@ -68,7 +67,7 @@ fn deliver(rig: &Rig, port: &mut Port, len: usize) {
 #[test]
 fn a_program_that_calls_the_driver_is_bound_and_gets_its_answers() {
     Rig::with(Mode::Native, |rig| {
-        if !can_ask_driver() {
+        if !can_ask_driver(rig) {
             return;
         }
         let _offload = offload(rig);
@@ -83,7 +82,7 @@ fn a_program_that_calls_the_driver_is_bound_and_gets_its_answers() {
 }
 
 fn what_the_driver_lacks_is_a_fallback(rig: &Rig) {
-    if !can_ask_driver() {
+    if !can_ask_driver(rig) {
         return;
     }
     let mut port = port(rig, "asking").open().unwrap();
@@ -98,8 +97,8 @@ fn what_the_driver_lacks_is_a_fallback(rig: &Rig) {
 
 #[test]
 fn a_bound_program_keeps_its_flag_for_jumbo_frames() {
-    Rig::with_veth(VethPair::builder().mtu(9000), Mode::Native, |_| {
-        if can_ask_driver() {
+    Rig::with_veth(VethPair::builder().mtu(9000), Mode::Native, |rig| {
+        if can_ask_driver(rig) {
             assert_fails(function("asking").attach("near0"), ErrorKind::MtuTooLarge, &["MTU"]);
             assert!(function("asking_with_frags").attach("near0").unwrap().is_bound_to_device());
         }
@@ -140,7 +139,7 @@ fn take_over(old: Port, new: PortBuilder) -> Port {
 #[test]
 fn a_bound_program_takes_over_from_any_native_one_and_is_taken_over() {
     Rig::with(Mode::Native, |rig| {
-        if !can_ask_driver() {
+        if !can_ask_driver(rig) {
             return;
         }
         let replaceable = |name| port(rig, name).replaceable(true);
@@ -211,7 +210,7 @@ fn assert_spreads(rig: &Rig, far: &mut xskit::Socket, is_ipv6: bool) {
 fn the_example_balances_in_the_kernel_while_its_process_is_stopped() {
     for flags in [&[][..], &["--hints"]] {
         Rig::with_veth(VethPair::builder().ipv6(true), Mode::Native, |rig| {
-            if !flags.is_empty() && !can_ask_driver() {
+            if !flags.is_empty() && !can_ask_driver(rig) {
                 return;
             }
             let Some(example) = balancer(rig, flags) else { return };
@@ -227,7 +226,7 @@ fn the_example_balances_in_the_kernel_while_its_process_is_stopped() {
 #[test]
 fn the_example_chooses_the_backend_by_the_drivers_hash() {
     Rig::with(Mode::Native, |rig| {
-        if !can_ask_driver() {
+        if !can_ask_driver(rig) {
             return;
         }
         let Some(_example) = balancer(rig, &["--hints"]) else { return };
@@ -244,10 +243,10 @@ fn the_example_chooses_the_backend_by_the_drivers_hash() {
 #[test]
 fn the_examples_programs_load_without_further_capabilities() {
     Rig::with(Mode::Native, |rig| {
-        if !can_ask_driver() {
-            return;
-        }
         for name in ["by_headers", "by_hint"] {
+            if name == "by_hint" && !can_ask_driver(rig) {
+                return;
+            }
             let builder = CustomProgramBuilder::from_bytes(BALANCE).program(name);
             drop(without(&[CAP_SYS_ADMIN, CAP_PERFMON], || builder.attach("near0")).unwrap());
             rig.await_no_program();

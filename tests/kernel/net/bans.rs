@@ -5,6 +5,7 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr, UdpSocket};
 use std::os::fd::AsFd;
 use std::time::Duration;
 
+use caps::Capability::{CAP_PERFMON, CAP_SYS_ADMIN};
 use libbpf_rs::{MapCore, MapFlags};
 use socket2::{Domain, Socket, Type};
 use xskit::filter::AddressSet;
@@ -17,11 +18,13 @@ use super::helpers::{BOTH_PATHS, client_of, next_payload, wildcard};
 use super::{builder_of, via_kernel};
 use crate::allocation::allocations_in;
 use crate::filters::map_on;
+use crate::own_hints::has_functions;
 use crate::own_program::{STEER, handle};
 use crate::rig::{
     PATIENCE, PORT, Rig, bind_when_free, datagram, in_own_process, ip, kernel_socket, scaled,
-    wait_until,
+    try_command, wait_until,
 };
+use crate::startup::without;
 
 /// A second address of the far end, which is never banned.
 const FRIEND: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 77);
@@ -145,6 +148,26 @@ fn the_program_sheds_a_flood_while_the_list_changes(rig: &Rig) {
     wait_until("the counts agree", || filtered(&socket) == dropped_in_program(rig));
     assert_eq!(via_kernel(&socket).0, 0);
     ip(&rig.far, &format!("address del {FRIEND}/32 dev {}", rig.far.name()));
+}
+
+/// The verifier is at its strictest without these capabilities.
+#[test]
+fn the_program_bans_without_further_capabilities() {
+    Rig::with(Mode::Native, |rig| {
+        let banned = set_of(rig.far.ipv4());
+        // While veth strips tags, only the program that asks the driver for them takes datagrams.
+        let builder = if has_functions() {
+            BlockingUdpSocket::builder(rig.near.name()).ban_list(&banned)
+        } else {
+            // Without CAP_SYS_ADMIN the socket cannot see that the far end keeps its tags.
+            let line = "ethtool -K near0 rx-vlan-hw-parse off rx-vlan-stag-hw-parse off";
+            try_command(rig.near.namespace(), line).unwrap();
+            banning(rig, &banned)
+        };
+        let socket = without(&[CAP_SYS_ADMIN, CAP_PERFMON], || bind(&builder, wildcard(PORT)));
+        assert_refused(&socket, &rig.client(), b"banned");
+        assert_eq!(dropped_in_program(rig), 1, "{:?}", socket.fallbacks());
+    });
 }
 
 #[test]
