@@ -60,7 +60,7 @@ enum Command {
     /// Swap each packet's MAC addresses and send it back, or bridge two interfaces
     #[command(after_help = l2fwd::EXAMPLES, mut_arg("wait", adaptive_by_default))]
     L2fwd(l2fwd::L2fwdArgs),
-    /// Take packets from the kernel, and write them to a file or print them
+    /// Copy or take packets, and write them to a file or print them
     #[command(after_help = capture::EXAMPLES)]
     Capture(capture::CaptureArgs),
     /// Send the packets of a pcap or pcapng file
