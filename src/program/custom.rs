@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::{fmt, fs};
 
+use libbpf_rs::libbpf_sys::BPF_F_XDP_DEV_BOUND_ONLY;
 use libbpf_rs::{MapCore, MapType, ObjectBuilder, OpenObject, ProgramType};
 
 use super::attach::{AttachedMode, Attachment, Sharing, XdpLinks};
@@ -234,7 +235,9 @@ impl CustomProgramBuilder {
             }
             if let Some(calls) = DriverCalls::among(program.insns()).map_err(explain_refusal)? {
                 fallbacks = calls.check(OPERATION, device, self.native)?;
-                bpf_object::bind_to_device(&mut program, device.index());
+                // libbpf adds the flag for `xdp.frags` by itself.
+                program.set_flags(BPF_F_XDP_DEV_BOUND_ONLY);
+                program.set_ifindex(device.index());
                 is_bound_to_device = true;
             }
         }
