@@ -8,7 +8,7 @@
 
 #include "formula.h"
 
-enum { MAX_STEPS = 1024, MAX_VERDICTS = 1024, MAX_PREFIXES = 1000000 };
+enum { MAX_STEPS = 1024, MAX_VERDICTS = 1024 };
 // A position from this one on is no step, but this plus the number of a verdict.
 enum { DECIDED = MAX_STEPS };
 enum { NOTHING, SOURCE, DESTINATION, SOURCE_MAC, DESTINATION_MAC, SOURCE_PORT, DESTINATION_PORT };
@@ -79,11 +79,11 @@ struct member {
 	union address address;
 };
 
-// The sets of both tables. It takes memory only for what is in it.
+// The sets of both tables. It takes memory only for what is in it. The loader sets the size.
 struct {
 	__uint(type, BPF_MAP_TYPE_LPM_TRIE);
 	__uint(map_flags, BPF_F_NO_PREALLOC);
-	__uint(max_entries, 2 * MAX_PREFIXES);
+	__uint(max_entries, 1);
 	__type(key, struct member);
 	__type(value, __u8);
 } sets SEC(".maps");

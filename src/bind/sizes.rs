@@ -120,6 +120,7 @@ impl RingSizer<'_> {
         let mut for_sockets = match self.options.rx_ring {
             _ if !self.directions.receives() => 0,
             Some(slots) => slots.saturating_mul(self.options.sharers).min(MAX_RING),
+            None if self.options.has_deepest_rx_ring => MAX_RING,
             None => DEFAULT_RING,
         };
         // A zero-copy socket supplies the queue's buffers even if it only sends.

@@ -8,9 +8,9 @@ use super::{Action, Filter, LookupSet, Match};
 use crate::error::{Error, Result};
 
 const OPERATION: &str = "load a filter";
+const MAX_PREFIXES: usize = 1_000_000;
 // These limits and sizes are those of bpf/rules.h.
 pub(crate) const MAX_VERDICTS: usize = 1024;
-const MAX_PREFIXES: usize = 1_000_000;
 const STEP_BYTES: usize = 64;
 const OPERATION_SUBJECT: u16 = 7;
 const VERDICT_BYTES: usize = 8;

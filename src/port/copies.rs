@@ -33,6 +33,8 @@ pub(super) fn open_copies<F: Framing>(
     on_veth.is_for_copies = true;
     on_veth.native = Want::Required;
     on_veth.set_zero_copy(Want::Never);
+    // One merged packet comes as dozens of copies, and the sockets need no frames for sending.
+    on_veth.options.has_deepest_rx_ring = config.shared_umem.is_none();
     let veth = CopyVeth::new(&device, queues)?;
     let port: Port<RecvOnly, F> = veth.at_far_end(|| open_port(interface, &on_veth))?;
 
