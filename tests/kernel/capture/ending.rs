@@ -62,7 +62,7 @@ fn under_nohup_it_outlasts_its_terminal() {
     Rig::with(Mode::Native, |rig| {
         let directory = tempdir().unwrap();
         let line = format!(
-            "trap '' HUP; exec \"$0\" capture -i {} --filter udp -w out.pcap",
+            "trap '' HUP; exec \"$0\" capture -i {} --take --filter udp -w out.pcap",
             rig.near.name()
         );
         let mut shell = Command::new("/bin/sh");

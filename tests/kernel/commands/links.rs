@@ -43,7 +43,8 @@ fn without_an_ethernet_header_a_command_is_right_or_refuses() {
         }
         assert!(!directory.path().join("out").exists());
         // These read no header, or have one after all.
-        for line in ["rxdrop -i tun0 --duration 0.01", "capture -i lo --duration 0.01 --filter udp"]
+        for line in
+            ["rxdrop -i tun0 --duration 0.01", "capture -i lo --duration 0.01 --take --filter udp"]
         {
             let output = run(&format!("{line} --mode generic"));
             assert!(output.status.success(), "{output:?}");
