@@ -125,15 +125,14 @@ impl Device {
     /// Whether its packets start with an Ethernet header, as filters and the header helpers expect. Those
     /// of a tun, WireGuard or IP tunnel interface do not.
     pub fn has_ethernet_header(&self) -> bool {
-        self.is_ethernet() || self.facts.flags & libc::IFF_LOOPBACK as u32 != 0
+        self.is_ethernet() || self.is_loopback()
     }
 
     /// Whether a sender on the same machine can hand it packets whose TCP or UDP checksum is left for a
     /// NIC, as on virtio-net and any virtual interface. [Finish](crate::packet::finish_checksum) those before
     /// forwarding them.
     pub fn has_unfinished_checksums(&self) -> bool {
-        let is_loopback = self.facts.flags & libc::IFF_LOOPBACK as u32 != 0;
-        self.has(Quirk::LeavesChecksums) || self.is_software() || is_loopback
+        self.has(Quirk::LeavesChecksums) || self.is_software() || self.is_loopback()
     }
 
     /// The driver's name, if it tells.
@@ -385,6 +384,10 @@ impl Device {
     /// Whether `ip link add` made it, so that it has no link to negotiate and no RSS.
     pub(crate) fn is_software(&self) -> bool {
         self.facts.stacking.kind.is_some()
+    }
+
+    pub(crate) fn is_loopback(&self) -> bool {
+        self.facts.flags & libc::IFF_LOOPBACK as u32 != 0
     }
 
     pub(crate) fn is_bond(&self) -> bool {

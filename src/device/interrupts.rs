@@ -66,9 +66,8 @@ impl Device {
 
     /// Whether it is known to have none. A bond or a VLAN runs in the interrupts of the NICs below it.
     pub(crate) fn has_no_interrupts(&self) -> bool {
-        let is_loopback = self.facts.flags & libc::IFF_LOOPBACK as u32 != 0;
         let kind = self.facts.stacking.kind.as_deref();
-        is_loopback || matches!(kind, Some("dummy" | "netkit" | "tun" | "veth"))
+        self.is_loopback() || matches!(kind, Some("dummy" | "netkit" | "tun" | "veth"))
     }
 
     /// The numbers and names of the NIC's interrupts.

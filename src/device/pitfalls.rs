@@ -360,13 +360,13 @@ impl Device {
                 found.push(pitfall(PitfallKind::Driver, row.effect, remedy));
             }
         }
-        if self.has(Quirk::LeavesChecksums) {
+        if self.has_unfinished_checksums() {
             found.push(pitfall(
                 PitfallKind::UnfinishedChecksums,
-                self.effect_of(Quirk::LeavesChecksums),
+                "a sender on the same machine may leave TCP and UDP checksums unfinished",
                 "call `packet::finish_checksum` before forwarding, or run `ethtool -K PEER tx off` at the sender",
             ));
-        } else if !self.is_software() && self.claims_native() {
+        } else if self.claims_native() {
             found.push(pitfall(
                 PitfallKind::LinkReset,
                 "attaching or binding may drop the link for some seconds",

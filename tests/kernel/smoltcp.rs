@@ -182,6 +182,16 @@ fn corrupt_segments_are_refused(rig: &Rig) {
     assert_eq!(peer.unwrap().port, 1002);
 }
 
+/// Checks that a datagram of the far end's kernel reaches smoltcp with its whole checksum.
+pub fn assert_finishes_checksums(rig: &Rig, port: xskit::Port) {
+    let mut device = PortDevice::new(port).unwrap();
+    rig.client().send(b"odd").unwrap();
+    let packet = receive(&mut device);
+    let datagram = UdpPacket::new_checked(&packet[34..]).unwrap();
+    assert_ne!(datagram.checksum(), 0);
+    assert!(datagram.verify_checksum(&rig.far.ipv4().into(), &rig.near.ipv4().into()));
+}
+
 #[test]
 fn unfinished_checksums_are_finished_over_ipv6() {
     Rig::with_veth(VethPair::builder().ipv6(true), Mode::Native, |rig| {

@@ -244,6 +244,17 @@ fn a_vxlan_device_works() {
     );
 }
 
+/// xskit knows nothing of this kind of interface by name.
+#[test]
+fn a_geneve_device_works_though_checksums_come_unfinished() {
+    works_on(&["link add top0 type geneve id 10 remote 198.18.0.OTHER"], |rig| {
+        let pitfalls = rig.near.device().unwrap().pitfalls();
+        assert!(pitfalls.iter().any(|pitfall| pitfall.kind == PitfallKind::UnfinishedChecksums));
+        rig.await_no_program();
+        crate::smoltcp::assert_finishes_checksums(rig, port(rig));
+    });
+}
+
 #[test]
 fn a_bridge_works_and_is_bound_in_the_place_of_its_port() {
     works_on(

@@ -10,7 +10,7 @@ use smoltcp::wire::{ETHERNET_HEADER_LEN, EthernetAddress};
 
 use super::inbox::{Inbox, RxToken};
 use super::outbox::{Outbox, TxToken};
-use crate::device::{Device, Quirk};
+use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::socket::Socket;
 use crate::sys::epoll::{Epoll, Trigger};
@@ -112,7 +112,7 @@ impl PortDevice {
         for socket in &sockets {
             epoll.add(socket, Trigger::Readable, 0).map_err(os)?;
         }
-        let unfinished = device.has(Quirk::LeavesChecksums);
+        let unfinished = device.has_unfinished_checksums();
         let link_limit = device.mtu() as usize + ETHERNET_HEADER_LEN;
         let frame_limits = sockets.iter().map(|socket| socket.umem().max_packet_len());
         Ok(Self {

@@ -4,7 +4,6 @@ use std::mem;
 use std::sync::Arc;
 
 use super::{Endpoint, Phase, State};
-use crate::device::Quirk;
 use crate::diagnostics::trace;
 use crate::error::{Error, Result};
 use crate::host::policy::Cleared;
@@ -280,7 +279,7 @@ impl Endpoint {
                 unfinished_checksums: self
                     .config
                     .unfinished_checksums
-                    .unwrap_or_else(|| stack.device.has(Quirk::LeavesChecksums)),
+                    .unwrap_or_else(|| stack.device.has_unfinished_checksums()),
                 sockets: (0..is_open.len())
                     .map(|queue| Arc::clone(&self.sockets[owner_of(queue, is_open)]))
                     .collect(),
