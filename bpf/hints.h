@@ -88,7 +88,5 @@ static __always_inline int steer_with_hints(struct xdp_md *ctx, int wanted)
 #define HINTS_PROGRAM(wanted)                                                                      \
 	SEC("xdp") int xskit_hints_##wanted(struct xdp_md *ctx)                                    \
 	{                                                                                          \
-		if (wanted)                                                                        \
-			reserve_room_to_grow();                                                    \
 		return steer_with_hints(ctx, wanted);                                              \
 	}

@@ -59,15 +59,3 @@ struct bpf_sock {
 
 #include <bpf/bpf_endian.h>
 #include <bpf/bpf_helpers.h>
-
-// Call it first in a program that is bound to its device. `with_room_to_grow` in src/sys/bpf.rs says why, and
-// makes the same instructions.
-static __always_inline void reserve_room_to_grow(void)
-{
-	asm volatile("r0 = 0\n"
-		     "if r0 == 0 goto +1024\n"
-		     ".rept 1023\n"
-		     "r0 = 0\n"
-		     ".endr\n"
-		     "exit\n" ::: "r0");
-}

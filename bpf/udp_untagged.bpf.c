@@ -25,6 +25,5 @@ static __always_inline int has_stripped_tag(const struct xdp_md *ctx)
 SEC("xdp")
 int xskit_udp(struct xdp_md *ctx)
 {
-	reserve_room_to_grow();
 	return steer_udp(ctx);
 }

@@ -237,9 +237,11 @@ impl CustomProgramBuilder {
                 fallbacks = calls.check(OPERATION, device, self.native)?;
                 // libbpf adds the flag for `xdp.frags` by itself.
                 program.set_flags(BPF_F_XDP_DEV_BOUND_ONLY);
-                program.set_ifindex(device.index());
                 is_bound_to_device = true;
             }
+        }
+        if is_bound_to_device {
+            bpf_object::bind_to_device(&mut object, device.index()).map_err(explain)?;
         }
         let object = object.load().map_err(explain)?;
 

@@ -1,7 +1,6 @@
 //! The BPF calls that libbpf-rs does not wrap, or not for a bare descriptor.
 
 use std::ffi::CStr;
-use std::iter;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::sync::{Mutex, Once};
@@ -10,6 +9,8 @@ use libbpf_rs::query::{LinkInfoIter, LinkTypeInfo};
 use libbpf_rs::{MapHandle, MapType, libbpf_sys};
 pub(crate) use libbpf_sys::{XDP_FLAGS_DRV_MODE, XDP_FLAGS_SKB_MODE};
 use nix::errno::Errno;
+
+use super::bpf_padding::with_room_to_grow;
 
 /// libbpf returns a failure as the negated errno.
 pub(super) fn check(status: i32) -> nix::Result<i32> {
@@ -56,25 +57,6 @@ impl XdpOptions {
         }
         flags
     }
-}
-
-/// `code` behind instructions that never run.
-///
-/// The verifier lengthens a program, and moves it if it outgrows its pages. Most kernels then keep the old address of a
-/// program that is bound to its device, and can crash when that device is removed. The verifier deletes dead code
-/// first, but keeps its pages, so the program need not move.
-fn with_room_to_grow(code: &[libbpf_sys::bpf_insn]) -> Vec<libbpf_sys::bpf_insn> {
-    use libbpf_sys::{BPF_ALU64, BPF_EXIT, BPF_JEQ, BPF_JMP, BPF_MOV, bpf_insn};
-
-    // The register and the constant of each are 0.
-    let instruction = |code: u32, off| bpf_insn { code: code as u8, off, ..bpf_insn::default() };
-    let clear = instruction(BPF_ALU64 | BPF_MOV, 0);
-    let room = i16::try_from(code.len().max(1024)).unwrap_or(i16::MAX);
-    let mut padded = vec![clear, instruction(BPF_JMP | BPF_JEQ, room)];
-    padded.extend(iter::repeat_n(clear, room as usize - 1));
-    padded.push(instruction(BPF_JMP | BPF_EXIT, 0));
-    padded.extend_from_slice(code);
-    padded
 }
 
 /// Loads an XDP program under the licence of the bundled one.

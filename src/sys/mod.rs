@@ -3,7 +3,7 @@
 //! | Subject | Files |
 //! |---|---|
 //! | AF_XDP | `xsk` has the calls, `abi` the structs, and `mapping` the memory of UMEMs and rings |
-//! | BPF | `bpf` loads and attaches; `bpf_map` and `bpf_program` work on what others may have made |
+//! | BPF | `bpf` loads and attaches; `bpf_object` and `bpf_padding` bind programs to a device; `bpf_map` and `bpf_program` work on what others may have made |
 //! | Interfaces | `netlink`, `ethtool`, `sysfs`, `membership`, `tun`, `namespace` |
 //! | Other sockets | `sock` opens them and has their options; `packet_socket`; `rights` and `messages` have control messages |
 //! | The process | `process` has the check for a fork, and `thread` the handle of a background thread; `closing` closes things without blocking; `affinity`, `capabilities`, `poll`, `epoll`, `cpu`, `random` |
@@ -20,6 +20,7 @@ pub(crate) mod affinity;
 pub(crate) mod bpf;
 pub(crate) mod bpf_map;
 pub(crate) mod bpf_object;
+mod bpf_padding;
 pub(crate) mod bpf_program;
 pub(crate) mod capabilities;
 pub(crate) mod closing;

@@ -153,7 +153,6 @@ fn what_the_driver_lacks_is_none_and_needs_no_further_capability(rig: &Rig) {
     assert_eq!(hints.hash.is_some(), rig.mode == Mode::Native);
 }
 
-/// The far end's namespace has a device with the same index, or none.
 #[test]
 fn a_program_that_is_bound_to_its_device_has_room_to_grow() {
     for compiled in [true, false] {
@@ -169,6 +168,7 @@ fn a_program_that_is_bound_to_its_device_has_room_to_grow() {
     }
 }
 
+/// The far end's namespace has a device with the same index, or none.
 #[test]
 fn a_filter_set_from_another_namespace_keeps_the_drivers_hints() {
     Rig::with(Mode::Native, |rig| {

@@ -36,12 +36,11 @@ pub fn has_functions() -> bool {
 }
 
 /// Whether this kernel lets a program ask the driver. If not, it skips the test.
-pub fn can_ask_driver(rig: &Rig) -> bool {
+pub fn can_ask_driver() -> bool {
     if !has_functions() {
         skip("it needs Linux 6.8");
         return false;
     }
-    rig.keep_devices();
     true
 }
 
@@ -63,7 +62,7 @@ fn deliver(rig: &Rig, port: &mut Port, len: usize) {
 #[test]
 fn a_program_that_calls_the_driver_is_bound_and_gets_its_answers() {
     Rig::with(Mode::Native, |rig| {
-        if !can_ask_driver(rig) {
+        if !can_ask_driver() {
             return;
         }
         let _offload = offload(rig);
@@ -78,7 +77,7 @@ fn a_program_that_calls_the_driver_is_bound_and_gets_its_answers() {
 }
 
 fn what_the_driver_lacks_is_a_fallback(rig: &Rig) {
-    if !can_ask_driver(rig) {
+    if !can_ask_driver() {
         return;
     }
     let mut port = port(rig, "asking").open().unwrap();
@@ -92,9 +91,22 @@ fn what_the_driver_lacks_is_a_fallback(rig: &Rig) {
 }
 
 #[test]
+fn a_bound_program_has_room_to_grow_and_still_works() {
+    for lost in [&[][..], &[CAP_SYS_ADMIN, CAP_PERFMON]] {
+        Rig::with(Mode::Native, |rig| {
+            if can_ask_driver() {
+                let mut port = without(lost, || port(rig, "growing").open()).unwrap();
+                rig.assert_program_has_not_moved();
+                deliver(rig, &mut port, 100);
+            }
+        });
+    }
+}
+
+#[test]
 fn a_bound_program_keeps_its_flag_for_jumbo_frames() {
-    Rig::with_veth(VethPair::builder().mtu(9000), Mode::Native, |rig| {
-        if can_ask_driver(rig) {
+    Rig::with_veth(VethPair::builder().mtu(9000), Mode::Native, |_| {
+        if can_ask_driver() {
             assert_fails(function("asking").attach("near0"), ErrorKind::MtuTooLarge, &["MTU"]);
             assert!(function("asking_with_frags").attach("near0").unwrap().is_bound_to_device());
         }
@@ -135,7 +147,7 @@ fn take_over(old: Port, new: PortBuilder) -> Port {
 #[test]
 fn a_bound_program_takes_over_from_any_native_one_and_is_taken_over() {
     Rig::with(Mode::Native, |rig| {
-        if !can_ask_driver(rig) {
+        if !can_ask_driver() {
             return;
         }
         let replaceable = |name| port(rig, name).replaceable(true);
@@ -190,7 +202,7 @@ fn assert_spreads_clients(rig: &Rig, far: &mut xskit::Socket, is_ipv6: bool) {
 fn the_example_balances_in_the_kernel_while_its_process_is_stopped() {
     for flags in [&[][..], &["--hints"]] {
         Rig::with_veth(VethPair::builder().ipv6(true), Mode::Native, |rig| {
-            if !flags.is_empty() && !can_ask_driver(rig) {
+            if !flags.is_empty() && !can_ask_driver() {
                 return;
             }
             let Some(example) = balancer(rig, flags) else { return };
@@ -206,7 +218,7 @@ fn the_example_balances_in_the_kernel_while_its_process_is_stopped() {
 #[test]
 fn the_example_chooses_the_backend_by_the_drivers_hash() {
     Rig::with(Mode::Native, |rig| {
-        if !can_ask_driver(rig) {
+        if !can_ask_driver() {
             return;
         }
         let Some(_example) = balancer(rig, &["--hints"]) else { return };
@@ -224,7 +236,7 @@ fn the_example_chooses_the_backend_by_the_drivers_hash() {
 fn the_examples_programs_load_without_further_capabilities() {
     Rig::with(Mode::Native, |rig| {
         for name in ["by_headers", "by_hint"] {
-            if name == "by_hint" && !can_ask_driver(rig) {
+            if name == "by_hint" && !can_ask_driver() {
                 return;
             }
             let builder = CustomProgramBuilder::from_bytes(BALANCE).program(name);

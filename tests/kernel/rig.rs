@@ -292,13 +292,6 @@ impl Rig {
         assert!(bytes("bytes_memlock") >= bytes("bytes_xlated") + 4096, "{shown}");
     }
 
-    /// Keeps both ends until the process ends. The kernel frees a program some time after its last use, and can
-    /// crash removing the device that a user's program is still bound to.
-    pub fn keep_devices(&self) {
-        static KEPT: Mutex<Vec<Link>> = Mutex::new(Vec::new());
-        KEPT.lock().unwrap().extend([self.near.clone(), self.far.clone()]);
-    }
-
     /// Puts hand-made packets on the wire from the far end.
     pub fn inject(&self, packets: &[Vec<u8>]) {
         let umem = Umem::builder().frames(64).build().unwrap();

@@ -519,7 +519,7 @@ fn a_live_set_reaches_every_member() {
 #[test]
 fn a_program_that_asks_the_driver_runs_on_a_member_and_not_on_the_bond() {
     bonded(Mode::Native, ACTIVE_BACKUP, |rig| {
-        if can_ask_driver(rig) {
+        if can_ask_driver() {
             let open = |name| Port::with_program(name, function("asking")).umem(rig.umem()).open();
             assert_fails(open("top0"), ErrorKind::Unsupported, &["each member"]);
             assert!(open("member0").unwrap().custom_program().unwrap().is_bound_to_device());

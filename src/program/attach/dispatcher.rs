@@ -181,6 +181,7 @@ impl Dispatcher {
         map.set_initial_value(&settings.encode())?;
         for mut program in object.progs_mut() {
             program.set_flags(XdpOptions { multi_buffer: settings.has_frags, bound_to }.flags());
+            // It fills under half a page, and so needs no padding.
             program.set_ifindex(bound_to.unwrap_or(0));
         }
         let object = object.load()?;

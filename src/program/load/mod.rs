@@ -26,6 +26,7 @@ use crate::device::Device;
 use crate::error::{Error, ErrorKind, Result};
 use crate::filter::HintSources;
 use crate::sys::bpf::{self, XdpOptions};
+use crate::sys::bpf_object;
 
 pub(super) const OPERATION: &str = "load the XDP program";
 pub(super) const MAX_SOCKETS_PER_QUEUE: u32 = 256;
@@ -172,7 +173,6 @@ fn load_object(
     let mut object = ObjectBuilder::default().open_memory(wanted.object)?;
     for mut program in object.progs_mut() {
         program.set_autoload(program.name() == name);
-        program.set_ifindex(options.bound_to.unwrap_or(0));
         if let Some(dispatcher) = dispatcher {
             program.set_prog_type(ProgramType::Ext);
             // An extension has no attach type, and this type's number is 0.
@@ -192,6 +192,10 @@ fn load_object(
         }
     }
     share_maps(&mut object, wanted.shared_maps.iter().copied())?;
+    if let Some(index) = options.bound_to {
+        bpf_object::prepare(&mut object)?;
+        bpf_object::bind_to_device(&mut object, index)?;
+    }
     let object = object.load()?;
     let program = find_program(&object, name)?;
     Ok((object, EntryProgram::new(program, options)))

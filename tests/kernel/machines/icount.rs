@@ -52,7 +52,7 @@ fn the_balancer_in_the_kernel_is_counted_with_and_without_hints() {
     }
     fs::write("/proc/sys/kernel/bpf_stats_enabled", "1").unwrap();
     Rig::with_veth(VethPair::builder().ipv6(true), Mode::Native, |rig| {
-        assert!(can_ask_driver(rig));
+        assert!(can_ask_driver());
         let empty = function("empty").attach(rig.near.name()).unwrap();
         let overhead = instructions(rig);
         drop(empty);

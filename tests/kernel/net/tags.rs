@@ -31,7 +31,7 @@ fn assert_ignores_vlan(rig: &Rig, send: &impl Fn(&[Vec<u8>]), socket: &BlockingU
 #[test]
 fn the_program_that_asks_the_driver_for_tags_has_room_to_grow() {
     Rig::with(Mode::Native, |rig| {
-        if crate::own_hints::can_ask_driver(rig) {
+        if crate::own_hints::can_ask_driver() {
             let _socket = bind(&rig.near, Want::Required);
             rig.assert_program_has_not_moved();
         }

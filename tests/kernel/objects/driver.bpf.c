@@ -65,6 +65,18 @@ int asking_with_frags(struct xdp_md *ctx)
 	return ask_driver(ctx);
 }
 
+// It is loaded as less than a page, and the verifier makes it longer than one by inlining the lookups.
+SEC("xdp")
+int growing(struct xdp_md *ctx)
+{
+	__u32 zero = 0;
+
+#pragma unroll
+	for (int lookup = 0; lookup < 64; lookup++)
+		bpf_map_lookup_elem(&answers, &zero);
+	return ask_driver(ctx);
+}
+
 SEC("xdp")
 int plain(struct xdp_md *ctx)
 {
