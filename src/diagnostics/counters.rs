@@ -116,6 +116,12 @@ pub(crate) trait CounterSource: Debug + Send + Sync + std::panic::RefUnwindSafe 
 
     /// Adds the sources that count for it now, and may count for others too.
     fn add_shared_sources(&self, _sources: &mut Vec<Arc<dyn CounterSource>>) {}
+
+    /// Whether packets wait in its RX ring.
+    #[cfg(feature = "criterion-0_8")]
+    fn has_unread_packets(&self) -> bool {
+        false
+    }
 }
 
 /// The packets of one direction. One thread at a time adds to them.
@@ -146,6 +152,12 @@ impl Counters {
             source.add_to(&mut counts);
         }
         counts
+    }
+
+    /// Whether packets wait in the RX ring of any socket.
+    #[cfg(feature = "criterion-0_8")]
+    pub(crate) fn has_unread_packets(&self) -> bool {
+        self.sources().iter().any(|source| source.has_unread_packets())
     }
 
     /// All that count for it now, each once.

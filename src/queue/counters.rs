@@ -157,4 +157,15 @@ impl CounterSource for SocketCounters {
     fn fallbacks(&self) -> Vec<Fallback> {
         self.fallbacks.clone()
     }
+
+    #[cfg(feature = "criterion-0_8")]
+    fn has_unread_packets(&self) -> bool {
+        use std::time::Duration;
+
+        use nix::poll::PollFlags;
+
+        let kernel = self.kernel();
+        let Some(socket) = &kernel.socket else { return false };
+        crate::sys::poll::one(socket.as_fd(), PollFlags::POLLIN, Duration::ZERO) == Ok(true)
+    }
 }

@@ -2,6 +2,8 @@
 
 use std::collections::HashSet;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::thread;
+use std::time::Duration;
 
 use nix::sched::sched_getaffinity;
 use nix::unistd::Pid;
@@ -30,8 +32,26 @@ fn a_handler_gets_the_traffic_and_the_thread_gets_its_cores_back() {
         let counts = counts.unwrap();
         assert_eq!(seen, traffic.packets().collect());
         assert_eq!(counts.tx_packets, counts.rx_packets);
-        assert_eq!(counts.drops.total(), 0);
+        assert_eq!(counts.drops.total(), 0, "{counts:?}");
         assert_eq!(cores(), before);
+    });
+}
+
+#[test]
+fn a_handler_that_stalls_is_sent_no_more_than_its_ring_holds() {
+    Rig::with(Mode::Native, |_| {
+        let directory = tempdir().unwrap();
+        let mut criterion = quick_criterion(directory.path());
+        let mut has_stalled = false;
+        let counts = Bench::on_veth().run(&mut criterion, "stall", |_, _| {
+            if !has_stalled {
+                thread::sleep(Duration::from_millis(500));
+                has_stalled = true;
+            }
+            Ok(())
+        });
+        let counts = counts.unwrap();
+        assert!(counts.rx_packets > 0 && counts.drops.total() == 0, "{counts:?}");
     });
 }
 

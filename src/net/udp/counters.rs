@@ -117,6 +117,11 @@ impl CounterSource for RingCounts {
         counts.drops.rx_ring_full -= self.earlier.drops.rx_ring_full;
         counts.drops.tx_dropped -= self.earlier.drops.tx_dropped;
     }
+
+    #[cfg(feature = "criterion-0_8")]
+    fn has_unread_packets(&self) -> bool {
+        self.now.has_unread_packets()
+    }
 }
 
 impl CounterSource for EndpointCounts {

@@ -30,7 +30,7 @@ const WINDOW: u64 = 1024;
 const FEWEST_PACKETS: u64 = 4 * WINDOW;
 const GENERATOR_BATCH: usize = 64;
 const NAP: Duration = Duration::from_micros(50);
-/// Packets that have not been read after this long are taken to have gone elsewhere, such as to the kernel.
+/// Packets that are neither read nor in a ring after this long have gone elsewhere, such as to the kernel.
 const WRITE_OFF: Duration = Duration::from_millis(20);
 const PATIENCE: Duration = Duration::from_secs(20);
 /// Link-local, so that they are unlikely to be among the traffic's addresses.
@@ -248,7 +248,9 @@ impl<'scope> ServerRig<'scope> {
                 last_read = read;
                 last_progress = Instant::now();
             } else if last_progress.max(last_write_off).elapsed() > WRITE_OFF {
-                self.written_off += unread;
+                if !self.counters.has_unread_packets() {
+                    self.written_off += unread;
+                }
                 last_write_off = Instant::now();
                 self.server.check()?;
             }
