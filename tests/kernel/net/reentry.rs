@@ -53,10 +53,12 @@ fn a_waker_can_use_the_socket() {
             wait();
             rig.client().send(b"x").unwrap();
             wait_until("it has come", || socket.try_recv(&mut [0; 8]).is_ok());
-            assert_eq!(calls(), 1);
+            // On a slow machine the watchdog's thread wakes it too, or instead.
+            wait_until("the waker has been called", || calls() > 0);
             wait();
+            let before = calls();
             socket.drain();
-            assert!(calls() > 1);
+            assert!(calls() > before);
         });
     });
 }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 use std::task::Poll;
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use tokio::io::ReadBuf;
 use xskit::executor::Executor;
@@ -299,7 +299,7 @@ const READERS: u32 = 16;
 
 /// Gives each of `readers` a task, and sends one datagram at a time.
 fn assert_few_polls(readers: Vec<Arc<UdpSocket>>, client: std::net::UdpSocket) {
-    const DATAGRAMS: u32 = 100;
+    const DATAGRAMS: usize = 100;
     assert_eq!(readers.len(), READERS as usize);
     let polls = Arc::new(AtomicU32::new(0));
     let runtime = new_runtime();
@@ -319,19 +319,19 @@ fn assert_few_polls(readers: Vec<Arc<UdpSocket>>, client: std::net::UdpSocket) {
         });
     }
     runtime.block_on(run_until("every reader waits", || polls.load(Relaxed) >= READERS));
-    polls.store(0, Relaxed);
-    let start = Instant::now();
 
     // The client runs between the readers' turns, so that no reader finds a second datagram in one poll.
     client.set_nonblocking(true).unwrap();
+    let mut polls_for_each = Vec::new();
     for _ in 0..DATAGRAMS {
+        polls.store(0, Relaxed);
         client.send(b"query").unwrap();
         runtime.block_on(run_until("the echo has come", || client.recv(&mut [0; 8]).is_ok()));
+        polls_for_each.push(polls.load(Relaxed));
     }
-    let polls = polls.load(Relaxed);
-    // Each reader may also wake four times a second to check its interface, which adds up on a slow machine.
-    let checks = READERS * (start.elapsed().as_millis() / 250) as u32;
-    assert!(polls < 4 * DATAGRAMS + checks, "{polls} polls for {DATAGRAMS} datagrams");
+    // Timers wake all readers too, and the slower the machine is, the more datagrams coincide with one.
+    let with_few_polls = polls_for_each.iter().filter(|&&polls| polls < 4).count();
+    assert!(with_few_polls > DATAGRAMS / 4, "the polls for each datagram: {polls_for_each:?}");
 }
 
 #[test]
