@@ -153,6 +153,23 @@ fn options_hold_however_they_are_set() {
 }
 
 #[test]
+fn an_option_holds_for_the_next_send_though_the_settings_were_read_just_before_it_was_set() {
+    with_both_families(async |rig| {
+        let socket = bind(rig);
+        let client = rig.client();
+        hear_marks(&client);
+        let lent = SockRef::from(&socket);
+        // The socket's own thread reads the settings twice a second, and this call reads them too.
+        tokio::time::sleep(Duration::from_millis(700)).await;
+        socket.fallbacks();
+        lent.set_ttl_v4(6).unwrap();
+        socket.send_to(b"next", client.local_addr().unwrap()).await.unwrap();
+        assert_eq!(marks(&client), [0, 6]);
+        assert_eq!(via_kernel(&socket), (0, 0));
+    });
+}
+
+#[test]
 fn an_ipv6_socket_can_leave_ipv4_to_another() {
     with_both_families(async |rig| {
         let six = builder(rig).only_v6(true).bind(([0; 8], PORT).into()).unwrap();

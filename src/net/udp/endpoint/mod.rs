@@ -325,6 +325,9 @@ impl Endpoint {
             }
             phase => state.phase = phase,
         }
+        // No other reading of the settings clears this. One by a background thread may fall between the
+        // user's `as_fd` and `setsockopt`.
+        self.is_behind.store(false, Relaxed);
         drop(state);
         self.change(|_, _| Ok(()))
     }
@@ -357,7 +360,6 @@ impl Endpoint {
         let Some(kernel) = &state.kernel else { return Ok(()) };
         let mut new = state.settings.clone();
         let result = kernel.sockets.iter().try_for_each(|socket| change(socket, &mut new));
-        self.is_behind.store(matches!(state.phase, Phase::TakingOver(_)), Relaxed);
         let new = new.read(kernel.first(), self.setters(&state))?;
         let has_changed = new != state.settings;
         state.settings = new;

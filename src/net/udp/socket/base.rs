@@ -228,8 +228,8 @@ impl<W> Udp<W> {
 }
 
 /// The ordinary socket behind this one, for setting options. They hold on the fast path from the next
-/// call on, or within a second if you keep the descriptor and set them later. That next call costs
-/// some 30 system calls.
+/// send or receive on, which costs some 30 system calls. An option that is set only after that call,
+/// as when you keep the descriptor or another thread uses the socket, holds within a second.
 ///
 /// Do not read from it or wait on it: it gets few of the datagrams. Of a range of ports it is the first
 /// one's, and the others' kernel sockets keep their options.
