@@ -60,7 +60,7 @@ mod a_thousand_connections_that_change_port_outlive_ten_take_overs {
 
     fn run(rig: &Rig) {
         let Some(site) = Site::new(rig) else { return };
-        // With all of them, an emulated guest takes a quarter of an hour. `scripts/test-long` asks for that.
+        // An emulated guest serves all of them only with the release build of `scripts/test-long`.
         let is_long_run = env::var_os("XSKIT_LONG_RUN").is_some_and(|value| !value.is_empty());
         let connections = if is_long_run { 1000 } else { scaled(1000) as usize };
         let mut generations = vec![(site.start(), site.crowd(connections))];
