@@ -18,7 +18,7 @@ use xskit::{Mode, Want};
 
 use super::helpers::{BOTH_PATHS, client_of, echo_once, new_runtime, run_until, wildcard};
 use super::{builder, builder_of, run};
-use crate::rig::{PORT, Rig, kernel_socket, wait_until};
+use crate::rig::{PORT, Rig, kernel_socket, scaled, wait_until};
 
 /// What becomes of the first waiter, which is a task on tokio.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -331,7 +331,8 @@ fn assert_few_polls(readers: Vec<Arc<UdpSocket>>, client: std::net::UdpSocket) {
     }
     // Timers wake all readers too, and the slower the machine is, the more datagrams coincide with one.
     let with_few_polls = polls_for_each.iter().filter(|&&polls| polls < 4).count();
-    assert!(with_few_polls > DATAGRAMS / 4, "the polls for each datagram: {polls_for_each:?}");
+    let least = scaled(DATAGRAMS as u32 * 3 / 4).max(DATAGRAMS as u32 / 4);
+    assert!(with_few_polls > least as usize, "the polls for each datagram: {polls_for_each:?}");
 }
 
 #[test]
