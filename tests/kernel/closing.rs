@@ -16,7 +16,9 @@ use xskit::{
     Want,
 };
 
-use crate::rig::{PATIENCE, PORT, Rig, datagram, kernel_socket, payload, scaled, wait_until};
+use crate::rig::{
+    PATIENCE, PORT, Rig, datagram, in_own_process, kernel_socket, payload, scaled, wait_until,
+};
 
 /// Goes to slot 1, as [`PORT`] goes to slot 0.
 pub const OTHER_PORT: u16 = PORT + 1;
@@ -456,34 +458,37 @@ fn passed_sockets_reuse_a_umem_without_any_capability() {
 
 #[test]
 fn only_so_many_closed_senders_are_kept() {
-    Rig::with(Mode::Native, |rig| {
-        let mut stays = rig.socket();
-        let umem = stays.umem();
-        let mut batch = stays.batch(1);
-        let at_rest = umem.census();
-        let shares_ring = |socket: &Socket| {
-            socket
-                .info()
-                .fallbacks()
-                .iter()
-                .any(|fallback| fallback.kind() == FallbackKind::OwnTxRing)
-        };
-        // Each closed sender with a TX ring of its own is kept until that ring empties, up to 64 of them.
-        let given_up = if shares_ring(&stays.join(&rig.options()).unwrap()) { 0 } else { 6 };
-        rig.near.set_up(false).unwrap();
-        for _ in 0..70 {
-            batch.push(&rig.outbound(b"late")).unwrap();
-            let mut joined = stays.join(&rig.options()).unwrap();
-            assert_eq!(joined.try_send(&mut batch).unwrap(), 1);
-        }
-        assert_eq!(umem.census().lost, given_up);
-        rig.restore_link();
-        wait_until("the others are back", || {
-            stays.try_flush().is_ok() && umem.census().kernel == at_rest.kernel
+    // Another test's child would keep the closed sockets, and so their frames, until its `exec`.
+    in_own_process(|| {
+        Rig::with(Mode::Native, |rig| {
+            let mut stays = rig.socket();
+            let umem = stays.umem();
+            let mut batch = stays.batch(1);
+            let at_rest = umem.census();
+            let shares_ring = |socket: &Socket| {
+                socket
+                    .info()
+                    .fallbacks()
+                    .iter()
+                    .any(|fallback| fallback.kind() == FallbackKind::OwnTxRing)
+            };
+            // Each closed sender with a TX ring of its own is kept until that ring empties, up to 64 of them.
+            let given_up = if shares_ring(&stays.join(&rig.options()).unwrap()) { 0 } else { 6 };
+            rig.near.set_up(false).unwrap();
+            for _ in 0..70 {
+                batch.push(&rig.outbound(b"late")).unwrap();
+                let mut joined = stays.join(&rig.options()).unwrap();
+                assert_eq!(joined.try_send(&mut batch).unwrap(), 1);
+            }
+            assert_eq!(umem.census().lost, given_up);
+            rig.restore_link();
+            wait_until("the others are back", || {
+                stays.try_flush().is_ok() && umem.census().kernel == at_rest.kernel
+            });
+            assert_pool_has(&umem, at_rest.pool - given_up);
+            drop(stays);
+            assert_eq!(umem.census().pool, umem.frames());
         });
-        assert_pool_has(&umem, at_rest.pool - given_up);
-        drop(stays);
-        assert_eq!(umem.census().pool, umem.frames());
     });
 }
 
@@ -502,7 +507,7 @@ mod udp {
         test: impl AsyncFnOnce(&Rig, &dyn Fn(u16) -> UdpSocket),
     ) {
         // A child that another test is starting would hold the closed socket's port for a moment.
-        crate::rig::in_own_process(|| {
+        in_own_process(|| {
             Rig::with(Mode::Native, |rig| {
                 crate::rig::unhide_tags(&rig.near);
                 let builder =

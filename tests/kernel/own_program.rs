@@ -190,9 +190,13 @@ fn a_program_that_aya_has_loaded_feeds_the_sockets(rig: &Rig) {
     let local = kernel_socket(&rig.near, (rig.near.ipv4(), PORT).into());
     drop(port);
     rig.restore_link();
-    client.send(b"for the kernel").unwrap();
-    assert_eq!(datagram(&local), b"for the kernel");
-    assert_eq!(ports.get(&PORT, 0).unwrap(), 21);
+    // Another test's child keeps them open until its `exec`.
+    local.set_nonblocking(true).unwrap();
+    wait_until("the kernel gets the datagrams", || {
+        client.send(b"for the kernel").unwrap();
+        local.recv(&mut [0; 16]).is_ok()
+    });
+    assert!(ports.get(&PORT, 0).unwrap() > 20);
     drop(ebpf);
     rig.await_no_program();
 }

@@ -357,7 +357,6 @@ pub fn guest_namespace(name: &str) -> Option<Namespace> {
     Some(Namespace::open(PathBuf::from(directory).join(name)).unwrap())
 }
 
-/// An ordinary UDP socket in the namespace of `link`, with room for any burst that a test sends.
 /// Repeats `bind` while its port is in use. A closed socket keeps its port while another test's child is
 /// between `fork` and `exec`.
 pub fn bind_when_free<T>(mut bind: impl FnMut() -> io::Result<T>) -> T {
@@ -372,6 +371,7 @@ pub fn bind_when_free<T>(mut bind: impl FnMut() -> io::Result<T>) -> T {
     bound.unwrap()
 }
 
+/// An ordinary UDP socket in the namespace of `link`, with room for any burst that a test sends.
 pub fn kernel_socket(link: &Link, address: SocketAddr) -> UdpSocket {
     let socket = bind_when_free(|| link.namespace().run(|| UdpSocket::bind(address)).unwrap());
     socket.set_read_timeout(Some(PATIENCE)).unwrap();

@@ -21,8 +21,8 @@ use crate::own_hints::{can_ask_driver, function};
 use crate::probe::probe;
 use crate::remedies::apply;
 use crate::rig::{
-    PORT, Rig, guest_namespace, in_own_process, ip, kernel_socket, numbered, skip, try_command,
-    unhide_tags, wait_until,
+    PORT, Rig, bind_when_free, guest_namespace, in_own_process, ip, kernel_socket, numbered, skip,
+    try_command, unhide_tags, wait_until,
 };
 use crate::startup::assert_fails;
 use crate::tool::xskit;
@@ -150,7 +150,7 @@ fn serving_udp(rig: &Rig, socket: &UdpSocket, test: impl FnOnce(&dyn Fn())) {
 fn udp_socket(rig: &Rig, interface: &str) -> UdpSocket {
     let native = if rig.mode == Mode::Native { Want::Required } else { Want::Preferred };
     let builder = UdpSocket::builder(interface).native(native).frames_per_queue(1024);
-    let socket = builder.bind((rig.near.ipv4(), PORT).into()).unwrap();
+    let socket = bind_when_free(|| builder.bind((rig.near.ipv4(), PORT).into()));
     assert_eq!(socket.mode(), rig.mode, "{:?}", socket.fallbacks());
     socket
 }
@@ -202,7 +202,7 @@ fn datagrams_that_gro_merges_beneath_a_vlan_device_come_one_by_one() {
             try_command(rig.near.namespace(), &format!("ethtool -K low0 gro on {offload} on"))
                 .unwrap();
             let builder = BlockingUdpSocket::builder("top0").frames_per_queue(1024);
-            let socket = builder.bind((rig.near.ipv4(), PORT).into()).unwrap();
+            let socket = bind_when_free(|| builder.bind((rig.near.ipv4(), PORT).into()));
             client.send(&[7; 400]).unwrap();
             for _ in 0..4 {
                 assert_eq!(socket.recv(&mut [0; 2048]).unwrap(), 100);

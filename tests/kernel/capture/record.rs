@@ -157,28 +157,34 @@ fn a_full_disk_leaves_whole_packets() {
 
 #[test]
 fn a_pipe_may_be_read_closed_or_ignored() {
-    Rig::with(Mode::Native, |rig| {
-        let directory = tempdir().unwrap();
-        let packets = traffic(rig, 600);
-        let mut tool = capture(rig, directory.path(), "--count 1");
-        rig.inject(&packets[..1]);
-        let line = String::from_utf8(tool.ends(0, &[])).unwrap();
-        assert!(line.ends_with(&format!("> {}:7777 UDP, 60 bytes\n", rig.near.ipv4())), "{line}");
+    // Another test's child would keep the closed pipe open until its `exec`.
+    in_own_process(|| {
+        Rig::with(Mode::Native, |rig| {
+            let directory = tempdir().unwrap();
+            let packets = traffic(rig, 600);
+            let mut tool = capture(rig, directory.path(), "--count 1");
+            rig.inject(&packets[..1]);
+            let line = String::from_utf8(tool.ends(0, &[])).unwrap();
+            assert!(
+                line.ends_with(&format!("> {}:7777 UDP, 60 bytes\n", rig.near.ipv4())),
+                "{line}"
+            );
 
-        let mut tool = capture(rig, directory.path(), "-w -");
-        tool.child.stdout.take().unwrap().read_exact(&mut [0; 4]).unwrap();
-        rig.inject(&packets[..1]);
-        tool.ends(141, &["capture: 0 packets", "closed the pipe"]);
+            let mut tool = capture(rig, directory.path(), "-w -");
+            tool.child.stdout.take().unwrap().read_exact(&mut [0; 4]).unwrap();
+            rig.inject(&packets[..1]);
+            tool.ends(141, &["capture: 0 packets", "closed the pipe"]);
 
-        let mut tool = capture(rig, directory.path(), "-w -");
-        rig.inject(&packets);
-        rig.assert_ping_works();
-        tool.interrupt();
-        let path = directory.path().join("piped");
-        fs::write(&path, tool.ends(1, &["too slow", "could not be written"])).unwrap();
-        let kept = packets_in(&path);
-        assert!(!kept.is_empty() && packets.starts_with(&kept));
-        assert!(tool.messages.contains(&format!("capture: {} packets", kept.len())));
+            let mut tool = capture(rig, directory.path(), "-w -");
+            rig.inject(&packets);
+            rig.assert_ping_works();
+            tool.interrupt();
+            let path = directory.path().join("piped");
+            fs::write(&path, tool.ends(1, &["too slow", "could not be written"])).unwrap();
+            let kept = packets_in(&path);
+            assert!(!kept.is_empty() && packets.starts_with(&kept));
+            assert!(tool.messages.contains(&format!("capture: {} packets", kept.len())));
+        });
     });
 }
 

@@ -10,7 +10,9 @@ use xskit::{Mode, Want};
 use super::{
     bind, builder, ip, next, run, until_heard_on_the_fast_path, via_kernel, with_both_families,
 };
-use crate::rig::{PATIENCE, PORT, Rig, datagram, kernel_socket, numbered, wait_until};
+use crate::rig::{
+    PATIENCE, PORT, Rig, bind_when_free, datagram, kernel_socket, numbered, wait_until,
+};
 
 in_every_mode!(a_stalled_socket_does_not_starve_the_others, bad_packets_are_dropped_and_counted);
 
@@ -149,7 +151,8 @@ fn sockets_on_one_port_get_their_own_addresses() {
 fn a_stalled_socket_does_not_starve_the_others(rig: &Rig) {
     // Each socket holds 128 datagrams, whichever queues they come on.
     let depth = 128 / rig.near.device().unwrap().rx_queues();
-    let on = |port| builder(rig).queue_depth(depth).bind((rig.near.ipv4(), port).into()).unwrap();
+    let builder = builder(rig).queue_depth(depth);
+    let on = |port| bind_when_free(|| builder.bind((rig.near.ipv4(), port).into()));
     let stalled = on(1);
     let client = kernel_socket(&rig.far, (rig.far.ipv4(), 0).into());
     run(async {

@@ -10,7 +10,7 @@ use xskit::net::{Departure, Ecn};
 use super::strangers::announce;
 use super::*;
 use crate::allocation::allocations_in;
-use crate::rig::{PATIENCE, datagram, kernel_socket, second_process};
+use crate::rig::{PATIENCE, datagram, in_own_process, kernel_socket, second_process};
 
 const LONG: Duration = Duration::from_secs(600);
 
@@ -370,18 +370,21 @@ fn a_socket_from_systemd_keeps_its_peers_too() {
 
 #[test]
 fn a_socket_from_systemd_is_not_read_beside_a_stopped_process_that_drains_whatever_strangers_say() {
-    with_queues(1, |rig| {
-        let passed = UdpSocket::bind(any(PORT)).unwrap();
-        let builder = keeping(rig).fast_path(Want::Never);
-        let adopt = || builder.adopt(passed.try_clone().unwrap());
-        let topic = format!("udp/::%0/{PORT}+{PORT}/1-0");
-        let draining = format!("draining/{topic}");
-        let strangers = as_nobody(|| [announce(&topic), announce(&draining)]);
-        drop(adopt().unwrap());
-        drop(strangers);
+    // Another test's child would keep the strangers' names until its `exec`.
+    in_own_process(|| {
+        with_queues(1, |rig| {
+            let passed = UdpSocket::bind(any(PORT)).unwrap();
+            let builder = keeping(rig).fast_path(Want::Never);
+            let adopt = || builder.adopt(passed.try_clone().unwrap());
+            let topic = format!("udp/::%0/{PORT}+{PORT}/1-0");
+            let draining = format!("draining/{topic}");
+            let strangers = as_nobody(|| [announce(&topic), announce(&draining)]);
+            drop(adopt().unwrap());
+            drop(strangers);
 
-        let _stopped = announce(&format!("{draining}1"));
-        let error = adopt().unwrap_err().to_string();
-        assert!(error.contains("still drains"), "{error}");
+            let _stopped = announce(&format!("{draining}1"));
+            let error = adopt().unwrap_err().to_string();
+            assert!(error.contains("still drains"), "{error}");
+        });
     });
 }

@@ -14,7 +14,9 @@ use super::{
 };
 use crate::net::routes::{behind_router, beyond, branch};
 use crate::net::{builder_of, sysctl, via_kernel};
-use crate::rig::{PORT, datagram, kernel_socket, search_path, try_script, wait_until};
+use crate::rig::{
+    PORT, bind_when_free, datagram, kernel_socket, search_path, try_script, wait_until,
+};
 
 #[test]
 fn nothing_passes_in_clear_where_ipsec_is_demanded() {
@@ -261,7 +263,8 @@ fn a_required_fast_path_is_refused_before_anything_is_attached() {
             message.contains("`inet t input`") && message.contains("--udp-port 7000"),
             "{message}"
         );
-        let socket = builder.last_port(7003).bind(([0; 4], 7001).into()).unwrap();
+        let builder = builder.last_port(7003);
+        let socket = bind_when_free(|| builder.bind(([0; 4], 7001).into()));
         assert_eq!(socket.mode(), Mode::Native);
     });
 }

@@ -86,7 +86,7 @@ fn without_random(mut packet: Vec<u8>) -> Option<(Vec<u8>, Random)> {
         ([8, 0], flags, 17) => {
             assert_eq!(checksum(&packet[14..34]), [0, 0]);
             let id = u16::from_be_bytes([packet[18], packet[19]]);
-            // The id, and the arp_request's checksum.
+            // The id, and the header's checksum.
             packet[18..20].fill(0);
             packet[24..26].fill(0);
             if flags & 0x3f == 0 && packet[21] == 0 { Random::Id(id) } else { Random::OfFragment }
@@ -95,7 +95,7 @@ fn without_random(mut packet: Vec<u8>) -> Option<(Vec<u8>, Random)> {
             let label = u32::from_be_bytes([0, packet[15] & 15, packet[16], packet[17]]);
             packet[15] &= 0xf0;
             packet[16..18].fill(0);
-            // A fragment arp_request has an id too.
+            // A fragment header has an id too.
             if next == 44 {
                 packet[58..62].fill(0);
             }
