@@ -217,7 +217,7 @@ fn udp_server_takes_over_from_another_user_only_if_named() {
     use xskit::Want;
     use xskit::net::BlockingUdpSocket;
 
-    use crate::rig::PATIENCE;
+    use crate::rig::{PATIENCE, bind_when_free};
 
     const NOBODY: u32 = 65534;
     Rig::with(Mode::Native, |rig| {
@@ -236,7 +236,8 @@ fn udp_server_takes_over_from_another_user_only_if_named() {
             let bind_as_nobody = || {
                 rustix::thread::set_thread_uid(rustix::thread::Uid::from_raw(NOBODY)).unwrap();
                 let builder = BlockingUdpSocket::builder("near0").fast_path(Want::Preferred);
-                builder.replaceable(true).bind(([0; 8], PORT).into()).unwrap()
+                let builder = builder.replaceable(true);
+                bind_when_free(|| builder.bind(([0; 8], PORT).into()))
             };
             std::thread::scope(|scope| {
                 let old = scope.spawn(bind_as_nobody).join().unwrap();

@@ -106,15 +106,15 @@ fn when_a_foreign_program_is_detached() {
 #[test]
 fn a_range_of_ports_names_the_one_that_is_busy() {
     const BUSY: u16 = PORT + 5;
-    Rig::with(Mode::Native, |rig| {
-        let _busy = kernel_socket(&rig.near, wildcard(BUSY));
-        for fast_path in BOTH_PATHS {
+    for fast_path in BOTH_PATHS {
+        Rig::with(Mode::Native, |rig| {
+            let _busy = kernel_socket(&rig.near, wildcard(BUSY));
             let builder = builder(rig).fast_path(fast_path).last_port(PORT + 9);
             let error = builder.bind(wildcard(PORT)).unwrap_err();
             assert_eq!(error.kind(), ErrorKind::AddrInUse, "{error}");
             assert!(error.to_string().contains(&BUSY.to_string()), "{error}");
             // The ports before the busy one are free again.
             kernel_socket(&rig.near, wildcard(PORT));
-        }
-    });
+        });
+    }
 }

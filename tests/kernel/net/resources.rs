@@ -12,7 +12,7 @@ use super::{
     with_both_families,
 };
 use crate::allocation::allocations_in;
-use crate::rig::{PATIENCE, PORT, datagram, in_own_process, kernel_socket};
+use crate::rig::{PATIENCE, PORT, bind_when_free, datagram, in_own_process, kernel_socket};
 
 #[test]
 fn batches_that_are_kept_leave_frames_for_sending() {
@@ -47,7 +47,7 @@ fn sockets_that_close_unread_leave_the_kernel_its_frames() {
         let own = rig.near.ipv4();
         let client = kernel_socket(&rig.far, (rig.far.ipv4(), 0).into());
         let builder = builder(rig).frames_per_queue(512).queue_depth(64);
-        let on = |port| builder.bind((own, port).into()).unwrap();
+        let on = |port| bind_when_free(|| builder.bind((own, port).into()));
         let _never_reads = on(1);
         for _ in 0..7 {
             let _unread = on(2);
