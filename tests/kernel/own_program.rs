@@ -162,43 +162,42 @@ fn a_program_that_aya_has_loaded_feeds_the_sockets(rig: &Rig) {
     use aya::maps::{HashMap, Map};
     use aya::programs::{Xdp, XdpMode};
 
-    // aya wants an object's bytes aligned.
-    let mut ebpf =
-        aya::Ebpf::load(aya::include_bytes_aligned!("../../examples/own_program/steer.bpf.o"))
-            .unwrap();
-    let program: &mut Xdp = ebpf.program_mut("steer").unwrap().try_into().unwrap();
-    program.load().unwrap();
-    let mode = if rig.mode == Mode::Generic { XdpMode::Skb } else { XdpMode::Driver };
-    program.attach(rig.near.name(), mode).unwrap();
-    let Some(Map::XskMap(sockets)) = ebpf.map("sockets") else { panic!("it has no XSKMAP") };
-    let map = SocketMap::from_fd(sockets.fd().as_fd().try_clone_to_owned().unwrap()).unwrap();
-    let builder = Port::with_socket_map(rig.near.name(), map).umem(rig.umem());
-    let mut port = builder.options(rig.options()).open().unwrap();
-    assert_eq!(port.mode(), rig.mode);
-    rig.restore_link();
+    // Another test's child would keep the closed sockets in aya's map until its `exec`.
+    in_own_process(|| {
+        // aya wants an object's bytes aligned.
+        let mut ebpf =
+            aya::Ebpf::load(aya::include_bytes_aligned!("../../examples/own_program/steer.bpf.o"))
+                .unwrap();
+        let program: &mut Xdp = ebpf.program_mut("steer").unwrap().try_into().unwrap();
+        program.load().unwrap();
+        let mode = if rig.mode == Mode::Generic { XdpMode::Skb } else { XdpMode::Driver };
+        program.attach(rig.near.name(), mode).unwrap();
+        let Some(Map::XskMap(sockets)) = ebpf.map("sockets") else { panic!("it has no XSKMAP") };
+        let map = SocketMap::from_fd(sockets.fd().as_fd().try_clone_to_owned().unwrap()).unwrap();
+        let builder = Port::with_socket_map(rig.near.name(), map).umem(rig.umem());
+        let mut port = builder.options(rig.options()).open().unwrap();
+        assert_eq!(port.mode(), rig.mode);
+        rig.restore_link();
 
-    let mut ports = HashMap::<_, u16, u64>::try_from(ebpf.map_mut("ports").unwrap()).unwrap();
-    ports.insert(PORT, 0, 0).unwrap();
-    let client = rig.client();
-    for number in 0..20 {
-        client.send(&numbered(number)).unwrap();
-        assert_eq!(payload(&mut port.sockets_mut()[0]), numbered(number));
-    }
-    assert_eq!(ports.get(&PORT, 0).unwrap(), 20);
+        let mut ports = HashMap::<_, u16, u64>::try_from(ebpf.map_mut("ports").unwrap()).unwrap();
+        ports.insert(PORT, 0, 0).unwrap();
+        let client = rig.client();
+        for number in 0..20 {
+            client.send(&numbered(number)).unwrap();
+            assert_eq!(payload(&mut port.sockets_mut()[0]), numbered(number));
+        }
+        assert_eq!(ports.get(&PORT, 0).unwrap(), 20);
 
-    // The sockets leave aya's map as they close, and the program stays aya's.
-    let local = kernel_socket(&rig.near, (rig.near.ipv4(), PORT).into());
-    drop(port);
-    rig.restore_link();
-    // Another test's child keeps them open until its `exec`.
-    local.set_nonblocking(true).unwrap();
-    wait_until("the kernel gets the datagrams", || {
+        // The sockets leave aya's map as they close, and the program stays aya's.
+        let local = kernel_socket(&rig.near, (rig.near.ipv4(), PORT).into());
+        drop(port);
+        rig.restore_link();
         client.send(b"for the kernel").unwrap();
-        local.recv(&mut [0; 16]).is_ok()
+        assert_eq!(datagram(&local), b"for the kernel");
+        assert_eq!(ports.get(&PORT, 0).unwrap(), 21);
+        drop(ebpf);
+        rig.await_no_program();
     });
-    assert!(ports.get(&PORT, 0).unwrap() > 20);
-    drop(ebpf);
-    rig.await_no_program();
 }
 
 /// Sends flows until every socket of `port` has had a packet.
